@@ -1,0 +1,26 @@
+"""A small staged language for vector kernels. It knows no operator; see docs/architecture.md."""
+
+from .cache import cache_directory
+from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
+from .functions import kernel, routine
+from .lanes import combine_all, concatenate, fold, four_sums, pack_bits, transpose_groups
+from .maths import Count, ceil_div, exp, fma, log, maximum, minimum, sigmoid, sqrt, tanh
+from .openmp import max_threads
+from .pointers import CACHE_LINE, Pointer
+from .targets import TARGETS, Target, host_targets, target, use_target
+from .teams import Barrier, Team
+from .values import (
+    FLOAT32,
+    INT16,
+    INT32,
+    INT64,
+    Float,
+    Int,
+    Operand,
+    Value,
+    Variable,
+    constant,
+    shuffle,
+    where,
+    zeros,
+)

@@ -1,0 +1,69 @@
+"""LLVM: turns traced IR into object code, and links object code into this process."""
+
+from functools import cache
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from .targets import Target
+
+VERSION = (llvmlite.__version__, llvm.llvm_version_info)
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    _initialise()
+    # The small code model reaches constants relative to the instruction pointer, which leaves
+    # every general register to the kernel.
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, reloc="pic", codemodel="small"
+    )
+
+
+def _optimise(module: ir.Module, target: Target) -> llvm.ModuleRef:
+    """Only tidies up: kernels choose their own vectors, unrolling and tiles."""
+    machine = _machine(target)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_new_gvn_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return parsed
+
+
+def object_code(module: ir.Module, target: Target) -> bytes:
+    return _machine(target).emit_object(_optimise(module, target))
+
+
+def assembly(module: ir.Module, target: Target) -> str:
+    return _machine(target).emit_assembly(_optimise(module, target))
+
+
+@cache
+def _linker() -> llvm.LLJIT:
+    _initialise()
+    # JITLink lays an object's sections out together, as the small code model needs.
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def link(code: bytes, symbol: str, imports: dict[str, int]) -> int:
+    """Loads object code for good, and returns the address of `symbol`."""
+    library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    for name, address in imports.items():
+        library.import_symbol(name, address)
+    tracker = library.link(_linker(), symbol)
+    tracker.detach()  # collecting the tracker would unload the code
+    return tracker[symbol]

@@ -1,0 +1,93 @@
+"""Run-time control flow. Python's own `for` and `if` unroll and specialise at compile time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from .targets import target
+from .values import INT32, Operand, Value, Variable, builder, constant, where
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with builder().if_then(condition.ir):
+        yield
+
+
+def either(condition: Value) -> Iterator[bool]:
+    """Traces the caller's body twice, with True and with False; `condition` picks one to run."""
+    with builder().if_else(condition.ir) as branches:
+        for outcome, branch in zip((True, False), branches, strict=True):
+            with branch:
+                yield outcome
+
+
+def largest_fit(limit: Value, sizes: Sequence[int]) -> Iterator[int]:
+    """Traces the body for each of the descending `sizes`; the first within `limit` runs."""
+    if len(sizes) == 1:
+        yield sizes[0]
+        return
+    for fits in either(limit >= sizes[0]):
+        yield from sizes[:1] if fits else largest_fit(limit, sizes[1:])
+
+
+def repeat_while(state: Variable, below: Operand) -> Iterator[Value]:
+    """Runs the body until it has raised `state` to `below`. Yields the state on entry."""
+    test, body, done = (builder().append_basic_block() for _ in range(3))
+    builder().branch(test)
+    builder().position_at_end(test)
+    builder().cbranch((state < below).ir, body, done)
+    builder().position_at_end(body)
+    yield state.get()
+    builder().branch(test)
+    builder().position_at_end(done)
+
+
+def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+    """A run-time `range` with a positive step."""
+    counter = Variable(start)
+    for index in repeat_while(counter, stop):
+        yield index
+        counter.set(index + step)
+
+
+def blocks(start: Operand, stop: Value, size: Operand) -> Iterator[tuple[Value, Value]]:
+    """Cuts a range into blocks of `size`, the last one short. Yields (first, length)."""
+    for first in loop(start, stop, size):
+        yield first, where(stop - first < size, stop - first, size)
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Adjacent elements that one vector holds. Indexing a pointer with it loads or stores them."""
+
+    offset: Operand
+    lanes: int
+    count: Value | None = None  # in a tail, the lanes that exist; the rest are never touched
+    slot: int = 0  # the place in an unrolled body, so that each can have its own accumulator
+
+    @property
+    def whole(self) -> "Span":
+        """The same place with every lane, for buffers that are padded to whole vectors."""
+        return Span(self.offset, self.lanes)
+
+    def mask(self) -> Value:
+        assert self.count is not None
+        return constant(range(self.lanes), INT32) < self.count.to(INT32)
+
+    def fill(self, value: Value, neutral: float) -> Value:
+        """Replaces the lanes that do not exist, so that they drop out of a reduction."""
+        return value if self.count is None else where(self.mask(), value, neutral)
+
+
+def vectors(start: Operand, stop: Value, *, unroll: int = 1) -> Iterator[Span]:
+    """Covers a range with vectors: one formula gives the unrolled body, the rest and the tail."""
+    lanes = target().lanes
+    position = Variable(start)
+    for copies in sorted({unroll, 1}, reverse=True):
+        for offset in repeat_while(position, stop - (copies * lanes - 1)):
+            for slot in range(copies):
+                yield Span(offset + slot * lanes, lanes, slot=slot)
+            position.set(offset + copies * lanes)
+    with when(position < stop):
+        yield Span(position.get(), lanes, count=(stop - position) % lanes)

@@ -1,0 +1,66 @@
+"""How each dtype lies in memory. Floats are always float32 in registers."""
+
+import torch
+
+from .targets import target
+from .values import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, Value, where
+
+STORED = {
+    torch.float32: FLOAT32,
+    torch.bfloat16: INT16,
+    torch.float16: INT16,
+    torch.int64: INT64,
+    torch.int32: INT32,
+    torch.uint8: INT8,
+    torch.bool: INT8,
+}
+
+
+def widen(stored: Value, dtype: torch.dtype) -> Value:
+    if dtype is torch.bfloat16:
+        return (stored.to(INT32) << 16).view(FLOAT32)
+    if dtype is torch.float16:
+        return stored.view(FLOAT16).to(FLOAT32) if _converts_half() else _widen_half(stored)
+    return stored
+
+
+def narrow(value: Value, dtype: torch.dtype) -> Value:
+    """Rounds to nearest, ties to even, as torch does."""
+    if dtype is torch.bfloat16:
+        # Rounding a NaN could carry into the exponent and make it a number.
+        return where(value != value, 0x7FC0, _round_off(value.view(INT32), 16)).to(INT16)
+    if dtype is torch.float16:
+        return value.to(FLOAT16).view(INT16) if _converts_half() else _narrow_half(value)
+    return value.to(STORED[dtype])
+
+
+def _round_off(bits: Value, count: int) -> Value:
+    return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
+
+
+def _converts_half() -> bool:
+    """Without the instructions, LLVM would call a run-time library that may not be loaded."""
+    return target().name != "generic"
+
+
+_REBIAS = (127 - 15) << 23  # the difference between the exponent fields of float32 and float16
+_HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
+
+
+def _widen_half(stored: Value) -> Value:
+    bits = stored.to(INT32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + where(size >= _HALF_INFINITY, 2 * _REBIAS, _REBIAS).to(INT32)
+    subnormal = (size.to(FLOAT32) * 2.0**-24).view(INT32)
+    return (where(size < 0x400, subnormal, normal) | (bits >> 15 << 31)).view(FLOAT32)
+
+
+def _narrow_half(value: Value) -> Value:
+    bits = value.view(INT32)
+    size = bits & 0x7FFFFFFF
+    magnitude = size.view(FLOAT32)
+    # Next to 0.5 floats are 2^-24 apart, as subnormal halves are, so the addition rounds for us.
+    subnormal = (magnitude + 0.5).view(INT32) & 0x7FF
+    half = where(magnitude < 2.0**-14, subnormal, _round_off(size - _REBIAS, 13))
+    half = where(value != value, _HALF_NAN, where(magnitude >= 65520.0, _HALF_INFINITY, half))
+    return (half | (bits >> 31 << 15)).to(INT16)

@@ -1,0 +1,181 @@
+"""`@kernel` and `@routine`: Python functions that run once, over traced values, to emit code.
+
+Positional parameters are run-time values: pointers first, then scalars. The dtype of each
+pointer, whether it is None, and the keyword arguments select a specialisation.
+"""
+
+import ctypes
+import hashlib
+import os
+import struct
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from . import cache as disk
+from . import compiler, openmp
+from .pointers import Pointer
+from .targets import target
+from .teams import joined
+from .values import ADDRESS, FLOAT32, INT64, VOID, Float, Int, Value, builder, call, tracing, unify
+
+Dtypes = tuple[torch.dtype | None, ...]
+Constants = tuple[tuple[str, Any], ...]
+
+_lock = threading.RLock()  # held while tracing, compiling or linking
+_addresses: dict[str, int] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+    )
+
+
+@cache
+def _source_digest(directory: Path) -> str | None:
+    """Covers a whole folder, since a kernel inlines helpers and constants from its neighbours."""
+    sources = [path.read_bytes() for path in sorted(directory.glob("*.py"))]
+    return hashlib.sha256(b"\0".join(sources)).hexdigest() if sources else None
+
+
+def _link_entry(symbol: str, entry: disk.Entry) -> None:
+    imports = openmp.SYMBOLS | {callee: _addresses[callee] for callee in entry.callees}
+    _addresses[symbol] = compiler.link(entry.code, symbol, imports)
+
+
+def _link_cached(symbol: str) -> bool:
+    if symbol not in _addresses:
+        entry = disk.read(symbol)
+        if entry is None or not all(map(_link_cached, entry.callees)):
+            return False
+        _link_entry(symbol, entry)
+    return True
+
+
+class _Function(ABC):
+    def __init__(self, body: Callable[..., None]) -> None:
+        if body.__closure__:
+            raise TypeError("captured variables would escape the cache key; pass them by keyword")
+        self.body = body
+        positional = body.__code__.co_varnames[: body.__code__.co_argcount]
+        kinds = [body.__annotations__[name] for name in positional]
+        self._pointer_count = sum(kind in (Pointer, Pointer | None) for kind in kinds)
+        self._scalar_types = [kind.__metadata__[0] for kind in kinds if kind in (Int, Float)]
+        self._sources = [
+            _source_digest(Path(file).parent) if Path(file).is_file() else None
+            for file in (__file__, body.__code__.co_filename)
+        ]
+        self.specialisations: set[tuple[Dtypes, Constants]] = set()
+
+    @abstractmethod
+    def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
+        """Defines `symbol` in `module`."""
+
+    def _symbol(self, dtypes: Dtypes, constants: Constants) -> str:
+        place = self.body.__module__, self.body.__qualname__, self._sources
+        recipe = place, dtypes, constants, target(), compiler.VERSION, bool(openmp.SYMBOLS)
+        return f"{self.body.__name__}.{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}"
+
+    def _module(self, dtypes: Dtypes, constants: Constants) -> ir.Module:
+        module = ir.Module()
+        module.callees = {}
+        self._trace(module, self._symbol(dtypes, constants), dtypes, constants)
+        return module
+
+    def _link(self, dtypes: Dtypes, constants: Constants) -> str:
+        """Makes a specialisation callable, from the cache if possible, and returns its symbol."""
+        with _lock:
+            self.specialisations.add((dtypes, constants))
+            symbol = self._symbol(dtypes, constants)
+            cacheable = all(self._sources)
+            if symbol not in _addresses and not (cacheable and _link_cached(symbol)):
+                module = self._module(dtypes, constants)
+                callees = [routine._link(*variant) for routine, *variant in module.callees]
+                entry = disk.Entry(compiler.object_code(module, target()), callees)
+                _link_entry(symbol, entry)
+                if cacheable:
+                    disk.write(symbol, entry)
+            return symbol
+
+    def assembly(self, dtypes: Dtypes, constants: Constants = ()) -> str:
+        """The machine code of a specialisation for the current target, which need not run here."""
+        with _lock:
+            return compiler.assembly(self._module(dtypes, constants), target())
+
+
+class routine(_Function):
+    """Code that kernels call. It is compiled once for all of them, with registers of its own."""
+
+    def __call__(self, *arguments: Any, **constants: Any) -> None:
+        pointers, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
+        variant = tuple(pointer and pointer.dtype for pointer in pointers), tuple(constants.items())
+        values = [unify(scalar)[0] for scalar in scalars]
+        if [value.ir.type for value in values] != self._scalar_types:
+            raise TypeError(f"wrong scalar arguments for {self.body.__name__}")
+        builder().module.callees[self, *variant] = None
+        call(
+            self._symbol(*variant), VOID, *(each.ir for each in [*filter(None, pointers), *values])
+        )
+
+    def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
+        types = [ADDRESS for dtype in dtypes if dtype] + self._scalar_types
+        function = _define(module, symbol, types)
+        with tracing(function):
+            arguments = iter(function.args)
+            pointers = [dtype and Pointer(next(arguments), dtype) for dtype in dtypes]
+            self.body(*pointers, *map(Value, arguments), **dict(constants))
+
+
+class kernel(_Function):
+    """Code that Python launches. Its first parameter is the `Team`; callers pass a thread count.
+
+    Tensors arrive as bare addresses: shapes, strides and devices are the caller's to check.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        super().__init__(body)
+        # Every thread gets one block of 8-byte slots: the thread count, pointers, scalars.
+        scalars = "".join("f4x" if each == FLOAT32 else "q" for each in self._scalar_types)
+        self._pack = struct.Struct(f"=q{self._pointer_count}Q{scalars}").pack
+        self._entries: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, threads: int, *arguments: Any, **constants: Any) -> None:
+        tensors = arguments[: self._pointer_count]
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        key = (target(), *dtypes, *constants.items())
+        if (entry := self._entries.get(key)) is None:
+            address = _addresses[self._link(tuple(dtypes), tuple(constants.items()))]
+            entry = self._entries[key] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if threads > 1 and (pool := openmp.max_threads()) > 1:
+            # Always the whole pool: GNU's runtime ends the threads that a smaller team leaves out.
+            block = self._pack(threads, *addresses, *arguments[len(tensors) :])
+            openmp.run_parallel(entry, block, pool, 0)
+        else:
+            entry(self._pack(1, *addresses, *arguments[len(tensors) :]))
+
+    def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
+        function = _define(module, symbol, [ADDRESS])
+        with tracing(function):
+            block = Pointer(function.args[0], torch.int64)
+            types = [INT64, *(ADDRESS for _ in dtypes), *self._scalar_types]
+            slots = (builder().load((block + at).ir, typ=each) for at, each in enumerate(types))
+            threads, *addresses = (next(slots) for _ in range(1 + len(dtypes)))
+            pointers = [
+                each and Pointer(at, each) for at, each in zip(addresses, dtypes, strict=True)
+            ]
+            scalars = [Value(slot) for slot in slots]
+            with joined(Value(threads)) as team:
+                self.body(team, *pointers, *scalars, **dict(constants))
+
+
+def _define(module: ir.Module, symbol: str, parameters: list[ir.Type]) -> ir.Function:
+    function = ir.Function(module, ir.FunctionType(VOID, parameters), symbol)
+    function.attributes.add("nounwind")
+    return function

@@ -1,0 +1,110 @@
+"""Vector maths in float32. The tests measure each stated error across the whole float range."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from .values import (
+    FLOAT32,
+    INT32,
+    Operand,
+    Value,
+    call,
+    type_suffix,
+    typed,
+    unify,
+    where,
+)
+
+
+def _intrinsic(name: str, *operands: Operand) -> Value:
+    values = unify(*operands)
+    lanes = values[0].lanes
+    name = f"llvm.{name}.{type_suffix(FLOAT32, lanes)}"
+    return Value(call(name, typed(FLOAT32, lanes), *(value.ir for value in values)))
+
+
+def fma(left: Operand, right: Operand, addend: Operand) -> Value:
+    """left * right + addend, rounded once where the target can fuse them."""
+    return _intrinsic("fmuladd", left, right, addend)
+
+
+def sqrt(x: Value) -> Value:
+    return _intrinsic("sqrt", x)
+
+
+def maximum(kept: Value, other: Operand) -> Value:
+    """The larger of the two, or `kept` if either is NaN."""
+    return where(kept < other, other, kept)
+
+
+def minimum(kept: Value, other: Operand) -> Value:
+    """The smaller of the two, or `kept` if either is NaN."""
+    return where(kept > other, other, kept)
+
+
+Count = TypeVar("Count", int, Value)
+
+
+def ceil_div(count: Count, size: Count | int) -> Count:
+    return (count + (size - 1)) // size
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule, with the constant term first in `coefficients`."""
+    total = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = fma(x, total, coefficient)
+    return total
+
+
+# The high part has nine bits, so its product with any exponent is exact even without an FMA.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+# Minimax fits of relative error on |r| <= ln(2)/2: e^r to 1.1e-7, and (e^r - 1)/r to 1.3e-8.
+_EXP = (1.0, 1.0, 0.499992281, 0.166671157, 0.0418905504, 0.00831247773)
+_EXPM1 = (1.0, 0.49999997, 0.166665435, 0.0416672006, 0.00836658012, 0.00138825097)
+
+
+def _split_exponent(x: Value, shift: int) -> tuple[Value, Value]:
+    """Writes x as n ln(2) + r, and returns r and 2^(n + shift), which is 0 at 2^-127."""
+    # Next to 1.5 * 2^23 floats are integers, so the sum's low bits are the biased exponent.
+    magic = 1.5 * 2**23 + 127 + shift
+    rounded = fma(x, 1 / math.log(2), magic)
+    n = rounded - magic
+    return fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), (rounded.view(INT32) << 23).view(FLOAT32)
+
+
+def exp(x: Value) -> Value:
+    """e^x, within a relative 2.5e-7. Overflows to infinity and passes NaN on.
+
+    Below x = -86.99 (e^x < 1.7e-38) the result is exactly 0, so it is never subnormal.
+    """
+    # 2^n itself would overflow at n = 128, where e^x may not: use 2^(n - 1) and double the rest.
+    r, scale = _split_exponent(minimum(maximum(x, -87.3), 88.9), shift=-1)
+    return _polynomial(r, [2 * coefficient for coefficient in _EXP]) * scale
+
+
+def sigmoid(x: Value) -> Value:
+    """1/(1 + e^-x), within a relative 3.5e-7 wherever that is a normal float."""
+    return 1.0 / (1.0 + exp(-x))
+
+
+def tanh(x: Value) -> Value:
+    """tanh(x), within a relative 3.5e-7. Built on e^2x - 1, so that nothing cancels near 0."""
+    r, scale = _split_exponent(minimum(maximum(x + x, -20.0), 20.0), shift=0)
+    grown = fma(_polynomial(r, _EXPM1), r * scale, scale - 1.0)
+    return grown / (grown + 2.0)
+
+
+def log(x: Value) -> Value:
+    """ln(x) for positive normal x, within a relative 3e-7. Infinity and NaN give NaN."""
+    # Write x as 2^n m with m in [sqrt(1/2), sqrt(2)); then ln(m) = 2 atanh((m - 1)/(m + 1)).
+    root_half, one = 0x3F3504F3, 0x3F800000
+    bits = x.view(INT32) + (one - root_half)
+    n = ((bits >> 23) - 127).to(FLOAT32)
+    m = ((bits & 0x7FFFFF) + root_half).view(FLOAT32)
+    s = (m - 1.0) / (m + 1.0)
+    series = _polynomial(s * s, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    return fma(n, math.log(2), fma(s, series, x - x))

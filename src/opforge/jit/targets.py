@@ -1,0 +1,82 @@
+"""The instruction sets that kernels are compiled for, and which of them this host can run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, which each launch can afford
+class Target:
+    """What a kernel may know about its CPU, and what LLVM is told about it."""
+
+    name: str
+    lanes: int  # float32 values in a vector register
+    registers: int
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = "+avx2,+fma,+f16c"
+_AVX512 = _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
+
+# Best first. As they stand these cross-compile; `host_targets` fits them to this machine.
+TARGETS = {
+    "avx512": Target("avx512", 16, 32, _X86, "x86-64-v4", _AVX512),
+    "avx2": Target("avx2", 8, 16, _X86, "x86-64-v3", _AVX2),
+    "neon": Target("neon", 4, 32, "aarch64-unknown-linux-gnu", "generic", "+neon"),
+    "generic": Target("generic", 4, 16, _X86, "generic", ""),
+}
+
+
+@cache
+def host_targets() -> dict[str, Target]:
+    """The targets that this CPU can execute, best first."""
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    found = {}
+    if triple.startswith("x86_64"):
+        present = llvm.get_host_cpu_features()
+        for name, excluded in ("avx512", ""), ("avx2", ",-avx512f"):
+            if all(present.get(flag[1:]) for flag in TARGETS[name].features.split(",")):
+                # The whole list, since a hypervisor may hide features that the CPU's name implies.
+                features = present.flatten() + excluded
+                found[name] = replace(TARGETS[name], triple=triple, cpu=cpu, features=features)
+    elif triple.startswith(("aarch64", "arm64")):
+        found["neon"] = replace(TARGETS["neon"], triple=triple)
+    return found | {"generic": replace(TARGETS["generic"], triple=triple)}
+
+
+_current: Target | None = None
+
+
+def target() -> Target:
+    """The target in use: the one that `OPFORGE_ISA` names, or else the host's best."""
+    global _current
+    if _current is None:
+        available = host_targets()
+        name = os.environ.get("OPFORGE_ISA") or next(iter(available))
+        if name not in available:
+            problem = "is not supported by this CPU" if name in TARGETS else "is unknown"
+            raise RuntimeError(f"OPFORGE_ISA={name} {problem}; choose from {', '.join(available)}")
+        _current = available[name]
+    return _current
+
+
+@contextmanager
+def use_target(chosen: Target) -> Iterator[None]:
+    """Switches the whole process to another target, for tests and for reading assembly."""
+    global _current
+    previous, _current = _current, chosen
+    try:
+        yield
+    finally:
+        _current = previous
