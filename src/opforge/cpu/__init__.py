@@ -1,0 +1,15 @@
+"""The SIMD back end. Each function does what its namesake in `opforge.reference` does."""
+
+from .dropout import draw_mask, dropout_backward, dropout_forward
+from .gru import gru_forward
+from .gru_backward import gru_backward
+from .layer_norm import layer_norm_backward, layer_norm_forward
+from .linear import linear_backward, linear_forward, matmul
+from .log_softmax import log_softmax_backward, log_softmax_forward
+from .softmax import (
+    add_softmax_dropout_backward,
+    add_softmax_dropout_forward,
+    softmax_backward,
+    softmax_forward,
+)
+from .tuning import has_matrix_unit

@@ -1,0 +1,42 @@
+"""Linear layers and plain matrix products."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .. import memory
+from .gemm import matmul_into
+from .sums import sum_rows_into
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    out = memory.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
+    return matmul_into(out, left, right, bias)
+
+
+def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = memory.empty((*input.shape[:-1], weight.shape[0]), input.dtype)
+    return matmul_into(out, _as_rows(input), weight.t(), bias)
+
+
+def linear_backward(
+    grad: Tensor, input: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    grad = _as_rows(grad)
+    if 1 not in grad.stride() or needs[2]:
+        grad = grad.contiguous()  # once, not once for each gradient
+    grad_input, grad_weight, grad_bias = (
+        memory.empty(shape, grad.dtype) if needed else None
+        for shape, needed in zip((input.shape, weight.shape, weight.shape[:1]), needs, strict=True)
+    )
+    if grad_input is not None:
+        matmul_into(grad_input, grad, weight)
+    if grad_weight is not None:
+        matmul_into(grad_weight, grad.t(), _as_rows(input))
+    if grad_bias is not None:
+        sum_rows_into(grad_bias, grad)
+    return grad_input, grad_weight, grad_bias

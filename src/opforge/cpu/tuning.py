@@ -1,0 +1,55 @@
+"""Every number that was chosen for speed, with what justified it.
+
+Measurements are from AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2). The tiles for AVX-512 and NEON follow
+from their register counts.
+"""
+
+import torch
+
+from ..jit import CACHE_LINE, Count, ceil_div, max_threads, target
+
+_HOST = torch.cpu.get_capabilities()
+L2_BYTES: int = _HOST.get("l2_cache_size") or 512 << 10
+
+# Our products widen 16-bit values to float32. With these instructions, PyTorch's need not.
+_NATIVE = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    return any(_HOST.get(feature) for feature in _NATIVE.get(dtype, ()))
+
+
+# A product's register tile is `tile_rows()` rows of three vectors. It needs 3 accumulators a row,
+# 3 registers for the right operand and 1 to broadcast the left: 4 rows in 16 registers, 8 in 32.
+# Three vectors also hold a GRU's three gates for the same hidden units.
+PANEL_VECTORS = 3
+
+
+def tile_rows() -> int:
+    return target().registers // 4
+
+
+def panel_columns() -> int:
+    return PANEL_VECTORS * target().lanes
+
+
+# A strip of the left operand (tile rows x this depth) stays in L1 while a block of the right
+# operand, which fills half of L2, streams past it.
+BLOCK_DEPTH = 256
+BLOCK_FLOATS = L2_BYTES // 2 // 4
+
+# Waking torch's spinning workers costs about 2 us, so a thread should get some 5 us of work.
+_WORK_PER_THREAD = 1 << 18  # multiply-adds
+ELEMENT_WORK = 32  # an element of a row kernel takes as long as this many multiply-adds
+
+
+def threads_for(work: int) -> int:
+    return 1 if work < 2 * _WORK_PER_THREAD else min(max_threads(), work // _WORK_PER_THREAD)
+
+
+def padded(floats: Count) -> Count:
+    """Rounds up to whole cache lines, which are whole vectors on every target."""
+    return ceil_div(floats, CACHE_LINE // 4) * (CACHE_LINE // 4)

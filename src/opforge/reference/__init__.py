@@ -1,0 +1,17 @@
+"""The formulas in plain PyTorch, for any device and dtype. They define what a back end does.
+
+Arguments have been checked, and `dim` is not negative. Results are contiguous, rounded once, and
+share memory with nothing. All of it is differentiable, which is where second derivatives come from.
+"""
+
+from .dropout import draw_mask, dropout_backward, dropout_forward
+from .gru import gru_backward, gru_forward
+from .layer_norm import layer_norm_backward, layer_norm_forward
+from .linear import linear_backward, linear_forward, matmul
+from .log_softmax import log_softmax_backward, log_softmax_forward
+from .softmax import (
+    add_softmax_dropout_backward,
+    add_softmax_dropout_forward,
+    softmax_backward,
+    softmax_forward,
+)

@@ -1,0 +1,29 @@
+"""Linear layers and plain matrix products."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .precision import rounded, widened
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """left @ right + bias, for two matrices or two equal batches of them. `bias` is one row."""
+    product = widened(left) @ widened(right)
+    return rounded(product if bias is None else product + widened(bias), left.dtype)
+
+
+def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return matmul(input, weight.t(), bias)
+
+
+def linear_backward(
+    grad: Tensor, input: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Returns those gradients of input, weight and bias that are needed."""
+    rows = grad.flatten(0, -2)
+    return (
+        matmul(grad, weight, None) if needs[0] else None,
+        matmul(rows.t(), input.flatten(0, -2), None) if needs[1] else None,
+        rounded(widened(rows).sum(0), grad.dtype) if needs[2] else None,
+    )

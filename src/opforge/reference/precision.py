@@ -1,0 +1,13 @@
+"""Sixteen-bit values are widened on the way in, and rounded once on the way out."""
+
+import torch
+from torch import Tensor
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor of its own."""
+    return tensor.to(dtype).clone(memory_format=torch.contiguous_format)
