@@ -1,0 +1,114 @@
+"""Makes an entry's inputs, and sets its results beside the oracle's."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import routing
+from .tolerance import LIMITS, relative_error
+
+
+def _stepped(tensor: Tensor) -> Tensor:
+    """Every other element on every axis, from an odd address, with NaN between."""
+    room = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
+    return room[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """Adjacent along the last axis, with NaN on both sides of each row."""
+    if tensor.dim() == 0:
+        return tensor
+    return torch.nn.functional.pad(tensor, (1, 2), value=torch.nan)[..., 1:-2]
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    order = tuple(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def _expanded(tensor: Tensor) -> Tensor:
+    """One slice, repeated with a stride of 0. Not along a long axis, whose sums would cancel."""
+    return tensor[:1].expand(tensor.shape) if tensor.dim() > 1 and len(tensor) < 256 else tensor
+
+
+LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "contiguous": torch.clone,
+    "stepped": _stepped,
+    "padded": _padded,
+    "transposed": _transposed,
+    "expanded": _expanded,
+}
+
+
+@dataclass
+class Trial:
+    dtype: torch.dtype
+    layout: Callable[[Tensor], Tensor] = torch.clone
+    errors: dict[str, float] = field(default_factory=dict)
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def tensor(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        values = scale * torch.randn(shape, generator=self.generator, dtype=torch.float64)
+        return self.layout(values.to(dtype or self.dtype))
+
+    def compare(
+        self, name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` is what `actual` must have, if not the trial's own."""
+        right_dtype = actual.dtype is (dtype or self.dtype)
+        self.errors[name] = relative_error(actual, expected) if right_dtype else math.inf
+
+    def exact_grads(
+        self, formula: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The oracle's results, and its gradients given those of the first results."""
+        leaves = [each.detach().double().requires_grad_() for each in inputs]
+        results = _as_sequence(formula(*leaves))
+        cotangents = [each.double() for each in grads]
+        return results, torch.autograd.grad(results[: len(grads)], leaves, cotangents)
+
+    def both_ways(
+        self,
+        run: Callable[..., Any],
+        formula: Callable[..., Any],
+        *inputs: Tensor,
+        differentiable: int = 1,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Compares results, and the gradients that flow from the `differentiable` first ones."""
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        results = _as_sequence(run(*leaves))
+        grads = [self.tensor(*each.shape, dtype=each.dtype) for each in results[:differentiable]]
+        found = torch.autograd.grad(results[:differentiable], leaves, grads)
+        exact_results, exact_grads = self.exact_grads(formula, inputs, grads)
+        for place, pair in enumerate(zip(results, exact_results, strict=True)):
+            self.compare(f"result {place}", *pair, dtype)
+        for place, (grad, exact, input) in enumerate(zip(found, exact_grads, inputs, strict=True)):
+            self.compare(f"gradient {place}", grad, exact, input.dtype)
+
+    def misses(self) -> dict[str, float]:
+        return {name: error for name, error in self.errors.items() if error > LIMITS[self.dtype]}
+
+
+def _as_sequence(results: Any) -> Sequence[Tensor]:
+    return [results] if isinstance(results, Tensor) else results
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`cases` are argument tuples for `run`. `opforge check` takes only the first two."""
+
+    run: Callable[..., None]
+    cases: Sequence[tuple[Any, ...]]
+
+    def attempt(self, trial: Trial, case: tuple[Any, ...], backend: str) -> Trial:
+        with torch.random.fork_rng([]), routing.backend(backend), routing.explain() as calls:
+            torch.manual_seed(0)
+            self.run(trial, *case)
+        if {call.backend for call in calls} != {backend}:
+            raise AssertionError(f"expected the {backend} back end alone, but got\n{calls}")
+        return trial

@@ -1,0 +1,113 @@
+"""Layer norm."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import routing
+from . import _checks as check
+from ._registry import primitive
+
+
+def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:
+    parameters = check.present(weight=weight, bias=bias)
+    check.floats(input=input, **parameters)
+    if not shape:
+        raise check.ArgumentError("normalized_shape must have at least one size")
+    if input.shape[-len(shape) :] != tuple(shape):
+        sizes = ", ".join(map(str, shape))
+        raise check.ArgumentError(
+            f"Given normalized_shape=[{sizes}], expected input with shape [*, {sizes}], "
+            f"but got input of size{list(input.shape)}"
+        )
+    check.shape(shape, **parameters)
+    check.dtype_of("input", input, or_float32=True, **parameters)
+
+
+@primitive(
+    "_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def layer_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check(input, shape, weight, bias)
+    backend = routing.choose("native_layer_norm", input, weight, bias)
+    return backend.layer_norm_forward(input, len(shape), weight, bias, eps)
+
+
+@primitive(
+    "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
+    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def layer_norm_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    output_mask: Sequence[bool],
+    name: str = "native_layer_norm_backward",
+) -> tuple[Tensor | None, ...]:
+    _check(input, shape, weight, bias)
+    check.floats(input=input, grad_out=grad_out, mean=mean, rstd=rstd)
+    check.dtype_of("input", input, grad_out=grad_out)
+    check.shape(input.shape, grad_out=grad_out)
+    rows = math.prod(input.shape[: -len(shape)])
+    for label, statistic in ("mean", mean), ("rstd", rstd):
+        if statistic.numel() != rows:
+            raise check.ArgumentError(
+                f"{label} must have one element for each of the {rows} rows, "
+                f"but got shape {tuple(statistic.shape)}"
+            )
+    if len(output_mask) != 3:
+        raise check.ArgumentError(f"output_mask must have 3 entries, but got {len(output_mask)}")
+    dtypes = tuple(
+        (input if owner is None else owner).dtype if wanted else None
+        for owner, wanted in zip((input, weight, bias), output_mask, strict=True)
+    )
+    if input.dtype is not torch.float64:
+        mean, rstd = mean.float(), rstd.float()
+    backend = routing.choose(name, grad_out, input, mean, rstd, weight)
+    return backend.layer_norm_backward(grad_out, input, len(shape), mean, rstd, weight, dtypes)
+
+
+@primitive(
+    "npu_layernorm_grad(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean,"
+    " Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)"
+)
+def npu_layernorm_grad(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return layer_norm_backward.run(*args, (True, True, True), "npu_layernorm_grad")
+
+
+npu_layernorm_grad.with_grad = torch.no_grad()(
+    npu_layernorm_grad.overload.__call__
+)  # it has no derivative
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Any:
+        output, mean, rstd = layer_norm(input, shape, weight, bias, eps)
+        ctx.save_for_backward(input, mean, rstd, weight, bias)
+        ctx.mark_non_differentiable(mean, rstd)
+        ctx.shape = shape
+        return output, mean, rstd
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
+        input, *others = ctx.saved_tensors
+        needs = [ctx.needs_input_grad[place] for place in (0, 2, 3)]
+        grad_input, *grad_parameters = layer_norm_backward(grad, input, ctx.shape, *others, needs)
+        return grad_input, None, *grad_parameters, None
+
+
+layer_norm.with_grad = _LayerNorm.apply

@@ -1,0 +1,70 @@
+"""Linear layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import routing
+from . import _checks as check
+from ._registry import composite, primitive
+
+
+def _check(**tensors: Tensor) -> None:
+    check.alike(**tensors)
+    for name, tensor in tensors.items():
+        if name != "bias" and tensor.dim() < 2:
+            raise check.ArgumentError(f"{name} must be at least two-dimensional")
+    input, weight = tensors["input"], tensors["weight"]
+    check.rank(2, weight=weight)
+    if input.shape[-1] != weight.shape[1]:
+        raise check.ArgumentError(
+            f"input and weight must have the same last size, "
+            f"but got shapes {tuple(input.shape)} and {tuple(weight.shape)}"
+        )
+
+
+@primitive("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    given = check.present(bias=bias)
+    _check(input=input, weight=weight, **given)
+    check.shape(weight.shape[:1], **given)
+    return routing.choose("npu_linear", input, weight, bias).linear_forward(input, weight, bias)
+
+
+@primitive(
+    "_linear_backward(Tensor grad, Tensor input, Tensor weight, bool needs_input,"
+    " bool needs_weight, bool needs_bias) -> (Tensor, Tensor, Tensor)"
+)
+def _backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Sequence[Tensor | None]:
+    _check(input=input, weight=weight, grad=grad)
+    check.shape((*input.shape[:-1], weight.shape[0]), grad=grad)
+    backend = routing.choose("npu_linear_backward", grad, input, weight)
+    return backend.linear_backward(grad, input, weight, needs)
+
+
+@composite("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")
+def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _backward(grad, input, weight, True, True, False)[:2]
+
+
+def _kept_if(needed: bool, tensor: Tensor) -> Tensor:
+    """The tensor, or a stand-in of its shape that holds no memory and minds no in-place write."""
+    return tensor if needed else tensor.new_zeros(()).expand(tensor.shape)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output = linear(input, weight, bias)
+        needs_input, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(_kept_if(needs_weight, input), _kept_if(needs_input, weight))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _backward(grad, *ctx.saved_tensors, *ctx.needs_input_grad)
+
+
+linear.with_grad = lambda input, weight, bias=None: _Linear.apply(input, weight, bias)

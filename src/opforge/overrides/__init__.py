@@ -1,0 +1,3 @@
+"""`accelerate()`: stock aten operators, served by our kernels."""
+
+from ._switch import accelerate, restore

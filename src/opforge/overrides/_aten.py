@@ -1,0 +1,195 @@
+"""The stock operators that we take over. Each returns its result, or a reason to let PyTorch.
+
+A leaf is replaced below autograd, which stays PyTorch's own. A composite is replaced above it too,
+since PyTorch would otherwise differentiate the pieces that it is made of.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import internals, philox, routing
+from ..ops import _checks as check
+from ..ops import _dropout, _gru, _layer_norm, _softmax
+
+
+class Override(NamedTuple):
+    name: str
+    run: Callable[..., Any]
+    keys: tuple[str, ...]
+    has_unchecked_stock: bool  # PyTorch's kernel would read out of bounds where ours raises
+
+
+OVERRIDES: list[Override] = []
+
+
+def _override(
+    name: str, *, composite: bool = False, has_unchecked_stock: bool = False
+) -> Callable[[Any], Any]:
+    def register(run: Any) -> Any:
+        keys = ("AutogradCPU", "CPU") if composite else ("CPU",)
+        OVERRIDES.append(Override(name, run, keys, has_unchecked_stock))
+        return run
+
+    return register
+
+
+# Below these sizes PyTorch is done before our Python is (Zen 3, where a launch takes 10 to 20 us).
+_FEWEST_ELEMENTS = 1 << 15
+_FEWEST_DROPOUT_ELEMENTS = 1 << 12
+_FEWEST_MULTIPLY_ADDS = 1 << 21
+
+
+def _declined(size: int, fewest: int, *tensors: Tensor | None) -> str | None:
+    if size < fewest and not routing.is_forced():
+        return "too small to gain"
+    return routing.leave_to_torch(*tensors)
+
+
+def _declined_above_autograd(*tensors: Tensor | None) -> str | None:
+    if internals.is_observed():
+        return "a transform, a tracer or a dispatch mode is active"
+    return routing.leave_to_torch(*tensors)
+
+
+def _matmul(name: str, rank: int, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    if left.dim() != rank or right.dim() != rank:
+        return "an operand has the wrong rank"
+    # Fetching the right operand takes as long as several rows of arithmetic on it.
+    work = right.numel() * (left.shape[-2] + 4)
+    if reason := _declined(work, _FEWEST_MULTIPLY_ADDS, left, right, bias):
+        return reason
+    if not routing.is_forced() and routing.cpu().has_matrix_unit(left.dtype):
+        return "PyTorch multiplies this dtype natively on this CPU"
+    check.alike(left=left, right=right, **check.present(bias=bias))
+    check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
+    return routing.choose(name, left, right, bias).matmul(left, right, bias)
+
+
+@_override("mm")
+def _mm(left: Tensor, right: Tensor) -> Any:
+    return _matmul("mm", 2, left, right)
+
+
+@_override("bmm")
+def _bmm(left: Tensor, right: Tensor) -> Any:
+    return _matmul("bmm", 3, left, right)
+
+
+@_override("addmm")
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if beta != 1 or alpha != 1 or bias.shape != right.shape[1:]:
+        return "the addend is scaled, or is not a bias"
+    return _matmul("addmm", 2, left, right, bias)
+
+
+def _softmax_forward(run: Callable[..., Tensor], x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if half_to_float:
+        return "half_to_float is for CUDA"
+    return _declined(x.numel(), _FEWEST_ELEMENTS, x) or run(x, dim)
+
+
+def _softmax_backward(
+    run: Callable[..., Tensor], grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
+) -> Any:
+    if grad.shape != output.shape:
+        check.shape(grad.shape, output=output)
+    if not grad.dtype == output.dtype == input_dtype:
+        return "the dtypes differ"
+    reason = _declined(grad.numel(), _FEWEST_ELEMENTS, grad, output)
+    return reason or run(grad, output, dim, input_dtype)
+
+
+_override("_softmax")(partial(_softmax_forward, _softmax.softmax.run))
+_override("_log_softmax")(partial(_softmax_forward, _softmax.log_softmax.run))
+_override("_softmax_backward_data", has_unchecked_stock=True)(
+    partial(_softmax_backward, _softmax.softmax_backward.run)
+)
+_override("_log_softmax_backward_data", has_unchecked_stock=True)(
+    partial(_softmax_backward, _softmax.log_softmax_backward.run)
+)
+
+
+@_override("native_layer_norm")
+def _layer_norm_forward(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Any:
+    if reason := _declined(x.numel(), _FEWEST_ELEMENTS, x, weight, bias):
+        return reason
+    dtypes = {each.dtype for each in (weight, bias) if each is not None} or {x.dtype}
+    if len(dtypes) > 1 or not x.numel():
+        return "the input is empty, or the parameters' dtypes differ"
+    output, mean, rstd = _layer_norm.layer_norm.run(x, shape, weight, bias, eps)
+    # Stock's statistics have the parameters' dtype, and its own backward insists on that.
+    (dtype,) = dtypes
+    return output, mean.to(dtype), rstd.to(dtype)
+
+
+@_override("native_layer_norm_backward")
+def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *others: Any) -> Any:
+    reason = _declined(x.numel(), _FEWEST_ELEMENTS, grad, x, *others[:4])
+    return reason or _layer_norm.layer_norm_backward.run(grad, x, shape, *others)
+
+
+def _in_memory_order(run: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+    """Runs an elementwise function so that its results have the first tensor's layout."""
+    first = tensors[0]
+    order = sorted(range(first.dim()), key=first.stride, reverse=True)
+    if first.is_contiguous() or 0 in first.stride():
+        return run(*tensors)
+    back = sorted(range(first.dim()), key=order.__getitem__)
+    return [each.permute(back) for each in run(*(each.permute(order) for each in tensors))]
+
+
+@_override("native_dropout")
+def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False or not 0 <= p <= 1:
+        return "nothing is dropped"
+    if reason := _declined(x.numel(), _FEWEST_DROPOUT_ELEMENTS, x):
+        return reason
+    seed = philox.new_seed(x.device)
+    return tuple(_in_memory_order(lambda x: _dropout.seeded_dropout.run(x, seed, p), x))
+
+
+@_override("native_dropout_backward")
+def _native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
+    if reason := _declined(grad.numel(), _FEWEST_DROPOUT_ELEMENTS, grad):
+        return reason
+    check.shape(grad.shape, mask=mask)
+    run = _dropout.dropout_backward.run
+    return _in_memory_order(lambda mask, grad: [run(grad, mask, scale)], mask, grad)[0]
+
+
+@_override("dropout", composite=True)
+def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
+    """On a CPU, stock dropout is a Bernoulli draw and two products. This makes it the leaf."""
+    if not (train and 0 < p < 1):
+        return "nothing is drawn"
+    reason = _declined_above_autograd(x) or _declined(x.numel(), _FEWEST_DROPOUT_ELEMENTS)
+    return reason or torch.native_dropout(x, p, True)[0]
+
+
+def _recurrent_declined(*tensors: Tensor | None) -> str | None:
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast picks the dtypes"
+    return _declined_above_autograd(*tensors)
+
+
+@_override("gru.input", composite=True)
+def _gru_padded(x: Tensor, hx: Tensor, params: Sequence[Tensor], *options: Any) -> Any:
+    return _recurrent_declined(x, hx, *params) or _gru.run_layers(x, None, hx, params, *options)
+
+
+@_override("gru.data", composite=True)
+def _gru_packed(
+    x: Tensor, sizes: Tensor, hx: Tensor, params: Sequence[Tensor], *options: Any
+) -> Any:
+    return _recurrent_declined(x, hx, *params) or _gru.run_layers(x, sizes, hx, params, *options)
+
+
+@_override("gru_cell", composite=True)
+def _gru_cell(*tensors: Any) -> Any:
+    return _recurrent_declined(*tensors) or _gru.gru_cell(*tensors)

@@ -1,0 +1,88 @@
+"""Puts our kernels in front of PyTorch's, and takes them away again."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import internals, routing
+from ..ops._checks import ArgumentError
+from ._aten import OVERRIDES, Override
+
+_lock = threading.Lock()
+_library: torch.library.Library | None = None
+_enabled = False
+
+
+def _in_front_of(stock: Any, override: Override) -> Callable[..., Any]:
+    name, run, stock_kernel = override.name.partition(".")[0], override.run, stock.call_boxed
+
+    @internals.hidden_from_dynamo
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if _enabled:
+            try:
+                result = run(*args, **kwargs)
+            except ArgumentError:
+                if override.has_unchecked_stock:
+                    raise
+                result = "the arguments are unusual or wrong"  # PyTorch knows which, and says so
+            if type(result) is not str:
+                return result
+            routing.record(name, "torch", result)
+        return stock_kernel(keys, *args, **kwargs)
+
+    return kernel
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for override in OVERRIDES:
+            # All before the first, since a kernel under one key changes what another resolves to.
+            stock = [
+                torch.library.get_kernel(f"aten::{override.name}", key) for key in override.keys
+            ]
+            for key, kernel in zip(override.keys, stock, strict=True):
+                library.impl(override.name, _in_front_of(kernel, override), key, with_keyset=True)
+    return library
+
+
+def _switch(enabled: bool) -> bool:
+    """Returns the state before."""
+    global _enabled, _library
+    with _lock:
+        before, _enabled = _enabled, enabled
+        if enabled and _library is None:
+            _library = _register()
+        # Torch cannot remove a kernel that another thread may be in. Ours then stay, switched off.
+        elif not enabled and _library is not None and threading.active_count() == 1:
+            internals.unregister(_library)
+            _library = None
+    return before
+
+
+class _Accelerated:
+    def __init__(self, before: bool) -> None:
+        self._before = before
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _switch(self._before)
+
+
+def accelerate() -> _Accelerated:
+    """Runs unmodified models on our kernels, in every thread, from now until `restore()`.
+
+    As a context manager, it puts back the earlier state on the way out.
+    """
+    return _Accelerated(_switch(True))
+
+
+def restore() -> None:
+    """Gives stock PyTorch again, bit for bit."""
+    _switch(False)

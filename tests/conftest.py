@@ -1,0 +1,39 @@
+import math
+
+import pytest
+import torch
+from hypothesis import settings
+
+import opforge
+from opforge import memory
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def _poisoned(allocate):
+    def poisoned(*args):
+        tensor = allocate(*args)
+        tensor.data.fill_(math.nan if tensor.is_floating_point() else 0x55)
+        return tensor
+
+    return poisoned
+
+
+@pytest.fixture(autouse=True)
+def _ordinary_state(monkeypatch):
+    """Outputs and scratch start as NaN, so that a kernel cannot skip or reuse a value unseen."""
+    for name in "empty", "workspace":
+        monkeypatch.setattr(memory, name, _poisoned(getattr(memory, name)))
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    yield
+    opforge.restore()
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request):
+    """Forces each back end in turn, and checks that it was the one to run."""
+    with opforge.backend(request.param), opforge.explain() as calls:
+        yield request.param
+    assert {call.backend for call in calls} == {request.param}

@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from opforge.contract.tolerance import LIMITS, relative_error
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def assert_close(actual, expected, dtype=None):
+    """Nested results agree, by the suite's policy for `dtype` or for their own."""
+    for found, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if wanted is None:
+            assert found is None
+        else:
+            assert relative_error(found, wanted) <= LIMITS[dtype or found.dtype]
+
+
+def ran(calls, backend="cpu"):
+    return {call.op for call in calls if call.backend == backend}
+
+
+def run_python(*arguments, code=None, status=0, **environment):
+    """Runs a fresh interpreter, and returns all that it printed."""
+    command = [
+        sys.executable,
+        *(["-c", textwrap.dedent(code)] if code else []),
+        *map(str, arguments),
+    ]
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr

@@ -1,0 +1,147 @@
+"""Every operator, back end, dtype and layout against float64."""
+
+import ctypes
+import dataclasses
+import math
+import mmap
+
+import pytest
+import torch
+from helpers import DTYPES
+
+import opforge
+from opforge import cpu, jit, memory
+from opforge.contract.entries import ENTRIES
+from opforge.contract.trials import LAYOUTS, Trial
+
+every_entry = pytest.mark.parametrize("name", ENTRIES)
+
+
+def misses(name, backend="cpu", dtype=torch.float32, layout=torch.clone):
+    entry = ENTRIES[name]
+    trials = {case: entry.attempt(Trial(dtype, layout), case, backend) for case in entry.cases}
+    assert all(trial.errors for trial in trials.values())
+    return {case: trial.misses() for case, trial in trials.items() if trial.misses()}
+
+
+def test_every_public_operator_has_an_entry():
+    assert set(opforge.ops.__all__) <= set(ENTRIES)
+
+
+@every_entry
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_dtypes(name, backend, dtype):
+    assert not misses(name, backend, dtype)
+
+
+@every_entry
+def test_float64_on_the_reference(name):
+    assert not misses(name, "reference", torch.float64)
+
+
+@every_entry
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "contiguous"])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", torch.float32), ("cpu", torch.float16), ("reference", torch.float32)],
+    ids=str,
+)
+def test_layouts(name, backend, dtype, layout):
+    assert not misses(name, backend, dtype, LAYOUTS[layout])
+
+
+@every_entry
+@pytest.mark.parametrize("threads", [1, 5])
+def test_thread_counts(name, threads):
+    torch.set_num_threads(threads)
+    assert not misses(name)
+
+
+def other_targets():
+    """The host's other instruction sets, and the missing ones' shapes on its own instructions."""
+    host = jit.host_targets()
+    stand_in = host.get("avx2") or next(iter(host.values()))
+    for name, target in jit.TARGETS.items():
+        if name not in host:
+            shaped = dataclasses.replace(
+                stand_in, name=name, lanes=target.lanes, registers=target.registers
+            )
+            yield pytest.param(shaped, id=f"{name}-shaped")
+        elif host[name] is not jit.target():
+            yield pytest.param(host[name], id=name)
+
+
+@every_entry
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("target", list(other_targets()))
+def test_targets(name, target, dtype):
+    with jit.use_target(target):
+        assert not misses(name, dtype=dtype)
+
+
+def guarded(shape, dtype, at_end):
+    """A tensor that touches an unreadable page, at its end or at its start."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return torch.empty(shape, dtype=dtype)
+    page = mmap.PAGESIZE
+    inside = -(-size // page) * page
+    region = mmap.mmap(-1, inside + 2 * page)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    for guard in address, address + page + inside:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    start = page + (inside - size if at_end else 0)
+    flat = torch.frombuffer(region, dtype=dtype, count=math.prod(shape), offset=start)
+    return flat.view(shape).detach()
+
+
+@every_entry
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_guard_pages(name, dtype, at_end, monkeypatch):
+    monkeypatch.setattr(memory, "empty", lambda shape, dtype: guarded(shape, dtype, at_end))
+    monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32, at_end))
+    assert not misses(
+        name, dtype=dtype, layout=lambda x: guarded(x.shape, x.dtype, at_end).copy_(x)
+    )
+
+
+def swap_gates(forward):
+    def faulty(x, sizes, initial, weights, *others):
+        def swapped(rows):
+            reset, update, new = rows.chunk(3)
+            return torch.cat([update, reset, new])
+
+        return forward(
+            x, sizes, initial, [w._replace(hidden=swapped(w.hidden)) for w in weights], *others
+        )
+
+    return faulty
+
+
+def drop_tail(forward):
+    return lambda x, weight, bias: forward(x[..., :-1], weight[:, :-1], bias)
+
+
+def zero_gradient(backward):
+    def faulty(*args):
+        grad_scores, grad_bias = backward(*args)
+        return grad_scores.zero_(), grad_bias
+
+    return faulty
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "function", "fault"),
+    [
+        ("gru", "gru_forward", swap_gates),
+        ("npu_linear", "linear_forward", drop_tail),
+        ("npu_dropout_with_add_softmax", "add_softmax_dropout_backward", zero_gradient),
+    ],
+)
+def test_the_suite_catches_a_fault(name, function, fault, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, function, fault(getattr(cpu, function)))
+    entry = ENTRIES[name]
+    assert entry.attempt(Trial(dtype), entry.cases[0], "cpu").misses()
