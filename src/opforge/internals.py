@@ -1,6 +1,6 @@
 """Every private torch call above the kernels, in one place to check against a new torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,13 +13,33 @@ _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 
+_guards: Any = torch._C._dynamo.guards
+empty_strided = _guards._empty_strided_cpu  # (shape, strides, dtype), without the dispatcher
+
 _KEY = torch._C.DispatchKey
 _PLAIN_KEYS = torch._C.DispatchKeySet(_KEY.CPU).add(_KEY.AutogradCPU).raw_repr()
 
 
+def has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tests, in one C call, whether other tensors are like these and would dispatch alike.
+
+    That covers type, dtype, device, shape, strides, requires_grad and dispatch keys, including
+    those of the thread: autocast, inference mode, dispatch modes, tracing and torch.func.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is differentiating or batching this code."""
-    return _functorch_is_active() or forward_ad._current_level >= 0
+    return _functorch_is_active() or has_dual_level()
 
 
 def is_observed() -> bool:
@@ -49,9 +69,16 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Counts in-place writes, except those through `.data` or to an inference tensor."""
-    return 0 if tensor.is_inference() else tensor._version
+def stamp(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    """Changes with any in-place write, except one through `.data` or to an inference tensor."""
+    try:
+        return [(each.data_ptr(), each._version) for each in tensors]
+    except RuntimeError:
+        return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in tensors]
+
+
+def flat_weight_names(module: torch.nn.RNNBase) -> list[str]:
+    return list(module._flat_weights_names)
 
 
 def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:

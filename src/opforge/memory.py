@@ -6,10 +6,13 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
+
+from . import internals
 
 _CPU = torch.device("cpu")
 _SMALLEST_POOLED = 512 << 10  # bytes; below this malloc reuses its own memory well enough
@@ -50,7 +53,7 @@ class _Block:
     def is_idle(self) -> bool:
         """No tensor uses the storage, and no other Python code holds it."""
         return (
-            torch._C._storage_Use_Count(self.storage._cdata) == 1
+            internals.use_count(self.storage) == 1
             and sys.getrefcount(self.storage) == self._own_references
         )
 
@@ -142,6 +145,16 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if size < _SMALLEST_POOLED:
         return torch.empty(shape, dtype=dtype, device=_CPU)
     return torch.empty(0, dtype=dtype, device=_CPU).set_(pool.take(size), 0, shape)
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Callable[[], torch.Tensor]:
+    """Makes dense tensors of one layout, with the least overhead for each."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST_POOLED:
+        return partial(internals.empty_strided, shape, strides, dtype)
+    return lambda: empty(shape, dtype).as_strided_(shape, strides)
 
 
 class _Workspace(threading.local):

@@ -89,6 +89,14 @@ def reference_only(reason: str) -> AbstractContextManager[None]:
     return _setting("pinned", reason)
 
 
+def is_automatic() -> bool:
+    return _state.forced == "auto" and _state.pinned is None
+
+
+def is_worth_a_launch(size: int, fewest: int) -> bool:
+    return size >= fewest or _state.forced != "auto"
+
+
 def is_forced() -> bool:
     return _state.forced != "auto"
 

@@ -1,6 +1,7 @@
 """Matrix products of any shape and layout: cache blocking, and the split across threads."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -280,13 +281,72 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = 
         tensors = left, right, bias, out, memory.workspace(threads * stride)
         _dots_kernel(threads, *tensors, *sizes, *left_strides, batch_stride, column_stride, stride)
         return out
-    plan = _plan(target(), threads, *sizes, column_stride == 1)
-    partials = (
-        out
-        if plan.depth_parts == 1
-        else memory.empty((plan.depth_parts, out.numel()), torch.float32)
+    return _launch(
+        out,
+        left,
+        right,
+        bias,
+        threads,
+        sizes,
+        left_strides,
+        (batch_stride, depth_stride, column_stride),
     )
-    tensors = left, right, bias, partials, memory.workspace(threads * plan.scratch_stride)
-    right_strides = batch_stride, depth_stride, column_stride
-    _gemm_kernel(threads, *tensors, *sizes, *left_strides, *right_strides, *plan, packed=False)
+
+
+def _launch(
+    out: Tensor,
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    threads: int,
+    sizes: tuple[int, int, int, int],
+    left_strides: Sequence[int],
+    right_strides: Sequence[int] | None,  # None if it is packed
+) -> Tensor:
+    plan = _plan(target(), threads, *sizes, right_strides is not None and right_strides[2] == 1)
+    partials = out
+    if plan.depth_parts > 1:
+        partials = memory.empty((plan.depth_parts, out.numel()), torch.float32)
+    _gemm_kernel(
+        threads,
+        *(left, right, bias, partials, memory.workspace(threads * plan.scratch_stride)),
+        *(*sizes, *left_strides, *(right_strides or (0, 0, 0)), *plan),
+        packed=right_strides is None,
+    )
     return out if partials is out else sum_rows_into(out, partials)
+
+
+@kernel
+def _pack_kernel(
+    team: Team,
+    right: Pointer,
+    packed: Pointer,
+    depth: Int,
+    columns: Int,
+    depth_stride: Int,
+    column_stride: Int,
+) -> None:
+    first, stop = team.share(columns, panel_columns())
+    source, strides = right + first * column_stride, (depth_stride, column_stride)
+    pack_panels(
+        source, packed + first * depth, depth, stop - first, strides, depth * panel_columns()
+    )
+
+
+def pack_right(right: Tensor) -> Tensor:
+    """A matrix as float32 (panels, depth, `panel_columns()`), to be kept and used many times."""
+    depth, columns = right.shape
+    shape = ceil_div(columns, panel_columns()), depth, panel_columns()
+    packed = torch.empty(shape, dtype=torch.float32, device="cpu")
+    right, _, *strides = with_unit_stride(right)
+    _pack_kernel(threads_for(8 * right.numel()), right, packed, depth, columns, *strides)
+    return packed
+
+
+def packed_matmul_into(out: Tensor, left: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """`matmul_into` for a right operand from `pack_right`. No size may be 0."""
+    (rows, depth), columns = left.shape, out.shape[-1]
+    left, *strides = with_unit_stride(left)
+    bias = None if bias is None else bias.contiguous()
+    threads = threads_for((rows + 4) * columns * depth)
+    return _launch(out, left, packed, bias, threads, (1, rows, columns, depth), strides, None)

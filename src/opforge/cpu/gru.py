@@ -1,4 +1,4 @@
-"""One GRU layer, forward. The whole time loop runs inside one kernel."""
+"""Launches GRU layers. Planning is apart from running, so that a repeated call can skip it."""
 
 import math
 from collections.abc import Sequence
@@ -7,30 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import memory
-from ..jit import (
-    Int,
-    Pointer,
-    Span,
-    Team,
-    Value,
-    Variable,
-    blocks,
-    ceil_div,
-    fma,
-    kernel,
-    loop,
-    sigmoid,
-    tanh,
-    target,
-    vectors,
-    where,
-)
+from ..jit import ceil_div
 from ..recurrent import Gates, Weights
-from .dots import dots
-from .gru_weights import GATES, ForwardLayout, copy_bias, pack_for_forward
-from .recurrence import runs, schedule, split
-from .tiles import block_vectors, multiply_packed
-from .tuning import padded, panel_columns, threads_for
+from .gru_forward import gru_forward_kernel
+from .gru_weights import GATES, ForwardLayout, addresses, prepare_packing, readable
+from .recurrence import schedule, split, with_adjacent_features
+from .tuning import padded, threads_for
 
 # Inputs are projected for several steps at once, about this many rows: enough for a full-speed
 # product, and a fixed amount of scratch however long the sequence.
@@ -39,163 +21,79 @@ _CHUNK_ROWS = 64
 _TOKENS_WORTH_PACKING = 12
 
 
-def _activate(projected: Pointer, recurrent: Pointer, floats: Value) -> None:
-    """Turns cells of (ar, az, an) in `projected` into (r, z, n), given (cr, cz, cn).
+class _Layer:
+    """A layer's launches, for tensors of given shapes, strides and dtypes."""
 
-    Each pass is one long chain of dependent instructions. Kept apart, they are short enough for
-    the processor to overlap several cells.
-    """
-    lanes = target().lanes
-    for cell in loop(0, floats, panel_columns()):
-        for gate in Span(cell, lanes), Span(cell + lanes, lanes):
-            projected[gate] = sigmoid(projected[gate] + recurrent[gate])
-    for cell in loop(0, floats, panel_columns()):
-        reset, new = Span(cell, lanes), Span(cell + 2 * lanes, lanes)
-        projected[new] = tanh(fma(projected[reset], recurrent[new], projected[new]))
+    def __init__(
+        self,
+        leading: Sequence[int],  # the input's shape, without its features
+        strides: Sequence[int],  # its time and row strides
+        batch_sizes: Tensor | None,
+        batch: int,
+        dtypes: Sequence[torch.dtype],  # of the input, the initial state and the results
+        weights: Sequence[Weights],
+        *,
+        is_frozen: bool = False,
+        save: bool = False,
+    ) -> None:
+        directions, inputs, hidden = (
+            len(weights),
+            weights[0].input.shape[1],
+            weights[0].hidden.shape[1],
+        )
+        tokens, steps = math.prod(leading), leading[0] if batch_sizes is None else len(batch_sizes)
+        work = directions * (tokens + 4 * steps) * GATES * hidden * (inputs + hidden + 64)
+        self._split = plan = split(threads_for(work), directions, batch, GATES, inputs, hidden)
+        *self._timetable, slice_rows = schedule(plan, batch, batch_sizes)  # kept alive here
+        self._timetable_addresses = addresses(self._timetable)
 
+        chunk_steps, layout = (
+            min(steps, ceil_div(_CHUNK_ROWS, slice_rows)),
+            ForwardLayout(inputs, hidden),
+        )
+        columns = layout.columns
+        per_row = 2 * padded(hidden) + chunk_steps * (padded(inputs) + columns) + columns
+        scratch_stride = padded(slice_rows * per_row)
+        self._scratch_floats = self._workspace_floats = plan.threads * scratch_stride
 
-@kernel
-def _gru_forward_kernel(
-    team: Team,
-    x: Pointer,
-    initial: Pointer,
-    packed: Pointer | None,
-    input_weights: Pointer | None,
-    hidden_weights: Pointer | None,
-    input_bias: Pointer | None,
-    hidden_bias: Pointer | None,
-    y: Pointer,
-    final: Pointer,
-    updates: Pointer | None,
-    resets: Pointer | None,
-    news: Pointer | None,
-    hidden_news: Pointer | None,
-    previous: Pointer | None,
-    scratch: Pointer,
-    starts: Pointer | None,
-    bounds: Pointer | None,
-    arrivals: Pointer | None,
-    crew_size: Int,
-    slices: Int,
-    slice_rows: Int,
-    directions: Int,
-    steps: Int,
-    batch: Int,
-    inputs: Int,
-    hidden: Int,
-    time_stride: Int,
-    row_stride: Int,
-    chunk_steps: Int,
-    scratch_stride: Int,
-) -> None:
-    """h = n + z (h - n), with r = sigmoid(ar + cr), z = sigmoid(az + cz), n = tanh(an + r cn).
+        present = [each for each in weights[0] if each is not None]
+        is_brief = directions == 1 and tokens < _TOKENS_WORTH_PACKING
+        as_they_lie = not is_frozen and is_brief and all(each.is_contiguous() for each in present)
+        self._packers, self._per_direction = [], len(present)
+        if not (is_frozen or as_they_lie):
+            self._packers = [
+                prepare_packing(own, direction) for direction, own in enumerate(weights)
+            ]
+            self._workspace_floats += directions * layout.size
 
-    Here a = x W_input^T + b_input and c = h W_hidden^T + b_hidden. The weights are `packed`, or
-    else one direction's, contiguous, as they lie. `y` and the gates are (tokens, directions, H).
-    """
-    lanes, layout = target().lanes, ForwardLayout(inputs, hidden)
-    state_stride, input_stride = padded(hidden), padded(inputs)
-    state_size, chunk_rows = slice_rows * state_stride, chunk_steps * slice_rows
-    gathered = scratch + team.index * scratch_stride + 2 * state_size
-    projected = gathered + chunk_rows * input_stride
-    recurrent = projected + chunk_rows * layout.columns
-    input_block, hidden_block = block_vectors(inputs), block_vectors(hidden)
+        self._launch = gru_forward_kernel.prepare(
+            plan.threads,
+            *(*dtypes, dtypes[-1], torch.float32),
+            None if as_they_lie else torch.float32,
+            *(each.dtype if as_they_lie and each is not None else None for each in weights[0]),
+            *[torch.float32 if save else None] * len(Gates._fields),
+            *[None if batch_sizes is None else torch.int64] * 2,
+            torch.int64 if plan.crew_size > 1 else None,
+            *(plan.crew_size, plan.slices, slice_rows),
+            *(directions, steps, batch, inputs, hidden),
+            *(*strides, chunk_steps, scratch_stride),
+        )
 
-    for run in runs(team, starts, bounds, arrivals, crew_size, slices, directions, steps, batch):
-        first, stop = run.crew.share(hidden, lanes)
-        width = ceil_div(stop - first, lanes) * panel_columns()  # of this thread's cells in a row
-        # Two copies, so that a member may write the next state while another still reads this one.
-        states = scratch + run.leader * scratch_stride
-        first_state = (run.direction * batch + run.first_row) * hidden
-
-        def affine(left: Pointer, rows: Value, cells: Pointer, index: Value | None) -> None:
-            """Fills `cells` with c for step `index`, or with a if there is no index."""
-            is_input = index is None
-            depth, stride = (inputs, input_stride) if is_input else (hidden, state_stride)
-            if packed:
-                own = packed + run.direction * layout.size
-                bias = own + (0 if is_input else layout.columns) + first * GATES
-                matrix = own + (layout.input_weights if is_input else layout.hidden_weights)
-                multiply_packed(
-                    *((left, stride), matrix + first * GATES * depth, (bias, 0), (cells, width)),
-                    *(rows, width // lanes, depth, input_block if is_input else hidden_block),
-                    backwards=None if index is None else index % 2 == 1,
-                )
-                return
-            weights, biases = (
-                (input_weights, input_bias) if is_input else (hidden_weights, hidden_bias)
-            )
-            assert weights
-            for row in loop(0, rows):
-                copy_bias(biases, cells + row * width, first, stop, hidden)
-            for gate in loop(0, GATES):
-                units = weights + (gate * hidden + first) * depth
-                strides = stride, depth, width, panel_columns()
-                dots(left, units, cells + gate * lanes, rows, stop - first, depth, *strides)
-
-        for row in loop(0, run.rows):
-            for at in vectors(first, stop):
-                state = states + row * state_stride
-                state[at.whole] = (state + state_size)[at.whole] = (
-                    initial + first_state + row * hidden
-                )[at]
-        run.meet()
-
-        for chunk, length in blocks(0, steps, chunk_steps):
-            filled = Variable(0)
-            for index in loop(chunk, chunk + length):
-                step = run.step(index)
-                for row in loop(0, step.rows):
-                    source = x + run.offset(step, time_stride, row_stride) + row * row_stride
-                    for at in vectors(0, inputs):
-                        (gathered + (filled + row) * input_stride)[at.whole] = source[at]
-                filled += step.rows
-            affine(gathered, filled.get(), projected, None)
-
-            filled.set(0)
-            for index in loop(chunk, chunk + length):
-                step, gates = run.step(index), projected + filled * width
-                before, after = (states + (index + turn) % 2 * state_size for turn in (0, 1))
-                affine(before, step.rows, recurrent, index)
-                _activate(gates, recurrent, step.rows * width)
-                for row in loop(0, step.rows):
-                    token = ((step.token + row) * directions + run.direction) * hidden
-                    for at in vectors(first, stop):
-                        cell = row * width + (at.offset - first) * GATES
-                        r, z, n = (gates[Span(cell + gate * lanes, lanes)] for gate in range(GATES))
-                        old = (before + row * state_stride)[at.whole]
-                        new = fma(z, old - n, n)
-                        (after + row * state_stride)[at.whole] = (
-                            new if packed else at.fill(new, 0.0)
-                        )
-                        (y + token)[at] = new
-                        cn = recurrent[Span(cell + 2 * lanes, lanes)]
-                        for saved, value in zip(
-                            (updates, resets, news, hidden_news, previous),
-                            (z, r, n, cn, old),
-                            strict=True,
-                        ):
-                            if saved:
-                                (saved + token)[at] = value
-                # Rows that the next step lacks have ended.
-                is_last = index == steps - 1
-                continuing = where(is_last, 0, run.step(where(is_last, index, index + 1)).rows)
-                for row in loop(continuing, step.rows):
-                    for at in vectors(first, stop):
-                        (final + first_state + row * hidden)[at] = (after + row * state_stride)[
-                            at.whole
-                        ]
-                filled += step.rows
-                run.meet()
-
-
-def with_adjacent_features(sequence: Tensor) -> tuple[Tensor, int, int]:
-    """A sequence, padded or packed, and its (time, row) strides. Copied only if it has to be."""
-    *strides, feature_stride = sequence.stride()
-    if feature_stride != 1 and sequence.shape[-1] > 1:
-        sequence = sequence.contiguous()
-        strides = list(sequence.stride()[:-1])
-    return sequence, strides[0], strides[-1]
+    def run(
+        self, x: int, initial: int, y: int, final: int, weights: Sequence[int], *gates: int
+    ) -> None:
+        """Takes addresses. `weights` has one for a frozen layer, or else one for each tensor."""
+        workspace = memory.workspace(self._workspace_floats)
+        scratch = workspace.data_ptr()
+        if self._packers:
+            packed, size = scratch + 4 * self._scratch_floats, self._per_direction
+            for direction, pack in enumerate(self._packers):
+                pack(*weights[direction * size : (direction + 1) * size], packed)
+            weights = (packed,)
+        others = *weights, *gates, *self._timetable_addresses
+        if (barriers := self._split.new_barriers()) is not None:
+            others += (barriers.data_ptr(),)
+        self._launch(x, initial, y, final, scratch, *others)
 
 
 def gru_forward(
@@ -205,38 +103,88 @@ def gru_forward(
     weights: Sequence[Weights],
     dtype: torch.dtype,
     save: bool,
-    packed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Gates | None]:
     directions, batch, hidden = initial.shape
-    *leading, inputs = x.shape
-    shape = *leading, directions * hidden
+    shape = *x.shape[:-1], directions * hidden
     y, final = memory.empty(shape, dtype), memory.empty(initial.shape, dtype)
     gates = Gates(*(memory.empty(shape, torch.float32) for _ in Gates._fields)) if save else None
-    tokens = math.prod(leading)
-    if not (tokens and hidden):
-        return y, final, gates
-
-    if packed is None and (directions > 1 or tokens >= _TOKENS_WORTH_PACKING):
-        packed = pack_for_forward(weights)
-    as_they_lie = (None,) * 4
-    if packed is None:
-        as_they_lie = [None if each is None else each.contiguous() for each in weights[0]]
-
-    steps = leading[0] if batch_sizes is None else batch_sizes.numel()
-    work = directions * (tokens + 4 * steps) * GATES * hidden * (inputs + hidden + 64)
-    plan = split(threads_for(work), directions, batch, GATES, inputs, hidden)
-    threads, *timetable, slice_rows = schedule(plan, batch, batch_sizes)
-    chunk_steps = min(steps, ceil_div(_CHUNK_ROWS, slice_rows))
-    columns = ForwardLayout(inputs, hidden).columns
-    per_row = 2 * padded(hidden) + chunk_steps * (padded(inputs) + columns) + columns
-    scratch_stride = padded(slice_rows * per_row)
-    x, time_stride, row_stride = with_adjacent_features(x)
-    _gru_forward_kernel(
-        threads,
-        *(x, initial.contiguous(), packed, *as_they_lie),
-        *(y, final, *(gates or (None,) * 5), memory.workspace(threads * scratch_stride)),
-        *(*timetable, slice_rows),
-        *(directions, steps, batch, inputs, hidden),
-        *(time_stride, row_stride, chunk_steps, scratch_stride),
-    )
+    if y.numel():
+        (x, *strides), initial = with_adjacent_features(x), initial.contiguous()
+        weights = [readable(own) for own in weights]
+        dtypes = x.dtype, initial.dtype, dtype
+        layer = _Layer(shape[:-1], strides, batch_sizes, batch, dtypes, weights, save=save)
+        sources = addresses(each for own in weights for each in own)
+        layer.run(*addresses((x, initial, y, final)), sources, *addresses(gates or ()))
     return y, final, gates
+
+
+def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class GruStack:
+    """Inference through all layers, on tensors that are not empty and share one dtype.
+
+    `form` says what comes back: (output, final states) with the output "time first" or viewed
+    "batch first", or for a "cell" the new state alone.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        batch_sizes: Tensor | None,
+        initial: Tensor,
+        layers: Sequence[Sequence[Weights]],
+        packed: Sequence[Tensor],
+        form: str,
+    ) -> None:
+        given = [x, initial, *(each for layer in layers for own in layer for each in own)]
+        (x, *strides), initial = with_adjacent_features(x), initial.contiguous()
+        if not packed:
+            layers = [[readable(own) for own in layer] for layer in layers]
+        used = [x, initial, *(each for layer in layers for own in layer for each in own)]
+        self.is_repeatable = all(a is b for a, b in zip(given, used, strict=True))  # nothing copied
+        self._first = [*used[:2], *packed] if packed else used
+
+        directions, (_, batch, hidden), dtype = len(layers[0]), initial.shape, x.dtype
+        shape = *x.shape[:-1], directions * hidden
+        dense = _dense_strides(shape)
+        self._layers = []
+        for weights in layers:
+            sizes = shape[:-1], strides, batch_sizes, batch
+            self._layers.append(_Layer(*sizes, [dtype] * 3, weights, is_frozen=bool(packed)))
+            strides = [dense[0], dense[-2]]
+        self._state_bytes = directions * batch * hidden * dtype.itemsize
+
+        if form == "batch first":
+            shape, dense = (shape[1], shape[0], shape[2]), (dense[1], dense[0], 1)
+        elif form == "cell":
+            shape, dense = shape[1:], dense[1:]
+        self._new_output = memory.allocator(shape, dense, dtype)
+        state = tuple(initial.shape)
+        self._new_final = (
+            None if form == "cell" else memory.allocator(state, _dense_strides(state), dtype)
+        )
+
+    def run_once(self) -> Tensor | tuple[Tensor, Tensor]:
+        """Runs on the tensors that it was planned for, and lets go of them."""
+        tensors, self._first = self._first, []
+        return self.run(*addresses(tensors))
+
+    def run(self, x: int, initial: int, *weights: int) -> Tensor | tuple[Tensor, Tensor]:
+        """Takes the addresses of the input, the states, and the parameters or packed layers."""
+        if self._new_final is None:
+            y = self._new_output()
+            self._layers[0].run(x, initial, y.data_ptr(), y.data_ptr(), weights)
+            return y
+        finals = self._new_final()
+        final, size, y = finals.data_ptr(), len(weights) // len(self._layers), None
+        for layer in self._layers:
+            _keeps_x_alive, y = y, self._new_output()
+            layer.run(x, initial, x := y.data_ptr(), final, weights[:size])
+            initial, final, weights = (
+                initial + self._state_bytes,
+                final + self._state_bytes,
+                weights[size:],
+            )
+        return y, finals

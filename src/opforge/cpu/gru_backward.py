@@ -9,9 +9,8 @@ from .. import memory
 from ..jit import Int, Pointer, Team, ceil_div, fma, kernel, loop, target, vectors, zeros
 from ..recurrent import Gates, Weights
 from .gemm import matmul_into
-from .gru import with_adjacent_features
 from .gru_weights import GATES, backward_size, pack_for_backward
-from .recurrence import runs, schedule, split
+from .recurrence import runs, schedule, split, with_adjacent_features
 from .sums import sum_rows_into
 from .tiles import block_vectors, multiply_packed
 from .tuning import padded, panel_columns, threads_for
@@ -126,14 +125,14 @@ def _deltas(
         steps = gates.update.shape[0] if batch_sizes is None else batch_sizes.numel()
         work = directions * (tokens + 4 * steps) * GATES * hidden * (hidden + 32)
         plan = split(threads_for(work), directions, batch, GATES, 0, hidden)
-        threads, *timetable, slice_rows = schedule(plan, batch, batch_sizes)
+        starts, bounds, slice_rows = schedule(plan, batch, batch_sizes)
         grad_y, *strides = (None, 0, 0) if grad_y is None else with_adjacent_features(grad_y)
         _gru_backward_kernel(
-            threads,
+            plan.threads,
             *(grad_y, None if grad_final is None else grad_final.contiguous()),
             *(pack_for_backward(weights), *(each.contiguous() for each in gates)),
-            *(deltas, grad_initial, memory.workspace(threads * slice_rows * padded(hidden))),
-            *(*timetable, slice_rows),
+            *(deltas, grad_initial, memory.workspace(plan.threads * slice_rows * padded(hidden))),
+            *(starts, bounds, plan.new_barriers(), plan.crew_size, plan.slices, slice_rows),
             *(directions, steps, batch, hidden, *strides, tokens, stride),
         )
     return deltas[..., : 4 * hidden], grad_initial

@@ -1,6 +1,6 @@
 """GRU weights in the layouts that the time loops multiply by."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
@@ -106,23 +106,35 @@ def _pack_forward_kernel(
                 )
 
 
-def pack_for_forward(directions: Sequence[Weights]) -> Tensor:
-    """Returns float32 (directions, `ForwardLayout.size`)."""
-    inputs, hidden = directions[0].input.shape[1], directions[0].hidden.shape[1]
-    size = ForwardLayout(inputs, hidden).size
-    packed = memory.empty((len(directions), size), torch.float32)
-    for direction, weights in enumerate(directions):
-        input_weights, _, *input_strides = with_unit_stride(weights.input)
-        hidden_weights, _, *hidden_strides = with_unit_stride(weights.hidden)
-        _pack_forward_kernel(
-            threads_for(size * ELEMENT_WORK // 4),
-            input_weights,
-            hidden_weights,
-            *(None if bias is None else bias.contiguous() for bias in weights[2:]),
-            packed,
-            *(direction, inputs, hidden, *input_strides, *hidden_strides),
-        )
+def readable(weights: Weights) -> Weights:
+    """The same weights, copied only where the packing kernel could not follow their strides."""
+    biases = (None if bias is None else bias.contiguous() for bias in weights[2:])
+    return Weights(with_unit_stride(weights.input)[0], with_unit_stride(weights.hidden)[0], *biases)
+
+
+def prepare_packing(weights: Weights, direction: int) -> Callable[..., None]:
+    """Launches on the addresses of `readable` weights like these, then of all directions' room."""
+    inputs, hidden = weights.input.shape[1], weights.hidden.shape[1]
+    return _pack_forward_kernel.prepare(
+        threads_for(GATES * hidden * (inputs + hidden) * ELEMENT_WORK // 4),
+        *(None if each is None else each.dtype for each in weights),
+        torch.float32,
+        *(direction, inputs, hidden),
+        *(*with_unit_stride(weights.input)[2:], *with_unit_stride(weights.hidden)[2:]),
+    )
+
+
+def pack_gru(directions: Sequence[Weights]) -> Tensor:
+    """A layer's weights, packed to be kept: float32 (directions, `ForwardLayout.size`)."""
+    size = ForwardLayout(directions[0].input.shape[1], directions[0].hidden.shape[1]).size
+    packed = torch.empty(len(directions), size, dtype=torch.float32, device="cpu")
+    for direction, weights in enumerate(map(readable, directions)):
+        prepare_packing(weights, direction)(*addresses(weights), packed.data_ptr())
     return packed
+
+
+def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
 
 def backward_size(hidden: Count) -> Count:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import memory
-from .gemm import matmul_into
+from .gemm import matmul_into, pack_right, packed_matmul_into
 from .sums import sum_rows_into
 
 
@@ -21,6 +21,15 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = memory.empty((*input.shape[:-1], weight.shape[0]), input.dtype)
     return matmul_into(out, _as_rows(input), weight.t(), bias)
+
+
+def pack_linear(weight: Tensor) -> Tensor:
+    return pack_right(weight.t())
+
+
+def linear_packed(input: Tensor, packed: Tensor, columns: int, bias: Tensor | None) -> Tensor:
+    out = memory.empty((*input.shape[:-1], columns), input.dtype)
+    return packed_matmul_into(out, _as_rows(input), packed, bias) if out.numel() else out
 
 
 def linear_backward(

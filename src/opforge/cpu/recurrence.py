@@ -40,6 +40,12 @@ class Split(NamedTuple):
     crew_size: int
     slices: int
 
+    def new_barriers(self) -> Tensor | None:
+        """The counters on which the crews of one launch meet."""
+        if self.crew_size == 1:
+            return None
+        return torch.zeros(self.threads * _COUNTER_STRIDE, dtype=torch.int64, device="cpu")
+
 
 @lru_cache(maxsize=4096)
 def split(threads: int, directions: int, batch: int, gates: int, inputs: int, hidden: int) -> Split:
@@ -63,28 +69,26 @@ def split(threads: int, directions: int, batch: int, gates: int, inputs: int, hi
 
 
 class Schedule(NamedTuple):
-    """A `Split` with the tensors that a kernel needs for it."""
-
-    threads: int
-    starts: Tensor | None  # (T + 1,), the first token of each step, if packed
-    bounds: Tensor | None  # (slices + 1,), the first row of each slice, if packed
-    arrivals: Tensor | None  # the crews' barriers, if they have more than one member
-    crew_size: int
-    slices: int
+    starts: Tensor | None  # (T + 1,), the first token of each step, if the sequence is packed
+    bounds: Tensor | None  # (slices + 1,), the first row of each slice, likewise
     slice_rows: int  # the most in any slice
 
 
 def schedule(plan: Split, batch: int, batch_sizes: Tensor | None) -> Schedule:
-    starts = bounds = arrivals = None
-    slice_rows = ceil_div(batch, plan.slices)
-    if batch_sizes is not None:
-        starts = torch.nn.functional.pad(batch_sizes.cumsum(0), (1, 0))
-        cuts = _balanced_cuts(batch_sizes.tolist(), plan.slices)
-        slice_rows = max(stop - start for start, stop in itertools.pairwise(cuts))
-        bounds = starts.new_tensor(cuts)
-    if plan.crew_size > 1:
-        arrivals = torch.zeros(plan.threads * _COUNTER_STRIDE, dtype=torch.int64, device="cpu")
-    return Schedule(plan.threads, starts, bounds, arrivals, plan.crew_size, plan.slices, slice_rows)
+    if batch_sizes is None:
+        return Schedule(None, None, ceil_div(batch, plan.slices))
+    sizes = batch_sizes.tolist()
+    cuts = _balanced_cuts(sizes, plan.slices)
+    starts = torch.nn.functional.pad(batch_sizes.cumsum(0), (1, 0))
+    longest = max(stop - start for start, stop in itertools.pairwise(cuts))
+    return Schedule(starts, starts.new_tensor(cuts), longest)
+
+
+def with_adjacent_features(sequence: Tensor) -> tuple[Tensor, int, int]:
+    """A sequence, padded or packed, and its (time, row) strides. Copied only if it has to be."""
+    if sequence.stride(-1) != 1 and sequence.shape[-1] > 1:
+        sequence = sequence.contiguous()
+    return sequence, sequence.stride(0), sequence.stride(-2)
 
 
 def _balanced_cuts(batch_sizes: list[int], slices: int) -> list[int]:

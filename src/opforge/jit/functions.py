@@ -10,8 +10,8 @@ import os
 import struct
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -140,25 +140,29 @@ class kernel(_Function):
 
     def __init__(self, body: Callable[..., None]) -> None:
         super().__init__(body)
-        # Every thread gets one block of 8-byte slots: the thread count, pointers, scalars.
-        scalars = "".join("f4x" if each == FLOAT32 else "q" for each in self._scalar_types)
-        self._pack = struct.Struct(f"=q{self._pointer_count}Q{scalars}").pack
-        self._entries: dict[tuple[Any, ...], Any] = {}
+        self._entries: dict[tuple[Any, ...], tuple[Any, Callable[..., bytes]]] = {}
 
     def __call__(self, threads: int, *arguments: Any, **constants: Any) -> None:
-        tensors = arguments[: self._pointer_count]
+        tensors, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        _launch(*self._entry(dtypes, constants), threads, scalars, *addresses)
+
+    def prepare(self, threads: int, *arguments: Any, **constants: Any) -> Callable[..., None]:
+        """Takes dtypes in place of tensors. The result launches on the addresses of those present."""
+        dtypes, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
+        return partial(_launch, *self._entry(dtypes, constants), threads, scalars)
+
+    def _entry(self, dtypes: Sequence[Any], constants: dict[str, Any]) -> tuple[Any, Any]:
         key = (target(), *dtypes, *constants.items())
-        if (entry := self._entries.get(key)) is None:
+        if (found := self._entries.get(key)) is None:
             address = _addresses[self._link(tuple(dtypes), tuple(constants.items()))]
-            entry = self._entries[key] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if threads > 1 and (pool := openmp.max_threads()) > 1:
-            # Always the whole pool: GNU's runtime ends the threads that a smaller team leaves out.
-            block = self._pack(threads, *addresses, *arguments[len(tensors) :])
-            openmp.run_parallel(entry, block, pool, 0)
-        else:
-            entry(self._pack(1, *addresses, *arguments[len(tensors) :]))
+            # Every thread gets one block of 8-byte slots: the thread count, pointers, scalars.
+            slots = ["Q" if dtype else "8x" for dtype in dtypes]
+            slots += ["f4x" if each == FLOAT32 else "q" for each in self._scalar_types]
+            entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+            found = self._entries[key] = entry, struct.Struct("@q" + "".join(slots)).pack
+        return found
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
         function = _define(module, symbol, [ADDRESS])
@@ -173,6 +177,14 @@ class kernel(_Function):
             scalars = [Value(slot) for slot in slots]
             with joined(Value(threads)) as team:
                 self.body(team, *pointers, *scalars, **dict(constants))
+
+
+def _launch(entry: Any, pack: Any, threads: int, scalars: Sequence[Any], *addresses: int) -> None:
+    if threads > 1 and (pool := openmp.max_threads()) > 1:
+        # Always the whole pool: GNU's runtime ends the threads that a smaller team leaves out.
+        openmp.run_parallel(entry, pack(threads, *addresses, *scalars), pool, 0)
+    else:
+        entry(pack(1, *addresses, *scalars))
 
 
 def _define(module: ir.Module, symbol: str, parameters: list[ir.Type]) -> ir.Function:

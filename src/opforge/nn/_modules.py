@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import functional, internals, routing
-from ..ops import _gru
+from ..ops import _gru, _replay
 
 
 class Linear(torch.nn.Linear):
@@ -30,41 +30,74 @@ def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:
 
 class GRU(torch.nn.GRU):
     def forward(self, input: Any, hx: Tensor | None = None) -> Any:  # type: ignore[override]
-        params = internals.refresh_flat_weights(self)
-        is_packed = isinstance(input, PackedSequence)
-        data, batch_sizes, order, inverse = input if is_packed else (input, None, None, None)
-        reason = None if is_packed else _bad_ranks(data, hx, batched=3)
-        if routing.hands_over("gru", data, hx, *params, reason=reason):
-            return super().forward(input, hx)
+        return self._run(input, hx, internals.refresh_flat_weights(self), ())
 
-        batch_axis, is_single = 0 if self.batch_first else 1, not is_packed and data.dim() == 2
-        if is_single:
-            data, hx = data.unsqueeze(batch_axis), None if hx is None else hx.unsqueeze(1)
-        if hx is None:
-            hx = data.new_zeros(self.get_expected_hidden_size(data, batch_sizes))
-        self.check_forward_args(data, hx, batch_sizes)
-        output, final = _gru.run_layers(
-            *(data, batch_sizes, self.permute_hidden(hx, order), params, self.bias),
-            *(self.num_layers, self.dropout, self.training, self.bidirectional),
-            batch_first=self.batch_first and not is_packed,
-            packed=self._packed(params),
+    def _run(self, input: Any, hx: Tensor | None, params: Any, packed: Sequence[Tensor]) -> Any:
+        is_ragged = isinstance(input, PackedSequence)
+        batch_first = self.batch_first and not is_ragged
+        flags = (
+            self.bias,
+            self.num_layers,
+            self.dropout,
+            self.training,
+            self.bidirectional,
+            batch_first,
         )
-        if is_packed:
-            output = PackedSequence(output, batch_sizes, order, inverse)
-            return output, self.permute_hidden(final, inverse)
-        return (output.squeeze(batch_axis), final.squeeze(1)) if is_single else (output, final)
+        if (
+            hx is not None
+            and not is_ragged
+            and (done := _replay.attempt(flags, (input, hx, *params), packed))
+        ):
+            return done
 
-    def _packed(self, params: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        return None
+        data, batch_sizes, order, inverse = input if is_ragged else (input, None, None, None)
+        reason = None if is_ragged else _bad_ranks(data, hx, batched=3)
+        if routing.hands_over("gru", data, hx, *params, reason=reason):
+            return torch.nn.GRU.forward(self, input, hx)
+        if not is_ragged and data.dim() == 2:
+            axis = 0 if batch_first else 1
+            y, final = self._run(
+                data.unsqueeze(axis), None if hx is None else hx.unsqueeze(1), params, packed
+            )
+            return y.squeeze(axis), final.squeeze(1)
+        if hx is None:
+            return self._run(
+                input,
+                data.new_zeros(self.get_expected_hidden_size(data, batch_sizes)),
+                params,
+                packed,
+            )
+
+        self.check_forward_args(data, hx, batch_sizes)
+        y, final = _gru.run_layers(
+            data, batch_sizes, self.permute_hidden(hx, order), params, flags, packed
+        )
+        if is_ragged:
+            return PackedSequence(y, batch_sizes, order, inverse), self.permute_hidden(
+                final, inverse
+            )
+        return y, final
 
 
 class GRUCell(torch.nn.GRUCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        params = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        biases = (self.bias_ih, self.bias_hh) if self.bias else ()
+        return self._run(input, hx, (self.weight_ih, self.weight_hh, *biases), ())
+
+    def _run(
+        self, input: Tensor, hx: Tensor | None, params: Any, packed: Sequence[Tensor]
+    ) -> Tensor:
+        if (
+            hx is not None
+            and (done := _replay.attempt(None, (input, hx, *params), packed)) is not None
+        ):
+            return done
         if routing.hands_over("gru_cell", input, hx, *params, reason=_bad_ranks(input, hx, 2)):
-            return super().forward(input, hx)
+            return torch.nn.GRUCell.forward(self, input, hx)
         if hx is None:
-            hx = input.new_zeros(*input.shape[:-1], self.hidden_size)
+            return self._run(
+                input, input.new_zeros(*input.shape[:-1], self.hidden_size), params, packed
+            )
         if input.dim() == 1:
-            return _gru.gru_cell(input[None], hx[None], *params)[0]
-        return _gru.gru_cell(input, hx, *params)
+            return self._run(input[None], hx[None], params, packed)[0]
+        return _gru.run_cell((input, hx, *params), packed)

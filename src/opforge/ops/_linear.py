@@ -10,6 +10,14 @@ from .. import routing
 from . import _checks as check
 from ._registry import composite, primitive
 
+# Below this PyTorch is done before our Python is (Zen 3, where a launch takes some 20 us).
+FEWEST_MULTIPLY_ADDS = 1 << 21
+
+
+def product_work(rows: int, right: Tensor) -> int:
+    """In multiply-adds. Fetching the right operand takes as long as four rows' arithmetic on it."""
+    return (rows + 4) * right.numel()
+
 
 def _check(**tensors: Tensor) -> None:
     check.alike(**tensors)
@@ -47,6 +55,33 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Sequ
 @composite("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return _backward(grad, input, weight, True, True, False)[:2]
+
+
+def pack(weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    """The weight as `run_packed` takes it, or nothing if PyTorch's own product is the faster."""
+    if weight.dim() != 2 or not weight.numel() or routing.cpu().has_matrix_unit(weight.dtype):
+        return []
+    return [routing.cpu().pack_linear(weight)]
+
+
+def run_packed(input: Tensor, params: Sequence[Tensor], packed: Sequence[Tensor]) -> Tensor | None:
+    """A frozen layer's output, or None if the call is one for PyTorch."""
+    weight, bias = params[0], params[1] if len(params) > 1 else None
+    if (
+        not packed
+        or not isinstance(input, Tensor)
+        or input.is_nested
+        or input.shape[-1:] != weight.shape[1:]
+        or not routing.is_worth_a_launch(
+            product_work(input.numel() // weight.shape[1], weight), FEWEST_MULTIPLY_ADDS
+        )
+        or torch.is_autocast_enabled("cpu")
+        or not routing.may_bypass_dispatcher(input, *params)
+        or any(each.dtype != input.dtype for each in params)
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
+        return None
+    return routing.chosen_cpu("npu_linear").linear_packed(input, packed[0], weight.shape[0], bias)
 
 
 def _kept_if(needed: bool, tensor: Tensor) -> Tensor:

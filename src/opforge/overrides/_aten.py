@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import internals, philox, routing
 from ..ops import _checks as check
-from ..ops import _dropout, _gru, _layer_norm, _softmax
+from ..ops import _dropout, _gru, _layer_norm, _linear, _replay, _softmax
 
 
 class Override(NamedTuple):
@@ -40,11 +40,10 @@ def _override(
 # Below these sizes PyTorch is done before our Python is (Zen 3, where a launch takes 10 to 20 us).
 _FEWEST_ELEMENTS = 1 << 15
 _FEWEST_DROPOUT_ELEMENTS = 1 << 12
-_FEWEST_MULTIPLY_ADDS = 1 << 21
 
 
 def _declined(size: int, fewest: int, *tensors: Tensor | None) -> str | None:
-    if size < fewest and not routing.is_forced():
+    if not routing.is_worth_a_launch(size, fewest):
         return "too small to gain"
     return routing.leave_to_torch(*tensors)
 
@@ -58,9 +57,8 @@ def _declined_above_autograd(*tensors: Tensor | None) -> str | None:
 def _matmul(name: str, rank: int, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     if left.dim() != rank or right.dim() != rank:
         return "an operand has the wrong rank"
-    # Fetching the right operand takes as long as several rows of arithmetic on it.
-    work = right.numel() * (left.shape[-2] + 4)
-    if reason := _declined(work, _FEWEST_MULTIPLY_ADDS, left, right, bias):
+    work = _linear.product_work(left.shape[-2], right)
+    if reason := _declined(work, _linear.FEWEST_MULTIPLY_ADDS, left, right, bias):
         return reason
     if not routing.is_forced() and routing.cpu().has_matrix_unit(left.dtype):
         return "PyTorch multiplies this dtype natively on this CPU"
@@ -179,17 +177,24 @@ def _recurrent_declined(*tensors: Tensor | None) -> str | None:
 
 
 @_override("gru.input", composite=True)
-def _gru_padded(x: Tensor, hx: Tensor, params: Sequence[Tensor], *options: Any) -> Any:
-    return _recurrent_declined(x, hx, *params) or _gru.run_layers(x, None, hx, params, *options)
+def _gru_padded(x: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
+    return (
+        _replay.attempt(flags, (x, hx, *params))
+        or _recurrent_declined(x, hx, *params)
+        or _gru.run_layers(x, None, hx, params, flags)
+    )
 
 
 @_override("gru.data", composite=True)
-def _gru_packed(
-    x: Tensor, sizes: Tensor, hx: Tensor, params: Sequence[Tensor], *options: Any
-) -> Any:
-    return _recurrent_declined(x, hx, *params) or _gru.run_layers(x, sizes, hx, params, *options)
+def _gru_packed(x: Tensor, sizes: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
+    return _recurrent_declined(x, hx, *params) or _gru.run_layers(x, sizes, hx, params, flags)
 
 
 @_override("gru_cell", composite=True)
 def _gru_cell(*tensors: Any) -> Any:
-    return _recurrent_declined(*tensors) or _gru.gru_cell(*tensors)
+    """The dispatcher leaves out absent biases at the end of the arguments."""
+    if len(tensors) == 5 or (len(tensors) == 6 and tensors[4] is None):
+        return "only one bias is given"
+    if (result := _replay.attempt(None, tensors)) is not None:
+        return result
+    return _recurrent_declined(*tensors) or _gru.run_cell(tensors)

@@ -33,12 +33,8 @@ def gru_forward(
     weights: Sequence[Weights],
     dtype: torch.dtype,
     save: bool,
-    packed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Gates | None]:
-    """Returns the output and the final state in `dtype` and, with `save`, the gates.
-
-    `packed` is a back end's own copy of the weights, for it to use in their place.
-    """
+    """Returns the output and the final state in `dtype` and, with `save`, the gates."""
     sequences, finals = [], []
     for direction, own in enumerate(weights):
         projected = _steps(_affine(widened(x), widened(own.input), own.input_bias), batch_sizes)
