@@ -100,7 +100,7 @@ def _as_sequence(results: Any) -> Sequence[Tensor]:
 
 @dataclass(frozen=True)
 class Entry:
-    """`cases` are argument tuples for `run`. `opforge check` takes only the first two."""
+    """`cases` are argument tuples for `run`."""
 
     run: Callable[..., None]
     cases: Sequence[tuple[Any, ...]]

@@ -1,6 +1,6 @@
 """A small staged language for vector kernels. It knows no operator; see docs/architecture.md."""
 
-from .cache import cache_directory
+from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
 from .functions import kernel, routine
 from .lanes import combine_all, concatenate, fold, four_sums, pack_bits, transpose_groups

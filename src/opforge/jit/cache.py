@@ -68,3 +68,12 @@ def write(symbol: str, entry: Entry) -> None:
             os.replace(draft, directory / symbol)
         finally:
             Path(draft).unlink(missing_ok=True)
+
+
+def describe_cache() -> str:
+    directory = cache_directory()
+    if not directory.is_dir():
+        return f"{directory} (empty)"
+    if not is_private(directory):
+        return f"{directory} (not used: others can write to it)"
+    return f"{directory} ({len(list(directory.glob('[!.]*')))} entries)"

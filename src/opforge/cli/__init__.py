@@ -1,0 +1,48 @@
+"""The `opforge` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .errors import UsageError
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, but got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="opforge", description="Fused PyTorch operators.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run an unmodified program, accelerated",
+        usage="opforge run [--explain] (SCRIPT | -m MODULE) [ARGS ...]",
+    )
+    run.add_argument("--explain", action="store_true", help="print what ran where, at the end")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, not a script")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
+
+    commands.add_parser("check", help="show this machine, and verify every kernel against float64")
+
+    bench = commands.add_parser("bench", help="time every operator beside its peers")
+    bench.add_argument("pattern", nargs="?", default="", help="a regular expression for case names")
+    bench.add_argument("--list", action="store_true", help="print the cases' names and stop")
+    bench.add_argument("--threads", type=_positive, action="append", help="default: 1, then all")
+    bench.add_argument("--rounds", type=_positive, default=3, help="turns for each contender (3)")
+    bench.add_argument("--json", metavar="FILE", help="write the results")
+    bench.add_argument("--chart", metavar="FILE", help="draw them (.svg or .png; needs matplotlib)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return import_module(f".{arguments.command}", __name__).main(arguments)
+    except UsageError as error:
+        print(f"opforge {arguments.command}: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,28 @@
+"""`opforge check`: every kernel against float64, on this machine."""
+
+from argparse import Namespace
+
+from .. import jit
+from ..contract.entries import ENTRIES
+from ..contract.tolerance import LIMITS
+from ..contract.trials import Trial
+from ..routing import KERNEL_DTYPES
+from . import machine
+
+
+def main(_: Namespace) -> int:
+    machine.show(machine.describe() | {"cache": jit.describe_cache()})
+    names = "".join(f"{str(dtype).removeprefix('torch.'):>14}" for dtype in KERNEL_DTYPES)
+    print(f"\n{'relative RMS error':38}{names}")
+    misses = 0
+    for name, entry in ENTRIES.items():
+        print(f"{name:38}", end="")
+        for dtype in KERNEL_DTYPES:
+            trials = [entry.attempt(Trial(dtype), case, "cpu") for case in entry.cases]
+            worst = max(max(trial.errors.values()) for trial in trials)
+            misses += worst > LIMITS[dtype]
+            print(f"{'MISS ' * (worst > LIMITS[dtype]) + f'{worst:.1e}':>14}", end="", flush=True)
+        print()
+    print(f"{'limit':38}" + "".join(f"{LIMITS[dtype]:14.1e}" for dtype in KERNEL_DTYPES))
+    print(f"\n{misses} results are beyond the limit." if misses else "\nEvery kernel passed.")
+    return 1 if misses else 0

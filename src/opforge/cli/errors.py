@@ -1,0 +1,2 @@
+class UsageError(Exception):
+    """A mistake in the command, to be reported without a traceback."""
