@@ -8,7 +8,6 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
@@ -18,6 +17,11 @@ empty_strided = _guards._empty_strided_cpu  # (shape, strides, dtype), without t
 
 _KEY = torch._C.DispatchKey
 _PLAIN_KEYS = torch._C.DispatchKeySet(_KEY.CPU).add(_KEY.AutogradCPU).raw_repr()
+
+
+def needs_grad(*args: Any) -> bool:
+    """Whether autograd has to record a call with these arguments, lists of tensors included."""
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
 def has_dual_level() -> bool:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -139,22 +139,35 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """An uninitialised, contiguous CPU tensor."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST_POOLED:
-        return torch.empty(shape, dtype=dtype, device=_CPU)
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(pool.take(size), 0, shape)
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(
+        math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))
+    )
 
 
+@lru_cache(maxsize=4096)
 def allocator(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
 ) -> Callable[[], torch.Tensor]:
-    """Makes dense tensors of one layout, with the least overhead for each."""
+    """Makes uninitialised CPU tensors of one layout, which has no gaps. The default is contiguous."""
+    shape, strides = tuple(shape), strides or dense_strides(shape)
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_POOLED:
         return partial(internals.empty_strided, shape, strides, dtype)
-    return lambda: empty(shape, dtype).as_strided_(shape, strides)
+    return lambda: internals.empty_strided((0,), (1,), dtype).set_(
+        pool.take(size), 0, shape, strides
+    )
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return allocator(shape, dtype)()
+
+
+def lasting(floats: int) -> torch.Tensor:
+    """Float32 values that will be read again and again: outside the pool, and on huge pages."""
+    tensor = internals.empty_strided((floats,), (1,), torch.float32)
+    _advise_huge_pages(tensor.untyped_storage())
+    return tensor
 
 
 class _Workspace(threading.local):
@@ -170,6 +183,6 @@ def workspace(floats: int) -> torch.Tensor:
     if floats > _LARGEST_KEPT_WORKSPACE:
         return empty((floats,), torch.float32)
     if floats > _workspace.floats:
-        _workspace.tensor = torch.empty(floats, dtype=torch.float32, device=_CPU)
+        _workspace.tensor = lasting(floats)
         _workspace.floats = floats
     return _workspace.tensor

@@ -171,10 +171,9 @@ def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> b
 
 
 def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:
-    """Whether a call can go straight to the CPU kernels, with nobody the wiser."""
+    """Whether a call can go straight to the CPU kernels. Autograd is the caller's to see to."""
     return (
         not internals.is_observed()
-        and not (torch.is_grad_enabled() and internals.any_requires_grad(*tensors))
         and _state.forced != "reference"
         and _state.pinned is None
         and _refusal(tensors) is None

@@ -1,8 +1,7 @@
 """The SIMD back end. Each function does what its namesake in `opforge.reference` does."""
 
 from .dropout import draw_mask, dropout_backward, dropout_forward
-from .gru import GruStack, gru_forward
-from .gru_backward import gru_backward
+from .gru import GruStack, gru_backward, gru_forward
 from .gru_weights import pack_gru
 from .layer_norm import layer_norm_backward, layer_norm_forward
 from .linear import linear_backward, linear_forward, linear_packed, matmul, pack_linear

@@ -4,6 +4,7 @@ from ..jit import (
     Int,
     Pointer,
     Span,
+    Value,
     Variable,
     combine_all,
     fma,
@@ -17,12 +18,34 @@ from ..jit import (
     vectors,
     zeros,
 )
+from .matrices import Matrix
 
 _COLUMNS = 4
 
 
+def _tile(
+    left: Matrix, weights: list[Pointer], height: int, depth: Value, ahead: Value
+) -> list[Value]:
+    """For each of `height` rows, its four dot products with `weights` as one vector."""
+    chains = 2 if height == 1 else 1  # to hide an FMA's latency
+    sums = [
+        [[Variable(zeros(target().lanes)) for _ in range(chains)] for _ in weights]
+        for _ in range(height)
+    ]
+    for at in vectors(0, depth, unroll=2):
+        inputs = [left.row(row)[at.whole] for row in range(height)]
+        for column, weight_row in enumerate(weights):
+            if at.slot == 1:
+                (weight_row + ahead + at.offset).prefetch()
+            weight = weight_row[at]
+            for value, row_sums in zip(inputs, sums, strict=True):
+                total = row_sums[column][at.slot % chains]
+                total.set(fma(value, weight, total))
+    return [four_sums([combine_all(partials) for partials in row_sums]) for row_sums in sums]
+
+
 @routine
-def dots(
+def _dots(
     left: Pointer,
     right: Pointer,
     product: Pointer,
@@ -34,39 +57,36 @@ def dots(
     product_stride: Int,
     vector_stride: Int,
 ) -> None:
-    """product += left @ right^T, for left (rows, depth) and right (columns, depth).
+    lanes = target().lanes
+    # A row takes 4 sums and 1 operand, and the weights take 1 more register.
+    heights = range(min((target().registers - 1) // (_COLUMNS + 1), 4), 0, -1)
+    for column in loop(0, columns, _COLUMNS):
+        # Past the last column the loads repeat it, and the results land in the padding.
+        weights = [
+            right + minimum(column + step, columns - 1) * right_stride for step in range(_COLUMNS)
+        ]
+        at, next_row = Span(column // lanes * vector_stride + column % lanes, _COLUMNS), Variable(0)
+        for row in repeat_while(next_row, rows):
+            for height in largest_fit(rows - row, heights):
+                strip = Matrix(left, left_stride).corner(row)
+                for step, sums in enumerate(
+                    _tile(strip, weights, height, depth, _COLUMNS * right_stride)
+                ):
+                    (product + (row + step) * product_stride)[at] += sums
+                next_row.set(row + height)
+
+
+def dots(
+    left: Matrix,
+    right: Matrix,
+    product: Matrix,
+    sizes: tuple[Value, Value, Value],
+    vector_stride: int,
+) -> None:
+    """product += left @ right^T. `sizes` are (rows, columns, depth), and `right` is (columns, depth).
 
     The rows of `left` must be padded with zeros to whole vectors. Those of the product must be
     padded too, with anything, and their vectors lie `vector_stride` apart.
     """
-    lanes = target().lanes
-    # 4 sums and 1 operand for each row, and 1 register for the right operand.
-    heights = range(min((target().registers - 1) // (_COLUMNS + 1), 4), 0, -1)
-    for column in loop(0, columns, _COLUMNS):
-        weights = [
-            right + minimum(column + at, columns - 1) * right_stride for at in range(_COLUMNS)
-        ]
-        target_span = Span(column // lanes * vector_stride + column % lanes, _COLUMNS)
-        next_row = Variable(0)
-        for row in repeat_while(next_row, rows):
-            for height in largest_fit(rows - row, heights):
-                chains = 2 if height == 1 else 1
-                sums = [
-                    [[Variable(zeros(lanes)) for _ in range(chains)] for _ in weights]
-                    for _ in range(height)
-                ]
-                for at in vectors(0, depth, unroll=2):
-                    inputs = [
-                        (left + (row + step) * left_stride)[at.whole] for step in range(height)
-                    ]
-                    for place, weight_row in enumerate(weights):
-                        if at.slot == 1:
-                            (weight_row + _COLUMNS * right_stride + at.offset).prefetch()
-                        weight = weight_row[at]
-                        for value, row_sums in zip(inputs, sums, strict=True):
-                            total = row_sums[place][at.slot % chains]
-                            total.set(fma(value, weight, total))
-                for step, row_sums in enumerate(sums):
-                    totals = four_sums([combine_all(partials) for partials in row_sums])
-                    (product + (row + step) * product_stride)[target_span] += totals
-                next_row.set(row + height)
+    strides = left.row_stride, right.row_stride, product.row_stride, vector_stride
+    _dots(left.start, right.start, product.start, *sizes, *strides)

@@ -1,6 +1,9 @@
 """The forward kernel of a GRU layer, with the whole time loop inside it."""
 
+from collections.abc import Callable
+
 from ..jit import (
+    INT64,
     Int,
     Pointer,
     Span,
@@ -9,6 +12,7 @@ from ..jit import (
     Variable,
     blocks,
     ceil_div,
+    constant,
     fma,
     kernel,
     loop,
@@ -20,9 +24,41 @@ from ..jit import (
 )
 from .dots import dots
 from .gru_weights import GATES, ForwardLayout, copy_bias
-from .recurrence import runs
-from .tiles import block_vectors, multiply_packed
+from .matrices import Matrix
+from .recurrence import Run, runs
+from .tiles import PackedMatrix
 from .tuning import padded, panel_columns
+
+# Fills `rows` rows of cells with left @ W^T + b: (left, cells, rows, which use of W this is).
+_Affine = Callable[[Matrix, Matrix, Value, Value], None]
+
+
+def _packed_affine(
+    matrix: Pointer, bias: Pointer, depth: Value, first: Value, stop: Value
+) -> _Affine:
+    """For the hidden units from `first` to `stop`, given a matrix and a bias in cells."""
+    count = ceil_div(stop - first, target().lanes) * GATES
+    weights = PackedMatrix(matrix + first * GATES * depth, count, depth)
+    biases = Matrix(bias + first * GATES, 0)
+    return lambda left, cells, rows, turn: weights.multiply(left, biases, cells, rows, turn)
+
+
+def _plain_affine(
+    matrix: Pointer, bias: Pointer | None, depth: Value, first: Value, stop: Value, hidden: Value
+) -> _Affine:
+    """The same from weights as they lie, (3H, depth)."""
+
+    def affine(left: Matrix, cells: Matrix, rows: Value, _: Value) -> None:
+        for row in loop(0, rows):
+            copy_bias(bias, cells.row(row), first, stop, hidden)
+        for gate in loop(0, GATES):
+            units, sums = (
+                Matrix(matrix, depth).corner(gate * hidden + first),
+                cells.corner(0, gate * target().lanes),
+            )
+            dots(left, units, sums, (rows, stop - first, depth), panel_columns())
+
+    return affine
 
 
 def _activate(projected: Pointer, recurrent: Pointer, floats: Value) -> None:
@@ -40,14 +76,34 @@ def _activate(projected: Pointer, recurrent: Pointer, floats: Value) -> None:
         projected[new] = tanh(fma(projected[reset], recurrent[new], projected[new]))
 
 
+def _gather(
+    run: Run,
+    x: Pointer,
+    strides: tuple[Value, Value],
+    inputs: Value,
+    steps: tuple[Value, Value],
+    gathered: Matrix,
+) -> Value:
+    """Copies the rows of a range of steps into one float32 matrix, and returns their number."""
+    filled = Variable(0)
+    for index in loop(*steps):
+        step = run.step(index)
+        source = run.rows_of(x, step, *strides)
+        for row in loop(0, step.rows):
+            for at in vectors(0, inputs):
+                gathered.row(filled + row)[at.whole] = source.row(row)[at]
+        filled += step.rows
+    return filled.get()
+
+
 @kernel
 def gru_forward_kernel(
     team: Team,
+    scratch: Pointer,
     x: Pointer,
     initial: Pointer,
     y: Pointer,
     final: Pointer,
-    scratch: Pointer,
     packed: Pointer | None,
     input_weights: Pointer | None,
     hidden_weights: Pointer | None,
@@ -58,8 +114,7 @@ def gru_forward_kernel(
     news: Pointer | None,
     hidden_news: Pointer | None,
     previous: Pointer | None,
-    starts: Pointer | None,
-    bounds: Pointer | None,
+    timetable: Pointer | None,
     arrivals: Pointer | None,
     crew_size: Int,
     slices: Int,
@@ -79,97 +134,77 @@ def gru_forward_kernel(
     Here a = x W_input^T + b_input and c = h W_hidden^T + b_hidden. The weights are `packed`, or
     else one direction's, contiguous, as they lie. `y` and the gates are (tokens, directions, H).
     """
-    lanes, layout = target().lanes, ForwardLayout(inputs, hidden)
-    state_stride, input_stride = padded(hidden), padded(inputs)
-    state_size, chunk_rows = slice_rows * state_stride, chunk_steps * slice_rows
-    gathered = scratch + team.index * scratch_stride + 2 * state_size
-    projected = gathered + chunk_rows * input_stride
-    recurrent = projected + chunk_rows * layout.columns
-    input_block, hidden_block = block_vectors(inputs), block_vectors(hidden)
+    lanes, layout, chunk_rows = (
+        target().lanes,
+        ForwardLayout(inputs, hidden),
+        chunk_steps * slice_rows,
+    )
+    gathered = Matrix(
+        scratch + team.index * scratch_stride + 2 * slice_rows * padded(hidden), padded(inputs)
+    )
+    outputs = y, updates, resets, news, hidden_news, previous
 
-    for run in runs(team, starts, bounds, arrivals, crew_size, slices, directions, steps, batch):
+    for run in runs(team, timetable, arrivals, crew_size, slices, directions, steps, batch):
         first, stop = run.crew.share(hidden, lanes)
         width = ceil_div(stop - first, lanes) * panel_columns()  # of this thread's cells in a row
+        projected = Matrix(gathered.row(chunk_rows), width)
+        recurrent = projected.corner(chunk_rows)
         # Two copies, so that a member may write the next state while another still reads this one.
-        states = scratch + run.leader * scratch_stride
-        first_state = (run.direction * batch + run.first_row) * hidden
-
-        def affine(left: Pointer, rows: Value, cells: Pointer, index: Value | None) -> None:
-            """Fills `cells` with c for step `index`, or with a if there is no index."""
-            is_input = index is None
-            depth, stride = (inputs, input_stride) if is_input else (hidden, state_stride)
-            if packed:
-                own = packed + run.direction * layout.size
-                bias = own + (0 if is_input else layout.columns) + first * GATES
-                matrix = own + (layout.input_weights if is_input else layout.hidden_weights)
-                multiply_packed(
-                    *((left, stride), matrix + first * GATES * depth, (bias, 0), (cells, width)),
-                    *(rows, width // lanes, depth, input_block if is_input else hidden_block),
-                    backwards=None if index is None else index % 2 == 1,
-                )
-                return
-            weights, biases = (
-                (input_weights, input_bias) if is_input else (hidden_weights, hidden_bias)
+        states = Matrix(scratch + run.leader * scratch_stride, padded(hidden))
+        if packed:
+            own = packed + run.direction * layout.size
+            project = _packed_affine(own + layout.input_weights, own, inputs, first, stop)
+            recur = _packed_affine(
+                own + layout.hidden_weights, own + layout.columns, hidden, first, stop
             )
-            assert weights
-            for row in loop(0, rows):
-                copy_bias(biases, cells + row * width, first, stop, hidden)
-            for gate in loop(0, GATES):
-                units = weights + (gate * hidden + first) * depth
-                strides = stride, depth, width, panel_columns()
-                dots(left, units, cells + gate * lanes, rows, stop - first, depth, *strides)
+        else:
+            assert input_weights and hidden_weights
+            project = _plain_affine(input_weights, input_bias, inputs, first, stop, hidden)
+            recur = _plain_affine(hidden_weights, hidden_bias, hidden, first, stop, hidden)
 
+        def advance(index: Value, gates: Matrix) -> Value:
+            """Takes one step, given its projected inputs, and returns its number of rows."""
+            step = run.step(index)
+            before, after = (states.corner((index + turn) % 2 * slice_rows) for turn in (0, 1))
+            recur(before, recurrent, step.rows, index)
+            _activate(gates.start, recurrent.start, step.rows * width)
+            for row in loop(0, step.rows):
+                token = ((step.token + row) * directions + run.direction) * hidden
+                for at in vectors(first, stop):
+                    cell = [
+                        Span((at.offset - first) * GATES + gate * lanes, lanes)
+                        for gate in range(GATES)
+                    ]
+                    r, z, n = (gates.row(row)[gate] for gate in cell)
+                    old, cn = before.row(row)[at.whole], recurrent.row(row)[cell[2]]
+                    new = fma(z, old - n, n)
+                    # Only `dots` reads a state's padding.
+                    after.row(row)[at.whole] = new if packed else at.fill(new, 0.0)
+                    for output, value in zip(outputs, (new, z, r, n, cn, old), strict=True):
+                        if output:
+                            (output + token)[at] = value
+            # The rows that the next step lacks have ended.
+            is_last = index == steps - 1
+            for row in loop(
+                where(is_last, 0, run.step(where(is_last, index, index + 1)).rows), step.rows
+            ):
+                for at in vectors(first, stop):
+                    run.states_in(final, hidden).row(row)[at] = after.row(row)[at.whole]
+            run.meet()
+            return step.rows
+
+        # Both copies, since going backwards through a packed sequence, a row may join at any step.
         for row in loop(0, run.rows):
             for at in vectors(first, stop):
-                state = states + row * state_stride
-                state[at.whole] = (state + state_size)[at.whole] = (
-                    initial + first_state + row * hidden
-                )[at]
+                state = run.states_in(initial, hidden).row(row)[at]
+                states.row(row)[at.whole] = states.row(row + slice_rows)[at.whole] = state
         run.meet()
 
         for chunk, length in blocks(0, steps, chunk_steps):
-            filled = Variable(0)
+            rows = _gather(
+                run, x, (time_stride, row_stride), inputs, (chunk, chunk + length), gathered
+            )
+            project(gathered, projected, rows, constant(0, INT64))
+            used = Variable(0)
             for index in loop(chunk, chunk + length):
-                step = run.step(index)
-                for row in loop(0, step.rows):
-                    source = x + run.offset(step, time_stride, row_stride) + row * row_stride
-                    for at in vectors(0, inputs):
-                        (gathered + (filled + row) * input_stride)[at.whole] = source[at]
-                filled += step.rows
-            affine(gathered, filled.get(), projected, None)
-
-            filled.set(0)
-            for index in loop(chunk, chunk + length):
-                step, gates = run.step(index), projected + filled * width
-                before, after = (states + (index + turn) % 2 * state_size for turn in (0, 1))
-                affine(before, step.rows, recurrent, index)
-                _activate(gates, recurrent, step.rows * width)
-                for row in loop(0, step.rows):
-                    token = ((step.token + row) * directions + run.direction) * hidden
-                    for at in vectors(first, stop):
-                        cell = row * width + (at.offset - first) * GATES
-                        r, z, n = (gates[Span(cell + gate * lanes, lanes)] for gate in range(GATES))
-                        old = (before + row * state_stride)[at.whole]
-                        new = fma(z, old - n, n)
-                        (after + row * state_stride)[at.whole] = (
-                            new if packed else at.fill(new, 0.0)
-                        )
-                        (y + token)[at] = new
-                        cn = recurrent[Span(cell + 2 * lanes, lanes)]
-                        for saved, value in zip(
-                            (updates, resets, news, hidden_news, previous),
-                            (z, r, n, cn, old),
-                            strict=True,
-                        ):
-                            if saved:
-                                (saved + token)[at] = value
-                # Rows that the next step lacks have ended.
-                is_last = index == steps - 1
-                continuing = where(is_last, 0, run.step(where(is_last, index, index + 1)).rows)
-                for row in loop(continuing, step.rows):
-                    for at in vectors(first, stop):
-                        (final + first_state + row * hidden)[at] = (after + row * state_stride)[
-                            at.whole
-                        ]
-                filled += step.rows
-                run.meet()
+                used += advance(index, projected.corner(used))

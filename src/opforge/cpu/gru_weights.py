@@ -1,8 +1,8 @@
 """GRU weights in the layouts that the time loops multiply by."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,9 @@ from ..jit import (
 )
 from ..recurrent import Weights
 from .gemm import with_unit_stride
-from .packing import pack, pack_panels
+from .matrices import Matrix, Panels
+from .packing import pack
+from .plans import addresses
 from .tuning import ELEMENT_WORK, PANEL_VECTORS, panel_columns, threads_for
 
 GATES = 3
@@ -91,50 +93,66 @@ def _pack_forward_kernel(
     first, stop = team.share(hidden, lanes)
     copy_bias(input_bias, packed + first * GATES, first, stop, hidden)
     copy_bias(hidden_bias, packed + layout.columns + first * GATES, first, stop, hidden)
-    for source, offset, depth, unit_stride, depth_stride in (
-        (input_weights, layout.input_weights, inputs, input_unit_stride, input_depth_stride),
-        (hidden_weights, layout.hidden_weights, hidden, hidden_unit_stride, hidden_depth_stride),
+    for source, offset, depth in (
+        (
+            Matrix(input_weights, input_depth_stride, input_unit_stride),
+            layout.input_weights,
+            inputs,
+        ),
+        (
+            Matrix(hidden_weights, hidden_depth_stride, hidden_unit_stride),
+            layout.hidden_weights,
+            hidden,
+        ),
     ):
+        cell = depth * panel  # a gate's vectors go one to each cell
         # A few cells at a time, so that their lines are still cached for the next gate.
         for unit, count in blocks(first, stop, 2 * lanes):
             for gate in loop(0, GATES):
-                pack(
-                    source + (gate * hidden + unit) * unit_stride,
+                cells = Panels(
                     packed + offset + unit * GATES * depth + gate * lanes,
-                    *(depth, count, depth_stride, unit_stride),
-                    *(panel, depth * panel, PANEL_VECTORS * depth * panel),
+                    panel,
+                    PANEL_VECTORS * cell,
+                )
+                pack(
+                    source.corner(0, gate * hidden + unit), cells, depth, count, vector_stride=cell
                 )
 
 
-def readable(weights: Weights) -> Weights:
-    """The same weights, copied only where the packing kernel could not follow their strides."""
-    biases = (None if bias is None else bias.contiguous() for bias in weights[2:])
-    return Weights(with_unit_stride(weights.input)[0], with_unit_stride(weights.hidden)[0], *biases)
+class WeightTypes(NamedTuple):
+    """All that a plan needs to know of one direction's `Weights`."""
+
+    dtypes: tuple[torch.dtype | None, ...]
+    input_strides: tuple[int, ...]
+    hidden_strides: tuple[int, ...]
 
 
-def prepare_packing(weights: Weights, direction: int) -> Callable[..., None]:
-    """Launches on the addresses of `readable` weights like these, then of all directions' room."""
-    inputs, hidden = weights.input.shape[1], weights.hidden.shape[1]
-    return _pack_forward_kernel.prepare(
-        threads_for(GATES * hidden * (inputs + hidden) * ELEMENT_WORK // 4),
-        *(None if each is None else each.dtype for each in weights),
-        torch.float32,
-        *(direction, inputs, hidden),
-        *(*with_unit_stride(weights.input)[2:], *with_unit_stride(weights.hidden)[2:]),
+def readable(weights: Weights) -> tuple[Weights, WeightTypes]:
+    """The same weights, copied only where the packing kernels could not follow their strides."""
+    (input, input_strides), (hidden, hidden_strides) = map(with_unit_stride, weights[:2])
+    weights = Weights(
+        input, hidden, *[bias.contiguous() for bias in weights[2:] if bias is not None]
     )
+    dtypes = tuple([None if each is None else each.dtype for each in weights])
+    return weights, WeightTypes(dtypes, input_strides[1:], hidden_strides[1:])
+
+
+def plan_forward_packing(
+    types: WeightTypes, inputs: int, hidden: int, direction: int
+) -> Callable[..., None]:
+    """Runs on the addresses of one direction's weights, and of the room for all directions."""
+    threads = threads_for(GATES * hidden * (inputs + hidden) * ELEMENT_WORK // 4)
+    scalars = direction, inputs, hidden, *types.input_strides, *types.hidden_strides
+    return _pack_forward_kernel.prepare(threads, *types.dtypes, torch.float32, *scalars)
 
 
 def pack_gru(directions: Sequence[Weights]) -> Tensor:
-    """A layer's weights, packed to be kept: float32 (directions, `ForwardLayout.size`)."""
-    size = ForwardLayout(directions[0].input.shape[1], directions[0].hidden.shape[1]).size
-    packed = torch.empty(len(directions), size, dtype=torch.float32, device="cpu")
-    for direction, weights in enumerate(map(readable, directions)):
-        prepare_packing(weights, direction)(*addresses(weights), packed.data_ptr())
+    """A layer's weights, packed to be kept: each direction's `ForwardLayout` in turn."""
+    inputs, hidden = directions[0].input.shape[1], directions[0].hidden.shape[1]
+    packed = memory.lasting(len(directions) * ForwardLayout(inputs, hidden).size)
+    for direction, (weights, types) in enumerate(map(readable, directions)):
+        plan_forward_packing(types, inputs, hidden, direction)(*addresses((*weights, packed)))
     return packed
-
-
-def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
 
 def backward_size(hidden: Count) -> Count:
@@ -151,21 +169,18 @@ def _pack_backward_kernel(
     row_stride: Int,
     column_stride: Int,
 ) -> None:
+    """Packs the hidden weights as (3H, H), with their rows in the deltas' order: new, reset, update."""
     panel, depth = panel_columns(), GATES * hidden
     first, stop = team.share(hidden, panel)
+    own = packed + direction * backward_size(hidden) + first * depth
     for gate in loop(0, GATES):
-        source = weights + gate * hidden * row_stride + first * column_stride
-        panels = packed + direction * backward_size(hidden) + first * depth
-        rows = panels + (gate + 1) % GATES * hidden * panel
-        pack_panels(source, rows, hidden, stop - first, (row_stride, column_stride), depth * panel)
+        source = Matrix(weights, row_stride, column_stride).corner(gate * hidden, first)
+        panels = Panels(own + (gate + 1) % GATES * hidden * panel, panel, depth * panel)
+        pack(source, panels, hidden, stop - first)
 
 
-def pack_for_backward(directions: Sequence[Weights]) -> Tensor:
-    """Each direction's hidden weights as (3H, H) in panels, with rows ordered new, reset, update."""
-    hidden = directions[0].hidden.shape[1]
-    packed = memory.empty((len(directions), backward_size(hidden)), torch.float32)
-    for direction, weights in enumerate(directions):
-        matrix, _, *strides = with_unit_stride(weights.hidden)
-        threads = threads_for(matrix.numel() * ELEMENT_WORK // 4)
-        _pack_backward_kernel(threads, matrix, packed, direction, hidden, *strides)
-    return packed
+def plan_backward_packing(types: WeightTypes, hidden: int, direction: int) -> Callable[..., None]:
+    """Runs on the addresses of one direction's hidden weights, and of the room for all."""
+    threads = threads_for(GATES * hidden * hidden * ELEMENT_WORK // 4)
+    scalars = direction, hidden, *types.hidden_strides
+    return _pack_backward_kernel.prepare(threads, types.dtypes[1], torch.float32, *scalars)

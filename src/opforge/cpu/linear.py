@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import memory
-from .gemm import matmul_into, pack_right, packed_matmul_into
+from .gemm import matmul_into, pack_right
 from .sums import sum_rows_into
 
 
@@ -29,7 +29,7 @@ def pack_linear(weight: Tensor) -> Tensor:
 
 def linear_packed(input: Tensor, packed: Tensor, columns: int, bias: Tensor | None) -> Tensor:
     out = memory.empty((*input.shape[:-1], columns), input.dtype)
-    return packed_matmul_into(out, _as_rows(input), packed, bias) if out.numel() else out
+    return matmul_into(out, _as_rows(input), packed, bias, packed=True)
 
 
 def linear_backward(

@@ -1,4 +1,6 @@
-"""Copies a matrix into the layout that products read: float32, in zero-padded panels."""
+"""Copies a matrix into the layout that products read: float32, padded with zeros to whole vectors."""
+
+from collections.abc import Callable
 
 from ..jit import (
     Int,
@@ -15,93 +17,87 @@ from ..jit import (
     transpose_groups,
     vectors,
 )
+from .matrices import Matrix, Panels
 from .tuning import PANEL_VECTORS, panel_columns
 
 _ROWS = 4  # copied at a time, which is also the side of a transposed block
 
+_Destination = Callable[[Operand], Matrix]  # where the vector that starts at a column goes
+
+
+def _copy(source: Matrix, destination: _Destination, rows: Value, columns: Value) -> None:
+    for first in loop(0, rows, _ROWS):
+        # Past the last row the copy repeats it, which is harmless and needs no branch.
+        block = [minimum(first + step, rows - 1) for step in range(_ROWS)]
+        for at in vectors(0, columns):
+            packed = destination(at.offset)
+            for row in block:
+                (source.row(row + 2 * _ROWS) + at.offset).prefetch()
+                packed.row(row)[Span(0, at.lanes)] = source.row(row)[at]
+
+
+def _transpose(source: Matrix, destination: _Destination, rows: Value, columns: Value) -> None:
+    lanes, whole_rows = target().lanes, rows - rows % _ROWS
+    for first in loop(0, columns, lanes):
+        packed, exists = destination(first), Span(first, lanes, minimum(columns - first, lanes))
+        # Past the last column the loads repeat it, and `exists` zeroes them.
+        lines = [
+            source.corner(0, minimum(first + lane, columns - 1)).start for lane in range(lanes)
+        ]
+        for is_full in either(columns - first >= lanes):
+            for row in loop(0, whole_rows, _ROWS):
+                # A line lasts four rounds, so each round asks for a quarter of the next columns.
+                for lane in range(0, lanes, 4):
+                    (
+                        source.corner(0, first + lanes + lane + row // _ROWS % 4).start + row
+                    ).prefetch()
+                # Loads put each run of four in its group of lanes, so only 4 x 4 shuffles are left.
+                runs = [line[Span(row, _ROWS)] for line in lines]
+                loaded = [concatenate(runs[lane::_ROWS]) for lane in range(_ROWS)]
+                for step, value in enumerate(transpose_groups(loaded)):
+                    packed.row(row + step)[Span(0, lanes)] = (
+                        value if is_full else exists.fill(value, 0.0)
+                    )
+        for row in loop(whole_rows, rows):
+            packed.row(row)[Span(0, lanes)] = exists.fill(
+                concatenate([line[row] for line in lines]), 0.0
+            )
+
 
 @routine
-def pack(
+def _pack(
     source: Pointer,
-    destination: Pointer,
+    packed: Pointer,
     rows: Int,
     columns: Int,
     row_stride: Int,
     column_stride: Int,
     packed_row_stride: Int,
-    packed_vector_stride: Int,
-    packed_panel_stride: Int,
+    panel_stride: Int,
+    vector_stride: Int,
 ) -> None:
-    """Copies (rows, columns), of which one stride must be 1, and pads each row to whole vectors.
-
-    Vector v of a row goes to panel v // PANEL_VECTORS, at place v % PANEL_VECTORS.
-    """
-    lanes = target().lanes
-
-    def place(row: Operand, column: Value) -> Pointer:
-        vector = column // lanes
-        within = vector % PANEL_VECTORS * packed_vector_stride
-        return (
-            destination
-            + vector // PANEL_VECTORS * packed_panel_stride
-            + within
-            + packed_row_stride * row
-        )
+    def destination(column: Operand) -> Matrix:
+        vector = column // target().lanes
+        offset = vector // PANEL_VECTORS * panel_stride + vector % PANEL_VECTORS * vector_stride
+        return Matrix(packed + offset, packed_row_stride)
 
     for by_rows in either(column_stride == 1):
-        if by_rows:
-            for row in loop(0, rows, _ROWS):
-                # Past the last row the copy repeats it, which is harmless and needs no branch.
-                steps = [minimum(rows - row - 1, step) for step in range(_ROWS)]
-                for at in vectors(0, columns):
-                    first = place(row, at.offset)
-                    for step in steps:
-                        value = (source + (row + step) * row_stride)[at]
-                        first[Span(step * packed_row_stride, lanes)] = value
-            continue
-        for column in loop(0, columns, lanes):
-            first = place(0, column)
-            # Past the last column the loads repeat it, and `exists` zeroes them.
-            sources = [
-                source + minimum(column + lane, columns - 1) * column_stride
-                for lane in range(lanes)
-            ]
-            exists = Span(column, lanes, minimum(columns - column, lanes))
-            whole_rows = rows - rows % _ROWS
-            for full in either(columns - column >= lanes):
-                for row in loop(0, whole_rows, _ROWS):
-                    # Loads put each run of four in its group, so only 4 x 4 shuffles are left.
-                    runs = [each[Span(row, _ROWS)] for each in sources]
-                    loaded = [concatenate(runs[lane::_ROWS]) for lane in range(_ROWS)]
-                    for step, value in enumerate(transpose_groups(loaded)):
-                        value = value if full else exists.fill(value, 0.0)
-                        first[Span((row + step) * packed_row_stride, lanes)] = value
-            for row in loop(whole_rows, rows):
-                value = concatenate([each[row] for each in sources])
-                first[Span(row * packed_row_stride, lanes)] = exists.fill(value, 0.0)
+        move = _copy if by_rows else _transpose
+        move(Matrix(source, row_stride, column_stride), destination, rows, columns)
 
 
-def pack_rows(
-    source: Pointer,
-    destination: Pointer,
+def pack(
+    source: Matrix,
+    packed: Panels,
     rows: Operand,
     columns: Operand,
-    strides: tuple[Operand, Operand],
-    packed_row_stride: Operand,
+    vector_stride: Value | None = None,
 ) -> None:
+    """The vectors of a panel's row are adjacent, unless a `vector_stride` spreads them."""
+    spacing = target().lanes if vector_stride is None else vector_stride
+    _pack(source.start, packed.start, rows, columns, *source[1:], *packed[1:], spacing)
+
+
+def pack_rows(source: Matrix, packed: Matrix, rows: Operand, columns: Operand) -> None:
     """Packs into plain rows, as the left operand of a product is read."""
-    layout = packed_row_stride, target().lanes, panel_columns()
-    pack(source, destination, rows, columns, *strides, *layout)
-
-
-def pack_panels(
-    source: Pointer,
-    destination: Pointer,
-    rows: Operand,
-    columns: Operand,
-    strides: tuple[Operand, Operand],
-    panel_stride: Operand,
-) -> None:
-    """Packs into panels of (rows, `panel_columns()`), as the right operand is read."""
-    layout = panel_columns(), target().lanes, panel_stride
-    pack(source, destination, rows, columns, *strides, *layout)
+    pack(source, Panels(packed.start, packed.row_stride, panel_columns()), rows, columns)

@@ -6,11 +6,12 @@ a *crew* of threads shares a run: each member takes some hidden units, and all m
 """
 
 import bisect
+import ctypes
 import itertools
 import math
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -23,80 +24,126 @@ from ..jit import (
     Team,
     Value,
     ceil_div,
+    kernel,
     loop,
     maximum,
     minimum,
     when,
     where,
 )
-from .tuning import L2_BYTES
+from .matrices import Matrix
+from .plans import Plan
+from .tuning import L2_BYTES, threads_for
 
 _SLICE_ROWS = 64  # enough to hide fetching weights from L3, and few enough for gates to stay in L2
-_COUNTER_STRIDE = 2 * CACHE_LINE // 8  # int64 values: prefetchers fetch lines in pairs
+_COUNTER_BYTES = 2 * CACHE_LINE  # prefetchers fetch lines in pairs
 
 
-class Split(NamedTuple):
+class Steps(NamedTuple):
+    count: int  # type: ignore[assignment]
+    batch: int
+    tokens: int
+    batch_sizes: tuple[int, ...] | None  # if the sequence is packed
+
+    @staticmethod
+    def of(sequence: Tensor, batch_sizes: Tensor | None, batch: int) -> "Steps":
+        if batch_sizes is None:
+            return Steps(sequence.shape[0], batch, sequence.shape[0] * batch, None)
+        return Steps(len(batch_sizes), batch, sequence.shape[0], tuple(batch_sizes.tolist()))
+
+
+def with_adjacent_features(sequence: Tensor) -> tuple[Tensor, tuple[int, int]]:
+    """A sequence, padded or packed, and its (time, row) strides. Copied only if it has to be."""
+    if sequence.stride(-1) != 1 and sequence.shape[-1] > 1:
+        sequence = sequence.contiguous()
+    strides = sequence.stride()
+    return sequence, (strides[0], strides[-2])
+
+
+class _Split(NamedTuple):
     threads: int
     crew_size: int
     slices: int
 
-    def new_barriers(self) -> Tensor | None:
-        """The counters on which the crews of one launch meet."""
-        if self.crew_size == 1:
-            return None
-        return torch.zeros(self.threads * _COUNTER_STRIDE, dtype=torch.int64, device="cpu")
 
-
-@lru_cache(maxsize=4096)
-def split(threads: int, directions: int, batch: int, gates: int, inputs: int, hidden: int) -> Split:
+def _split(
+    threads: int, directions: int, batch: int, gates: int, inputs: int, hidden: int
+) -> _Split:
     """Picks the crew size that makes a step shortest."""
 
-    def with_crews_of(size: int) -> Split:
+    def with_crews_of(size: int) -> _Split:
         crews = threads // size
         fewest = crews // math.gcd(crews, directions)  # that give each crew as many runs
         slices = min(batch, fewest * ceil_div(batch, fewest * _SLICE_ROWS))
-        return Split(min(crews, directions * slices) * size, size, slices)
+        return _Split(min(crews, directions * slices) * size, size, slices)
 
-    def step_time(option: Split) -> float:
+    def step_time(option: _Split) -> float:
         """In multiply-adds. A weight arrives from L2 as slowly as 2 rows use it, from L3 as 5."""
         rows, columns = ceil_div(batch, option.slices), gates * hidden / option.crew_size
-        fetch = 2 if 4 * columns * hidden < 0.8 * L2_BYTES else 5
+        is_cached = 4 * columns * hidden < 0.8 * L2_BYTES
+        # Prefetching hides most of a fetch from L3 behind the arithmetic, but not all.
+        per_weight = max(rows, 2) if is_cached else max(rows + 2, 5)
         meeting = 0 if option.crew_size == 1 else 12_000 + 16 * rows * hidden
         turns = ceil_div(directions * option.slices, option.threads // option.crew_size)
-        return turns * (columns * (max(rows, fetch) * hidden + rows * (inputs + 32)) + meeting)
+        return turns * (columns * (per_weight * hidden + rows * (inputs + 32)) + meeting)
 
     return min(map(with_crews_of, range(1, min(threads, ceil_div(hidden, 32)) + 1)), key=step_time)
 
 
-class Schedule(NamedTuple):
-    starts: Tensor | None  # (T + 1,), the first token of each step, if the sequence is packed
-    bounds: Tensor | None  # (slices + 1,), the first row of each slice, likewise
-    slice_rows: int  # the most in any slice
-
-
-def schedule(plan: Split, batch: int, batch_sizes: Tensor | None) -> Schedule:
-    if batch_sizes is None:
-        return Schedule(None, None, ceil_div(batch, plan.slices))
-    sizes = batch_sizes.tolist()
-    cuts = _balanced_cuts(sizes, plan.slices)
-    starts = torch.nn.functional.pad(batch_sizes.cumsum(0), (1, 0))
-    longest = max(stop - start for start, stop in itertools.pairwise(cuts))
-    return Schedule(starts, starts.new_tensor(cuts), longest)
-
-
-def with_adjacent_features(sequence: Tensor) -> tuple[Tensor, int, int]:
-    """A sequence, padded or packed, and its (time, row) strides. Copied only if it has to be."""
-    if sequence.stride(-1) != 1 and sequence.shape[-1] > 1:
-        sequence = sequence.contiguous()
-    return sequence, sequence.stride(0), sequence.stride(-2)
-
-
-def _balanced_cuts(batch_sizes: list[int], slices: int) -> list[int]:
+def _balanced_cuts(batch_sizes: Sequence[int], slices: int) -> list[int]:
     """Long sequences come first, so slices with equal tokens have unequal rows."""
     ascending = batch_sizes[::-1]
     lengths = (len(ascending) - bisect.bisect_right(ascending, row) for row in range(ascending[-1]))
     tokens = list(itertools.accumulate(lengths, initial=0))
     return [bisect.bisect_left(tokens, tokens[-1] * cut / slices) for cut in range(slices + 1)]
+
+
+class Schedule:
+    """Who runs what in one launch of a time loop."""
+
+    def __init__(self, steps: Steps, directions: int, gates: int, inputs: int, hidden: int) -> None:
+        work = (
+            directions * (steps.tokens + 4 * steps.count) * gates * hidden * (inputs + hidden + 64)
+        )
+        self.threads, self._crew_size, slices = _split(
+            threads_for(work), directions, steps.batch, gates, inputs, hidden
+        )
+        self.slice_rows = ceil_div(steps.batch, slices)  # the most in any slice
+        self._timetable = None
+        if steps.batch_sizes is not None:
+            cuts = _balanced_cuts(steps.batch_sizes, slices)
+            self.slice_rows = max(stop - start for start, stop in itertools.pairwise(cuts))
+            self._timetable = array(
+                "q", [*itertools.accumulate(steps.batch_sizes, initial=0), *cuts]
+            )
+        self._scalars = (
+            self._crew_size,
+            slices,
+            self.slice_rows,
+            directions,
+            steps.count,
+            steps.batch,
+        )
+
+    def prepare(
+        self, time_loop: kernel, dtypes: Sequence[torch.dtype | None], scalars: Sequence[int]
+    ) -> Plan:
+        """Adds the arguments for `runs` to a kernel's own. The plan counts only their scratch."""
+        timetable, meets = self._timetable, self._crew_size > 1
+        ours = timetable and torch.int64, torch.uint8 if meets else None
+        launch = time_loop.prepare(self.threads, *dtypes, *ours, *self._scalars, *scalars)
+        if not (timetable or meets):
+            return Plan(0, launch)
+        counters = self.threads * _COUNTER_BYTES if meets else 0
+
+        def run(scratch: int, *tensors: int) -> None:
+            if timetable:
+                tensors += (timetable.buffer_info()[0],)
+            if meets:
+                tensors += (ctypes.memset(scratch, 0, counters),)
+            launch(scratch + counters, *tensors)
+
+        return Plan(counters // 4, run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,11 +173,17 @@ class Run:
         token = self._starts[time] + self.first_row
         return Step(time, token, maximum(minimum(self._starts[time + 1] - token, self.rows), 0))
 
-    def offset(self, step: Step, time_stride: Value, row_stride: Value) -> Value:
-        """Where a step's first row lies in a sequence with these strides."""
+    def rows_of(
+        self, sequence: Pointer, step: Step, time_stride: Value, row_stride: Value
+    ) -> Matrix:
+        """A step's rows in a sequence with these strides."""
         if self._starts:
-            return step.token * row_stride
-        return step.time * time_stride + self.first_row * row_stride
+            return Matrix(sequence, row_stride).corner(step.token)
+        return Matrix(sequence + step.time * time_stride, row_stride).corner(self.first_row)
+
+    def states_in(self, states: Pointer, hidden: Value) -> Matrix:
+        """This run's rows of a contiguous (directions, B, H) tensor."""
+        return Matrix(states, hidden).corner(self.direction * self._batch + self.first_row)
 
     def meet(self) -> None:
         if self.barrier:
@@ -139,8 +192,7 @@ class Run:
 
 def runs(
     team: Team,
-    starts: Pointer | None,
-    bounds: Pointer | None,
+    timetable: Pointer | None,
     arrivals: Pointer | None,
     crew_size: Value,
     slices: Value,
@@ -148,10 +200,15 @@ def runs(
     steps: Value,
     batch: Value,
 ) -> Iterator[Run]:
-    """This thread's runs. Crews form from the threads granted, so none waits for an absent one."""
+    """This thread's runs. Crews form from the threads granted, so none waits for an absent one.
+
+    A packed sequence's `timetable` has the first token of each step and the end of the last, then
+    the first row of each slice and the end of the last.
+    """
+    bounds = timetable and timetable + steps + 1
     size = minimum(crew_size, team.size)
     crews, crew = Team(team.index // size, team.size // size), Team(team.index % size, size)
-    barrier = arrivals and Barrier(crew, arrivals + crews.index * _COUNTER_STRIDE)
+    barrier = Barrier(crew, arrivals + crews.index * _COUNTER_BYTES) if arrivals else None
     with when(crews.index < crews.size):
         for run in loop(*crews.share(directions * slices)):
             part = run % slices
@@ -160,5 +217,5 @@ def runs(
             )
             leader = crews.index * size
             yield Run(
-                run // slices, first, stop - first, crew, leader, barrier, steps, batch, starts
+                run // slices, first, stop - first, crew, leader, barrier, steps, batch, timetable
             )

@@ -1,9 +1,10 @@
 """Column sums: bias gradients, and the last step of any sum that threads took in parts."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from .. import memory
 from ..jit import (
     Int,
     Pointer,
@@ -18,6 +19,7 @@ from ..jit import (
     vectors,
     zeros,
 )
+from .plans import Plan, remembered
 from .tuning import ELEMENT_WORK, threads_for
 
 _COLUMNS = 1024  # a pass's columns: two float32 rows of them stay in L1
@@ -28,9 +30,9 @@ _BLOCK = 64 * _ROWS  # rows summed apart from the total, which keeps rounding er
 @kernel
 def _column_sums_kernel(
     team: Team,
+    scratch: Pointer,
     matrix: Pointer,
     sums: Pointer,
-    scratch: Pointer,
     rows: Int,
     columns: Int,
     row_stride: Int,
@@ -63,14 +65,30 @@ def _column_sums_kernel(
             (sums + part * columns + column)[at] = total[at.whole]
 
 
-def sum_rows_into(sums: Tensor, matrix: Tensor) -> Tensor:
-    """`matrix` is (rows, columns) with adjacent columns. `sums` is contiguous and has a row's size."""
-    rows, columns = matrix.shape
+@remembered
+def plan_sums(
+    source: torch.dtype, result: torch.dtype, rows: int, columns: int, row_stride: int
+) -> Plan:
+    """Runs on a (rows, columns) matrix with adjacent columns, and on the sums."""
     threads = threads_for(rows * columns * ELEMENT_WORK // 8)
-    parts = threads if rows >= 2 * _ROWS * threads else 1
-    partials = memory.empty((parts, columns), torch.float32) if parts > 1 else sums
-    scratch = memory.workspace(threads * 2 * _COLUMNS)
-    _column_sums_kernel(threads, matrix, partials, scratch, rows, columns, matrix.stride(0), parts)
-    if parts > 1:
-        _column_sums_kernel(threads, partials, sums, scratch, parts, columns, columns, 1)
+    floats = threads * 2 * _COLUMNS
+    prepare = partial(_column_sums_kernel.prepare, threads, torch.float32)
+    if threads == 1 or rows < 2 * _ROWS * threads:
+        return Plan(floats, prepare(source, result, rows, columns, row_stride, 1))
+    by_parts = prepare(source, torch.float32, rows, columns, row_stride, threads)
+    add = plan_sums(torch.float32, result, threads, columns, columns)
+    floats = max(floats, add.scratch_floats)
+
+    def run(scratch: int, matrix: int, sums: int) -> None:
+        by_parts(scratch, matrix, scratch + 4 * floats)
+        add.run(scratch, scratch + 4 * floats, sums)
+
+    return Plan(floats + threads * columns, run)
+
+
+def sum_rows_into(sums: Tensor, matrix: Tensor) -> Tensor:
+    """`matrix` has adjacent columns. `sums` is contiguous, with any shape of a row's size."""
+    plan_sums(matrix.dtype, sums.dtype, len(matrix), matrix.shape[1], matrix.stride(0))(
+        matrix, sums
+    )
     return sums

@@ -1,5 +1,11 @@
 """The register-tiled product that linear layers and the GRU share."""
 
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
 from ..jit import (
     CACHE_LINE,
     INT64,
@@ -21,45 +27,91 @@ from ..jit import (
     repeat_while,
     routine,
     target,
+    when,
     where,
     zeros,
 )
-from .tuning import BLOCK_FLOATS, PANEL_VECTORS, panel_columns, tile_rows
+from .matrices import Matrix, Panels
+from .tuning import BLOCK_FLOATS, LINE_FLOATS, PANEL_VECTORS, panel_columns, tile_rows
 
 _UNROLL = 4
 
+# A full tile pauses after this many terms to ask for a few lines of what comes next. That is a
+# line every 24 cycles, which is about what one core gets from memory.
+_TERMS_BETWEEN_PREFETCHES = 32
+_PREFETCH_BYTES = 8 * CACHE_LINE
+
+
+class Region(NamedTuple):
+    """Memory that will be needed soon: `runs` runs of `length` bytes, `stride` bytes apart."""
+
+    start: Pointer
+    runs: Operand
+    length: Operand
+    stride: Operand
+
+    @staticmethod
+    def of(matrix: Matrix, rows: Value, columns: Value) -> "Region":
+        by_rows, size = matrix.column_stride == constant(1, INT64), matrix.start.dtype.itemsize
+        runs, length = where(by_rows, rows, columns), where(by_rows, columns, rows)
+        stride = where(by_rows, matrix.row_stride, matrix.column_stride)
+        return Region(matrix.start, runs, length * size, stride * size)
+
+
+def _prefetcher(start: Pointer, runs: Value, length: Value, stride: Value) -> Callable[[], None]:
+    run, offset = Variable(0), Variable(0)
+
+    def advance() -> None:
+        with when(run < runs):
+            for line in range(0, _PREFETCH_BYTES, CACHE_LINE):
+                (start + run * stride + minimum(offset + line, length - 1)).prefetch(level=2)
+            is_done = offset + _PREFETCH_BYTES >= length
+            run.set(run + is_done.to(INT64))
+            offset.set(where(is_done, 0, offset + _PREFETCH_BYTES))
+
+    return advance
+
 
 def _tile(
-    left: list[Pointer], right: Pointer, right_stride: Value, depth: Value, width: int
+    left: Matrix, right: Matrix, height: int, width: int, depth: Value, prefetch: Callable[[], None]
 ) -> list[list[Value]]:
-    """Multiplies rows of the left operand by `width` vectors of the right, in registers."""
-    lanes = target().lanes
+    """Multiplies `height` rows of the left operand by `width` vectors of the right, in registers."""
+    lanes, rows = target().lanes, [left.row(row) for row in range(height)]
     # A small tile has too few sums to hide an FMA's latency, so alternate terms get their own.
-    chains = max(n for n in (1, 2, 4) if n == 1 or n * len(left) * width <= 12)
-    sums = [[[Variable(zeros(lanes)) for _ in range(chains)] for _ in range(width)] for _ in left]
+    chains = max(n for n in (1, 2, 4) if n == 1 or n * height * width <= 12)
+    sums = [[[Variable(zeros(lanes)) for _ in range(chains)] for _ in range(width)] for _ in rows]
 
     def accumulate(k: Value, chain: int) -> None:
-        columns = [(right + k * right_stride)[Span(at * lanes, lanes)] for at in range(width)]
-        for row, row_sums in zip(left, sums, strict=True):
+        columns = [right.row(k)[Span(at * lanes, lanes)] for at in range(width)]
+        for row, row_sums in zip(rows, sums, strict=True):
             factor = row[k]
             for column, partials in zip(columns, row_sums, strict=True):
                 partials[chain].set(fma(factor, column, partials[chain]))
 
+    def accumulate_all(first: Operand, stop: Value) -> None:
+        for k in loop(first, stop, _UNROLL):
+            for step in range(_UNROLL):
+                accumulate(k + step, step % chains)
+
     unrolled = depth - depth % _UNROLL
-    for k in loop(0, unrolled, _UNROLL):
-        for step in range(_UNROLL):
-            accumulate(k + step, step % chains)
+    if (height, width) == (tile_rows(), PANEL_VECTORS):
+        for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):
+            prefetch()
+            accumulate_all(first, first + count)
+    else:
+        accumulate_all(0, unrolled)
     for k in loop(unrolled, depth):
         accumulate(k, 0)
     return [[combine_all(partials) for partials in row_sums] for row_sums in sums]
 
 
 @routine
-def multiply(
+def _multiply(
     left: Pointer,
     right: Pointer,
     addend: Pointer,
     product: Pointer,
+    upcoming: Pointer,
     rows: Int,
     vectors: Int,
     depth: Int,
@@ -68,69 +120,91 @@ def multiply(
     panel_stride: Int,
     addend_stride: Int,
     product_stride: Int,
+    upcoming_runs: Int,
+    upcoming_length: Int,
+    upcoming_stride: Int,
 ) -> None:
-    """product = addend + left @ right, for left (rows, depth) and right (depth, vectors * lanes).
-
-    Columns are adjacent, and a stride is the distance between rows, but `right` is cut into
-    panels of PANEL_VECTORS vectors that lie `panel_stride` apart. The addend is typically the
-    product itself, or a bias with stride 0.
-    """
-    lanes = target().lanes
-    heights = sorted({tile_rows(), 4, 3, 2, 1}, reverse=True)
-    next_row = Variable(0)
+    lanes, next_row = target().lanes, Variable(0)
+    prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride)
     for row in repeat_while(next_row, rows):
-        for height in largest_fit(rows - row, heights):
-            strip = [left + (row + step) * left_stride for step in range(height)]
+        for height in largest_fit(rows - row, sorted({tile_rows(), 4, 3, 2, 1}, reverse=True)):
+            strip = Matrix(left, left_stride).corner(row)
             for panel in loop(0, ceil_div(vectors, PANEL_VECTORS)):
-                vector = panel * PANEL_VECTORS
-                for width in largest_fit(vectors - vector, range(PANEL_VECTORS, 0, -1)):
-                    corner = product + row * product_stride + vector * lanes
-                    for step in range(height):
-                        for column in range(0, width * lanes, CACHE_LINE // 4):
-                            (corner + step * product_stride + column).prefetch()
-                    tile = _tile(strip, right + panel * panel_stride, right_stride, depth, width)
-                    for step, sums in enumerate(tile):
-                        before = addend + (row + step) * addend_stride + vector * lanes
-                        for at, total in enumerate(sums):
-                            span = Span(at * lanes, lanes)
-                            (corner + step * product_stride)[span] = before[span] + total
+                columns = Matrix(right + panel * panel_stride, right_stride)
+                before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
+                after = Matrix(product, product_stride).corner(row, panel * panel_columns())
+                for width in largest_fit(
+                    vectors - panel * PANEL_VECTORS, range(PANEL_VECTORS, 0, -1)
+                ):
+                    for step, column in itertools.product(
+                        range(height), range(0, width * lanes, LINE_FLOATS)
+                    ):
+                        (after.row(step) + column).prefetch()
+                    for step, sums in enumerate(
+                        _tile(strip, columns, height, width, depth, prefetch)
+                    ):
+                        for place, total in enumerate(sums):
+                            at = Span(place * lanes, lanes)
+                            after.row(step)[at] = before.row(step)[at] + total
             next_row.set(row + height)
 
 
-def multiply_packed(
-    left: tuple[Pointer, Operand],
-    right: Pointer,
-    addend: tuple[Pointer, Operand],
-    product: tuple[Pointer, Operand],
-    rows: Value,
-    vectors: Value,
-    depth: Value,
-    block_vectors: Value,
-    backwards: Value | None = None,
+def multiply(
+    left: Matrix,
+    right: Panels,
+    addend: Matrix,
+    product: Matrix,
+    sizes: tuple[Value, Value, Value],
+    upcoming: Region,
 ) -> None:
-    """`multiply` for a whole packed matrix, in blocks that fit L2. Pairs are (address, stride).
+    """product = addend + left @ right. `sizes` are (rows, vectors of columns, depth).
 
-    Going `backwards` through the blocks at every other call starts on those that are still cached.
+    Every matrix has adjacent columns, and all but `right` are float32. The addend is typically
+    the product itself, or a bias with a row stride of 0. Meanwhile `upcoming` is fetched into L2.
     """
-    lanes, panel = target().lanes, panel_columns()
-    for done, count in blocks(0, vectors, block_vectors):
-        first = done
-        if backwards is not None:
-            # Blocks must still begin at a panel, so a short last panel counts as a whole one.
-            end = ceil_div(vectors, PANEL_VECTORS) * PANEL_VECTORS - done
-            first = where(backwards, maximum(end - block_vectors, 0), done)
-            count = where(backwards, minimum(end, vectors) - first, count)
-        multiply(
-            left[0],
-            right + first * lanes * depth,
-            addend[0] + first * lanes,
-            product[0] + first * lanes,
-            *(rows, count, depth),
-            *(left[1], panel, depth * panel, addend[1], product[1]),
-        )
+    _multiply(
+        *(left.start, right.start, addend.start, product.start, upcoming.start.view(torch.uint8)),
+        *(
+            *sizes,
+            left.row_stride,
+            *right[1:],
+            addend.row_stride,
+            product.row_stride,
+            *upcoming[1:],
+        ),
+    )
 
 
-def block_vectors(depth: Value) -> Value:
-    """The width of a block for `multiply_packed`: whole panels, in half the usual room."""
-    panels = constant(BLOCK_FLOATS // 2 // panel_columns(), INT64) // maximum(depth, 1)
-    return maximum(panels, 1) * PANEL_VECTORS
+class PackedMatrix:
+    """A whole right operand, packed as (panels, depth, `panel_columns()`)."""
+
+    def __init__(self, start: Pointer, vectors: Value, depth: Value) -> None:
+        self._start, self._vectors, self._depth = start, vectors, depth
+        # Two blocks must fit where a GEMM keeps one, since the next is fetched meanwhile.
+        panels = constant(BLOCK_FLOATS // 2 // panel_columns(), INT64) // maximum(depth, 1)
+        self._block = maximum(panels, 1) * PANEL_VECTORS
+
+    def multiply(
+        self, left: Matrix, addend: Matrix, product: Matrix, rows: Value, turn: Value
+    ) -> None:
+        """Odd turns go through the blocks backwards, and so start on those that are still cached."""
+        lanes, panel = target().lanes, panel_columns()
+        vectors, depth, size = self._vectors, self._depth, self._block * lanes * self._depth
+        backwards = turn % 2 == 1
+        for done in loop(0, vectors, self._block):
+            # Blocks must begin at a panel either way, so a short last panel counts as a whole one.
+            end = where(
+                backwards,
+                ceil_div(vectors, PANEL_VECTORS) * PANEL_VECTORS - done,
+                done + self._block,
+            )
+            first = maximum(end - self._block, 0)
+            block, has_next = self._start + first * lanes * depth, done + self._block < vectors
+            multiply(
+                left,
+                Panels(block, panel, depth * panel),
+                addend.corner(0, first * lanes),
+                product.corner(0, first * lanes),
+                (rows, minimum(end, vectors) - first, depth),
+                Region(block + where(backwards, -size, size), has_next.to(INT64), 4 * size, 0),
+            )

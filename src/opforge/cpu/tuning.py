@@ -50,6 +50,9 @@ def threads_for(work: int) -> int:
     return 1 if work < 2 * _WORK_PER_THREAD else min(max_threads(), work // _WORK_PER_THREAD)
 
 
+LINE_FLOATS = CACHE_LINE // 4
+
+
 def padded(floats: Count) -> Count:
     """Rounds up to whole cache lines, which are whole vectors on every target."""
-    return ceil_div(floats, CACHE_LINE // 4) * (CACHE_LINE // 4)
+    return ceil_div(floats, LINE_FLOATS) * LINE_FLOATS

@@ -44,11 +44,11 @@ class _Frozen(torch.nn.Module):
         except (KeyError, RuntimeError):  # pruned or normalised by a hook, or without storage
             return None
         if cache is None or cache.stamp != stamp:
-            with torch.no_grad():
-                if not routing.may_bypass_dispatcher(*params):
-                    return None
-                sources = [param.detach() for param in params]
-                cache = self._cache = _Packed(self._pack(sources), stamp, sources)
+            # Weights that are being trained would be packed anew for every call, and never used.
+            if internals.needs_grad(*params) or not routing.may_bypass_dispatcher(*params):
+                return None
+            sources = [param.detach() for param in params]
+            cache = self._cache = _Packed(self._pack(sources), stamp, sources)
         return params, cache.weights
 
     # Inference tensors have no version, so the stamp alone would miss some of these changes.
@@ -156,5 +156,6 @@ def freeze(model: Model) -> Model:
             module._thawed = thawed  # type: ignore[assignment]
         if isinstance(module, _Frozen):
             module._names, module._cache = _parameter_names(module), None
-            module._current()
+            with torch.no_grad():
+                module._current()
     return model

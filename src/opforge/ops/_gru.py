@@ -1,16 +1,17 @@
 """`aten::gru`: stacked layers, both directions, packed sequences, and the single cell."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import routing
+from .. import internals, routing
 from . import _checks as check
 from . import _replay
 from ._dropout import dropout
-from ._gru_layer import check_batch_sizes, check_params, check_sequence, grouped, gru_layer
+from ._gru_layer import check_batch_sizes, check_params, check_sequence, grouped, run_layer
 from ._registry import composite
 
 
@@ -21,6 +22,10 @@ class Options(NamedTuple):
     train: bool
     bidirectional: bool
     batch_first: bool = False
+
+    @property
+    def drops(self) -> bool:
+        return self.train and self.dropout > 0 and self.num_layers > 1
 
 
 def _check(
@@ -39,36 +44,60 @@ def by_layer(params: Sequence[Tensor], num_layers: int) -> list[Sequence[Tensor]
     return [params[first : first + size] for first in range(0, len(params), size)]
 
 
-def _prepared(
-    x: Tensor,
-    batch_sizes: Tensor | None,
-    hx: Tensor,
-    params: Sequence[Tensor],
-    options: Options,
-    packed: Sequence[Tensor],
-    form: str,
-) -> Any:
-    """The CPU back end's plan for a whole inference, if the call may go straight to it."""
-    drops = options.train and options.dropout > 0 and options.num_layers > 1
-    if drops or not routing.may_bypass_dispatcher(x, hx, *params) or not (hx.numel() and x.numel()):
-        return None
-    if batch_sizes is not None:
-        check_batch_sizes(batch_sizes, x, hx)
-    layers = [grouped(own, options.has_biases) for own in by_layer(params, options.num_layers)]
-    return routing.chosen_cpu("gru").GruStack(x, batch_sizes, hx, layers, packed, form)
-
-
 def _layer_by_layer(
-    x: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Sequence[Tensor], options: Options
+    direct: bool,
+    options: Options,
+    batch_sizes: Tensor | None,
+    x: Tensor,
+    hx: Tensor,
+    *params: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    x = x.transpose(0, 1) if options.batch_first else x
     states = hx.chunk(options.num_layers) if options.num_layers > 1 else [hx]
     finals: list[Tensor] = []
     for initial, own in zip(states, by_layer(params, options.num_layers), strict=True):
-        if finals and options.train and options.dropout:
+        if finals and options.drops:
             x = dropout(x, options.dropout)
-        x, final = gru_layer(x, batch_sizes, initial, own, options.has_biases, False)
+        x, final = run_layer(direct, x, batch_sizes, initial, own, options.has_biases)
         finals.append(final)
-    return x, torch.cat(finals) if len(finals) > 1 else finals[0]
+    return x.transpose(0, 1) if options.batch_first else x, torch.cat(finals) if len(
+        finals
+    ) > 1 else finals[0]
+
+
+def _one_step(direct: bool, options: Options, input: Tensor, hx: Tensor, *params: Tensor) -> Tensor:
+    return run_layer(direct, input[None], None, hx[None], params, options.has_biases)[1].squeeze(0)
+
+
+def _run(
+    key: Any,
+    tensors: Sequence[Tensor],
+    layers: tuple[Tensor, Tensor | None, Tensor],
+    options: Options,
+    packed: Sequence[Tensor],
+) -> Any:
+    """`tensors` are the caller's, and `layers` has (x, batch_sizes, hx) as a layer takes them."""
+    (x, batch_sizes, hx), params, is_cell = layers, tensors[2:], key is None
+    _check(x, batch_sizes is not None, hx, params, options)
+    direct = routing.may_bypass_dispatcher(*tensors) and x.numel() > 0 and hx.numel() > 0
+    if direct and batch_sizes is not None:
+        check_batch_sizes(batch_sizes, x, hx)
+    is_repeatable = direct and batch_sizes is None
+    if direct and not options.drops and not internals.needs_grad(*tensors):
+        weights = [grouped(own, options.has_biases) for own in by_layer(params, options.num_layers)]
+        form = "cell" if is_cell else "batch first" if options.batch_first else "time first"
+        stack = routing.chosen_cpu("gru").GruStack(x, batch_sizes, hx, weights, packed, form)
+        if is_repeatable and stack.is_repeatable:
+            _replay.remember(key, tensors, packed, stack.run, op="gru")
+        return stack.run_once()
+    run = (
+        partial(_one_step, direct, options)
+        if is_cell
+        else partial(_layer_by_layer, direct, options, batch_sizes)
+    )
+    if is_repeatable:
+        _replay.remember(key, tensors, packed, run)
+    return run(*tensors)
 
 
 def run_layers(
@@ -83,26 +112,15 @@ def run_layers(
     options = Options(*flags)
     is_transposable = isinstance(input, Tensor) and input.dim() == 3
     x = input.transpose(0, 1) if options.batch_first and is_transposable else input
-    _check(x, batch_sizes is not None, hx, params, options)
-    form = "batch first" if options.batch_first else "time first"
-    if stack := _prepared(x, batch_sizes, hx, params, options, packed, form):
-        if batch_sizes is None:
-            _replay.remember("gru", flags, (input, hx, *params), packed, stack)
-        return stack.run_once()
-    y, final = _layer_by_layer(x, batch_sizes, hx, params, options)
-    return y.transpose(0, 1) if options.batch_first else y, final
+    return _run(flags, (input, hx, *params), (x, batch_sizes, hx), options, packed)
 
 
-def run_cell(tensors: Sequence[Any], packed: Sequence[Tensor] = ()) -> Tensor:
+def run_cell(tensors: Sequence[Tensor], packed: Sequence[Tensor] = ()) -> Tensor:
     """`tensors` are the input, hx, the two matrices and both biases or neither."""
     input, hx, *params = tensors
     check.rank(2, input=input, hx=hx)
-    x, initial, options = input[None], hx[None], Options(len(params) == 4, 1, 0.0, False, False)
-    _check(x, False, initial, params, options)
-    if stack := _prepared(x, None, initial, params, options, packed, "cell"):
-        _replay.remember("gru", None, tensors, packed, stack)
-        return stack.run_once()
-    return _layer_by_layer(x, None, initial, params, options)[1].squeeze(0)
+    options = Options(len(params) == 4, 1, 0.0, False, False)
+    return _run(None, tensors, (input[None], None, hx[None]), options, packed)
 
 
 _OPTIONS = (

@@ -1,12 +1,13 @@
 """One GRU layer in one or both directions: the primitive under `gru`, `nn.GRU` and `nn.GRUCell`."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import routing
+from .. import internals, routing
 from ..recurrent import Gates, Weights
 from . import _checks as check
 from ._registry import grads_via_reference, primitive
@@ -130,6 +131,13 @@ def _backward(
     check.shape(_output_shape(input, hx), **per_step)
     check.shape(hx.shape, **check.present(grad_final=grad_final))
     backend = routing.choose("gru_backward", grad_y, grad_final, input, hx, *params, *gates)
+    return _gradients(
+        backend, grad_y, grad_final, input, batch_sizes, hx, params, has_biases, gates, needs
+    )
+
+
+def _gradients(backend: ModuleType, *arguments: Any) -> list[Tensor]:
+    grad_y, grad_final, input, batch_sizes, hx, params, has_biases, gates, needs = arguments
     weights, size = grouped(params, has_biases), 4 if has_biases else 2
     by_direction = [[*needs[at : at + size], False, False][:4] for at in range(2, len(needs), size)]
     grad_x, grad_hx, grad_weights = backend.gru_backward(
@@ -145,25 +153,39 @@ def _fake_backward(*args: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, needed in wanted if needed]
 
 
+def _signature(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if each is None else (each.shape, each.dtype) for each in tensors]
+
+
 class _Layer(torch.autograd.Function):
+    """A `direct` call has been checked and routed to the CPU, and skips doing both again."""
+
     @staticmethod
     def forward(
         ctx: Any,
+        direct: bool,
         batch_sizes: Tensor | None,
         has_biases: bool,
         input: Tensor,
         hx: Tensor,
         *params: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        y, final, *gates = gru_layer(input, batch_sizes, hx, params, has_biases, True)
+        if direct:
+            weights = grouped(params, has_biases)
+            y, final, gates = routing.chosen_cpu("gru").gru_forward(
+                input, batch_sizes, hx, weights, input.dtype, True
+            )
+        else:
+            y, final, *gates = gru_layer(input, batch_sizes, hx, params, has_biases, True)
         ctx.save_for_backward(batch_sizes, input, hx, *params, *gates)
         ctx.set_materialize_grads(False)
         ctx.has_biases = has_biases
+        ctx.signature = direct and batch_sizes is None and _signature((input, hx, *params, *gates))
         return y, final
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor | None, grad_final: Tensor | None) -> Any:
-        needs = ctx.needs_input_grad[2:]
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        needs = ctx.needs_input_grad[3:]
         batch_sizes, *saved = ctx.saved_tensors
         (input, hx, *params), gates = saved[: len(needs)], saved[len(needs) :]
         if torch.is_grad_enabled():  # a second derivative, which saved gates cannot carry
@@ -171,20 +193,40 @@ class _Layer(torch.autograd.Function):
             def again(input: Tensor, hx: Tensor, *params: Tensor) -> list[Tensor]:
                 return gru_layer.run(input, batch_sizes, hx, params, ctx.has_biases, False)
 
-            return (
-                None,
-                None,
-                *grads_via_reference(again, (input, hx, *params), needs, (grad_y, grad_final)),
-            )
-        layer = input, batch_sizes, hx, params, ctx.has_biases
-        grads = iter(_backward(grad_y, grad_final, *layer, gates, needs))
-        return None, None, *(next(grads) if needed else None for needed in needs)
+            return None, None, None, *grads_via_reference(again, (input, hx, *params), needs, grads)
+        arguments = *grads, input, batch_sizes, hx, params, ctx.has_biases, gates, needs
+        # Hooks and `.data` can swap a saved tensor for anything.
+        if (
+            ctx.signature
+            and routing.may_bypass_dispatcher(*grads, *saved)
+            and ctx.signature == _signature(saved)
+        ):
+            found = iter(_gradients(routing.chosen_cpu("gru_backward"), *arguments))
+        else:
+            found = iter(_backward(*arguments))
+        return None, None, None, *[next(found) if needed else None for needed in needs]
+
+
+def run_layer(
+    direct: bool,
+    input: Tensor,
+    batch_sizes: Tensor | None,
+    hx: Tensor,
+    params: Any,
+    has_biases: bool,
+) -> Sequence[Tensor]:
+    """Returns the output and the final state."""
+    if direct and internals.needs_grad(input, hx, *params):
+        return _Layer.apply(True, batch_sizes, has_biases, input, hx, *params)
+    return gru_layer(input, batch_sizes, hx, params, has_biases, False)
 
 
 def _with_grad(
-    input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, has_biases: bool, _: bool
+    input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, has_biases: bool, save: bool
 ) -> list[Tensor]:
-    return list(_Layer.apply(batch_sizes, has_biases, input, hx, *params))
+    if save:
+        raise check.ArgumentError("save is for callers that take the gradients themselves")
+    return list(_Layer.apply(False, batch_sizes, has_biases, input, hx, *params))
 
 
 gru_layer.fake, gru_layer.with_grad, _backward.fake = _fake_layer, _with_grad, _fake_backward

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
+from .. import internals, routing
 from . import _checks as check
 from ._registry import composite, primitive
 
@@ -76,6 +76,7 @@ def run_packed(input: Tensor, params: Sequence[Tensor], packed: Sequence[Tensor]
             product_work(input.numel() // weight.shape[1], weight), FEWEST_MULTIPLY_ADDS
         )
         or torch.is_autocast_enabled("cpu")
+        or internals.needs_grad(input, *params)
         or not routing.may_bypass_dispatcher(input, *params)
         or any(each.dtype != input.dtype for each in params)
         or (bias is not None and bias.shape != weight.shape[:1])

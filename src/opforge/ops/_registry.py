@@ -45,7 +45,7 @@ class Operator:
     def _differentiate(self, keys: Any, *args: Any) -> Any:
         if internals.is_transformed():
             return self.run(*args)  # routed to the reference, which the transform can follow
-        if torch.is_grad_enabled() and internals.any_requires_grad(*args):
+        if internals.needs_grad(*args):
             return self.with_grad(*args)
         return internals.continue_below_autograd(self.overload, keys, self.run, args)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
+from .. import internals, routing
 from . import _checks as check
 from ._registry import Operator, composite, primitive
 
@@ -68,7 +68,7 @@ def log_softmax_backward_out(
     check.same_device("out", out, "grad_output", grad)
     if out.dtype != dtype:
         raise check.ArgumentError(f"out must have dtype {dtype}, but got {out.dtype}")
-    if torch.is_grad_enabled() and any(each.requires_grad for each in (grad, output, out)):
+    if internals.needs_grad(grad, output, out):
         raise check.ArgumentError("out= does not support autograd, but an argument requires grad")
     fits = out.shape == grad.shape
     if (

@@ -7,7 +7,7 @@ from ...jit import Int, Pointer, Span, Team, Variable, combine_all, fma, kernel,
 from .races import Contender
 
 _CHAINS = 12  # more than any CPU's FMA latency times its ports, and few enough for 16 registers
-_ROUNDS = 1 << 20
+_FEWEST_ROUNDS = 1 << 18
 
 
 @kernel
@@ -27,5 +27,8 @@ def peak_contender(flops: float) -> Contender:
     """Its time is the least in which this machine could do `flops` float32 operations."""
     threads = jit.max_threads()
     values = torch.zeros(threads, _CHAINS, target().lanes)
-    share = flops / (2 * values.numel() * _ROUNDS)
-    return Contender("peak", lambda: _fma_kernel(threads, values, _ROUNDS), share=share)
+    per_round = 2 * values.numel()
+    # As long as the work itself, so that a busy neighbour disturbs both alike.
+    rounds = max(int(flops / per_round), _FEWEST_ROUNDS)
+    share = flops / (per_round * rounds)
+    return Contender("peak", lambda: _fma_kernel(threads, values, rounds), share=share)

@@ -1,0 +1,208 @@
+"""The launches of a GRU layer, forward and backward, planned for given shapes and dtypes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..jit import ceil_div
+from ..recurrent import Gates
+from .gemm import Sizes, plan_matmul
+from .gru_backward import bias_kernel, gru_backward_kernel
+from .gru_forward import gru_forward_kernel
+from .gru_weights import (
+    GATES,
+    ForwardLayout,
+    WeightTypes,
+    backward_size,
+    plan_backward_packing,
+    plan_forward_packing,
+)
+from .plans import Plan, remembered
+from .recurrence import Schedule, Steps
+from .sums import plan_sums
+from .tuning import L2_BYTES, LINE_FLOATS, padded
+
+# Inputs are projected for several steps at once, so that the product runs at full speed, with a
+# fixed amount of scratch however long the sequence. Weights that come from beyond L2 need more rows.
+_CHUNK_ROWS, _CHUNK_ROWS_OF_LARGE_LAYERS = 64, 256
+# With fewer tokens than this, packing the weights costs more than it saves.
+_TOKENS_WORTH_PACKING = 12
+
+_FLOAT = torch.float32
+
+
+class Layer(NamedTuple):
+    steps: Steps
+    inputs: int
+    hidden: int
+    weights: tuple[WeightTypes, ...]  # of each direction
+    x_dtype: torch.dtype
+    x_strides: tuple[int, int]  # between steps and between rows
+    state_dtype: torch.dtype
+
+
+@remembered
+def plan_forward(layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool) -> Plan:
+    """Runs on (x, initial, y, final, weights, gates if saved). Frozen weights are one tensor."""
+    steps, inputs, hidden, weights, *_ = layer
+    directions, layout = len(weights), ForwardLayout(inputs, hidden)
+    schedule = Schedule(steps, directions, GATES, inputs, hidden)
+    chunk_rows = _CHUNK_ROWS if 4 * layout.size < L2_BYTES else _CHUNK_ROWS_OF_LARGE_LAYERS
+    chunk_steps = min(steps.count, ceil_div(chunk_rows, schedule.slice_rows))
+    per_row = 2 * padded(hidden) + chunk_steps * (padded(inputs) + layout.columns) + layout.columns
+    stride = padded(schedule.slice_rows * per_row)
+
+    is_contiguous = weights[0][1:] == ((inputs, 1), (hidden, 1))
+    as_they_lie = (
+        not is_frozen and is_contiguous and directions == 1 and steps.tokens < _TOKENS_WORTH_PACKING
+    )
+    loop = schedule.prepare(
+        gru_forward_kernel,
+        (
+            *(_FLOAT, layer.x_dtype, layer.state_dtype, dtype, dtype),
+            *((None, *weights[0].dtypes) if as_they_lie else (_FLOAT, None, None, None, None)),
+            *[_FLOAT if save else None] * len(Gates._fields),
+        ),
+        (inputs, hidden, *layer.x_strides, chunk_steps, stride),
+    )
+    if is_frozen or as_they_lie:
+        return Plan(loop.scratch_floats + schedule.threads * stride, loop.run)
+
+    packers = [
+        plan_forward_packing(own, inputs, hidden, direction)
+        for direction, own in enumerate(weights)
+    ]
+    count = sum(each is not None for each in weights[0].dtypes)
+
+    def run(scratch: int, x: int, initial: int, y: int, final: int, *others: int) -> None:
+        for direction, pack in enumerate(packers):
+            pack(*others[direction * count : (direction + 1) * count], scratch)
+        loop.run(
+            scratch + 4 * packed_floats,
+            x,
+            initial,
+            y,
+            final,
+            scratch,
+            *others[directions * count :],
+        )
+
+    packed_floats = padded(directions * layout.size)
+    return Plan(packed_floats + loop.scratch_floats + schedule.threads * stride, run)
+
+
+def delta_stride(hidden: int) -> int:
+    """Rows a multiple of 1 KB apart would compete for a few sets of the L1 cache."""
+    return 4 * hidden + (LINE_FLOATS if hidden % 64 == 0 else 0)
+
+
+@remembered
+def plan_deltas(
+    layer: Layer,
+    grad_dtypes: Sequence[torch.dtype | None],
+    grad_y_strides: Sequence[int],
+    gate_dtypes: Sequence[torch.dtype],
+) -> Plan:
+    """Runs on (each direction's hidden weights, deltas, grad_initial, grad_y, grad_final, gates)."""
+    steps, _, hidden, weights, *_ = layer
+    schedule = Schedule(steps, len(weights), GATES, 0, hidden)
+    loop = schedule.prepare(
+        gru_backward_kernel,
+        (_FLOAT, _FLOAT, _FLOAT, layer.state_dtype, *grad_dtypes, *gate_dtypes),
+        (hidden, *grad_y_strides, steps.tokens, delta_stride(hidden)),
+    )
+    packers = [
+        plan_backward_packing(own, hidden, direction) for direction, own in enumerate(weights)
+    ]
+    packed_floats = padded(len(weights) * backward_size(hidden))
+
+    def run(scratch: int, *tensors: int) -> None:
+        for pack, matrix in zip(packers, tensors, strict=False):
+            pack(matrix, scratch)
+        loop.run(scratch + 4 * packed_floats, scratch, *tensors[len(packers) :])
+
+    carries = schedule.threads * schedule.slice_rows * padded(hidden)
+    return Plan(packed_floats + loop.scratch_floats + carries, run)
+
+
+@remembered
+def plan_weight_grads(
+    layer: Layer, direction: int, needs: Sequence[bool], x_stride: int, previous_dtype: torch.dtype
+) -> Plan:
+    """Runs on (deltas, x as rows, the previous states, and the gradients that are needed)."""
+    tokens, inputs, hidden = layer.steps.tokens, layer.inputs, layer.hidden
+    stride, states = delta_stride(hidden), len(layer.weights) * hidden
+    dtypes = [
+        dtype if needed else None
+        for dtype, needed in zip(layer.weights[direction].dtypes, needs, strict=True)
+    ]
+
+    def product(
+        out: torch.dtype, right: torch.dtype, blocks: int, columns: int, right_stride: int
+    ) -> Plan:
+        """Some adjacent blocks of the deltas, transposed, times a matrix of tokens."""
+        sizes = Sizes(1, blocks * hidden, columns, tokens)
+        return plan_matmul((_FLOAT, right, None, out), sizes, (0, 1, stride), (0, right_stride, 1))
+
+    by_input = (
+        product(dtypes[0], layer.x_dtype, 3, inputs, x_stride) if dtypes[0] and inputs else None
+    )
+    by_state = [
+        product(dtypes[1], previous_dtype, blocks, hidden, states) for blocks in (2, 1) if dtypes[1]
+    ]
+    sums = plan_sums(_FLOAT, _FLOAT, tokens, 4 * hidden, stride) if any(dtypes[2:]) else None
+    deal = sums and bias_kernel.prepare(1, _FLOAT, *dtypes[2:], hidden)
+    floats = max((plan.scratch_floats for plan in (by_input, *by_state, sums) if plan), default=0)
+
+    def run(scratch: int, deltas: int, x: int, previous: int, *grads: int) -> None:
+        deltas, block, outs = deltas + 4 * direction * tokens * stride, 4 * hidden, list(grads)
+        previous += direction * hidden * previous_dtype.itemsize
+        if dtypes[0]:
+            out = outs.pop(0)
+            if by_input:
+                by_input.run(scratch, deltas + block, x, out)
+        if dtypes[1]:
+            out = outs.pop(0)
+            by_state[0].run(scratch, deltas + block, previous, out)
+            by_state[1].run(
+                scratch, deltas, previous, out + 2 * hidden * hidden * dtypes[1].itemsize
+            )
+        if sums and deal:
+            sums.run(scratch, deltas, scratch + 4 * floats)
+            deal(scratch + 4 * floats, *outs)
+
+    return Plan(floats + 4 * hidden, run)
+
+
+@remembered
+def plan_input_grad(layer: Layer) -> Plan:
+    """Runs on (deltas, each direction's input weights, grad_x)."""
+    tokens, inputs, hidden = layer.steps.tokens, layer.inputs, layer.hidden
+    stride, size, is_alone = delta_stride(hidden), tokens * inputs, len(layer.weights) == 1
+    products = [
+        plan_matmul(
+            (_FLOAT, own.dtypes[0], None, layer.x_dtype if is_alone else _FLOAT),
+            Sizes(1, tokens, inputs, GATES * hidden),
+            (0, stride, 1),
+            (0, *own.input_strides),
+        )
+        for own in layer.weights
+    ]
+    if is_alone:
+        (product,) = products
+        return product._replace(
+            run=lambda scratch, deltas, *others: product.run(scratch, deltas + 4 * hidden, *others)
+        )
+
+    # The directions' shares are added in float32, so that the sum is rounded once.
+    add = plan_sums(_FLOAT, layer.x_dtype, 2, size, size)
+    floats = max(plan.scratch_floats for plan in (*products, add))
+
+    def run(scratch: int, deltas: int, *others: int) -> None:
+        for direction, product in enumerate(products):
+            own = deltas + 4 * (direction * tokens * stride + hidden)
+            product.run(scratch, own, others[direction], scratch + 4 * (floats + direction * size))
+        add.run(scratch, scratch + 4 * floats, others[-1])
+
+    return Plan(floats + 2 * size, run)

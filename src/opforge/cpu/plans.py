@@ -1,0 +1,35 @@
+"""Launches that are planned once for a set of shapes, and then run on bare addresses.
+
+Planning takes tens of microseconds of Python, which is more than many kernels do.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from .. import memory
+from ..jit import max_threads, target
+
+Planner = TypeVar("Planner", bound=Callable[..., Any])
+
+
+class Plan(NamedTuple):
+    scratch_floats: int
+    run: Callable[..., None]  # takes the address of the scratch, then those of the tensors
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        workspace = memory.workspace(self.scratch_floats)
+        self.run(workspace.data_ptr(), *addresses(tensors))
+
+
+def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
+    """The tensors must outlive the launch that these are for."""
+    return [tensor.data_ptr() for tensor in tensors if tensor is not None]
+
+
+def remembered(planner: Planner) -> Planner:
+    """Caches a planner of hashable arguments, apart for each target and number of threads."""
+    cached = lru_cache(maxsize=256)(lambda _target, _threads, *args: planner(*args))
+    return wraps(planner)(lambda *args: cached(target(), max_threads(), *args))  # type: ignore[return-value]
