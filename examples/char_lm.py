@@ -101,9 +101,8 @@ def main() -> None:
         losses.append(loss.item())
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
 
-    print(
-        f"loss {losses[0]:.3f} -> {losses[-1]:.3f}, {1e3 * statistics.median(seconds):.1f} ms a step"
-    )
+    milliseconds = 1e3 * statistics.median(seconds)
+    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}, {milliseconds:.1f} ms a step")
     if options.report:
         options.report.write_text(json.dumps({"losses": losses, "seconds": seconds}))
 

@@ -1,4 +1,4 @@
-"""Streams audio-sized frames through a GRU one at a time, stock and frozen, and prints latencies."""
+"""Streams frames through a GRU one at a time, stock and frozen, and prints latencies."""
 
 import argparse
 import copy

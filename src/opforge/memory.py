@@ -149,7 +149,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 def allocator(
     shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
 ) -> Callable[[], torch.Tensor]:
-    """Makes uninitialised CPU tensors of one layout, which has no gaps. The default is contiguous."""
+    """Makes uninitialised CPU tensors of one layout without gaps, by default contiguous."""
     shape, strides = tuple(shape), strides or dense_strides(shape)
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_POOLED:

@@ -171,7 +171,7 @@ def layer_norm(trial: Trial, shape: Shape, axes: int, which: str) -> None:
 
     trial.both_ways(
         lambda x, *values: functional.layer_norm(x, shape[-axes:], *given(values), 1e-3),
-        lambda x, *values: oracle.layer_norm(x, axes, *given(values), 1e-3),
+        lambda x, *values: oracle.layer_norm(x, axes, 1e-3, *given(values)),
         trial.layout(trial.tensor(*shape) + 4),
         *parameters.values(),
     )
@@ -186,7 +186,7 @@ def _norm_backward(
     ones = torch.ones(shape[-axes:], dtype=trial.dtype)
     inputs = x, ones if weight is None else weight, ones if bias is None else bias
     _, exact = trial.exact_grads(
-        lambda x, *each: oracle.layer_norm(x, axes, *each, 1e-3), inputs, [grad]
+        lambda x, *each: oracle.layer_norm(x, axes, 1e-3, *each), inputs, [grad]
     )
     wide = torch.promote_types(trial.dtype, torch.float32)
     statistics = (trial.layout(each.to(wide)) for each in oracle.statistics(x.double(), axes, 1e-3))
@@ -237,10 +237,10 @@ def npu_linear_backward(trial: Trial, leading: Shape, depth: int, columns: int) 
     x, weight = trial.tensor(*leading, depth), trial.tensor(columns, depth)
     grad = trial.tensor(*leading, columns)
     _, exact = trial.exact_grads(oracle.linear, (x, weight), [grad])
-    for name, *pair in zip(
+    for name, found, expected in zip(
         ("dx", "dw"), ops.npu_linear_backward(grad, x, weight), exact, strict=True
     ):
-        trial.compare(name, *pair)
+        trial.compare(name, found, expected)
 
 
 def _gru_params(
@@ -365,7 +365,7 @@ def gru(
     x = trial.tensor(*leading, inputs)
     trial.both_ways(run, formula, x, hx, *params, differentiable=2)
     exact = formula(*(each.double() for each in (x, hx, *params)))
-    for name, *pair in zip(
+    for name, found, expected in zip(
         ("inference", "inference state"), run(x, hx, *params), exact, strict=True
     ):
-        trial.compare(name, *pair)
+        trial.compare(name, found, expected)

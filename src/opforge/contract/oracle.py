@@ -22,7 +22,7 @@ def statistics(x: Tensor, axes: int, eps: float) -> tuple[Tensor, Tensor]:
 
 
 def layer_norm(
-    x: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    x: Tensor, axes: int, eps: float, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     mean, rstd = statistics(x, axes, eps)
     return (x - mean) * rstd * (1 if weight is None else weight) + (0 if bias is None else bias)
@@ -36,11 +36,11 @@ def gru_steps(
     x: Tensor, h: Tensor, params: Sequence[Tensor], running: Tensor, backwards: bool = False
 ) -> list[Tensor]:
     """Returns (y, states, update, reset, new, hidden_new). `running` is boolean (T, B, 1)."""
-    w_ih, w_hh, b_ih, b_hh = *params, *[None] * (4 - len(params))
+    w_ih, w_hh, *biases = params
     steps = {}
     for t in reversed(range(len(x))) if backwards else range(len(x)):
-        ar, az, an = linear(x[t], w_ih, b_ih).tensor_split(3, dim=1)  # type: ignore[arg-type]
-        cr, cz, cn = linear(h, w_hh, b_hh).tensor_split(3, dim=1)  # type: ignore[arg-type]
+        ar, az, an = linear(x[t], w_ih, *biases[:1]).tensor_split(3, dim=1)
+        cr, cz, cn = linear(h, w_hh, *biases[1:]).tensor_split(3, dim=1)
         r, z = (ar + cr).sigmoid(), (az + cz).sigmoid()
         n = (an + r * cn).tanh()
         h = ((1 - z) * n + z * h).where(running[t], h)

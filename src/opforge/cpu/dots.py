@@ -83,7 +83,7 @@ def dots(
     sizes: tuple[Value, Value, Value],
     vector_stride: int,
 ) -> None:
-    """product += left @ right^T. `sizes` are (rows, columns, depth), and `right` is (columns, depth).
+    """product += left @ right^T. `sizes` are (rows, columns, depth); `right` is (columns, depth).
 
     The rows of `left` must be padded with zeros to whole vectors. Those of the product must be
     padded too, with anything, and their vectors lie `vector_stride` apart.

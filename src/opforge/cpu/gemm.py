@@ -34,8 +34,10 @@ _MOST_DOT_ROWS = 16  # when its depth axis is the adjacent one
 _MOST_IN_PLACE_ROWS = 12  # when its columns are
 _IN_PLACE_DEPTH = 16  # each of those rows is a stream for the prefetcher to follow
 
-Strides = tuple[int, int, int]  # (batch, row, column), with one of the last two 1
-Dtypes = tuple[torch.dtype, torch.dtype, torch.dtype | None, torch.dtype]  # left, right, bias, out
+Strides = tuple[int, ...]  # (batch, row, column), with one of the last two 1
+Dtypes = tuple[
+    torch.dtype, torch.dtype | None, torch.dtype | None, torch.dtype
+]  # left, right, bias, out
 
 
 class Sizes(NamedTuple):
@@ -76,7 +78,7 @@ def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
 @remembered
 def plan_matmul(dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides | None) -> Plan:
     """Runs on (left, right, bias if any, out). No size is 0. A packed `right` has no strides."""
-    batches, rows, columns, depth = sizes = Sizes(*sizes)
+    batches, rows, columns, depth = sizes
     # Fetching the right operand takes as long as several rows of arithmetic on it.
     threads = threads_for(batches * (rows + 4) * columns * depth)
     if right and right[1] == 1 and rows <= _MOST_DOT_ROWS and depth >= 16 * (rows - 1):
@@ -126,7 +128,7 @@ def with_unit_stride(matrix: Tensor) -> tuple[Tensor, Strides]:
         if matrix.shape[-1] != 1:
             matrix = matrix.contiguous()
         strides = (0, *matrix.stride()[:-1], 1)[-3:]
-    return matrix, strides  # type: ignore[return-value]
+    return matrix, strides
 
 
 def matmul_into(
@@ -138,7 +140,7 @@ def matmul_into(
     A `packed` right operand comes from `pack_right`.
     """
     batches, rows, depth = (1, *left.shape)[-3:]
-    sizes = batches, rows, out.shape[-1], depth
+    sizes = Sizes(batches, rows, out.shape[-1], depth)
     if 0 in sizes:
         return out.zero_() if bias is None else out.copy_(bias)
     bias = None if bias is None else bias.contiguous()

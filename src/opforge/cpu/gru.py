@@ -1,5 +1,6 @@
 """GRU layers on tensors: finds the plan for their layouts, allocates the results, and runs it."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -45,7 +46,7 @@ def gru_forward(
     if 0 not in shape:
         layer, x, weights = _describe(x, batch_sizes, initial, weights)
         plan = plan_forward(layer, dtype, save, False)
-        plan(x, initial.contiguous(), y, final, *sum(weights, ()), *(gates or ()))
+        plan(x, initial.contiguous(), y, final, *itertools.chain(*weights), *(gates or ()))
     return y, final, gates
 
 
@@ -58,10 +59,11 @@ def gru_backward(
     weights: Sequence[Weights],
     gates: Gates,
     needs_x: bool,
+    needs_initial: bool,
     needs_weights: Sequence[Sequence[bool]],
-) -> tuple[Tensor | None, Tensor, list[list[Tensor | None]]]:
+) -> tuple[Tensor | None, Tensor | None, list[list[Tensor | None]]]:
     grad_x = memory.empty(x.shape, x.dtype) if needs_x else None
-    grad_initial = memory.empty(initial.shape, initial.dtype)
+    grad_initial = memory.empty(initial.shape, initial.dtype) if needs_initial else None
     grad_weights = [
         [
             memory.empty(weight.shape, weight.dtype) if needed and weight is not None else None
@@ -70,7 +72,7 @@ def gru_backward(
         for own, needs in zip(weights, needs_weights, strict=True)
     ]
     if not gates.update.numel():
-        for grad in grad_x, *sum(grad_weights, []):
+        for grad in grad_x, *itertools.chain(*grad_weights):
             if grad is not None:
                 grad.zero_()
         return grad_x, grad_initial, grad_weights
@@ -82,8 +84,8 @@ def gru_backward(
     deltas = memory.empty(
         (len(weights), layer.steps.tokens, delta_stride(layer.hidden)), torch.float32
     )
-    dtypes = tuple(None if each is None else each.dtype for each in (*grads, *saved))
-    plan = plan_deltas(layer, dtypes[:2], strides, dtypes[2:])
+    dtypes = tuple(None if each is None else each.dtype for each in (grad_initial, *grads, *saved))
+    plan = plan_deltas(layer, dtypes, strides)
     plan(*[own.hidden for own in weights], deltas, grad_initial, *grads, *saved)
 
     # A view if the tokens are evenly spaced, and else a copy, which only one gradient needs.

@@ -1,6 +1,6 @@
 """The backward kernels of a GRU layer. The large products that follow them are ordinary GEMMs."""
 
-from ..jit import Int, Pointer, Team, ceil_div, fma, kernel, loop, target, vectors, zeros
+from ..jit import Int, Pointer, Team, ceil_div, fma, kernel, loop, target, vectors, when, zeros
 from .gru_weights import GATES, backward_size
 from .matrices import Matrix
 from .recurrence import runs
@@ -14,7 +14,7 @@ def gru_backward_kernel(
     scratch: Pointer,
     packed: Pointer,
     deltas: Pointer,
-    grad_initial: Pointer,
+    grad_initial: Pointer | None,
     grad_y: Pointer | None,
     grad_final: Pointer | None,
     updates: Pointer,
@@ -73,13 +73,14 @@ def gru_backward_kernel(
                     for block, value in enumerate((dn * r, dr, dz, dn)):
                         (delta.row(row) + block * hidden)[at] = value
             run.meet()
-            weights.multiply(
-                delta, carries.corner(0, first), carries.corner(0, first), step.rows, index
-            )
+            with when(index < steps - (0 if grad_initial else 1)):
+                own = carries.corner(0, first)
+                weights.multiply(delta, own, own, step.rows, index)
 
-        for row in loop(0, run.rows):
-            for at in vectors(first, stop):
-                run.states_in(grad_initial, hidden).row(row)[at] = carries.row(row)[at.whole]
+        if grad_initial:
+            for row in loop(0, run.rows):
+                for at in vectors(first, stop):
+                    run.states_in(grad_initial, hidden).row(row)[at] = carries.row(row)[at.whole]
 
 
 @kernel

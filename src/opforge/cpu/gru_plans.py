@@ -24,7 +24,7 @@ from .sums import plan_sums
 from .tuning import L2_BYTES, LINE_FLOATS, padded
 
 # Inputs are projected for several steps at once, so that the product runs at full speed, with a
-# fixed amount of scratch however long the sequence. Weights that come from beyond L2 need more rows.
+# fixed amount of scratch however long the sequence. Weights from beyond L2 need more rows.
 _CHUNK_ROWS, _CHUNK_ROWS_OF_LARGE_LAYERS = 64, 256
 # With fewer tokens than this, packing the weights costs more than it saves.
 _TOKENS_WORTH_PACKING = 12
@@ -99,28 +99,28 @@ def delta_stride(hidden: int) -> int:
 
 @remembered
 def plan_deltas(
-    layer: Layer,
-    grad_dtypes: Sequence[torch.dtype | None],
-    grad_y_strides: Sequence[int],
-    gate_dtypes: Sequence[torch.dtype],
+    layer: Layer, dtypes: Sequence[torch.dtype | None], grad_y_strides: Sequence[int]
 ) -> Plan:
-    """Runs on (each direction's hidden weights, deltas, grad_initial, grad_y, grad_final, gates)."""
+    """Runs on each direction's hidden weights, the deltas, and then the tensors of `dtypes`.
+
+    Those are grad_initial, grad_y and grad_final, of which any may be absent, and the gates.
+    """
     steps, _, hidden, weights, *_ = layer
     schedule = Schedule(steps, len(weights), GATES, 0, hidden)
-    loop = schedule.prepare(
-        gru_backward_kernel,
-        (_FLOAT, _FLOAT, _FLOAT, layer.state_dtype, *grad_dtypes, *gate_dtypes),
-        (hidden, *grad_y_strides, steps.tokens, delta_stride(hidden)),
-    )
+    scalars = hidden, *grad_y_strides, steps.tokens, delta_stride(hidden)
+    loop = schedule.prepare(gru_backward_kernel, (_FLOAT, _FLOAT, _FLOAT, *dtypes), scalars)
+    carries_back = steps.count > 1 or dtypes[0] is not None
     packers = [
-        plan_backward_packing(own, hidden, direction) for direction, own in enumerate(weights)
+        plan_backward_packing(own, hidden, direction)
+        for direction, own in enumerate(weights)
+        if carries_back
     ]
     packed_floats = padded(len(weights) * backward_size(hidden))
 
     def run(scratch: int, *tensors: int) -> None:
         for pack, matrix in zip(packers, tensors, strict=False):
             pack(matrix, scratch)
-        loop.run(scratch + 4 * packed_floats, scratch, *tensors[len(packers) :])
+        loop.run(scratch + 4 * packed_floats, scratch, *tensors[len(weights) :])
 
     carries = schedule.threads * schedule.slice_rows * padded(hidden)
     return Plan(packed_floats + loop.scratch_floats + carries, run)

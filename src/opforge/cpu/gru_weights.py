@@ -169,7 +169,7 @@ def _pack_backward_kernel(
     row_stride: Int,
     column_stride: Int,
 ) -> None:
-    """Packs the hidden weights as (3H, H), with their rows in the deltas' order: new, reset, update."""
+    """Packs the hidden weights as (3H, H), rows in the deltas' order: new, reset, update."""
     panel, depth = panel_columns(), GATES * hidden
     first, stop = team.share(hidden, panel)
     own = packed + direction * backward_size(hidden) + first * depth

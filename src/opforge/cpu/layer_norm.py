@@ -1,11 +1,12 @@
 """Layer norm over the rows of a contiguous tensor."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .. import memory
 from ..jit import (
-    CACHE_LINE,
     FLOAT32,
     Float,
     Int,
@@ -19,12 +20,15 @@ from ..jit import (
     kernel,
     loop,
     maximum,
+    minimum,
     sqrt,
     vectors,
     zeros,
 )
-from .lines import Extents, rows
-from .sums import sum_rows_into
+from .lines import Extents, Line, rows
+from .plans import Plan, remembered
+from .sums import plan_sums
+from .tuning import padded
 
 _BLOCK = 128  # rows summed apart from the parameters' totals, which keeps rounding errors small
 
@@ -43,17 +47,19 @@ def _layer_norm_forward_kernel(
     eps: Float,
 ) -> None:
     """Input and output are (count, width), the parameters (width,), the statistics (count,)."""
-    per_element = 1.0 / width.to(FLOAT32)
+    # Moments are taken about the mean of the first eighth of a row. That is at most sqrt(7)
+    # deviations from the true mean, so the variance loses 3 bits at worst, at any offset.
+    sample = minimum(padded(ceil_div(width, 8)), width)
+    per_element, per_sampled = 1.0 / width.to(FLOAT32), 1.0 / sample.to(FLOAT32)
     for row in rows(*team.share(count), width):
         x, y = input + row.start, output + row.start
-        estimate = row.sum(lambda at: x[at]) * per_element
+        estimate = Line(row.outer, row.start, sample).sum(lambda at: x[at]) * per_sampled
 
         def moments(at: Span) -> list[Value]:
             row.prefetch_next(at, x, y)
             deviation = x[at] - estimate
             return [deviation, deviation * deviation]
 
-        # Far from zero, the mean's own rounding shows. The mean deviation is what it missed.
         missed, mean_square = (total * per_element for total in row.sums(2, moments))
         rstd = 1.0 / sqrt(maximum(mean_square - missed * missed, 0.0) + eps)
         means[row.outer], rstds[row.outer] = estimate + missed, rstd
@@ -71,29 +77,31 @@ def _layer_norm_forward_kernel(
 @kernel
 def _layer_norm_backward_kernel(
     team: Team,
+    partials: Pointer,
     grad_output: Pointer,
     input: Pointer,
     means: Pointer,
     rstds: Pointer,
     weight: Pointer | None,
     grad_input: Pointer | None,
-    partials: Pointer | None,
     count: Int,
     width: Int,
-    padded: Int,
     parts: Int,
+    *,
+    sums: bool,
 ) -> None:
     """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
 
-    The rows are cut into `parts`. `partials` is (parts, 4, padded): each part's sums of dy xh
-    and of dy, then the same for the block of rows at hand.
+    The rows are cut into `parts`. With `sums`, `partials` is (parts, 4, padded width): each
+    part's sums of dy xh and of dy, then the same for the block of rows at hand.
     """
+    stride = padded(width)
     per_element = 1.0 / width.to(FLOAT32)
     for part in loop(*team.share(parts)):
-        if partials:
-            totals = partials + part * 4 * padded
-            weight_sums, bias_sums = totals + 2 * padded, totals + 3 * padded
-            for at in vectors(0, 4 * padded):
+        if sums:
+            totals = partials + part * 4 * stride
+            weight_sums, bias_sums = totals + 2 * stride, totals + 3 * stride
+            for at in vectors(0, 4 * stride):
                 totals[at] = zeros(at.lanes)
         for block, length in blocks(*Team(part, parts).share(count), _BLOCK):
             for row in rows(block, block + length, width):
@@ -106,7 +114,7 @@ def _layer_norm_backward_kernel(
 
                 def terms(at: Span) -> list[Value]:
                     grad, q, xh = factors(at)
-                    if partials:
+                    if sums:
                         weight_sums[at.whole] = fma(grad, xh, weight_sums[at.whole])
                         bias_sums[at.whole] += grad
                     return [q, q * xh]
@@ -117,8 +125,8 @@ def _layer_norm_backward_kernel(
                         row.prefetch_next(at, dy, x)
                         _, q, xh = factors(at)
                         (grad_input + row.start)[at] = fma(xh, -mean_q_xh, q - mean_q) * rstd
-            if partials:
-                for at in vectors(0, 2 * padded):
+            if sums:
+                for at in vectors(0, 2 * stride):
                     totals[at] += weight_sums[at]
                     weight_sums[at] = zeros(at.lanes)
 
@@ -145,6 +153,31 @@ def layer_norm_forward(
     return output, mean, rstd
 
 
+@remembered
+def _plan_backward(
+    extents: Extents, given: Sequence[torch.dtype | None], wanted: Sequence[torch.dtype | None]
+) -> Plan:
+    """Runs on (grad, input, mean, rstd, weight) and the gradients, where those have a dtype."""
+    (count, width, _), parts = extents, max(extents.threads(), 1)
+    stride = 4 * padded(width)
+    adders = [
+        (which * padded(width), plan_sums(torch.float32, dtype, parts, width, stride))
+        for which, dtype in enumerate(wanted[1:])
+        if dtype
+    ]
+    by_rows = _layer_norm_backward_kernel.prepare(
+        parts, torch.float32, *given, wanted[0], count, width, parts, sums=bool(adders)
+    )
+
+    def run(scratch: int, *tensors: int) -> None:
+        split = len(tensors) - len(adders)
+        by_rows(scratch, *tensors[:split])
+        for (offset, add), total in zip(adders, tensors[split:], strict=True):
+            add.run(scratch + 4 * parts * stride, scratch + 4 * offset, total)
+
+    return Plan(max((parts * stride + add.scratch_floats for _, add in adders), default=0), run)
+
+
 def layer_norm_backward(
     grad: Tensor,
     input: Tensor,
@@ -154,18 +187,12 @@ def layer_norm_backward(
     weight: Tensor | None,
     dtypes: tuple[torch.dtype | None, ...],
 ) -> tuple[Tensor | None, ...]:
-    count, width, _ = extents = _extents(input, axes)
-    parts, padded = max(extents.threads(), 1), ceil_div(width, CACHE_LINE) * CACHE_LINE
-    input_dtype, *parameter_dtypes = dtypes
-    grad_input = None if input_dtype is None else memory.empty(input.shape, input_dtype)
-    partials = memory.empty((parts, 4, padded), torch.float32) if any(parameter_dtypes) else None
+    shapes = input.shape, *[input.shape[-axes:]] * 2
+    grads = [
+        None if dtype is None else memory.empty(shape, dtype)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
     tensors = _contiguous(grad, input, mean, rstd, weight)
-    _layer_norm_backward_kernel(parts, *tensors, grad_input, partials, count, width, padded, parts)
-    grads = [grad_input]
-    for which, dtype in enumerate(parameter_dtypes):
-        if partials is None or dtype is None:
-            grads.append(None)
-        else:
-            total = memory.empty(input.shape[input.dim() - axes :], dtype)
-            grads.append(sum_rows_into(total, partials[:, which, :width]))
+    given = tuple([None if each is None else each.dtype for each in tensors])
+    _plan_backward(_extents(input, axes), given, dtypes)(*tensors, *grads)
     return tuple(grads)

@@ -1,4 +1,4 @@
-"""Copies a matrix into the layout that products read: float32, padded with zeros to whole vectors."""
+"""Copies a matrix into the layout that products read: float32, zero-padded to whole vectors."""
 
 from collections.abc import Callable
 

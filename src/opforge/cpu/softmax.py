@@ -1,14 +1,16 @@
 """Softmax along any axis, alone or fused with a scale, a bias and dropout."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from .. import memory
-from ..jit import CACHE_LINE, Float, Int, Pointer, Span, Team, Value, ceil_div, exp, kernel
+from ..jit import Float, Int, Pointer, Span, Team, Value, exp, kernel
 from .dropout import dropped, is_kept
 from .lines import Extents, lines
+from .tuning import padded
 
 
 @kernel
@@ -106,16 +108,21 @@ def _softmax_backward_kernel(
                 (grad_bias + line.start)[at] = grad_logit
 
 
+@lru_cache(maxsize=16)
+def _slab_table(bias: tuple[int, ...], scores: tuple[int, ...]) -> Tensor:
+    return torch.arange(math.prod(bias), device="cpu").view(bias).expand(scores).contiguous()
+
+
 def _bias_slabs(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, Tensor | None]:
     """Splits a broadcast bias into its distinct slabs and the one that each outer index takes."""
-    bias = bias.expand(shape)
-    for axis in range(dim):
-        if bias.stride(axis) == 0 and shape[axis] > 1:
-            bias = bias.narrow(axis, 0, 1)
-    if bias.shape == shape:
-        return bias.contiguous(), None
-    slabs = torch.arange(math.prod(bias.shape[:dim]), device=bias.device).view(bias.shape[:dim])
-    return bias.contiguous(), slabs.expand(shape[:dim]).contiguous()
+    sizes = (*[1] * len(shape), *bias.shape)[bias.dim() :]
+    if sizes[dim:] != shape[dim:] or not bias.is_contiguous():
+        bias = bias.expand(shape)
+        for axis in range(dim):
+            if bias.stride(axis) == 0 and shape[axis] > 1:
+                bias = bias.narrow(axis, 0, 1)
+        bias, sizes = bias.contiguous(), bias.shape
+    return bias, None if sizes == shape else _slab_table(sizes[:dim], shape[:dim])
 
 
 def _launch_forward(
@@ -132,7 +139,7 @@ def _launch_forward(
 ) -> None:
     extents = Extents.around(scores, dim)
     threads, strips = extents.threads(), extents.inner != 1
-    stride = ceil_div(extents.width, CACHE_LINE) * CACHE_LINE
+    stride = padded(extents.width)
     needs_scratch = probabilities.dtype is not torch.float32 and not strips
     _softmax_forward_kernel(
         threads,
@@ -180,7 +187,8 @@ def add_softmax_dropout_forward(
     byte_mask = None
     if byte_mask_size is not None:
         byte_mask = memory.empty((byte_mask_size,), torch.uint8)
-        byte_mask[scores.numel() :] = 0
+        if byte_mask_size > scores.numel():
+            byte_mask[scores.numel() :] = 0
         if bits is None:
             byte_mask[: scores.numel()] = 1
     _launch_forward(

@@ -52,7 +52,7 @@ class Region(NamedTuple):
 
     @staticmethod
     def of(matrix: Matrix, rows: Value, columns: Value) -> "Region":
-        by_rows, size = matrix.column_stride == constant(1, INT64), matrix.start.dtype.itemsize
+        by_rows, size = constant(1, INT64) == matrix.column_stride, matrix.start.dtype.itemsize
         runs, length = where(by_rows, rows, columns), where(by_rows, columns, rows)
         stride = where(by_rows, matrix.row_stride, matrix.column_stride)
         return Region(matrix.start, runs, length * size, stride * size)
@@ -75,7 +75,7 @@ def _prefetcher(start: Pointer, runs: Value, length: Value, stride: Value) -> Ca
 def _tile(
     left: Matrix, right: Matrix, height: int, width: int, depth: Value, prefetch: Callable[[], None]
 ) -> list[list[Value]]:
-    """Multiplies `height` rows of the left operand by `width` vectors of the right, in registers."""
+    """Multiplies `height` rows of `left` by `width` vectors of `right`, in registers."""
     lanes, rows = target().lanes, [left.row(row) for row in range(height)]
     # A small tile has too few sums to hide an FMA's latency, so alternate terms get their own.
     chains = max(n for n in (1, 2, 4) if n == 1 or n * height * width <= 12)
@@ -187,7 +187,7 @@ class PackedMatrix:
     def multiply(
         self, left: Matrix, addend: Matrix, product: Matrix, rows: Value, turn: Value
     ) -> None:
-        """Odd turns go through the blocks backwards, and so start on those that are still cached."""
+        """Odd turns take the blocks backwards, and so start on those that are still cached."""
         lanes, panel = target().lanes, panel_columns()
         vectors, depth, size = self._vectors, self._depth, self._block * lanes * self._depth
         backwards = turn % 2 == 1

@@ -33,7 +33,9 @@ _addresses: dict[str, int] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+        before=_lock.acquire,
+        after_in_parent=_lock.release,
+        after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
 
@@ -149,7 +151,7 @@ class kernel(_Function):
         _launch(*self._entry(dtypes, constants), threads, scalars, *addresses)
 
     def prepare(self, threads: int, *arguments: Any, **constants: Any) -> Callable[..., None]:
-        """Takes dtypes in place of tensors. The result launches on the addresses of those present."""
+        """Takes dtypes for tensors. The result launches on the addresses of those present."""
         dtypes, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
         return partial(_launch, *self._entry(dtypes, constants), threads, scalars)
 

@@ -8,6 +8,8 @@ from typing import Annotated, Self, TypeAlias
 
 from llvmlite import ir
 
+Type: TypeAlias = ir.Type
+
 BOOL, INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT16, FLOAT32 = ir.HalfType(), ir.FloatType()
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
@@ -33,7 +35,7 @@ def tracing(function: ir.Function) -> Iterator[None]:
         _builders.pop()
 
 
-def typed(element: ir.Type, lanes: int) -> ir.Type:
+def typed(element: Type, lanes: int) -> Type:
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
@@ -72,7 +74,7 @@ class Value:
     def __init__(self, value: ir.Value) -> None:
         self._ir = value
         self.lanes: int = getattr(value.type, "count", 1)
-        self.element: ir.Type = getattr(value.type, "element", value.type)
+        self.element: Type = getattr(value.type, "element", value.type)
 
     @property
     def ir(self) -> ir.Value:
@@ -101,7 +103,7 @@ class Value:
     def __invert__(self) -> Value:
         return self ^ -1
 
-    def to(self, element: ir.Type) -> Value:
+    def to(self, element: Type) -> Value:
         """Converts each lane. Integers widen with zeros, and turn into floats as signed."""
         if element == self.element:
             return self
@@ -113,7 +115,7 @@ class Value:
             name = "zext" if element.width > self.element.width else "trunc"
         return Value(getattr(builder(), name)(self.ir, typed(element, self.lanes)))
 
-    def view(self, element: ir.Type, lanes: int | None = None) -> Value:
+    def view(self, element: Type, lanes: int | None = None) -> Value:
         """The same bits, read as another type."""
         return Value(builder().bitcast(self.ir, typed(element, lanes or self.lanes)))
 
@@ -161,7 +163,7 @@ class Variable(Value):
         return self
 
 
-def constant(numbers: float | Sequence[float], element: ir.Type) -> Value:
+def constant(numbers: float | Sequence[float], element: Type) -> Value:
     """A scalar from a number, or a vector from a sequence."""
     if isinstance(numbers, Sequence):
         lanes = [constant(number, element).ir for number in numbers]
@@ -171,7 +173,7 @@ def constant(numbers: float | Sequence[float], element: ir.Type) -> Value:
     return Value(ir.Constant(element, numbers))
 
 
-def zeros(lanes: int, element: ir.Type = FLOAT32) -> Value:
+def zeros(lanes: int, element: Type = FLOAT32) -> Value:
     return Value(ir.Constant(typed(element, lanes), None))
 
 
@@ -205,7 +207,7 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     return Value(builder().select(condition.ir, *(each.broadcast(lanes).ir for each in choices)))
 
 
-def call(name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
+def call(name: str, returns: Type, *arguments: ir.Value) -> ir.Value:
     """Calls an LLVM intrinsic or a linked function."""
     module = builder().module
     if name not in module.globals:
@@ -213,6 +215,6 @@ def call(name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
     return builder().call(module.globals[name], arguments)
 
 
-def type_suffix(element: ir.Type, lanes: int) -> str:
+def type_suffix(element: Type, lanes: int) -> str:
     """How the name of an overloaded intrinsic spells a type."""
     return (f"v{lanes}" if lanes > 1 else "") + element.intrinsic_name

@@ -98,7 +98,7 @@ class FrozenGRU(_Frozen, _modules.GRU):
     def _pack(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         return _pack_layers(params, self, self.num_layers, 1 + self.bidirectional)
 
-    def forward(self, input: Any, hx: Tensor | None = None) -> Any:  # type: ignore[override]
+    def forward(self, input: Any, hx: Tensor | None = None) -> Any:
         current = self._current()
         return self._run(input, hx, *current) if current else super().forward(input, hx)
 

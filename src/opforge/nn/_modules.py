@@ -29,7 +29,7 @@ def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:
 
 
 class GRU(torch.nn.GRU):
-    def forward(self, input: Any, hx: Tensor | None = None) -> Any:  # type: ignore[override]
+    def forward(self, input: Any, hx: Tensor | None = None) -> Any:
         return self._run(input, hx, internals.refresh_flat_weights(self), ())
 
     def _run(self, input: Any, hx: Tensor | None, params: Any, packed: Sequence[Tensor]) -> Any:

@@ -21,9 +21,15 @@ def _name(byte_mask: bool) -> str:
     return "npu_dropout_with_add_softmax" if byte_mask else "add_softmax_dropout"
 
 
+def _covers(scores: Tensor, bias: Tensor) -> bool:
+    """Whether the bias broadcasts to the shape of the scores."""
+    pairs = zip(reversed(scores.shape), reversed(bias.shape), strict=False)
+    return bias.dim() <= scores.dim() and all(own == size or own == 1 for size, own in pairs)
+
+
 def _broadcast(names: tuple[str, str], scores: Tensor, bias: Tensor) -> Tensor:
     """`scores`, expanded to the shape of its sum with `bias`."""
-    if scores.shape == bias.shape:
+    if _covers(scores, bias):
         return scores
     try:
         return torch.broadcast_tensors(scores, bias)[0]
@@ -49,8 +55,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns (mask, probabilities, output). With no seed nothing is dropped, and no bits kept."""
     check.floats(scores=scores, **check.present(bias=bias))
-    if bias is not None:
-        check.shape(_broadcast(("scores", "bias"), scores, bias).shape, scores=scores)
+    if bias is not None and not _covers(scores, bias):
+        check.shape(scores.shape, bias=bias)
     if seed is not None:
         check_seed(seed, scores)
     dim, numel = check.axis(dim, scores), scores.numel()

@@ -18,7 +18,7 @@ def same_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> No
         raise ArgumentError(f"{name} must be a tensor, but got {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise ArgumentError(f"{name} must be a dense tensor")
-    if tensor.device != first.device:
+    if not (tensor.is_cpu and first.is_cpu) and tensor.device != first.device:
         raise ArgumentError(
             "Expected all tensors to be on the same device, but found at least two devices, "
             f"{first.device} ({first_name}) and {tensor.device} ({name})!"
@@ -27,9 +27,9 @@ def same_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> No
 
 def floats(**tensors: Tensor) -> None:
     """Each is a dense floating-point tensor, and all are on one device."""
-    first = next(iter(tensors.items()))
+    first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
-        same_device(name, tensor, *first)
+        same_device(name, tensor, first_name, first)
         if tensor.dtype not in _FLOATS:
             raise ArgumentError(
                 f"{name} must be float32, bfloat16, float16 or float64, but got {tensor.dtype}"
@@ -55,7 +55,8 @@ def dtype_of(first_name: str, first: Tensor, *, or_float32: bool = False, **othe
 def alike(**tensors: Tensor) -> None:
     """`floats`, all of one dtype."""
     floats(**tensors)
-    dtype_of(*next(iter(tensors.items())), or_float32=False, **tensors)
+    first_name, first = next(iter(tensors.items()))
+    dtype_of(first_name, first, or_float32=False, **tensors)
 
 
 def shape(expected: Sequence[int], **tensors: Tensor) -> None:

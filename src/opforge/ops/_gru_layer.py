@@ -141,9 +141,9 @@ def _gradients(backend: ModuleType, *arguments: Any) -> list[Tensor]:
     weights, size = grouped(params, has_biases), 4 if has_biases else 2
     by_direction = [[*needs[at : at + size], False, False][:4] for at in range(2, len(needs), size)]
     grad_x, grad_hx, grad_weights = backend.gru_backward(
-        grad_y, grad_final, input, batch_sizes, hx, weights, Gates(*gates), needs[0], by_direction
+        grad_y, grad_final, input, batch_sizes, hx, weights, Gates(*gates), *needs[:2], by_direction
     )
-    grads = grad_x, grad_hx if needs[1] else None, *(grad for own in grad_weights for grad in own)
+    grads = grad_x, grad_hx, *(grad for own in grad_weights for grad in own)
     return [grad for grad in grads if grad is not None]
 
 

@@ -72,7 +72,7 @@ def layer_norm_backward(
         (input if owner is None else owner).dtype if wanted else None
         for owner, wanted in zip((input, weight, bias), output_mask, strict=True)
     )
-    if input.dtype is not torch.float64:
+    if input.dtype is not torch.float64 and not mean.dtype == rstd.dtype == torch.float32:
         mean, rstd = mean.float(), rstd.float()
     backend = routing.choose(name, grad_out, input, mean, rstd, weight)
     return backend.layer_norm_backward(grad_out, input, len(shape), mean, rstd, weight, dtypes)

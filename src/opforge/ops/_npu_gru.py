@@ -67,7 +67,8 @@ class _Packing:
         running = torch.arange(steps, device="cpu")[:, None] < longest_first
         times, places = running.nonzero(as_tuple=True)
         indices = lengths, order[longest_first > 0], times, order[places]
-        return _Packing(*(each.to(input.device) for each in indices), running.sum(1))
+        lengths, rows, times, token_rows = (each.to(input.device) for each in indices)
+        return _Packing(lengths, rows, times, token_rows, running.sum(1))
 
     def pack(self, sequence: Tensor) -> Tensor:
         return sequence[self.times, self.token_rows]
@@ -150,7 +151,7 @@ def npu_gru_backward(
     grad = gradh if grady is None else grady if gradh is None else grady.to(wide) + gradh
     initial, weights = _as_state(hx), _weights(*params)
     gates.append(torch.cat([initial, states[:-1]]))
-    needs = True, [[True] * 4]
+    needs = True, True, [[True] * 4]
     if packing is None:
         grad_x, grad_hx, (grads,) = backend.gru_backward(
             grad, None, input, None, initial, weights, Gates(*gates), *needs

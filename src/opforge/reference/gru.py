@@ -65,8 +65,9 @@ def gru_backward(
     weights: Sequence[Weights],
     gates: Gates,
     needs_x: bool,
+    needs_initial: bool,
     needs_weights: Sequence[Sequence[bool]],
-) -> tuple[Tensor | None, Tensor, list[list[Tensor | None]]]:
+) -> tuple[Tensor | None, Tensor | None, list[list[Tensor | None]]]:
     """Returns the gradients of x, the initial state and each direction's weights, as needed."""
     hidden, rows_of_x = initial.shape[-1], widened(x).flatten(0, -2)
     grad_y = torch.zeros_like(gates.update) if grad_y is None else grad_y
@@ -98,6 +99,6 @@ def gru_backward(
         )
     return (
         rounded(grad_x.view(x.shape), x.dtype) if needs_x else None,
-        rounded(torch.stack(grad_initial), initial.dtype),
+        rounded(torch.stack(grad_initial), initial.dtype) if needs_initial else None,
         grad_weights,
     )

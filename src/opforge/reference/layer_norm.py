@@ -58,4 +58,7 @@ def layer_norm_backward(
         rstd * (q - _row_mean(q, axes) - xh * _row_mean(q * xh, axes)),
         *(terms.reshape(math.prod(leading), *trailing).sum(0) for terms in (grad * xh, grad)),
     )
-    return tuple(dtype and rounded(each, dtype) for each, dtype in zip(grads, dtypes, strict=True))
+    return tuple(
+        None if dtype is None else rounded(each, dtype)
+        for each, dtype in zip(grads, dtypes, strict=True)
+    )

@@ -75,9 +75,8 @@ def _dropout(shape: Shape) -> Race:
 
 
 def _softmax(name: str, shape: Shape, dim: int) -> Race:
-    return _race(
-        *(partial(getattr(each, name), dim=dim) for each in (functional, F)), *_random(shape)
-    )
+    ours, eager = (partial(getattr(each, name), dim=dim) for each in (functional, F))
+    return _race(ours, eager, *_random(shape))
 
 
 def _log_softmax_backward(shape: Shape, dim: int) -> Race:
@@ -109,7 +108,8 @@ def _layer_norm_backward(op: Callable[..., Any], shape: Shape) -> Race:
     return _race(using(op), using(eager), grad, x, mean, rstd, weight)
 
 
-def _linear(rows: int, depth: int, columns: int, dtype: torch.dtype = torch.float32) -> Race:
+def _linear(dtype: torch.dtype, shape: Shape) -> Race:
+    rows, depth, columns = shape
     inputs = _random((rows, depth), (columns, depth), (columns,), dtype=dtype)
     peers = []
     if dtype is torch.float32 and torch.backends.mkldnn.is_available():
@@ -180,10 +180,10 @@ def cases() -> Iterator[Case]:
         ("layer-norm", _layer_norm, _NORMS),
         ("layer-norm-backward", partial(_layer_norm_backward, layer_norm_backward), _NORMS),
         ("npu-layernorm-grad", partial(_layer_norm_backward, ops.npu_layernorm_grad), _NORMS[:1]),
-        ("linear", lambda shape: _linear(*shape), _LINEAR),
+        ("linear", partial(_linear, torch.float32), _LINEAR),
         ("linear-backward", lambda shape: _linear_backward(*shape), _LINEAR),
-        ("linear-bfloat16", lambda shape: _linear(*shape, torch.bfloat16), _LINEAR[4:]),
-        ("linear-float16", lambda shape: _linear(*shape, torch.float16), _LINEAR[4:]),
+        ("linear-bfloat16", partial(_linear, torch.bfloat16), _LINEAR[4:]),
+        ("linear-float16", partial(_linear, torch.float16), _LINEAR[4:]),
         ("npu-gru", lambda shape: _npu_gru(False, *shape), _GRUS),
         ("npu-gru-backward", lambda shape: _npu_gru(True, *shape), _GRUS),
     ]

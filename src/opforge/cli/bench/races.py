@@ -79,7 +79,7 @@ def _best_of_a_turn(contender: Contender) -> float:
 
 
 def best_seconds(contenders: Sequence[Contender], rounds: int) -> dict[str, float]:
-    """Contenders take turns, so that a noisy spell hits all. Noise only adds, so the least counts."""
+    """They take turns, so that a noisy spell hits all. Noise only adds, so the least counts."""
     best: dict[str, float] = {}
     for _ in range(rounds):
         for contender in contenders:

@@ -21,7 +21,9 @@ def _onnx_model(gru: torch.nn.GRU, x: Tensor) -> bytes:
     from onnx import TensorProto, helper, numpy_helper
 
     directions, hidden = 1 + gru.bidirectional, gru.hidden_size
-    nodes, constants, inputs, outputs = [], [], [], []
+    nodes, constants = [], []
+    inputs: list[Any] = []
+    outputs: list[Any] = []
 
     def declare(values: list[Any], name: str, *shape: int) -> str:
         values.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
