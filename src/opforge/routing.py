@@ -89,6 +89,10 @@ def reference_only(reason: str) -> AbstractContextManager[None]:
     return _setting("pinned", reason)
 
 
+def is_pinned() -> bool:
+    return _state.pinned is not None
+
+
 def is_automatic() -> bool:
     return _state.forced == "auto" and _state.pinned is None
 

@@ -32,10 +32,10 @@ def _tile(
         [[Variable(zeros(target().lanes)) for _ in range(chains)] for _ in weights]
         for _ in range(height)
     ]
-    for at in vectors(0, depth, unroll=2):
+    for at in vectors(0, depth, unroll=2 if height < 3 else 1):
         inputs = [left.row(row)[at.whole] for row in range(height)]
         for column, weight_row in enumerate(weights):
-            if at.slot == 1:
+            if at.slot == 0 and at.count is None:
                 (weight_row + ahead + at.offset).prefetch()
             weight = weight_row[at]
             for value, row_sums in zip(inputs, sums, strict=True):

@@ -76,11 +76,22 @@ def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
 
 
 @remembered
+def _compile_every_route(dtypes: Dtypes, packed: bool) -> None:
+    """Sizes pick among these, and a new size must never have to wait for the compiler."""
+    for out in dtypes[3], torch.float32:
+        gemm_kernel.prepare(1, torch.float32, *dtypes[:3], out, packed=packed)
+    if not packed:
+        dots_kernel.prepare(1, torch.float32, *dtypes)
+    plan_sums(torch.float32, dtypes[3], 1, 1, 1)
+
+
+@remembered
 def plan_matmul(dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides | None) -> Plan:
     """Runs on (left, right, bias if any, out). No size is 0. A packed `right` has no strides."""
     batches, rows, columns, depth = sizes
     # Fetching the right operand takes as long as several rows of arithmetic on it.
     threads = threads_for(batches * (rows + 4) * columns * depth)
+    _compile_every_route(dtypes, right is None)
     if right and right[1] == 1 and rows <= _MOST_DOT_ROWS and depth >= 16 * (rows - 1):
         stride = rows * (DOT_COLUMNS + padded(depth))
         scalars = *sizes, *left, right[0], right[2], stride

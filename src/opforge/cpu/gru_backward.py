@@ -23,7 +23,7 @@ def gru_backward_kernel(
     hidden_news: Pointer,
     previous: Pointer,
     timetable: Pointer | None,
-    arrivals: Pointer | None,
+    arrivals: Pointer,
     crew_size: Int,
     slices: Int,
     slice_rows: Int,
@@ -72,7 +72,7 @@ def gru_backward_kernel(
                     dr, dz = dn * r * cn * (1.0 - r), d_blend * (h - n) * z
                     for block, value in enumerate((dn * r, dr, dz, dn)):
                         (delta.row(row) + block * hidden)[at] = value
-            run.meet()
+            run.barrier.wait()
             with when(index < steps - (0 if grad_initial else 1)):
                 own = carries.corner(0, first)
                 weights.multiply(delta, own, own, step.rows, index)

@@ -13,6 +13,7 @@ from ..jit import (
     blocks,
     ceil_div,
     constant,
+    either,
     fma,
     kernel,
     loop,
@@ -61,6 +62,14 @@ def _plain_affine(
     return affine
 
 
+def _one_of(condition: Value, if_true: _Affine, if_false: _Affine) -> _Affine:
+    def affine(left: Matrix, cells: Matrix, rows: Value, turn: Value) -> None:
+        for holds in either(condition):
+            (if_true if holds else if_false)(left, cells, rows, turn)
+
+    return affine
+
+
 def _activate(projected: Pointer, recurrent: Pointer, floats: Value) -> None:
     """Turns cells of (ar, az, an) in `projected` into (r, z, n), given (cr, cz, cn).
 
@@ -104,7 +113,7 @@ def gru_forward_kernel(
     initial: Pointer,
     y: Pointer,
     final: Pointer,
-    packed: Pointer | None,
+    packed: Pointer,
     input_weights: Pointer | None,
     hidden_weights: Pointer | None,
     input_bias: Pointer | None,
@@ -115,7 +124,7 @@ def gru_forward_kernel(
     hidden_news: Pointer | None,
     previous: Pointer | None,
     timetable: Pointer | None,
-    arrivals: Pointer | None,
+    arrivals: Pointer,
     crew_size: Int,
     slices: Int,
     slice_rows: Int,
@@ -128,11 +137,12 @@ def gru_forward_kernel(
     row_stride: Int,
     chunk_steps: Int,
     scratch_stride: Int,
+    as_they_lie: Int,
 ) -> None:
     """h = n + z (h - n), with r = sigmoid(ar + cr), z = sigmoid(az + cz), n = tanh(an + r cn).
 
-    Here a = x W_input^T + b_input and c = h W_hidden^T + b_hidden. The weights are `packed`, or
-    else one direction's, contiguous, as they lie. `y` and the gates are (tokens, directions, H).
+    Here a = x W_input^T + b_input and c = h W_hidden^T + b_hidden. The weights are `packed`,
+    or `as_they_lie` (one direction, contiguous). `y` and the gates are (tokens, directions, H).
     """
     lanes, layout, chunk_rows = (
         target().lanes,
@@ -151,16 +161,16 @@ def gru_forward_kernel(
         recurrent = projected.corner(chunk_rows)
         # Two copies, so that a member may write the next state while another still reads this one.
         states = Matrix(scratch + run.leader * scratch_stride, padded(hidden))
-        if packed:
-            own = packed + run.direction * layout.size
-            project = _packed_affine(own + layout.input_weights, own, inputs, first, stop)
-            recur = _packed_affine(
-                own + layout.hidden_weights, own + layout.columns, hidden, first, stop
-            )
-        else:
-            assert input_weights and hidden_weights
-            project = _plain_affine(input_weights, input_bias, inputs, first, stop, hidden)
-            recur = _plain_affine(hidden_weights, hidden_bias, hidden, first, stop, hidden)
+        own = packed + run.direction * layout.size
+        project = _packed_affine(own + layout.input_weights, own, inputs, first, stop)
+        recur = _packed_affine(
+            own + layout.hidden_weights, own + layout.columns, hidden, first, stop
+        )
+        if input_weights and hidden_weights:
+            plain_project = _plain_affine(input_weights, input_bias, inputs, first, stop, hidden)
+            plain_recur = _plain_affine(hidden_weights, hidden_bias, hidden, first, stop, hidden)
+            project = _one_of(as_they_lie != 0, plain_project, project)
+            recur = _one_of(as_they_lie != 0, plain_recur, recur)
 
         def advance(index: Value, gates: Matrix) -> Value:
             """Takes one step, given its projected inputs, and returns its number of rows."""
@@ -179,7 +189,7 @@ def gru_forward_kernel(
                     old, cn = before.row(row)[at.whole], recurrent.row(row)[cell[2]]
                     new = fma(z, old - n, n)
                     # Only `dots` reads a state's padding.
-                    after.row(row)[at.whole] = new if packed else at.fill(new, 0.0)
+                    after.row(row)[at.whole] = at.fill(new, 0.0) if input_weights else new
                     for output, value in zip(outputs, (new, z, r, n, cn, old), strict=True):
                         if output:
                             (output + token)[at] = value
@@ -190,7 +200,7 @@ def gru_forward_kernel(
             ):
                 for at in vectors(first, stop):
                     run.states_in(final, hidden).row(row)[at] = after.row(row)[at.whole]
-            run.meet()
+            run.barrier.wait()
             return step.rows
 
         # Both copies, since going backwards through a packed sequence, a row may join at any step.
@@ -198,7 +208,7 @@ def gru_forward_kernel(
             for at in vectors(first, stop):
                 state = run.states_in(initial, hidden).row(row)[at]
                 states.row(row)[at.whole] = states.row(row + slice_rows)[at.whole] = state
-        run.meet()
+        run.barrier.wait()
 
         for chunk, length in blocks(0, steps, chunk_steps):
             rows = _gather(

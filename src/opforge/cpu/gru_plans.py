@@ -54,42 +54,35 @@ def plan_forward(layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool) 
     stride = padded(schedule.slice_rows * per_row)
 
     is_contiguous = weights[0][1:] == ((inputs, 1), (hidden, 1))
-    as_they_lie = (
-        not is_frozen and is_contiguous and directions == 1 and steps.tokens < _TOKENS_WORTH_PACKING
-    )
+    as_they_lie = is_contiguous and directions == 1 and steps.tokens < _TOKENS_WORTH_PACKING
     loop = schedule.prepare(
         gru_forward_kernel,
         (
-            *(_FLOAT, layer.x_dtype, layer.state_dtype, dtype, dtype),
-            *((None, *weights[0].dtypes) if as_they_lie else (_FLOAT, None, None, None, None)),
+            *(_FLOAT, layer.x_dtype, layer.state_dtype, dtype, dtype, _FLOAT),
+            *([None] * 4 if is_frozen else weights[0].dtypes),
             *[_FLOAT if save else None] * len(Gates._fields),
         ),
-        (inputs, hidden, *layer.x_strides, chunk_steps, stride),
+        (inputs, hidden, *layer.x_strides, chunk_steps, stride, as_they_lie),
     )
-    if is_frozen or as_they_lie:
-        return Plan(loop.scratch_floats + schedule.threads * stride, loop.run)
+    floats = loop.scratch_floats + schedule.threads * stride
+    if is_frozen:
+        return Plan(floats, loop.run)
 
     packers = [
         plan_forward_packing(own, inputs, hidden, direction)
         for direction, own in enumerate(weights)
     ]
+    packers, packed_floats = ([], 0) if as_they_lie else (packers, padded(directions * layout.size))
     count = sum(each is not None for each in weights[0].dtypes)
 
     def run(scratch: int, x: int, initial: int, y: int, final: int, *others: int) -> None:
         for direction, pack in enumerate(packers):
             pack(*others[direction * count : (direction + 1) * count], scratch)
-        loop.run(
-            scratch + 4 * packed_floats,
-            x,
-            initial,
-            y,
-            final,
-            scratch,
-            *others[directions * count :],
-        )
+        if directions > 1:
+            others = others[count:]  # the kernel has room for one direction's, and ignores them
+        loop.run(scratch + 4 * packed_floats, x, initial, y, final, scratch, *others)
 
-    packed_floats = padded(directions * layout.size)
-    return Plan(packed_floats + loop.scratch_floats + schedule.threads * stride, run)
+    return Plan(packed_floats + floats, run)
 
 
 def delta_stride(hidden: int) -> int:
@@ -109,12 +102,11 @@ def plan_deltas(
     schedule = Schedule(steps, len(weights), GATES, 0, hidden)
     scalars = hidden, *grad_y_strides, steps.tokens, delta_stride(hidden)
     loop = schedule.prepare(gru_backward_kernel, (_FLOAT, _FLOAT, _FLOAT, *dtypes), scalars)
-    carries_back = steps.count > 1 or dtypes[0] is not None
     packers = [
-        plan_backward_packing(own, hidden, direction)
-        for direction, own in enumerate(weights)
-        if carries_back
+        plan_backward_packing(own, hidden, direction) for direction, own in enumerate(weights)
     ]
+    if steps.count == 1 and dtypes[0] is None:  # nothing is carried back
+        packers = []
     packed_floats = padded(len(weights) * backward_size(hidden))
 
     def run(scratch: int, *tensors: int) -> None:

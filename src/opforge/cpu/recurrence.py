@@ -130,18 +130,16 @@ class Schedule:
     ) -> Plan:
         """Adds the arguments for `runs` to a kernel's own. The plan counts only their scratch."""
         timetable, meets = self._timetable, self._crew_size > 1
-        ours = timetable and torch.int64, torch.uint8 if meets else None
+        ours = None if timetable is None else torch.int64, torch.uint8
         launch = time_loop.prepare(self.threads, *dtypes, *ours, *self._scalars, *scalars)
-        if not (timetable or meets):
-            return Plan(0, launch)
         counters = self.threads * _COUNTER_BYTES if meets else 0
 
         def run(scratch: int, *tensors: int) -> None:
             if timetable:
                 tensors += (timetable.buffer_info()[0],)
             if meets:
-                tensors += (ctypes.memset(scratch, 0, counters),)
-            launch(scratch + counters, *tensors)
+                ctypes.memset(scratch, 0, counters)
+            launch(scratch + counters, *tensors, scratch)
 
         return Plan(counters // 4, run)
 
@@ -160,7 +158,7 @@ class Run:
     rows: Value
     crew: Team
     leader: Value  # the crew's first thread, whose scratch holds what the members share
-    barrier: Barrier | None
+    barrier: Barrier
     _steps: Value
     _batch: Value
     _starts: Pointer | None
@@ -185,15 +183,11 @@ class Run:
         """This run's rows of a contiguous (directions, B, H) tensor."""
         return Matrix(states, hidden).corner(self.direction * self._batch + self.first_row)
 
-    def meet(self) -> None:
-        if self.barrier:
-            self.barrier.wait()
-
 
 def runs(
     team: Team,
     timetable: Pointer | None,
-    arrivals: Pointer | None,
+    arrivals: Pointer,
     crew_size: Value,
     slices: Value,
     directions: Value,
@@ -208,7 +202,7 @@ def runs(
     bounds = timetable and timetable + steps + 1
     size = minimum(crew_size, team.size)
     crews, crew = Team(team.index // size, team.size // size), Team(team.index % size, size)
-    barrier = Barrier(crew, arrivals + crews.index * _COUNTER_BYTES) if arrivals else None
+    barrier = Barrier(crew, arrivals + crews.index * _COUNTER_BYTES)
     with when(crews.index < crews.size):
         for run in loop(*crews.share(directions * slices)):
             part = run % slices

@@ -41,9 +41,8 @@ def _softmax_forward_kernel(
     for line in lines(team, outer, width, inner, strips):
         x, s = scores + line.start, probabilities + line.start
         y = output and output + line.start
-        if bias:
-            slab = bias_slabs[line.outer] if bias_slabs else line.outer
-            addend = bias + slab * width * inner + line.column
+        if bias and bias_slabs:
+            addend = bias + bias_slabs[line.outer] * width * inner + line.column
 
         def logit(at: Span) -> Value:
             return x[at] * scale + addend[at] if bias else x[at] * scale
@@ -113,7 +112,7 @@ def _slab_table(bias: tuple[int, ...], scores: tuple[int, ...]) -> Tensor:
     return torch.arange(math.prod(bias), device="cpu").view(bias).expand(scores).contiguous()
 
 
-def _bias_slabs(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, Tensor | None]:
+def _bias_slabs(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, Tensor]:
     """Splits a broadcast bias into its distinct slabs and the one that each outer index takes."""
     sizes = (*[1] * len(shape), *bias.shape)[bias.dim() :]
     if sizes[dim:] != shape[dim:] or not bias.is_contiguous():
@@ -122,7 +121,7 @@ def _bias_slabs(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, Tens
             if bias.stride(axis) == 0 and shape[axis] > 1:
                 bias = bias.narrow(axis, 0, 1)
         bias, sizes = bias.contiguous(), bias.shape
-    return bias, None if sizes == shape else _slab_table(sizes[:dim], shape[:dim])
+    return bias, _slab_table(sizes[:dim], shape[:dim])
 
 
 def _launch_forward(

@@ -73,15 +73,16 @@ def plan_sums(
     threads = threads_for(rows * columns * ELEMENT_WORK // 8)
     floats = threads * 2 * _COLUMNS
     prepare = partial(_column_sums_kernel.prepare, threads, torch.float32)
-    if threads == 1 or rows < 2 * _ROWS * threads:
-        return Plan(floats, prepare(source, result, rows, columns, row_stride, 1))
+    # All three whatever the size, so that no later size has to wait for the compiler.
+    at_once = prepare(source, result, rows, columns, row_stride, 1)
     by_parts = prepare(source, torch.float32, rows, columns, row_stride, threads)
-    add = plan_sums(torch.float32, result, threads, columns, columns)
-    floats = max(floats, add.scratch_floats)
+    add = prepare(torch.float32, result, threads, columns, columns, 1)
+    if threads == 1 or rows < 2 * _ROWS * threads:
+        return Plan(floats, at_once)
 
     def run(scratch: int, matrix: int, sums: int) -> None:
         by_parts(scratch, matrix, scratch + 4 * floats)
-        add.run(scratch, scratch + 4 * floats, sums)
+        add(scratch, scratch + 4 * floats, sums)
 
     return Plan(floats + threads * columns, run)
 

@@ -34,8 +34,6 @@ from ..jit import (
 from .matrices import Matrix, Panels
 from .tuning import BLOCK_FLOATS, LINE_FLOATS, PANEL_VECTORS, panel_columns, tile_rows
 
-_UNROLL = 4
-
 # A full tile pauses after this many terms to ask for a few lines of what comes next. That is a
 # line every 24 cycles, which is about what one core gets from memory.
 _TERMS_BETWEEN_PREFETCHES = 32
@@ -89,11 +87,13 @@ def _tile(
                 partials[chain].set(fma(factor, column, partials[chain]))
 
     def accumulate_all(first: Operand, stop: Value) -> None:
-        for k in loop(first, stop, _UNROLL):
-            for step in range(_UNROLL):
+        for k in loop(first, stop, unroll):
+            for step in range(unroll):
                 accumulate(k + step, step % chains)
 
-    unrolled = depth - depth % _UNROLL
+    # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill.
+    unroll = 4 if height * width <= 12 else 1
+    unrolled = depth - depth % unroll
     if (height, width) == (tile_rows(), PANEL_VECTORS):
         for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):
             prefetch()

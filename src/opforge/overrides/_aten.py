@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import internals, philox, routing
+from .. import internals, philox, reference, routing
 from ..ops import _checks as check
 from ..ops import _dropout, _gru, _layer_norm, _linear, _replay, _softmax
 
@@ -64,7 +64,11 @@ def _matmul(name: str, rank: int, left: Tensor, right: Tensor, bias: Tensor | No
         return "PyTorch multiplies this dtype natively on this CPU"
     check.alike(left=left, right=right, **check.present(bias=bias))
     check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
-    return routing.choose(name, left, right, bias).matmul(left, right, bias)
+    backend = routing.choose(name, left, right, bias)
+    if backend is reference:
+        with routing.reference_only(""):  # or its own product would come back here
+            return backend.matmul(left, right, bias)
+    return backend.matmul(left, right, bias)
 
 
 @_override("mm")
@@ -165,7 +169,7 @@ def _native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
 def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
     """On a CPU, stock dropout is a Bernoulli draw and two products. This makes it the leaf."""
     if not (train and 0 < p < 1):
-        return "nothing is drawn"
+        return ""  # no work, so nothing to explain
     reason = _declined_above_autograd(x) or _declined(x.numel(), _FEWEST_DROPOUT_ELEMENTS)
     return reason or torch.native_dropout(x, p, True)[0]
 

@@ -21,7 +21,7 @@ def _in_front_of(stock: Any, override: Override) -> Callable[..., Any]:
 
     @internals.hidden_from_dynamo
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if _enabled:
+        if _enabled and not routing.is_pinned():
             try:
                 result = run(*args, **kwargs)
             except ArgumentError:
@@ -30,7 +30,8 @@ def _in_front_of(stock: Any, override: Override) -> Callable[..., Any]:
                 result = "the arguments are unusual or wrong"  # PyTorch knows which, and says so
             if type(result) is not str:
                 return result
-            routing.record(name, "torch", result)
+            if result:
+                routing.record(name, "torch", result)
         return stock_kernel(keys, *args, **kwargs)
 
     return kernel

@@ -1,0 +1,187 @@
+"""Bad arguments are named in the error, before any launch."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import opforge
+from opforge import ops
+
+Z = torch.zeros
+GRU = {
+    "input": Z(4, 3, 5),
+    "hx": Z(3, 6),
+    "weight_input": Z(5, 18),
+    "weight_hidden": Z(6, 18),
+    "bias_input": Z(18),
+    "bias_hidden": Z(18),
+    "seq_length": torch.tensor([4]),
+}
+FLAGS = {
+    "has_biases": True,
+    "num_layers": 1,
+    "dropout": 0.0,
+    "train": False,
+    "bidirectional": False,
+    "batch_first": False,
+}
+STEPS = (
+    "grady",
+    "gradh",
+    "y_output",
+    "h_output",
+    "output_updata",
+    "output_reset",
+    "output_new",
+    "hidden_new",
+)
+NORM = {
+    "grad_out": Z(10, 5),
+    "input": Z(10, 5),
+    "normalized_shape": [5],
+    "mean": Z(10, 1),
+    "rstd": Z(10, 1),
+    "weight": Z(5),
+    "bias": Z(5),
+}
+FUSED = {"alpha": 1.0, "prob": 0.5, "dim": 1}
+PARAMS = [Z(18, 5), Z(18, 6), Z(18), Z(18)]
+VALID = {
+    "npu_dropout_with_add_softmax": {"self": Z(2, 8), "x1": Z(2, 8), **FUSED},
+    "npu_dropout_with_add_softmax_backward": {
+        "grad": Z(2, 8),
+        "mask": Z(16).byte(),
+        "softmax_out": Z(2, 8),
+        **FUSED,
+    },
+    "native_layer_norm_backward": {**NORM, "output_mask": [True] * 3},
+    "npu_layernorm_grad": NORM,
+    "_log_softmax_backward_data": {
+        "grad_output": Z(2, 8),
+        "output": Z(2, 8),
+        "dim": 1,
+        "input_dtype": torch.float32,
+        "out": Z(2, 8),
+    },
+    "npu_linear": {"input": Z(3, 4), "weight": Z(5, 4), "bias": Z(5)},
+    "npu_linear_backward": {"grad": Z(3, 5), "input": Z(3, 4), "weight": Z(5, 4)},
+    "npu_gru": GRU | FLAGS,
+    "npu_gru_backward": GRU | dict.fromkeys(STEPS, Z(4, 3, 6)),
+    "gru": {"input": Z(4, 3, 5), "hx": Z(1, 3, 6), "params": PARAMS, **FLAGS},
+}
+TENSORS = [
+    (op, name)
+    for op, arguments in VALID.items()
+    for name, value in arguments.items()
+    if isinstance(value, torch.Tensor) and name != "seq_length"
+]
+OPTIONAL = {"bias", "grady", "gradh", "out"}
+
+
+def assert_refused(op, message, **changes):
+    state = torch.get_rng_state()
+    with opforge.explain() as calls, pytest.raises(RuntimeError, match=message):
+        getattr(ops, op)(**VALID[op] | changes)
+    assert not calls
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("op", ops.__all__)
+def test_the_unchanged_arguments_are_accepted(op):
+    with opforge.explain() as calls:
+        getattr(ops, op)(**VALID[op])
+    assert {call.backend for call in calls} == {"cpu"}
+
+
+@pytest.mark.parametrize(("op", "name"), TENSORS)
+def test_each_tensor_is_checked(op, name):
+    tensor, word = VALID[op][name], rf"\b{name}\b"
+    assert_refused(op, word, **{name: tensor.long()})
+    devices = "Expected all tensors to be on the same device, but found at least two devices,"
+    assert_refused(op, f"{devices}.*{word}", **{name: tensor.to("meta")})
+    if name not in ("mean", "rstd", "mask"):
+        assert_refused(op, word, **{name: tensor.double()})
+    if name not in OPTIONAL and not (name == "weight" and "norm" in op):
+        assert_refused(op, word, **{name: None})
+
+
+@pytest.mark.parametrize(("op", "name"), [each for each in TENSORS if each[1] != "out"])
+def test_a_short_tensor_is_refused(op, name):
+    tensor = VALID[op][name]
+    short = tensor[:-1] if name in ("mean", "rstd") else tensor[..., :-1]
+    # These two decide the sizes that another argument is then blamed for.
+    word = "params|weight_input" if "gru" in op and name in ("input", "hx") else "shape"
+    assert_refused(op, rf"\b{name}\b|{word}", **{name: short})
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        *(
+            (op, {"prob": prob}, "prob must be in [0, 1)")
+            for op in ("npu_dropout_with_add_softmax", "npu_dropout_with_add_softmax_backward")
+            for prob in (-0.1, 1, math.nan)
+        ),
+        ("npu_dropout_with_add_softmax", {"dim": 2}, "dim must be in [-2, 1]"),
+        ("npu_dropout_with_add_softmax", {"alpha": 1j}, "alpha must be real"),
+        ("_log_softmax_backward_data", {"output": Z(2, 1)}, "output must have shape (2, 8)"),
+        (
+            "npu_layernorm_grad",
+            {"normalized_shape": [2, 3, 3]},
+            "Given normalized_shape=[2, 3, 3], expected input with shape [*, 2, 3, 3], "
+            "but got input of size[10, 5]",
+        ),
+        ("npu_layernorm_grad", {"normalized_shape": []}, "normalized_shape"),
+        ("npu_linear", {"input": Z(4)}, "input must be at least two-dimensional"),
+        ("npu_linear", {"weight": Z(4)}, "weight must be at least two-dimensional"),
+        ("npu_linear", {"weight": Z(1, 5, 4)}, "weight must have 2 dimensions"),
+        ("npu_linear_backward", {"grad": Z(5)}, "grad must be at least two-dimensional"),
+        ("npu_gru", {"bias_input": Z(1, 18)}, "bias_input must have shape (18,)"),
+        ("npu_gru", {"input": Z(0, 3, 5)}, "input must have at least one step"),
+        ("npu_gru", {"seq_length": torch.tensor([1, 5, 2])}, "seq_length must be in [0, 4]"),
+        ("npu_gru", {"seq_length": torch.tensor([1, -1, 2])}, "seq_length must be in [0, 4]"),
+        ("gru", {"input": Z(4, 5)}, "input must have 3 dimensions"),
+        ("gru", {"input": Z(0, 3, 5)}, "sequence length to be larger than 0"),
+        ("gru", {"params": PARAMS[:3]}, "params must have 4 tensors"),
+        ("gru", {"params": [*PARAMS[:3], Z(17)]}, "params[3] (bias_hh) must have shape (18,)"),
+        ("gru", {"hx": Z(3, 3, 6)}, "hx must have shape (1, 3, 6)"),
+        ("gru", {"hx": Z(1, 1, 6)}, "hx must have shape (1, 3, 6)"),
+        ("gru", {"bidirectional": True}, "hx must have shape (2, 3, 6)"),
+        ("gru", {"dropout": 1.5}, "dropout must be in [0, 1]"),
+        ("gru", {"num_layers": 0}, "num_layers must be positive"),
+    ],
+)
+def test_messages(op, changes, message):
+    assert_refused(op, re.escape(message), **changes)
+
+
+@pytest.mark.parametrize("sizes", [[3, 2], [3, 1, 2], [3, 4, -1], [2, 2, 2], []])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_batch_sizes_are_checked(sizes, requires_grad):
+    data, sizes = Z(6, 5, requires_grad=requires_grad), torch.tensor(sizes, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match=r"batch_sizes|hx"):
+        ops.gru(data, sizes, Z(1, 3, 6), PARAMS, True, 1, 0.0, False, False)
+
+
+def test_a_refused_out_is_left_as_it_was():
+    out = torch.ones(3)
+    assert_refused("_log_softmax_backward_data", "dim", dim=5, out=out)
+    assert out.tolist() == [1, 1, 1]
+
+
+def test_freed_storage_is_an_error_and_not_a_crash():
+    weight = Z(6, 4)[1:]
+    weight.untyped_storage().resize_(0)
+    assert_refused("npu_linear", "storage was freed", weight=weight)
+
+
+def test_a_forced_back_end_that_cannot_run_raises():
+    doubles = {name: tensor.double() for name, tensor in VALID["npu_linear"].items()}
+    with opforge.backend("cpu"):
+        assert_refused("npu_linear", "cpu back end: no kernel for torch.float64", **doubles)
+    with opforge.backend("triton"):
+        assert_refused("npu_linear", "no Triton kernels")
+    with pytest.raises(ValueError, match="name must be one of"):
+        opforge.backend("gpu")

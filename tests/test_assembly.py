@@ -1,0 +1,87 @@
+"""Every kernel cross-compiles for every target, to vector code that needs no run-time library."""
+
+import dataclasses
+import gc
+import re
+
+import pytest
+import torch
+
+from opforge import jit
+from opforge.contract.entries import ENTRIES
+from opforge.contract.trials import Trial
+from opforge.cpu import dots, tiles, tuning
+from opforge.jit import openmp
+
+TARGETS = {
+    **jit.TARGETS,
+    # Intel's tuning prefers 256-bit vectors, which must not split ours.
+    "intel": dataclasses.replace(jit.TARGETS["avx512"], cpu="sapphirerapids"),
+    "zen5": dataclasses.replace(jit.TARGETS["avx512"], cpu="znver5"),
+}
+VECTOR_REGISTER = {"avx512": "%zmm", "avx2": "%ymm", "neon": ".4s", "generic": "%xmm"}
+
+
+@pytest.fixture(params=TARGETS.values(), ids=TARGETS)
+def target(request):
+    with jit.use_target(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="module")
+def specialisations():
+    """One of each kernel and routine: with float16 if it has that, which is the hardest format."""
+    for entry in ENTRIES.values():
+        for case in entry.cases[:2]:
+            entry.attempt(Trial(torch.float16), case, "cpu")
+    functions = [each for each in gc.get_objects() if type(each) in (jit.kernel, jit.routine)]
+    return [
+        (each, max(each.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))))
+        for each in functions
+        if each.specialisations and each.body.__module__.startswith("opforge.cpu")
+    ]
+
+
+def test_every_kernel_compiles(specialisations, target):
+    assert len(specialisations) >= 16
+    for function, specialisation in specialisations:
+        assembly = function.assembly(*specialisation)
+        called = set(re.findall(r"^\s+(?:callq?|bl)\s+([\w.]+)", assembly, re.MULTILINE))
+        foreign = {name for name in called if not re.search(r"\.[0-9a-f]{32}$", name)}
+        assert foreign <= set(openmp.SYMBOLS), function.body.__name__
+        if "kernel" in function.body.__name__ and "softmax" in function.body.__name__:
+            assert VECTOR_REGISTER[target.name] in assembly
+
+
+def innermost_loops(assembly):
+    """The blocks that branch back to their own label."""
+    blocks = re.split(r"^(\.LBB\w+):.*$", assembly, flags=re.MULTILINE)[1:]
+    for label, body in zip(blocks[::2], blocks[1::2], strict=True):
+        if branch := re.search(rf"\s{re.escape(label)}$", body, re.MULTILINE):
+            yield body[: branch.end()].splitlines()
+
+
+@pytest.mark.parametrize("name", ["tile", "dots"])
+def test_products_keep_their_sums_in_registers(name, target):
+    if target.name == "generic":
+        pytest.skip("without a fused multiply-add, a product needs a register more")
+    floats = (torch.float32,) * 3
+    if name == "tile":
+        assembly = tiles._multiply.assembly((*floats, torch.float32, torch.uint8))
+        expected = tuning.tile_rows() * tuning.PANEL_VECTORS
+    else:
+        assembly, expected = (
+            dots._dots.assembly(floats),
+            12,
+        )
+
+    def multiply_adds(lines):
+        return sum(
+            bool(re.search("vfmadd|fmla", line)) and VECTOR_REGISTER[target.name] in line
+            for line in lines
+        )
+
+    loops = [lines for lines in innermost_loops(assembly) if multiply_adds(lines)]
+    assert max(map(multiply_adds, loops)) >= expected
+    spill = r"\(%rsp\).*mm|mm.*\(%rsp\)|\sq\d+.*\[sp"
+    assert not [line for lines in loops for line in lines if re.search(spill, line)]

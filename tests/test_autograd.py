@@ -1,0 +1,155 @@
+"""Fake kernels, higher derivatives and transforms of `opforge.ops` and `opforge.functional`."""
+
+import functools
+
+import pytest
+import torch
+from helpers import assert_close, ran
+from test_arguments import VALID
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import opforge
+from opforge import functional, ops
+
+
+@pytest.mark.parametrize("name", ops.__all__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_opcheck(name, dtype):
+    def filled(tensor):
+        if not tensor.is_floating_point():
+            return tensor
+        # opcheck sums the results into the first, which fails if that is an integer mask.
+        return (
+            torch.rand(tensor.shape)
+            .to(dtype)
+            .requires_grad_(name in ("npu_linear", "npu_gru", "gru"))
+        )
+
+    arguments = tree_map_only(torch.Tensor, filled, VALID[name])
+    arguments.pop("out", None)
+    op = getattr(getattr(torch.ops.opforge, name), "input" if name == "gru" else "default")
+    torch.library.opcheck(op, tuple(arguments[each.name] for each in op._schema.arguments))
+
+
+def seeded(function):
+    @functools.wraps(function)
+    def run(*args):
+        torch.manual_seed(1)
+        return function(*args)
+
+    return run
+
+
+FUNCTIONS = {
+    "softmax": (lambda x: functional.softmax(x, 0), [(3, 4)]),
+    "log_softmax": (lambda x: functional.log_softmax(x, 1), [(3, 4)]),
+    "layer_norm": (lambda x, w, b: functional.layer_norm(x, [5], w, b), [(3, 5), (5,), (5,)]),
+    "linear": (ops.npu_linear, [(2, 3, 4), (5, 4), (5,)]),
+    "tied linear": (lambda x: ops.npu_linear(x, x), [(3, 4)]),
+    "fused": (
+        seeded(lambda x, b: functional.add_softmax_dropout(x, b, scale=0.5, p=0.3)),
+        [(3, 6), (6,)],
+    ),
+    "npu fused": (
+        seeded(lambda x, b: ops.npu_dropout_with_add_softmax(x, b, 2, 0.3, 0)[2]),
+        [(3, 6), (3, 6)],
+    ),
+    "gru": (
+        seeded(
+            lambda x, hx, w, b: ops.gru(x, hx, [w, w, b, b] * 2, True, 2, 0.3, True, False, False)[
+                0
+            ]
+        ),
+        [(3, 2, 2), (2, 2, 2), (6, 2), (6,)],
+    ),
+    "npu_gru": (
+        lambda *tensors: ops.npu_gru(
+            *tensors, torch.tensor([3, 1]), True, 1, 0.0, False, False, False
+        )[1],
+        [(3, 2, 4), (2, 2), (4, 6), (2, 6), (6,), (6,)],
+    ),
+}
+every_function = pytest.mark.parametrize(("function", "shapes"), FUNCTIONS.values(), ids=FUNCTIONS)
+
+
+def leaves(shapes, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+
+
+@every_function
+def test_derivatives_against_finite_differences(function, shapes):
+    with opforge.backend("reference"):
+        assert torch.autograd.gradcheck(
+            function, leaves(shapes, torch.float64), check_forward_ad=True, fast_mode=True
+        )
+        assert torch.autograd.gradgradcheck(function, leaves(shapes, torch.float64), fast_mode=True)
+
+
+@every_function
+def test_a_gradient_penalty_on_the_kernels(function, shapes):
+    def penalised(inputs):
+        grads = torch.autograd.grad(function(*inputs).sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), inputs)
+
+    with opforge.explain() as calls:
+        found = penalised(leaves(shapes))
+    assert ran(calls)
+    with opforge.backend("reference"):
+        assert_close(found, penalised(leaves(shapes, torch.float64)))
+
+
+@every_function
+def test_torch_func_grad(function, shapes):
+    inputs = leaves(shapes)
+    expected = torch.autograd.grad(function(*inputs).sin().sum(), inputs)
+    found = torch.func.grad(lambda each: function(*each).sin().sum())([x.detach() for x in inputs])
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "linear", "npu_gru"])
+def test_vmap(name):
+    function, shapes = FUNCTIONS[name]
+    stacked = [torch.randn(3, *shape) for shape in shapes]
+    expected = torch.stack([function(*each) for each in zip(*stacked, strict=True)])
+    assert_close(torch.vmap(function)(*stacked), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_draws_the_same_mask(reentrant):
+    def run(call):
+        (x,) = leaves([(8, 40)])
+        y = call(lambda x: functional.add_softmax_dropout(x, p=0.5), x)
+        y.square().sum().backward()
+        return y, x.grad, torch.get_rng_state()
+
+    plain = run(lambda function, x: function(x))
+    again = run(lambda function, x: checkpoint(function, x, use_reentrant=reentrant))
+    assert all(map(torch.equal, plain, again))
+
+
+def test_add_softmax_dropout_keeps_the_probabilities_and_a_bit_each():
+    (x,), sizes = leaves([(64, 128)]), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.nbytes) or t, lambda t: t
+    ):
+        functional.add_softmax_dropout(x, torch.zeros(128), p=0.1)
+    assert sum(sizes) <= x.nbytes + x.numel() // 8 + 32
+
+
+@every_function
+def test_a_compiled_graph_gives_the_same(function, shapes):
+    function = getattr(function, "__wrapped__", function)
+    torch.compiler.reset()
+    results = []
+    for each in function, torch.compile(function, backend="aot_eager", fullgraph=True):
+        y = seeded(each)(*(inputs := leaves(shapes)))
+        results.append((y, torch.autograd.grad(y.sin().sum(), inputs)))
+    assert_close(*results)
+
+
+def test_lazy_views_are_resolved():
+    x, weight = torch.randn(3, 4), torch.randn(5, 4)
+    assert_close(ops.npu_linear(x._neg_view(), weight), -x @ weight.T)
+    assert not ops.npu_linear(torch._efficientzerotensor(3, 4), weight).any()
