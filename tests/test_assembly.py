@@ -67,7 +67,9 @@ def test_products_keep_their_sums_in_registers(name, target):
         pytest.skip("without a fused multiply-add, a product needs a register more")
     floats = (torch.float32,) * 3
     if name == "tile":
-        assembly = tiles._multiply.assembly((*floats, torch.float32, torch.uint8))
+        assembly = tiles._multiply.assembly(
+            (*floats, torch.float32, torch.uint8), (("pairs", False),)
+        )
         expected = tuning.tile_rows() * tuning.PANEL_VECTORS
     else:
         assembly, expected = (
@@ -85,3 +87,13 @@ def test_products_keep_their_sums_in_registers(name, target):
     assert max(map(multiply_adds, loops)) >= expected
     spill = r"\(%rsp\).*mm|mm.*\(%rsp\)|\sq\d+.*\[sp"
     assert not [line for lines in loops for line in lines if re.search(spill, line)]
+
+
+def test_pairs_are_one_instruction_where_the_cpu_has_it():
+    zen5 = dataclasses.replace(TARGETS["zen5"], features=TARGETS["zen5"].features + ",+avx512bf16")
+    with jit.use_target(zen5):
+        assembly = tiles._multiply.assembly((*[torch.float32] * 4, torch.uint8), (("pairs", True),))
+    hottest = max(innermost_loops(assembly), key=lambda lines: "".join(lines).count("vdpbf16ps"))
+    assert "".join(hottest).count("vdpbf16ps") >= 24
+    assert "vfmadd" not in assembly
+    assert not [line for line in hottest if "(%rsp)" in line and "mm" in line]

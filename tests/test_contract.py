@@ -1,5 +1,6 @@
 """Every operator, back end, dtype and layout against float64."""
 
+import copy
 import ctypes
 import dataclasses
 import math
@@ -7,12 +8,13 @@ import mmap
 
 import pytest
 import torch
-from helpers import DTYPES
+from helpers import DTYPES, assert_close
 
 import opforge
 from opforge import cpu, jit, memory
 from opforge.contract.entries import ENTRIES
 from opforge.contract.trials import LAYOUTS, Trial
+from opforge.cpu.gru_forward import gru_forward_kernel
 
 every_entry = pytest.mark.parametrize("name", ENTRIES)
 
@@ -65,7 +67,11 @@ def other_targets():
     for name, target in jit.TARGETS.items():
         if name not in host:
             shaped = dataclasses.replace(
-                stand_in, name=name, lanes=target.lanes, registers=target.registers
+                stand_in,
+                name=name,
+                lanes=target.lanes,
+                registers=target.registers,
+                has_fast_pairs=False,
             )
             yield pytest.param(shaped, id=f"{name}-shaped")
         elif host[name] is not jit.target():
@@ -78,6 +84,24 @@ def other_targets():
 def test_targets(name, target, dtype):
     with jit.use_target(target):
         assert not misses(name, dtype=dtype)
+
+
+def test_bfloat16_grus_in_pairs(monkeypatch):
+    """Without the instruction, `fma_pairs` is two multiply-adds on the same layout."""
+    monkeypatch.setattr(memory, "empty", lambda shape, dtype: guarded(shape, dtype, True))
+    monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32, True))
+    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
+        assert not misses(
+            "gru", dtype=torch.bfloat16, layout=lambda x: guarded(x.shape, x.dtype, True).copy_(x)
+        )
+        model, x = (
+            torch.nn.GRU(6, 10, 2, bidirectional=True).bfloat16(),
+            torch.randn(5, 7, 6).bfloat16(),
+        )
+        expected = copy.deepcopy(model).double()(x.double())
+        with torch.no_grad(), opforge.backend("cpu"):
+            assert_close(opforge.freeze(model)(x), expected)
+    assert any(dict(constants)["pairs"] for _, constants in gru_forward_kernel.specialisations)
 
 
 def guarded(shape, dtype, at_end):

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import torch
+
 from ..jit import (
     INT64,
     Int,
@@ -21,25 +23,26 @@ from ..jit import (
     tanh,
     target,
     vectors,
-    where,
 )
 from .dots import dots
 from .gru_weights import GATES, ForwardLayout, copy_bias
 from .matrices import Matrix
-from .recurrence import Run, runs
+from .recurrence import runs
 from .tiles import PackedMatrix
 from .tuning import padded, panel_columns
+
+STATE_COPIES = 4
 
 # Fills `rows` rows of cells with left @ W^T + b: (left, cells, rows, which use of W this is).
 _Affine = Callable[[Matrix, Matrix, Value, Value], None]
 
 
 def _packed_affine(
-    matrix: Pointer, bias: Pointer, depth: Value, first: Value, stop: Value
+    matrix: Pointer, bias: Pointer, depth: Value, first: Value, stop: Value, pairs: bool
 ) -> _Affine:
     """For the hidden units from `first` to `stop`, given a matrix and a bias in cells."""
     count = ceil_div(stop - first, target().lanes) * GATES
-    weights = PackedMatrix(matrix + first * GATES * depth, count, depth)
+    weights = PackedMatrix(matrix + first * GATES * depth, count, depth, pairs)
     biases = Matrix(bias + first * GATES, 0)
     return lambda left, cells, rows, turn: weights.multiply(left, biases, cells, rows, turn)
 
@@ -85,23 +88,45 @@ def _activate(projected: Pointer, recurrent: Pointer, floats: Value) -> None:
         projected[new] = tanh(fma(projected[reset], recurrent[new], projected[new]))
 
 
+class _States:
+    """A run's state in float32, and for products in pairs also rounded to bfloat16.
+
+    Each has two copies, so that a member of a crew may write one while another reads the other.
+    """
+
+    def __init__(self, start: Pointer, rows: Value, hidden: Value, pairs: bool) -> None:
+        self._all, self._rows, self._pairs = Matrix(start, padded(hidden)), rows, pairs
+
+    def before(self, step: Value) -> Matrix:
+        return self._all.corner(step % 2 * self._rows)
+
+    def operand(self, step: Value) -> Matrix:
+        return self.before(step).corner(2 * self._rows) if self._pairs else self.before(step)
+
+    def set(self, step: Value, row: Value, at: Span, state: Value) -> None:
+        state = at.fill(state, 0.0)  # `dots` reads the padding
+        self.before(step).row(row)[at.whole] = state
+        if self._pairs:
+            self.operand(step).row(row).view(torch.bfloat16)[at.whole] = state
+
+
 def _gather(
-    run: Run,
-    x: Pointer,
-    strides: tuple[Value, Value],
-    inputs: Value,
-    steps: tuple[Value, Value],
+    rows_at: Callable[[Value], tuple[Matrix, Value]],
+    first: Value,
+    stop: Value,
+    depth: Value,
     gathered: Matrix,
+    pairs: bool,
 ) -> Value:
-    """Copies the rows of a range of steps into one float32 matrix, and returns their number."""
+    """Copies the inputs of a range of steps into one matrix, and returns its number of rows."""
     filled = Variable(0)
-    for index in loop(*steps):
-        step = run.step(index)
-        source = run.rows_of(x, step, *strides)
-        for row in loop(0, step.rows):
-            for at in vectors(0, inputs):
-                gathered.row(filled + row)[at.whole] = source.row(row)[at]
-        filled += step.rows
+    for index in loop(first, stop):
+        source, rows = rows_at(index)
+        for row in loop(0, rows):
+            features = source.row(row).view(torch.float32) if pairs else source.row(row)
+            for at in vectors(0, depth):
+                gathered.row(filled + row)[at.whole] = features[at]
+        filled += rows
     return filled.get()
 
 
@@ -138,82 +163,75 @@ def gru_forward_kernel(
     chunk_steps: Int,
     scratch_stride: Int,
     as_they_lie: Int,
+    *,
+    pairs: bool,
 ) -> None:
     """h = n + z (h - n), with r = sigmoid(ar + cr), z = sigmoid(az + cz), n = tanh(an + r cn).
 
     Here a = x W_input^T + b_input and c = h W_hidden^T + b_hidden. The weights are `packed`,
     or `as_they_lie` (one direction, contiguous). `y` and the gates are (tokens, directions, H).
+    A thread's scratch has the states, a chunk of steps' inputs, their a, and one step's c.
     """
-    lanes, layout, chunk_rows = (
-        target().lanes,
-        ForwardLayout(inputs, hidden),
-        chunk_steps * slice_rows,
-    )
-    gathered = Matrix(
-        scratch + team.index * scratch_stride + 2 * slice_rows * padded(hidden), padded(inputs)
-    )
+    lanes, layout = target().lanes, ForwardLayout.of(inputs, hidden, pairs)
+    state_floats, chunk_rows = STATE_COPIES * slice_rows * padded(hidden), chunk_steps * slice_rows
+    gathered = Matrix(scratch + team.index * scratch_stride + state_floats, padded(inputs))
     outputs = y, updates, resets, news, hidden_news, previous
 
     for run in runs(team, timetable, arrivals, crew_size, slices, directions, steps, batch):
-        first, stop = run.crew.share(hidden, lanes)
+        first, stop = units = run.crew.share(hidden, lanes)
         width = ceil_div(stop - first, lanes) * panel_columns()  # of this thread's cells in a row
         projected = Matrix(gathered.row(chunk_rows), width)
         recurrent = projected.corner(chunk_rows)
-        # Two copies, so that a member may write the next state while another still reads this one.
-        states = Matrix(scratch + run.leader * scratch_stride, padded(hidden))
+        states = _States(scratch + run.leader * scratch_stride, slice_rows, hidden, pairs)
+
         own = packed + run.direction * layout.size
-        project = _packed_affine(own + layout.input_weights, own, inputs, first, stop)
+        project = _packed_affine(own + layout.input_weights, own, layout.input_depth, *units, pairs)
         recur = _packed_affine(
-            own + layout.hidden_weights, own + layout.columns, hidden, first, stop
+            own + layout.hidden_weights, own + layout.columns, layout.hidden_depth, *units, pairs
         )
-        if input_weights and hidden_weights:
-            plain_project = _plain_affine(input_weights, input_bias, inputs, first, stop, hidden)
-            plain_recur = _plain_affine(hidden_weights, hidden_bias, hidden, first, stop, hidden)
+        if input_weights and hidden_weights and not pairs:
+            plain_project = _plain_affine(input_weights, input_bias, inputs, *units, hidden)
+            plain_recur = _plain_affine(hidden_weights, hidden_bias, hidden, *units, hidden)
             project = _one_of(as_they_lie != 0, plain_project, project)
             recur = _one_of(as_they_lie != 0, plain_recur, recur)
+
+        def inputs_at(index: Value) -> tuple[Matrix, Value]:
+            step = run.step(index)
+            return run.rows_of(x, step, time_stride, row_stride), step.rows
 
         def advance(index: Value, gates: Matrix) -> Value:
             """Takes one step, given its projected inputs, and returns its number of rows."""
             step = run.step(index)
-            before, after = (states.corner((index + turn) % 2 * slice_rows) for turn in (0, 1))
-            recur(before, recurrent, step.rows, index)
+            recur(states.operand(index), recurrent, step.rows, index)
             _activate(gates.start, recurrent.start, step.rows * width)
             for row in loop(0, step.rows):
                 token = ((step.token + row) * directions + run.direction) * hidden
-                for at in vectors(first, stop):
-                    cell = [
-                        Span((at.offset - first) * GATES + gate * lanes, lanes)
-                        for gate in range(GATES)
-                    ]
-                    r, z, n = (gates.row(row)[gate] for gate in cell)
-                    old, cn = before.row(row)[at.whole], recurrent.row(row)[cell[2]]
-                    new = fma(z, old - n, n)
-                    # Only `dots` reads a state's padding.
-                    after.row(row)[at.whole] = at.fill(new, 0.0) if input_weights else new
-                    for output, value in zip(outputs, (new, z, r, n, cn, old), strict=True):
+                for at in vectors(*units):
+                    cell = (at.offset - first) * GATES
+                    reset, update, new = (Span(cell + gate * lanes, lanes) for gate in range(GATES))
+                    r, z, n = (gates.row(row)[gate] for gate in (reset, update, new))
+                    old, cn = states.before(index).row(row)[at.whole], recurrent.row(row)[new]
+                    h = fma(z, old - n, n)
+                    states.set(index + 1, row, at, h)
+                    for output, value in zip(outputs, (h, z, r, n, cn, old), strict=True):
                         if output:
                             (output + token)[at] = value
-            # The rows that the next step lacks have ended.
-            is_last = index == steps - 1
-            for row in loop(
-                where(is_last, 0, run.step(where(is_last, index, index + 1)).rows), step.rows
-            ):
-                for at in vectors(first, stop):
-                    run.states_in(final, hidden).row(row)[at] = after.row(row)[at.whole]
+            for row in loop(run.rows_after(index), step.rows):
+                for at in vectors(*units):
+                    last = states.before(index + 1).row(row)[at.whole]
+                    run.states_in(final, hidden).row(row)[at] = last
             run.barrier.wait()
             return step.rows
 
         # Both copies, since going backwards through a packed sequence, a row may join at any step.
-        for row in loop(0, run.rows):
-            for at in vectors(first, stop):
-                state = run.states_in(initial, hidden).row(row)[at]
-                states.row(row)[at.whole] = states.row(row + slice_rows)[at.whole] = state
+        for copy in loop(0, 2):
+            for row in loop(0, run.rows):
+                for at in vectors(*units):
+                    states.set(copy, row, at, run.states_in(initial, hidden).row(row)[at])
         run.barrier.wait()
 
         for chunk, length in blocks(0, steps, chunk_steps):
-            rows = _gather(
-                run, x, (time_stride, row_stride), inputs, (chunk, chunk + length), gathered
-            )
+            rows = _gather(inputs_at, chunk, chunk + length, layout.input_depth, gathered, pairs)
             project(gathered, projected, rows, constant(0, INT64))
             used = Variable(0)
             for index in loop(chunk, chunk + length):

@@ -9,12 +9,13 @@ from ..jit import ceil_div
 from ..recurrent import Gates
 from .gemm import Sizes, plan_matmul
 from .gru_backward import bias_kernel, gru_backward_kernel
-from .gru_forward import gru_forward_kernel
+from .gru_forward import STATE_COPIES, gru_forward_kernel
 from .gru_weights import (
     GATES,
     ForwardLayout,
     WeightTypes,
     backward_size,
+    in_pairs,
     plan_backward_packing,
     plan_forward_packing,
 )
@@ -42,19 +43,20 @@ class Layer(NamedTuple):
     state_dtype: torch.dtype
 
 
-@remembered
-def plan_forward(layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool) -> Plan:
-    """Runs on (x, initial, y, final, weights, gates if saved). Frozen weights are one tensor."""
+def _plan_forward(
+    layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool, as_they_lie: bool, pairs: bool
+) -> Plan:
     steps, inputs, hidden, weights, *_ = layer
-    directions, layout = len(weights), ForwardLayout(inputs, hidden)
+    directions, layout = len(weights), ForwardLayout.of(inputs, hidden, pairs)
     schedule = Schedule(steps, directions, GATES, inputs, hidden)
     chunk_rows = _CHUNK_ROWS if 4 * layout.size < L2_BYTES else _CHUNK_ROWS_OF_LARGE_LAYERS
     chunk_steps = min(steps.count, ceil_div(chunk_rows, schedule.slice_rows))
-    per_row = 2 * padded(hidden) + chunk_steps * (padded(inputs) + layout.columns) + layout.columns
+    per_row = (
+        STATE_COPIES * padded(hidden)
+        + chunk_steps * (padded(inputs) + layout.columns)
+        + layout.columns
+    )
     stride = padded(schedule.slice_rows * per_row)
-
-    is_contiguous = weights[0][1:] == ((inputs, 1), (hidden, 1))
-    as_they_lie = is_contiguous and directions == 1 and steps.tokens < _TOKENS_WORTH_PACKING
     loop = schedule.prepare(
         gru_forward_kernel,
         (
@@ -63,14 +65,14 @@ def plan_forward(layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool) 
             *[_FLOAT if save else None] * len(Gates._fields),
         ),
         (inputs, hidden, *layer.x_strides, chunk_steps, stride, as_they_lie),
+        pairs=pairs,
     )
     floats = loop.scratch_floats + schedule.threads * stride
     if is_frozen:
         return Plan(floats, loop.run)
 
     packers = [
-        plan_forward_packing(own, inputs, hidden, direction)
-        for direction, own in enumerate(weights)
+        plan_forward_packing(own, layout, direction, pairs) for direction, own in enumerate(weights)
     ]
     packers, packed_floats = ([], 0) if as_they_lie else (packers, padded(directions * layout.size))
     count = sum(each is not None for each in weights[0].dtypes)
@@ -83,6 +85,19 @@ def plan_forward(layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool) 
         loop.run(scratch + 4 * packed_floats, x, initial, y, final, scratch, *others)
 
     return Plan(packed_floats + floats, run)
+
+
+@remembered
+def plan_forward(layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool) -> Plan:
+    """Runs on (x, initial, y, final, weights, gates if saved). Frozen weights are one tensor."""
+    steps, inputs, hidden, weights, *_ = layer
+    pairs = in_pairs(weights, inputs, hidden) and layer.state_dtype is dtype is torch.bfloat16
+    packing = _plan_forward(layer, dtype, save, is_frozen, False, pairs)
+    if is_frozen or len(weights) > 1 or weights[0][1:] != ((inputs, 1), (hidden, 1)):
+        return packing
+    # Both are planned, so that no later size has to wait for the compiler.
+    plain = _plan_forward(layer, dtype, save, False, True, False)
+    return plain if steps.tokens < _TOKENS_WORTH_PACKING else packing
 
 
 def delta_stride(hidden: int) -> int:

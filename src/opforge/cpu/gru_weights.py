@@ -42,8 +42,13 @@ class ForwardLayout(Generic[Count]):
     product's row is then a sequence of cells, which threads can share at any cell's edge.
     """
 
-    inputs: Count
     hidden: Count
+    input_depth: Count  # the rows of each matrix: its size, or half that if terms are in pairs
+    hidden_depth: Count
+
+    @staticmethod
+    def of(inputs: Count, hidden: Count, pairs: bool) -> "ForwardLayout[Count]":
+        return ForwardLayout(hidden, inputs // (1 + pairs), hidden // (1 + pairs))
 
     @property
     def columns(self) -> Count:
@@ -55,11 +60,11 @@ class ForwardLayout(Generic[Count]):
 
     @property
     def hidden_weights(self) -> Count:
-        return self.columns * (self.inputs + 2)
+        return self.columns * (self.input_depth + 2)
 
     @property
     def size(self) -> Count:
-        return self.columns * (self.inputs + self.hidden + 2)
+        return self.columns * (self.input_depth + self.hidden_depth + 2)
 
 
 def copy_bias(
@@ -81,29 +86,25 @@ def _pack_forward_kernel(
     hidden_bias: Pointer | None,
     packed: Pointer,
     direction: Int,
-    inputs: Int,
     hidden: Int,
+    input_depth: Int,
+    hidden_depth: Int,
     input_unit_stride: Int,
     input_depth_stride: Int,
     hidden_unit_stride: Int,
     hidden_depth_stride: Int,
 ) -> None:
-    lanes, panel, layout = target().lanes, panel_columns(), ForwardLayout(inputs, hidden)
+    lanes, panel = target().lanes, panel_columns()
+    layout = ForwardLayout(hidden, input_depth, hidden_depth)
     packed = packed + direction * layout.size
     first, stop = team.share(hidden, lanes)
     copy_bias(input_bias, packed + first * GATES, first, stop, hidden)
     copy_bias(hidden_bias, packed + layout.columns + first * GATES, first, stop, hidden)
+    from_input = Matrix(input_weights, input_depth_stride, input_unit_stride)
+    from_hidden = Matrix(hidden_weights, hidden_depth_stride, hidden_unit_stride)
     for source, offset, depth in (
-        (
-            Matrix(input_weights, input_depth_stride, input_unit_stride),
-            layout.input_weights,
-            inputs,
-        ),
-        (
-            Matrix(hidden_weights, hidden_depth_stride, hidden_unit_stride),
-            layout.hidden_weights,
-            hidden,
-        ),
+        (from_input, layout.input_weights, input_depth),
+        (from_hidden, layout.hidden_weights, hidden_depth),
     ):
         cell = depth * panel  # a gate's vectors go one to each cell
         # A few cells at a time, so that their lines are still cached for the next gate.
@@ -137,21 +138,42 @@ def readable(weights: Weights) -> tuple[Weights, WeightTypes]:
     return weights, WeightTypes(dtypes, input_strides[1:], hidden_strides[1:])
 
 
+def in_pairs(directions: Sequence[WeightTypes], inputs: int, hidden: int) -> bool:
+    """Whether to multiply these weights as they are, two bfloat16 terms at a time.
+
+    Two adjacent terms fill the place of one float32, so they are packed as if they were one.
+    """
+    return (
+        target().has_fast_pairs
+        and inputs % 2 == hidden % 2 == 0
+        and all(own.dtypes[:2] == (torch.bfloat16,) * 2 for own in directions)
+        and all(own[1:] == ((inputs, 1), (hidden, 1)) for own in directions)
+    )
+
+
 def plan_forward_packing(
-    types: WeightTypes, inputs: int, hidden: int, direction: int
+    types: WeightTypes, layout: ForwardLayout[int], direction: int, pairs: bool
 ) -> Callable[..., None]:
     """Runs on the addresses of one direction's weights, and of the room for all directions."""
-    threads = threads_for(GATES * hidden * (inputs + hidden) * ELEMENT_WORK // 4)
-    scalars = direction, inputs, hidden, *types.input_strides, *types.hidden_strides
+    depths = layout.input_depth, layout.hidden_depth
+    if pairs:
+        types = WeightTypes(
+            (torch.float32, torch.float32, *types.dtypes[2:]), (depths[0], 1), (depths[1], 1)
+        )
+    scalars = direction, layout.hidden, *depths, *types.input_strides, *types.hidden_strides
+    threads = threads_for(layout.size * ELEMENT_WORK // 4)
     return _pack_forward_kernel.prepare(threads, *types.dtypes, torch.float32, *scalars)
 
 
 def pack_gru(directions: Sequence[Weights]) -> Tensor:
     """A layer's weights, packed to be kept: each direction's `ForwardLayout` in turn."""
     inputs, hidden = directions[0].input.shape[1], directions[0].hidden.shape[1]
-    packed = memory.lasting(len(directions) * ForwardLayout(inputs, hidden).size)
-    for direction, (weights, types) in enumerate(map(readable, directions)):
-        plan_forward_packing(types, inputs, hidden, direction)(*addresses((*weights, packed)))
+    weights, types = zip(*map(readable, directions), strict=True)
+    pairs = in_pairs(types, inputs, hidden)
+    layout = ForwardLayout.of(inputs, hidden, pairs)
+    packed = memory.lasting(len(directions) * layout.size)
+    for direction, own in enumerate(weights):
+        plan_forward_packing(types[direction], layout, direction, pairs)(*addresses((*own, packed)))
     return packed
 
 

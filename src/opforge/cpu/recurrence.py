@@ -126,12 +126,18 @@ class Schedule:
         )
 
     def prepare(
-        self, time_loop: kernel, dtypes: Sequence[torch.dtype | None], scalars: Sequence[int]
+        self,
+        time_loop: kernel,
+        dtypes: Sequence[torch.dtype | None],
+        scalars: Sequence[int],
+        **constants: bool,
     ) -> Plan:
         """Adds the arguments for `runs` to a kernel's own. The plan counts only their scratch."""
         timetable, meets = self._timetable, self._crew_size > 1
         ours = None if timetable is None else torch.int64, torch.uint8
-        launch = time_loop.prepare(self.threads, *dtypes, *ours, *self._scalars, *scalars)
+        launch = time_loop.prepare(
+            self.threads, *dtypes, *ours, *self._scalars, *scalars, **constants
+        )
         counters = self.threads * _COUNTER_BYTES if meets else 0
 
         def run(scratch: int, *tensors: int) -> None:
@@ -170,6 +176,11 @@ class Run:
             return Step(time, time * self._batch + self.first_row, self.rows)
         token = self._starts[time] + self.first_row
         return Step(time, token, maximum(minimum(self._starts[time + 1] - token, self.rows), 0))
+
+    def rows_after(self, index: Value) -> Value:
+        """How many rows go on to the next step. The others have ended."""
+        is_last = index == self._steps - 1
+        return where(is_last, 0, self.step(where(is_last, index, index + 1)).rows)
 
     def rows_of(
         self, sequence: Pointer, step: Step, time_stride: Value, row_stride: Value

@@ -20,6 +20,7 @@ from ..jit import (
     combine_all,
     constant,
     fma,
+    fma_pairs,
     largest_fit,
     loop,
     maximum,
@@ -71,7 +72,13 @@ def _prefetcher(start: Pointer, runs: Value, length: Value, stride: Value) -> Ca
 
 
 def _tile(
-    left: Matrix, right: Matrix, height: int, width: int, depth: Value, prefetch: Callable[[], None]
+    left: Matrix,
+    right: Matrix,
+    height: int,
+    width: int,
+    depth: Value,
+    prefetch: Callable[[], None],
+    pairs: bool,
 ) -> list[list[Value]]:
     """Multiplies `height` rows of `left` by `width` vectors of `right`, in registers."""
     lanes, rows = target().lanes, [left.row(row) for row in range(height)]
@@ -84,7 +91,7 @@ def _tile(
         for row, row_sums in zip(rows, sums, strict=True):
             factor = row[k]
             for column, partials in zip(columns, row_sums, strict=True):
-                partials[chain].set(fma(factor, column, partials[chain]))
+                partials[chain].set((fma_pairs if pairs else fma)(factor, column, partials[chain]))
 
     def accumulate_all(first: Operand, stop: Value) -> None:
         for k in loop(first, stop, unroll):
@@ -123,6 +130,8 @@ def _multiply(
     upcoming_runs: Int,
     upcoming_length: Int,
     upcoming_stride: Int,
+    *,
+    pairs: bool,
 ) -> None:
     lanes, next_row = target().lanes, Variable(0)
     prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride)
@@ -141,7 +150,7 @@ def _multiply(
                     ):
                         (after.row(step) + column).prefetch()
                     for step, sums in enumerate(
-                        _tile(strip, columns, height, width, depth, prefetch)
+                        _tile(strip, columns, height, width, depth, prefetch, pairs)
                     ):
                         for place, total in enumerate(sums):
                             at = Span(place * lanes, lanes)
@@ -156,11 +165,13 @@ def multiply(
     product: Matrix,
     sizes: tuple[Value, Value, Value],
     upcoming: Region,
+    pairs: bool = False,
 ) -> None:
     """product = addend + left @ right. `sizes` are (rows, vectors of columns, depth).
 
     Every matrix has adjacent columns, and all but `right` are float32. The addend is typically
     the product itself, or a bias with a row stride of 0. Meanwhile `upcoming` is fetched into L2.
+    With `pairs`, each float32 place in `left` and `right` holds two bfloat16 terms of the sum.
     """
     _multiply(
         *(left.start, right.start, addend.start, product.start, upcoming.start.view(torch.uint8)),
@@ -172,14 +183,15 @@ def multiply(
             product.row_stride,
             *upcoming[1:],
         ),
+        pairs=pairs,
     )
 
 
 class PackedMatrix:
     """A whole right operand, packed as (panels, depth, `panel_columns()`)."""
 
-    def __init__(self, start: Pointer, vectors: Value, depth: Value) -> None:
-        self._start, self._vectors, self._depth = start, vectors, depth
+    def __init__(self, start: Pointer, vectors: Value, depth: Value, pairs: bool = False) -> None:
+        self._start, self._vectors, self._depth, self._pairs = start, vectors, depth, pairs
         # Two blocks must fit where a GEMM keeps one, since the next is fetched meanwhile.
         panels = constant(BLOCK_FLOATS // 2 // panel_columns(), INT64) // maximum(depth, 1)
         self._block = maximum(panels, 1) * PANEL_VECTORS
@@ -207,4 +219,5 @@ class PackedMatrix:
                 product.corner(0, first * lanes),
                 (rows, minimum(end, vectors) - first, depth),
                 Region(block + where(backwards, -size, size), has_next.to(INT64), 4 * size, 0),
+                self._pairs,
             )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+from .targets import target
 from .values import (
     FLOAT32,
     INT32,
@@ -27,6 +28,19 @@ def _intrinsic(name: str, *operands: Operand) -> Value:
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
     """left * right + addend, rounded once where the target can fuse them."""
     return _intrinsic("fmuladd", left, right, addend)
+
+
+def fma_pairs(left: Value, right: Value, addend: Value) -> Value:
+    """Like `fma`, but each lane of `left` and `right` holds two bfloat16, and both products count.
+
+    The native instruction takes subnormal numbers as zero.
+    """
+    left, right = (each.view(INT32) for each in unify(left, right))
+    if "+avx512bf16" in target().features and "-avx512f" not in target().features.split(","):
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return Value(call(name, addend.ir.type, addend.ir, left.ir, right.ir))
+    high = fma((left & -0x10000).view(FLOAT32), (right & -0x10000).view(FLOAT32), addend)
+    return fma((left << 16).view(FLOAT32), (right << 16).view(FLOAT32), high)
 
 
 def sqrt(x: Value) -> Value:

@@ -19,6 +19,7 @@ class Target:
     triple: str
     cpu: str
     features: str
+    has_fast_pairs: bool = False  # whether `fma_pairs` does more in a cycle than `fma`
 
     @property
     def is_x86(self) -> bool:
@@ -49,7 +50,11 @@ def host_targets() -> dict[str, Target]:
             if all(present.get(flag[1:]) for flag in TARGETS[name].features.split(",")):
                 # The whole list, since a hypervisor may hide features that the CPU's name implies.
                 features = present.flatten() + excluded
-                found[name] = replace(TARGETS[name], triple=triple, cpu=cpu, features=features)
+                # Intel has the bfloat16 dot product too, but at no gain over its two FMA units.
+                pairs = name == "avx512" and bool(present.get("avx512bf16")) and "znver" in cpu
+                found[name] = replace(
+                    TARGETS[name], triple=triple, cpu=cpu, features=features, has_fast_pairs=pairs
+                )
     elif triple.startswith(("aarch64", "arm64")):
         found["neon"] = replace(TARGETS["neon"], triple=triple)
     return found | {"generic": replace(TARGETS["generic"], triple=triple)}
