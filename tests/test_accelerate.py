@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import DTYPES, assert_close, ran
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import opforge
 
@@ -207,6 +208,9 @@ def dual(model, x):
     [
         penalty,
         dual,
+        lambda model, x: torch.autograd.functional.jacobian(
+            lambda x: model(x)[0, :, 0], x, vectorize=True
+        ),
         lambda model, x: torch.func.grad(lambda x: model(x).sin().sum())(x),
         lambda model, x: torch.inference_mode()(model)(x),
         lambda model, x: torch.jit.trace(model, x)(2 * x),
@@ -214,7 +218,17 @@ def dual(model, x):
         lambda model, x: torch.export.export(model, (x,)).module()(2 * x),
         lambda model, x: torch.compile(model, backend="aot_eager")(x),
     ],
-    ids=["double backward", "dual", "func", "inference", "trace", "script", "export", "compile"],
+    ids=[
+        "double backward",
+        "dual",
+        "batched",
+        "func",
+        "inference",
+        "trace",
+        "script",
+        "export",
+        "compile",
+    ],
 )
 def test_pytorchs_features_keep_working(use):
     model, x, results = Model(), torch.randn(2, 5, 64), []
@@ -222,3 +236,32 @@ def test_pytorchs_features_keep_working(use):
         with context(), opforge.backend("cpu"):
             results.append(use(model, x.clone()))
     assert_close(*results)
+
+
+def test_a_checkpoint_draws_the_same_mask_under_a_dispatch_mode():
+    x = torch.ones(9000, requires_grad=True)
+    with opforge.accelerate():
+        y = checkpoint(lambda x: F.dropout(x, 0.5), x, use_reentrant=True)
+        with FlopCounterMode(display=False):
+            y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_export_decomposes_as_stock_does():
+    model, x, graphs = Model(0.5), torch.randn(2, 3, 64), []
+    for context in nullcontext, opforge.accelerate:
+        with context():
+            graph = torch.export.export(model, (x,)).run_decompositions().graph
+        graphs.append({str(node.target) for node in graph.nodes if node.op == "call_function"})
+    assert not [name for name in graphs[1] if "gru" in name or name == "aten.dropout.default"]
+    assert "aten.sigmoid.default" in graphs[0] & graphs[1]
+
+
+def test_large_calls_left_to_pytorch_avoid_the_route_that_keeps_the_gil():
+    a = torch.randn(200, 200, dtype=torch.float64)
+    expected = a @ a
+    with opforge.accelerate(), torch.profiler.profile() as profile:
+        assert torch.equal(a @ a, expected)
+    # The second event is the `out=` form, called from Python.
+    assert [event.name for event in profile.events()].count("aten::mm") == 2

@@ -185,3 +185,9 @@ def test_a_forced_back_end_that_cannot_run_raises():
         assert_refused("npu_linear", "no Triton kernels")
     with pytest.raises(ValueError, match="name must be one of"):
         opforge.backend("gpu")
+
+
+def test_a_mask_with_freed_storage_is_an_error():
+    mask = Z(16).byte()
+    mask.untyped_storage().resize_(0)
+    assert_refused("npu_dropout_with_add_softmax_backward", "mask was freed", mask=mask)

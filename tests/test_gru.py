@@ -161,3 +161,22 @@ def test_backward_computes_only_what_is_needed(wanted):
     with torch.no_grad():
         (found,) = (each for each in y.grad_fn.apply(grad, None) if each is not None)
     assert_close(found, torch.autograd.grad(nn.GRU.forward(model, x, hx)[0], leaf, grad))
+
+
+def test_results_may_be_detached_in_place(ours):
+    for result in (
+        ours(nn.GRUCell(7, 9))(R(5, 7)),
+        *ours(nn.GRU(7, 9, batch_first=True))(R(5, 6, 7)),
+    ):
+        assert not result.detach_().requires_grad
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_residual_may_be_added_in_place_where_stock_allows_it(ours, batch_first):
+    stock = nn.GRU(7, 7, batch_first=batch_first).requires_grad_(batch_first)
+    x, grads = R(6, 5, 7, requires_grad=True), []
+    for model in ours(stock), stock:
+        z = x.clone()
+        z += model(z)[0]
+        grads.append(torch.autograd.grad(z.sin().sum(), x))
+    assert_close(*grads)

@@ -123,6 +123,12 @@ def train_a_step(model):
     torch.optim.SGD(model.parameters(), lr=0.05).step()
 
 
+def take_a_fused_step(model):
+    model(torch.randn(4, 3, 6)).sum().backward()
+    assert_current(model)
+    torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
+
+
 def write_data_while_training(model):
     for parameter in model.train().parameters():
         parameter.data.neg_()
@@ -144,6 +150,7 @@ def replace_parameters(model):
         lambda model: model.share_memory(),
         scale_in_place,
         train_a_step,
+        take_a_fused_step,
         write_data_while_training,
         replace_parameters,
     ],
@@ -156,9 +163,8 @@ def test_a_frozen_model_is_never_stale(frozen, change):
 def test_a_frozen_model_of_inference_tensors_is_never_stale():
     with torch.inference_mode():
         model = opforge.freeze(Model())
-        assert_current(model)
-        model.load_state_dict(Model().state_dict())
-        assert_current(model)
+        scale_in_place(model)
+        assert_current(model, packed=False)
 
 
 def test_a_frozen_model_in_float64_runs_on_pytorch(frozen):
@@ -200,3 +206,25 @@ def test_frozen_linear_sizes(rows, depth, columns):
     with torch.no_grad(), opforge.backend("cpu"), opforge.explain() as calls:
         assert_close(model(x), F.linear(x.double(), model.weight.double(), model.bias.double()))
     assert ran(calls) == {"npu_linear"}
+
+
+def test_a_frozen_layer_notices_other_views_of_the_same_memory():
+    base, x = torch.randn(4000, 64), torch.randn(9, 64)
+    model = opforge.freeze(nn.Linear(64, 64, bias=False))
+    with torch.no_grad(), opforge.backend("cpu"):
+        for weight in base[:64], base[:64].T, base:
+            model.weight.data = weight
+            assert_close(model(x), x @ weight.T)
+        model.bias = nn.Parameter(torch.randn(4000))
+        assert_close(model(x), x @ base.T + model.bias)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_module_tooling(frozen):
+    x = torch.randn(4, 3, 6)
+    assert_close(torch.jit.script(copy.deepcopy(frozen))(x), frozen(x))
+    model = nn.Sequential(opforge.nn.Linear(6, 7), opforge.nn.LayerNorm(7))
+    assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+    assert_close(torch.jit.script(copy.deepcopy(model))(x), model(x))
+    parametrizations.weight_norm(frozen.linear)
+    assert_close(copy.deepcopy(frozen)(x), frozen(x))

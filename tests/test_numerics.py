@@ -167,3 +167,11 @@ def test_grus_of_arbitrary_views(data, steps, batch, inputs, hidden, both):
 
     with opforge.backend("cpu"):
         assert_close(run(ops.gru, tensors), run(torch.gru, [each.double() for each in tensors]))
+
+
+def test_autocast_does_not_reach_into_an_operator(backend):
+    x = torch.randn(9, 64)
+    with torch.autocast("cpu"):
+        y = ops.npu_linear(x, x)
+    assert y.dtype is torch.float32
+    assert_close(y, x.double() @ x.double().T)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import has_torch_function_variadic
 
 from . import routing
 from .ops import _add_softmax_dropout, _checks, _layer_norm, _linear, _softmax
@@ -14,7 +15,9 @@ __all__ = ["add_softmax_dropout", "layer_norm", "linear", "log_softmax", "softma
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # PyTorch also takes a vector of weights, and a bias that broadcasts.
-    is_usual = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
+    is_usual = has_torch_function_variadic(input, weight, bias) or (
+        weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
+    )
     reason = None if is_usual else "the weight is not a matrix, or the bias is not its column"
     if routing.hands_over("linear", input, weight, bias, reason=reason):
         return F.linear(input, weight, bias)

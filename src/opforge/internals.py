@@ -1,6 +1,7 @@
 """Every private torch call above the kernels, in one place to check against a new torch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
+has_storage = torch._C._has_storage
 
 _guards: Any = torch._C._dynamo.guards
 empty_strided = _guards._empty_strided_cpu  # (shape, strides, dtype), without the dispatcher
@@ -73,12 +75,28 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def stamp(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    """Changes with any in-place write, except one through `.data` or to an inference tensor."""
-    try:
-        return [(each.data_ptr(), each._version) for each in tensors]
-    except RuntimeError:
-        return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in tensors]
+def stamp(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
+    """Changes when a tensor does, unless through `.data`. Raises for an inference tensor."""
+    return [
+        (each.data_ptr(), each._version, each.shape, each.stride(), each.dtype) for each in tensors
+    ]
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A view that autograd takes for a tensor of its own. Nobody else may hold `tensor`."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def storage_was_freed(tensor: torch.Tensor) -> bool:
+    return (
+        has_storage(tensor)
+        and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+        and tensor.numel() > 0
+    )
 
 
 def flat_weight_names(module: torch.nn.RNNBase) -> list[str]:
@@ -93,3 +111,14 @@ def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:
 
 def schema(overload: Any) -> str:
     return str(overload._schema)
+
+
+def last_parameter(overload: Any) -> str:
+    return overload._schema.arguments[-1].name
+
+
+def past_backend_select(name: str) -> Callable[..., Any]:
+    """Continues the dispatch of an aten operator, given its keys, from the BackendSelect key."""
+    packet, _, overload = name.partition(".")
+    redispatch = getattr(getattr(torch.ops.aten, packet), overload or "default").redispatch
+    return lambda keys, *args: redispatch(keys.remove(_KEY.BackendSelect), *args)

@@ -17,6 +17,7 @@ from . import internals, reference
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _BACKENDS = ("auto", "cpu", "triton", "reference")
+_BATCHED = "autograd is batching gradients"
 _NO_STORAGE = "a tensor's storage was freed"
 
 
@@ -126,7 +127,9 @@ def _refusal(tensors: tuple[Tensor | None, ...]) -> str | None:
             return f"no kernel for {tensor.dtype}"
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
             return "a tensor is sparse, nested or lazily negated"
-        if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel():
+        if not internals.has_storage(tensor):
+            return _BATCHED
+        if internals.storage_was_freed(tensor):
             return _NO_STORAGE
     return "this version has no Triton kernels" if _state.forced == "triton" else None
 
@@ -136,7 +139,9 @@ def choose(op: str, *tensors: Tensor | None) -> ModuleType:
     forced, reason = _state.forced, _state.pinned
     if reason is None:
         reason = _refusal(tensors)
-        if reason is _NO_STORAGE or (reason and forced in ("cpu", "triton")):
+        if reason is _NO_STORAGE or (
+            reason not in (None, _BATCHED) and forced in ("cpu", "triton")
+        ):
             raise RuntimeError(f"{op} cannot run on the {forced} back end: {reason}")
         if forced == "reference":
             reason = "forced"

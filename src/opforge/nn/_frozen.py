@@ -2,14 +2,18 @@
 
 import copy
 import copyreg
+import weakref
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import internals, routing
 from ..ops import _gru, _linear
+from ..ops._checks import ArgumentError
 from ..ops._gru_layer import check_params, grouped
 from . import _modules
 
@@ -18,14 +22,14 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 class _Packed(NamedTuple):
     weights: Sequence[Tensor]
-    stamp: list[tuple[int, int]]  # the address and the version of each parameter
-    sources: list[Tensor]  # aliases, which keep those addresses from being reused
+    stamp: list[tuple[Any, ...]]
+    sources: list[Tensor]  # aliases, which keep the stamped addresses from being reused
 
 
-class _Frozen(torch.nn.Module):
-    _thawed: type[torch.nn.Module]  # the class that the module had
-    _names: Sequence[str]
-    _cache: _Packed | None = None
+class _Frozen(_modules.Scriptable):
+    _thawed: Any  # the class that the module had
+    _names: Any
+    _cache: Any = None
 
     def _pack(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         raise NotImplementedError
@@ -34,14 +38,15 @@ class _Frozen(torch.nn.Module):
         """The parameters and their packed form, or None if this call must not use that."""
         if self.training or torch.compiler.is_compiling():
             return None
-        parameters, cache = self._parameters, self._cache
+        parameters, cache, params = self._parameters, self._cache, []
         try:
-            params: list[Any] = [parameters[name] for name in self._names]
-            for param in params:
-                if type(param) is not torch.nn.Parameter:
+            for name in self._names:
+                if type(param := parameters[name]) is torch.nn.Parameter:
+                    params.append(param)
+                elif param is not None:
                     return None
             stamp = internals.stamp(params)
-        except (KeyError, RuntimeError):  # pruned or normalised by a hook, or without storage
+        except (KeyError, RuntimeError):  # computed by a hook, or with no version to watch
             return None
         if cache is None or cache.stamp != stamp:
             # Weights that are being trained would be packed anew for every call, and never used.
@@ -49,16 +54,11 @@ class _Frozen(torch.nn.Module):
                 return None
             sources = [param.detach() for param in params]
             cache = self._cache = _Packed(self._pack(sources), stamp, sources)
+            _watch_optimizers().add(self)
         return params, cache.weights
 
-    # Inference tensors have no version, so the stamp alone would miss some of these changes.
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._cache = None
-        super()._load_from_state_dict(*args, **kwargs)
-
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._cache = None
+        self._cache = None  # the stamp would notice too, but the old weights would stay in memory
         return super()._apply(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
@@ -67,8 +67,8 @@ class _Frozen(torch.nn.Module):
         return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in _OWN_ATTRIBUTES}
+        state = super().__getstate__().items()
+        return {name: value for name, value in state if name not in _modules.FROZEN_ATTRIBUTES}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Packed weights suit one CPU, so a pickle holds the module as it was before freezing."""
@@ -76,21 +76,36 @@ class _Frozen(torch.nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(_Frozen.__getstate__(self), memo))
         twin._thawed, twin._names = self._thawed, self._names
         return twin
 
 
-_OWN_ATTRIBUTES = "_thawed", "_names", "_cache"
+@cache
+def _watch_optimizers() -> weakref.WeakSet[_Frozen]:
+    """The modules to unpack after a step that may change them: a fused one bumps no version."""
+    watched: weakref.WeakSet[_Frozen] = weakref.WeakSet()
+
+    def after_step(*_: Any) -> None:
+        for module in list(watched):
+            if any(param.grad is not None for param in module.parameters()):
+                module._cache = None
+
+    register_optimizer_step_post_hook(after_step)
+    return watched
 
 
 def _pack_layers(
     params: Sequence[Tensor], module: Any, layers: int, directions: int
 ) -> list[Tensor]:
     state = params[0].new_empty(layers * directions, 0, module.hidden_size)
-    check_params(params, module.bias, state, module.input_size, layers)
+    has_biases = len(params) == 4 * layers * directions
+    try:
+        check_params(params, has_biases, state, module.input_size, layers)
+    except ArgumentError:
+        return []  # the call will run unpacked, or say what is wrong
     return [
-        routing.cpu().pack_gru(grouped(own, module.bias)) for own in _gru.by_layer(params, layers)
+        routing.cpu().pack_gru(grouped(own, has_biases)) for own in _gru.by_layer(params, layers)
     ]
 
 
@@ -136,16 +151,16 @@ def _parameter_names(module: Any) -> list[str]:
     if isinstance(module, torch.nn.GRU):
         return internals.flat_weight_names(module)
     if isinstance(module, torch.nn.GRUCell):
-        return ["weight_ih", "weight_hh", "bias_ih", "bias_hh"][: 4 if module.bias else 2]
-    return ["weight"] if module.bias is None else ["weight", "bias"]
+        return ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
+    return ["weight", "bias"]
 
 
 def freeze(model: Model) -> Model:
     """Puts `model` in eval mode and packs its GRU, GRUCell and Linear weights, in place.
 
-    Calls that need no gradient then skip the packing. Loading a state dict, `.to`, `.train()` and
-    in-place operations all lead to a new packing. Writes through `.data` or NumPy cannot be seen:
-    call `freeze` again after them.
+    Calls that need no gradient then skip the packing. Loading a state dict, `.to`, `.train()`,
+    optimizers and in-place operations lead to a new packing. Writes through `.data` or NumPy cannot
+    be seen: call `freeze` again after them.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")

@@ -10,13 +10,26 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import functional, internals, routing
 from ..ops import _gru, _replay
 
+FROZEN_ATTRIBUTES = "_thawed", "_names", "_cache"
+_STOCK = torch.nn.Linear, torch.nn.LayerNorm, torch.nn.GRU, torch.nn.GRUCell
 
-class Linear(torch.nn.Linear):
+
+class Scriptable(torch.nn.Module):
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        """TorchScript cannot call our kernels, so it gets a stock module with these parameters."""
+        if not type(self).__module__.startswith(__package__):
+            return self  # a user's subclass, which a stock module could not stand in for
+        twin: Any = object.__new__(next(each for each in _STOCK if isinstance(self, each)))
+        vars(twin).update(item for item in vars(self).items() if item[0] not in FROZEN_ATTRIBUTES)
+        return twin
+
+
+class Linear(Scriptable, torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.weight, self.bias)
 
 
-class LayerNorm(torch.nn.LayerNorm):
+class LayerNorm(Scriptable, torch.nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
@@ -28,7 +41,7 @@ def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:
     return "the input or the state has an unusual rank"
 
 
-class GRU(torch.nn.GRU):
+class GRU(Scriptable, torch.nn.GRU):
     def forward(self, input: Any, hx: Tensor | None = None) -> Any:
         return self._run(input, hx, internals.refresh_flat_weights(self), ())
 
@@ -79,9 +92,9 @@ class GRU(torch.nn.GRU):
         return y, final
 
 
-class GRUCell(torch.nn.GRUCell):
+class GRUCell(Scriptable, torch.nn.GRUCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        biases = (self.bias_ih, self.bias_hh) if self.bias else ()
+        biases = [bias for bias in (self.bias_ih, self.bias_hh) if bias is not None]
         return self._run(input, hx, (self.weight_ih, self.weight_hh, *biases), ())
 
     def _run(
@@ -92,7 +105,8 @@ class GRUCell(torch.nn.GRUCell):
             and (done := _replay.attempt(None, (input, hx, *params), packed)) is not None
         ):
             return done
-        if routing.hands_over("gru_cell", input, hx, *params, reason=_bad_ranks(input, hx, 2)):
+        reason = "only one bias is given" if len(params) == 3 else _bad_ranks(input, hx, 2)
+        if routing.hands_over("gru_cell", input, hx, *params, reason=reason):
             return torch.nn.GRUCell.forward(self, input, hx)
         if hx is None:
             return self._run(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import internals
+
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -95,6 +97,8 @@ def probability(name: str, value: float, *, may_be_one: bool = True) -> None:
 def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Tensor) -> None:
     """A mask or a seed: `size` elements at least, in any shape."""
     same_device(name, tensor, "the input", beside)
+    if type(tensor) is Tensor and tensor.is_cpu and internals.storage_was_freed(tensor):
+        raise ArgumentError(f"the storage of {name} was freed")
     if tensor.dtype != dtype or tensor.numel() < size:
         raise ArgumentError(
             f"{name} must have at least {size} elements of {dtype}, "

@@ -60,13 +60,14 @@ def _layer_by_layer(
             x = dropout(x, options.dropout)
         x, final = run_layer(direct, x, batch_sizes, initial, own, options.has_biases)
         finals.append(final)
-    return x.transpose(0, 1) if options.batch_first else x, torch.cat(finals) if len(
-        finals
-    ) > 1 else finals[0]
+    if options.batch_first:
+        x.transpose_(0, 1)  # in place, as stock does, since a view would refuse `detach_`
+    return x, torch.cat(finals) if len(finals) > 1 else finals[0]
 
 
 def _one_step(direct: bool, options: Options, input: Tensor, hx: Tensor, *params: Tensor) -> Tensor:
-    return run_layer(direct, input[None], None, hx[None], params, options.has_biases)[1].squeeze(0)
+    _, final = run_layer(direct, input[None], None, hx[None], params, options.has_biases)
+    return internals.unshared_view(final, hx.shape)
 
 
 def _run(

@@ -124,6 +124,8 @@ def _backward(
     _check(input, batch_sizes, hx, params, has_biases)
     if batch_sizes is not None:
         check_batch_sizes(batch_sizes, input, hx)
+    if len(gates) != len(Gates._fields) or len(needs) != 2 + len(params):
+        raise check.ArgumentError("gates or needs has the wrong length")
     per_step = check.present(grad_y=grad_y) | Gates(*gates)._asdict()
     tensors = per_step | check.present(grad_final=grad_final)
     check.floats(input=input, **tensors)
@@ -216,7 +218,12 @@ def run_layer(
     has_biases: bool,
 ) -> Sequence[Tensor]:
     """Returns the output and the final state."""
-    if direct and internals.needs_grad(input, hx, *params):
+    if not internals.needs_grad(input, hx, *params):
+        return gru_layer(input, batch_sizes, hx, params, has_biases, False)
+    if not (input.is_contiguous() and params[0].requires_grad):
+        # Stock does not keep such an input, so its owner is free to change it before backward.
+        input = input.clone(memory_format=torch.contiguous_format)
+    if direct:
         return _Layer.apply(True, batch_sizes, has_biases, input, hx, *params)
     return gru_layer(input, batch_sizes, hx, params, has_biases, False)
 

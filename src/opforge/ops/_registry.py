@@ -55,9 +55,9 @@ def primitive(schema: str) -> Callable[[Callable[..., Any]], Operator]:
 
     def register(run: Callable[..., Any]) -> Operator:
         op = Operator(schema, run)
-        _library.impl(op.name, op._compute, "CompositeExplicitAutograd")
+        for key in "CompositeExplicitAutograd", "FuncTorchBatched", "Batched":
+            _library.impl(op.name, op._compute, key)
         _library.impl(op.name, op._differentiate, "Autograd", with_keyset=True)
-        _library.impl(op.name, op._compute, "FuncTorchBatched")
         torch.library.register_fake(op.overload, lambda *args: op.fake(*args), lib=_library)
         return op
 

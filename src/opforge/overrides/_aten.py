@@ -15,23 +15,35 @@ from .. import internals, philox, reference, routing
 from ..ops import _checks as check
 from ..ops import _dropout, _gru, _layer_norm, _linear, _replay, _softmax
 
+aten = torch.ops.aten
+
 
 class Override(NamedTuple):
     name: str
     run: Callable[..., Any]
     keys: tuple[str, ...]
+    with_out: Any  # PyTorch's own `out=` form, which we leave alone
     has_unchecked_stock: bool  # PyTorch's kernel would read out of bounds where ours raises
 
 
 OVERRIDES: list[Override] = []
 
 
+_LEAF = ("CPU",)
+# Inference mode skips the autograd keys. BackendSelect is the next that every call passes; a
+# kernel under CPU would stop torch.export from decomposing the operator.
+_COMPOSITE = "AutogradCPU", "BackendSelect"
+
+
 def _override(
-    name: str, *, composite: bool = False, has_unchecked_stock: bool = False
+    name: str,
+    keys: tuple[str, ...] = _LEAF,
+    *,
+    with_out: Any = None,
+    has_unchecked_stock: bool = False,
 ) -> Callable[[Any], Any]:
     def register(run: Any) -> Any:
-        keys = ("AutogradCPU", "CPU") if composite else ("CPU",)
-        OVERRIDES.append(Override(name, run, keys, has_unchecked_stock))
+        OVERRIDES.append(Override(name, run, keys, with_out, has_unchecked_stock))
         return run
 
     return register
@@ -45,12 +57,6 @@ _FEWEST_DROPOUT_ELEMENTS = 1 << 12
 def _declined(size: int, fewest: int, *tensors: Tensor | None) -> str | None:
     if not routing.is_worth_a_launch(size, fewest):
         return "too small to gain"
-    return routing.leave_to_torch(*tensors)
-
-
-def _declined_above_autograd(*tensors: Tensor | None) -> str | None:
-    if internals.is_observed():
-        return "a transform, a tracer or a dispatch mode is active"
     return routing.leave_to_torch(*tensors)
 
 
@@ -71,17 +77,17 @@ def _matmul(name: str, rank: int, left: Tensor, right: Tensor, bias: Tensor | No
     return backend.matmul(left, right, bias)
 
 
-@_override("mm")
+@_override("mm", with_out=aten.mm.out)
 def _mm(left: Tensor, right: Tensor) -> Any:
     return _matmul("mm", 2, left, right)
 
 
-@_override("bmm")
+@_override("bmm", with_out=aten.bmm.out)
 def _bmm(left: Tensor, right: Tensor) -> Any:
     return _matmul("bmm", 3, left, right)
 
 
-@_override("addmm")
+@_override("addmm", with_out=aten.addmm.out)
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     if beta != 1 or alpha != 1 or bias.shape != right.shape[1:]:
         return "the addend is scaled, or is not a bias"
@@ -105,14 +111,18 @@ def _softmax_backward(
     return reason or run(grad, output, dim, input_dtype)
 
 
-_override("_softmax")(partial(_softmax_forward, _softmax.softmax.run))
-_override("_log_softmax")(partial(_softmax_forward, _softmax.log_softmax.run))
-_override("_softmax_backward_data", has_unchecked_stock=True)(
-    partial(_softmax_backward, _softmax.softmax_backward.run)
+_override("_softmax", with_out=aten._softmax.out)(partial(_softmax_forward, _softmax.softmax.run))
+_override("_log_softmax", with_out=aten._log_softmax.out)(
+    partial(_softmax_forward, _softmax.log_softmax.run)
 )
-_override("_log_softmax_backward_data", has_unchecked_stock=True)(
-    partial(_softmax_backward, _softmax.log_softmax_backward.run)
-)
+_override(
+    "_softmax_backward_data", with_out=aten._softmax_backward_data.out, has_unchecked_stock=True
+)(partial(_softmax_backward, _softmax.softmax_backward.run))
+_override(
+    "_log_softmax_backward_data",
+    with_out=aten._log_softmax_backward_data.out,
+    has_unchecked_stock=True,
+)(partial(_softmax_backward, _softmax.log_softmax_backward.run))
 
 
 @_override("native_layer_norm")
@@ -165,22 +175,25 @@ def _native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
     return _in_memory_order(lambda mask, grad: [run(grad, mask, scale)], mask, grad)[0]
 
 
-@_override("dropout", composite=True)
+@_override("dropout", _COMPOSITE[:1])  # inference has no use for it
 def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
     """On a CPU, stock dropout is a Bernoulli draw and two products. This makes it the leaf."""
     if not (train and 0 < p < 1):
         return ""  # no work, so nothing to explain
-    reason = _declined_above_autograd(x) or _declined(x.numel(), _FEWEST_DROPOUT_ELEMENTS)
+    # A dispatch mode is no reason: a checkpoint must draw the same mask with one as without.
+    reason = routing.leave_to_torch(x) or _declined(x.numel(), _FEWEST_DROPOUT_ELEMENTS)
     return reason or torch.native_dropout(x, p, True)[0]
 
 
 def _recurrent_declined(*tensors: Tensor | None) -> str | None:
     if torch.is_autocast_enabled("cpu"):
         return "autocast picks the dtypes"
-    return _declined_above_autograd(*tensors)
+    if internals.is_observed():
+        return "a transform, a tracer or a dispatch mode is active"
+    return routing.leave_to_torch(*tensors)
 
 
-@_override("gru.input", composite=True)
+@_override("gru.input", _COMPOSITE)
 def _gru_padded(x: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
     return (
         _replay.attempt(flags, (x, hx, *params))
@@ -189,12 +202,12 @@ def _gru_padded(x: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) ->
     )
 
 
-@_override("gru.data", composite=True)
+@_override("gru.data", _COMPOSITE)
 def _gru_packed(x: Tensor, sizes: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
     return _recurrent_declined(x, hx, *params) or _gru.run_layers(x, sizes, hx, params, flags)
 
 
-@_override("gru_cell", composite=True)
+@_override("gru_cell", _COMPOSITE)
 def _gru_cell(*tensors: Any) -> Any:
     """The dispatcher leaves out absent biases at the end of the arguments."""
     if len(tensors) == 5 or (len(tensors) == 6 and tensors[4] is None):

@@ -6,18 +6,43 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import internals, routing
 from ..ops._checks import ArgumentError
 from ._aten import OVERRIDES, Override
+
+_BRIEF_ELEMENTS = 1 << 15
 
 _lock = threading.Lock()
 _library: torch.library.Library | None = None
 _enabled = False
 
 
-def _in_front_of(stock: Any, override: Override) -> Callable[..., Any]:
-    name, run, stock_kernel = override.name.partition(".")[0], override.run, stock.call_boxed
+def _stock_kernel(override: Override, key: str) -> Callable[..., Any]:
+    """What PyTorch would have done at this key. Must be looked up before ours is registered."""
+    if key == "BackendSelect":
+        return internals.past_backend_select(override.name)
+    boxed = torch.library.get_kernel(f"aten::{override.name}", key).call_boxed
+    if (with_out := override.with_out) is None:
+        return boxed
+    out_name = internals.last_parameter(with_out)
+
+    def stock(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # A boxed call keeps the GIL, which would stall other threads for as long as it takes.
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.numel() > _BRIEF_ELEMENTS:
+                try:
+                    return with_out(*args, **kwargs, **{out_name: arg.new_empty(0)})
+                except RuntimeError:
+                    break  # the plain form may allow it, or else has the usual words
+        return boxed(keys, *args, **kwargs)
+
+    return stock
+
+
+def _in_front_of(stock_kernel: Callable[..., Any], override: Override) -> Callable[..., Any]:
+    name, run = override.name.partition(".")[0], override.run
 
     @internals.hidden_from_dynamo
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,10 +67,7 @@ def _register() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for override in OVERRIDES:
-            # All before the first, since a kernel under one key changes what another resolves to.
-            stock = [
-                torch.library.get_kernel(f"aten::{override.name}", key) for key in override.keys
-            ]
+            stock = [_stock_kernel(override, key) for key in override.keys]
             for key, kernel in zip(override.keys, stock, strict=True):
                 library.impl(override.name, _in_front_of(kernel, override), key, with_keyset=True)
     return library

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..recurrent import Gates, Weights
-from .precision import rounded, widened
+from .linear import affine
+from .precision import product, rounded, widened
 
 
 def _steps(sequence: Tensor, batch_sizes: Tensor | None) -> Sequence[Tensor]:
@@ -21,11 +22,6 @@ def _in_order(count: int, backwards: bool) -> range:
     return range(count)[:: -1 if backwards else 1]
 
 
-def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = x @ weight.t()
-    return product if bias is None else product + widened(bias)
-
-
 def gru_forward(
     x: Tensor,
     batch_sizes: Tensor | None,
@@ -37,14 +33,14 @@ def gru_forward(
     """Returns the output and the final state in `dtype` and, with `save`, the gates."""
     sequences, finals = [], []
     for direction, own in enumerate(weights):
-        projected = _steps(_affine(widened(x), widened(own.input), own.input_bias), batch_sizes)
+        projected = _steps(affine(x, own.input.t(), own.input_bias), batch_sizes)
         hidden_weights, state = widened(own.hidden), widened(initial[direction])
         results: list[tuple[Tensor, ...]] = [()] * len(projected)
         for time in _in_order(len(projected), backwards=direction == 1):
             rows = projected[time].shape[0]
             h = state[:rows]
             ar, az, an = projected[time].tensor_split(3, dim=1)
-            cr, cz, cn = _affine(h, hidden_weights, own.hidden_bias).tensor_split(3, dim=1)
+            cr, cz, cn = affine(h, hidden_weights.t(), own.hidden_bias).tensor_split(3, dim=1)
             r, z = torch.sigmoid(ar + cr), torch.sigmoid(az + cz)
             n = torch.tanh(an + r * cn)
             following = n + z * (h - n)
@@ -86,10 +82,13 @@ def gru_backward(
             dn = d * (1 - z) * (1 - n * n)
             dz, dr = d * (h - n) * z * (1 - z), dn * cn * r * (1 - r)
             deltas[time] = torch.cat([dr, dz, dn], 1), torch.cat([dr, dz, dn * r], 1)
-            carry = torch.cat([d * z + deltas[time][1] @ hidden_weights, carry[dy.shape[0] :]])
+            carry = torch.cat(
+                [d * z + product(deltas[time][1], hidden_weights), carry[dy.shape[0] :]]
+            )
         da, dc = (torch.cat(each) for each in zip(*deltas, strict=True))
-        grads = da.t() @ rows_of_x, dc.t() @ columns[-1].flatten(0, -2), da.sum(0), dc.sum(0)
-        grad_x = grad_x + da @ widened(own.input)
+        states = columns[-1].flatten(0, -2)
+        grads = product(da.t(), rows_of_x), product(dc.t(), states), da.sum(0), dc.sum(0)
+        grad_x = grad_x + product(da, own.input)
         grad_initial.append(carry)
         grad_weights.append(
             [

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .precision import rounded, widened
+from .precision import product, rounded, widened
+
+
+def affine(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return product(left, right) if bias is None else product(left, right) + widened(bias)
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """left @ right + bias, for two matrices or two equal batches of them. `bias` is one row."""
-    product = widened(left) @ widened(right)
-    return rounded(product if bias is None else product + widened(bias), left.dtype)
+    return rounded(affine(left, right, bias), left.dtype)
 
 
 def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
