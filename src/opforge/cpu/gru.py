@@ -88,16 +88,18 @@ def gru_backward(
     plan = plan_deltas(layer, dtypes, strides)
     plan(*[own.hidden for own in weights], deltas, grad_initial, *grads, *saved)
 
+    # The products do not care which step a token is from, so batches of other lengths share plans.
+    by_tokens = layer._replace(steps=layer.steps._replace(batch_sizes=None))
     # A view if the tokens are evenly spaced, and else a copy, which only one gradient needs.
     rows = x.flatten(0, -2) if any(own[0] is not None for own in grad_weights) else x
     for direction, own in enumerate(grad_weights):
         needs = tuple(grad is not None for grad in own)
         if any(needs):
-            plan_weight_grads(layer, direction, needs, rows.stride(0), saved[-1].dtype)(
+            plan_weight_grads(by_tokens, direction, needs, rows.stride(0), saved[-1].dtype)(
                 deltas, rows, saved[-1], *own
             )
     if needs_x and layer.inputs:
-        plan_input_grad(layer)(deltas, *[own.input for own in weights], grad_x)
+        plan_input_grad(by_tokens)(deltas, *[own.input for own in weights], grad_x)
     return grad_x, grad_initial, grad_weights
 
 

@@ -155,8 +155,10 @@ def _fake_backward(*args: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, needed in wanted if needed]
 
 
-def _signature(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [None if each is None else (each.shape, each.dtype) for each in tensors]
+def _signature(batch_sizes: Tensor | None, tensors: Sequence[Tensor]) -> list[Any]:
+    """All that the checks looked at."""
+    sizes = None if batch_sizes is None else batch_sizes.tolist()
+    return [sizes, *[(each.shape, each.dtype) for each in tensors]]
 
 
 class _Layer(torch.autograd.Function):
@@ -182,7 +184,7 @@ class _Layer(torch.autograd.Function):
         ctx.save_for_backward(batch_sizes, input, hx, *params, *gates)
         ctx.set_materialize_grads(False)
         ctx.has_biases = has_biases
-        ctx.signature = direct and batch_sizes is None and _signature((input, hx, *params, *gates))
+        ctx.signature = direct and _signature(batch_sizes, (input, hx, *params, *gates))
         return y, final
 
     @staticmethod
@@ -201,7 +203,7 @@ class _Layer(torch.autograd.Function):
         if (
             ctx.signature
             and routing.may_bypass_dispatcher(*grads, *saved)
-            and ctx.signature == _signature(saved)
+            and ctx.signature == _signature(batch_sizes, saved)
         ):
             found = iter(_gradients(routing.chosen_cpu("gru_backward"), *arguments))
         else:
