@@ -122,7 +122,7 @@ def test_explain_says_why_a_call_stayed_with_pytorch(x):
     with opforge.accelerate(), opforge.explain() as calls:
         x[0, 0].softmax(-1)
         x.double().softmax(-1)
-        torch.addmm(x[0, :64], x[0, :64], x[1, :64])
+        torch.addmm(x.view(-1, 64), x.view(-1, 64), x[1, :64])
     assert [(call.op, call.backend, call.reason) for call in calls] == [
         ("_softmax", "torch", "too small to gain"),
         ("_softmax", "torch", "no kernel for torch.float64"),

@@ -17,6 +17,7 @@ from . import internals, reference
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _BACKENDS = ("auto", "cpu", "triton", "reference")
+TOO_SMALL = "too small to gain"
 _BATCHED = "autograd is batching gradients"
 _NO_STORAGE = "a tensor's storage was freed"
 
@@ -96,10 +97,6 @@ def is_pinned() -> bool:
 
 def is_automatic() -> bool:
     return _state.forced == "auto" and _state.pinned is None
-
-
-def is_worth_a_launch(size: int, fewest: int) -> bool:
-    return size >= fewest or _state.forced != "auto"
 
 
 def is_forced() -> bool:

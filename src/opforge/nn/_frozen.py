@@ -132,7 +132,10 @@ class FrozenLinear(_Frozen, torch.nn.Linear):
         return _linear.pack(*params)
 
     def forward(self, input: Tensor) -> Tensor:
-        current = self._current()
+        is_small = type(input) is Tensor and _linear.is_small(
+            input.numel() // max(self.in_features, 1), self.weight
+        )
+        current = None if is_small and not routing.is_forced() else self._current()
         output = _linear.run_packed(input, *current) if current else None
         return super().forward(input) if output is None else output
 

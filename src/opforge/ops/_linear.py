@@ -11,12 +11,12 @@ from . import _checks as check
 from ._registry import composite, primitive
 
 # Below this PyTorch is done before our Python is (Zen 3, where a launch takes some 20 us).
-FEWEST_MULTIPLY_ADDS = 1 << 21
+_FEWEST_MULTIPLY_ADDS = 1 << 21
 
 
-def product_work(rows: int, right: Tensor) -> int:
-    """In multiply-adds. Fetching the right operand takes as long as four rows' arithmetic on it."""
-    return (rows + 4) * right.numel()
+def is_small(rows: int, right: Tensor) -> bool:
+    """Fetching the right operand takes as long as four rows' arithmetic on it."""
+    return (rows + 4) * right.numel() < _FEWEST_MULTIPLY_ADDS
 
 
 def _check(**tensors: Tensor) -> None:
@@ -72,9 +72,6 @@ def run_packed(input: Tensor, params: Sequence[Tensor], packed: Sequence[Tensor]
         or not isinstance(input, Tensor)
         or input.is_nested
         or input.shape[-1:] != weight.shape[1:]
-        or not routing.is_worth_a_launch(
-            product_work(input.numel() // weight.shape[1], weight), FEWEST_MULTIPLY_ADDS
-        )
         or torch.is_autocast_enabled("cpu")
         or internals.needs_grad(input, *params)
         or not routing.may_bypass_dispatcher(input, *params)

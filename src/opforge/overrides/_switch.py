@@ -3,16 +3,14 @@
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import internals, routing
 from ..ops._checks import ArgumentError
 from ._aten import OVERRIDES, Override
-
-_BRIEF_ELEMENTS = 1 << 15
 
 _lock = threading.Lock()
 _library: torch.library.Library | None = None
@@ -23,29 +21,26 @@ def _stock_kernel(override: Override, key: str) -> Callable[..., Any]:
     """What PyTorch would have done at this key. Must be looked up before ours is registered."""
     if key == "BackendSelect":
         return internals.past_backend_select(override.name)
-    boxed = torch.library.get_kernel(f"aten::{override.name}", key).call_boxed
-    if (with_out := override.with_out) is None:
-        return boxed
-    out_name = internals.last_parameter(with_out)
-
-    def stock(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        # A boxed call keeps the GIL, which would stall other threads for as long as it takes.
-        for arg in args:
-            if isinstance(arg, Tensor) and arg.numel() > _BRIEF_ELEMENTS:
-                try:
-                    return with_out(*args, **kwargs, **{out_name: arg.new_empty(0)})
-                except RuntimeError:
-                    break  # the plain form may allow it, or else has the usual words
-        return boxed(keys, *args, **kwargs)
-
-    return stock
+    return torch.library.get_kernel(f"aten::{override.name}", key).call_boxed
 
 
-def _in_front_of(stock_kernel: Callable[..., Any], override: Override) -> Callable[..., Any]:
-    name, run = override.name.partition(".")[0], override.run
+def _in_front_of(stock: Callable[..., Any], override: Override) -> Callable[..., Any]:
+    name, run, is_small = override.name.partition(".")[0], override.run, override.is_small
+
+    def hand_over(keys: Any, args: Any, kwargs: Any) -> Any:
+        """A boxed call keeps the GIL, which would stall other threads for as long as it takes."""
+        if override.with_out is not None:
+            out = {internals.last_parameter(override.with_out): args[0].new_empty(0)}
+            with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
+                return override.with_out(*args, **kwargs, **out)
+        return stock(keys, *args, **kwargs)
 
     @internals.hidden_from_dynamo
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_small and is_small(*args) and not routing.is_forced():
+            if _enabled:
+                routing.record(name, "torch", routing.TOO_SMALL)
+            return stock(keys, *args, **kwargs)
         if _enabled and not routing.is_pinned():
             try:
                 result = run(*args, **kwargs)
@@ -57,7 +52,7 @@ def _in_front_of(stock_kernel: Callable[..., Any], override: Override) -> Callab
                 return result
             if result:
                 routing.record(name, "torch", result)
-        return stock_kernel(keys, *args, **kwargs)
+        return hand_over(keys, args, kwargs)
 
     return kernel
 
@@ -67,9 +62,9 @@ def _register() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for override in OVERRIDES:
-            stock = [_stock_kernel(override, key) for key in override.keys]
-            for key, kernel in zip(override.keys, stock, strict=True):
-                library.impl(override.name, _in_front_of(kernel, override), key, with_keyset=True)
+            for key in override.keys:
+                kernel = _in_front_of(_stock_kernel(override, key), override)
+                library.impl(override.name, kernel, key, with_keyset=True)
     return library
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class Layer(NamedTuple):
         return 6 * self.steps * self.batch * self.directions * self.hidden * depth
 
 
-# The three longest are shortened in time, which leaves the work of a step as it is.
+# RNNoise, RMVPE and WaveRNN are shortened in time, which leaves the work of a step as it is.
 MODELS = {
     "gtcrn-attention": Layer(626, 1, 8, 16),
     "gtcrn-intra": Layer(33, 626, 8, 4, directions=2),
@@ -76,6 +77,7 @@ _STREAMS = (
     Layer(1, 8, 512, 512),
 )
 _RAGGED = Layer(100, 16, 32, 32), Layer(400, 16, 32, 32), Layer(60, 64, 128, 128, 2, 2)
+_LONG = Layer(2000, 1, 64, 64), Layer(1000, 16, 128, 128)
 _LARGE = Layer(40, 128, 384, 384), Layer(16, 64, 1024, 1024)
 
 
@@ -159,6 +161,13 @@ def _ragged(layer: Layer) -> Race:
     return Race(Contender("opforge", step, accelerate), [padded, Contender("nn.GRU", step)], exact)
 
 
+def _long(layer: Layer) -> Race:
+    """A training step beside ten of a tenth the length: below 1x, time grows faster than T."""
+    race, short = _training(layer), _training(layer._replace(steps=layer.steps // 10))
+    tenths = Contender("10 of T/10", short.ours.run, accelerate, answers_alike=False, share=10)
+    return replace(race, peers=[tenths])
+
+
 def _bfloat16(layer: Layer) -> Race:
     model, x = layer.make().bfloat16(), layer.tensors()[0].bfloat16()
     wide, wide_x = freeze(copy.deepcopy(model).float()), x.float()
@@ -182,6 +191,7 @@ def cases() -> Iterator[Case]:
         ("gru-streaming", partial(_streaming, False), _STREAMS),
         ("gru-cell", partial(_streaming, True), _STREAMS),
         ("gru-packed", _ragged, _RAGGED),
+        ("gru-length", _long, _LONG),
         ("gru-bfloat16", _bfloat16, _LARGE),
     ]
     for group, make, layers in others:
