@@ -83,7 +83,7 @@ def _split(
         is_cached = 4 * columns * hidden < 0.8 * L2_BYTES
         # Prefetching hides most of a fetch from L3 behind the arithmetic, but not all.
         per_weight = max(rows, 2) if is_cached else max(rows + 2, 5)
-        meeting = 0 if option.crew_size == 1 else 12_000 + 16 * rows * hidden
+        meeting = 0 if option.crew_size == 1 else 18_000 + 16 * rows * hidden
         turns = ceil_div(directions * option.slices, option.threads // option.crew_size)
         return turns * (columns * (per_weight * hidden + rows * (inputs + 32)) + meeting)
 

@@ -145,10 +145,11 @@ def _multiply(
                 for width in largest_fit(
                     vectors - panel * PANEL_VECTORS, range(PANEL_VECTORS, 0, -1)
                 ):
-                    for step, column in itertools.product(
-                        range(height), range(0, width * lanes, LINE_FLOATS)
-                    ):
-                        (after.row(step) + column).prefetch()
+                    with when(depth >= _TERMS_BETWEEN_PREFETCHES):  # or the lines could not arrive
+                        for step, column in itertools.product(
+                            range(height), range(0, width * lanes, LINE_FLOATS)
+                        ):
+                            (after.row(step) + column).prefetch()
                     for step, sums in enumerate(
                         _tile(strip, columns, height, width, depth, prefetch, pairs)
                     ):
