@@ -1,4 +1,4 @@
-"""Every number that was chosen for speed, with what justified it.
+"""The numbers that kernels share and that were chosen for speed, with their reasons.
 
 Measurements are from AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2). The tiles for AVX-512 and NEON follow
 from their register counts.
@@ -41,7 +41,7 @@ def panel_columns() -> int:
 BLOCK_DEPTH = 256
 BLOCK_FLOATS = L2_BYTES // 2 // 4
 
-# Waking torch's spinning workers costs about 2 us, so a thread should get some 5 us of work.
+# A parallel launch costs microseconds, so each thread should get at least about 5 us of work.
 _WORK_PER_THREAD = 1 << 18  # multiply-adds
 ELEMENT_WORK = 32  # an element of a row kernel takes as long as this many multiply-adds
 

@@ -81,7 +81,7 @@ def grads_via_reference(
 ) -> tuple[Tensor | None, ...]:
     """Differentiates `run(*args)` by doing it again on the reference, to any order."""
     keep_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), routing.reference_only("a second derivative needs the formulas"):
+    with torch.enable_grad(), routing.reference_only("this derivative has no kernel"):
         # Aliases keep apart the gradients of one tensor that was passed twice.
         args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
         results = run(*args)
