@@ -92,11 +92,8 @@ def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 def storage_was_freed(tensor: torch.Tensor) -> bool:
-    return (
-        has_storage(tensor)
-        and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
-        and tensor.numel() > 0
-    )
+    """For a tensor that `has_storage`."""
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def flat_weight_names(module: torch.nn.RNNBase) -> list[str]:
@@ -117,8 +114,13 @@ def last_parameter(overload: Any) -> str:
     return overload._schema.arguments[-1].name
 
 
+def find_overload(namespace: Any, name: str) -> Any:
+    """Takes a schema's name, such as "mm" or "gru.input"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(namespace, packet), overload or "default")
+
+
 def past_backend_select(name: str) -> Callable[..., Any]:
     """Continues the dispatch of an aten operator, given its keys, from the BackendSelect key."""
-    packet, _, overload = name.partition(".")
-    redispatch = getattr(getattr(torch.ops.aten, packet), overload or "default").redispatch
+    redispatch = find_overload(torch.ops.aten, name).redispatch
     return lambda keys, *args: redispatch(keys.remove(_KEY.BackendSelect), *args)

@@ -18,6 +18,7 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _BACKENDS = ("auto", "cpu", "triton", "reference")
 TOO_SMALL = "too small to gain"
+AUTOCAST = "autocast picks the dtypes"
 _BATCHED = "autograd is batching gradients"
 _NO_STORAGE = "a tensor's storage was freed"
 
@@ -165,7 +166,7 @@ def leave_to_torch(*tensors: Tensor | None) -> str | None:
 def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> bool:
     """Whether `opforge.functional` or `opforge.nn` should call PyTorch, which is then recorded."""
     if torch.is_autocast_enabled("cpu"):
-        reason = "autocast picks the dtypes"
+        reason = AUTOCAST
     if torch.compiler.is_compiling():  # the tensors have no addresses yet, and nothing runs
         usable = all(
             each is None or (each.is_cpu and each.dtype in KERNEL_DTYPES) for each in tensors

@@ -17,7 +17,7 @@ from .gru_plans import (
     plan_weight_grads,
 )
 from .gru_weights import readable
-from .plans import addresses
+from .plans import addresses, dtypes_of
 from .recurrence import Steps, with_adjacent_features
 
 
@@ -84,8 +84,7 @@ def gru_backward(
     deltas = memory.empty(
         (len(weights), layer.steps.tokens, delta_stride(layer.hidden)), torch.float32
     )
-    dtypes = tuple(None if each is None else each.dtype for each in (grad_initial, *grads, *saved))
-    plan = plan_deltas(layer, dtypes, strides)
+    plan = plan_deltas(layer, dtypes_of((grad_initial, *grads, *saved)), strides)
     plan(*[own.hidden for own in weights], deltas, grad_initial, *grads, *saved)
 
     # The products do not care which step a token is from, so batches of other lengths share plans.

@@ -1,6 +1,7 @@
 """The launches of a GRU layer, forward and backward, planned for given shapes and dtypes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -92,12 +93,13 @@ def plan_forward(layer: Layer, dtype: torch.dtype, save: bool, is_frozen: bool) 
     """Runs on (x, initial, y, final, weights, gates if saved). Frozen weights are one tensor."""
     steps, inputs, hidden, weights, *_ = layer
     pairs = in_pairs(weights, inputs, hidden) and layer.state_dtype is dtype is torch.bfloat16
-    packing = _plan_forward(layer, dtype, save, is_frozen, False, pairs)
-    if is_frozen or len(weights) > 1 or weights[0][1:] != ((inputs, 1), (hidden, 1)):
-        return packing
-    # Both are planned, so that no later size has to wait for the compiler.
-    plain = _plan_forward(layer, dtype, save, False, True, False)
-    return plain if steps.tokens < _TOKENS_WORTH_PACKING else packing
+    may_lie = not is_frozen and len(weights) == 1 and weights[0].are_contiguous(inputs, hidden)
+    as_they_lie = may_lie and steps.tokens < _TOKENS_WORTH_PACKING
+    plan = partial(_plan_forward, layer, dtype, save, is_frozen)
+    if may_lie and pairs:
+        # Only here does size pick between two kernels. A later size must not wait for the other.
+        plan(not as_they_lie, pairs=as_they_lie)
+    return plan(as_they_lie, pairs=pairs and not as_they_lie)
 
 
 def delta_stride(hidden: int) -> int:

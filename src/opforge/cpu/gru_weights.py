@@ -27,7 +27,7 @@ from ..recurrent import Weights
 from .gemm import with_unit_stride
 from .matrices import Matrix, Panels
 from .packing import pack
-from .plans import addresses
+from .plans import addresses, dtypes_of
 from .tuning import ELEMENT_WORK, PANEL_VECTORS, panel_columns, threads_for
 
 GATES = 3
@@ -127,6 +127,9 @@ class WeightTypes(NamedTuple):
     input_strides: tuple[int, ...]
     hidden_strides: tuple[int, ...]
 
+    def are_contiguous(self, inputs: int, hidden: int) -> bool:
+        return self.input_strides == (inputs, 1) and self.hidden_strides == (hidden, 1)
+
 
 def readable(weights: Weights) -> tuple[Weights, WeightTypes]:
     """The same weights, copied only where the packing kernels could not follow their strides."""
@@ -134,8 +137,7 @@ def readable(weights: Weights) -> tuple[Weights, WeightTypes]:
     weights = Weights(
         input, hidden, *[bias.contiguous() for bias in weights[2:] if bias is not None]
     )
-    dtypes = tuple([None if each is None else each.dtype for each in weights])
-    return weights, WeightTypes(dtypes, input_strides[1:], hidden_strides[1:])
+    return weights, WeightTypes(dtypes_of(weights), input_strides[1:], hidden_strides[1:])
 
 
 def in_pairs(directions: Sequence[WeightTypes], inputs: int, hidden: int) -> bool:
@@ -147,7 +149,7 @@ def in_pairs(directions: Sequence[WeightTypes], inputs: int, hidden: int) -> boo
         target().has_fast_pairs
         and inputs % 2 == hidden % 2 == 0
         and all(own.dtypes[:2] == (torch.bfloat16,) * 2 for own in directions)
-        and all(own[1:] == ((inputs, 1), (hidden, 1)) for own in directions)
+        and all(own.are_contiguous(inputs, hidden) for own in directions)
     )
 
 

@@ -26,7 +26,7 @@ from ..jit import (
     zeros,
 )
 from .lines import Extents, Line, rows
-from .plans import Plan, remembered
+from .plans import Plan, dtypes_of, remembered
 from .sums import plan_sums
 from .tuning import padded
 
@@ -193,6 +193,5 @@ def layer_norm_backward(
         for shape, dtype in zip(shapes, dtypes, strict=True)
     ]
     tensors = _contiguous(grad, input, mean, rstd, weight)
-    given = tuple([None if each is None else each.dtype for each in tensors])
-    _plan_backward(_extents(input, axes), given, dtypes)(*tensors, *grads)
+    _plan_backward(_extents(input, axes), dtypes_of(tensors), dtypes)(*tensors, *grads)
     return tuple(grads)

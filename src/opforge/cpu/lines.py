@@ -15,6 +15,7 @@ import torch
 
 from ..jit import (
     CACHE_LINE,
+    FLOAT32,
     Operand,
     Pointer,
     Span,
@@ -24,6 +25,7 @@ from ..jit import (
     blocks,
     ceil_div,
     combine_all,
+    constant,
     either,
     fold,
     loop,
@@ -80,9 +82,7 @@ class Line:
 
     def _accumulators(self, initial: float) -> list[Variable]:
         copies, lanes = (_UNROLL, target().lanes) if self.inner is None else (1, _STRIP)
-        return [
-            Variable(zeros(lanes) + initial if initial else zeros(lanes)) for _ in range(copies)
-        ]
+        return [Variable(constant([initial] * lanes, FLOAT32)) for _ in range(copies)]
 
     def max(self, term: Callable[[Span], Value]) -> Value:
         """The largest term, leaving NaN out."""
@@ -98,7 +98,7 @@ class Line:
         block = _SUM_BLOCK * (_UNROLL * lanes if self.inner is None else 1)
         totals = [Variable(zeros(lanes)) for _ in range(count)]
         for first, length in blocks(0, self.width, block):
-            partials = [self._accumulators(0) for _ in totals]
+            partials = [self._accumulators(0.0) for _ in totals]
             for at in self._spans(first, first + length, _UNROLL):
                 for partial, term in zip(partials, terms(at), strict=True):
                     partial[at.slot] += at.fill(term, 0.0)

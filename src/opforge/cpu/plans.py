@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from .. import memory
@@ -27,6 +28,10 @@ class Plan(NamedTuple):
 def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
     """The tensors must outlive the launch that these are for."""
     return [tensor.data_ptr() for tensor in tensors if tensor is not None]
+
+
+def dtypes_of(tensors: Iterable[Tensor | None]) -> tuple[torch.dtype | None, ...]:
+    return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
 
 
 def remembered(planner: Planner) -> Planner:

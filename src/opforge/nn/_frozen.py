@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import internals, routing
 from ..ops import _gru, _linear
 from ..ops._checks import ArgumentError
-from ..ops._gru_layer import check_params, grouped
+from ..ops._gru_layer import PARAMETER_NAMES, check_params, grouped
 from . import _modules
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -129,7 +129,7 @@ class FrozenGRUCell(_Frozen, _modules.GRUCell):
 
 class FrozenLinear(_Frozen, torch.nn.Linear):
     def _pack(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _linear.pack(*params)
+        return _linear.pack(params[0])
 
     def forward(self, input: Tensor) -> Tensor:
         is_small = type(input) is Tensor and _linear.is_small(
@@ -154,7 +154,7 @@ def _parameter_names(module: Any) -> list[str]:
     if isinstance(module, torch.nn.GRU):
         return internals.flat_weight_names(module)
     if isinstance(module, torch.nn.GRUCell):
-        return ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
+        return list(PARAMETER_NAMES)
     return ["weight", "bias"]
 
 

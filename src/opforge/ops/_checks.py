@@ -15,11 +15,15 @@ class ArgumentError(RuntimeError):
     """Raised before anything is launched or changed."""
 
 
-def same_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+def dense(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{name} must be a tensor, but got {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise ArgumentError(f"{name} must be a dense tensor")
+
+
+def same_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    dense(name, tensor)
     if not (tensor.is_cpu and first.is_cpu) and tensor.device != first.device:
         raise ArgumentError(
             "Expected all tensors to be on the same device, but found at least two devices, "
@@ -97,7 +101,8 @@ def probability(name: str, value: float, *, may_be_one: bool = True) -> None:
 def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Tensor) -> None:
     """A mask or a seed: `size` elements at least, in any shape."""
     same_device(name, tensor, "the input", beside)
-    if type(tensor) is Tensor and tensor.is_cpu and internals.storage_was_freed(tensor):
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and internals.has_storage(tensor)
+    if is_plain and internals.storage_was_freed(tensor):
         raise ArgumentError(f"the storage of {name} was freed")
     if tensor.dtype != dtype or tensor.numel() < size:
         raise ArgumentError(

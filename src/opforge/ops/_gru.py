@@ -145,5 +145,5 @@ def gru_padded(input: Tensor, hx: Tensor, params: Any, *flags: Any) -> tuple[Ten
 def gru_packed(
     data: Tensor, batch_sizes: Tensor, hx: Tensor, params: Any, *flags: Any
 ) -> tuple[Tensor, Tensor]:
-    check.same_device("batch_sizes", batch_sizes, "itself", batch_sizes)
+    check.dense("batch_sizes", batch_sizes)
     return run_layers(data, batch_sizes, hx, params, flags)

@@ -12,7 +12,7 @@ from ..recurrent import Gates, Weights
 from . import _checks as check
 from ._registry import grads_via_reference, primitive
 
-_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+PARAMETER_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
 def grouped(params: Sequence[Tensor], has_biases: bool) -> list[Weights]:
@@ -49,7 +49,7 @@ def check_params(
             shapes[0] = gates, directions * hidden
         shape = shapes[place % size]
         if param is None or param.shape != shape or param.dtype != dtype or param.device != device:
-            named = {f"params[{place}] ({_NAMES[place % size]})": param}
+            named = {f"params[{place}] ({PARAMETER_NAMES[place % size]})": param}
             check.alike(hx=hx, **named)
             check.shape(shape, **named)
 

@@ -57,7 +57,7 @@ def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Te
     return _backward(grad, input, weight, True, True, False)[:2]
 
 
-def pack(weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+def pack(weight: Tensor) -> list[Tensor]:
     """The weight as `run_packed` takes it, or nothing if PyTorch's own product is the faster."""
     if weight.dim() != 2 or not weight.numel() or routing.cpu().has_matrix_unit(weight.dtype):
         return []

@@ -24,8 +24,7 @@ class Operator:
     ) -> None:
         _library.define(schema, tags=tags)
         self.name = schema.partition("(")[0]
-        packet, _, overload = self.name.partition(".")
-        self.overload = getattr(getattr(torch.ops.opforge, packet), overload or "default")
+        self.overload = internals.find_overload(torch.ops.opforge, self.name)
         self.run = run
         self.fake: Callable[..., Any] = self._run_on_reference
         self.with_grad: Callable[..., Any] = functools.partial(_ViaReference.apply, self)

@@ -154,7 +154,7 @@ def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
 
 def _recurrent_declined(*tensors: Tensor | None) -> str | None:
     if torch.is_autocast_enabled("cpu"):
-        return "autocast picks the dtypes"
+        return routing.AUTOCAST
     if internals.is_observed():
         return "a transform, a tracer or a dispatch mode is active"
     return routing.leave_to_torch(*tensors)

@@ -27,10 +27,12 @@ def _stock_kernel(override: Override, key: str) -> Callable[..., Any]:
 def _in_front_of(stock: Callable[..., Any], override: Override) -> Callable[..., Any]:
     name, run, is_small = override.name.partition(".")[0], override.run, override.is_small
 
+    out_name = override.with_out and internals.last_parameter(override.with_out)
+
     def hand_over(keys: Any, args: Any, kwargs: Any) -> Any:
         """A boxed call keeps the GIL, which would stall other threads for as long as it takes."""
         if override.with_out is not None:
-            out = {internals.last_parameter(override.with_out): args[0].new_empty(0)}
+            out = {out_name: args[0].new_empty(0)}
             with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
                 return override.with_out(*args, **kwargs, **out)
         return stock(keys, *args, **kwargs)
