@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple
 
@@ -16,9 +17,11 @@ from . import internals, reference
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_BACKENDS = ("auto", "cpu", "triton", "reference")
+_KERNELS = ("cpu", "triton")
+_BACKENDS = ("auto", *_KERNELS, "reference")
 TOO_SMALL = "too small to gain"
 AUTOCAST = "autocast picks the dtypes"
+_UNMEASURED = 'the Triton kernels have not been timed on a GPU; backend("triton") opts in'
 _BATCHED = "autograd is batching gradients"
 _NO_STORAGE = "a tensor's storage was freed"
 
@@ -110,16 +113,28 @@ def cpu() -> ModuleType:
     return import_module(".cpu", __package__)
 
 
-def _refusal(tensors: tuple[Tensor | None, ...]) -> str | None:
-    """Why the kernels cannot take the addresses of these tensors, if they cannot."""
+@cache
+def gpu() -> ModuleType:
+    """Imported on first use, since it loads Triton."""
+    return import_module(".gpu", __package__)
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def _verdict(tensors: tuple[Tensor | None, ...]) -> str:
+    """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none."""
     if internals.is_transformed():
         return "torch.func or forward-mode AD is active"
+    on_gpu = False
     for tensor in tensors:
         if tensor is None:
             continue
         if type(tensor) not in PLAIN_TYPES:
             return "a tensor is a subclass"
-        if not tensor.is_cpu:
+        if not tensor.is_cpu and not (on_gpu := tensor.is_cuda):
             return f"no kernel for device {tensor.device.type}"
         if tensor.dtype not in KERNEL_DTYPES:
             return f"no kernel for {tensor.dtype}"
@@ -129,22 +144,27 @@ def _refusal(tensors: tuple[Tensor | None, ...]) -> str | None:
             return _BATCHED
         if internals.storage_was_freed(tensor):
             return _NO_STORAGE
-    return "this version has no Triton kernels" if _state.forced == "triton" else None
+    if not on_gpu and _state.forced != "triton":
+        return "cpu"
+    if _state.forced == "cpu":
+        return "the tensors are on a GPU"
+    if not _has_triton():
+        return "Triton is not installed"
+    return gpu().refusal(next(each.device for each in tensors if each is not None)) or "triton"
 
 
 def choose(op: str, *tensors: Tensor | None) -> ModuleType:
-    """The back end for one of our operators, given its floating-point tensors."""
+    """The back end for one of our operators, given its floating-point tensors on one device."""
     forced, reason = _state.forced, _state.pinned
     if reason is None:
-        reason = _refusal(tensors)
-        if reason is _NO_STORAGE or (
-            reason not in (None, _BATCHED) and forced in ("cpu", "triton")
-        ):
+        reason = _verdict(tensors)
+        if reason in _KERNELS and forced != "reference":
+            record(op, reason, "supported" if forced == "auto" else "forced")
+            return cpu() if reason == "cpu" else gpu()
+        if reason is _NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
             raise RuntimeError(f"{op} cannot run on the {forced} back end: {reason}")
         if forced == "reference":
             reason = "forced"
-        elif reason is None:
-            return chosen_cpu(op)
     if reason:
         record(op, "reference", reason)
     return reference
@@ -155,26 +175,34 @@ def chosen_cpu(op: str) -> ModuleType:
     return cpu()
 
 
+def _obstacle(verdict: str) -> str | None:
+    is_taken = verdict in _KERNELS or (_state.forced == "reference" and verdict is not _NO_STORAGE)
+    return None if is_taken else verdict
+
+
 def leave_to_torch(*tensors: Tensor | None) -> str | None:
-    """Why a call that PyTorch also has should stay with it, if it should."""
-    reason = _refusal(tensors)
-    if _state.forced == "reference" and reason is not _NO_STORAGE:
-        return None
-    return reason
+    """Why a stock call under `accelerate()` should stay with PyTorch, if it should."""
+    verdict = _verdict(tensors)
+    return _UNMEASURED if verdict == "triton" and _state.forced == "auto" else _obstacle(verdict)
 
 
 def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> bool:
     """Whether `opforge.functional` or `opforge.nn` should call PyTorch, which is then recorded."""
-    if torch.is_autocast_enabled("cpu"):
+    if is_autocast_enabled(tensors[0]):
         reason = AUTOCAST
     if torch.compiler.is_compiling():  # the tensors have no addresses yet, and nothing runs
         usable = all(
-            each is None or (each.is_cpu and each.dtype in KERNEL_DTYPES) for each in tensors
+            each is None or ((each.is_cpu or each.is_cuda) and each.dtype in KERNEL_DTYPES)
+            for each in tensors
         )
         return reason is not None or not usable
-    if reason := reason or leave_to_torch(*tensors):
+    if reason := reason or _obstacle(_verdict(tensors)):
         record(op, "torch", reason)
     return reason is not None
+
+
+def is_autocast_enabled(tensor: Tensor | None) -> bool:
+    return torch.is_autocast_enabled("cuda" if getattr(tensor, "is_cuda", False) else "cpu")
 
 
 def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:
@@ -183,5 +211,5 @@ def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:
         not internals.is_observed()
         and _state.forced != "reference"
         and _state.pinned is None
-        and _refusal(tensors) is None
+        and _verdict(tensors) == "cpu"
     )

@@ -21,13 +21,15 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run an unmodified program, accelerated",
-        usage="opforge run [--explain] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="opforge run [--npu [--strict]] [--explain] (SCRIPT | -m MODULE) [ARGS ...]",
     )
+    run.add_argument("--npu", action="store_true", help="install the npu device and torch_npu")
+    run.add_argument("--strict", action="store_true", help="with --npu, enforce the chip's limits")
     run.add_argument("--explain", action="store_true", help="print what ran where, at the end")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, not a script")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
 
-    commands.add_parser("check", help="show this machine, and verify every kernel against float64")
+    check = commands.add_parser("check", help="show this machine, and verify every kernel")
 
     bench = commands.add_parser("bench", help="time every operator beside its peers")
     bench.add_argument("pattern", nargs="?", default="", help="a regular expression for case names")
@@ -36,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--rounds", type=_positive, default=3, help="turns for each contender (3)")
     bench.add_argument("--json", metavar="FILE", help="write the results")
     bench.add_argument("--chart", metavar="FILE", help="draw them (.svg or .png; needs matplotlib)")
+    for command in check, bench:
+        command.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     return parser
 
 

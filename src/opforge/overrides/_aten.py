@@ -153,7 +153,7 @@ def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
 
 
 def _recurrent_declined(*tensors: Tensor | None) -> str | None:
-    if torch.is_autocast_enabled("cpu"):
+    if routing.is_autocast_enabled(tensors[0]):
         return routing.AUTOCAST
     if internals.is_observed():
         return "a transform, a tracer or a dispatch mode is active"
