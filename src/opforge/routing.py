@@ -202,7 +202,9 @@ def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> b
 
 
 def is_autocast_enabled(tensor: Tensor | None) -> bool:
-    return torch.is_autocast_enabled("cuda" if getattr(tensor, "is_cuda", False) else "cpu")
+    return torch.is_autocast_enabled(
+        "cuda" if isinstance(tensor, Tensor) and tensor.is_cuda else "cpu"
+    )
 
 
 def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:
