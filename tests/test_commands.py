@@ -9,7 +9,7 @@ from helpers import run_python
 
 from opforge import cpu
 from opforge.cli import check, main
-from opforge.cli.bench import races
+from opforge.cli.bench import building, races
 from opforge.contract.entries import ENTRIES
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -70,12 +70,13 @@ def test_check_passes_and_can_fail(monkeypatch, capsys):
 
 @pytest.fixture
 def no_timing(monkeypatch):
-    monkeypatch.setattr(races, "_best_of_a_turn", lambda contender: 1.0)
+    monkeypatch.setattr(races, "_best_of_a_turn", lambda contender, device: 1.0)
+    monkeypatch.setattr(building, "can_compile", lambda: False)  # ten seconds a case
 
 
 def test_bench_checks_answers_and_writes_its_reports(no_timing, tmp_path, capsys):
     files = tmp_path / "results.json", tmp_path / "chart.svg"
-    small = r"77x77|1024x768$|4096x1000|128x768x768|128x16x128|T1 B1 I8|B1 I64 H64|T100 B16"
+    small = r"77x77|1024x768$|4096x1000|128x768x768|tiny|perceptron|B32 I256|T1 B1 I8|B1 I64 H64|T100 B16"
     assert (
         main(["bench", small, "--threads", "2", "--json", str(files[0]), "--chart", str(files[1])])
         == 0

@@ -1,8 +1,20 @@
 """Fused PyTorch training operators as SIMD kernels. Importing this changes nothing in torch."""
 
 from . import functional, nn, ops
+from .memory import empty_cache, memory_stats
 from .nn._frozen import freeze
 from .overrides import accelerate, restore
 from .routing import backend, explain
 
-__all__ = ["accelerate", "backend", "explain", "freeze", "functional", "nn", "ops", "restore"]
+__all__ = [
+    "accelerate",
+    "backend",
+    "empty_cache",
+    "explain",
+    "freeze",
+    "functional",
+    "memory_stats",
+    "nn",
+    "ops",
+    "restore",
+]

@@ -74,6 +74,8 @@ class Pool:
         self._hits = self._misses = self._peak_live = 0
 
     def take(self, size: int) -> torch.UntypedStorage:
+        if not self.limit:
+            return torch.UntypedStorage(size, device=_CPU)
         with self._lock:
             block = self._reuse(size)
             if block is None:
@@ -137,6 +139,16 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=pool._lock.release,
         after_in_child=pool._lock._at_fork_reinit,  # type: ignore[attr-defined]
     )
+
+
+def memory_stats() -> Statistics:
+    """The state of the pool that large results come from."""
+    return pool.statistics()
+
+
+def empty_cache() -> None:
+    """Gives the pool's idle memory back to the system. Tensors in use are not touched."""
+    pool.clear()
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

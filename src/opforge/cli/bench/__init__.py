@@ -3,18 +3,25 @@
 import dataclasses
 import itertools
 import json
+import os
 import re
+import subprocess
+import sys
 from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from ... import jit
 from .. import machine
 from ..errors import UsageError
-from . import gru, operators, report, runtimes
-from .peak import peak_contender
+from . import building, footprint, gru, limits, linear, models, report, rows, runtimes
 from .races import Case, best_seconds, wrong_answers
+
+# ATen, MKL and oneDNN each read their own variable, once.
+_ISA_VARIABLES = "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"
+_HELD_TO = {"avx2": ("avx2", "AVX2", "AVX2"), "generic": ("default", "SSE4_2", "SSE41")}
 
 
 def _select(pattern: str) -> list[Case]:
@@ -22,7 +29,8 @@ def _select(pattern: str) -> list[Case]:
         matches = re.compile(pattern).search
     except re.error as error:
         raise UsageError(f"bad pattern {pattern!r}: {error}") from None
-    cases = [case for case in (*operators.cases(), *gru.cases()) if matches(case.name)]
+    suites = rows, linear, gru, models
+    cases = [case for suite in suites for case in suite.cases() if matches(case.name)]
     if not cases:
         raise UsageError(f"no case matches {pattern!r}; --list shows their names")
     return cases
@@ -33,12 +41,33 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Result:
     torch.manual_seed(0)
     race = case.build()
     wrong = wrong_answers(race)
-    # The peak takes turns too, since clock speed and neighbours change it from minute to minute.
-    peak = [peak_contender(race.flops)] if race.flops else []
-    seconds = best_seconds([race.ours, *race.peers, *peak], rounds)
+    # The limits take turns too, since clock speed and neighbours change them by the minute.
+    aids = [*limits.contenders(race), *footprint.unpooled(race)]
+    seconds = best_seconds([race.ours, *race.peers, *aids], rounds, race.device)
     ours = seconds.pop(race.ours.name)
-    share = seconds.pop(peak[0].name) / ours if peak else None
-    return report.Result(case.group, case.label, threads, ours, seconds, share, wrong)
+    over_ours = {aid.name: seconds.pop(aid.name) / ours for aid in aids}
+    return report.Result(
+        *(case.group, case.label, threads, ours, seconds, over_ours.get("peak"), wrong),
+        share_of_bandwidth=over_ours.get("bandwidth"),
+        pool_gain=over_ours.get(footprint.UNPOOLED),
+        memory_ratio=footprint.peak_ratio(race),
+    )
+
+
+def _unmet_variables() -> dict[str, str]:
+    """What has to be set to hold PyTorch to the instructions that `OPFORGE_ISA` holds us to."""
+    name = jit.target().name
+    if name == next(iter(jit.host_targets())) or not jit.target().is_x86:
+        return {}
+    wanted = zip(_ISA_VARIABLES, _HELD_TO[name], strict=True)
+    return {variable: value for variable, value in wanted if variable not in os.environ}
+
+
+def _absent_peers() -> str:
+    absent = [f"{name} (in the bench extra)" for name in runtimes.missing() + models.missing()]
+    if not building.can_compile():
+        absent.append("torch.compile (it needs a C++ compiler)")
+    return ", ".join(absent)
 
 
 def main(arguments: Namespace) -> int:
@@ -52,8 +81,12 @@ def main(arguments: Namespace) -> int:
         if not Path(path).parent.is_dir():
             raise UsageError(f"no such folder: {Path(path).parent}")
     facts = machine.describe()
-    if absent := runtimes.missing():
-        facts["absent peers"] = f"{', '.join(absent)} (the bench extra installs them)"
+    if variables := _unmet_variables():
+        command = [sys.executable, "-m", "opforge", *arguments.argv]
+        return subprocess.call(command, env=os.environ | variables)
+    facts["torch runs"] = torch.backends.cpu.get_cpu_capability()
+    if absent := _absent_peers():
+        facts["absent"] = absent
     machine.show(facts)
     print("\nThe columns to the right give our speed-up over each peer.")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from ... import ops
 from ...nn._frozen import freeze
 from ...overrides import accelerate
 from . import runtimes
@@ -78,6 +79,7 @@ _STREAMS = (
 )
 _RAGGED = Layer(100, 16, 32, 32), Layer(400, 16, 32, 32), Layer(60, 64, 128, 128, 2, 2)
 _LONG = Layer(2000, 1, 64, 64), Layer(1000, 16, 128, 128)
+_SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
 _LARGE = Layer(40, 128, 384, 384), Layer(16, 64, 1024, 1024)
 
 
@@ -181,6 +183,27 @@ def _bfloat16(layer: Layer) -> Race:
     )
 
 
+def _npu_gru(backward: bool, layer: Layer) -> Race:
+    """Beside stock `nn.GRU`, which keeps its gates too when it records for autograd."""
+    stock, (x, hx), grad, flops = layer.make(), layer.tensors(), _grad(layer), layer.flops()
+    w_ih, w_hh, *biases = (each.detach() for each in stock.parameters())
+    params, lengths = (
+        [w_ih.t().contiguous(), w_hh.t().contiguous(), *biases],
+        torch.tensor([len(x)]),
+    )
+    forward = partial(ops.npu_gru, x, hx, *params, lengths, True, 1, 0.0, True, False, False)
+    if not backward:
+        eager = Contender("eager", lambda: stock(x, hx)[0])
+        return Race(Contender("opforge", lambda: forward()[0]), [eager], eager.run, flops=flops)
+    saved, leaf = forward(), x.clone().requires_grad_()
+    y, leaves = stock(leaf, hx)[0], [leaf, *stock.parameters()]
+    eager = Contender("eager", lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)[0])
+    ours = Contender(
+        "opforge", lambda: ops.npu_gru_backward(grad, None, x, *params, lengths, hx, *saved)[2]
+    )
+    return Race(ours, [eager], eager.run, flops=2 * flops)
+
+
 def cases() -> Iterator[Case]:
     labelled = {f"{layer} ({name})": layer for name, layer in MODELS.items()}
     labelled |= {str(layer): layer for layer in _OTHERS}
@@ -193,6 +216,8 @@ def cases() -> Iterator[Case]:
         ("gru-packed", _ragged, _RAGGED),
         ("gru-length", _long, _LONG),
         ("gru-bfloat16", _bfloat16, _LARGE),
+        ("npu-gru", partial(_npu_gru, False), _SINGLE),
+        ("npu-gru-backward", partial(_npu_gru, True), _SINGLE),
     ]
     for group, make, layers in others:
         for layer in layers:

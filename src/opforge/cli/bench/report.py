@@ -1,11 +1,12 @@
 """Results as a table and as a chart."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
 FASTEST = "fastest peer"
+_TINY_SECONDS = 30e-6  # for such a call, the difference says more than the ratio
 
 
 @dataclass(frozen=True)
@@ -17,39 +18,62 @@ class Result:
     peer_seconds: dict[str, float]
     share_of_peak: float | None
     wrong: list[str]  # contenders whose answer was off
+    share_of_bandwidth: float | None = None
+    pool_gain: float | None = None  # our time without the pool over our time with it
+    memory_ratio: float | None = None  # our peak memory over the first peer's
 
     def speedup(self, peer: str) -> float:
         peers = self.peer_seconds
         return (min(peers.values()) if peer == FASTEST else peers[peer]) / self.seconds
 
 
-def _columns(result: Result) -> list[str]:
-    return [*result.peer_seconds, *[FASTEST] * (len(result.peer_seconds) > 1)]
+def _ratios(result: Result) -> dict[str, float]:
+    """The speed-ups, and then the last of them as the product of its two causes."""
+    peers = [*result.peer_seconds, *[FASTEST] * (len(result.peer_seconds) > 1)]
+    ratios = {peer: result.speedup(peer) for peer in peers}
+    if result.pool_gain:
+        ratios["= kernel"] = result.speedup(FASTEST) / result.pool_gain
+        ratios["x pool"] = result.pool_gain
+    return ratios
 
 
-def _line(label: str, milliseconds: str, peak: str, cells: Sequence[str]) -> str:
-    return f"{label:44}{milliseconds:>10}{peak:>9}" + "".join(f"{cell:>14}" for cell in cells)
+def _share(result: Result) -> tuple[str, str]:
+    """The heading and the cell of whichever share applies."""
+    shares = {
+        "of peak": result.share_of_peak,
+        "of bandwidth": result.share_of_bandwidth,
+        "peak memory": result.memory_ratio,
+    }
+    return next(((name, f"{share:.0%}") for name, share in shares.items() if share), ("", ""))
+
+
+def _line(label: str, milliseconds: str, share: str, cells: Iterable[str]) -> str:
+    return f"{label:44}{milliseconds:>10}{share:>14}" + "".join(f"{cell:>14}" for cell in cells)
+
+
+def _cells(ratios: Iterable[float]) -> list[str]:
+    return [f"{ratio:.2f}x" for ratio in ratios]
 
 
 def heading(result: Result) -> str:
     title = f"{result.group}, {result.threads} thread{'s' * (result.threads > 1)}"
-    return "\n" + _line(title, "ms", "of peak" if result.share_of_peak else "", _columns(result))
+    return "\n" + _line(title, "ms", _share(result)[0], _ratios(result))
 
 
 def row(result: Result) -> str:
-    peak = f"{result.share_of_peak:.0%}" if result.share_of_peak else ""
-    cells = [f"{result.speedup(peer):.2f}x" for peer in _columns(result)]
-    warning = f"  WRONG ANSWER from {', '.join(result.wrong)}" if result.wrong else ""
-    return _line(f"  {result.label}", f"{1e3 * result.seconds:.3f}", peak, cells) + warning
+    cells, milliseconds = _cells(_ratios(result).values()), f"{1e3 * result.seconds:.4f}"
+    line = _line(f"  {result.label}", milliseconds, _share(result)[1], cells)
+    if result.seconds < _TINY_SECONDS:
+        line += f"  ({1e6 * (result.seconds - min(result.peer_seconds.values())):+.1f} us)"
+    return line + (f"  WRONG ANSWER from {', '.join(result.wrong)}" if result.wrong else "")
 
 
 def summary(results: Sequence[Result]) -> Iterator[str]:
-    speedups = [[result.speedup(peer) for result in results] for peer in _columns(results[0])]
+    rows = [_ratios(result) for result in results]
+    columns = [[each[name] for each in rows if name in each] for name in rows[0]]
     if len(results) > 1:
-        yield _line(
-            "  geometric mean", "", "", [f"{geometric_mean(each):.2f}x" for each in speedups]
-        )
-        yield _line("  worst", "", "", [f"{min(each):.2f}x" for each in speedups])
+        yield _line("  geometric mean", "", "", _cells(map(geometric_mean, columns)))
+        yield _line("  worst", "", "", _cells(map(min, columns)))
 
 
 def draw(results: Sequence[Result], title: str, path: str) -> None:
