@@ -263,5 +263,4 @@ def test_large_calls_left_to_pytorch_avoid_the_route_that_keeps_the_gil():
     expected = a @ a
     with opforge.accelerate(), torch.profiler.profile() as profile:
         assert torch.equal(a @ a, expected)
-    # The second event is the `out=` form, called from Python.
-    assert [event.name for event in profile.events()].count("aten::mm") == 2
+    assert "aten::addmm_" in [event.name for event in profile.events()]

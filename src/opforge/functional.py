@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
 from . import routing
-from .ops import _add_softmax_dropout, _checks, _layer_norm, _linear, _softmax
+from .ops import _add_softmax_dropout, _autocast, _checks, _layer_norm, _linear, _softmax
 
 __all__ = ["add_softmax_dropout", "layer_norm", "linear", "log_softmax", "softmax"]
 
@@ -21,6 +21,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     reason = None if is_usual else "the weight is not a matrix, or the bias is not its column"
     if routing.hands_over("linear", input, weight, bias, reason=reason):
         return F.linear(input, weight, bias)
+    input, weight, bias = _autocast.linear(input, weight, bias)
     if input.dim() == 1:
         return _linear.linear(input[None], weight, bias)[0]
     return _linear.linear(input, weight, bias)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,6 +49,27 @@ def is_transformed() -> bool:
     return _functorch_is_active() or has_dual_level()
 
 
+def can_run_functions() -> bool:
+    """Whether torch.func is active with only `grad` and `vmap`, which our functions can serve."""
+    if not _functorch_is_active() or has_dual_level():
+        return False
+    kinds = torch._C._functorch.TransformType
+    levels = torch._C._functorch.get_interpreter_stack()
+    return all(level.key() in (kinds.Grad, kinds.Vmap) for level in levels)
+
+
+def is_exporting_onnx() -> bool:
+    return (torch.compiler.is_compiling() or _is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def profiler_range(name: str) -> AbstractContextManager[Any]:
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
 def is_observed() -> bool:
     """Whether something follows the operators that run, and would miss a kernel's raw writes."""
     return (
@@ -69,6 +91,21 @@ def hidden_from_dynamo(function: Function) -> Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+DYNAMO_BUILDER = "torch._dynamo.variables.builder"
+
+
+def exempt_from_rnn_ban(module_type: type, builder: Any) -> None:
+    """`builder` is the module `DYNAMO_BUILDER`."""
+    wrap = builder.VariableBuilder.wrap_module
+
+    def wrap_module(self: Any, value: torch.nn.Module) -> Any:
+        is_allowed = builder.config.allow_rnn or isinstance(value, module_type)
+        with builder.config.patch(allow_rnn=is_allowed):
+            return wrap(self, value)
+
+    builder.VariableBuilder.wrap_module = wrap_module
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -102,6 +139,8 @@ def flat_weight_names(module: torch.nn.RNNBase) -> list[str]:
 
 def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:
     """A recurrent module's weights in `aten::gru`'s order, after any hook has replaced them."""
+    if torch.compiler.is_compiling():  # which can follow neither weak references nor the update
+        return [getattr(module, name) for name in module._flat_weights_names]
     module._update_flat_weights()
     return module._flat_weights
 
@@ -118,6 +157,17 @@ def find_overload(namespace: Any, name: str) -> Any:
     """Takes a schema's name, such as "mm" or "gru.input"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(namespace, packet), overload or "default")
+
+
+def boxed_kernel(name: str, key: str) -> Callable[..., Any]:
+    """The kernel that a key has now. It must not redispatch, and it keeps the GIL while it runs."""
+    keys = torch._C.DispatchKeySet(getattr(_KEY, key))
+    return partial(torch.library.get_kernel(name, key).call_boxed, keys)
+
+
+def decomposition(name: str) -> Callable[..., Any]:
+    """The C++ body of a composite aten operator. It releases the GIL."""
+    return partial(find_overload(torch.ops.aten, name)._op_dk, _KEY.CompositeImplicitAutograd)
 
 
 def past_backend_select(name: str) -> Callable[..., Any]:

@@ -2,13 +2,13 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _KERNELS = ("cpu", "triton")
 _BACKENDS = ("auto", *_KERNELS, "reference")
 TOO_SMALL = "too small to gain"
+NATIVE = "PyTorch multiplies this dtype natively on this CPU"
+NO_DERIVATIVE = "this derivative has no kernel"
+UNUSUAL = "the arguments are unusual or wrong"
 AUTOCAST = "autocast picks the dtypes"
 _UNMEASURED = 'the Triton kernels have not been timed on a GPU; backend("triton") opts in'
 _BATCHED = "autograd is batching gradients"
@@ -50,7 +53,17 @@ class _ThreadState(threading.local):
 
 _state = _ThreadState()
 _recorders: dict[int, Calls] = {}
+watchers: list[None] = []  # one for each open `explain()` and `backend()`, on any thread
 _call = cache(Call)  # a long run repeats a few records, so it costs one pointer a call
+
+
+@contextmanager
+def _watching() -> Iterator[None]:
+    watchers.append(None)
+    try:
+        yield
+    finally:
+        watchers.pop()
 
 
 @contextmanager
@@ -59,13 +72,14 @@ def explain() -> Iterator[Calls]:
     calls = Calls()
     _recorders[id(calls)] = calls
     try:
-        yield calls
+        with _watching():
+            yield calls
     finally:
         del _recorders[id(calls)]
 
 
 def record(op: str, backend: str, reason: str) -> None:
-    if _recorders:
+    if _recorders and not torch.compiler.is_dynamo_compiling():
         for calls in list(_recorders.values()):
             calls.append(_call(op, backend, reason))
 
@@ -87,7 +101,14 @@ def backend(name: str) -> AbstractContextManager[None]:
     """
     if name not in _BACKENDS:
         raise ValueError(f"name must be one of {', '.join(_BACKENDS)}, but got {name!r}")
-    return _setting("forced", name)
+    return _forcing(name)
+
+
+@contextmanager
+def _forcing(name: str) -> Iterator[None]:
+    # A GPU's backward pass would otherwise run on another thread, which knows nothing of this.
+    with _watching(), _setting("forced", name), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def reference_only(reason: str) -> AbstractContextManager[None]:
@@ -120,7 +141,7 @@ def gpu() -> ModuleType:
 
 
 @cache
-def _has_triton() -> bool:
+def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
@@ -148,7 +169,7 @@ def _verdict(tensors: tuple[Tensor | None, ...]) -> str:
         return "cpu"
     if _state.forced == "cpu":
         return "the tensors are on a GPU"
-    if not _has_triton():
+    if not has_triton():
         return "Triton is not installed"
     return gpu().refusal(next(each.device for each in tensors if each is not None)) or "triton"
 
@@ -159,8 +180,7 @@ def choose(op: str, *tensors: Tensor | None) -> ModuleType:
     if reason is None:
         reason = _verdict(tensors)
         if reason in _KERNELS and forced != "reference":
-            record(op, reason, "supported" if forced == "auto" else "forced")
-            return cpu() if reason == "cpu" else gpu()
+            return chosen(op, reason)
         if reason is _NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
             raise RuntimeError(f"{op} cannot run on the {forced} back end: {reason}")
         if forced == "reference":
@@ -170,9 +190,31 @@ def choose(op: str, *tensors: Tensor | None) -> ModuleType:
     return reference
 
 
-def chosen_cpu(op: str) -> ModuleType:
-    record(op, "cpu", "supported" if _state.forced == "auto" else "forced")
-    return cpu()
+def chosen(op: str, kernels: str = "cpu") -> Any:
+    """Records that these kernels run `op`, and returns their back end."""
+    record(op, kernels, "supported" if _state.forced == "auto" else "forced")
+    module = cpu() if kernels == "cpu" else gpu()
+    return _Profiled(module, f"{kernels}::{op}") if internals.is_profiling() else module
+
+
+def profiled(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, shown to torch's profiler if that is on."""
+    if not internals.is_profiling():
+        return function
+
+    def run(*args: Any) -> Any:
+        with internals.profiler_range(f"opforge::{name}"):
+            return function(*args)
+
+    return run
+
+
+class _Profiled:
+    def __init__(self, backend: ModuleType, name: str) -> None:
+        self._backend, self._name = backend, name
+
+    def __getattr__(self, function: str) -> Callable[..., Any]:
+        return profiled(self._name, getattr(self._backend, function))
 
 
 def _obstacle(verdict: str) -> str | None:
@@ -188,8 +230,10 @@ def leave_to_torch(*tensors: Tensor | None) -> str | None:
 
 def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> bool:
     """Whether `opforge.functional` or `opforge.nn` should call PyTorch, which is then recorded."""
-    if is_autocast_enabled(tensors[0]):
+    if isinstance(tensors[0], Tensor) and tensors[0].is_cuda and torch.is_autocast_enabled("cuda"):
         reason = AUTOCAST
+    if torch.jit.is_tracing() or internals.is_exporting_onnx():
+        reason = "the graph has to run without opforge"
     if torch.compiler.is_compiling():  # the tensors have no addresses yet, and nothing runs
         usable = all(
             each is None or ((each.is_cpu or each.is_cuda) and each.dtype in KERNEL_DTYPES)
@@ -201,9 +245,14 @@ def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> b
     return reason is not None
 
 
-def is_autocast_enabled(tensor: Tensor | None) -> bool:
-    return torch.is_autocast_enabled(
-        "cuda" if isinstance(tensor, Tensor) and tensor.is_cuda else "cpu"
+def prefers_torch(first: Tensor, depth: int, dtype: torch.dtype | None = None) -> bool:
+    """Whether PyTorch's product of CPU tensors is the faster, in the first's dtype or this one."""
+    dtype = dtype or first.dtype
+    return (
+        dtype is not torch.float32
+        and first.is_cpu
+        and is_automatic()
+        and cpu().loses_to_torch(dtype, depth)
     )
 
 

@@ -12,4 +12,4 @@ from .softmax import (
     softmax_backward,
     softmax_forward,
 )
-from .tuning import has_matrix_unit
+from .tuning import loses_to_torch

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import memory, philox
 from ..jit import (
+    INT8,
     INT16,
     INT32,
     INT64,
@@ -16,7 +17,9 @@ from ..jit import (
     Span,
     Team,
     Value,
+    blocks,
     constant,
+    either,
     kernel,
     loop,
     pack_bits,
@@ -28,28 +31,26 @@ from ..jit import (
 from .tuning import ELEMENT_WORK, threads_for
 
 _CHAINS = 2  # Philox is one long dependency chain, so several vectors of counters run at once
+_UNPACKED = 32  # mask bytes at a time
 _WORD = 0xFFFFFFFF
 
 
-def _philox(counter: Sequence[Value], key: Value) -> list[Value]:
+def _philox(counter: Sequence[Value], keys: Sequence[Sequence[Value]]) -> list[Value]:
     """Each 32-bit word lives in the low half of a 64-bit lane; the high halves hold rubbish.
 
     That is the layout of the widening multiply, so no round needs a shuffle.
     """
     a, b, c, d = counter
-    for round_ in range(philox.ROUNDS):
-        key_low, key_high = key + round_ * philox.BUMPS[0], (key >> 32) + round_ * philox.BUMPS[1]
+    for key_low, key_high in keys:
         left, right = (a & _WORD) * philox.MULTIPLIERS[0], (c & _WORD) * philox.MULTIPLIERS[1]
         a, b, c, d = (right >> 32) ^ (b ^ key_low), right, (left >> 32) ^ (d ^ key_high), left
     return [a, b, c, d]
 
 
-def _kept_bytes(first: Value, key: Value, offset: Value, threshold: Value) -> Value:
-    """The mask bytes of the counters from `first` on: one vector of them, 8 elements each."""
-    count = target().lanes // 2
-    index = first + constant(range(count), INT64)
-    counter = [index, index >> 32, offset.broadcast(count), (offset >> 32).broadcast(count)]
-    a, b, c, d = (word.view(INT32, 2 * count) for word in _philox(counter, key))
+def _kept_bytes(words: Sequence[Value], threshold: Value) -> Value:
+    """A mask byte for each counter, from its eight draws."""
+    count = words[0].lanes
+    a, b, c, d = (word.view(INT32, 2 * count) for word in words)
     low_halves = [2 * lane + side * 2 * count for lane in range(count) for side in (0, 1)]
     ab, cd = (shuffle(pair, low_halves).view(INT64, count) for pair in ((a, b), (c, d)))
     in_order = [lane + side * count for lane in range(count) for side in (0, 1)]
@@ -61,11 +62,18 @@ def _kept_bytes(first: Value, key: Value, offset: Value, threshold: Value) -> Va
 @kernel
 def _draw_kernel(team: Team, seed: Pointer, bits: Pointer, size: Int, threshold: Int) -> None:
     """Fills `size` bytes of mask, a multiple of `philox.MASK_ALIGNMENT`. `seed` is (2,)."""
-    key, offset = seed[0], seed[1]
-    count = target().lanes // 2
-    for first in loop(*team.share(size, philox.MASK_ALIGNMENT), _CHAINS * count):
-        for byte in (first + chain * count for chain in range(_CHAINS)):
-            bits[Span(byte, count)] = _kept_bytes(byte, key, offset, threshold)
+    key, offset, count = seed[0], seed[1], _CHAINS * target().lanes // 2
+    # Broadcast here, since no pass of the compiler would lift that out of the loop.
+    halves = list(zip((key, key >> 32), philox.BUMPS, strict=True))
+    keys = [
+        [(half + round_ * bump).broadcast(count) for half, bump in halves]
+        for round_ in range(philox.ROUNDS)
+    ]
+    offsets = offset.broadcast(count), (offset >> 32).broadcast(count)
+    for first in loop(*team.share(size, philox.MASK_ALIGNMENT), count):
+        index = first + constant(range(count), INT64)
+        words = _philox([index, index >> 32, *offsets], keys)
+        bits[Span(first, count)] = _kept_bytes(words, threshold)
 
 
 def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
@@ -86,9 +94,19 @@ def is_kept(mask: Pointer, start: Value, at: Span, packed: bool) -> Value:
     return bits & lane_bits == lane_bits
 
 
-def dropped(value: Value, kept: Value, boost: Value) -> Value:
-    """Multiplies, as stock dropout does, so that dropping NaN or infinity gives NaN."""
-    return value * where(kept, boost, 0.0)
+def noise(kept: Value, boost: Value) -> Value:
+    """Dropout multiplies by this, as stock does, so that dropping NaN or infinity gives NaN."""
+    return where(kept, boost, 0.0)
+
+
+def unpack_mask(team: Team, bits: Pointer, byte_mask: Pointer, numel: Value) -> None:
+    """Writes `numel` bits as a byte each, many more at a time than a vector of floats has."""
+    places = constant([1, 2, 4, 8, 16, 32, 64, -128] * (_UNPACKED // 8), INT8)
+    for first, count in blocks(*team.share(numel, 2 * _UNPACKED), _UNPACKED):
+        packed = bits[Span(first >> 3, _UNPACKED // 8)]
+        kept = shuffle([packed], [lane // 8 for lane in range(_UNPACKED)]) & places == places
+        for whole in either(count == _UNPACKED):
+            byte_mask[Span(first, _UNPACKED, None if whole else count)] = kept
 
 
 @kernel
@@ -105,10 +123,9 @@ def _dropout_kernel(
 ) -> None:
     """y = x * mask * boost, over `numel` elements. `byte_mask` receives the mask as bytes."""
     for at in vectors(*team.share(numel, 128), unroll=4):
-        kept = is_kept(mask, constant(0, INT64), at, packed)
-        y[at] = dropped(x[at], kept, boost)
-        if byte_mask:
-            byte_mask[at] = kept
+        y[at] = x[at] * noise(is_kept(mask, constant(0, INT64), at, packed), boost)
+    if byte_mask:
+        unpack_mask(team, mask, byte_mask, numel)
 
 
 def dropout_forward(x: Tensor, bits: Tensor, boost: float) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,7 @@ from .tuning import (
     BLOCK_DEPTH,
     BLOCK_FLOATS,
     LINE_FLOATS,
+    in_pairs,
     padded,
     panel_columns,
     threads_for,
@@ -52,6 +53,11 @@ def _even_block(total: int, limit: int, granule: int) -> int:
     return ceil_div(ceil_div(total, ceil_div(total, limit)), granule) * granule
 
 
+def _in_place_depth(depth: int, row_bytes: int) -> int:
+    """Rows a whole number of pages apart share one set of L1, which shows once they miss L3."""
+    return _IN_PLACE_DEPTH // (2 if row_bytes % 4096 == 0 and depth * row_bytes > 12 << 20 else 1)
+
+
 def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
     """The parts of (rows, columns, depth) with which the slowest thread finishes first."""
     batches, rows, columns, depth = sizes
@@ -79,7 +85,8 @@ def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
 def _compile_every_route(dtypes: Dtypes, packed: bool) -> None:
     """Sizes pick among these, and a new size must never have to wait for the compiler."""
     for out in dtypes[3], torch.float32:
-        gemm_kernel.prepare(1, torch.float32, *dtypes[:3], out, packed=packed)
+        for pairs in {False, in_pairs(dtypes[0], 2)}:
+            gemm_kernel.prepare(1, torch.float32, *dtypes[:3], out, packed=packed, pairs=pairs)
     if not packed:
         dots_kernel.prepare(1, torch.float32, *dtypes)
     plan_sums(torch.float32, dtypes[3], 1, 1, 1)
@@ -99,13 +106,17 @@ def plan_matmul(dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides | No
             threads * stride, dots_kernel.prepare(threads, torch.float32, *dtypes, *scalars)
         )
 
-    _, column_parts, depth_parts = parts = _split(threads, sizes)
     in_place = right is not None and right[2] == 1 and rows <= _MOST_IN_PLACE_ROWS
-    block_depth = _even_block(
-        ceil_div(depth, depth_parts), _IN_PLACE_DEPTH if in_place else BLOCK_DEPTH, 4
-    )
+    # A packed operand has the left one's dtype in all but name.
+    pairs = in_pairs(dtypes[0], depth) and (not right or dtypes[1] is dtypes[0]) and not in_place
+    sizes = sizes._replace(depth=(depth := depth // (1 + pairs)))
+    _, column_parts, depth_parts = parts = _split(threads, sizes)
+    deepest = BLOCK_DEPTH
+    if in_place and right and dtypes[1]:
+        deepest = _in_place_depth(depth, right[1] * dtypes[1].itemsize)
+    block_depth = _even_block(ceil_div(depth, depth_parts), deepest, 4)
     granule = math.lcm(panel_columns(), LINE_FLOATS)
-    widest = max(BLOCK_FLOATS // max(block_depth, 64) // granule, 1) * granule
+    widest = max(BLOCK_FLOATS // max(block_depth, _IN_PLACE_DEPTH) // granule, 1) * granule
     block_columns = _even_block(padded(ceil_div(columns, column_parts)), widest, granule)
     stride = (1 + block_depth + min(rows, STAGED_ROWS)) * block_columns + STRIP_ROWS * strip_stride(
         block_depth
@@ -116,6 +127,7 @@ def plan_matmul(dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides | No
         *(*sizes, *left, *(right or (0, 0, 0))),
         *(*parts, block_columns, block_depth, in_place, stride),
         packed=right is None,
+        pairs=pairs,
     )
     if depth_parts == 1:
         return Plan(threads * stride, multiply)
@@ -163,9 +175,12 @@ def matmul_into(
 
 
 def pack_right(right: Tensor) -> Tensor:
-    """A matrix as float32 (panels, depth, `panel_columns()`), to be kept and used many times."""
-    depth, columns = right.shape
+    """A matrix as float32 places (panels, depth, `panel_columns()`), to keep and use many times."""
+    pairs = in_pairs(right.dtype, len(right))
+    depth, columns = len(right) // (1 + pairs), right.shape[1]
     packed = memory.lasting(ceil_div(columns, panel_columns()) * depth * panel_columns())
     right, strides = with_unit_stride(right)
-    pack_kernel(threads_for(8 * right.numel()), right, packed, depth, columns, *strides[1:])
+    pack_kernel(
+        threads_for(8 * right.numel()), right, packed, depth, columns, *strides[1:], pairs=pairs
+    )
     return packed

@@ -38,29 +38,30 @@ def strip_stride(block_depth: Count) -> Count:
     return padded(block_depth) + LINE_FLOATS
 
 
-def _left_strip(source: Matrix, room: Matrix, rows: Value, depth: Value) -> Matrix:
-    """The strip as float32 with adjacent columns: packed into `room` only if it has to be."""
-    if source.start.dtype is not torch.float32:
+def _left_strip(source: Matrix, room: Matrix, rows: Value, depth: Value, pairs: bool) -> Matrix:
+    """The strip as float32 places with adjacent columns: packed into `room` only if need be."""
+    if source.start.dtype is not torch.float32 and not pairs:
         pack_rows(source, room, rows, depth)
         return room
-    assert isinstance(source.column_stride, Value)
-    is_transposed = source.column_stride != 1
-    with when(is_transposed):
-        pack_rows(source, room, rows, depth)
-    stride = where(is_transposed, room.row_stride, source.row_stride)
-    return Matrix(source.start.unless(is_transposed, room.start), stride)
+    assert isinstance(source.row_stride, Value) and isinstance(source.column_stride, Value)
+    terms = 1 + pairs
+    moves = (source.column_stride != 1) | (source.row_stride % terms != 0)
+    with when(moves):
+        pack_rows(source, room, rows, depth, pairs)
+    stride = where(moves, room.row_stride, source.row_stride // terms)
+    return Matrix(source.start.view(torch.float32).unless(moves, room.start), stride)
 
 
 def _right_block(
-    source: Matrix, room: Pointer, depth: Value, columns: Value, in_place: Value
+    source: Matrix, room: Pointer, depth: Value, columns: Value, in_place: Value, pairs: bool
 ) -> Iterator[Panels]:
     """Traces the caller's body for both cases, since the block's dtype may differ between them."""
-    for stays in either(in_place & (columns % target().lanes == 0)):
+    for stays in [False] if pairs else either(in_place & (columns % target().lanes == 0)):
         if stays:
             yield Panels(source.start, source.row_stride, panel_columns())
         else:
             panels = Panels(room, panel_columns(), depth * panel_columns())
-            pack(source, panels, depth, columns)
+            pack(source, panels, depth, columns, pairs="rows" if pairs else None)
             yield panels
 
 
@@ -91,15 +92,17 @@ def gemm_kernel(
     scratch_stride: Int,
     *,
     packed: bool,
+    pairs: bool,
 ) -> None:
     """out = left @ right + bias, for left (batches, rows, depth), right (batches, depth, columns).
 
     Each task is a box of rows x columns x depth, so that no thread waits for another. `out` is
     (depth_parts, batches, rows, columns), and its first axis is left to be summed. A block of the
     right operand stays in L2 while strips of the left pass by. If the right operand is `packed`,
-    it is in panels already, and its strides are ignored.
+    it is in panels already, and its strides are ignored. With `pairs`, both are bfloat16, and
+    `depth` counts pairs of terms.
     """
-    lanes, panel = target().lanes, panel_columns()
+    lanes, panel, terms = target().lanes, panel_columns(), 1 + pairs
     first_addend = scratch + team.index * scratch_stride
     strip_room = Matrix(first_addend + block_columns, strip_stride(block_depth))
     block_room = strip_room.row(STRIP_ROWS)
@@ -110,14 +113,17 @@ def gemm_kernel(
     ) -> None:
         extent, width, size = sizes
         for row, height in blocks(0, extent, STRIP_ROWS):
-            strip, partial = _left_strip(a.corner(row), strip_room, height, size), sums.corner(row)
+            strip = _left_strip(a.corner(row), strip_room, height, size, pairs)
+            partial = sums.corner(row)
             addend = Matrix(
                 partial.start.unless(is_first, first_addend), where(is_first, 0, sums.row_stride)
             )
             below = Region.of(
-                a.corner(row + height), minimum(extent - row - height, STRIP_ROWS), size
+                a.corner(row + height), minimum(extent - row - height, STRIP_ROWS), size * terms
             )
-            multiply(strip, b, addend, partial, (height, ceil_div(width, lanes), size), below)
+            multiply(
+                strip, b, addend, partial, (height, ceil_div(width, lanes), size), below, pairs
+            )
 
     for task in loop(*team.share(depth_parts * batches * column_parts * row_parts)):
         slab, box = task // (column_parts * row_parts), task % (column_parts * row_parts)
@@ -149,11 +155,20 @@ def gemm_kernel(
                         [Panels(right + column * depth + k * panel, panel, depth * panel)]
                         if packed
                         else _right_block(
-                            b.corner(k, column), block_room, size, width, right_in_place != 0
+                            b.corner(k * terms, column),
+                            block_room,
+                            size,
+                            width,
+                            right_in_place != 0,
+                            pairs,
                         )
                     ):
                         accumulate(
-                            a.corner(top, k), block, sums, (extent, width, size), k == first_k
+                            a.corner(top, k * terms),
+                            block,
+                            sums,
+                            (extent, width, size),
+                            k == first_k,
                         )
                 with when(staged):
                     for row in loop(0, extent):
@@ -211,9 +226,12 @@ def pack_kernel(
     columns: Int,
     depth_stride: Int,
     column_stride: Int,
+    *,
+    pairs: bool,
 ) -> None:
     """Packs (depth, columns) as a whole, for `gemm_kernel` to take as `packed`."""
     panel = panel_columns()
     first, stop = team.share(columns, panel)
     source = Matrix(right, depth_stride, column_stride).corner(0, first)
-    pack(source, Panels(packed + first * depth, panel, depth * panel), depth, stop - first)
+    panels = Panels(packed + first * depth, panel, depth * panel)
+    pack(source, panels, depth, stop - first, pairs="rows" if pairs else None)

@@ -24,6 +24,7 @@ from ..jit import (
     zeros,
 )
 from ..recurrent import Weights
+from . import tuning
 from .gemm import with_unit_stride
 from .matrices import Matrix, Panels
 from .packing import pack
@@ -145,11 +146,11 @@ def in_pairs(directions: Sequence[WeightTypes], inputs: int, hidden: int) -> boo
 
     Two adjacent terms fill the place of one float32, so they are packed as if they were one.
     """
-    return (
-        target().has_fast_pairs
-        and inputs % 2 == hidden % 2 == 0
-        and all(own.dtypes[:2] == (torch.bfloat16,) * 2 for own in directions)
-        and all(own.are_contiguous(inputs, hidden) for own in directions)
+    return all(
+        tuning.in_pairs(own.dtypes[0], inputs)
+        and tuning.in_pairs(own.dtypes[1], hidden)
+        and own.are_contiguous(inputs, hidden)
+        for own in directions
     )
 
 

@@ -11,7 +11,6 @@ from ..jit import (
     Float,
     Int,
     Pointer,
-    Span,
     Team,
     Value,
     blocks,
@@ -25,8 +24,9 @@ from ..jit import (
     vectors,
     zeros,
 )
-from .lines import Extents, Line, rows
+from .lines import Extents, rows
 from .plans import Plan, dtypes_of, remembered
+from .steps import Step
 from .sums import plan_sums
 from .tuning import padded
 
@@ -51,26 +51,29 @@ def _layer_norm_forward_kernel(
     # deviations from the true mean, so the variance loses 3 bits at worst, at any offset.
     sample = minimum(padded(ceil_div(width, 8)), width)
     per_element, per_sampled = 1.0 / width.to(FLOAT32), 1.0 / sample.to(FLOAT32)
-    for row in rows(*team.share(count), width):
-        x, y = input + row.start, output + row.start
-        estimate = Line(row.outer, row.start, sample).sum(lambda at: x[at]) * per_sampled
+    for line in rows(*team.share(count), width):
+        x, y = line.of(input), line.of(output)
+        gain, shift = weight and line.shared(weight), bias and line.shared(bias)
+        estimate = line.sum(lambda at: x[at], sample) * per_sampled
 
-        def moments(at: Span) -> list[Value]:
-            row.prefetch_next(at, x, y)
+        def moments(at: Step) -> list[Value]:
+            line.prefetch(at, x, y, half=0)
             deviation = x[at] - estimate
             return [deviation, deviation * deviation]
 
-        missed, mean_square = (total * per_element for total in row.sums(2, moments))
+        missed, mean_square = (total * per_element for total in line.sums(2, moments))
         rstd = 1.0 / sqrt(maximum(mean_square - missed * missed, 0.0) + eps)
-        means[row.outer], rstds[row.outer] = estimate + missed, rstd
-        for at in row:
-            value = (x[at] - estimate - missed) * rstd
-            if weight and bias:
-                value = fma(value, weight[at], bias[at])
-            elif weight:
-                value = value * weight[at]
-            elif bias:
-                value = value + bias[at]
+        line.write(means, estimate + missed)
+        line.write(rstds, rstd)
+        for at in line:
+            line.prefetch(at, x, y, half=1)
+            value = fma(x[at] - estimate, rstd, -missed * rstd)
+            if gain and shift:
+                value = fma(value, gain[at], shift[at])
+            elif gain:
+                value = value * gain[at]
+            elif shift:
+                value = value + shift[at]
             y[at] = value
 
 
@@ -104,27 +107,29 @@ def _layer_norm_backward_kernel(
             for at in vectors(0, 4 * stride):
                 totals[at] = zeros(at.lanes)
         for block, length in blocks(*Team(part, parts).share(count), _BLOCK):
-            for row in rows(block, block + length, width):
-                dy, x = grad_output + row.start, input + row.start
-                mean, rstd = means[row.outer], rstds[row.outer]
+            for line in rows(block, block + length, width):
+                dy, x, gain = line.of(grad_output), line.of(input), weight and line.shared(weight)
+                dx = line.of(grad_input) if grad_input else None
+                mean, rstd = line.read(means), line.read(rstds)
 
-                def factors(at: Span) -> tuple[Value, Value, Value]:
+                def factors(at: Step) -> tuple[Value, Value, Value]:
                     grad = dy[at]
-                    return grad, grad * weight[at] if weight else grad, (x[at] - mean) * rstd
+                    return grad, grad * gain[at] if gain else grad, (x[at] - mean) * rstd
 
-                def terms(at: Span) -> list[Value]:
+                def terms(at: Step) -> list[Value]:
+                    line.prefetch(at, dy, x, dx, half=0)
                     grad, q, xh = factors(at)
                     if sums:
-                        weight_sums[at.whole] = fma(grad, xh, weight_sums[at.whole])
-                        bias_sums[at.whole] += grad
+                        at.add_to_columns(weight_sums, grad, xh)
+                        at.add_to_columns(bias_sums, grad)
                     return [q, q * xh]
 
-                mean_q, mean_q_xh = (total * per_element for total in row.sums(2, terms))
-                if grad_input:
-                    for at in row:
-                        row.prefetch_next(at, dy, x)
-                        _, q, xh = factors(at)
-                        (grad_input + row.start)[at] = fma(xh, -mean_q_xh, q - mean_q) * rstd
+                mean_q, mean_q_xh = (total * per_element for total in line.sums(2, terms))
+                if dx:
+                    for step in line:
+                        line.prefetch(step, dy, x, dx, half=1)
+                        _, q, xh = factors(step)
+                        dx[step] = fma(xh, -mean_q_xh, q - mean_q) * rstd
             if sums:
                 for at in vectors(0, 2 * stride):
                     totals[at] += weight_sums[at]

@@ -10,11 +10,14 @@ from .sums import sum_rows_into
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
+    if tensor.dim() == 2:
+        return tensor
     return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    out = memory.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    if out is None:
+        out = memory.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
     return matmul_into(out, left, right, bias)
 
 

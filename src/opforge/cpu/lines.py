@@ -1,13 +1,17 @@
 """Walks over an (outer, width, inner) tensor for kernels that reduce along its middle axis.
 
-A kernel writes its formula once, for a `Line`. Along the last axis (inner = 1) a line is a row,
-and its reductions are scalars. Otherwise it is a strip of adjacent columns, one in each lane,
-and its reductions are vectors.
+A kernel writes its formula once, for a `Line`, and the walk traces it for each kind of line:
+
+- a `Row` (inner = 1), whose reductions are scalars;
+- a `Bundle` of short rows, which pay for their loops together and hide each other's latencies;
+- a `Strip` of adjacent columns (inner > 1), one in each lane.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from operator import add
 from typing import NamedTuple
 
@@ -16,6 +20,7 @@ import torch
 from ..jit import (
     CACHE_LINE,
     FLOAT32,
+    Combine,
     Operand,
     Pointer,
     Span,
@@ -24,24 +29,27 @@ from ..jit import (
     Variable,
     blocks,
     ceil_div,
-    combine_all,
+    concatenate,
     constant,
     either,
     fold,
+    fold_each,
     loop,
     maximum,
+    split,
     target,
     vectors,
-    zeros,
+    where,
 )
-from .tuning import ELEMENT_WORK, threads_for
+from .steps import Step, Track
+from .tuning import ELEMENT_WORK, WIDEST_BUNDLED, step_vectors, threads_for
 
-_UNROLL = 4  # independent accumulators, to cover the latency of an addition
 _STRIP = 32  # columns: whole cache lines in every dtype
+_PANEL = 8  # strips that are prefetched together, in runs long enough to suit memory
 
-# Sums are taken in blocks of this many terms an accumulator, so that rounding errors grow with
-# the number of blocks and not with the width.
-_SUM_BLOCK = 128
+# Sums are taken in blocks of this many steps, so that rounding errors grow with the number of
+# blocks and not with the width.
+_SUM_BLOCK = 256
 
 
 class Extents(NamedTuple):
@@ -50,9 +58,10 @@ class Extents(NamedTuple):
     inner: int
 
     @staticmethod
-    def around(tensor: torch.Tensor, dim: int) -> "Extents":
-        shape = tensor.shape or (1,)
-        return Extents(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
+    @lru_cache(maxsize=1024)
+    def around(shape: torch.Size, dim: int) -> "Extents":
+        sizes = shape or (1,)
+        return Extents(math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :]))
 
     def threads(self) -> int:
         lines = self.outer * ceil_div(self.inner, _STRIP)
@@ -60,70 +69,177 @@ class Extents(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Line:
-    """Iterating gives spans whose offsets count from `start`."""
+class Line(ABC):
+    """Iterating gives its steps."""
 
-    outer: Value
-    start: Value  # the index of its first element in the tensor
+    outers: Sequence[Value]  # the outer index of each of its rows
     width: Value
-    inner: Value | None = None  # None for a row
-    column: Operand = 0
-    count: Value | None = None  # the columns of a strip that is cut short
 
-    def __iter__(self) -> Iterator[Span]:
-        return self._spans(0, self.width, unroll=2)
+    def start(self, row: int) -> Value:
+        """The index in the tensor that this row's spans count from."""
+        return self.outers[row] * self.width
 
-    def _spans(self, first: Operand, stop: Value, unroll: int) -> Iterator[Span]:
-        if self.inner is None:
-            yield from vectors(first, stop, unroll=unroll)
-        else:
-            for position in loop(first, stop):
-                yield Span(position * self.inner, _STRIP, self.count)
+    def of(self, tensor: Pointer) -> Track:
+        return Track([tensor + self.start(row) for row in range(len(self.outers))])
 
-    def _accumulators(self, initial: float) -> list[Variable]:
-        copies, lanes = (_UNROLL, target().lanes) if self.inner is None else (1, _STRIP)
-        return [Variable(constant([initial] * lanes, FLOAT32)) for _ in range(copies)]
+    def __iter__(self) -> Iterator[Step]:
+        return self._steps(0, self.width)
 
-    def max(self, term: Callable[[Span], Value]) -> Value:
+    def max(self, term: Callable[[Step], Value]) -> Value:
         """The largest term, leaving NaN out."""
         peaks = self._accumulators(-math.inf)
-        for at in self._spans(0, self.width, _UNROLL):
-            peaks[at.slot].set(maximum(peaks[at.slot], at.fill(term(at), -math.inf)))
-        peak = combine_all([each.get() for each in peaks], maximum)
-        return fold(peak, maximum) if self.inner is None else peak
+        for at in self:
+            value = at.fill(term(at), -math.inf)
+            peaks[value.lanes].set(maximum(peaks[value.lanes], value))
+        return self._reduce(_merged(peaks, maximum), maximum)
 
-    def sums(self, count: int, terms: Callable[[Span], Sequence[Value]]) -> list[Value]:
-        """Takes `count` sums in one pass."""
-        lanes = target().lanes if self.inner is None else _STRIP
-        block = _SUM_BLOCK * (_UNROLL * lanes if self.inner is None else 1)
-        totals = [Variable(zeros(lanes)) for _ in range(count)]
-        for first, length in blocks(0, self.width, block):
+    def sums(
+        self, count: int, terms: Callable[[Step], Sequence[Value]], length: Value | None = None
+    ) -> list[Value]:
+        """Takes `count` sums in one pass, over the first `length` positions or else all."""
+        totals = [_filled(self._step_lanes()[0], -0.0) for _ in range(count)]
+        for first, size in self._blocks(self.width if length is None else length):
             partials = [self._accumulators(0.0) for _ in totals]
-            for at in self._spans(first, first + length, _UNROLL):
+            for at in self._steps(first, first + size):
                 for partial, term in zip(partials, terms(at), strict=True):
-                    partial[at.slot] += at.fill(term, 0.0)
+                    partial[term.lanes] += at.fill(term, 0.0)
             for total, partial in zip(totals, partials, strict=True):
-                total += combine_all(partial)
-        return [fold(total.get(), add) if self.inner is None else total.get() for total in totals]
+                total += _merged(partial, add)
+        return [self._reduce(total.get(), add) for total in totals]
 
-    def sum(self, term: Callable[[Span], Value]) -> Value:
-        return self.sums(1, lambda at: [term(at)])[0]
+    def sum(self, term: Callable[[Step], Value], length: Value | None = None) -> Value:
+        return self.sums(1, lambda at: [term(at)], length)[0]
 
-    def prefetch_next(self, at: Span, *pointers: Pointer | None) -> None:
-        """Fetches the next line's counterpart of `at`, so that memory works during arithmetic."""
-        if at.count is not None:
-            return
-        ahead = self.width if self.inner is None else _STRIP
-        for pointer in filter(None, pointers):
-            size = pointer.dtype.itemsize
-            if at.slot * at.lanes * size % CACHE_LINE == 0:
-                for skip in range(0, at.lanes, CACHE_LINE // size):
-                    (pointer + ahead + at.offset + skip).prefetch(level=2)
+    def prefetch(self, at: Step, *tracks: Track | None, half: int | None = None) -> None:
+        """Fetches a later line meanwhile. With a `half` each, two passes keep memory busy."""
+        if at.parts[0][1].count is None:
+            elements = at.lanes if half is None else at.lanes // 2
+            for track in filter(None, tracks):
+                first = track.rows[0] + self._upcoming(at, half)
+                for skip in range(0, elements, CACHE_LINE // first.dtype.itemsize):
+                    (first + skip).prefetch(level=2)
+
+    def _upcoming(self, at: Step, half: int | None) -> Value:
+        """Rows are adjacent, so the next line can be asked for in order."""
+        done = at.position if half is None else (half * self.width + at.position) >> 1
+        return (self.width + done) * len(self.outers)
+
+    def _accumulators(self, initial: float) -> dict[int, Variable]:
+        return {lanes: _filled(lanes, initial) for lanes in self._step_lanes()}
+
+    @abstractmethod
+    def _steps(self, first: Operand, stop: Value) -> Iterator[Step]: ...
+
+    @abstractmethod
+    def _step_lanes(self) -> Sequence[int]:
+        """The sizes that steps come in, smallest first."""
+
+    @abstractmethod
+    def _blocks(self, length: Value) -> Iterator[tuple[Operand, Value]]:
+        """The ranges that are summed apart, as (first, size)."""
+
+    @abstractmethod
+    def _reduce(self, accumulated: Value, combine: Combine) -> Value:
+        """Finishes a reduction, in a form that broadcasts against every step."""
 
 
-def rows(first: Value, stop: Value, width: Value) -> Iterator[Line]:
-    for row in loop(first, stop):
-        yield Line(row, row * width, width)
+def _filled(lanes: int, value: float) -> Variable:
+    return Variable(constant([value] * lanes, FLOAT32))
+
+
+def _merged(accumulators: dict[int, Variable], combine: Combine) -> Value:
+    narrow, *wide = (each.get() for each in accumulators.values())
+    return combine(narrow, fold(wide[0], combine, narrow.lanes)) if wide else narrow
+
+
+class Row(Line):
+    def shared(self, vector: Pointer) -> Track:
+        """For a (width,) tensor that every row reads."""
+        return Track([vector] * len(self.outers))
+
+    def read(self, statistics: Pointer) -> Value:
+        """This line's part of an (outer,) tensor, in the form of a reduction."""
+        return statistics[self.outers[0]]
+
+    def write(self, statistics: Pointer, reduction: Value) -> None:
+        for outer, own in zip(self.outers, split(reduction, len(self.outers)), strict=True):
+            statistics[outer] = split(own, own.lanes)[0]
+
+    def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
+        lanes, height = target().lanes, len(self.outers)
+        for span in vectors(first, stop, joined=step_vectors() // height):
+            offsets = [span.offset + skip for skip in range(0, span.lanes, lanes)]
+            spans = [replace(span, offset=offset, lanes=lanes) for offset in offsets]
+            yield Step([(row, each) for row in range(height) for each in spans], span.offset)
+
+    def _step_lanes(self) -> Sequence[int]:
+        return target().lanes, step_vectors() * target().lanes
+
+    def _blocks(self, length: Value) -> Iterator[tuple[Operand, Value]]:
+        return blocks(0, length, _SUM_BLOCK * self._step_lanes()[-1])
+
+    def _reduce(self, accumulated: Value, combine: Combine) -> Value:
+        return fold(accumulated, combine)
+
+
+class Bundle(Row):
+    """A step has one vector of each row, and a reduction fills that row's lanes."""
+
+    def read(self, statistics: Pointer) -> Value:
+        return concatenate([statistics[outer].broadcast(target().lanes) for outer in self.outers])
+
+    def _step_lanes(self) -> Sequence[int]:
+        return [len(self.outers) * target().lanes]
+
+    def _blocks(self, length: Value) -> Iterator[tuple[Operand, Value]]:
+        yield 0, length
+
+    def _reduce(self, accumulated: Value, combine: Combine) -> Value:
+        return fold_each(accumulated, len(self.outers), combine)
+
+
+@dataclass(frozen=True, eq=False)
+class Strip(Line):
+    inner: Value
+    column: Value
+    count: Value | None  # its columns, if it is cut short
+
+    def start(self, row: int) -> Value:
+        return super().start(row) * self.inner + self.column
+
+    def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
+        for position in loop(first, stop):
+            yield Step([(0, Span(position * self.inner, _STRIP, self.count))], position)
+
+    def _step_lanes(self) -> Sequence[int]:
+        return [_STRIP]
+
+    def _blocks(self, length: Value) -> Iterator[tuple[Operand, Value]]:
+        # One lane takes the whole sum, so very long ones need longer blocks to keep them few.
+        return blocks(0, length, maximum(length // (4 * _SUM_BLOCK), _SUM_BLOCK // 2))
+
+    def _reduce(self, accumulated: Value, combine: Combine) -> Value:
+        return accumulated
+
+    def _upcoming(self, at: Step, half: int | None) -> Value:
+        """The steps of one panel ask for the next, which is in the next slab at this one's end."""
+        columns = _PANEL * _STRIP
+        own = self.column - self.column % columns
+        slab = self.width * self.inner
+        following = where(own + columns < self.inner, own + columns, slab) - self.column
+        done = (self.column - own) // _STRIP * self.width + at.position
+        in_panel = done // _PANEL * self.inner + done % _PANEL * _STRIP
+        offset = where(self.inner < columns, done * _STRIP, in_panel)
+        return following + offset + (half or 0) * _STRIP // 2
+
+
+def rows(first: Value, stop: Value, width: Value) -> Iterator[Row]:
+    height = step_vectors()
+    bundled = where(width <= WIDEST_BUNDLED, stop - (stop - first) % height, first)
+    for row in loop(first, bundled, height):
+        yield Bundle([row + below for below in range(height)], width)
+    for row in loop(bundled, stop):
+        yield Row([row], width)
 
 
 def lines(team: Team, outer: Value, width: Value, inner: Value, strips: bool) -> Iterator[Line]:
@@ -135,5 +251,4 @@ def lines(team: Team, outer: Value, width: Value, inner: Value, strips: bool) ->
     for strip in loop(*team.share(outer * per_slab)):
         slab, column = strip // per_slab, strip % per_slab * _STRIP
         for whole in either(inner - column >= _STRIP):
-            count = None if whole else inner % _STRIP
-            yield Line(slab, slab * width * inner + column, width, inner, column, count)
+            yield Strip([slab], width, inner, column, None if whole else inner % _STRIP)

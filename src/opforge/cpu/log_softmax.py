@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import memory
-from ..jit import Int, Pointer, Span, Team, Value, exp, fma, kernel, log
+from ..jit import Int, Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
 from .lines import Extents, lines
+from .steps import Step
 
 
 @kernel
@@ -21,13 +22,13 @@ def _log_softmax_forward_kernel(
 ) -> None:
     """y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
     for line in lines(team, outer, width, inner, strips):
-        x, y = logits + line.start, output + line.start
+        x, y = line.of(logits), line.of(output)
         peak = line.max(lambda at: x[at])
 
         @line.sum
-        def total(at: Span) -> Value:
-            line.prefetch_next(at, x, y)
-            return exp(x[at] - peak)
+        def total(at: Step) -> Value:
+            line.prefetch(at, x, y)
+            return exp_nonpositive(x[at] - peak)
 
         log_total = log(total)
         for at in line:
@@ -49,15 +50,16 @@ def _log_softmax_backward_kernel(
 ) -> None:
     """dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
     for line in lines(team, outer, width, inner, strips):
-        dy, y, dx = grad_output + line.start, output + line.start, grad_input + line.start
+        dy, y, dx = line.of(grad_output), line.of(output), line.of(grad_input)
         minus_total = -line.sum(lambda at: dy[at])
         for at in line:
-            line.prefetch_next(at, dy)
+            # In a row, the hardware follows the two tensors that are passed over once.
+            line.prefetch(at, dy, *((y, dx) if strips else ()))
             dx[at] = fma(exp(y[at]), minus_total, dy[at])
 
 
 def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
-    extents = Extents.around(logits, dim)
+    extents = Extents.around(logits.shape, dim)
     output = memory.empty(logits.shape, logits.dtype)
     _log_softmax_forward_kernel(
         extents.threads(), logits.contiguous(), output, *extents, strips=extents.inner != 1
@@ -68,7 +70,7 @@ def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
 def log_softmax_backward(
     grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
-    extents = Extents.around(grad, dim)
+    extents = Extents.around(grad.shape, dim)
     grad_input = memory.empty(grad.shape, dtype) if out is None else out
     tensors = grad.contiguous(), output.contiguous(), grad_input
     _log_softmax_backward_kernel(extents.threads(), *tensors, *extents, strips=extents.inner != 1)

@@ -1,8 +1,17 @@
-"""Copies a matrix into the layout that products read: float32, zero-padded to whole vectors."""
+"""Copies a matrix into the layout that products read: float32, zero-padded to whole vectors.
+
+A bfloat16 matrix may be packed in pairs instead: each float32 place then holds two neighbours,
+along its "rows" or its "columns", and sizes count places.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
 
 from ..jit import (
+    FLOAT32,
+    INT32,
     Int,
     Operand,
     Pointer,
@@ -25,43 +34,63 @@ _ROWS = 4  # copied at a time, which is also the side of a transposed block
 _Destination = Callable[[Operand], Matrix]  # where the vector that starts at a column goes
 
 
-def _copy(source: Matrix, destination: _Destination, rows: Value, columns: Value) -> None:
+class _Run(NamedTuple):
+    """Places that are adjacent in the source. With two parts, each has one half of every pair."""
+
+    parts: list[Pointer]
+
+    def read(self, at: Span | Operand) -> Value:
+        low, *high = (part[at] for part in self.parts)
+        return (low.view(INT32) >> 16 | high[0].view(INT32)).view(FLOAT32) if high else low
+
+    def prefetch(self, offset: Operand) -> None:
+        for part in self.parts:
+            (part + offset).prefetch()
+
+
+_Runs = Callable[[Operand], _Run]
+
+
+def _runs(source: Pointer, stride: Value, pairs: str | None, axis: str) -> _Runs:
+    """`axis` is the one that counts the runs, which lie `stride` apart."""
+    if pairs == axis:
+        return lambda index: _Run([source + (2 * index + half) * stride for half in (0, 1)])
+    dtype = torch.float32 if pairs else source.dtype
+    return lambda index: _Run([(source + index * stride).view(dtype)])
+
+
+def _copy(source: _Runs, destination: _Destination, rows: Value, columns: Value) -> None:
     for first in loop(0, rows, _ROWS):
         # Past the last row the copy repeats it, which is harmless and needs no branch.
         block = [minimum(first + step, rows - 1) for step in range(_ROWS)]
         for at in vectors(0, columns):
             packed = destination(at.offset)
             for row in block:
-                (source.row(row + 2 * _ROWS) + at.offset).prefetch()
-                packed.row(row)[Span(0, at.lanes)] = source.row(row)[at]
+                source(row + 2 * _ROWS).prefetch(at.offset)
+                packed.row(row)[Span(0, at.lanes)] = source(row).read(at)
 
 
-def _transpose(source: Matrix, destination: _Destination, rows: Value, columns: Value) -> None:
+def _transpose(source: _Runs, destination: _Destination, rows: Value, columns: Value) -> None:
     lanes, whole_rows = target().lanes, rows - rows % _ROWS
     for first in loop(0, columns, lanes):
         packed, exists = destination(first), Span(first, lanes, minimum(columns - first, lanes))
         # Past the last column the loads repeat it, and `exists` zeroes them.
-        lines = [
-            source.corner(0, minimum(first + lane, columns - 1)).start for lane in range(lanes)
-        ]
+        lines = [source(minimum(first + lane, columns - 1)) for lane in range(lanes)]
         for is_full in either(columns - first >= lanes):
             for row in loop(0, whole_rows, _ROWS):
                 # A line lasts four rounds, so each round asks for a quarter of the next columns.
                 for lane in range(0, lanes, 4):
-                    (
-                        source.corner(0, first + lanes + lane + row // _ROWS % 4).start + row
-                    ).prefetch()
+                    source(first + lanes + lane + row // _ROWS % 4).prefetch(row)
                 # Loads put each run of four in its group of lanes, so only 4 x 4 shuffles are left.
-                runs = [line[Span(row, _ROWS)] for line in lines]
+                runs = [line.read(Span(row, _ROWS)) for line in lines]
                 loaded = [concatenate(runs[lane::_ROWS]) for lane in range(_ROWS)]
                 for step, value in enumerate(transpose_groups(loaded)):
                     packed.row(row + step)[Span(0, lanes)] = (
                         value if is_full else exists.fill(value, 0.0)
                     )
         for row in loop(whole_rows, rows):
-            packed.row(row)[Span(0, lanes)] = exists.fill(
-                concatenate([line[row] for line in lines]), 0.0
-            )
+            values = concatenate([line.read(row) for line in lines])
+            packed.row(row)[Span(0, lanes)] = exists.fill(values, 0.0)
 
 
 @routine
@@ -75,6 +104,8 @@ def _pack(
     packed_row_stride: Int,
     panel_stride: Int,
     vector_stride: Int,
+    *,
+    pairs: str | None,
 ) -> None:
     def destination(column: Operand) -> Matrix:
         vector = column // target().lanes
@@ -82,8 +113,10 @@ def _pack(
         return Matrix(packed + offset, packed_row_stride)
 
     for by_rows in either(column_stride == 1):
-        move = _copy if by_rows else _transpose
-        move(Matrix(source, row_stride, column_stride), destination, rows, columns)
+        if by_rows:
+            _copy(_runs(source, row_stride, pairs, "rows"), destination, rows, columns)
+        else:
+            _transpose(_runs(source, column_stride, pairs, "columns"), destination, rows, columns)
 
 
 def pack(
@@ -92,12 +125,16 @@ def pack(
     rows: Operand,
     columns: Operand,
     vector_stride: Value | None = None,
+    pairs: str | None = None,
 ) -> None:
     """The vectors of a panel's row are adjacent, unless a `vector_stride` spreads them."""
     spacing = target().lanes if vector_stride is None else vector_stride
-    _pack(source.start, packed.start, rows, columns, *source[1:], *packed[1:], spacing)
+    _pack(source.start, packed.start, rows, columns, *source[1:], *packed[1:], spacing, pairs=pairs)
 
 
-def pack_rows(source: Matrix, packed: Matrix, rows: Operand, columns: Operand) -> None:
+def pack_rows(
+    source: Matrix, packed: Matrix, rows: Operand, columns: Operand, pairs: bool = False
+) -> None:
     """Packs into plain rows, as the left operand of a product is read."""
-    pack(source, Panels(packed.start, packed.row_stride, panel_columns()), rows, columns)
+    panels = Panels(packed.start, packed.row_stride, panel_columns())
+    pack(source, panels, rows, columns, pairs="columns" if pairs else None)

@@ -1,16 +1,29 @@
 """Softmax along any axis, alone or fused with a scale, a bias and dropout."""
 
 import math
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from .. import memory
-from ..jit import Float, Int, Pointer, Span, Team, Value, exp, kernel
-from .dropout import dropped, is_kept
-from .lines import Extents, lines
-from .tuning import padded
+from ..jit import Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, maximum, where
+from .biases import Spread, bias_along, distinct_slabs
+from .dropout import is_kept, noise, unpack_mask
+from .lines import Extents, Line, lines
+from .steps import Step, Track
+from .tuning import padded, step_vectors
+
+_LOWEST = torch.finfo(torch.float32).min
+
+
+def _dropped(
+    value: Value, line: Line, at: Step, mask: Pointer | None, boost: Value, packed: bool
+) -> Value:
+    if mask is None:
+        return value
+    return value * at.join(
+        lambda row, span: noise(is_kept(mask, line.start(row), span, packed), boost)
+    )
 
 
 @kernel
@@ -30,45 +43,46 @@ def _softmax_forward_kernel(
     scratch_stride: Int,
     scale: Float,
     boost: Float,
+    hidden_row: Float,
     *,
     strips: bool,
+    spread: Spread,
 ) -> None:
     """probabilities = softmax(scale * scores + bias), and output = dropout(probabilities).
 
-    Tensors are (outer, width, inner), except that `bias` has fewer slabs: `bias_slabs`, (outer,),
-    says which one each slab of the scores takes. With no `bits`, nothing is dropped.
+    Tensors are (outer, width, inner), except for the bias, which `distinct_slabs` describes.
+    With no `bits`, nothing is dropped. A line of -inf gets the probability `hidden_row`.
     """
     for line in lines(team, outer, width, inner, strips):
-        x, s = scores + line.start, probabilities + line.start
-        y = output and output + line.start
-        if bias and bias_slabs:
-            addend = bias + bias_slabs[line.outer] * width * inner + line.column
+        x, s, y = line.of(scores), line.of(probabilities), line.of(output) if output else None
+        addend = bias and bias_slabs and bias_along(line, bias, bias_slabs, spread)
 
-        def logit(at: Span) -> Value:
-            return x[at] * scale + addend[at] if bias else x[at] * scale
+        def logit(at: Step) -> Value:
+            return fma(x[at], scale, addend(at)) if addend else x[at] * scale
 
         # Exponentials wait in float32 for their sum. A 16-bit strip has no room, and redoes them.
-        held = s if s.dtype is torch.float32 else scratch and scratch + team.index * scratch_stride
-        peak = line.max(logit)
+        held = s if probabilities.dtype is torch.float32 else None
+        if scratch:
+            own = scratch + team.index * scratch_stride
+            held = Track([own + row * width for row in range(len(line.outers))])
+        peak = maximum(line.max(logit), _LOWEST)  # so that -inf weighs 0 even as the peak
 
         @line.sum
-        def total(at: Span) -> Value:
-            line.prefetch_next(at, x, s, y)
-            weight = exp(logit(at) - peak)
+        def total(at: Step) -> Value:
+            line.prefetch(at, x, s, y)
+            weight = exp_nonpositive(logit(at) - peak)
             if held:
                 held[at] = weight
             return weight
 
-        inverse = 1.0 / total
+        inverse = where(total == 0.0, hidden_row, 1.0 / total)
         for at in line:
-            s[at] = probability = (held[at] if held else exp(logit(at) - peak)) * inverse
-            if bits:
-                kept = is_kept(bits, line.start, at, packed=True)
-                probability = dropped(probability, kept, boost)
-                if byte_mask:
-                    (byte_mask + line.start)[at] = kept
+            weight = held[at] if held else exp_nonpositive(logit(at) - peak)
+            s[at] = probability = weight * inverse
             if y:
-                y[at] = probability
+                y[at] = _dropped(probability, line, at, bits, boost, packed=True)
+    if bits and byte_mask:
+        unpack_mask(team, bits, byte_mask, outer * width * inner)
 
 
 @kernel
@@ -93,35 +107,23 @@ def _softmax_backward_kernel(
     Tensors are (outer, width, inner). The mask has a bit an element if `packed`, or else a byte.
     """
     for line in lines(team, outer, width, inner, strips):
-        dy, s, dx = grad_output + line.start, probabilities + line.start, grad_scores + line.start
+        dy, s, dx = line.of(grad_output), line.of(probabilities), line.of(grad_scores)
+        dz = line.of(grad_bias) if grad_bias else None
 
-        def g(at: Span) -> Value:
-            return dropped(dy[at], is_kept(mask, line.start, at, packed), boost) if mask else dy[at]
+        def g(at: Step) -> Value:
+            return _dropped(dy[at], line, at, mask, boost, packed)
 
-        total = line.sum(lambda at: g(at) * s[at])
+        @line.sum
+        def total(at: Step) -> Value:
+            line.prefetch(at, dy, s, dx, dz, half=0)
+            return g(at) * s[at]
+
         for at in line:
-            line.prefetch_next(at, dy, s)
+            line.prefetch(at, dy, s, dx, dz, half=1)
             grad_logit = s[at] * (g(at) - total)
             dx[at] = grad_logit * scale
-            if grad_bias:
-                (grad_bias + line.start)[at] = grad_logit
-
-
-@lru_cache(maxsize=16)
-def _slab_table(bias: tuple[int, ...], scores: tuple[int, ...]) -> Tensor:
-    return torch.arange(math.prod(bias), device="cpu").view(bias).expand(scores).contiguous()
-
-
-def _bias_slabs(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, Tensor]:
-    """Splits a broadcast bias into its distinct slabs and the one that each outer index takes."""
-    sizes = (*[1] * len(shape), *bias.shape)[bias.dim() :]
-    if sizes[dim:] != shape[dim:] or not bias.is_contiguous():
-        bias = bias.expand(shape)
-        for axis in range(dim):
-            if bias.stride(axis) == 0 and shape[axis] > 1:
-                bias = bias.narrow(axis, 0, 1)
-        bias, sizes = bias.contiguous(), bias.shape
-    return bias, _slab_table(sizes[:dim], shape[:dim])
+            if dz:
+                dz[at] = grad_logit
 
 
 def _launch_forward(
@@ -135,15 +137,20 @@ def _launch_forward(
     boost: float = 1.0,
     output: Tensor | None = None,
     byte_mask: Tensor | None = None,
+    hides_rows: bool = False,
 ) -> None:
-    extents = Extents.around(scores, dim)
+    extents = Extents.around(scores.shape, dim)
     threads, strips = extents.threads(), extents.inner != 1
-    stride = padded(extents.width)
+    stride = padded(step_vectors() * extents.width)
     needs_scratch = probabilities.dtype is not torch.float32 and not strips
+    slabs, spread = None, Spread()
+    if bias is not None:
+        bias, slabs, spread = distinct_slabs(bias, scores.shape, dim)
     _softmax_forward_kernel(
         threads,
         scores.contiguous(),
-        *((None, None) if bias is None else _bias_slabs(bias, scores.shape, dim)),
+        bias,
+        slabs,
         bits,
         probabilities,
         output,
@@ -153,7 +160,9 @@ def _launch_forward(
         stride,
         scale,
         boost,
+        0.0 if hides_rows else math.nan,
         strips=strips,
+        spread=spread,
     )
 
 
@@ -164,7 +173,7 @@ def softmax_forward(logits: Tensor, dim: int) -> Tensor:
 
 
 def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    extents = Extents.around(grad, dim)
+    extents = Extents.around(grad.shape, dim)
     grad_input = memory.empty(grad.shape, dtype)
     tensors = grad.contiguous(), probabilities.contiguous(), None, grad_input, None
     _softmax_backward_kernel(
@@ -181,6 +190,7 @@ def add_softmax_dropout_forward(
     boost: float,
     dim: int,
     byte_mask_size: int | None,
+    hides_rows: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     probabilities, output = (memory.empty(scores.shape, scores.dtype) for _ in range(2))
     byte_mask = None
@@ -200,6 +210,7 @@ def add_softmax_dropout_forward(
         boost=boost,
         output=output,
         byte_mask=None if bits is None else byte_mask,
+        hides_rows=hides_rows,
     )
     return probabilities, output, byte_mask
 
@@ -214,7 +225,7 @@ def add_softmax_dropout_backward(
     dim: int,
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    extents = Extents.around(grad, dim)
+    extents = Extents.around(grad.shape, dim)
     grad_scores = memory.empty(grad.shape, grad.dtype)
     grad_bias = memory.empty(grad.shape, grad.dtype) if needs_bias else None
     _softmax_backward_kernel(

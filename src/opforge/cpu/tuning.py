@@ -18,8 +18,16 @@ _NATIVE = {
 }
 
 
-def has_matrix_unit(dtype: torch.dtype) -> bool:
-    return any(_HOST.get(feature) for feature in _NATIVE.get(dtype, ()))
+def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
+    """Whether a product of this dtype takes two terms in each instruction."""
+    return dtype is torch.bfloat16 and target().has_fast_pairs and depth % 2 == 0
+
+
+def loses_to_torch(dtype: torch.dtype, depth: int) -> bool:
+    """Whether PyTorch multiplies with instructions that our product would not use."""
+    is_held_back = target().is_x86 and target().name != "avx512"  # by choice, or lacking them too
+    is_native = any(_HOST.get(feature) for feature in _NATIVE.get(dtype, ()))
+    return is_native and not is_held_back and not in_pairs(dtype, depth)
 
 
 # A product's register tile is `tile_rows()` rows of three vectors. It needs 3 accumulators a row,
@@ -51,6 +59,15 @@ def threads_for(work: int) -> int:
 
 
 LINE_FLOATS = CACHE_LINE // 4
+
+# Past this a row's own loops outweigh what it costs to start and finish them, and a bundle would
+# only double the streams that memory has to serve.
+WIDEST_BUNDLED = 256
+
+
+def step_vectors() -> int:
+    """The vectors in a step of a row kernel. On AVX2, four spill registers and lose a tenth."""
+    return max(2, LINE_FLOATS // target().lanes)
 
 
 def padded(floats: Count) -> Count:

@@ -3,14 +3,38 @@
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
 from .functions import kernel, routine
-from .lanes import combine_all, concatenate, fold, four_sums, pack_bits, transpose_groups
-from .maths import Count, ceil_div, exp, fma, fma_pairs, log, maximum, minimum, sigmoid, sqrt, tanh
+from .lanes import (
+    Combine,
+    combine_all,
+    concatenate,
+    fold,
+    fold_each,
+    four_sums,
+    pack_bits,
+    split,
+    transpose_groups,
+)
+from .maths import (
+    Count,
+    ceil_div,
+    exp,
+    exp_nonpositive,
+    fma,
+    fma_pairs,
+    log,
+    maximum,
+    minimum,
+    sigmoid,
+    sqrt,
+    tanh,
+)
 from .openmp import max_threads
 from .pointers import CACHE_LINE, Pointer
 from .targets import TARGETS, Target, host_targets, target, use_target
 from .teams import Barrier, Team
 from .values import (
     FLOAT32,
+    INT8,
     INT16,
     INT32,
     INT64,

@@ -80,14 +80,17 @@ class Span:
         return value if self.count is None else where(self.mask(), value, neutral)
 
 
-def vectors(start: Operand, stop: Value, *, unroll: int = 1) -> Iterator[Span]:
-    """Covers a range with vectors: one formula gives the unrolled body, the rest and the tail."""
+def vectors(start: Operand, stop: Value, *, unroll: int = 1, joined: int = 1) -> Iterator[Span]:
+    """Covers a range with vectors: one formula gives the main body, the rest and the tail.
+
+    The main body has `unroll` spans in a row, each `joined` vectors wide.
+    """
     lanes = target().lanes
     position = Variable(start)
-    for copies in sorted({unroll, 1}, reverse=True):
-        for offset in repeat_while(position, stop - (copies * lanes - 1)):
+    for copies, size in sorted({(unroll, joined * lanes), (1, lanes)}, reverse=True):
+        for offset in repeat_while(position, stop - (copies * size - 1)):
             for slot in range(copies):
-                yield Span(offset + slot * lanes, lanes, slot=slot)
-            position.set(offset + copies * lanes)
+                yield Span(offset + slot * size, size, slot=slot)
+            position.set(offset + copies * size)
     with when(position < stop):
         yield Span(position.get(), lanes, count=(stop - position) % lanes)

@@ -26,6 +26,21 @@ def fold(vector: Value, combine: Combine = add, lanes: int = 1) -> Value:
     return vector
 
 
+def fold_each(joined: Value, count: int, combine: Combine = add) -> Value:
+    """Folds each of `count` joined vectors, and leaves its result in all of its lanes."""
+    distance = joined.lanes // count
+    while (distance := distance // 2) > 0:
+        joined = combine(joined, shuffle([joined], [at ^ distance for at in range(joined.lanes)]))
+    return joined
+
+
+def split(joined: Value, count: int) -> list[Value]:
+    """Undoes `concatenate`."""
+    size = joined.lanes // count
+    starts = range(0, joined.lanes, size)
+    return [joined] if count == 1 else [shuffle([joined], range(at, at + size)) for at in starts]
+
+
 def concatenate(parts: Sequence[Value]) -> Value:
     """Joins a power of two of equally wide values."""
     return combine_all(parts, lambda low, high: shuffle([low, high], range(2 * low.lanes)))

@@ -81,13 +81,17 @@ _EXP = (1.0, 1.0, 0.499992281, 0.166671157, 0.0418905504, 0.00831247773)
 _EXPM1 = (1.0, 0.49999997, 0.166665435, 0.0416672006, 0.00836658012, 0.00138825097)
 
 
-def _split_exponent(x: Value, shift: int) -> tuple[Value, Value]:
+def _split_exponent(x: Value, shift: int, *, roughly: bool = False) -> tuple[Value, Value]:
     """Writes x as n ln(2) + r, and returns r and 2^(n + shift), which is 0 at 2^-127."""
     # Next to 1.5 * 2^23 floats are integers, so the sum's low bits are the biased exponent.
     magic = 1.5 * 2**23 + 127 + shift
     rounded = fma(x, 1 / math.log(2), magic)
     n = rounded - magic
-    return fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), (rounded.view(INT32) << 23).view(FLOAT32)
+    if roughly and target().name != "generic":  # with a true FMA, this is off by 2e-9 n
+        r = fma(n, -math.log(2), x)
+    else:
+        r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return r, (rounded.view(INT32) << 23).view(FLOAT32)
 
 
 def exp(x: Value) -> Value:
@@ -98,6 +102,12 @@ def exp(x: Value) -> Value:
     # 2^n itself would overflow at n = 128, where e^x may not: use 2^(n - 1) and double the rest.
     r, scale = _split_exponent(minimum(maximum(x, -87.3), 88.9), shift=-1)
     return _polynomial(r, [2 * coefficient for coefficient in _EXP]) * scale
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """e^x for x <= 0, within a relative 5e-7, in two instructions fewer. 0 below x = -87.68."""
+    r, scale = _split_exponent(maximum(x, -88.0), shift=0, roughly=True)
+    return _polynomial(r, _EXP) * scale
 
 
 def sigmoid(x: Value) -> Value:

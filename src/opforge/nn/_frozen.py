@@ -15,7 +15,7 @@ from .. import internals, routing
 from ..ops import _gru, _linear
 from ..ops._checks import ArgumentError
 from ..ops._gru_layer import PARAMETER_NAMES, check_params, grouped
-from . import _modules
+from . import _dynamo, _modules
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -170,6 +170,7 @@ def freeze(model: Model) -> Model:
     for module in model.eval().modules():
         # Exact types only: a subclass may have its own idea of `forward`.
         if (frozen := _FROZEN.get(thawed := type(module))) is not None:
+            _dynamo.allow(_modules.GRU)
             module.__class__ = frozen
             module._thawed = thawed  # type: ignore[assignment]
         if isinstance(module, _Frozen):

@@ -1,14 +1,15 @@
 """Subclasses that change `forward` and nothing else."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import functional, internals, routing
-from ..ops import _gru, _replay
+from ..ops import _autocast, _gru, _replay
+from . import _dynamo
 
 FROZEN_ATTRIBUTES = "_thawed", "_names", "_cache"
 _STOCK = torch.nn.Linear, torch.nn.LayerNorm, torch.nn.GRU, torch.nn.GRUCell
@@ -41,7 +42,20 @@ def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:
     return "the input or the state has an unusual rank"
 
 
+def _for_kernels(
+    op: str, reason: str | None, input: Tensor, hx: Tensor | None, *params: Tensor
+) -> bool:
+    """Whether a recurrent call is ours. Under torch.func it always is: stock has no vmap."""
+    if reason is None and not torch.compiler.is_compiling() and internals.is_transformed():
+        return True
+    return not routing.hands_over(op, input, hx, *params, reason=reason)
+
+
 class GRU(Scriptable, torch.nn.GRU):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _dynamo.allow(GRU)  # here, since unpickling skips `__init__`
+        return super().__new__(cls)
+
     def forward(self, input: Any, hx: Tensor | None = None) -> Any:
         return self._run(input, hx, internals.refresh_flat_weights(self), ())
 
@@ -65,7 +79,7 @@ class GRU(Scriptable, torch.nn.GRU):
 
         data, batch_sizes, order, inverse = input if is_ragged else (input, None, None, None)
         reason = None if is_ragged else _bad_ranks(data, hx, batched=3)
-        if routing.hands_over("gru", data, hx, *params, reason=reason):
+        if not _for_kernels("gru", reason, data, hx, *params):
             return torch.nn.GRU.forward(self, input, hx)
         if not is_ragged and data.dim() == 2:
             axis = 0 if batch_first else 1
@@ -82,9 +96,15 @@ class GRU(Scriptable, torch.nn.GRU):
             )
 
         self.check_forward_args(data, hx, batch_sizes)
-        y, final = _gru.run_layers(
-            data, batch_sizes, self.permute_hidden(hx, order), params, flags, packed
-        )
+        cast = _autocast.recurrent(given := (data, self.permute_hidden(hx, order), *params))
+        if cast is None:
+            routing.record("gru", "torch", routing.AUTOCAST)
+            return torch.nn.GRU.forward(self, input, hx)
+        layers = cast[0], batch_sizes, cast[1], cast[2:], flags
+        if torch.compiler.is_compiling():
+            y, final = _gru.as_one_node(*layers)
+        else:
+            y, final = _gru.run_layers(*layers, packed if cast[2] is given[2] else ())
         if is_ragged:
             return PackedSequence(y, batch_sizes, order, inverse), self.permute_hidden(
                 final, inverse
@@ -106,7 +126,7 @@ class GRUCell(Scriptable, torch.nn.GRUCell):
         ):
             return done
         reason = "only one bias is given" if len(params) == 3 else _bad_ranks(input, hx, 2)
-        if routing.hands_over("gru_cell", input, hx, *params, reason=reason):
+        if not _for_kernels("gru_cell", reason, input, hx, *params):
             return torch.nn.GRUCell.forward(self, input, hx)
         if hx is None:
             return self._run(
@@ -114,4 +134,8 @@ class GRUCell(Scriptable, torch.nn.GRUCell):
             )
         if input.dim() == 1:
             return self._run(input[None], hx[None], params, packed)[0]
-        return _gru.run_cell((input, hx, *params), packed)
+        cast = _autocast.recurrent((input, hx, *params))
+        if cast is None:
+            routing.record("gru_cell", "torch", routing.AUTOCAST)
+            return torch.nn.GRUCell.forward(self, input, hx)
+        return _gru.run_cell(cast, packed if cast[2] is params[0] else ())

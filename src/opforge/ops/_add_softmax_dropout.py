@@ -3,16 +3,18 @@
 The `npu_` operators hand their caller a mask of bytes. `add_softmax_dropout` keeps one of bits.
 """
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import philox, routing
+from .. import philox
 from . import _checks as check
 from ._dropout import check_seed
 from ._registry import composite, primitive
+from ._replay import routed
 
 _BYTE_MASK_ALIGNMENT = 128
 
@@ -21,15 +23,15 @@ def _name(byte_mask: bool) -> str:
     return "npu_dropout_with_add_softmax" if byte_mask else "add_softmax_dropout"
 
 
-def _covers(scores: Tensor, bias: Tensor) -> bool:
-    """Whether the bias broadcasts to the shape of the scores."""
-    pairs = zip(reversed(scores.shape), reversed(bias.shape), strict=False)
-    return bias.dim() <= scores.dim() and all(own == size or own == 1 for size, own in pairs)
+def covers(shape: Sequence[int], bias: Tensor) -> bool:
+    """Whether the bias broadcasts to this shape."""
+    pairs = zip(reversed(shape), reversed(bias.shape), strict=False)
+    return bias.dim() <= len(shape) and all(own == size or own == 1 for size, own in pairs)
 
 
 def _broadcast(names: tuple[str, str], scores: Tensor, bias: Tensor) -> Tensor:
     """`scores`, expanded to the shape of its sum with `bias`."""
-    if _covers(scores, bias):
+    if covers(scores.shape, bias):
         return scores
     try:
         return torch.broadcast_tensors(scores, bias)[0]
@@ -40,31 +42,54 @@ def _broadcast(names: tuple[str, str], scores: Tensor, bias: Tensor) -> Tensor:
         ) from None
 
 
+@routed
+def _route_forward(
+    scores: Tensor, bias: Tensor | None, seed: Tensor | None, dim: int
+) -> tuple[Any, int]:
+    check.floats(scores=scores, **check.present(bias=bias))
+    if bias is not None and not covers(scores.shape, bias):
+        check.shape(scores.shape, bias=bias)
+    if seed is not None:
+        check_seed(seed, scores)
+    return [scores, bias], check.axis(dim, scores)
+
+
+@routed
+def _route_backward(
+    grad: Tensor, mask: Tensor | None, softmax_out: Tensor, dim: int, byte_mask: bool
+) -> tuple[Any, int]:
+    check.alike(grad=grad, softmax_out=softmax_out)
+    check.shape(grad.shape, softmax_out=softmax_out)
+    if mask is not None:
+        size = grad.numel() if byte_mask else philox.mask_bytes(grad.numel())
+        check.buffer("mask", mask, torch.uint8, size, grad)
+    return [grad, softmax_out], check.axis(dim, grad)
+
+
 @primitive(
-    "_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, float scale, float p, int dim,"
-    " bool byte_mask) -> (Tensor, Tensor, Tensor)"
+    "_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, bool hides_rows, float scale,"
+    " float p, int dim, bool byte_mask) -> (Tensor, Tensor, Tensor)"
 )
 def _forward(
     scores: Tensor,
     bias: Tensor | None,
     seed: Tensor | None,
+    hides_rows: bool,
     scale: float,
     p: float,
     dim: int,
     byte_mask: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns (mask, probabilities, output). With no seed nothing is dropped, and no bits kept."""
-    check.floats(scores=scores, **check.present(bias=bias))
-    if bias is not None and not _covers(scores, bias):
-        check.shape(scores.shape, bias=bias)
-    if seed is not None:
-        check_seed(seed, scores)
-    dim, numel = check.axis(dim, scores), scores.numel()
-    backend = routing.choose(_name(byte_mask), scores, bias)
+    """Returns (mask, probabilities, output). With no seed nothing is dropped, and no bits kept.
+
+    With `hides_rows`, a line of -inf gives zeros instead of NaN.
+    """
+    backend, dim = _route_forward(_name(byte_mask), scores, bias, seed, dim)
+    numel = scores.numel()
     bits = None if seed is None else backend.draw_mask(seed, numel, p)
     size = (numel + _BYTE_MASK_ALIGNMENT - 1) // _BYTE_MASK_ALIGNMENT * _BYTE_MASK_ALIGNMENT
     probabilities, output, mask = backend.add_softmax_dropout_forward(
-        scores, bias, bits, scale, philox.boost(p), dim, size if byte_mask else None
+        scores, bias, bits, scale, philox.boost(p), dim, size if byte_mask else None, hides_rows
     )
     if not byte_mask:
         mask = scores.new_empty(0, dtype=torch.uint8) if bits is None else bits
@@ -85,13 +110,8 @@ def _backward(
     byte_mask: bool,
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    check.alike(grad=grad, softmax_out=softmax_out)
-    check.shape(grad.shape, softmax_out=softmax_out)
-    if mask is not None:
-        size = grad.numel() if byte_mask else philox.mask_bytes(grad.numel())
-        check.buffer("mask", mask, torch.uint8, size, grad)
-    dim = check.axis(dim, grad)
-    backend = routing.choose(_name(byte_mask) + "_backward", grad, softmax_out)
+    name = _name(byte_mask) + "_backward"
+    backend, dim = _route_backward(name, grad, mask, softmax_out, dim, byte_mask)
     return backend.add_softmax_dropout_backward(
         grad, softmax_out, mask, not byte_mask, scale, philox.boost(p), dim, needs_bias
     )
@@ -102,9 +122,14 @@ class _AddSoftmaxDropout(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, scores: Tensor, bias: Tensor | None, seed: Tensor | None, *options: Any
+        ctx: Any,
+        scores: Tensor,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        hides_rows: bool,
+        *options: Any,
     ) -> Any:
-        mask, probabilities, output = _forward(scores, bias, seed, *options)
+        mask, probabilities, output = _forward(scores, bias, seed, hides_rows, *options)
         ctx.save_for_backward(None if seed is None else mask, probabilities)
         ctx.set_materialize_grads(False)
         ctx.options, ctx.bias_shape = options, None if bias is None else bias.shape
@@ -125,18 +150,25 @@ class _AddSoftmaxDropout(torch.autograd.Function):
             grad_bias = reduce(torch.add, (share[1] for share in shares)).sum_to_size(
                 ctx.bias_shape
             )
-        return grad_scores, grad_bias, *[None] * (1 + len(ctx.options))
+        return grad_scores, grad_bias, *[None] * (2 + len(ctx.options))
 
 
 _forward.with_grad = _AddSoftmaxDropout.apply
 
 
 def _seeded(
-    scores: Tensor, bias: Tensor | None, scale: float, p: float, dim: int, byte_mask: bool
+    scores: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    p: float,
+    dim: int,
+    *,
+    byte_mask: bool = False,
+    hides_rows: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     check.axis(dim, scores)  # before the generator moves
     seed = philox.new_seed(scores.device) if p > 0 else None
-    return _forward(scores, bias, seed, scale, p, dim, byte_mask)
+    return _forward(scores, bias, seed, hides_rows, scale, p, dim, byte_mask)
 
 
 def _real(alpha: float) -> float:
@@ -172,9 +204,9 @@ def npu_backward(
 
 
 def add_softmax_dropout(
-    scores: Tensor, bias: Tensor | None, scale: float, p: float, dim: int
+    scores: Tensor, bias: Tensor | None, scale: float, p: float, dim: int, hides_rows: bool = False
 ) -> Tensor:
     check.floats(scores=scores, **check.present(bias=bias))
     if bias is not None:
         scores = _broadcast(("scores", "bias"), scores, bias)
-    return _seeded(scores, bias, scale, p, dim, byte_mask=False)[2]
+    return _seeded(scores, bias, scale, p, dim, hides_rows=hides_rows)[2]

@@ -98,6 +98,16 @@ def probability(name: str, value: float, *, may_be_one: bool = True) -> None:
         raise ArgumentError(f"{name} must be in [0, 1{']' if may_be_one else ')'}, but got {value}")
 
 
+def is_apart(out: Tensor, *inputs: Tensor | None) -> bool:
+    """Whether a kernel may write straight into `out`. By address: two storages may wrap one."""
+    start = out.data_ptr()
+    storages = [each.untyped_storage() for each in inputs if each is not None]
+    return out.is_contiguous() and all(
+        start + out.nbytes <= each.data_ptr() or each.data_ptr() + each.nbytes() <= start
+        for each in storages
+    )
+
+
 def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Tensor) -> None:
     """A mask or a seed: `size` elements at least, in any shape."""
     same_device(name, tensor, "the input", beside)

@@ -12,6 +12,7 @@ from . import _checks as check
 from . import _replay
 from ._dropout import dropout
 from ._gru_layer import check_batch_sizes, check_params, check_sequence, grouped, run_layer
+from ._gru_transforms import run_transformed
 from ._registry import composite
 
 
@@ -44,6 +45,12 @@ def by_layer(params: Sequence[Tensor], num_layers: int) -> list[Sequence[Tensor]
     return [params[first : first + size] for first in range(0, len(params), size)]
 
 
+def _layer(direct: bool, *layer: Any) -> Sequence[Tensor]:
+    if not direct and internals.can_run_functions():
+        return run_transformed(*layer)
+    return run_layer(direct, *layer)
+
+
 def _layer_by_layer(
     direct: bool,
     options: Options,
@@ -58,7 +65,7 @@ def _layer_by_layer(
     for initial, own in zip(states, by_layer(params, options.num_layers), strict=True):
         if finals and options.drops:
             x = dropout(x, options.dropout)
-        x, final = run_layer(direct, x, batch_sizes, initial, own, options.has_biases)
+        x, final = _layer(direct, x, batch_sizes, initial, own, options.has_biases)
         finals.append(final)
     if options.batch_first:
         x.transpose_(0, 1)  # in place, as stock does, since a view would refuse `detach_`
@@ -66,7 +73,7 @@ def _layer_by_layer(
 
 
 def _one_step(direct: bool, options: Options, input: Tensor, hx: Tensor, *params: Tensor) -> Tensor:
-    _, final = run_layer(direct, input[None], None, hx[None], params, options.has_biases)
+    _, final = _layer(direct, input[None], None, hx[None], params, options.has_biases)
     return internals.unshared_view(final, hx.shape)
 
 
@@ -87,10 +94,11 @@ def _run(
     if direct and not options.drops and not internals.needs_grad(*tensors):
         weights = [grouped(own, options.has_biases) for own in by_layer(params, options.num_layers)]
         form = "cell" if is_cell else "batch first" if options.batch_first else "time first"
-        stack = routing.chosen_cpu("gru").GruStack(x, batch_sizes, hx, weights, packed, form)
+        routing.chosen("gru")
+        stack = routing.cpu().GruStack(x, batch_sizes, hx, weights, packed, form)
         if is_repeatable and stack.is_repeatable:
             _replay.remember(key, tensors, packed, stack.run, op="gru")
-        return stack.run_once()
+        return routing.profiled("cpu::gru", stack.run_once)()
     run = (
         partial(_one_step, direct, options)
         if is_cell
@@ -99,6 +107,15 @@ def _run(
     if is_repeatable:
         _replay.remember(key, tensors, packed, run)
     return run(*tensors)
+
+
+def as_one_node(
+    input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, flags: Any
+) -> Any:
+    """`run_layers` for a graph, where sizes may be symbolic and tensors have no addresses."""
+    if batch_sizes is None:
+        return gru_padded(input, hx, params, *flags)
+    return gru_packed(input, batch_sizes, hx, params, *flags[:-1])
 
 
 def run_layers(
@@ -121,6 +138,8 @@ def run_cell(tensors: Sequence[Tensor], packed: Sequence[Tensor] = ()) -> Tensor
     input, hx, *params = tensors
     check.rank(2, input=input, hx=hx)
     options = Options(len(params) == 4, 1, 0.0, False, False)
+    if torch.compiler.is_compiling():
+        return gru_padded(input[None], hx[None], params, *options)[1][0]
     return _run(None, tensors, (input[None], None, hx[None]), options, packed)
 
 

@@ -109,7 +109,7 @@ def _fake_layer(
     f"_gru_layer_backward(Tensor? grad_y, Tensor? grad_final, {_LAYER}, Tensor[] gates,"
     " bool[] needs) -> Tensor[]"
 )
-def _backward(
+def gru_layer_backward(
     grad_y: Tensor | None,
     grad_final: Tensor | None,
     input: Tensor,
@@ -176,7 +176,7 @@ class _Layer(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         if direct:
             weights = grouped(params, has_biases)
-            y, final, gates = routing.chosen_cpu("gru").gru_forward(
+            y, final, gates = routing.chosen("gru").gru_forward(
                 input, batch_sizes, hx, weights, input.dtype, True
             )
         else:
@@ -205,9 +205,9 @@ class _Layer(torch.autograd.Function):
             and routing.may_bypass_dispatcher(*grads, *saved)
             and ctx.signature == _signature(batch_sizes, saved)
         ):
-            found = iter(_gradients(routing.chosen_cpu("gru_backward"), *arguments))
+            found = iter(_gradients(routing.chosen("gru_backward"), *arguments))
         else:
-            found = iter(_backward(*arguments))
+            found = iter(gru_layer_backward(*arguments))
         return None, None, None, *[next(found) if needed else None for needed in needs]
 
 
@@ -238,4 +238,5 @@ def _with_grad(
     return list(_Layer.apply(False, batch_sizes, has_biases, input, hx, *params))
 
 
-gru_layer.fake, gru_layer.with_grad, _backward.fake = _fake_layer, _with_grad, _fake_backward
+gru_layer.fake, gru_layer.with_grad = _fake_layer, _with_grad
+gru_layer_backward.fake = _fake_backward

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
 from . import _checks as check
 from ._registry import primitive
+from ._replay import routed
 
 
 def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:
@@ -27,6 +27,14 @@ def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Ten
     check.dtype_of("input", input, or_float32=True, **parameters)
 
 
+@routed
+def _route_forward(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None
+) -> tuple[Sequence[Tensor | None], None]:
+    _check(input, shape, weight, bias)
+    return [input, weight, bias], None
+
+
 @primitive(
     "_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
     " -> (Tensor, Tensor, Tensor)"
@@ -34,17 +42,12 @@ def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Ten
 def layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _check(input, shape, weight, bias)
-    backend = routing.choose("native_layer_norm", input, weight, bias)
+    backend, _ = _route_forward("native_layer_norm", input, shape, weight, bias)
     return backend.layer_norm_forward(input, len(shape), weight, bias, eps)
 
 
-@primitive(
-    "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
-    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-def layer_norm_backward(
+@routed
+def _route_backward(
     grad_out: Tensor,
     input: Tensor,
     shape: Sequence[int],
@@ -53,8 +56,8 @@ def layer_norm_backward(
     weight: Tensor | None,
     bias: Tensor | None,
     output_mask: Sequence[bool],
-    name: str = "native_layer_norm_backward",
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Sequence[Tensor | None], tuple[torch.dtype | None, ...]]:
+    """Finds the dtype of each gradient that is wanted."""
     _check(input, shape, weight, bias)
     check.floats(input=input, grad_out=grad_out, mean=mean, rstd=rstd)
     check.dtype_of("input", input, grad_out=grad_out)
@@ -72,9 +75,21 @@ def layer_norm_backward(
         (input if owner is None else owner).dtype if wanted else None
         for owner, wanted in zip((input, weight, bias), output_mask, strict=True)
     )
+    # Statistics of any dtype will be cast, so float64 ones do not rule the kernels out.
+    statistics = [each for each in (mean, rstd) if each.dtype is not torch.float64]
+    return [grad_out, input, weight, *statistics], dtypes
+
+
+@primitive(
+    "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
+    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def layer_norm_backward(*args: Any, name: str = "native_layer_norm_backward") -> Sequence[Any]:
+    backend, dtypes = _route_backward(name, *args)
+    grad_out, input, shape, mean, rstd, weight, *_ = args
     if input.dtype is not torch.float64 and not mean.dtype == rstd.dtype == torch.float32:
         mean, rstd = mean.float(), rstd.float()
-    backend = routing.choose(name, grad_out, input, mean, rstd, weight)
     return backend.layer_norm_backward(grad_out, input, len(shape), mean, rstd, weight, dtypes)
 
 
@@ -83,12 +98,11 @@ def layer_norm_backward(
     " Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)"
 )
 def npu_layernorm_grad(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return layer_norm_backward.run(*args, (True, True, True), "npu_layernorm_grad")
+    return layer_norm_backward.run(*args, (True, True, True), name="npu_layernorm_grad")
 
 
-npu_layernorm_grad.with_grad = torch.no_grad()(
-    npu_layernorm_grad.overload.__call__
-)  # it has no derivative
+# It has no derivative.
+npu_layernorm_grad.with_grad = torch.no_grad()(npu_layernorm_grad.overload.__call__)
 
 
 class _LayerNorm(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Linear layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from .. import internals, routing
 from . import _checks as check
+from . import _native as native
 from ._registry import composite, primitive
+from ._replay import routed
 
 # Below this PyTorch is done before our Python is (Zen 3, where a launch takes some 20 us).
 _FEWEST_MULTIPLY_ADDS = 1 << 21
@@ -33,12 +35,44 @@ def _check(**tensors: Tensor) -> None:
         )
 
 
-@primitive("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+@routed
+def _route_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, None]:
     given = check.present(bias=bias)
     _check(input=input, weight=weight, **given)
     check.shape(weight.shape[:1], **given)
-    return routing.choose("npu_linear", input, weight, bias).linear_forward(input, weight, bias)
+    return [input, weight, bias], None
+
+
+@routed
+def _route_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Any, None]:
+    _check(input=input, weight=weight, grad=grad)
+    check.shape((*input.shape[:-1], weight.shape[0]), grad=grad)
+    return [grad, input, weight], None
+
+
+def _is_for_torch(op: str, route: Callable[..., Any], *tensors: Any) -> bool:
+    """Whether the CPU has a matrix unit that only PyTorch drives. If so, checks the call."""
+    first = tensors[0]
+    if (
+        first is None
+        or first.dtype not in check.HALVES
+        or not routing.prefers_torch(first, first.shape[-1:].numel())
+    ):
+        return False
+    with routing.reference_only(""):
+        route(op, *tensors)
+    if not routing.may_bypass_dispatcher(*tensors):
+        return False
+    routing.record(op, "torch", routing.NATIVE)
+    return True
+
+
+@primitive("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _is_for_torch("npu_linear", _route_forward, input, weight, bias):
+        return native.linear_forward(input, weight, bias)
+    backend, _ = _route_forward("npu_linear", input, weight, bias)
+    return backend.linear_forward(input, weight, bias)
 
 
 @primitive(
@@ -46,10 +80,18 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     " bool needs_weight, bool needs_bias) -> (Tensor, Tensor, Tensor)"
 )
 def _backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Sequence[Tensor | None]:
-    _check(input=input, weight=weight, grad=grad)
-    check.shape((*input.shape[:-1], weight.shape[0]), grad=grad)
-    backend = routing.choose("npu_linear_backward", grad, input, weight)
+    if _is_for_torch("npu_linear_backward", _route_backward, grad, input, weight):
+        return native.linear_backward(grad, input, weight, needs)
+    backend, _ = _route_backward("npu_linear_backward", grad, input, weight)
     return backend.linear_backward(grad, input, weight, needs)
+
+
+@routed
+def route_product(left: Tensor, right: Tensor, bias: Tensor | None) -> tuple[Any, None]:
+    """For two matrices or two batches of them, and a bias of the right shape."""
+    check.alike(left=left, right=right, **check.present(bias=bias))
+    check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
+    return [left, right, bias], None
 
 
 @composite("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")
@@ -59,7 +101,7 @@ def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Te
 
 def pack(weight: Tensor) -> list[Tensor]:
     """The weight as `run_packed` takes it, or nothing if PyTorch's own product is the faster."""
-    if weight.dim() != 2 or not weight.numel() or routing.cpu().has_matrix_unit(weight.dtype):
+    if weight.dim() != 2 or not weight.numel() or routing.prefers_torch(weight, weight.shape[1]):
         return []
     return [routing.cpu().pack_linear(weight)]
 
@@ -79,7 +121,7 @@ def run_packed(input: Tensor, params: Sequence[Tensor], packed: Sequence[Tensor]
         or (bias is not None and bias.shape != weight.shape[:1])
     ):
         return None
-    return routing.chosen_cpu("npu_linear").linear_packed(input, packed[0], weight.shape[0], bias)
+    return routing.chosen("npu_linear").linear_packed(input, packed[0], weight.shape[0], bias)
 
 
 def _kept_if(needed: bool, tensor: Tensor) -> Tensor:

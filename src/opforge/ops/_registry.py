@@ -44,6 +44,8 @@ class Operator:
     def _differentiate(self, keys: Any, *args: Any) -> Any:
         if internals.is_transformed():
             return self.run(*args)  # routed to the reference, which the transform can follow
+        if internals.is_exporting_onnx():
+            return self._run_on_reference(*args)
         if internals.needs_grad(*args):
             return self.with_grad(*args)
         return internals.continue_below_autograd(self.overload, keys, self.run, args)
@@ -68,7 +70,8 @@ def composite(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], O
 
     def register(run: Callable[..., Any]) -> Operator:
         op = Operator(schema, internals.hidden_from_dynamo(run), tags)
-        for key in "CompositeImplicitAutograd", "FuncTorchBatched":
+        # At the front of torch.func, `run` sees its transforms as a caller in Python would.
+        for key in "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode":
             _library.impl(op.name, run, key)
         return op
 
@@ -80,7 +83,7 @@ def grads_via_reference(
 ) -> tuple[Tensor | None, ...]:
     """Differentiates `run(*args)` by doing it again on the reference, to any order."""
     keep_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), routing.reference_only("this derivative has no kernel"):
+    with torch.enable_grad(), routing.reference_only(routing.NO_DERIVATIVE):
         # Aliases keep apart the gradients of one tensor that was passed twice.
         args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
         results = run(*args)

@@ -1,21 +1,72 @@
-"""Skips the checks and the planning of a call that is just like an earlier one.
+"""Skips the checks of a call that is just like an earlier one, and for a GRU the planning too.
 
 A streaming step takes a few microseconds, and checking it in Python takes tens. Only shapes,
 strides and dtypes are remembered: every call reads its own tensors, so nothing can go stale.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import internals, routing
+from .. import internals, reference, routing
 
 _MOST_REMEMBERED = 512
+_CONSTANTS = frozenset([type(None), bool, int, float, torch.dtype])
+_SEQUENCES = frozenset([list, tuple, torch.Size])  # of such constants
+
+Found = TypeVar("Found")
+Check = Callable[..., tuple[Sequence[Tensor | None], Found]]
 
 # What the tensors must be like, what to run, and the operator to record if that is a bare launch.
 _plans: dict[Hashable, tuple[Callable[..., bool], Callable[..., Any], str | None]] = {}
+
+
+def _may_skip_checks(tensors: Sequence[Tensor]) -> bool:
+    """All that a likeness test cannot see."""
+    is_plain = routing.is_automatic() and not internals.has_dual_level()
+    return is_plain and not any(map(internals.storage_was_freed, tensors))
+
+
+def _split(args: Sequence[Any]) -> tuple[Hashable, list[Tensor]]:
+    """A key that tells likely callers apart, and the tensors. No tensors if any is unusual."""
+    key: list[Any] = []
+    tensors = []
+    for arg in args:
+        if (kind := type(arg)) in routing.PLAIN_TYPES and not arg.is_nested:
+            tensors.append(arg)
+            key.append(arg.shape)
+        elif kind in _CONSTANTS:
+            key.append(arg)
+        elif kind in _SEQUENCES:
+            key.append(tuple(arg))
+        else:
+            return None, []
+    return tuple(key), tensors
+
+
+def routed(check: Check[Found]) -> Callable[..., tuple[Any, Found]]:
+    """Makes a function of (operator's name, *arguments) that gives (back end, what was found).
+
+    `check` may look at no tensor's values. It returns the floating-point tensors, and whatever it
+    found out, which must hold no tensor.
+    """
+    passed: dict[Hashable, tuple[Callable[..., bool], Found]] = {}
+
+    def route(op: str, *args: Any) -> tuple[Any, Found]:
+        key, tensors = _split(args)
+        if (known := passed.get(key)) and known[0](*tensors) and _may_skip_checks(tensors):
+            return routing.chosen(op), known[1]
+        floats, found = check(*args)
+        backend = routing.choose(op, *floats)
+        if tensors and tensors[0].is_cpu and backend is not reference and routing.is_automatic():
+            if len(passed) >= _MOST_REMEMBERED:
+                passed.clear()
+            passed[key] = internals.likeness_test(tensors), found
+        return backend, found
+
+    return route
 
 
 def _key(options: Hashable, tensors: Sequence[Tensor], packed: Sequence[Tensor]) -> Hashable:
@@ -49,16 +100,10 @@ def attempt(options: Hashable, tensors: Sequence[Tensor], packed: Sequence[Tenso
         is_like, run, op = _plans[_key(options, tensors, packed)]
     except (LookupError, RuntimeError):  # unknown, or too odd even to have a shape
         return None
-    if not is_like(*tensors) or internals.has_dual_level() or not routing.is_automatic():
+    read = (*tensors[:2], *packed) if packed and op else tensors
+    if not (is_like(*tensors) and _may_skip_checks(read)):
         return None
-    addresses = []
-    for tensor in tensors[:2] if packed and op else tensors:
-        addresses.append(address := tensor.data_ptr())
-        if address <= tensor.storage_offset() * 4:  # its storage may have been freed
-            return None
     if op is None:
         return run(*tensors)
-    for layer in packed:
-        addresses.append(layer.data_ptr())
     routing.record(op, "cpu", "supported")
-    return run(*addresses)
+    return routing.profiled(f"cpu::{op}", run)(*map(Tensor.data_ptr, read))

@@ -1,35 +1,18 @@
-"""The stock operators that we take over. Each returns its result, or a reason to let PyTorch.
-
-A leaf is replaced below autograd, which stays PyTorch's own. A composite is replaced above it,
-since PyTorch would otherwise differentiate the pieces that it is made of.
-"""
+"""The table of the stock operators that we take over, and those for row kernels and GRUs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import internals, philox, reference, routing
+from .. import internals, philox, routing
+from ..ops import _autocast, _dropout, _gru, _layer_norm, _replay, _softmax
 from ..ops import _checks as check
-from ..ops import _dropout, _gru, _layer_norm, _linear, _replay, _softmax
-
-aten = torch.ops.aten
-
-# Inference mode skips the autograd keys. BackendSelect is the next that every call passes; a
-# kernel under CPU would stop torch.export from decomposing the operator.
-_COMPOSITE = "AutogradCPU", "BackendSelect"
-
-
-class Override(NamedTuple):
-    name: str
-    run: Callable[..., Any]
-    is_small: Callable[..., bool] | None = None  # asked first, and of every call, so it is brief
-    keys: tuple[str, ...] = ("CPU",)
-    with_out: Any = None  # PyTorch's own `out=` form, which we leave alone
-    has_unchecked_stock: bool = False  # PyTorch's kernel would read out of bounds where ours raises
-
+from ._attention import ATTENTION
+from ._products import PRODUCTS
+from ._records import COMPOSITE, TRAINING_COMPOSITE, Override
+from ._zeros import ZEROS
 
 # Below these sizes PyTorch is done before our Python is (Zen 3, where a launch takes 20 us).
 _FEWEST_ELEMENTS = 1 << 15
@@ -44,30 +27,10 @@ def _drops_little(first: Tensor, *_: Any) -> bool:
     return first.numel() < _FEWEST_DROPOUT_ELEMENTS
 
 
-def _is_small_product(left: Tensor, right: Tensor) -> bool:
-    return left.dim() < 2 or _linear.is_small(left.size(-2), right)
-
-
-def _matmul(name: str, rank: int, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
-    if left.dim() != rank or right.dim() != rank:
-        return "an operand has the wrong rank"
-    if reason := routing.leave_to_torch(left, right, bias):
-        return reason
-    if not routing.is_forced() and routing.cpu().has_matrix_unit(left.dtype):
-        return "PyTorch multiplies this dtype natively on this CPU"
-    check.alike(left=left, right=right, **check.present(bias=bias))
-    check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
-    backend = routing.choose(name, left, right, bias)
-    if backend is reference:
-        with routing.reference_only(""):  # or its own product would come back here
-            return backend.matmul(left, right, bias)
-    return backend.matmul(left, right, bias)
-
-
-def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    if beta != 1 or alpha != 1 or bias.shape != right.shape[1:]:
-        return "the addend is scaled, or is not a bias"
-    return _matmul("addmm", 2, left, right, bias)
+def _by_out_form(name: str) -> Callable[..., Tensor]:
+    overload = internals.find_overload(torch.ops.aten, f"{name}.out")
+    out = internals.last_parameter(overload)
+    return lambda *args: overload(*args, **{out: args[0].new_empty(0)})
 
 
 def _softmax_forward(name: str, run: Callable[..., Tensor]) -> Override:
@@ -78,7 +41,7 @@ def _softmax_forward(name: str, run: Callable[..., Tensor]) -> Override:
             else routing.leave_to_torch(x) or run(x, dim)
         )
 
-    return Override(name, forward, _has_few_elements, with_out=getattr(aten, name).out)
+    return Override(name, forward, _has_few_elements, detour=_by_out_form(name))
 
 
 def _softmax_backward(name: str, run: Callable[..., Tensor]) -> Override:
@@ -91,9 +54,7 @@ def _softmax_backward(name: str, run: Callable[..., Tensor]) -> Override:
             return "the dtypes differ"
         return routing.leave_to_torch(grad, output) or run(grad, output, dim, input_dtype)
 
-    return Override(
-        name, backward, is_small, with_out=getattr(aten, name).out, has_unchecked_stock=True
-    )
+    return Override(name, backward, is_small, detour=_by_out_form(name), has_unchecked_stock=True)
 
 
 def _layer_norm_forward(
@@ -105,8 +66,8 @@ def _layer_norm_forward(
     if len(dtypes) > 1 or not x.numel():
         return "the input is empty, or the parameters' dtypes differ"
     output, mean, rstd = _layer_norm.layer_norm.run(x, shape, weight, bias, eps)
-    # Stock's statistics have the parameters' dtype, and its own backward insists on that.
-    (dtype,) = dtypes
+    # On a CPU, stock's statistics have the parameters' dtype, and its backward insists on that.
+    (dtype,) = dtypes if x.is_cpu else [mean.dtype]
     return (output, mean, rstd) if dtype is mean.dtype else (output, mean.to(dtype), rstd.to(dtype))
 
 
@@ -116,11 +77,13 @@ def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *others:
 
 
 def _in_memory_order(run: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
-    """Runs an elementwise function so that its results have the first tensor's layout."""
+    """Runs an elementwise function so that its results are laid out as `empty_like` would."""
     first = tensors[0]
-    if first.is_contiguous() or 0 in first.stride():
+    if first.is_contiguous():
         return run(*tensors)
-    order = sorted(range(first.dim()), key=first.stride, reverse=True)
+    order = sorted(
+        range(first.dim()), key=torch.empty_like(first, device="meta").stride, reverse=True
+    )
     back = sorted(range(first.dim()), key=order.__getitem__)
     return [each.permute(back) for each in run(*(each.permute(order) for each in tensors))]
 
@@ -142,34 +105,38 @@ def _native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
     return _in_memory_order(lambda mask, grad: [run(grad, mask, scale)], mask, grad)[0]
 
 
+def _is_trivial_dropout(x: Tensor, p: float, train: bool) -> bool:
+    return not train or (type(x) in routing.PLAIN_TYPES and x.numel() < _FEWEST_DROPOUT_ELEMENTS)
+
+
 def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
     """On a CPU, stock dropout is a Bernoulli draw and two products. This makes it the leaf."""
     if not (train and 0 < p < 1):
-        return ""  # no work, so nothing to explain
-    if type(x) in routing.PLAIN_TYPES and _drops_little(x) and not routing.is_forced():
-        return routing.TOO_SMALL
+        return ""
     # A dispatch mode is no reason: a checkpoint must draw the same mask with one as without.
     return routing.leave_to_torch(x) or torch.native_dropout(x, p, True)[0]
 
 
-def _recurrent_declined(*tensors: Tensor | None) -> str | None:
-    if routing.is_autocast_enabled(tensors[0]):
-        return routing.AUTOCAST
+def _recurrent(run: Callable[..., Any], *tensors: Tensor) -> Any:
+    """`tensors` are the input, the state and the parameters."""
     if internals.is_observed():
         return "a transform, a tracer or a dispatch mode is active"
-    return routing.leave_to_torch(*tensors)
+    if reason := routing.leave_to_torch(*tensors):
+        return reason
+    cast = _autocast.recurrent(tensors)
+    return routing.AUTOCAST if cast is None else run(*cast)
 
 
 def _gru_padded(x: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
-    return (
-        _replay.attempt(flags, (x, hx, *params))
-        or _recurrent_declined(x, hx, *params)
-        or _gru.run_layers(x, None, hx, params, flags)
+    return _replay.attempt(flags, (x, hx, *params)) or _recurrent(
+        lambda x, hx, *params: _gru.run_layers(x, None, hx, params, flags), x, hx, *params
     )
 
 
 def _gru_packed(x: Tensor, sizes: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
-    return _recurrent_declined(x, hx, *params) or _gru.run_layers(x, sizes, hx, params, flags)
+    return _recurrent(
+        lambda x, hx, *params: _gru.run_layers(x, sizes, hx, params, flags), x, hx, *params
+    )
 
 
 def _gru_cell(*tensors: Any) -> Any:
@@ -178,13 +145,11 @@ def _gru_cell(*tensors: Any) -> Any:
         return "only one bias is given"
     if (result := _replay.attempt(None, tensors)) is not None:
         return result
-    return _recurrent_declined(*tensors) or _gru.run_cell(tensors)
+    return _recurrent(lambda *cast: _gru.run_cell(cast), *tensors)
 
 
 OVERRIDES = (
-    Override("mm", partial(_matmul, "mm", 2), _is_small_product, with_out=aten.mm.out),
-    Override("bmm", partial(_matmul, "bmm", 3), _is_small_product, with_out=aten.bmm.out),
-    Override("addmm", _addmm, lambda _, *pair: _is_small_product(*pair), with_out=aten.addmm.out),
+    *PRODUCTS,
     _softmax_forward("_softmax", _softmax.softmax.run),
     _softmax_forward("_log_softmax", _softmax.log_softmax.run),
     _softmax_backward("_softmax_backward_data", _softmax.softmax_backward.run),
@@ -193,8 +158,10 @@ OVERRIDES = (
     Override("native_layer_norm_backward", _layer_norm_backward, _has_few_elements),
     Override("native_dropout", _native_dropout, _drops_little),
     Override("native_dropout_backward", _native_dropout_backward, _drops_little),
-    Override("dropout", _stock_dropout, keys=("AutogradCPU",)),  # inference has no use for it
-    Override("gru.input", _gru_padded, keys=_COMPOSITE),
-    Override("gru.data", _gru_packed, keys=_COMPOSITE),
-    Override("gru_cell", _gru_cell, keys=_COMPOSITE),
+    Override("dropout", _stock_dropout, _is_trivial_dropout, TRAINING_COMPOSITE),
+    ATTENTION,
+    *ZEROS,
+    Override("gru.input", _gru_padded, keys=COMPOSITE),
+    Override("gru.data", _gru_packed, keys=COMPOSITE),
+    Override("gru_cell", _gru_cell, keys=COMPOSITE),
 )

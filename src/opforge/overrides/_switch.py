@@ -10,63 +10,80 @@ import torch
 
 from .. import internals, routing
 from ..ops._checks import ArgumentError
-from ._aten import OVERRIDES, Override
+from ._aten import OVERRIDES
+from ._records import Override
 
 _lock = threading.Lock()
 _library: torch.library.Library | None = None
 _enabled = False
 
 
-def _stock_kernel(override: Override, key: str) -> Callable[..., Any]:
-    """What PyTorch would have done at this key. Must be looked up before ours is registered."""
-    if key == "BackendSelect":
-        return internals.past_backend_select(override.name)
-    return torch.library.get_kernel(f"aten::{override.name}", key).call_boxed
+def _ours(override: Override, args: Any, kwargs: Any) -> Any:
+    """Our result, or None if the call is PyTorch's."""
+    if not _enabled or routing.is_pinned():
+        return None
+    try:
+        result = override.run(*args, **kwargs)
+    except ArgumentError:
+        if override.has_unchecked_stock:
+            raise
+        result = routing.UNUSUAL  # PyTorch knows which, and says so
+    if type(result) is not str:
+        return result
+    if result:
+        routing.record(override.name.partition(".")[0], "torch", result)
+    return None
 
 
-def _in_front_of(stock: Callable[..., Any], override: Override) -> Callable[..., Any]:
-    name, run, is_small = override.name.partition(".")[0], override.run, override.is_small
-
-    out_name = override.with_out and internals.last_parameter(override.with_out)
-
-    def hand_over(keys: Any, args: Any, kwargs: Any) -> Any:
-        """A boxed call keeps the GIL, which would stall other threads for as long as it takes."""
-        if override.with_out is not None:
-            out = {out_name: args[0].new_empty(0)}
-            with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
-                return override.with_out(*args, **kwargs, **out)
-        return stock(keys, *args, **kwargs)
+def _before_backend_select(override: Override) -> Callable[..., Any]:
+    """Every device passes this key, so a call that is not ours has to go on from it."""
+    onwards = internals.past_backend_select(override.name)
 
     @internals.hidden_from_dynamo
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_small and is_small(*args) and not routing.is_forced():
-            if _enabled:
-                routing.record(name, "torch", routing.TOO_SMALL)
-            return stock(keys, *args, **kwargs)
-        if _enabled and not routing.is_pinned():
-            try:
-                result = run(*args, **kwargs)
-            except ArgumentError:
-                if override.has_unchecked_stock:
-                    raise
-                result = "the arguments are unusual or wrong"  # PyTorch knows which, and says so
-            if type(result) is not str:
-                return result
-            if result:
-                routing.record(name, "torch", result)
-        return hand_over(keys, args, kwargs)
+    def kernel(keys: Any, *args: Any) -> Any:
+        result = _ours(override, args, {})
+        return onwards(keys, *args) if result is None else result
+
+    return kernel
+
+
+def _in_place_of_stock(override: Override, key: str) -> Callable[..., Any]:
+    """Must be made before it is registered, while the key still has PyTorch's kernel."""
+    stock = internals.boxed_kernel(f"aten::{override.name}", key)
+    is_small, detour, watchers = override.is_small, override.detour, routing.watchers
+    unlocked = internals.decomposition(override.name) if key.startswith("Autograd") else stock
+
+    @internals.hidden_from_dynamo
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if is_small and is_small(*args):
+            if not watchers:  # all that a tiny call pays for
+                return stock(*args, **kwargs)
+            if not routing.is_forced():
+                if _enabled and override.is_explained and not routing.is_pinned():
+                    routing.record(override.name.partition(".")[0], "torch", routing.TOO_SMALL)
+                return stock(*args, **kwargs)
+        if (result := _ours(override, args, kwargs)) is not None:
+            return result
+        if detour and key == "CPU":
+            with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
+                return detour(*args, **kwargs)
+        return unlocked(*args, **kwargs)
 
     return kernel
 
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
+    has_gpu_kernels = torch.backends.cuda.is_built() and routing.has_triton()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for override in OVERRIDES:
             for key in override.keys:
-                kernel = _in_front_of(_stock_kernel(override, key), override)
-                library.impl(override.name, kernel, key, with_keyset=True)
+                if key == "BackendSelect":
+                    kernel = _before_backend_select(override)
+                    library.impl(override.name, kernel, key, with_keyset=True)
+                elif has_gpu_kernels or not key.endswith("CUDA"):
+                    library.impl(override.name, _in_place_of_stock(override, key), key)
     return library
 
 

@@ -11,9 +11,13 @@ def affine(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return product(left, right) if bias is None else product(left, right) + widened(bias)
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """left @ right + bias, for two matrices or two equal batches of them. `bias` is one row."""
-    return rounded(affine(left, right, bias), left.dtype)
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    """left @ right + bias, for two matrices or two equal batches of them. `bias` is one row.
+
+    `out` is contiguous, and shares no memory with the others.
+    """
+    result = affine(left, right, bias)
+    return rounded(result, left.dtype) if out is None else out.copy_(result)
 
 
 def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
