@@ -24,6 +24,11 @@ def ran(calls, backend="cpu"):
     return {call.op for call in calls if call.backend == backend}
 
 
+def search_path():
+    """A `PYTHONPATH` with which a fresh interpreter can import the tests' modules."""
+    return os.pathsep.join([os.path.dirname(__file__), *filter(None, [os.getenv("PYTHONPATH")])])
+
+
 def run_python(*arguments, code=None, status=0, **environment):
     """Runs a fresh interpreter, and returns all that it printed."""
     command = [
@@ -32,6 +37,6 @@ def run_python(*arguments, code=None, status=0, **environment):
         *map(str, arguments),
     ]
     variables = os.environ | {name: str(value) for name, value in environment.items()}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr

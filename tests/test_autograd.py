@@ -101,6 +101,14 @@ def test_a_gradient_penalty_on_the_kernels(function, shapes):
 
 
 @every_function
+def test_gradients_that_autograd_batches(function, shapes):
+    y = function(*(inputs := leaves(shapes)))
+    grads = torch.randn(2, *y.shape)
+    found = torch.autograd.grad(y, inputs, grads, retain_graph=True, is_grads_batched=True)
+    assert_close([each[1] for each in found], torch.autograd.grad(y, inputs, grads[1]))
+
+
+@every_function
 def test_torch_func_grad(function, shapes):
     inputs = leaves(shapes)
     expected = torch.autograd.grad(function(*inputs).sin().sum(), inputs)

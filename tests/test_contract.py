@@ -86,6 +86,14 @@ def test_targets(name, target, dtype):
         assert not misses(name, dtype=dtype)
 
 
+@pytest.mark.parametrize("layout", ["padded", "transposed", "guarded"])
+def test_bfloat16_products_in_pairs(layout, monkeypatch):
+    monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32, True))
+    arrange = LAYOUTS.get(layout) or (lambda x: guarded(x.shape, x.dtype, True).copy_(x))
+    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
+        assert not misses("npu_linear", dtype=torch.bfloat16, layout=arrange)
+
+
 def test_bfloat16_grus_in_pairs(monkeypatch):
     """Without the instruction, `fma_pairs` is two multiply-adds on the same layout."""
     monkeypatch.setattr(memory, "empty", lambda shape, dtype: guarded(shape, dtype, True))

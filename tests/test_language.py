@@ -37,6 +37,7 @@ def floats_of_every_size():
     ("function", "lowest", "highest", "bound"),
     [
         ("exp", -86.9, 88.72, 2.5e-7),
+        ("exp_nonpositive", -87.3, 0, 5e-7),
         ("sigmoid", -87, math.inf, 3.5e-7),
         ("tanh", -math.inf, math.inf, 3.5e-7),
         ("log", 2**-126, 3.4e38, 3e-7),
@@ -45,7 +46,7 @@ def floats_of_every_size():
 def test_stated_errors(target, function, lowest, highest, bound):
     x = floats_of_every_size()
     x = x[(x >= lowest) & (x <= highest)]
-    exact = getattr(x.double(), function)()
+    exact = getattr(x.double(), function.partition("_")[0])()
     assert ((mapped(x, function) - exact).abs() <= bound * exact.abs()).all()
 
 
@@ -61,6 +62,8 @@ def test_the_ends_of_the_range(target):
     for result in exp, sigmoid, tanh:
         assert torch.equal(result.isnan(), x.isnan())
     assert mapped(torch.zeros(1), "exp").item() == 1
+    ends = mapped(torch.tensor([0, -87.7, -math.inf, math.nan]), "exp_nonpositive")
+    assert ends[:3].tolist() == [1, 0, 0] and ends[3].isnan()
     assert mapped(torch.tensor([math.nan, math.inf]), "log").isnan().all()
 
 

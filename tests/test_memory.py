@@ -1,8 +1,14 @@
 """The pool never reuses memory that anything can still reach, and stays bounded."""
 
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from helpers import assert_close
 
+import opforge
 from opforge import memory
 
 MEGABYTE = 1 << 20
@@ -66,3 +72,71 @@ def test_changing_sizes_do_not_pile_up(pool):
     held = [take(20) for _ in range(5)]
     assert len({each.data_ptr() for each in held}) == 5
     assert sum(pool.statistics()[:2]) <= pool.limit
+
+
+def test_statistics_and_emptying_are_public(pool):
+    x = torch.randn(512, 1024)
+    kept = opforge.functional.softmax(x, 1)
+    for _ in range(3):
+        opforge.functional.softmax(x, 1)
+    assert opforge.memory_stats() == (x.nbytes, x.nbytes, pool.limit, 2, 2)
+    opforge.empty_cache()
+    assert opforge.memory_stats()[:2] == (x.nbytes, 0)
+    assert_close(kept, x.softmax(1))
+
+
+def test_results_are_ordinary_tensors(pool):
+    y = take().fill_(1)
+    assert y.resize_(MEGABYTE)[: MEGABYTE // 4].eq(1).all()
+    assert pickle.loads(pickle.dumps(take().fill_(2))).eq(2).all()
+
+
+def test_threads_never_get_the_same_memory(pool):
+    def work(value):
+        return all(take().fill_(value).eq(value).all() for _ in range(200))
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(work, range(8)))
+    assert pool.statistics().hits > 1000
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_and_its_parent_do_not_write_each_others_memory(pool):
+    shared, private = take().fill_(1).share_memory_(), take().fill_(1)
+    ready, done = os.pipe()
+    if (child := os.fork()) == 0:
+        torch.set_num_threads(1)
+        os.read(ready, 1)
+        is_whole = shared.eq(1).all() and private.eq(1).all()
+        del private
+        os._exit(0 if take().fill_(3).any() and is_whole else 1)
+    del shared, private
+    reused = [take().fill_(2) for _ in range(2)]
+    os.write(done, b"x")
+    assert os.waitpid(child, 0)[1] == 0
+    assert all(each.eq(2).all() for each in reused)
+
+
+def test_an_allocation_that_fails_is_an_error_and_does_no_harm(pool):
+    x = torch.randn(512, 1024)
+    opforge.functional.softmax(x, 1)
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        opforge.functional.softmax(x[:1].expand(1 << 38, -1), 1)
+    assert opforge.memory_stats().idle_bytes == 0  # given back, in case that would have helped
+    assert_close(opforge.functional.softmax(x, 1), x.softmax(1))
+    for megabytes in range(1, 20):
+        take(megabytes)
+    assert pool.statistics().idle_bytes <= (19 + 32) * MEGABYTE
+
+
+def test_large_sparse_gradients_come_from_the_pool(pool):
+    table, tokens = torch.nn.Embedding(5000, 1000, padding_idx=3), torch.randint(9, (7, 600))
+
+    def grad():
+        loss = torch.nn.functional.nll_loss(table(tokens).flatten(0, 1), tokens.flatten())
+        return torch.autograd.grad(loss, table.weight)
+
+    expected = grad()
+    with opforge.accelerate():
+        assert_close(grad(), expected)
+    assert pool.statistics().misses == 2

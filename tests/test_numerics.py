@@ -29,7 +29,7 @@ def test_layer_norm_when_a_row_begins_with_outliers(backend):
 def test_long_sums_do_not_stall(backend):
     assert_close(functional.softmax(torch.zeros(3000).bfloat16(), 0), torch.full([3000], 1 / 3000))
     x = torch.cat([torch.zeros(1, 2), torch.full((2_000_000, 2), -0.1)])
-    assert_close(functional.softmax(x[:50_000], 0), x[:50_000].double().softmax(0))
+    assert_close(functional.softmax(x, 0), x.double().softmax(0))
     assert_close(functional.softmax(x.T, 1), x.T.double().softmax(1))
     bias = torch.zeros(8, dtype=torch.bfloat16, requires_grad=True)
     functional.layer_norm(torch.randn(1500, 8).bfloat16(), [8], None, bias).sum().backward()

@@ -1,9 +1,11 @@
 """What needs a process of its own: imports, the cache, forks and odd thread pools."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from helpers import run_python
+from helpers import run_python, search_path
 
 STEP = """
     import torch, opforge
@@ -141,4 +143,124 @@ def test_eight_python_threads_from_the_first_compilation_on(tmp_path):
         thread.join()
     assert results == [True] * 40
     """,
+    )
+
+
+def test_a_data_loaders_workers_after_the_parent_used_its_threads():
+    run_python(
+        code=CREW
+        + """
+    assert agrees()
+
+    class Checks(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            torch.set_num_threads(1 + index)
+            with torch.no_grad():
+                y = model(x)[0]
+            torch.set_num_threads(1)
+            return y
+
+    loader = torch.utils.data.DataLoader(Checks(), None, num_workers=2, timeout=120)
+    assert [torch.allclose(y, expected, atol=1e-5) for y in loader] == [True] * 4
+    """
+    )
+
+
+def test_thread_counts_that_change_and_exceed_the_cores():
+    run_python(
+        code=CREW
+        + """
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    for threads in 1, 16, 2, 7, 1, 16:
+        torch.set_num_threads(threads)
+        assert agrees() and agrees()
+    """
+    )
+
+
+def test_processes_that_race_for_a_cache_and_one_that_dies_writing(tmp_path):
+    dying = "\n    import os\n    os.replace = lambda *_: os.kill(os.getpid(), 9)" + SOFTMAX
+    run_python(code=dying, status=-9, OPFORGE_CACHE_DIR=tmp_path)
+    assert [each.name[0] for each in tmp_path.iterdir()] == ["."]
+    with ThreadPoolExecutor(3) as racers:
+        list(racers.map(lambda _: run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path), range(3)))
+    assert "compiled 0" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path)
+
+
+def test_a_full_disk_leaves_no_broken_entry(tmp_path):
+    full = (
+        "\n    import resource\n    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))" + SOFTMAX
+    )
+    assert "compiled 1" in run_python(
+        code=full, OPFORGE_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_read_only_cache_is_read_and_another_cpus_entries_are_not(tmp_path):
+    run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path)
+    tmp_path.chmod(0o500)
+    elsewhere = """
+    import dataclasses, tempfile
+    from opforge import jit
+
+    def refuse(**_):  # the superuser would ignore the folder's mode
+        raise PermissionError
+
+    tempfile.mkstemp = refuse
+    with jit.use_target(dataclasses.replace(jit.target(), features=jit.target().features + ",")):
+        assert torch.allclose(opforge.functional.softmax(x, 1), x.softmax(1))
+    print("then", len(compiled))
+    """
+    assert "compiled 0\nthen 1" in run_python(code=SOFTMAX + elsewhere, OPFORGE_CACHE_DIR=tmp_path)
+    tmp_path.chmod(0o700)
+
+
+def test_ten_thousand_steps_of_changing_shapes_hold_flat_memory():
+    run_python(
+        code="""
+        import ctypes, random, re, torch, opforge
+        from pathlib import Path
+        torch.set_num_threads(1)
+        random.seed(0)
+        gru, linear = opforge.nn.GRU(4, 8), opforge.nn.Linear(8, 160)
+
+        def resident_after(steps):
+            for step in range(steps):
+                length, rows = random.randint(1, 20), random.randint(1, 40 if step % 50 else 900)
+                y = linear(gru(torch.ones(length, rows, 4))[0])
+                opforge.functional.add_softmax_dropout(y, p=0.1).sum().backward()
+            assert sum(opforge.memory_stats()[:2]) < 100 << 20
+            opforge.empty_cache()
+            ctypes.CDLL(None).malloc_trim(0)
+            return int(re.findall(r"VmRSS:\\s*(\\d+)", Path("/proc/self/status").read_text())[0])
+
+        sizes = [resident_after(500) for _ in range(20)]
+        assert min(sizes[-4:]) < max(sizes[6:10]) + 2_000, sizes  # kilobytes
+        """
+    )
+
+
+def test_the_same_seed_and_threads_give_the_same_bits_in_any_process():
+    code = """
+        import hashlib, torch, opforge
+        from test_accelerate import Model, step
+        opforge.accelerate()
+        torch.set_num_threads(3)
+        for _ in range(3):
+            torch.manual_seed(0)
+            grads = step(Model(0.1), torch.randn(8, 72, 64))[1]
+            print(hashlib.sha256(b"".join(each.numpy().tobytes() for each in grads)).hexdigest())
+    """
+    digests = "".join(run_python(code=code, PYTHONPATH=search_path()) for _ in range(2)).split()
+    assert len(digests) == 6 and len(set(digests)) == 1
+
+
+def test_pytorchs_own_samples():
+    pytest.importorskip("expecttest")
+    assert " passed" in run_python(
+        "-m", "pytest", "-x", Path(__file__).parent / "upstream_samples.py"
     )

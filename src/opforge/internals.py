@@ -59,7 +59,8 @@ def can_run_functions() -> bool:
 
 
 def is_exporting_onnx() -> bool:
-    return (torch.compiler.is_compiling() or _is_tracing()) and torch.onnx.is_in_onnx_export()
+    is_traced = torch.compiler.is_compiling() or _is_tracing() or _dispatch_modes() > 0
+    return is_traced and torch.onnx.is_in_onnx_export()
 
 
 def is_profiling() -> bool:
@@ -128,8 +129,13 @@ def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether it never had memory, since the dispatcher stands in for that."""
+    return tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
+
+
 def storage_was_freed(tensor: torch.Tensor) -> bool:
-    """For a tensor that `has_storage`."""
+    """For a tensor that `has_storage`. Also true of one that `is_placeholder`."""
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
@@ -149,8 +155,8 @@ def schema(overload: Any) -> str:
     return str(overload._schema)
 
 
-def last_parameter(overload: Any) -> str:
-    return overload._schema.arguments[-1].name
+def parameter_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
 
 
 def find_overload(namespace: Any, name: str) -> Any:

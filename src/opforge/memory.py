@@ -81,7 +81,7 @@ class Pool:
             if block is None:
                 self._misses += 1
                 fits = self._make_room(size)
-                block = _Block(size)
+                block = self._allocate(size)
                 if not fits:
                     return block.storage
             else:
@@ -89,6 +89,13 @@ class Pool:
             block.last_used = self._hits + self._misses
             self._blocks.setdefault(size, []).append(block)
             return block.storage
+
+    def _allocate(self, size: int) -> _Block:
+        try:
+            return _Block(size)
+        except RuntimeError:  # out of memory, of which idle blocks may hold enough
+            self.clear()
+            return _Block(size)
 
     def _reuse(self, size: int) -> _Block | None:
         blocks = self._blocks.get(size, [])

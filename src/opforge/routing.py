@@ -164,7 +164,7 @@ def _verdict(tensors: tuple[Tensor | None, ...]) -> str:
         if not internals.has_storage(tensor):
             return _BATCHED
         if internals.storage_was_freed(tensor):
-            return _NO_STORAGE
+            return "a tensor is a placeholder" if internals.is_placeholder(tensor) else _NO_STORAGE
     if not on_gpu and _state.forced != "triton":
         return "cpu"
     if _state.forced == "cpu":
@@ -218,8 +218,9 @@ class _Profiled:
 
 
 def _obstacle(verdict: str) -> str | None:
-    is_taken = verdict in _KERNELS or (_state.forced == "reference" and verdict is not _NO_STORAGE)
-    return None if is_taken else verdict
+    if verdict is _NO_STORAGE:  # some of PyTorch's kernels would crash
+        raise RuntimeError(f"cannot compute: {verdict}")
+    return None if verdict in _KERNELS or _state.forced == "reference" else verdict
 
 
 def leave_to_torch(*tensors: Tensor | None) -> str | None:

@@ -20,6 +20,7 @@ import torch
 from ..jit import (
     CACHE_LINE,
     FLOAT32,
+    FLOAT64,
     Combine,
     Operand,
     Pointer,
@@ -75,6 +76,8 @@ class Line(ABC):
     outers: Sequence[Value]  # the outer index of each of its rows
     width: Value
 
+    TOTALS = FLOAT32  # the type that the sums of blocks are added in
+
     def start(self, row: int) -> Value:
         """The index in the tensor that this row's spans count from."""
         return self.outers[row] * self.width
@@ -97,15 +100,16 @@ class Line(ABC):
         self, count: int, terms: Callable[[Step], Sequence[Value]], length: Value | None = None
     ) -> list[Value]:
         """Takes `count` sums in one pass, over the first `length` positions or else all."""
-        totals = [_filled(self._step_lanes()[0], -0.0) for _ in range(count)]
+        nothing = constant([-0.0] * self._step_lanes()[0], self.TOTALS)
+        totals = [Variable(nothing) for _ in range(count)]
         for first, size in self._blocks(self.width if length is None else length):
             partials = [self._accumulators(0.0) for _ in totals]
             for at in self._steps(first, first + size):
                 for partial, term in zip(partials, terms(at), strict=True):
                     partial[term.lanes] += at.fill(term, 0.0)
             for total, partial in zip(totals, partials, strict=True):
-                total += _merged(partial, add)
-        return [self._reduce(total.get(), add) for total in totals]
+                total += _merged(partial, add).to(self.TOTALS)
+        return [self._reduce(total.to(FLOAT32), add) for total in totals]
 
     def sum(self, term: Callable[[Step], Value], length: Value | None = None) -> Value:
         return self.sums(1, lambda at: [term(at)], length)[0]
@@ -125,7 +129,9 @@ class Line(ABC):
         return (self.width + done) * len(self.outers)
 
     def _accumulators(self, initial: float) -> dict[int, Variable]:
-        return {lanes: _filled(lanes, initial) for lanes in self._step_lanes()}
+        return {
+            lanes: Variable(constant([initial] * lanes, FLOAT32)) for lanes in self._step_lanes()
+        }
 
     @abstractmethod
     def _steps(self, first: Operand, stop: Value) -> Iterator[Step]: ...
@@ -141,10 +147,6 @@ class Line(ABC):
     @abstractmethod
     def _reduce(self, accumulated: Value, combine: Combine) -> Value:
         """Finishes a reduction, in a form that broadcasts against every step."""
-
-
-def _filled(lanes: int, value: float) -> Variable:
-    return Variable(constant([value] * lanes, FLOAT32))
 
 
 def _merged(accumulators: dict[int, Variable], combine: Combine) -> Value:
@@ -204,6 +206,8 @@ class Strip(Line):
     column: Value
     count: Value | None  # its columns, if it is cut short
 
+    TOTALS = FLOAT64  # one lane takes the whole sum, so it has many more blocks than a row's
+
     def start(self, row: int) -> Value:
         return super().start(row) * self.inner + self.column
 
@@ -215,8 +219,7 @@ class Strip(Line):
         return [_STRIP]
 
     def _blocks(self, length: Value) -> Iterator[tuple[Operand, Value]]:
-        # One lane takes the whole sum, so very long ones need longer blocks to keep them few.
-        return blocks(0, length, maximum(length // (4 * _SUM_BLOCK), _SUM_BLOCK // 2))
+        return blocks(0, length, _SUM_BLOCK // 2)
 
     def _reduce(self, accumulated: Value, combine: Combine) -> Value:
         return accumulated

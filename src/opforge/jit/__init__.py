@@ -34,6 +34,7 @@ from .targets import TARGETS, Target, host_targets, target, use_target
 from .teams import Barrier, Team
 from .values import (
     FLOAT32,
+    FLOAT64,
     INT8,
     INT16,
     INT32,

@@ -11,7 +11,7 @@ from llvmlite import ir
 Type: TypeAlias = ir.Type
 
 BOOL, INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-FLOAT16, FLOAT32 = ir.HalfType(), ir.FloatType()
+FLOAT16, FLOAT32, FLOAT64 = _FLOATS = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 
 # A stack, since tracing a kernel compiles the routines that it calls. The compile lock guards it.
@@ -108,7 +108,7 @@ class Value:
         if element == self.element:
             return self
         if self.is_float:
-            name = "fpext" if element == FLOAT32 else "fptrunc"
+            name = "fpext" if _FLOATS.index(element) > _FLOATS.index(self.element) else "fptrunc"
         elif element == FLOAT32:
             name = "uitofp" if self.element == BOOL else "sitofp"
         else:

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import functional, internals, routing
 from ..ops import _autocast, _gru, _replay
+from ..ops._checks import ArgumentError
 from . import _dynamo
 
 FROZEN_ATTRIBUTES = "_thawed", "_names", "_cache"
@@ -65,7 +66,8 @@ class GRU(Scriptable, torch.nn.GRU):
         flags = (
             self.bias,
             self.num_layers,
-            self.dropout,
+            # Left unread if unused: Dynamo would take it for a symbol, and then start again.
+            self.dropout if self.training and self.num_layers > 1 else 0.0,
             self.training,
             self.bidirectional,
             batch_first,
@@ -138,4 +140,7 @@ class GRUCell(Scriptable, torch.nn.GRUCell):
         if cast is None:
             routing.record("gru_cell", "torch", routing.AUTOCAST)
             return torch.nn.GRUCell.forward(self, input, hx)
-        return _gru.run_cell(cast, packed if cast[2] is params[0] else ())
+        try:
+            return _gru.run_cell(cast, packed if cast[2] is params[0] else ())
+        except ArgumentError:  # PyTorch has its own words for it
+            return torch.nn.GRUCell.forward(self, input, hx)

@@ -10,6 +10,7 @@ import torch
 
 from .. import internals
 from . import _add_softmax_dropout, _gru, _layer_norm, _linear, _npu_gru, _softmax
+from ._registry import OPERATORS
 
 __all__ = [
     "_log_softmax_backward_data",
@@ -28,6 +29,7 @@ __all__ = [
 def _public(name: str) -> Callable[..., Any]:
     packet = getattr(torch.ops.opforge, name)
     schemas = [internals.schema(getattr(packet, overload)) for overload in packet.overloads()]
+    usual = next(op for key, op in OPERATORS.items() if key.partition(".")[0] == name)
     takes_self = "(Tensor self" in schemas[0]
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -35,6 +37,9 @@ def _public(name: str) -> Callable[..., Any]:
             kwargs["self"] = kwargs.pop("input")
         if "out" in kwargs and kwargs["out"] is None:
             del kwargs["out"]
+        if internals.is_exporting_onnx():
+            names = internals.parameter_names(usual.overload)[len(args) :]
+            return usual(*args, *(kwargs.get(name) for name in names))
         return packet(*args, **kwargs)
 
     call.__name__ = call.__qualname__ = name

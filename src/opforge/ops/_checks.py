@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import internals
+from .. import internals, routing
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 HALVES = (torch.bfloat16, torch.float16)
@@ -108,12 +108,21 @@ def is_apart(out: Tensor, *inputs: Tensor | None) -> bool:
     )
 
 
+def has_memory(name: str, tensor: Tensor) -> None:
+    """For tensors that routing does not see."""
+    is_plain = type(tensor) in routing.PLAIN_TYPES and internals.has_storage(tensor)
+    if (
+        is_plain
+        and not (tensor.is_meta or internals.is_placeholder(tensor))
+        and internals.storage_was_freed(tensor)
+    ):
+        raise ArgumentError(f"the storage of {name} was freed")
+
+
 def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Tensor) -> None:
     """A mask or a seed: `size` elements at least, in any shape."""
     same_device(name, tensor, "the input", beside)
-    is_plain = type(tensor) is Tensor and tensor.is_cpu and internals.has_storage(tensor)
-    if is_plain and internals.storage_was_freed(tensor):
-        raise ArgumentError(f"the storage of {name} was freed")
+    has_memory(name, tensor)
     if tensor.dtype != dtype or tensor.numel() < size:
         raise ArgumentError(
             f"{name} must have at least {size} elements of {dtype}, "

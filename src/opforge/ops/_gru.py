@@ -154,6 +154,8 @@ _OPTIONS = (
     torch.Tag.nondeterministic_seeded,
 )
 def gru_padded(input: Tensor, hx: Tensor, params: Any, *flags: Any) -> tuple[Tensor, Tensor]:
+    if internals.is_exporting_onnx():  # which has a node for stock's, of any length
+        return torch.gru(input, hx, params, *flags)
     return run_layers(input, None, hx, params, flags)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import internals, routing
 
 _library = torch.library.Library("opforge", "DEF")
+OPERATORS: dict[str, "Operator"] = {}
 
 
 class Operator:
@@ -28,13 +29,16 @@ class Operator:
         self.run = run
         self.fake: Callable[..., Any] = self._run_on_reference
         self.with_grad: Callable[..., Any] = functools.partial(_ViaReference.apply, self)
+        OPERATORS[self.name] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if internals.is_exporting_onnx():  # which has no node for us, but has for the reference's
+            return self._run_on_reference(*args, **kwargs)
         return self.overload(*args, **kwargs)
 
-    def _run_on_reference(self, *args: Any) -> Any:
+    def _run_on_reference(self, *args: Any, **kwargs: Any) -> Any:
         with routing.reference_only(""):
-            return self.run(*args)
+            return self.run(*args, **kwargs)
 
     @internals.hidden_from_dynamo
     def _compute(self, *args: Any) -> Any:
@@ -44,8 +48,6 @@ class Operator:
     def _differentiate(self, keys: Any, *args: Any) -> Any:
         if internals.is_transformed():
             return self.run(*args)  # routed to the reference, which the transform can follow
-        if internals.is_exporting_onnx():
-            return self._run_on_reference(*args)
         if internals.needs_grad(*args):
             return self.with_grad(*args)
         return internals.continue_below_autograd(self.overload, keys, self.run, args)

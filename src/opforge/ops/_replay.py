@@ -32,18 +32,18 @@ def _may_skip_checks(tensors: Sequence[Tensor]) -> bool:
 def _split(args: Sequence[Any]) -> tuple[Hashable, list[Tensor]]:
     """A key that tells likely callers apart, and the tensors. No tensors if any is unusual."""
     key: list[Any] = []
-    tensors = []
+    tensors: dict[int, Tensor] = {}  # by identity, since a likeness test refuses repeats
     for arg in args:
         if (kind := type(arg)) in routing.PLAIN_TYPES and not arg.is_nested:
-            tensors.append(arg)
-            key.append(arg.shape)
+            key.append((arg.shape, [*tensors].index(id(arg))) if id(arg) in tensors else arg.shape)
+            tensors[id(arg)] = arg
         elif kind in _CONSTANTS:
             key.append(arg)
         elif kind in _SEQUENCES:
             key.append(tuple(arg))
         else:
             return None, []
-    return tuple(key), tensors
+    return tuple(key), [*tensors.values()]
 
 
 def routed(check: Check[Found]) -> Callable[..., tuple[Any, Found]]:

@@ -66,6 +66,7 @@ def log_softmax_backward_out(
 ) -> Tensor:
     _, (dim, dtype) = _check_backward(grad, output, dim, input_dtype)
     check.same_device("out", out, "grad_output", grad)
+    check.has_memory("out", out)
     if out.dtype != dtype:
         raise check.ArgumentError(f"out must have dtype {dtype}, but got {out.dtype}")
     if internals.needs_grad(grad, output, out):

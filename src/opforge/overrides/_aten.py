@@ -29,7 +29,7 @@ def _drops_little(first: Tensor, *_: Any) -> bool:
 
 def _by_out_form(name: str) -> Callable[..., Tensor]:
     overload = internals.find_overload(torch.ops.aten, f"{name}.out")
-    out = internals.last_parameter(overload)
+    out = internals.parameter_names(overload)[-1]
     return lambda *args: overload(*args, **{out: args[0].new_empty(0)})
 
 
@@ -72,7 +72,7 @@ def _layer_norm_forward(
 
 
 def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *others: Any) -> Any:
-    reason = routing.leave_to_torch(grad, x, *others[:4])
+    reason = routing.leave_to_torch(grad, x, *others[:3])  # the bias is never read
     return reason or _layer_norm.layer_norm_backward.run(grad, x, shape, *others)
 
 

@@ -1,5 +1,6 @@
 """Linear layers and plain matrix products."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -28,7 +29,8 @@ def linear_backward(
     grad: Tensor, input: Tensor, weight: Tensor, needs: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Returns those gradients of input, weight and bias that are needed."""
-    rows = grad.flatten(0, -2)
+    # Not `flatten`, which fails when autograd batches gradients.
+    rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
     return (
         matmul(grad, weight, None) if needs[0] else None,
         matmul(rows.t(), input.flatten(0, -2), None) if needs[1] else None,
