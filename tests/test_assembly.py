@@ -20,6 +20,8 @@ TARGETS = {
     "zen5": dataclasses.replace(jit.TARGETS["avx512"], cpu="znver5"),
 }
 VECTOR_REGISTER = {"avx512": "%zmm", "avx2": "%ymm", "neon": ".4s", "generic": "%xmm"}
+SCALAR = r"\sv?(add|sub|mul|div|max|fn?m(add|sub)\d+)ss\s|\sf(n?madd|add|sub|mul|div)\s+s\d"
+SPILL = r"[yz]mm\d+, -?\d*\(%rsp\)|\sst[rp]\s+q\d+.*\[sp"  # constants may be read from the stack
 
 
 @pytest.fixture(params=TARGETS.values(), ids=TARGETS)
@@ -30,27 +32,37 @@ def target(request):
 
 @pytest.fixture(scope="module")
 def specialisations():
-    """One of each kernel and routine: with float16 if it has that, which is the hardest format."""
+    """One of each kernel and routine, for rows and for strips, in float16: the hardest format."""
     for entry in ENTRIES.values():
         for case in entry.cases[:2]:
             entry.attempt(Trial(torch.float16), case, "cpu")
     functions = [each for each in gc.get_objects() if type(each) in (jit.kernel, jit.routine)]
-    return [
-        (each, max(each.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))))
-        for each in functions
-        if each.specialisations and each.body.__module__.startswith("opforge.cpu")
-    ]
+    chosen = {
+        (function, dict(variant[1]).get("strips")): variant
+        for function in functions
+        if function.body.__module__.startswith("opforge.cpu")
+        for variant in sorted(
+            function.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))
+        )
+    }
+    return [(function, variant) for (function, _), variant in chosen.items()]
 
 
-def test_every_kernel_compiles(specialisations, target):
-    assert len(specialisations) >= 16
+def test_every_kernel_is_vector_code_without_spills(specialisations, target):
+    assert len(specialisations) >= 20
     for function, specialisation in specialisations:
-        assembly = function.assembly(*specialisation)
+        assembly, name = function.assembly(*specialisation), function.body.__name__
         called = set(re.findall(r"^\s+(?:callq?|bl)\s+([\w.]+)", assembly, re.MULTILINE))
-        foreign = {name for name in called if not re.search(r"\.[0-9a-f]{32}$", name)}
-        assert foreign <= set(openmp.SYMBOLS), function.body.__name__
-        if "kernel" in function.body.__name__ and "softmax" in function.body.__name__:
-            assert VECTOR_REGISTER[target.name] in assembly
+        foreign = {each for each in called if not re.search(r"\.[0-9a-f]{32}$", each)}
+        assert foreign <= set(openmp.SYMBOLS), name
+        loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
+        if "softmax" in name or "norm" in name:
+            assert any(VECTOR_REGISTER[target.name] in loop for loop in loops), name
+        if (
+            target.name != "generic"
+        ):  # which converts float16 with a dozen constants, and its tails by scalars
+            assert not [loop for loop in loops if re.search(SCALAR, loop)], name
+            assert not [loop for loop in loops if re.search(SPILL, loop)], name
 
 
 def innermost_loops(assembly):

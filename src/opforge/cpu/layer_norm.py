@@ -65,9 +65,10 @@ def _layer_norm_forward_kernel(
         rstd = 1.0 / sqrt(maximum(mean_square - missed * missed, 0.0) + eps)
         line.write(means, estimate + missed)
         line.write(rstds, rstd)
+        correction = -missed * rstd
         for at in line:
             line.prefetch(at, x, y, half=1)
-            value = fma(x[at] - estimate, rstd, -missed * rstd)
+            value = fma(x[at] - estimate, rstd, correction)
             if gain and shift:
                 value = fma(value, gain[at], shift[at])
             elif gain:

@@ -43,14 +43,17 @@ from ..jit import (
     where,
 )
 from .steps import Step, Track
-from .tuning import ELEMENT_WORK, WIDEST_BUNDLED, step_vectors, threads_for
+from .tuning import ELEMENT_WORK, STEP_VECTORS, WIDEST_BUNDLED, threads_for
 
-_STRIP = 32  # columns: whole cache lines in every dtype
-_PANEL = 8  # strips that are prefetched together, in runs long enough to suit memory
+_PANEL = 256  # columns that are prefetched together, in runs long enough to suit memory
 
 # Sums are taken in blocks of this many steps, so that rounding errors grow with the number of
 # blocks and not with the width.
 _SUM_BLOCK = 256
+
+
+def _step_size() -> int:
+    return STEP_VECTORS * target().lanes
 
 
 class Extents(NamedTuple):
@@ -65,7 +68,7 @@ class Extents(NamedTuple):
         return Extents(math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :]))
 
     def threads(self) -> int:
-        lines = self.outer * ceil_div(self.inner, _STRIP)
+        lines = self.outer * ceil_div(self.inner, _step_size())
         return min(lines, threads_for(math.prod(self) * ELEMENT_WORK))
 
 
@@ -169,13 +172,13 @@ class Row(Line):
 
     def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
         lanes, height = target().lanes, len(self.outers)
-        for span in vectors(first, stop, joined=step_vectors() // height):
+        for span in vectors(first, stop, joined=STEP_VECTORS // height):
             offsets = [span.offset + skip for skip in range(0, span.lanes, lanes)]
             spans = [replace(span, offset=offset, lanes=lanes) for offset in offsets]
             yield Step([(row, each) for row in range(height) for each in spans], span.offset)
 
     def _step_lanes(self) -> Sequence[int]:
-        return target().lanes, step_vectors() * target().lanes
+        return target().lanes, _step_size()
 
     def _blocks(self, length: Value) -> Iterator[tuple[Operand, Value]]:
         return blocks(0, length, _SUM_BLOCK * self._step_lanes()[-1])
@@ -213,10 +216,10 @@ class Strip(Line):
 
     def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
         for position in loop(first, stop):
-            yield Step([(0, Span(position * self.inner, _STRIP, self.count))], position)
+            yield Step([(0, Span(position * self.inner, _step_size(), self.count))], position)
 
     def _step_lanes(self) -> Sequence[int]:
-        return [_STRIP]
+        return [_step_size()]
 
     def _blocks(self, length: Value) -> Iterator[tuple[Operand, Value]]:
         return blocks(0, length, _SUM_BLOCK // 2)
@@ -226,21 +229,17 @@ class Strip(Line):
 
     def _upcoming(self, at: Step, half: int | None) -> Value:
         """The steps of one panel ask for the next, which is in the next slab at this one's end."""
-        columns = _PANEL * _STRIP
-        own = self.column - self.column % columns
-        slab = self.width * self.inner
-        following = where(own + columns < self.inner, own + columns, slab) - self.column
-        done = (self.column - own) // _STRIP * self.width + at.position
-        in_panel = done // _PANEL * self.inner + done % _PANEL * _STRIP
-        offset = where(self.inner < columns, done * _STRIP, in_panel)
-        return following + offset + (half or 0) * _STRIP // 2
+        own, slab = self.column - self.column % _PANEL, self.width * self.inner
+        following = where(own + _PANEL < self.inner, own + _PANEL, slab) - self.column
+        done = (self.column - own) * self.width + at.position * at.lanes
+        offset = where(self.inner < _PANEL, done, done // _PANEL * self.inner + done % _PANEL)
+        return following + offset + (half or 0) * at.lanes // 2
 
 
 def rows(first: Value, stop: Value, width: Value) -> Iterator[Row]:
-    height = step_vectors()
-    bundled = where(width <= WIDEST_BUNDLED, stop - (stop - first) % height, first)
-    for row in loop(first, bundled, height):
-        yield Bundle([row + below for below in range(height)], width)
+    bundled = where(width <= WIDEST_BUNDLED, stop - (stop - first) % STEP_VECTORS, first)
+    for row in loop(first, bundled, STEP_VECTORS):
+        yield Bundle([row + below for below in range(STEP_VECTORS)], width)
     for row in loop(bundled, stop):
         yield Row([row], width)
 
@@ -250,8 +249,9 @@ def lines(team: Team, outer: Value, width: Value, inner: Value, strips: bool) ->
     if not strips:
         yield from rows(*team.share(outer), width)
         return
-    per_slab = ceil_div(inner, _STRIP)
+    columns = _step_size()
+    per_slab = ceil_div(inner, columns)
     for strip in loop(*team.share(outer * per_slab)):
-        slab, column = strip // per_slab, strip % per_slab * _STRIP
-        for whole in either(inner - column >= _STRIP):
-            yield Strip([slab], width, inner, column, None if whole else inner % _STRIP)
+        slab, column = strip // per_slab, strip % per_slab * columns
+        for whole in either(inner - column >= columns):
+            yield Strip([slab], width, inner, column, None if whole else inner % columns)

@@ -11,7 +11,7 @@ from .biases import Spread, bias_along, distinct_slabs
 from .dropout import is_kept, noise, unpack_mask
 from .lines import Extents, Line, lines
 from .steps import Step, Track
-from .tuning import padded, step_vectors
+from .tuning import STEP_VECTORS, padded
 
 _LOWEST = torch.finfo(torch.float32).min
 
@@ -141,7 +141,7 @@ def _launch_forward(
 ) -> None:
     extents = Extents.around(scores.shape, dim)
     threads, strips = extents.threads(), extents.inner != 1
-    stride = padded(step_vectors() * extents.width)
+    stride = padded(STEP_VECTORS * extents.width)
     needs_scratch = probabilities.dtype is not torch.float32 and not strips
     slabs, spread = None, Spread()
     if bias is not None:

@@ -99,7 +99,7 @@ def _tile(
                 accumulate(k + step, step % chains)
 
     # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill.
-    unroll = 4 if height * width <= 12 else 1
+    unroll = 4 if height * width <= (12 if right.start.dtype is torch.float32 else 6) else 1
     unrolled = depth - depth % unroll
     if (height, width) == (tile_rows(), PANEL_VECTORS):
         for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):

@@ -64,10 +64,7 @@ LINE_FLOATS = CACHE_LINE // 4
 # only double the streams that memory has to serve.
 WIDEST_BUNDLED = 256
 
-
-def step_vectors() -> int:
-    """The vectors in a step of a row kernel. On AVX2, four spill registers and lose a tenth."""
-    return max(2, LINE_FLOATS // target().lanes)
+STEP_VECTORS = 2  # in a step of a row kernel. Four spill registers, and on AVX2 lose a tenth
 
 
 def padded(floats: Count) -> Count:
