@@ -36,16 +36,18 @@ def specialisations():
     for entry in ENTRIES.values():
         for case in entry.cases[:2]:
             entry.attempt(Trial(torch.float16), case, "cpu")
-    functions = [each for each in gc.get_objects() if type(each) in (jit.kernel, jit.routine)]
+    kernels = [each for each in gc.get_objects() if type(each) is jit.kernel]
     chosen = {
-        (function, dict(variant[1]).get("strips")): variant
-        for function in functions
-        if function.body.__module__.startswith("opforge.cpu")
+        (kernel, dict(variant[1]).get("strips")): variant
+        for kernel in kernels
+        if kernel.body.__module__.startswith("opforge.cpu")
         for variant in sorted(
-            function.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))
+            kernel.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))
         )
     }
-    return [(function, variant) for (function, _), variant in chosen.items()]
+    found = [(kernel, variant) for (kernel, _), variant in chosen.items()]
+    calls = {call: None for kernel, variant in found for call in kernel._module(*variant).callees}
+    return found + [(routine, variant) for routine, *variant in calls]
 
 
 def test_every_kernel_is_vector_code_without_spills(specialisations, target):

@@ -13,13 +13,9 @@ from ._records import CPU_LEAF, Override
 _AWKWARD_OUT = "out has to be resized, is strided, or shares memory with an operand"
 
 
-def _is_small(left: Tensor, right: Tensor) -> bool:
-    shape = left.shape
-    return len(shape) < 2 or _linear.is_small(shape[-2], right)
-
-
-def _is_small_sum(_: Tensor, left: Tensor, right: Tensor) -> bool:
-    return _is_small(left, right)
+def _is_small(*operands: Tensor) -> bool:
+    shape = operands[-2].shape
+    return len(shape) < 2 or _linear.is_small(shape[-2], operands[-1])
 
 
 def _takes_result(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
@@ -71,11 +67,11 @@ def _detour(rank: int, *operands: Tensor, out: Tensor | None = None, **factors: 
 
 
 PRODUCTS = [
-    Override(name + form, run, is_small, CPU_LEAF, partial(_detour, rank))
-    for name, run, is_small, rank in (
-        ("mm", partial(_product, "mm"), _is_small, 2),
-        ("bmm", partial(_product, "bmm"), _is_small, 3),
-        ("addmm", _addmm, _is_small_sum, 2),
+    Override(name + form, run, _is_small, CPU_LEAF, partial(_detour, rank))
+    for name, run, rank in (
+        ("mm", partial(_product, "mm"), 2),
+        ("bmm", partial(_product, "bmm"), 3),
+        ("addmm", _addmm, 2),
     )
     for form in ("", ".out")
 ]
