@@ -35,12 +35,12 @@ def step(model, x, call=None):
 
 @pytest.fixture
 def x():
-    return torch.randn(8, 72, 64)
+    return torch.randn(16, 72, 64)
 
 
-def test_stock_layers_reach_the_kernels_both_ways(x):
+def test_stock_layers_reach_the_kernels_both_ways():
     with opforge.accelerate(), opforge.explain() as calls:
-        step(Model(0.1), x)
+        step(Model(0.1), torch.randn(32, 256, 64))
     assert ran(calls) == {
         *("gru", "gru_backward", "addmm", "mm", "bmm"),
         *(
@@ -122,7 +122,7 @@ def test_explain_says_why_a_call_stayed_with_pytorch(x):
     with opforge.accelerate(), opforge.explain() as calls:
         x[0, 0].softmax(-1)
         x.double().softmax(-1)
-        torch.addmm(x.view(-1, 64), x.view(-1, 64), x[1, :64])
+        torch.addmm(*torch.randn(3, 400, 400))
     assert [(call.op, call.backend, call.reason) for call in calls] == [
         ("_softmax", "torch", "too small to gain"),
         ("_softmax", "torch", "no kernel for torch.float64"),
@@ -259,7 +259,7 @@ def test_export_decomposes_as_stock_does():
 
 
 def test_large_calls_left_to_pytorch_avoid_the_route_that_keeps_the_gil():
-    a = torch.randn(200, 200, dtype=torch.float64)
+    a = torch.randn(600, 600, dtype=torch.float64)
     expected = a @ a
     with opforge.accelerate(), torch.profiler.profile() as profile:
         assert torch.equal(a @ a, expected)

@@ -161,3 +161,29 @@ def test_lazy_views_are_resolved():
     x, weight = torch.randn(3, 4), torch.randn(5, 4)
     assert_close(ops.npu_linear(x._neg_view(), weight), -x @ weight.T)
     assert not ops.npu_linear(torch._efficientzerotensor(3, 4), weight).any()
+
+
+@pytest.mark.parametrize("name", ["linear", "layer_norm"])
+def test_a_repeated_call_reads_its_own_tensors_and_notices_every_change(name):
+    function, stock = getattr(functional, name), getattr(torch.nn.functional, name)
+    sizes, others = ([], [(8, 8), (8,)]) if name == "linear" else ([[8]], [(8,), (8,)])
+    changes = [
+        *[lambda x: x] * 3,
+        lambda x: x.mT.contiguous().mT if x.dim() > 1 else x,
+        lambda x: torch.stack([x, x], -1)[..., 0],
+        lambda x: x.bfloat16(),
+        lambda x: (-x)._neg_view(),
+        lambda x: x[:1].expand(x.shape),
+    ]
+    for change in changes * 2:
+        tensors = [change(torch.randn(shape)).requires_grad_() for shape in ((3, 5, 8), *others)]
+        wide = [each.detach().double().requires_grad_() for each in tensors]
+        found, expected = (
+            function(tensors[0], *sizes, *tensors[1:]),
+            stock(wide[0], *sizes, *wide[1:]),
+        )
+        grad = torch.randn(found.shape).to(found.dtype)
+        assert_close(
+            (found, torch.autograd.grad(found, tensors, grad)),
+            (expected, torch.autograd.grad(expected, wide, grad.double())),
+        )

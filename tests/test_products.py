@@ -11,6 +11,7 @@ import opforge
 from opforge import jit, ops
 from opforge.cpu import gemm, tuning
 from opforge.cpu.gemm_kernels import gemm_kernel
+from opforge.ops import _linear
 
 SHAPES = [
     (1, 1024, 768, 768),
@@ -80,6 +81,9 @@ def test_pairs_keep_infinity_and_nan_in_their_place(in_pairs):
 @pytest.mark.parametrize("has_pairs", [False, True])
 def test_a_matrix_unit_gets_the_products_that_it_is_faster_at(has_pairs, monkeypatch):
     monkeypatch.setattr(tuning, "_HOST", {"avx512_bf16": True})
+    for router in _linear._route_forward, _linear.route_product:
+        monkeypatch.setattr(router, "_passed", {})
+    monkeypatch.setattr(_linear, "_break_even", _linear._break_even.__wrapped__)
     x, weight = torch.randn(2, 200, 200).bfloat16().unbind()
     leaves = [each.requires_grad_() for each in (x.view(4, 50, 200), weight, weight[0].clone())]
     wide = [each.detach().double().requires_grad_() for each in leaves]
@@ -87,7 +91,7 @@ def test_a_matrix_unit_gets_the_products_that_it_is_faster_at(has_pairs, monkeyp
     with jit.use_target(like_avx512), opforge.accelerate(), opforge.explain() as calls:
         y = ops.npu_linear(*leaves)
         grads = torch.autograd.grad(y, leaves, y)
-        x @ weight
+        torch.ones(600, 600).bfloat16() @ torch.ones(600, 600).bfloat16()
     assert ran(calls, "cpu" if has_pairs else "torch") == {
         "npu_linear",
         "npu_linear_backward",

@@ -12,7 +12,6 @@ from helpers import assert_close, ran, run_python
 
 import opforge
 from opforge.contract.tolerance import relative_error
-from opforge.overrides import _zeros
 
 transformers = pytest.importorskip("transformers")
 
@@ -56,12 +55,11 @@ def flat(model):
     return torch.nn.utils.parameters_to_vector(model.parameters())
 
 
-def test_losses_and_weights_follow_stocks(monkeypatch):
-    monkeypatch.setattr(_zeros, "_FEWEST_ELEMENTS", 1)
+def test_losses_and_weights_follow_stocks():
     stock = small_bert(100, 0.0)
     ours, start = copy.deepcopy(stock), flat(stock)
     expected = train(stock, 40)
-    with opforge.accelerate(), opforge.explain() as calls:
+    with opforge.accelerate(), opforge.backend("cpu"), opforge.explain() as calls:
         found = train(ours, 40)
     assert {"addmm", "mm", "native_layer_norm_backward", "_log_softmax_backward_data"} <= ran(calls)
     assert expected[-1] < 0.6 * expected[0]

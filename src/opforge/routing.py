@@ -194,27 +194,27 @@ def chosen(op: str, kernels: str = "cpu") -> Any:
     """Records that these kernels run `op`, and returns their back end."""
     record(op, kernels, "supported" if _state.forced == "auto" else "forced")
     module = cpu() if kernels == "cpu" else gpu()
-    return _Profiled(module, f"{kernels}::{op}") if internals.is_profiling() else module
+    return _Profiled(module, op, kernels) if internals.is_profiling() else module
 
 
-def profiled(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def profiled(op: str, function: Callable[..., Any], kernels: str = "cpu") -> Callable[..., Any]:
     """The function, shown to torch's profiler if that is on."""
     if not internals.is_profiling():
         return function
 
     def run(*args: Any) -> Any:
-        with internals.profiler_range(f"opforge::{name}"):
+        with internals.profiler_range(f"opforge::{kernels}::{op}"):
             return function(*args)
 
     return run
 
 
 class _Profiled:
-    def __init__(self, backend: ModuleType, name: str) -> None:
-        self._backend, self._name = backend, name
+    def __init__(self, backend: ModuleType, op: str, kernels: str) -> None:
+        self._backend, self._op, self._kernels = backend, op, kernels
 
     def __getattr__(self, function: str) -> Callable[..., Any]:
-        return profiled(self._name, getattr(self._backend, function))
+        return profiled(self._op, getattr(self._backend, function), self._kernels)
 
 
 def _obstacle(verdict: str) -> str | None:

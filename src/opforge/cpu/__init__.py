@@ -3,8 +3,21 @@
 from .dropout import draw_mask, dropout_backward, dropout_forward
 from .gru import GruStack, gru_backward, gru_forward
 from .gru_weights import pack_gru
-from .layer_norm import layer_norm_backward, layer_norm_forward
-from .linear import linear_backward, linear_forward, linear_packed, matmul, pack_linear
+from .layer_norm import (
+    layer_norm_backward,
+    layer_norm_forward,
+    prepare_layer_norm_backward,
+    prepare_layer_norm_forward,
+)
+from .linear import (
+    linear_backward,
+    linear_forward,
+    linear_packed,
+    matmul,
+    pack_linear,
+    prepare_linear,
+    prepare_matmul,
+)
 from .log_softmax import log_softmax_backward, log_softmax_forward
 from .softmax import (
     add_softmax_dropout_backward,
@@ -12,4 +25,4 @@ from .softmax import (
     softmax_backward,
     softmax_forward,
 )
-from .tuning import loses_to_torch
+from .tuning import loses_to_torch, mkl_holds_back

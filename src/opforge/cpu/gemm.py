@@ -1,6 +1,8 @@
 """Matrix products of any shape and layout: which kernel, which blocks, and which threads."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -154,6 +156,19 @@ def with_unit_stride(matrix: Tensor) -> tuple[Tensor, Strides]:
     return matrix, strides
 
 
+def _plan_for(
+    left: Tensor, right: Tensor, bias: Tensor | None, columns: int, dtype: torch.dtype, packed: bool
+) -> tuple[Plan, list[Tensor | None]]:
+    """The plan, and the operands in layouts that it can read."""
+    batches, rows, depth = (1, *left.shape)[-3:]
+    bias = None if bias is None else bias.contiguous()
+    left, left_strides = with_unit_stride(left)
+    right, right_strides = (right, None) if packed else with_unit_stride(right)
+    dtypes = left.dtype, right.dtype, None if bias is None else bias.dtype, dtype
+    sizes = Sizes(batches, rows, columns, depth)
+    return plan_matmul(dtypes, sizes, left_strides, right_strides), [left, right, bias]
+
+
 def matmul_into(
     out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, *, packed: bool = False
 ) -> Tensor:
@@ -162,16 +177,29 @@ def matmul_into(
     `out` is contiguous, and may split its rows over more axes. Each tensor may have its own dtype.
     A `packed` right operand comes from `pack_right`.
     """
-    batches, rows, depth = (1, *left.shape)[-3:]
-    sizes = Sizes(batches, rows, out.shape[-1], depth)
-    if 0 in sizes:
+    if not (left.numel() and out.numel()):
         return out.zero_() if bias is None else out.copy_(bias)
-    bias = None if bias is None else bias.contiguous()
-    left, left_strides = with_unit_stride(left)
-    right, right_strides = (right, None) if packed else with_unit_stride(right)
-    dtypes = left.dtype, right.dtype, None if bias is None else bias.dtype, out.dtype
-    plan_matmul(dtypes, sizes, left_strides, right_strides)(left, right, bias, out)
+    plan, operands = _plan_for(left, right, bias, out.shape[-1], out.dtype, packed)
+    plan(*operands, out)
     return out
+
+
+def prepare_product(
+    shape: tuple[int, ...], left: Tensor, right: Tensor, bias: Tensor | None
+) -> Callable[..., Tensor] | None:
+    """Makes results of this shape from operands that lie like these. None if they need copying."""
+    if not (left.numel() and right.numel()):
+        return None
+    dtype = left.dtype
+    plan, operands = _plan_for(left, right, bias, shape[-1], dtype, packed=False)
+    if not all(map(operator.is_, operands, (left, right, bias))):
+        return None
+
+    def run(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        plan(left, right, bias, out := memory.empty(shape, dtype))
+        return out
+
+    return run
 
 
 def pack_right(right: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Layer norm over the rows of a contiguous tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from ..jit import (
     zeros,
 )
 from .lines import Extents, rows
-from .plans import Plan, dtypes_of, remembered
+from .plans import Plan, addresses, dtypes_of, remembered
 from .steps import Step
 from .sums import plan_sums
 from .tuning import padded
@@ -142,21 +142,33 @@ def _extents(input: Tensor, axes: int) -> Extents:
     return Extents(input.shape[:split].numel(), input.shape[split:].numel(), 1)
 
 
-def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def prepare_layer_norm_forward(
+    input: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """The result takes an input, a weight and a bias of these shapes and dtypes."""
+    count, width, _ = extents = _extents(input, axes)
+    shape, dtype = input.shape, input.dtype
+    reduced = (*shape[: len(shape) - axes], *[1] * axes)
+    dtypes = *dtypes_of((input, weight, bias)), dtype, torch.float32, torch.float32
+    launch = _layer_norm_forward_kernel.prepare(extents.threads(), *dtypes, count, width, eps)
+
+    def run(*given: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        output, tensors = memory.empty(shape, dtype), _contiguous(given)
+        mean, rstd = memory.empty(reduced, torch.float32), memory.empty(reduced, torch.float32)
+        launch(*addresses((*tensors, output, mean, rstd)))
+        return output, mean, rstd
+
+    return run
 
 
 def layer_norm_forward(
     input: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    count, width, _ = extents = _extents(input, axes)
-    output = memory.empty(input.shape, input.dtype)
-    reduced = (*input.shape[: input.dim() - axes], *[1] * axes)
-    mean, rstd = memory.empty(reduced, torch.float32), memory.empty(reduced, torch.float32)
-    _layer_norm_forward_kernel(
-        extents.threads(), *_contiguous(input, weight, bias), output, mean, rstd, count, width, eps
-    )
-    return output, mean, rstd
+    return prepare_layer_norm_forward(input, axes, weight, bias, eps)(input, weight, bias)
 
 
 @remembered
@@ -184,6 +196,29 @@ def _plan_backward(
     return Plan(max((parts * stride + add.scratch_floats for _, add in adders), default=0), run)
 
 
+def prepare_layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    axes: int,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    dtypes: tuple[torch.dtype | None, ...],
+) -> Callable[..., tuple[Tensor | None, ...]]:
+    """The result takes five tensors of these shapes and dtypes."""
+    plan = _plan_backward(
+        _extents(input, axes), dtypes_of((grad, input, mean, rstd, weight)), dtypes
+    )
+    results = list(zip((input.shape, *[input.shape[-axes:]] * 2), dtypes, strict=True))
+
+    def run(*given: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads = [None if dtype is None else memory.empty(shape, dtype) for shape, dtype in results]
+        plan(*_contiguous(given), *grads)
+        return tuple(grads)
+
+    return run
+
+
 def layer_norm_backward(
     grad: Tensor,
     input: Tensor,
@@ -193,11 +228,5 @@ def layer_norm_backward(
     weight: Tensor | None,
     dtypes: tuple[torch.dtype | None, ...],
 ) -> tuple[Tensor | None, ...]:
-    shapes = input.shape, *[input.shape[-axes:]] * 2
-    grads = [
-        None if dtype is None else memory.empty(shape, dtype)
-        for shape, dtype in zip(shapes, dtypes, strict=True)
-    ]
-    tensors = _contiguous(grad, input, mean, rstd, weight)
-    _plan_backward(_extents(input, axes), dtypes_of(tensors), dtypes)(*tensors, *grads)
-    return tuple(grads)
+    run = prepare_layer_norm_backward(grad, input, axes, mean, rstd, weight, dtypes)
+    return run(grad, input, mean, rstd, weight)

@@ -1,11 +1,11 @@
 """Linear layers and plain matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from .. import memory
-from .gemm import matmul_into, pack_right
+from .gemm import matmul_into, pack_right, prepare_product
 from .sums import sum_rows_into
 
 
@@ -24,6 +24,21 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None 
 def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = memory.empty((*input.shape[:-1], weight.shape[0]), input.dtype)
     return matmul_into(out, _as_rows(input), weight.t(), bias)
+
+
+def prepare_matmul(
+    left: Tensor, right: Tensor, bias: Tensor | None
+) -> Callable[..., Tensor] | None:
+    return prepare_product((*left.shape[:-1], right.shape[-1]), left, right, bias)
+
+
+def prepare_linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Callable[..., Tensor] | None:
+    """The views that it plans for begin where the tensors do."""
+    if input.dim() > 2 and not input.is_contiguous():
+        return None
+    return prepare_product((*input.shape[:-1], len(weight)), _as_rows(input), weight.t(), bias)
 
 
 def pack_linear(weight: Tensor) -> Tensor:

@@ -18,6 +18,11 @@ _NATIVE = {
 }
 
 
+def mkl_holds_back() -> bool:
+    """On AMD's CPUs, which alone have SSE4a, it leaves AVX-512, and so half the peak, unused."""
+    return target().name == "avx512" and bool(_HOST.get("sse4a"))
+
+
 def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
     """Whether a product of this dtype takes two terms in each instruction."""
     return dtype is torch.bfloat16 and target().has_fast_pairs and depth % 2 == 0

@@ -14,7 +14,7 @@ from .. import philox
 from . import _checks as check
 from ._dropout import check_seed
 from ._registry import composite, primitive
-from ._replay import routed
+from ._router import Router
 
 _BYTE_MASK_ALIGNMENT = 128
 
@@ -42,7 +42,7 @@ def _broadcast(names: tuple[str, str], scores: Tensor, bias: Tensor) -> Tensor:
         ) from None
 
 
-@routed
+@Router
 def _route_forward(
     scores: Tensor, bias: Tensor | None, seed: Tensor | None, dim: int
 ) -> tuple[Any, int]:
@@ -54,7 +54,7 @@ def _route_forward(
     return [scores, bias], check.axis(dim, scores)
 
 
-@routed
+@Router
 def _route_backward(
     grad: Tensor, mask: Tensor | None, softmax_out: Tensor, dim: int, byte_mask: bool
 ) -> tuple[Any, int]:

@@ -98,7 +98,7 @@ def _run(
         stack = routing.cpu().GruStack(x, batch_sizes, hx, weights, packed, form)
         if is_repeatable and stack.is_repeatable:
             _replay.remember(key, tensors, packed, stack.run, op="gru")
-        return routing.profiled("cpu::gru", stack.run_once)()
+        return routing.profiled("gru", stack.run_once)()
     run = (
         partial(_one_step, direct, options)
         if is_cell

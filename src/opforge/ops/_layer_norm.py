@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import routing
 from . import _checks as check
 from ._registry import primitive
-from ._replay import routed
+from ._router import Launch, Router
 
 
 def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:
@@ -27,12 +28,19 @@ def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Ten
     check.dtype_of("input", input, or_float32=True, **parameters)
 
 
-@routed
-def _route_forward(
-    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None
+def _check_forward(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, _: float
 ) -> tuple[Sequence[Tensor | None], None]:
     _check(input, shape, weight, bias)
     return [input, weight, bias], None
+
+
+def _prepare_forward(_: None, input: Tensor, shape: Sequence[int], *others: Any) -> Launch:
+    run = routing.cpu().prepare_layer_norm_forward(input, len(shape), *others)
+    return lambda input, _, weight, bias, __: run(input, weight, bias)
+
+
+route_forward = Router(_check_forward, _prepare_forward)
 
 
 @primitive(
@@ -42,12 +50,13 @@ def _route_forward(
 def layer_norm(
     input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    backend, _ = _route_forward("native_layer_norm", input, shape, weight, bias)
+    if results := route_forward.repeat("native_layer_norm", input, shape, weight, bias, eps):
+        return results
+    backend, _ = route_forward("native_layer_norm", input, shape, weight, bias, eps)
     return backend.layer_norm_forward(input, len(shape), weight, bias, eps)
 
 
-@routed
-def _route_backward(
+def _check_backward(
     grad_out: Tensor,
     input: Tensor,
     shape: Sequence[int],
@@ -80,13 +89,27 @@ def _route_backward(
     return [grad_out, input, weight, *statistics], dtypes
 
 
+def _prepare_backward(dtypes: Any, *args: Any) -> Launch | None:
+    grad, input, shape, mean, rstd, weight, *_ = args
+    if not mean.dtype == rstd.dtype == torch.float32:
+        return None
+    prepare = routing.cpu().prepare_layer_norm_backward
+    run = prepare(grad, input, len(shape), mean, rstd, weight, dtypes)
+    return lambda grad, input, _, mean, rstd, weight, *__: run(grad, input, mean, rstd, weight)
+
+
+route_backward = Router(_check_backward, _prepare_backward)
+
+
 @primitive(
     "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
     " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
     " -> (Tensor, Tensor, Tensor)"
 )
 def layer_norm_backward(*args: Any, name: str = "native_layer_norm_backward") -> Sequence[Any]:
-    backend, dtypes = _route_backward(name, *args)
+    if results := route_backward.repeat(name, *args):
+        return results
+    backend, dtypes = route_backward(name, *args)
     grad_out, input, shape, mean, rstd, weight, *_ = args
     if input.dtype is not torch.float64 and not mean.dtype == rstd.dtype == torch.float32:
         mean, rstd = mean.float(), rstd.float()

@@ -1,6 +1,7 @@
 """Linear layers."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,15 +11,28 @@ from .. import internals, routing
 from . import _checks as check
 from . import _native as native
 from ._registry import composite, primitive
-from ._replay import routed
+from ._router import Router
 
-# Below this PyTorch is done before our Python is (Zen 3, where a launch takes some 20 us).
-_FEWEST_MULTIPLY_ADDS = 1 << 21
+_FEWEST_MULTIPLY_ADDS = 1 << 18
+_MOST_SKINNY_ROWS = 16
+
+
+@cache
+def _break_even(dtype: torch.dtype, is_skinny: bool) -> int:
+    """The multiply-adds below which PyTorch is done first, as a launch costs us 15 us more."""
+    if dtype not in routing.KERNEL_DTYPES or routing.cpu().loses_to_torch(dtype, 0):
+        return 1 << 27  # never ours, and up to here too short for keeping the GIL to matter
+    if dtype is not torch.float32:
+        return _FEWEST_MULTIPLY_ADDS  # stock takes seven times as long as in float32
+    return 1 << 21 if is_skinny or routing.cpu().mkl_holds_back() else 1 << 25
 
 
 def is_small(rows: int, right: Tensor) -> bool:
     """Fetching the right operand takes as long as four rows' arithmetic on it."""
-    return (rows + 4) * right.numel() < _FEWEST_MULTIPLY_ADDS
+    work = (rows + 4) * right.numel()
+    return work < _FEWEST_MULTIPLY_ADDS or work < _break_even(
+        right.dtype, rows <= _MOST_SKINNY_ROWS
+    )
 
 
 def _check(**tensors: Tensor) -> None:
@@ -35,15 +49,17 @@ def _check(**tensors: Tensor) -> None:
         )
 
 
-@routed
-def _route_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, None]:
+def _check_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, None]:
     given = check.present(bias=bias)
     _check(input=input, weight=weight, **given)
     check.shape(weight.shape[:1], **given)
     return [input, weight, bias], None
 
 
-@routed
+_route_forward = Router(_check_forward, lambda _, *args: routing.cpu().prepare_linear(*args))
+
+
+@Router
 def _route_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Any, None]:
     _check(input=input, weight=weight, grad=grad)
     check.shape((*input.shape[:-1], weight.shape[0]), grad=grad)
@@ -69,6 +85,8 @@ def _is_for_torch(op: str, route: Callable[..., Any], *tensors: Any) -> bool:
 
 @primitive("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if (output := _route_forward.repeat("npu_linear", input, weight, bias)) is not None:
+        return output
     if _is_for_torch("npu_linear", _route_forward, input, weight, bias):
         return native.linear_forward(input, weight, bias)
     backend, _ = _route_forward("npu_linear", input, weight, bias)
@@ -86,12 +104,14 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Sequ
     return backend.linear_backward(grad, input, weight, needs)
 
 
-@routed
-def route_product(left: Tensor, right: Tensor, bias: Tensor | None) -> tuple[Any, None]:
+def _check_product(left: Tensor, right: Tensor, bias: Tensor | None) -> tuple[Any, None]:
     """For two matrices or two batches of them, and a bias of the right shape."""
     check.alike(left=left, right=right, **check.present(bias=bias))
     check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
     return [left, right, bias], None
+
+
+route_product = Router(_check_product, lambda _, *args: routing.cpu().prepare_matmul(*args))
 
 
 @composite("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")

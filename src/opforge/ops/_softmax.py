@@ -10,10 +10,10 @@ from torch import Tensor
 from .. import internals, routing
 from . import _checks as check
 from ._registry import Operator, composite, primitive
-from ._replay import routed
+from ._router import Router
 
 
-@routed
+@Router
 def _route_forward(input: Tensor, dim: int) -> tuple[Sequence[Tensor], int]:
     check.floats(input=input)
     return [input], check.axis(dim, input)
@@ -42,7 +42,7 @@ def _check_backward(
     return [grad_output, output], (check.axis(dim, output), dtype)
 
 
-_route_backward = routed(_check_backward)
+_route_backward = Router(_check_backward)
 _BACKWARD = "Tensor grad_output, Tensor output, int dim, ScalarType input_dtype"
 
 

@@ -14,17 +14,19 @@ from ._products import PRODUCTS
 from ._records import COMPOSITE, TRAINING_COMPOSITE, Override
 from ._zeros import ZEROS
 
-# Below these sizes PyTorch is done before our Python is (Zen 3, where a launch takes 20 us).
-_FEWEST_ELEMENTS = 1 << 15
 _FEWEST_DROPOUT_ELEMENTS = 1 << 12
 
 
-def _has_few_elements(first: Tensor, *_: Any) -> bool:
-    return first.numel() < _FEWEST_ELEMENTS
+def _fewer_than(elements: int) -> Callable[..., bool]:
+    return lambda first, *_: first.numel() < elements
 
 
-def _drops_little(first: Tensor, *_: Any) -> bool:
-    return first.numel() < _FEWEST_DROPOUT_ELEMENTS
+# Below these sizes PyTorch is done first, since a launch costs us 15 to 30 us more (Zen 3). The
+# less arithmetic an element takes, the later our kernel makes up for that.
+_SMALL_DROPOUT = _fewer_than(_FEWEST_DROPOUT_ELEMENTS)
+_SMALL_SOFTMAX = _fewer_than(1 << 16)
+_SMALL_NORM = _fewer_than(1 << 18)
+_SMALL_SOFTMAX_BACKWARD = _fewer_than(1 << 20)
 
 
 def _by_out_form(name: str) -> Callable[..., Tensor]:
@@ -41,12 +43,14 @@ def _softmax_forward(name: str, run: Callable[..., Tensor]) -> Override:
             else routing.leave_to_torch(x) or run(x, dim)
         )
 
-    return Override(name, forward, _has_few_elements, detour=_by_out_form(name))
+    return Override(name, forward, _SMALL_SOFTMAX, detour=_by_out_form(name))
 
 
-def _softmax_backward(name: str, run: Callable[..., Tensor]) -> Override:
+def _softmax_backward(
+    name: str, run: Callable[..., Tensor], has_few: Callable[..., bool]
+) -> Override:
     def is_small(grad: Tensor, output: Tensor, *_: Any) -> bool:
-        return _has_few_elements(grad) and grad.shape == output.shape
+        return has_few(grad) and grad.shape == output.shape
 
     def backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
         check.shape(grad.shape, output=output)
@@ -60,18 +64,25 @@ def _softmax_backward(name: str, run: Callable[..., Tensor]) -> Override:
 def _layer_norm_forward(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Any:
+    repeat, args = _layer_norm.route_forward.repeat, (x, shape, weight, bias, eps)
+    if x.dtype is torch.float32 and (results := repeat("native_layer_norm", *args)):
+        return results
     if reason := routing.leave_to_torch(x, weight, bias):
         return reason
     dtypes = {each.dtype for each in (weight, bias) if each is not None} or {x.dtype}
     if len(dtypes) > 1 or not x.numel():
         return "the input is empty, or the parameters' dtypes differ"
-    output, mean, rstd = _layer_norm.layer_norm.run(x, shape, weight, bias, eps)
+    output, mean, rstd = _layer_norm.layer_norm.run(*args)
     # On a CPU, stock's statistics have the parameters' dtype, and its backward insists on that.
     (dtype,) = dtypes if x.is_cpu else [mean.dtype]
     return (output, mean, rstd) if dtype is mean.dtype else (output, mean.to(dtype), rstd.to(dtype))
 
 
 def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *others: Any) -> Any:
+    if grads := _layer_norm.route_backward.repeat(
+        "native_layer_norm_backward", grad, x, shape, *others
+    ):
+        return grads
     reason = routing.leave_to_torch(grad, x, *others[:3])  # the bias is never read
     return reason or _layer_norm.layer_norm_backward.run(grad, x, shape, *others)
 
@@ -152,12 +163,16 @@ OVERRIDES = (
     *PRODUCTS,
     _softmax_forward("_softmax", _softmax.softmax.run),
     _softmax_forward("_log_softmax", _softmax.log_softmax.run),
-    _softmax_backward("_softmax_backward_data", _softmax.softmax_backward.run),
-    _softmax_backward("_log_softmax_backward_data", _softmax.log_softmax_backward.run),
-    Override("native_layer_norm", _layer_norm_forward, _has_few_elements),
-    Override("native_layer_norm_backward", _layer_norm_backward, _has_few_elements),
-    Override("native_dropout", _native_dropout, _drops_little),
-    Override("native_dropout_backward", _native_dropout_backward, _drops_little),
+    _softmax_backward(
+        "_softmax_backward_data", _softmax.softmax_backward.run, _SMALL_SOFTMAX_BACKWARD
+    ),
+    _softmax_backward(
+        "_log_softmax_backward_data", _softmax.log_softmax_backward.run, _SMALL_SOFTMAX
+    ),
+    Override("native_layer_norm", _layer_norm_forward, _SMALL_NORM),
+    Override("native_layer_norm_backward", _layer_norm_backward, _SMALL_NORM),
+    Override("native_dropout", _native_dropout, _SMALL_DROPOUT),
+    Override("native_dropout_backward", _native_dropout_backward, _SMALL_DROPOUT),
     Override("dropout", _stock_dropout, _is_trivial_dropout, TRAINING_COMPOSITE),
     ATTENTION,
     *ZEROS,

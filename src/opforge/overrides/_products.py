@@ -28,6 +28,11 @@ def _product(
 ) -> Any:
     if not left.dim() == right.dim() == (3 if name == "bmm" else 2):
         return "an operand has the wrong rank"
+    if (
+        out is None
+        and (result := _linear.route_product.repeat(name, left, right, bias)) is not None
+    ):
+        return result
     if reason := routing.leave_to_torch(left, right, bias, out):
         return reason
     if routing.prefers_torch(left, left.shape[-1]):
