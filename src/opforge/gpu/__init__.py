@@ -1,8 +1,14 @@
 """The Triton back end. Each function does what its namesake in `opforge.reference` does."""
 
-import torch
-
-
-def refusal(device: torch.device) -> str | None:
-    """Why the kernels cannot run on this device, if they cannot."""
-    return "this version has no Triton kernels"
+from .devices import IS_INTERPRETED, refusal
+from .dropout import draw_mask, dropout_backward, dropout_forward
+from .gru import gru_backward, gru_forward
+from .layer_norm import layer_norm_backward, layer_norm_forward
+from .linear import linear_backward, linear_forward, matmul
+from .log_softmax import log_softmax_backward, log_softmax_forward
+from .softmax import (
+    add_softmax_dropout_backward,
+    add_softmax_dropout_forward,
+    softmax_backward,
+    softmax_forward,
+)

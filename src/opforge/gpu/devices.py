@@ -1,0 +1,71 @@
+"""Which devices can run the kernels, what they have room for, and how a kernel is launched."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from torch.torch_version import TorchVersion
+
+# Triton reads this as each kernel is defined, so a later change of the variable counts for nothing.
+IS_INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_OLDEST_TRITON = 3, 6
+_OLDEST_CAPABILITY = 8, 0  # the first with bfloat16, TF32 and asynchronous copies
+
+
+@cache
+def refusal(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this device, if they cannot."""
+    if TorchVersion(triton.__version__) < _OLDEST_TRITON:
+        return "Triton {} is older than {}.{}".format(triton.__version__, *_OLDEST_TRITON)
+    if device.type == "cpu":
+        return None if IS_INTERPRETED else "Triton takes CPU tensors only under TRITON_INTERPRET=1"
+    if torch.version.hip:
+        return "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
+    if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
+        return "compute capability {}.{} is below {}.{}".format(*capability, *_OLDEST_CAPABILITY)
+    return None
+
+
+class Room(NamedTuple):
+    processors: int  # so many programs are sure to run at once
+    shared_bytes: int  # for each of them
+
+
+@cache
+def room_on(device: torch.device) -> Room:
+    if IS_INTERPRETED:  # which runs one program after another, and plans here as for an H100
+        return Room(1, 227 << 10)
+    properties = torch.cuda.get_device_properties(device)
+    return Room(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def _quietly() -> AbstractContextManager[Any]:
+    """The interpreter computes in NumPy, which warns of infinities that the kernels mean to make."""
+    import numpy
+
+    return numpy.errstate(all="ignore")
+
+
+def launch(kernel: Any, beside: Tensor, programs: int, *arguments: Any, **options: Any) -> None:
+    """Queues `programs` programs on the current stream of the device that has `beside`.
+
+    Triton itself would use the current device, whichever that is.
+    """
+    if programs:
+        with _quietly() if IS_INTERPRETED else torch.cuda.device(beside.get_device()):
+            kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+
+
+def dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    """Kernels take no strides."""
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Every buffer that a kernel is to fill comes from here, where tests can poison it."""
+    return like.new_empty(shape, dtype=dtype)

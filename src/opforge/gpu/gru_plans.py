@@ -1,0 +1,115 @@
+"""How a layer's time loop is cut into programs, and whether one launch can take all its steps."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import devices, tuning
+from .devices import Room, launch
+from .tuning import ceil_div
+
+_PITCH_MULTIPLE = 16  # so that the operands of products are read in vectors at any hidden size
+_COUNTER_STRIDE = 16  # a 128-byte line for each crew's counter
+
+
+class Layer(NamedTuple):
+    """All that a kernel is compiled for, besides dtypes. It has no batch size and no length."""
+
+    is_backward: bool
+    directions: int
+    hidden: int
+    pitch: int  # the hidden size, padded
+    members: int  # of a crew
+    is_resident: bool  # the weights stay in shared memory
+    rows: int
+    units: int
+    depth: int
+    split: int
+    warps: int
+    counter_stride: int = _COUNTER_STRIDE
+
+    def crews(self, batch: int) -> int:
+        return self.directions * ceil_div(batch, self.rows)
+
+    def fits(self, batch: int, room: Room) -> bool:
+        """Whether no program would wait for one that cannot start until it has ended."""
+        return self.members == 1 or self.crews(batch) * self.members <= room.processors
+
+
+@lru_cache(maxsize=256)
+def plan(is_backward: bool, states: tuple[int, ...], itemsize: int, room: Room) -> Layer:
+    directions, batch, hidden = states
+    pitch = ceil_div(hidden, _PITCH_MULTIPLE) * _PITCH_MULTIPLE
+    for tiling in tuning.tilings(hidden, itemsize, room.shared_bytes):
+        members, is_resident = ceil_div(hidden, tiling.units), tiling.depth >= hidden
+        layer = Layer(is_backward, directions, hidden, pitch, members, is_resident, *tiling)
+        if layer.fits(batch, room):
+            break
+    return layer
+
+
+def _padded(matrix: Tensor, layer: Layer) -> Tensor:
+    """(3, pitch, pitch) at an aligned address: the matrix itself, as `nn.GRU` usually has it."""
+    padding = layer.pitch - layer.hidden
+    if not padding and matrix.is_contiguous() and matrix.data_ptr() % tuning.VECTOR_BYTES == 0:
+        return matrix
+    return F.pad(matrix.detach().unflatten(0, (3, -1)), (0, padding, 0, padding)).contiguous()
+
+
+def _starts(batch_sizes: Tensor, beside: Tensor) -> Tensor:
+    if beside.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CUDA graph cannot capture a packed sequence: its lengths are on the CPU")
+    return F.pad(batch_sizes.cumsum(0), (1, 0)).to(beside.device, non_blocking=True)
+
+
+def run_steps(
+    kernel: Any,
+    tensors: Sequence[Any],
+    states: Tensor,
+    matrices: Sequence[Tensor],
+    batch_sizes: Tensor | None,
+    steps: int,
+    *,
+    is_backward: bool,
+    extra_steps: int = 0,
+) -> None:
+    """Runs a kernel of `gru_kernels` on its own `tensors`. `states` is float32, and is updated."""
+    room, dtype, batch = devices.room_on(states.device), matrices[0].dtype, states.shape[1]
+    layer, count = plan(is_backward, states.shape, dtype.itemsize, room), steps + extra_steps
+    board = None
+    if layer.members > 1:
+        shape = 2, layer.directions, batch, 3 if is_backward else 1, layer.pitch
+        board = states.new_zeros(shape, dtype=dtype)
+        if not is_backward:
+            board[0, :, :, 0, : layer.hidden] = states
+    weights = tuple(_padded(matrix, layer) for matrix in matrices)
+    starts = None if batch_sizes is None else _starts(batch_sizes, states)
+
+    def run(arrivals: Tensor | None, first_step: int, last_step: int) -> None:
+        launch(
+            kernel,
+            states,
+            layer.crews(batch) * layer.members,
+            *(*tensors, states, weights, board, starts, steps, batch, layer),
+            *(arrivals, first_step, last_step),
+            num_warps=layer.warps,
+            num_stages=tuning.STREAM_STAGES,
+            launch_cooperative_grid=arrivals is not None,
+        )
+
+    if layer.members == 1:
+        return run(None, 0, count)
+    if layer.fits(batch, room):
+        try:
+            counters = layer.crews(batch), layer.counter_stride
+            return run(states.new_zeros(counters, dtype=torch.int64), 0, count)
+        except RuntimeError as error:
+            # The driver refuses, and starts nothing, if this process has only a part of the GPU.
+            if "cooperative launch" not in str(error):
+                raise
+    for step in range(count):
+        run(None, step, step + 1)

@@ -1,0 +1,240 @@
+"""Layer norm over the rows of a contiguous tensor."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import devices, tuning
+from .devices import dense, launch
+from .language import Block, Blocks, Float, Int, Pointer, Pointers, load, loop, store
+from .lines import (
+    SIZES,
+    Extents,
+    Lines,
+    block_at,
+    launch_over_lines,
+    line_sum,
+    lines_of,
+    per_line,
+    tile_for,
+)
+from .tuning import ceil_div
+
+
+@triton.jit
+def _features_at(start: Int, lines: Lines, TILE: tl.constexpr) -> Blocks:
+    """The offsets of a block of a (width,) tensor, and which of them exist."""
+    features = start + tl.arange(0, TILE.block)[None, :, None]
+    return features, features < lines.width
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _layer_norm_forward_kernel(
+    input: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    output: Pointer,
+    means: Pointer,
+    rstds: Pointer,
+    eps: Float,
+    outer: Int,
+    width: Int,
+    inner: Int,
+    TILE: tl.constexpr,
+) -> None:
+    """Input and output are (outer, width), the statistics (outer,), the parameters (width,) or None."""
+    lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
+    estimate, missed, mean_square = per_line(0, TILE), per_line(0, TILE), per_line(0, TILE)
+    for start in loop(0, lines.reach, TILE.block):
+        at, inside = block_at(start, lines, TILE)
+        estimate += line_sum(load(input + at, inside))
+    estimate /= width
+    # Far from zero the mean's own rounding shows, so what it missed is summed beside the squares.
+    for start in loop(0, lines.reach, TILE.block):
+        at, inside = block_at(start, lines, TILE)
+        deviation = tl.where(inside, load(input + at, inside) - estimate, 0)
+        missed += line_sum(deviation) / width
+        mean_square += line_sum(deviation * deviation) / width
+    variance = mean_square - missed * missed
+    rstd = tl.rsqrt(tl.where(variance < 0, 0, variance) + eps)
+    for start in loop(0, lines.reach, TILE.block):
+        at, inside = block_at(start, lines, TILE)
+        features, exist = _features_at(start, lines, TILE)
+        y = (load(input + at, inside) - estimate - missed) * rstd
+        if weight is not None:
+            y *= load(weight + features, exist)
+        if bias is not None:
+            y += load(bias + features, exist)
+        store(output + at, y, inside)
+    store(means + lines.slabs, estimate + missed, lines.slabs < lines.outer)
+    store(rstds + lines.slabs, rstd, lines.slabs < lines.outer)
+
+
+@triton.jit
+def _factors(
+    start: Int, saved: Pointers, lines: Lines, TILE: tl.constexpr
+) -> Blocks:
+    """A block's dy and xh = (x - mean) rstd, and its rows' rstd."""
+    grad_output, input, means, rstds = saved
+    at, inside = block_at(start, lines, TILE)
+    mean, rstd = load(means + lines.slabs, lines.slabs < lines.outer), load(rstds + lines.slabs, lines.slabs < lines.outer)
+    xh = tl.where(inside, (load(input + at, inside) - mean) * rstd, 0)
+    return load(grad_output + at, inside), xh, rstd
+
+
+@triton.jit
+def _weights_at(start: Int, weight: Pointer, lines: Lines, TILE: tl.constexpr) -> Block:
+    if weight is None:
+        return 1.0
+    else:
+        features, exist = _features_at(start, lines, TILE)
+        return load(weight + features, exist)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _row_sums_kernel(
+    row_sums: Pointer,
+    saved: Pointers,
+    weight: Pointer,
+    outer: Int,
+    width: Int,
+    inner: Int,
+    TILE: tl.constexpr,
+) -> None:
+    """For rows too long to hold: `row_sums`, (outer, 2), receives sum(q) and sum(q xh)."""
+    lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
+    sum_q, sum_q_xh = per_line(0, TILE), per_line(0, TILE)
+    for start in loop(0, lines.reach, TILE.block):
+        dy, xh, _ = _factors(start, saved, lines, TILE)
+        q = dy * _weights_at(start, weight, lines, TILE)
+        sum_q, sum_q_xh = sum_q + line_sum(q), sum_q_xh + line_sum(q * xh)
+    store(row_sums + 2 * lines.slabs, sum_q, lines.slabs < lines.outer)
+    store(row_sums + 2 * lines.slabs + 1, sum_q_xh, lines.slabs < lines.outer)
+
+
+@triton.jit(do_not_specialize=["parts", *SIZES])
+def _layer_norm_backward_kernel(
+    saved: Pointers,
+    weight: Pointer,
+    row_sums: Pointer,
+    grad_input: Pointer,
+    partials: Pointer,
+    parts: Int,
+    outer: Int,
+    width: Int,
+    inner: Int,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
+
+    `saved` has dy and x, (outer, width), and the statistics. A program takes one block of columns
+    in one of `parts` parts of the rows, and `partials`, (parts, 2, width), receives its sums of
+    dy xh and of dy. The weight and either result may be None, and `row_sums` is for whole rows.
+    """
+    part, start = tl.program_id(0) % parts, 0
+    if not TILE.is_whole:
+        start = (tl.program_id(0) // parts).to(tl.int64) * TILE.block
+    first = lines_of(part, outer, width, inner, TILE)
+    w = _weights_at(start, weight, first, TILE)
+    weight_sums = tl.full((TILE.slabs, TILE.block, 1), 0, tl.float32)
+    bias_sums = weight_sums
+    for tile in loop(part.to(tl.int64), (outer - 1) // TILE.slabs + 1, parts, num_stages=STAGES):
+        lines = lines_of(tile, outer, width, inner, TILE)
+        dy, xh, rstd = _factors(start, saved, lines, TILE)
+        weight_sums, bias_sums = weight_sums + dy * xh, bias_sums + dy
+        if grad_input is not None:
+            q = dy * w
+            if TILE.is_whole:
+                sum_q, sum_q_xh = line_sum(q), line_sum(q * xh)
+            else:
+                sum_q = load(row_sums + 2 * lines.slabs, lines.slabs < lines.outer)
+                sum_q_xh = load(row_sums + 2 * lines.slabs + 1, lines.slabs < lines.outer)
+            at, inside = block_at(start, lines, TILE)
+            store(grad_input + at, rstd * (q - sum_q / width - xh * (sum_q_xh / width)), inside)
+    if partials is not None:
+        features, exist = _features_at(start, first, TILE)
+        own = partials + part.to(tl.int64) * 2 * first.width + features
+        store(own, tl.sum(weight_sums, 0, keep_dims=True), exist)
+        store(own + first.width, tl.sum(bias_sums, 0, keep_dims=True), exist)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _parameter_sums_kernel(
+    partials: Pointer,
+    grad_weight: Pointer,
+    grad_bias: Pointer,
+    parts: Int,
+    width: Int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Adds up `partials`, (parts, 2, width), always in the same order. A result may be None."""
+    features = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    weight_sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    bias_sums = weight_sums
+    for first in loop(0, parts, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        own, inside = partials + rows * 2 * width + features, (rows < parts) & (features < width)
+        weight_sums += load(own, inside)
+        bias_sums += load(own + width, inside)
+    if grad_weight is not None:
+        store(grad_weight + features, tl.sum(weight_sums, 0), features < width)
+    if grad_bias is not None:
+        store(grad_bias + features, tl.sum(bias_sums, 0), features < width)
+
+
+def _extents(input: Tensor, axes: int) -> Extents:
+    split = input.dim() - axes
+    return Extents(input.shape[:split].numel(), input.shape[split:].numel(), 1)
+
+
+def layer_norm_forward(
+    input: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    output = devices.empty(input, input.shape)
+    reduced = (*input.shape[: input.dim() - axes], *[1] * axes)
+    mean, rstd = (devices.empty(input, reduced, torch.float32) for _ in range(2))
+    arguments = *dense(input, weight, bias), output, mean, rstd, eps
+    launch_over_lines(_layer_norm_forward_kernel, _extents(input, axes), 2, *arguments)
+    return output, mean, rstd
+
+
+def layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    axes: int,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    dtypes: tuple[torch.dtype | None, ...],
+) -> tuple[Tensor | None, ...]:
+    shapes = input.shape, *[input.shape[-axes:]] * 2
+    grad_input, *grad_parameters = (
+        None if dtype is None else devices.empty(input, shape, dtype)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    )
+    outer, width, _ = extents = _extents(input, axes)
+    *saved, weight = dense(grad, input, mean, rstd, weight)
+    tile, room = tile_for(width, 1, input.itemsize, 5), devices.room_on(input.device)
+
+    row_sums = None
+    if grad_input is not None and not tile.is_whole:
+        row_sums = devices.empty(input, (outer, 2), torch.float32)
+        arguments = row_sums, tuple(saved), weight, *extents, tile
+        launch(_row_sums_kernel, input, tile.count(extents), *arguments, num_warps=tile.warps)
+
+    blocks = ceil_div(width, tile.block)
+    programs = room.processors * tuning.NORM_WARPS_PER_PROCESSOR // tile.warps
+    parts = min(max(programs // max(blocks, 1), 1), tile.count(extents))
+    partials = devices.empty(input, (parts, 2, width), torch.float32) if any(dtypes[1:]) else None
+    tile_bytes = 2 * tile.slabs * tile.block * input.itemsize
+    stages = min(tuning.NORM_STAGES, 1 + (room.shared_bytes - 4096) // tile_bytes)
+    arguments = tuple(saved), weight, row_sums, grad_input, partials, parts, *extents, tile, stages
+    launch(_layer_norm_backward_kernel, input, parts * blocks, *arguments, num_warps=tile.warps)
+
+    if partials is not None:
+        arguments = partials, *grad_parameters, parts, width, tuning.SUM_ROWS, tuning.SUM_COLUMNS
+        launch(_parameter_sums_kernel, input, ceil_div(width, tuning.SUM_COLUMNS), *arguments)
+    return grad_input, *grad_parameters

@@ -1,0 +1,58 @@
+"""Linear layers and plain matrix products, all by cuBLAS.
+
+Every product is written to an `out=`. `accelerate()` leaves those forms alone, so they never come
+back here, and autocast does too.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import devices
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """Detached, since `out=` refuses anything that requires a gradient."""
+    return tensor.detach().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    out, right = devices.empty(left, (*left.shape[:-1], right.shape[-1])), right.detach()
+    if right.dim() == 3 and bias is None:
+        torch.bmm(left.detach(), right, out=out)
+    elif right.dim() == 3:
+        torch.baddbmm(bias.detach(), left.detach(), right, out=out)
+    elif bias is None:
+        torch.mm(as_rows(left), right, out=as_rows(out))
+    else:
+        torch.addmm(bias.detach(), as_rows(left), right, out=as_rows(out))
+    return out
+
+
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """Of two matrices, in float32."""
+    left, right = left.detach(), right.detach()
+    if left.is_cpu or left.dtype is torch.float32:  # `out_dtype` exists only for cuBLAS
+        return matmul(left.float(), right.float(), None)
+    out = devices.empty(left, (left.shape[0], right.shape[1]), torch.float32)
+    return torch.mm(left, right, out_dtype=torch.float32, out=out)
+
+
+def column_sums(rows: Tensor) -> Tensor:
+    return rows.sum(0, dtype=torch.float32)
+
+
+def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return matmul(input, weight.t(), bias)
+
+
+def linear_backward(
+    grad: Tensor, input: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    rows = as_rows(grad)
+    return (
+        matmul(rows.view(grad.shape), weight, None) if needs[0] else None,
+        matmul(rows.t(), as_rows(input), None) if needs[1] else None,
+        column_sums(rows).to(grad.dtype) if needs[2] else None,
+    )

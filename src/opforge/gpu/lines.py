@@ -1,0 +1,125 @@
+"""Tiles of an (outer, width, inner) tensor, for kernels that reduce along its middle axis.
+
+A line is a row if inner is 1, and otherwise a column. A program takes several short lines or one
+long one, and a kernel writes its formula once, as passes over the blocks of its lines. When one
+block is the whole line the loops vanish, the compiler merges the passes' loads and what they
+compute alike, and the line is read once.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from . import tuning
+from .devices import launch
+from .language import Block, Blocks, Int
+from .tuning import ceil_div, power_of_two
+
+SIZES = "outer", "width", "inner"  # no kernel is compiled for their values, only for its `Tile`
+
+
+class Extents(NamedTuple):
+    outer: int
+    width: int
+    inner: int
+
+    @staticmethod
+    def around(tensor: torch.Tensor, dim: int) -> "Extents":
+        shape = tensor.shape or (1,)
+        return Extents(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
+
+
+class Tile(NamedTuple):
+    """A program's (slabs, block, columns) of the tensor at a time, and how it may access them."""
+
+    slabs: int
+    block: int
+    columns: int
+    vector: int  # divides the length of the axis that is adjacent in memory
+    is_whole: bool  # the block covers the width
+
+    @property
+    def warps(self) -> int:
+        return tuning.warps_for(self.slabs * self.block * self.columns)
+
+    def count(self, extents: Extents) -> int:
+        """How many cover all lines."""
+        return ceil_div(extents.outer, self.slabs) * ceil_div(extents.inner, self.columns)
+
+
+@lru_cache(maxsize=1024)
+def tile_for(width: int, inner: int, itemsize: int, held: int) -> Tile:
+    """For a kernel that keeps `held` values alive for each element. Batch sizes have no say."""
+    vector = math.gcd((width if inner == 1 else inner) or 1, tuning.VECTOR_BYTES // itemsize)
+    is_narrow = vector < tuning.NARROW_VECTOR
+    least = tuning.NARROW_TILE_ELEMENTS if is_narrow else tuning.TILE_ELEMENTS
+    most = tuning.HELD_NARROW if is_narrow or inner > 1 else tuning.HELD_ELEMENTS[held]
+    block = power_of_two(width)
+    columns = min(power_of_two(inner), max(tuning.STRIP_COLUMNS, least // block))
+    if block * columns > most:
+        return Tile(1, min(most, tuning.LOOP_ELEMENTS) // columns, columns, vector, False)
+    return Tile(max(least // (block * columns), 1), block, columns, vector, True)
+
+
+def launch_over_lines(kernel: Any, extents: Extents, held: int, *arguments: Any, **constants: Any) -> None:
+    """The kernel takes `arguments`, of which the first is a tensor, then the extents and `TILE`."""
+    tile = tile_for(extents.width, extents.inner, arguments[0].itemsize, held)
+    launch(kernel, arguments[0], tile.count(extents), *arguments, *extents, tile, num_warps=tile.warps, **constants)
+
+
+class Lines(NamedTuple):
+    """Those of one tile."""
+
+    slabs: Block  # (slabs, 1, 1), as a reduction along rows is shaped
+    first_column: Int
+    outer: Int
+    width: Int
+    inner: Int
+    reach: Int  # where a loop over blocks stops
+
+
+@triton.jit
+def lines_of(tile: Int, outer: Int, width: Int, inner: Int, TILE: tl.constexpr) -> Lines:
+    # Rounding down changes nothing, but shows the compiler that it may use vectors.
+    if TILE.columns == 1:
+        width, inner, strips = width // TILE.vector * TILE.vector, 1, 1
+    else:
+        inner = inner // TILE.vector * TILE.vector
+        strips = (inner - 1) // TILE.columns + 1
+    slabs = (tile // strips).to(outer.dtype) * TILE.slabs + tl.arange(0, TILE.slabs)[:, None, None]
+    first_column = (tile % strips).to(inner.dtype) * TILE.columns
+    reach = 1 if TILE.is_whole else width.to(tl.int64)
+    return Lines(slabs, first_column, outer, width, inner, reach)
+
+
+@triton.jit
+def block_at(
+    start: Int, lines: Lines, TILE: tl.constexpr, slabs: Block = None, EVERY: tl.constexpr = 1
+) -> Blocks:
+    """The 64-bit offsets of a block of the lines, and which of them exist.
+
+    `slabs` takes them from elsewhere. `EVERY` thins them along the axis that is adjacent in memory.
+    """
+    if TILE.columns == 1:
+        places, columns = tl.arange(0, TILE.block // EVERY) * EVERY, tl.arange(0, 1)
+    else:
+        places, columns = tl.arange(0, TILE.block), tl.arange(0, TILE.columns // EVERY) * EVERY
+    places, columns = start + places[None, :, None], lines.first_column + columns[None, None, :]
+    inside = (lines.slabs < lines.outer) & (places < lines.width) & (columns < lines.inner)
+    if slabs is None:
+        slabs = lines.slabs
+    return (slabs.to(tl.int64) * lines.width + places) * lines.inner + columns, inside
+
+
+@triton.jit
+def per_line(value: tl.constexpr, TILE: tl.constexpr) -> Block:
+    return tl.full((TILE.slabs, 1, TILE.columns), value, tl.float32)
+
+
+@triton.jit
+def line_sum(terms: Block) -> Block:
+    return tl.sum(terms, 1, keep_dims=True)
