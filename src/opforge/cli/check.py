@@ -10,19 +10,27 @@ from ..routing import KERNEL_DTYPES
 from . import machine
 
 
-def main(_: Namespace) -> int:
-    machine.show(machine.describe() | {"cache": jit.describe_cache()})
+def count_misses(backend: str, device: str) -> int:
+    """Prints each operator's worst error in each dtype."""
     names = "".join(f"{str(dtype).removeprefix('torch.'):>14}" for dtype in KERNEL_DTYPES)
     print(f"\n{'relative RMS error':38}{names}")
     misses = 0
     for name, entry in ENTRIES.items():
         print(f"{name:38}", end="")
         for dtype in KERNEL_DTYPES:
-            trials = [entry.attempt(Trial(dtype), case, "cpu") for case in entry.cases]
+            cases = entry.cases_for(backend)
+            trials = [entry.attempt(Trial(dtype, device=device), case, backend) for case in cases]
             worst = max(max(trial.errors.values()) for trial in trials)
             misses += worst > LIMITS[dtype]
             print(f"{'MISS ' * (worst > LIMITS[dtype]) + f'{worst:.1e}':>14}", end="", flush=True)
         print()
     print(f"{'limit':38}" + "".join(f"{LIMITS[dtype]:14.1e}" for dtype in KERNEL_DTYPES))
+    return misses
+
+
+def main(arguments: Namespace) -> int:
+    facts, on_cpu = machine.describe(arguments.device), arguments.device == "cpu"
+    machine.show(facts | {"cache": jit.describe_cache()} if on_cpu else facts)
+    misses = count_misses("cpu" if on_cpu else "triton", arguments.device)
     print(f"\n{misses} results are beyond the limit." if misses else "\nEvery kernel passed.")
     return 1 if misses else 0

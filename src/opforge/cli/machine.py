@@ -1,14 +1,19 @@
 """What a report says about where it was made."""
 
 from importlib import metadata
+from importlib.util import find_spec
 
 import torch
 
-from .. import jit
+from .. import jit, routing
 from .errors import UsageError
 
 
-def describe() -> dict[str, str]:
+def _versions(*packages: str) -> str:
+    return ", ".join(f"{each} {metadata.version(each)}" for each in ("opforge", *packages))
+
+
+def _cpu_facts() -> dict[str, str]:
     try:
         target = jit.target()
     except RuntimeError as error:
@@ -21,13 +26,36 @@ def describe() -> dict[str, str]:
         "cpu": f"{name} ({target.cpu})",
         "instruction set": f"{target.name} (this CPU runs {', '.join(jit.host_targets())})",
         "threads": threads,
-        "gpu": f"{torch.cuda.get_device_name()} (not used)"
+        "gpu": f"{torch.cuda.get_device_name()} (--device cuda uses it)"
         if torch.cuda.is_available()
         else "none",
-        "versions": ", ".join(
-            f"{each} {metadata.version(each)}" for each in ("opforge", "torch", "llvmlite")
-        ),
+        "versions": _versions("torch", "llvmlite"),
     }
+
+
+def _gpu_facts() -> dict[str, str]:
+    if not torch.cuda.is_available():
+        raise UsageError(f"--device cuda needs a GPU, and torch {torch.__version__} sees none")
+    if find_spec("triton") is None:
+        raise UsageError("--device cuda needs Triton, which the gpu extra installs")
+    if routing.gpu().IS_INTERPRETED:
+        raise UsageError("TRITON_INTERPRET is set, so the kernels would not run on the GPU")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if refusal := routing.gpu().refusal(device):
+        raise UsageError(refusal)
+    gpu = torch.cuda.get_device_properties(device)
+    return {
+        "gpu": f"{gpu.name} (sm_{gpu.major}{gpu.minor})",
+        "multiprocessors": str(gpu.multi_processor_count),
+        "memory": f"{gpu.total_memory / (1 << 30):.0f} GiB",
+        "versions": f"{_versions('torch')}, triton {routing.gpu().TRITON_VERSION}, "
+        f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}",
+    }
+
+
+def describe(device: str = "cpu") -> dict[str, str]:
+    """Raises a `UsageError` if the device's kernels cannot run here."""
+    return _cpu_facts() if device == "cpu" else _gpu_facts()
 
 
 def show(facts: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
 """One entry for each operator, with sizes around vector widths, tiles and blocks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -11,15 +11,15 @@ from torch import Tensor
 from .. import functional, ops
 from ..ops import _dropout
 from . import oracle
-from .trials import Entry, Trial
+from .trials import Case, Entry, Large, Trial
 
 ENTRIES: dict[str, Entry] = {}
 Shape = tuple[int, ...]
 
 
-def _entry(*cases: tuple[Any, ...]) -> Callable[[Callable[..., None]], None]:
+def _entry(*cases: Case, triton: Sequence[Case] = ()) -> Callable[[Callable[..., None]], None]:
     def register(run: Callable[..., None]) -> None:
-        ENTRIES[run.__name__] = Entry(run, cases)
+        ENTRIES[run.__name__] = Entry(run, cases, triton)
 
     return register
 
@@ -28,7 +28,7 @@ _WIDTHS = 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129
 
 # (shape, dim): rows and strips, threaded and not, past a block of sums, and empty.
 _LINES = (
-    ((6, 50, 77), -1),
+    Large(((6, 50, 77), -1)),
     ((5, 19, 237), 1),
     *(((5, width), 1) for width in _WIDTHS),
     *(((2, 9, inner), -2) for inner in (2, 7, 31, 32, 33, 64)),
@@ -40,15 +40,21 @@ _LINES = (
     ((5, 0), 1),
     ((2, 3, 0), 1),
 )
+# The longest rows that are held in registers and the shortest that are not, then long strips.
+_LONG_LINES = (
+    *(((2, width), 1) for width in (1000, 16384, 16392, 32768, 32776)),
+    ((2, 300, 40), 1),
+    ((2, 5000, 3), 1),
+)
 
 
-@_entry(*_LINES)
+@_entry(*_LINES, triton=_LONG_LINES)
 def softmax(trial: Trial, shape: Shape, dim: int) -> None:
     x = trial.tensor(*shape)
     trial.both_ways(lambda x: functional.softmax(x, dim), lambda x: oracle.softmax(x, dim), x)
 
 
-@_entry(*_LINES)
+@_entry(*_LINES, triton=_LONG_LINES)
 def log_softmax(trial: Trial, shape: Shape, dim: int) -> None:
     x = trial.tensor(*shape)
     trial.both_ways(
@@ -56,13 +62,13 @@ def log_softmax(trial: Trial, shape: Shape, dim: int) -> None:
     )
 
 
-@_entry(*_LINES)
+@_entry(*_LINES, triton=_LONG_LINES)
 def _log_softmax_backward_data(trial: Trial, shape: Shape, dim: int) -> None:
     grad, output = trial.tensor(*shape), trial.tensor(*shape)  # positive outputs too
     exact = grad.double() - output.double().exp() * grad.double().sum(dim, keepdim=True)
     arguments = grad, output, dim, trial.dtype
     trial.compare("result", ops._log_softmax_backward_data(*arguments), exact)
-    out = trial.layout(torch.full(shape, math.nan, dtype=trial.dtype))
+    out = trial.layout(torch.full(shape, math.nan, dtype=trial.dtype, device=trial.device))
     out = out.clone() if 0 in out.stride() else out
     ops._log_softmax_backward_data(*arguments, out=out)
     trial.compare("out", out, exact)
@@ -77,6 +83,10 @@ _FUSED = (
     ((4, 1, 9), (5, 9), -1, 0.5),
     ((9,), (3, 9), 1, 0.5),
 )
+_LONG_FUSED = (
+    *((shape, shape[1:], dim, 0.25) for shape, dim in _LONG_LINES),
+    ((2, 3, 2, 5, 24), (3, 1, 5, 24), -1, 0.25),
+)
 
 
 def _fused_formula(kept: Tensor, dim: int, p: float) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -87,11 +97,11 @@ def _fused_formula(kept: Tensor, dim: int, p: float) -> Callable[..., tuple[Tens
     return formula
 
 
-@_entry(*_FUSED)
+@_entry(*_FUSED, triton=_LONG_FUSED)
 def npu_dropout_with_add_softmax(
     trial: Trial, scores: Shape, bias: Shape, dim: int, p: float
 ) -> None:
-    kept = torch.empty(torch.broadcast_shapes(scores, bias))
+    kept = torch.empty(torch.broadcast_shapes(scores, bias), device=trial.device)
 
     def run(scores: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         mask, probabilities, out = ops.npu_dropout_with_add_softmax(scores, bias, 0.5, p, dim)
@@ -101,9 +111,9 @@ def npu_dropout_with_add_softmax(
     trial.both_ways(run, _fused_formula(kept, dim, p), trial.tensor(*scores), trial.tensor(*bias))
 
 
-@_entry(*_FUSED)
+@_entry(*_FUSED, triton=_LONG_FUSED)
 def add_softmax_dropout(trial: Trial, scores: Shape, bias: Shape, dim: int, p: float) -> None:
-    kept = torch.empty(torch.broadcast_shapes(scores, bias))
+    kept = torch.empty(torch.broadcast_shapes(scores, bias), device=trial.device)
     formula = _fused_formula(kept, dim, p)
 
     def run(scores: Tensor, bias: Tensor) -> Tensor:
@@ -116,12 +126,12 @@ def add_softmax_dropout(trial: Trial, scores: Shape, bias: Shape, dim: int, p: f
     )
 
 
-@_entry(*_LINES)
+@_entry(*_LINES, triton=_LONG_LINES)
 def npu_dropout_with_add_softmax_backward(trial: Trial, shape: Shape, dim: int) -> None:
     scores, grad, kept = trial.tensor(*shape), trial.tensor(*shape), trial.tensor(*shape) > -0.7
-    inputs = scores, torch.zeros(shape)
+    inputs = scores, scores.new_zeros(shape)
     (_, probabilities), exact = trial.exact_grads(_fused_formula(kept, dim, 0.25), inputs, [grad])
-    mask = torch.cat([kept.flatten().to(torch.uint8), torch.ones(3, dtype=torch.uint8)])
+    mask = torch.cat([kept.flatten().to(torch.uint8), kept.new_ones(3, dtype=torch.uint8)])
     saved = trial.layout(probabilities.detach().to(trial.dtype))
     grads = ops.npu_dropout_with_add_softmax_backward(grad, mask, saved, 0.5, 0.25, dim)
     for name, found, expected in zip(("self", "x1"), grads, exact, strict=True):
@@ -130,7 +140,7 @@ def npu_dropout_with_add_softmax_backward(trial: Trial, shape: Shape, dim: int) 
 
 @_entry((70_001,), (3, 5, 7), *((width,) for width in _WIDTHS), (), (0, 4))
 def dropout(trial: Trial, *shape: int) -> None:
-    kept = torch.empty(shape)
+    kept = torch.empty(shape, device=trial.device)
 
     def run(x: Tensor) -> Tensor:
         out = _dropout.dropout(x, 0.25)
@@ -153,6 +163,11 @@ _NORMS = (
     ((0, 5), 1, "wb"),
     ((5, 0), 1, "wb"),
 )
+_LONG_NORMS = (
+    ((3, 1000), 1, "wb"),
+    *(Large(((3, width), 1, "wb")) for width in (8192, 16384, 16392)),
+    Large(((4500, 768), 1, "wbf")),  # several tiles for each program of a large GPU
+)
 
 
 def _norm_inputs(trial: Trial, shape: Shape, axes: int, which: str) -> dict[str, Tensor]:
@@ -161,7 +176,7 @@ def _norm_inputs(trial: Trial, shape: Shape, axes: int, which: str) -> dict[str,
     return {name: trial.tensor(*shape[-axes:], dtype=dtype) for name in names}
 
 
-@_entry(*_NORMS)
+@_entry(*_NORMS, triton=_LONG_NORMS)
 def layer_norm(trial: Trial, shape: Shape, axes: int, which: str) -> None:
     parameters = _norm_inputs(trial, shape, axes, which)
 
@@ -183,7 +198,7 @@ def _norm_backward(
     x, grad = trial.tensor(*shape), trial.tensor(*shape)
     parameters = _norm_inputs(trial, shape, axes, which)
     weight, bias = parameters.get("weight"), parameters.get("bias")
-    ones = torch.ones(shape[-axes:], dtype=trial.dtype)
+    ones = x.new_ones(shape[-axes:])
     inputs = x, ones if weight is None else weight, ones if bias is None else bias
     _, exact = trial.exact_grads(
         lambda x, *each: oracle.layer_norm(x, axes, 1e-3, *each), inputs, [grad]
@@ -195,12 +210,12 @@ def _norm_backward(
         trial.compare(name, found, expected, owner.dtype)
 
 
-@_entry(*_NORMS)
+@_entry(*_NORMS, triton=_LONG_NORMS)
 def native_layer_norm_backward(trial: Trial, *case: Any) -> None:
     _norm_backward(lambda *args: ops.native_layer_norm_backward(*args, [True] * 3), trial, *case)
 
 
-@_entry(*_NORMS)
+@_entry(*_NORMS, triton=_LONG_NORMS)
 def npu_layernorm_grad(trial: Trial, *case: Any) -> None:
     _norm_backward(ops.npu_layernorm_grad, trial, *case)
 
@@ -252,9 +267,9 @@ def _gru_params(
     return matrices + [trial.tensor(3 * hidden, dtype=bias_dtype) for _ in range(2) if bias_dtype]
 
 
-def _running(steps: int, batch: int, lengths: Shape | None) -> Tensor:
-    ends = torch.tensor([steps] * batch if lengths is None else lengths)
-    return (torch.arange(steps)[:, None] < ends)[..., None]
+def _running(steps: int, batch: int, lengths: Shape | None, device: str) -> Tensor:
+    ends = torch.tensor([steps] * batch if lengths is None else lengths, device=device)
+    return (torch.arange(steps, device=device)[:, None] < ends)[..., None]
 
 
 # (T, B, I, H, lengths, whether the biases and hx are float32)
@@ -267,6 +282,7 @@ _NPU_GRUS = (
     (3, 2, 4, 5, (1, 2), False),
     (4, 0, 3, 5, None, False),
 )
+_WIDE_NPU_GRUS = ((3, 3, 5, 130, (2, 3, 0), True),)
 
 
 def _npu_gru_inputs(
@@ -284,15 +300,17 @@ def _npu_gru_inputs(
     x, hx = trial.tensor(steps, batch, inputs), trial.tensor(batch, hidden, dtype=dtype)
 
     def formula(x: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, *biases: Tensor) -> list[Tensor]:
-        return oracle.gru_steps(x, hx, [w_ih.T, w_hh.T, *biases], _running(steps, batch, lengths))
+        running = _running(steps, batch, lengths, trial.device)
+        return oracle.gru_steps(x, hx, [w_ih.T, w_hh.T, *biases], running)
 
-    return [x, hx, w_ih.T, w_hh.T, *biases], torch.tensor(lengths or [steps]), formula
+    seq_length = torch.tensor(lengths or [steps], device=trial.device)
+    return [x, hx, w_ih.T, w_hh.T, *biases], seq_length, formula
 
 
 _FLAGS = True, 1, 0.0, False, False, False
 
 
-@_entry(*_NPU_GRUS)
+@_entry(*_NPU_GRUS, triton=_WIDE_NPU_GRUS)
 def npu_gru(trial: Trial, *case: Any) -> None:
     tensors, seq_length, formula = _npu_gru_inputs(trial, *case)
 
@@ -302,7 +320,7 @@ def npu_gru(trial: Trial, *case: Any) -> None:
     trial.both_ways(run, formula, *tensors, differentiable=2, dtype=tensors[4].dtype)
 
 
-@_entry(*_NPU_GRUS)
+@_entry(*_NPU_GRUS, triton=_WIDE_NPU_GRUS)
 def npu_gru_backward(trial: Trial, *case: Any) -> None:
     tensors, seq_length, formula = _npu_gru_inputs(trial, *case)
     x, hx, *params = tensors
@@ -323,12 +341,20 @@ def npu_gru_backward(trial: Trial, *case: Any) -> None:
     (3, 5, 4, 6, 3, "first"),
     (2, 2, 4, 6, 1, ""),
     (3, 3, 4, 6, 2, "bias packed"),
-    (20, 2, 30, 400, 1, "bias packed"),  # threads share the hidden units
-    (1, 1, 300, 420, 1, "bias"),
-    (70, 1, 5, 12, 1, "bias both"),  # past a chunk of steps
-    (5, 150, 8, 4, 1, "bias both packed"),  # several slices of the batch
+    Large((20, 2, 30, 400, 1, "bias packed")),  # threads share the hidden units
+    Large((1, 1, 300, 420, 1, "bias")),
+    Large((70, 1, 5, 12, 1, "bias both")),  # past a chunk of steps
+    Large((5, 150, 8, 4, 1, "bias both packed")),  # several slices of the batch
     (4, 0, 3, 5, 2, "bias both"),
     (3, 4, 0, 5, 1, "bias"),
+    triton=(
+        Large((3, 9, 5, 128, 1, "bias both")),  # the most that one program holds
+        Large((60, 20, 8, 256, 1, "bias both packed")),  # many meetings, to catch a race
+        # On an H100, each way to tile a crew, and then more programs than can run at once.
+        *(Large((3, batch, 8, 512, 1, "bias both")) for batch in (16, 64, 128, 250, 300)),
+        *(Large((3, batch, 8, 1024, 1, "bias")) for batch in (16, 64)),
+        Large((3, 5, 8, 1100, 1, "bias both packed")),
+    ),
 )
 def gru(
     trial: Trial, steps: int, batch: int, inputs: int, hidden: int, layers: int, flags: str
@@ -347,12 +373,12 @@ def gru(
     lengths = (
         tuple(steps - row * steps // batch for row in range(batch)) if "packed" in flags else None
     )
-    running = _running(steps, batch, lengths)
+    running = _running(steps, batch, lengths, trial.device)
     tokens = running[..., 0]
 
     def run(x: Tensor, hx: Tensor, *params: Tensor) -> Any:
         if lengths:
-            return ops.gru(x, tokens.sum(1), hx, params, *options)
+            return ops.gru(x, tokens.sum(1).cpu(), hx, params, *options)
         return ops.gru(x, hx, params, *options, first)
 
     def formula(x: Tensor, hx: Tensor, *params: Tensor) -> Any:

@@ -48,12 +48,13 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 class Trial:
     dtype: torch.dtype
     layout: Callable[[Tensor], Tensor] = torch.clone
+    device: str = "cpu"
     errors: dict[str, float] = field(default_factory=dict)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def tensor(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         values = scale * torch.randn(shape, generator=self.generator, dtype=torch.float64)
-        return self.layout(values.to(dtype or self.dtype))
+        return self.layout(values.to(dtype or self.dtype).to(self.device))
 
     def compare(
         self, name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None
@@ -98,15 +99,28 @@ def _as_sequence(results: Any) -> Sequence[Tensor]:
     return [results] if isinstance(results, Tensor) else results
 
 
+Case = tuple[Any, ...]
+
+
+class Large(tuple[Any, ...]):
+    """A case that takes Triton's interpreter seconds or minutes."""
+
+
 @dataclass(frozen=True)
 class Entry:
-    """`cases` are argument tuples for `run`."""
+    """Cases are argument tuples for `run`. `triton_cases` add sizes that only its tiles tell apart."""
 
     run: Callable[..., None]
-    cases: Sequence[tuple[Any, ...]]
+    cases: Sequence[Case]
+    triton_cases: Sequence[Case] = ()
 
-    def attempt(self, trial: Trial, case: tuple[Any, ...], backend: str) -> Trial:
-        with torch.random.fork_rng([]), routing.backend(backend), routing.explain() as calls:
+    def cases_for(self, backend: str, *, large: bool = True) -> list[Case]:
+        cases = *self.cases, *(self.triton_cases if backend == "triton" else ())
+        return [case for case in cases if large or not isinstance(case, Large)]
+
+    def attempt(self, trial: Trial, case: Case, backend: str) -> Trial:
+        gpus = range(torch.cuda.device_count()) if trial.device != "cpu" else ()
+        with torch.random.fork_rng(gpus), routing.backend(backend), routing.explain() as calls:
             torch.manual_seed(0)
             self.run(trial, *case)
         if {call.backend for call in calls} != {backend}:

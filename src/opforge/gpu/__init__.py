@@ -1,6 +1,6 @@
 """The Triton back end. Each function does what its namesake in `opforge.reference` does."""
 
-from .devices import IS_INTERPRETED, refusal
+from .devices import IS_INTERPRETED, TRITON_VERSION, refusal
 from .dropout import draw_mask, dropout_backward, dropout_forward
 from .gru import gru_backward, gru_forward
 from .layer_norm import layer_norm_backward, layer_norm_forward

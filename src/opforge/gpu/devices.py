@@ -1,8 +1,10 @@
 """Which devices can run the kernels, what they have room for, and how a kernel is launched."""
 
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
+from shutil import which
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch.torch_version import TorchVersion
 
 # Triton reads this as each kernel is defined, so a later change of the variable counts for nothing.
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
+TRITON_VERSION: str = triton.__version__
 
 _OLDEST_TRITON = 3, 6
 _OLDEST_CAPABILITY = 8, 0  # the first with bfloat16, TF32 and asynchronous copies
@@ -20,14 +23,16 @@ _OLDEST_CAPABILITY = 8, 0  # the first with bfloat16, TF32 and asynchronous copi
 @cache
 def refusal(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, if they cannot."""
-    if TorchVersion(triton.__version__) < _OLDEST_TRITON:
-        return "Triton {} is older than {}.{}".format(triton.__version__, *_OLDEST_TRITON)
+    if TorchVersion(TRITON_VERSION) < _OLDEST_TRITON:
+        return "Triton {} is older than {}.{}".format(TRITON_VERSION, *_OLDEST_TRITON)
     if device.type == "cpu":
         return None if IS_INTERPRETED else "Triton takes CPU tensors only under TRITON_INTERPRET=1"
     if torch.version.hip:
         return "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
     if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
         return "compute capability {}.{} is below {}.{}".format(*capability, *_OLDEST_CAPABILITY)
+    if not (triton.knobs.build.impl or "CC" in os.environ or which("gcc") or which("clang")):
+        return "Triton needs a C compiler for its launcher, and there is none"
     return None
 
 

@@ -16,7 +16,9 @@ _ROUNDS = tl.constexpr(philox.ROUNDS)
 
 
 @triton.jit(do_not_specialize=["threshold"])
-def _draw_kernel(seed: Pointer, bits: Pointer, size: Int, threshold: Int, BYTES: tl.constexpr) -> None:
+def _draw_kernel(
+    seed: Pointer, bits: Pointer, size: Int, threshold: Int, BYTES: tl.constexpr
+) -> None:
     """Fills `size` bytes of mask. The seed, (2,), is read here so that a CUDA graph sees it change."""
     key, offset = tl.load(seed), tl.load(seed + 1)
     index = tl.program_id(0).to(tl.int64) * BYTES + tl.arange(0, BYTES)
@@ -39,7 +41,9 @@ def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
 
 
 @triton.jit
-def is_kept(mask: Pointer, start: Int, lines: Lines, TILE: tl.constexpr, PACKED: tl.constexpr) -> Block:
+def is_kept(
+    mask: Pointer, start: Int, lines: Lines, TILE: tl.constexpr, PACKED: tl.constexpr
+) -> Block:
     """Reads a mask of bytes or of bits, for a block of the lines."""
     if PACKED:
         # A vector's bits share a byte, which is loaded once, by the thread that has the vector.
@@ -80,7 +84,9 @@ def _dropout_kernel(
         tl.store(byte_mask + at, kept, inside)
 
 
-def _dropped(x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool) -> Tensor:
+def _dropped(
+    x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool
+) -> Tensor:
     """Nothing is reduced, so each element is a line of its own."""
     y = devices.empty(x, x.shape)
     arguments = *dense(x, mask), y, byte_mask, boost

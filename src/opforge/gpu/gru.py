@@ -41,7 +41,9 @@ def gru_forward(
         biases = [None if each[0] is None else tuple(dense(*each)) for each in biases]
         tensors = projected, *biases, y, tuple(gates) or None
         steps = len(x if batch_sizes is None else batch_sizes)
-        run_steps(gru_forward_kernel, tensors, states, matrices, batch_sizes, steps, is_backward=False)
+        run_steps(
+            gru_forward_kernel, tensors, states, matrices, batch_sizes, steps, is_backward=False
+        )
     return y, states.to(dtype), Gates(*gates) if save else None
 
 

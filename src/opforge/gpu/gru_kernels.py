@@ -19,7 +19,9 @@ def _thirds(pointers: Block, mask: Block, LAYER: tl.constexpr) -> Blocks:
 
 
 @triton.jit
-def _projected_at(step: Int, projected: Pointer, starts: Pointer, steps: Int, share: Share, LAYER: tl.constexpr) -> Blocks:
+def _projected_at(
+    step: Int, projected: Pointer, starts: Pointer, steps: Int, share: Share, LAYER: tl.constexpr
+) -> Blocks:
     tokens, running = tokens_at(step, starts, steps, share, LAYER)
     return _thirds(projected + tokens * (3 * LAYER.hidden) + share.units, running, LAYER)
 
@@ -79,7 +81,9 @@ def gru_forward_kernel(
 
 
 @triton.jit
-def _saved_at(step: Int, saved: Pointers, starts: Pointer, steps: Int, share: Share, LAYER: tl.constexpr) -> Blocks:
+def _saved_at(
+    step: Int, saved: Pointers, starts: Pointer, steps: Int, share: Share, LAYER: tl.constexpr
+) -> Blocks:
     tokens, running = tokens_at(steps - 1 - step, starts, steps, share, LAYER)
     return [load(each + tokens * LAYER.hidden + share.units, running) for each in saved]
 

@@ -13,7 +13,6 @@ from .devices import Room, launch
 from .tuning import ceil_div
 
 _PITCH_MULTIPLE = 16  # so that the operands of products are read in vectors at any hidden size
-_COUNTER_STRIDE = 16  # a 128-byte line for each crew's counter
 
 
 class Layer(NamedTuple):
@@ -30,7 +29,6 @@ class Layer(NamedTuple):
     depth: int
     split: int
     warps: int
-    counter_stride: int = _COUNTER_STRIDE
 
     def crews(self, batch: int) -> int:
         return self.directions * ceil_div(batch, self.rows)
@@ -62,7 +60,9 @@ def _padded(matrix: Tensor, layer: Layer) -> Tensor:
 
 def _starts(batch_sizes: Tensor, beside: Tensor) -> Tensor:
     if beside.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("a CUDA graph cannot capture a packed sequence: its lengths are on the CPU")
+        raise RuntimeError(
+            "a CUDA graph cannot capture a packed sequence: its lengths are on the CPU"
+        )
     return F.pad(batch_sizes.cumsum(0), (1, 0)).to(beside.device, non_blocking=True)
 
 
@@ -105,7 +105,7 @@ def run_steps(
         return run(None, 0, count)
     if layer.fits(batch, room):
         try:
-            counters = layer.crews(batch), layer.counter_stride
+            counters = layer.crews(batch), tuning.COUNTER_STRIDE
             return run(states.new_zeros(counters, dtype=torch.int64), 0, count)
         except RuntimeError as error:
             # The driver refuses, and starts nothing, if this process has only a part of the GPU.

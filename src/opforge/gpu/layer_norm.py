@@ -72,13 +72,14 @@ def _layer_norm_forward_kernel(
 
 
 @triton.jit
-def _factors(
-    start: Int, saved: Pointers, lines: Lines, TILE: tl.constexpr
-) -> Blocks:
+def _factors(start: Int, saved: Pointers, lines: Lines, TILE: tl.constexpr) -> Blocks:
     """A block's dy and xh = (x - mean) rstd, and its rows' rstd."""
     grad_output, input, means, rstds = saved
     at, inside = block_at(start, lines, TILE)
-    mean, rstd = load(means + lines.slabs, lines.slabs < lines.outer), load(rstds + lines.slabs, lines.slabs < lines.outer)
+    mean, rstd = (
+        load(means + lines.slabs, lines.slabs < lines.outer),
+        load(rstds + lines.slabs, lines.slabs < lines.outer),
+    )
     xh = tl.where(inside, (load(input + at, inside) - mean) * rstd, 0)
     return load(grad_output + at, inside), xh, rstd
 
@@ -230,7 +231,9 @@ def layer_norm_backward(
     parts = min(max(programs // max(blocks, 1), 1), tile.count(extents))
     partials = devices.empty(input, (parts, 2, width), torch.float32) if any(dtypes[1:]) else None
     tile_bytes = 2 * tile.slabs * tile.block * input.itemsize
-    stages = min(tuning.NORM_STAGES, 1 + (room.shared_bytes - 4096) // tile_bytes)
+    stages = min(
+        tuning.NORM_STAGES, 1 + (room.shared_bytes - tuning.SPARE_SHARED_BYTES) // tile_bytes
+    )
     arguments = tuple(saved), weight, row_sums, grad_input, partials, parts, *extents, tile, stages
     launch(_layer_norm_backward_kernel, input, parts * blocks, *arguments, num_warps=tile.warps)
 

@@ -65,10 +65,21 @@ def tile_for(width: int, inner: int, itemsize: int, held: int) -> Tile:
     return Tile(max(least // (block * columns), 1), block, columns, vector, True)
 
 
-def launch_over_lines(kernel: Any, extents: Extents, held: int, *arguments: Any, **constants: Any) -> None:
+def launch_over_lines(
+    kernel: Any, extents: Extents, held: int, *arguments: Any, **constants: Any
+) -> None:
     """The kernel takes `arguments`, of which the first is a tensor, then the extents and `TILE`."""
     tile = tile_for(extents.width, extents.inner, arguments[0].itemsize, held)
-    launch(kernel, arguments[0], tile.count(extents), *arguments, *extents, tile, num_warps=tile.warps, **constants)
+    launch(
+        kernel,
+        arguments[0],
+        tile.count(extents),
+        *arguments,
+        *extents,
+        tile,
+        num_warps=tile.warps,
+        **constants,
+    )
 
 
 class Lines(NamedTuple):
@@ -86,12 +97,12 @@ class Lines(NamedTuple):
 def lines_of(tile: Int, outer: Int, width: Int, inner: Int, TILE: tl.constexpr) -> Lines:
     # Rounding down changes nothing, but shows the compiler that it may use vectors.
     if TILE.columns == 1:
-        width, inner, strips = width // TILE.vector * TILE.vector, 1, 1
+        width, inner, slab, first_column = width // TILE.vector * TILE.vector, 1, tile, 0
     else:
         inner = inner // TILE.vector * TILE.vector
         strips = (inner - 1) // TILE.columns + 1
-    slabs = (tile // strips).to(outer.dtype) * TILE.slabs + tl.arange(0, TILE.slabs)[:, None, None]
-    first_column = (tile % strips).to(inner.dtype) * TILE.columns
+        slab, first_column = tile // strips, (tile % strips).to(inner.dtype) * TILE.columns
+    slabs = slab.to(outer.dtype) * TILE.slabs + tl.arange(0, TILE.slabs)[:, None, None]
     reach = 1 if TILE.is_whole else width.to(tl.int64)
     return Lines(slabs, first_column, outer, width, inner, reach)
 

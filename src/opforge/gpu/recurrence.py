@@ -11,9 +11,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from . import tuning
 from .language import Block, Blocks, Int, Pointer, Pointers, dot, loop, rounded, store
 
 SIZES = "steps", "batch", "first_step", "last_step"  # no kernel is compiled for their values
+_COUNTER_STRIDE = tl.constexpr(tuning.COUNTER_STRIDE)
 
 
 class Share(NamedTuple):
@@ -35,7 +37,9 @@ def share_of(program: Int, batch: Int, LAYER: tl.constexpr) -> Share:
     rows = crew // LAYER.directions * LAYER.rows + tl.arange(0, LAYER.rows)[:, None]
     units = member * LAYER.units + tl.arange(0, LAYER.units)[None, :]
     states = (direction.to(tl.int64) * batch + rows) * LAYER.hidden + units
-    return Share(crew, direction, batch, rows, units, (rows < batch) & (units < LAYER.hidden), states)
+    return Share(
+        crew, direction, batch, rows, units, (rows < batch) & (units < LAYER.hidden), states
+    )
 
 
 @triton.jit
@@ -63,7 +67,9 @@ def tokens_at(step: Int, starts: Pointer, steps: Int, share: Share, LAYER: tl.co
 
 
 @triton.jit
-def _on_board(board: Pointer, step: Int, part: Int, PARTS: tl.constexpr, share: Share, LAYER: tl.constexpr) -> Block:
+def _on_board(
+    board: Pointer, step: Int, part: Int, PARTS: tl.constexpr, share: Share, LAYER: tl.constexpr
+) -> Block:
     """(rows, 1) pointers into the board, which is (2, directions, B, parts, pitch) and starts as 0.
 
     Two slots are enough: nobody writes for step s + 2 before all have arrived from step s, and by
@@ -88,13 +94,13 @@ def publish(
     if arrivals is not None:
         # One thread makes the release. The block barrier puts all threads' accesses before it.
         tl.debug_barrier()
-        tl.atomic_add(arrivals + share.crew * LAYER.counter_stride, 1, sem="release", scope="gpu")
+        tl.atomic_add(arrivals + share.crew * _COUNTER_STRIDE, 1, sem="release", scope="gpu")
 
 
 @triton.jit
 def _wait(step: Int, arrivals: Pointer, share: Share, LAYER: tl.constexpr) -> None:
     """Returns once every member has published for this step."""
-    counter, expected = arrivals + share.crew * LAYER.counter_stride, step.to(tl.int64) * LAYER.members
+    counter, expected = arrivals + share.crew * _COUNTER_STRIDE, step.to(tl.int64) * LAYER.members
     while tl.atomic_add(counter, 0, sem="acquire", scope="gpu") < expected:
         pass
     tl.debug_barrier()
@@ -193,7 +199,9 @@ def products(
         operands = [rounded(value, matrices[0].dtype.element_ty) for value in values]
         totals = _multiplied(totals, operands, resident, LAYER)
     elif resident is not None:
-        totals = _multiplied(totals, _published(step, 0, board, len(values), share, LAYER), resident, LAYER)
+        totals = _multiplied(
+            totals, _published(step, 0, board, len(values), share, LAYER), resident, LAYER
+        )
     else:
         for start in loop(0, LAYER.pitch, LAYER.depth):
             operands = _published(step, start, board, len(values), share, LAYER)

@@ -26,7 +26,13 @@ def _bias_slabs(slabs: Block, runs: Ints) -> Block:
 
 @triton.jit
 def logits_at(
-    start: Int, scores: Pointer, bias: Pointer, runs: Ints, scale: Float, lines: Lines, TILE: tl.constexpr
+    start: Int,
+    scores: Pointer,
+    bias: Pointer,
+    runs: Ints,
+    scale: Float,
+    lines: Lines,
+    TILE: tl.constexpr,
 ) -> Block:
     """scale * scores + bias, and -inf past the lines' end. The scale and the bias may be None."""
     at, inside = block_at(start, lines, TILE)
@@ -34,7 +40,9 @@ def logits_at(
     if scale is not None:
         logits *= scale
     if bias is not None:
-        logits += load(bias + block_at(start, lines, TILE, _bias_slabs(lines.slabs, runs))[0], inside)
+        logits += load(
+            bias + block_at(start, lines, TILE, _bias_slabs(lines.slabs, runs))[0], inside
+        )
     return tl.where(inside, logits, -float("inf"))
 
 
@@ -91,7 +99,15 @@ def _softmax_forward_kernel(
 
 
 @triton.jit
-def _kept_grad(start: Int, grad: Pointer, mask: Pointer, boost: Float, lines: Lines, TILE: tl.constexpr, PACKED: tl.constexpr) -> Block:
+def _kept_grad(
+    start: Int,
+    grad: Pointer,
+    mask: Pointer,
+    boost: Float,
+    lines: Lines,
+    TILE: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> Block:
     at, inside = block_at(start, lines, TILE)
     g = load(grad + at, inside)
     if mask is not None:
@@ -165,7 +181,9 @@ def softmax_forward(logits: Tensor, dim: int) -> Tensor:
 def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     grad_input = devices.empty(grad, grad.shape, dtype)
     arguments = *dense(grad, probabilities), None, grad_input, None, 1.0, None
-    launch_over_lines(_softmax_backward_kernel, Extents.around(grad, dim), 2, *arguments, PACKED=False)
+    launch_over_lines(
+        _softmax_backward_kernel, Extents.around(grad, dim), 2, *arguments, PACKED=False
+    )
     return grad_input
 
 
@@ -214,5 +232,7 @@ def add_softmax_dropout_backward(
     grad_scores = devices.empty(grad, grad.shape)
     grad_bias = devices.empty(grad, grad.shape) if needs_bias else None
     arguments = *dense(grad, probabilities, mask), grad_scores, grad_bias, scale, boost
-    launch_over_lines(_softmax_backward_kernel, Extents.around(grad, dim), 2, *arguments, PACKED=packed)
+    launch_over_lines(
+        _softmax_backward_kernel, Extents.around(grad, dim), 2, *arguments, PACKED=packed
+    )
     return grad_scores, grad_bias

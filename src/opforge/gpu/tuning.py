@@ -34,11 +34,10 @@ def warps_for(elements: int) -> int:
     return min(max(elements // (32 * _THREAD_ELEMENTS), 1), _MOST_WARPS)
 
 
-# The longest line that is read once and held in registers, by how many float32 values an element
-# keeps alive. Twice these would spill.
+# The longest line that is read once and held in registers, by how many float32 values the kernel
+# keeps alive for an element. Each fills more than half of the 128 registers that a thread may have.
 HELD_ELEMENTS = {1: 32768, 2: 16384, 5: 8192}
-# Without vector accesses each element also has an address and a predicate of its own.
-HELD_NARROW = 8192
+HELD_NARROW = 4096  # in strips and narrow vectors, elements have addresses and masks of their own
 
 # Longer lines are read twice, in blocks of this size. The blocks are large so that few lines are
 # under way at once, and the second reading finds them in L2.
@@ -56,6 +55,11 @@ NORM_STAGES = 3  # two tiles are on their way into shared memory while one is wo
 SUM_ROWS, SUM_COLUMNS = 128, 16  # narrow, so that even 768 columns make 48 programs
 
 
+STREAM_STAGES = 3  # for recurrent weights that come from L2, as for any product
+COUNTER_STRIDE = 16  # a 128-byte line for each crew, so that its polling delays no other's
+SPARE_SHARED_BYTES = 2048  # for reductions and changes of layout
+
+
 class Tiling(NamedTuple):
     """One program's part of a recurrent step."""
 
@@ -67,27 +71,24 @@ class Tiling(NamedTuple):
 
 
 def tilings(hidden: int, itemsize: int, shared_bytes: int) -> list[Tiling]:
-    """In order of preference, which is from the least work for a program to the most.
+    """From the least work for a program to the most.
 
     A step's latency is what counts, so the first is taken whose programs can all run at once.
     """
     depth = max(power_of_two(hidden), 16)
-    # Float32 operands lie in shared memory twice, as their high and their low parts.
-    element_bytes = 2 if itemsize == 2 else 8
+    element_bytes = 2 if itemsize == 2 else 8  # float32 is kept as a high and a low part
 
     def fits(tiling: Tiling) -> bool:
         operands = (3 * tiling.units + tiling.rows) * tiling.depth * element_bytes
-        return operands + 2048 <= shared_bytes
+        return operands + SPARE_SHARED_BYTES <= shared_bytes
 
     # Eight rows are half a tensor-core tile, but halve the gates' arithmetic, which costs more.
-    if fits(alone := Tiling(8, depth, depth, 1, min(depth // 8, 8))) and depth <= 128:
+    if fits(alone := Tiling(8, depth, depth, 1, min(depth // 8, 8))):
         return [alone]
-    split = 4 if depth <= 256 else 8
+    # The warps that share a depth each have at least 64 of it in 16 bits, to outweigh their sum.
+    split = 4 if depth * element_bytes <= 512 else 8
     shapes = (16, 16), (16, 32), (32, 16), (32, 32)
     resident = [Tiling(rows, units, depth, split, split) for rows, units in shapes]
     # Weights that come from L2 at every step: for few rows, and then as an ordinary product.
-    streamed = [Tiling(16, 16, 512 // element_bytes, 1, 4), Tiling(16, 32, 256 // element_bytes, 1, 4), Tiling(64, 32, 128 // element_bytes, 1, 8)]
+    streamed = Tiling(16, 32, 256 // itemsize, 1, 4), Tiling(64, 32, 128 // element_bytes, 1, 8)
     return [*filter(fits, resident), *streamed]
-
-
-STREAM_STAGES = 3

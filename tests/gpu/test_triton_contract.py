@@ -1,0 +1,60 @@
+"""Every operator's Triton kernels against float64."""
+
+import inspect
+from itertools import cycle
+
+import pytest
+import torch
+from helpers import DTYPES
+
+from opforge import gpu, reference
+from opforge.contract.entries import ENTRIES
+from opforge.contract.trials import LAYOUTS, Large, Trial
+
+every_entry = pytest.mark.parametrize("name", ENTRIES)
+
+
+def misses(name, device, cases, dtypes, layouts):
+    """The cases take the dtypes and the layouts in turn."""
+    found = {}
+    for case, dtype, layout in zip(cases, cycle(dtypes), cycle(layouts)):
+        trial = ENTRIES[name].attempt(Trial(dtype, LAYOUTS[layout], device), case, "triton")
+        assert trial.errors
+        if trial.misses():
+            found[case, dtype, layout] = trial.misses()
+    return found
+
+
+def small_cases(name):
+    return ENTRIES[name].cases_for("triton", large=False)
+
+
+def test_the_back_end_has_the_signatures_of_the_reference():
+    for name, function in inspect.getmembers(reference, inspect.isfunction):
+        assert inspect.signature(getattr(gpu, name)) == inspect.signature(function)
+
+
+@every_entry
+def test_float32(name, device):
+    assert not misses(name, device, small_cases(name), [torch.float32], LAYOUTS)
+
+
+@every_entry
+def test_a_sample_in_16_bits_with_another_default_device(name, device):
+    """Any tensor that is made without a device lands on "meta", and meets the others in an error."""
+    with torch.device("meta"):
+        assert not misses(name, device, small_cases(name)[2::5], DTYPES[1:], ["contiguous"])
+
+
+@pytest.mark.slow
+@every_entry
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_16_bits(name, dtype, device):
+    assert not misses(name, device, small_cases(name), [dtype], list(LAYOUTS)[::-1])
+
+
+@pytest.mark.slow
+@every_entry
+def test_large_cases(name, device):
+    cases = [case for case in ENTRIES[name].cases_for("triton") if isinstance(case, Large)]
+    assert not misses(name, device, cases, DTYPES, ["contiguous"])
