@@ -1,20 +1,19 @@
 """Runs the tests that take `device` in Triton's interpreter, which has to be chosen at import."""
 
-import re
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from helpers import run_python
-
-HERE = Path(__file__).parent
 
 
 def run_interpreted(name, speed):
-    selection = f"interpreted and {speed}"
-    arguments = "-m", "pytest", HERE / f"test_triton_{name}.py", "-m", selection, "-x"
-    output = run_python(*arguments, timeout=7200, TRITON_INTERPRET=1)
-    assert re.search(r"\d+ passed", output)
-    assert "skipped" not in output
+    file, variables = Path(__file__).with_name(f"test_triton_{name}.py"), {"TRITON_INTERPRET": "1"}
+    command = [sys.executable, "-m", "pytest", file, "-m", f"interpreted and {speed}"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout
 
 
 @pytest.mark.parametrize("name", ["contract", "edges", "barrier", "commands"])

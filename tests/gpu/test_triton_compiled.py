@@ -76,7 +76,7 @@ def compile_all(capability, calls):
 
 def too_large(kernels, capability):
     limit = ROOMS[capability].shared_bytes
-    return [each for each in kernels if each.usage["STACK"] or each.shared > limit]
+    return "\n".join(repr(each) for each in kernels if each.usage["STACK"] or each.shared > limit)
 
 
 # Each kernel at the edge of its registers or of shared memory, and on each of its paths.
@@ -100,7 +100,7 @@ TIGHTEST = (
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_fits(capability):
     kernels = compile_all(capability, TIGHTEST)
-    assert not too_large(kernels, capability)
+    assert too_large(kernels, capability) == ""
     modules = (each for each in vars(gpu).values() if isinstance(each, type(gpu)))
     defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     assert {each.kernel.name for each in kernels} == defined
@@ -173,7 +173,7 @@ def test_rows_of_any_width_fit(capability, dtype):
     strips = (21, 256), (128, 32), (128, 31), (2000, 2), (5000, 64), (5000, 33)
     calls = [(call, dtype, 2, width) for call in rows for width in widths]
     calls += [(call, dtype, 2, *shape) for call in rows[:-1] for shape in strips]
-    assert not too_large(compile_all(capability, calls), capability)
+    assert too_large(compile_all(capability, calls), capability) == ""
 
 
 @pytest.mark.slow
@@ -184,4 +184,4 @@ def test_grus_of_any_size_fit(capability, dtype):
     for hidden, batch in product((256, 301, 512, 768, 1024, 2048), (1, 32, 64, 128, 256, 2000)):
         calls.append((gru, dtype, batch, hidden, 1 + hidden % 2, 2, hidden in (301, 768)))
     calls += [(gru, dtype, 16, hidden, 1, 2, False, False) for hidden in (128, 1024)]
-    assert not too_large(compile_all(capability, calls), capability)
+    assert too_large(compile_all(capability, calls), capability) == ""
