@@ -1,4 +1,4 @@
-"""Compiles for a GPU that is not there, and reads the result. Triton's internals for that are here."""
+"""Compiles for a GPU that is not there, and reads the result. This uses Triton's internals."""
 
 import re
 import subprocess
@@ -53,7 +53,7 @@ class Compiled:
 
 @contextmanager
 def compiled_for(capability):
-    """Launches compile, specialised as they would be, and run nothing. Yields the distinct kernels."""
+    """Launches compile, specialised as usual, and run nothing. Yields the distinct kernels."""
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",
         get_current_stream=lambda device: 0,

@@ -1,4 +1,4 @@
-"""Tests that take `device` run on a GPU if there is one, and `test_interpreted` runs them on none."""
+"""Tests that take `device` run on a GPU if there is one. `test_interpreted` runs them without."""
 
 import math
 from importlib.util import find_spec

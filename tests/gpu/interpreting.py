@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter a stricter and quicker stand-in for a GPU. All its internals are here."""
+"""Makes Triton's interpreter a stricter and quicker stand-in for a GPU. This uses its internals."""
 
 import multiprocessing
 import time
@@ -20,7 +20,7 @@ def _tensors(arguments):
 
 
 def _within_bounds(access, mask_place):
-    """A GPU reads and writes past a tensor without a word, since its allocator's blocks are large."""
+    """A GPU reads and writes past a tensor without a word, since allocations are large."""
 
     def checked(pointers, *others):
         addresses = pointers.data[np.broadcast_to(others[mask_place].data, pointers.data.shape)]
@@ -61,7 +61,7 @@ def install():
         return run(kernel, *arguments, **options)
 
     def patch_once(function):
-        """Every call of a helper patches the whole language again, which is most of the time taken."""
+        """Every call of a helper patches the whole language again, which takes most of the time."""
         names = function.__module__.partition(".")[0]
         if names not in patched:
             patched.add(names)

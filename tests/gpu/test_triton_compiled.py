@@ -74,9 +74,10 @@ def compile_all(capability, calls):
     return kernels
 
 
-def too_large(kernels, capability):
+def assert_they_fit(kernels, capability):
     limit = ROOMS[capability].shared_bytes
-    return "\n".join(repr(each) for each in kernels if each.usage["STACK"] or each.shared > limit)
+    if found := [each for each in kernels if each.usage["STACK"] or each.shared > limit]:
+        pytest.fail("\n".join(map(repr, found)))
 
 
 # Each kernel at the edge of its registers or of shared memory, and on each of its paths.
@@ -100,7 +101,7 @@ TIGHTEST = (
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_fits(capability):
     kernels = compile_all(capability, TIGHTEST)
-    assert too_large(kernels, capability) == ""
+    assert_they_fit(kernels, capability)
     modules = (each for each in vars(gpu).values() if isinstance(each, type(gpu)))
     defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     assert {each.kernel.name for each in kernels} == defined
@@ -173,7 +174,7 @@ def test_rows_of_any_width_fit(capability, dtype):
     strips = (21, 256), (128, 32), (128, 31), (2000, 2), (5000, 64), (5000, 33)
     calls = [(call, dtype, 2, width) for call in rows for width in widths]
     calls += [(call, dtype, 2, *shape) for call in rows[:-1] for shape in strips]
-    assert too_large(compile_all(capability, calls), capability) == ""
+    assert_they_fit(compile_all(capability, calls), capability)
 
 
 @pytest.mark.slow
@@ -181,7 +182,7 @@ def test_rows_of_any_width_fit(capability, dtype):
 @pytest.mark.parametrize("capability", ROOMS)
 def test_grus_of_any_size_fit(capability, dtype):
     calls = [(gru, dtype, 8, hidden, 2, 2, True) for hidden in (1, 30, 64, 127, 128)]
-    for hidden, batch in product((256, 301, 512, 768, 1024, 2048), (1, 32, 64, 128, 256, 2000)):
-        calls.append((gru, dtype, batch, hidden, 1 + hidden % 2, 2, hidden in (301, 768)))
+    for hidden, batch in product((256, 301, 500, 1024, 2048), (1, 32, 64, 128, 256, 2000)):
+        calls.append((gru, dtype, batch, hidden, 1 + hidden % 2, 2, hidden in (301, 500)))
     calls += [(gru, dtype, 16, hidden, 1, 2, False, False) for hidden in (128, 1024)]
-    assert too_large(compile_all(capability, calls), capability) == ""
+    assert_they_fit(compile_all(capability, calls), capability)

@@ -108,7 +108,7 @@ class Large(tuple[Any, ...]):
 
 @dataclass(frozen=True)
 class Entry:
-    """Cases are argument tuples for `run`. `triton_cases` add sizes that only its tiles tell apart."""
+    """Cases are argument tuples for `run`. `triton_cases` add the edges of Triton's tiles."""
 
     run: Callable[..., None]
     cases: Sequence[Case]

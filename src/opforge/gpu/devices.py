@@ -18,6 +18,7 @@ TRITON_VERSION: str = triton.__version__
 
 _OLDEST_TRITON = 3, 6
 _OLDEST_CAPABILITY = 8, 0  # the first with bfloat16, TF32 and asynchronous copies
+_PROCESSOR_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
 
 
 @cache
@@ -50,20 +51,32 @@ def room_on(device: torch.device) -> Room:
 
 
 def _quietly() -> AbstractContextManager[Any]:
-    """The interpreter computes in NumPy, which warns of infinities that the kernels mean to make."""
+    """The interpreter computes in NumPy, which warns of infinities that the kernels mean."""
     import numpy
 
     return numpy.errstate(all="ignore")
 
 
-def launch(kernel: Any, beside: Tensor, programs: int, *arguments: Any, **options: Any) -> None:
-    """Queues `programs` programs on the current stream of the device that has `beside`.
+def launch(
+    kernel: Any,
+    beside: Tensor,
+    programs: int,
+    warps: int,
+    *arguments: Any,
+    per_processor: int = 1,
+    **options: Any,
+) -> None:
+    """Queues the programs on the current stream of the device that has `beside`.
 
-    Triton itself would use the current device, whichever that is.
+    Triton itself would use the current device, whichever that is. `per_processor` programs must
+    find room in one processor's registers.
     """
+    # Without a stated limit, the assembler sometimes spills to reach a round number of registers.
+    registers = min(_PROCESSOR_REGISTERS // (32 * warps * per_processor), _THREAD_REGISTERS)
+    options |= {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
     if programs:
         with _quietly() if IS_INTERPRETED else torch.cuda.device(beside.get_device()):
-            kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+            kernel[(programs,)](*arguments, **options)
 
 
 def dense(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -10,7 +10,7 @@ from . import devices, tuning
 from .devices import dense, launch
 from .language import Block, Float, Int, Pointer, load, store
 from .lines import SIZES, Extents, Lines, block_at, launch_over_lines, lines_of
-from .tuning import ceil_div
+from .tuning import ONE_VALUE, ceil_div
 
 _ROUNDS = tl.constexpr(philox.ROUNDS)
 
@@ -19,7 +19,7 @@ _ROUNDS = tl.constexpr(philox.ROUNDS)
 def _draw_kernel(
     seed: Pointer, bits: Pointer, size: Int, threshold: Int, BYTES: tl.constexpr
 ) -> None:
-    """Fills `size` bytes of mask. The seed, (2,), is read here so that a CUDA graph sees it change."""
+    """Fills `size` bytes of mask. The seed is read here, so a CUDA graph sees it change."""
     key, offset = tl.load(seed), tl.load(seed + 1)
     index = tl.program_id(0).to(tl.int64) * BYTES + tl.arange(0, BYTES)
     low, high = index.to(tl.uint32), (index >> 32).to(tl.uint32)
@@ -36,7 +36,7 @@ def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
     size = philox.mask_bytes(numel)
     bits = devices.empty(seed, (size,), torch.uint8)
     arguments = seed.contiguous(), bits, size, philox.threshold(p), tuning.DRAW_BYTES
-    launch(_draw_kernel, seed, ceil_div(size, tuning.DRAW_BYTES), *arguments)
+    launch(_draw_kernel, seed, ceil_div(size, tuning.DRAW_BYTES), tuning.DRAW_WARPS, *arguments)
     return bits
 
 
@@ -90,7 +90,9 @@ def _dropped(
     """Nothing is reduced, so each element is a line of its own."""
     y = devices.empty(x, x.shape)
     arguments = *dense(x, mask), y, byte_mask, boost
-    launch_over_lines(_dropout_kernel, Extents(1, 1, x.numel()), 1, *arguments, PACKED=packed)
+    launch_over_lines(
+        _dropout_kernel, Extents(1, 1, x.numel()), ONE_VALUE, *arguments, PACKED=packed
+    )
     return y
 
 

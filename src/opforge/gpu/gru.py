@@ -50,7 +50,7 @@ def gru_forward(
 def _weight_grads(
     own: Weights, needs: Sequence[bool], x: Tensor, previous: Tensor, da: Tensor, dcn: Tensor
 ) -> list[Tensor | None]:
-    """All four tensors have a row for each token. dc is da with `dcn` in place of its last third."""
+    """The tensors have a row for each token. dc is da with `dcn` in place of its last third."""
     gated = 2 * dcn.shape[1]
     grads: list[Tensor | None] = [None] * 4
     if needs[0]:

@@ -1,4 +1,4 @@
-"""The GRU's two time loops. `recurrence` says how programs share them, and what the last arguments are.
+"""The GRU's two time loops. `recurrence` says how programs share them.
 
 Both take the steps from `first_step` up to `last_step`, and leave their state where they found it,
 so that the next launch can go on. Both fetch a step's inputs during the step before. They do so by

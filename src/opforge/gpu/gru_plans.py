@@ -94,9 +94,9 @@ def run_steps(
             kernel,
             states,
             layer.crews(batch) * layer.members,
+            layer.warps,
             *(*tensors, states, weights, board, starts, steps, batch, layer),
             *(arrivals, first_step, last_step),
-            num_warps=layer.warps,
             num_stages=tuning.STREAM_STAGES,
             launch_cooperative_grid=arrivals is not None,
         )

@@ -12,6 +12,7 @@ from .lines import (
     SIZES,
     Extents,
     Lines,
+    Tile,
     block_at,
     launch_over_lines,
     line_sum,
@@ -19,7 +20,7 @@ from .lines import (
     per_line,
     tile_for,
 )
-from .tuning import ceil_div
+from .tuning import FIVE_VALUES, SUM_COLUMNS, SUM_ROWS, SUM_WARPS, TWO_VALUES, ceil_div
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def _layer_norm_forward_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """Input and output are (outer, width), the statistics (outer,), the parameters (width,) or None."""
+    """Input and output are (outer, width), statistics (outer,), parameters (width,) or None."""
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     estimate, missed, mean_square = per_line(0, TILE), per_line(0, TILE), per_line(0, TILE)
     for start in loop(0, lines.reach, TILE.block):
@@ -198,8 +199,24 @@ def layer_norm_forward(
     reduced = (*input.shape[: input.dim() - axes], *[1] * axes)
     mean, rstd = (devices.empty(input, reduced, torch.float32) for _ in range(2))
     arguments = *dense(input, weight, bias), output, mean, rstd, eps
-    launch_over_lines(_layer_norm_forward_kernel, _extents(input, axes), 2, *arguments)
+    launch_over_lines(_layer_norm_forward_kernel, _extents(input, axes), TWO_VALUES, *arguments)
     return output, mean, rstd
+
+
+def _row_sums(
+    saved: tuple[Tensor, ...], weight: Tensor | None, extents: Extents, tile: Tile
+) -> Tensor:
+    sums = devices.empty(saved[0], (extents.outer, 2), torch.float32)
+    launch(
+        _row_sums_kernel, sums, tile.count(extents), tile.warps, sums, saved, weight, *extents, tile
+    )
+    return sums
+
+
+def _add_up(partials: Tensor, grad_weight: Tensor | None, grad_bias: Tensor | None) -> None:
+    parts, _, width = partials.shape
+    arguments = partials, grad_weight, grad_bias, parts, width, SUM_ROWS, SUM_COLUMNS
+    launch(_parameter_sums_kernel, partials, ceil_div(width, SUM_COLUMNS), SUM_WARPS, *arguments)
 
 
 def layer_norm_backward(
@@ -212,32 +229,41 @@ def layer_norm_backward(
     dtypes: tuple[torch.dtype | None, ...],
 ) -> tuple[Tensor | None, ...]:
     shapes = input.shape, *[input.shape[-axes:]] * 2
-    grad_input, *grad_parameters = (
+    grad_input, grad_weight, grad_bias = (
         None if dtype is None else devices.empty(input, shape, dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     )
-    outer, width, _ = extents = _extents(input, axes)
-    *saved, weight = dense(grad, input, mean, rstd, weight)
-    tile, room = tile_for(width, 1, input.itemsize, 5), devices.room_on(input.device)
+    saved, (weight,) = tuple(each.contiguous() for each in (grad, input, mean, rstd)), dense(weight)
+    extents, room = _extents(input, axes), devices.room_on(input.device)
+    tile = tile_for(extents.width, 1, input.itemsize, FIVE_VALUES)
 
-    row_sums = None
-    if grad_input is not None and not tile.is_whole:
-        row_sums = devices.empty(input, (outer, 2), torch.float32)
-        arguments = row_sums, tuple(saved), weight, *extents, tile
-        launch(_row_sums_kernel, input, tile.count(extents), *arguments, num_warps=tile.warps)
+    is_light = tile.is_whole and tile.vector >= tuning.NARROW_VECTOR
+    per_processor = (tuning.NORM_WARPS if is_light else tuning.HEAVY_NORM_WARPS) // tile.warps
+    blocks = max(ceil_div(extents.width, tile.block), 1)
+    parts = min(max(room.processors * per_processor // blocks, 1), tile.count(extents))
+    stage_bytes = per_processor * 2 * tile.slabs * tile.block * input.itemsize
+    stages = 1 + (room.shared_bytes - tuning.SPARE_SHARED_BYTES) // stage_bytes
 
-    blocks = ceil_div(width, tile.block)
-    programs = room.processors * tuning.NORM_WARPS_PER_PROCESSOR // tile.warps
-    parts = min(max(programs // max(blocks, 1), 1), tile.count(extents))
-    partials = devices.empty(input, (parts, 2, width), torch.float32) if any(dtypes[1:]) else None
-    tile_bytes = 2 * tile.slabs * tile.block * input.itemsize
-    stages = min(
-        tuning.NORM_STAGES, 1 + (room.shared_bytes - tuning.SPARE_SHARED_BYTES) // tile_bytes
+    partials = None
+    if any(dtypes[1:]):
+        partials = devices.empty(input, (parts, 2, extents.width), torch.float32)
+    needs_sums = grad_input is not None and not tile.is_whole
+    launch(
+        _layer_norm_backward_kernel,
+        input,
+        parts * blocks,
+        tile.warps,
+        saved,
+        weight,
+        _row_sums(saved, weight, extents, tile) if needs_sums else None,
+        grad_input,
+        partials,
+        parts,
+        *extents,
+        tile,
+        min(stages, tuning.NORM_STAGES),
+        per_processor=per_processor,
     )
-    arguments = tuple(saved), weight, row_sums, grad_input, partials, parts, *extents, tile, stages
-    launch(_layer_norm_backward_kernel, input, parts * blocks, *arguments, num_warps=tile.warps)
-
     if partials is not None:
-        arguments = partials, *grad_parameters, parts, width, tuning.SUM_ROWS, tuning.SUM_COLUMNS
-        launch(_parameter_sums_kernel, input, ceil_div(width, tuning.SUM_COLUMNS), *arguments)
-    return grad_input, *grad_parameters
+        _add_up(partials, grad_weight, grad_bias)
+    return grad_input, grad_weight, grad_bias

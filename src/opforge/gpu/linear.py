@@ -17,8 +17,9 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    out, right = devices.empty(left, (*left.shape[:-1], right.shape[-1])), right.detach()
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    out = devices.empty(left, (*left.shape[:-1], right.shape[-1])) if out is None else out
+    right = right.detach()
     if right.dim() == 3 and bias is None:
         torch.bmm(left.detach(), right, out=out)
     elif right.dim() == 3:

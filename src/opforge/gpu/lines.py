@@ -17,7 +17,7 @@ import triton.language as tl
 from . import tuning
 from .devices import launch
 from .language import Block, Blocks, Int
-from .tuning import ceil_div, power_of_two
+from .tuning import Budget, ceil_div, power_of_two
 
 SIZES = "outer", "width", "inner"  # no kernel is compiled for their values, only for its `Tile`
 
@@ -41,10 +41,7 @@ class Tile(NamedTuple):
     columns: int
     vector: int  # divides the length of the axis that is adjacent in memory
     is_whole: bool  # the block covers the width
-
-    @property
-    def warps(self) -> int:
-        return tuning.warps_for(self.slabs * self.block * self.columns)
+    warps: int
 
     def count(self, extents: Extents) -> int:
         """How many cover all lines."""
@@ -52,33 +49,34 @@ class Tile(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def tile_for(width: int, inner: int, itemsize: int, held: int) -> Tile:
-    """For a kernel that keeps `held` values alive for each element. Batch sizes have no say."""
+def tile_for(width: int, inner: int, itemsize: int, budget: Budget) -> Tile:
+    """`budget` is the kernel's own, for rows in wide vectors. The number of slabs has no say."""
     vector = math.gcd((width if inner == 1 else inner) or 1, tuning.VECTOR_BYTES // itemsize)
-    is_narrow = vector < tuning.NARROW_VECTOR
-    least = tuning.NARROW_TILE_ELEMENTS if is_narrow else tuning.TILE_ELEMENTS
-    most = tuning.HELD_NARROW if is_narrow or inner > 1 else tuning.HELD_ELEMENTS[held]
+    if vector < tuning.NARROW_VECTOR:
+        budget = tuning.NARROW_ROWS if inner == 1 else tuning.NARROW_STRIPS
+    elif inner > 1:
+        budget = tuning.STRIPS
     block = power_of_two(width)
-    columns = min(power_of_two(inner), max(tuning.STRIP_COLUMNS, least // block))
-    if block * columns > most:
-        return Tile(1, min(most, tuning.LOOP_ELEMENTS) // columns, columns, vector, False)
-    return Tile(max(least // (block * columns), 1), block, columns, vector, True)
+    columns = min(power_of_two(inner), max(tuning.STRIP_COLUMNS, budget.least // block))
+    is_whole = block * columns <= budget.held
+    elements = max(block * columns, budget.least) if is_whole else budget.looped
+    block = min(block, elements // columns)
+    slabs = elements // (block * columns)
+    return Tile(slabs, block, columns, vector, is_whole, budget.warps(elements))
 
 
 def launch_over_lines(
-    kernel: Any, extents: Extents, held: int, *arguments: Any, **constants: Any
+    kernel: Any,
+    extents: Extents,
+    budget: Budget,
+    first: torch.Tensor,
+    *others: Any,
+    **constants: Any,
 ) -> None:
-    """The kernel takes `arguments`, of which the first is a tensor, then the extents and `TILE`."""
-    tile = tile_for(extents.width, extents.inner, arguments[0].itemsize, held)
+    """The kernel takes these arguments, then the extents and its `Tile`."""
+    tile = tile_for(extents.width, extents.inner, first.itemsize, budget)
     launch(
-        kernel,
-        arguments[0],
-        tile.count(extents),
-        *arguments,
-        *extents,
-        tile,
-        num_warps=tile.warps,
-        **constants,
+        kernel, first, tile.count(extents), tile.warps, first, *others, *extents, tile, **constants
     )
 
 

@@ -10,6 +10,7 @@ from .devices import dense
 from .language import Int, Pointer, exp, load, loop, store
 from .lines import SIZES, Extents, block_at, launch_over_lines, line_sum, lines_of, per_line
 from .softmax import logits_at, peak_and_total
+from .tuning import ONE_VALUE
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -50,7 +51,7 @@ def _log_softmax_backward_kernel(
 
 def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
     output, extents = devices.empty(logits, logits.shape), Extents.around(logits, dim)
-    launch_over_lines(_log_softmax_forward_kernel, extents, 1, logits.contiguous(), output)
+    launch_over_lines(_log_softmax_forward_kernel, extents, ONE_VALUE, logits.contiguous(), output)
     return output
 
 
@@ -59,5 +60,5 @@ def log_softmax_backward(
 ) -> Tensor:
     grad_input = devices.empty(grad, grad.shape, dtype) if out is None else out
     tensors = *dense(grad, output), grad_input
-    launch_over_lines(_log_softmax_backward_kernel, Extents.around(grad, dim), 1, *tensors)
+    launch_over_lines(_log_softmax_backward_kernel, Extents.around(grad, dim), ONE_VALUE, *tensors)
     return grad_input

@@ -10,6 +10,7 @@ from .devices import dense
 from .dropout import dropped, is_kept
 from .language import Block, Blocks, Float, Int, Ints, Pointer, exp, load, loop, store
 from .lines import SIZES, Extents, Lines, block_at, launch_over_lines, line_sum, lines_of, per_line
+from .tuning import ONE_VALUE, TWO_VALUES
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -75,6 +76,7 @@ def _softmax_forward_kernel(
     width: Int,
     inner: Int,
     TILE: tl.constexpr,
+    HIDES_ROWS: tl.constexpr = False,
 ) -> None:
     """probabilities = softmax(scale * scores + bias), and output = dropout(probabilities).
 
@@ -84,6 +86,8 @@ def _softmax_forward_kernel(
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     peak, total = peak_and_total(scores, bias, runs, scale, lines, TILE)
     inverse = 1 / total
+    if HIDES_ROWS:  # only a line that is all -inf sums to less than 1
+        inverse = tl.where(total == 0, 0, inverse)
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
         s = exp(logits_at(start, scores, bias, runs, scale, lines, TILE) - peak) * inverse
@@ -174,7 +178,7 @@ def _compact(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, tuple[i
 def softmax_forward(logits: Tensor, dim: int) -> Tensor:
     probabilities = devices.empty(logits, logits.shape)
     arguments = logits.contiguous(), None, None, None, probabilities, None, None, None, None
-    launch_over_lines(_softmax_forward_kernel, Extents.around(logits, dim), 1, *arguments)
+    launch_over_lines(_softmax_forward_kernel, Extents.around(logits, dim), ONE_VALUE, *arguments)
     return probabilities
 
 
@@ -182,7 +186,7 @@ def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch
     grad_input = devices.empty(grad, grad.shape, dtype)
     arguments = *dense(grad, probabilities), None, grad_input, None, 1.0, None
     launch_over_lines(
-        _softmax_backward_kernel, Extents.around(grad, dim), 2, *arguments, PACKED=False
+        _softmax_backward_kernel, Extents.around(grad, dim), TWO_VALUES, *arguments, PACKED=False
     )
     return grad_input
 
@@ -195,6 +199,7 @@ def add_softmax_dropout_forward(
     boost: float,
     dim: int,
     byte_mask_size: int | None,
+    hides_rows: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     probabilities, output = (devices.empty(scores, scores.shape) for _ in range(2))
     byte_mask = None
@@ -206,7 +211,7 @@ def add_softmax_dropout_forward(
     launch_over_lines(
         _softmax_forward_kernel,
         Extents.around(scores, dim),
-        2,
+        TWO_VALUES,
         scores.contiguous(),
         *((None, None) if bias is None else _compact(bias, scores.shape, dim)),
         bits,
@@ -215,6 +220,7 @@ def add_softmax_dropout_forward(
         None if bits is None else byte_mask,
         scale,
         boost,
+        HIDES_ROWS=hides_rows,
     )
     return probabilities, output, byte_mask
 
@@ -233,6 +239,6 @@ def add_softmax_dropout_backward(
     grad_bias = devices.empty(grad, grad.shape) if needs_bias else None
     arguments = *dense(grad, probabilities, mask), grad_scores, grad_bias, scale, boost
     launch_over_lines(
-        _softmax_backward_kernel, Extents.around(grad, dim), 2, *arguments, PACKED=packed
+        _softmax_backward_kernel, Extents.around(grad, dim), TWO_VALUES, *arguments, PACKED=packed
     )
     return grad_scores, grad_bias

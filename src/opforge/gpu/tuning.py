@@ -20,39 +20,47 @@ def power_of_two(count: int) -> int:
 
 # A thread with 16 elements has two to four vector loads in flight for each tensor, and needs few
 # enough registers for several programs to share a processor and hide each other's reductions.
-_THREAD_ELEMENTS = 16
+_WARP_ELEMENTS = 32 * 16
 _MOST_WARPS = 16  # with 32, a thread may have only 64 registers
-TILE_ELEMENTS = 4 * 32 * _THREAD_ELEMENTS  # short rows are grouped up to four warps' worth
 
-# With fewer elements than this in a vector, four warps would spread a short row so thinly that its
-# reductions took most of the instructions. One warp takes such rows.
+
+class Budget(NamedTuple):
+    """The sizes of a row kernel's tiles, in elements."""
+
+    held: int  # the most that is read once and kept in registers
+    looped: int  # longer lines are read twice, in blocks of this size
+    least: int = 4 * _WARP_ELEMENTS  # short lines are grouped up to this
+    per_warp: int = _WARP_ELEMENTS
+
+    def warps(self, elements: int) -> int:
+        return min(max(elements // self.per_warp, 1), _MOST_WARPS)
+
+
+# By the values that a kernel keeps alive for each element: twice the `held` would spill. Blocks are
+# large so that few long lines are under way at once, and the second reading finds them in L2.
+ONE_VALUE = Budget(32768, 8192)
+TWO_VALUES = Budget(16384, 8192)
+FIVE_VALUES = Budget(8192, 4096)
+
+# In strips, and in vectors narrower than this, elements have addresses and masks of their own.
 NARROW_VECTOR = 4
-NARROW_TILE_ELEMENTS = 32 * _THREAD_ELEMENTS
-
-
-def warps_for(elements: int) -> int:
-    return min(max(elements // (32 * _THREAD_ELEMENTS), 1), _MOST_WARPS)
-
-
-# The longest line that is read once and held in registers, by how many float32 values the kernel
-# keeps alive for an element. Each fills more than half of the 128 registers that a thread may have.
-HELD_ELEMENTS = {1: 32768, 2: 16384, 5: 8192}
-HELD_NARROW = 4096  # in strips and narrow vectors, elements have addresses and masks of their own
-
-# Longer lines are read twice, in blocks of this size. The blocks are large so that few lines are
-# under way at once, and the second reading finds them in L2.
-LOOP_ELEMENTS = 8192
+STRIPS = Budget(4096, 4096)
+NARROW_STRIPS = Budget(2048, 2048, 1024, per_warp=256)
+# Four warps would spread a short row so thinly that its reductions took most of the instructions.
+NARROW_ROWS = Budget(4096, 4096, least=_WARP_ELEMENTS)
 
 STRIP_COLUMNS = 32  # along an inner axis: two whole 32-byte sectors even in 16 bits
 
 # A thread draws four Philox chains at once, and stores their 32 verdicts as one word.
-DRAW_BYTES = 4 * 128
+DRAW_WARPS = 4
+DRAW_BYTES = 4 * 32 * DRAW_WARPS
 
 # Layer norm's backward keeps its programs alive over many rows, and each adds a row of partial
-# sums. At up to 128 registers a thread, this many warps fill a processor.
-NORM_WARPS_PER_PROCESSOR = 16
+# sums. So many warps fill a processor: whole rows in wide vectors need up to 128 registers a
+# thread, and other tiles more.
+NORM_WARPS, HEAVY_NORM_WARPS = 16, 8
 NORM_STAGES = 3  # two tiles are on their way into shared memory while one is worked on
-SUM_ROWS, SUM_COLUMNS = 128, 16  # narrow, so that even 768 columns make 48 programs
+SUM_ROWS, SUM_COLUMNS, SUM_WARPS = 128, 16, 4  # narrow, so that even 768 columns make 48 programs
 
 
 STREAM_STAGES = 3  # for recurrent weights that come from L2, as for any product
@@ -85,10 +93,16 @@ def tilings(hidden: int, itemsize: int, shared_bytes: int) -> list[Tiling]:
     # Eight rows are half a tensor-core tile, but halve the gates' arithmetic, which costs more.
     if fits(alone := Tiling(8, depth, depth, 1, min(depth // 8, 8))):
         return [alone]
-    # The warps that share a depth each have at least 64 of it in 16 bits, to outweigh their sum.
-    split = 4 if depth * element_bytes <= 512 else 8
-    shapes = (16, 16), (16, 32), (32, 16), (32, 32)
-    resident = [Tiling(rows, units, depth, split, split) for rows, units in shapes]
+    resident = []
+    for rows, units in (16, 16), (16, 32), (32, 16), (32, 32):
+        # Adding up the warps' parts is dear beside a shallow product, so a small tile has four.
+        split = 4 if depth * element_bytes <= 512 and rows == 16 else min(depth // 16, 8)
+        resident.append(Tiling(rows, units, depth, split, split))
     # Weights that come from L2 at every step: for few rows, and then as an ordinary product.
-    streamed = Tiling(16, 32, 256 // itemsize, 1, 4), Tiling(64, 32, 128 // element_bytes, 1, 8)
-    return [*filter(fits, resident), *streamed]
+    # Each warp has 8 units. With no more units than rows, Triton has warps repeat each other.
+    streamed = (
+        Tiling(16, 32, 256 // element_bytes, 1, 4),
+        Tiling(32, 64, 128 // element_bytes, 1, 8),
+    )
+    most_rows = 16 if hidden % NARROW_VECTOR else 32  # or the addresses would spill
+    return [each for each in (*filter(fits, resident), *streamed) if each.rows <= most_rows]
