@@ -8,6 +8,7 @@ from opforge import gpu
 from opforge.contract.entries import ENTRIES
 from opforge.contract.trials import Trial
 from opforge.gpu.devices import Room
+from opforge.gpu.tuning import tilings
 
 H100 = Room(132, 227 << 10)
 
@@ -85,20 +86,15 @@ def test_a_refused_cooperative_launch_falls_back_on_single_steps(attempt):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("hidden", "batch", "room", "tile"),
-    [
-        (130, 5, H100, (16, 16)),
-        (132, 20, Room(10, 227 << 10), (16, 32)),
-        (132, 20, Room(5, 227 << 10), (32, 32)),
-        (132, 20, Room(3, 0), (32, 64)),
-        (260, 5, Room(9, 0), (16, 32)),
-    ],
+    ("dtype", "tiling"),
+    [(dtype, each) for dtype in DTYPES for each in tilings(132, dtype.itemsize, H100.shared_bytes)],
+    ids=str,
 )
-def test_every_tiling_in_processes(attempt, interpreter, hidden, batch, room, tile, dtype):
-    room = room._replace(shared_bytes=room.shared_bytes * dtype.itemsize // 2)
-    case = 6, batch, 5, hidden, 1, "bias packed"
-    misses, layers = attempt(interpreter.in_processes, case, dtype, room)
+def test_every_tiling_in_processes(attempt, interpreter, monkeypatch, dtype, tiling):
+    monkeypatch.setattr(gpu.tuning, "tilings", lambda *_: [tiling])
+    monkeypatch.setattr(gpu.gru_plans, "plan", gpu.gru_plans.plan.__wrapped__)
+    case = 6, tiling.rows + 1, 5, 132, 1, "bias packed"
+    misses, layers = attempt(interpreter.in_processes, case, dtype)
     assert not misses
-    assert {(each.rows, each.units) for each in layers} == {tile}
+    assert {(each.rows, each.units) for each in layers} == {tiling[:2]}

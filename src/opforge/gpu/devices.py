@@ -16,7 +16,7 @@ from torch.torch_version import TorchVersion
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 TRITON_VERSION: str = triton.__version__
 
-_OLDEST_TRITON = 3, 6
+_OLDEST_TRITON = "3.6"
 _OLDEST_CAPABILITY = 8, 0  # the first with bfloat16, TF32 and asynchronous copies
 _PROCESSOR_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
 
@@ -25,7 +25,7 @@ _PROCESSOR_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
 def refusal(device: torch.device) -> str | None:
     """Why the kernels cannot run on this device, if they cannot."""
     if TorchVersion(TRITON_VERSION) < _OLDEST_TRITON:
-        return "Triton {} is older than {}.{}".format(TRITON_VERSION, *_OLDEST_TRITON)
+        return f"Triton {TRITON_VERSION} is older than {_OLDEST_TRITON}"
     if device.type == "cpu":
         return None if IS_INTERPRETED else "Triton takes CPU tensors only under TRITON_INTERPRET=1"
     if torch.version.hip:
@@ -46,7 +46,7 @@ class Room(NamedTuple):
 def room_on(device: torch.device) -> Room:
     if IS_INTERPRETED:  # which runs one program after another, and plans here as for an H100
         return Room(1, 227 << 10)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Room(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
@@ -79,7 +79,7 @@ def launch(
             kernel[(programs,)](*arguments, **options)
 
 
-def dense(*tensors: Tensor | None) -> list[Tensor | None]:
+def dense(*tensors: Tensor | None) -> list[Any]:
     """Kernels take no strides."""
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 

@@ -37,8 +37,8 @@ def gru_forward(
     gates = [devices.empty(x, shape, torch.float32) for _ in Gates._fields if save]
     if y.numel():
         projected = wide_product(as_rows(x), _input_weights(weights).t())
-        _, matrices, *biases = zip(*weights, strict=True)
-        biases = [None if each[0] is None else tuple(dense(*each)) for each in biases]
+        _, matrices, *by_kind = zip(*weights, strict=True)
+        biases = [None if each[0] is None else tuple(dense(*each)) for each in by_kind]
         tensors = projected, *biases, y, tuple(gates) or None
         steps = len(x if batch_sizes is None else batch_sizes)
         run_steps(

@@ -1,8 +1,9 @@
 """The GRU's two time loops. `recurrence` says how programs share them.
 
 Both take the steps from `first_step` up to `last_step`, and leave their state where they found it,
-so that the next launch can go on. Both fetch a step's inputs during the step before. They do so by
-hand, with one stage: Triton's pipeliner would also move loads from the board above the barrier.
+so that the next launch can go on. With resident weights a step is shorter than a trip to memory,
+and its inputs are fetched during the step before. That is done by hand, in a loop of one stage:
+Triton's pipeliner would also move the loads from the board above the barrier.
 """
 
 import triton
@@ -59,7 +60,11 @@ def gru_forward_kernel(
     ahead = _projected_at(first_step, projected, starts, steps, share, LAYER)
 
     for step in loop(first_step, last_step, 1, num_stages=1):
-        ar, az, an = ahead
+        ar, az, an = (
+            ahead
+            if LAYER.is_resident
+            else _projected_at(step, projected, starts, steps, share, LAYER)
+        )
         ahead = _projected_at(step + 1, projected, starts, steps, share, LAYER)
         tokens, running = tokens_at(step, starts, steps, share, LAYER)
         cr, cz, cn = products((h,), step, resident, matrices, board, arrivals, share, LAYER)
@@ -119,8 +124,9 @@ def gru_backward_kernel(
     ahead = _saved_at(first_step, saved, starts, steps, share, LAYER)
 
     for step in loop(first_step, last_step, 1, num_stages=1):
-        z, r, n, cn, h = ahead[:5]
-        dy = ahead[5] if len(saved) == 6 else zeros
+        found = ahead if LAYER.is_resident else _saved_at(step, saved, starts, steps, share, LAYER)
+        z, r, n, cn, h = found[:5]
+        dy = found[5] if len(saved) == 6 else zeros
         ahead = _saved_at(step + 1, saved, starts, steps, share, LAYER)
         tokens, running = tokens_at(steps - 1 - step, starts, steps, share, LAYER)
         carry += products(deltas, step, resident, matrices, board, arrivals, share, LAYER)[0]

@@ -233,7 +233,7 @@ def layer_norm_backward(
         None if dtype is None else devices.empty(input, shape, dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     )
-    saved, (weight,) = tuple(each.contiguous() for each in (grad, input, mean, rstd)), dense(weight)
+    saved, (weight,) = tuple(dense(grad, input, mean, rstd)), dense(weight)
     extents, room = _extents(input, axes), devices.room_on(input.device)
     tile = tile_for(extents.width, 1, input.itemsize, FIVE_VALUES)
 

@@ -19,15 +19,13 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     out = devices.empty(left, (*left.shape[:-1], right.shape[-1])) if out is None else out
-    right = right.detach()
-    if right.dim() == 3 and bias is None:
-        torch.bmm(left.detach(), right, out=out)
-    elif right.dim() == 3:
-        torch.baddbmm(bias.detach(), left.detach(), right, out=out)
-    elif bias is None:
-        torch.mm(as_rows(left), right, out=as_rows(out))
+    left, right = left.detach(), right.detach()
+    multiply, add = (torch.bmm, torch.baddbmm) if right.dim() == 3 else (torch.mm, torch.addmm)
+    left, target = (left, out) if right.dim() == 3 else (as_rows(left), as_rows(out))
+    if bias is None:
+        multiply(left, right, out=target)
     else:
-        torch.addmm(bias.detach(), as_rows(left), right, out=as_rows(out))
+        add(bias.detach(), left, right, out=target)
     return out
 
 

@@ -66,18 +66,12 @@ def tile_for(width: int, inner: int, itemsize: int, budget: Budget) -> Tile:
 
 
 def launch_over_lines(
-    kernel: Any,
-    extents: Extents,
-    budget: Budget,
-    first: torch.Tensor,
-    *others: Any,
-    **constants: Any,
+    kernel: Any, extents: Extents, budget: Budget, *arguments: Any, **constants: Any
 ) -> None:
-    """The kernel takes these arguments, then the extents and its `Tile`."""
+    """The kernel takes these arguments, the first a tensor, and then the extents and its `Tile`."""
+    first = arguments[0]
     tile = tile_for(extents.width, extents.inner, first.itemsize, budget)
-    launch(
-        kernel, first, tile.count(extents), tile.warps, first, *others, *extents, tile, **constants
-    )
+    launch(kernel, first, tile.count(extents), tile.warps, *arguments, *extents, tile, **constants)
 
 
 class Lines(NamedTuple):

@@ -114,11 +114,10 @@ def weights_at(start: Int, matrices: Pointers, share: Share, LAYER: tl.constexpr
     """
     depths, units = start + tl.arange(0, LAYER.depth)[:, None], share.units
     rows, columns = (depths, units) if LAYER.is_backward else (units, depths)
-    inside, weights = (rows < LAYER.pitch) & (columns < LAYER.pitch), ()
-    for gate in tl.static_range(3):
-        offsets = (gate * LAYER.pitch + rows).to(tl.int64) * LAYER.pitch + columns
-        weights += (tl.load(own(matrices, share) + offsets, inside, other=0),)
-    return weights
+    pointers = own(matrices, share) + rows.to(tl.int64) * LAYER.pitch + columns
+    inside = (rows < LAYER.pitch) & (columns < LAYER.pitch)
+    size: tl.constexpr = LAYER.pitch * LAYER.pitch
+    return [tl.load(pointers + gate * size, inside, other=0) for gate in (0, 1, 2)]
 
 
 @triton.jit
@@ -126,7 +125,8 @@ def _published(
     step: Int, start: Int, board: Pointer, PARTS: tl.constexpr, share: Share, LAYER: tl.constexpr
 ) -> Blocks:
     """The whole crew's blocks, as left operands. They bypass L1, which may hold an older step's."""
-    depths, blocks = start + tl.arange(0, LAYER.depth)[None, :], ()
+    depths = start + tl.arange(0, LAYER.depth)[None, :]
+    blocks: Blocks = ()
     inside = (share.rows < share.batch) & (depths < LAYER.pitch)
     for part in tl.static_range(PARTS):
         rows = _on_board(board, step, part, PARTS, share, LAYER)
@@ -136,9 +136,7 @@ def _published(
 
 @triton.jit
 def _dot(left: Block, right: Block, total: Block, LAYER: tl.constexpr) -> Block:
-    """A tile of 16 rows by 16 units is work for one warp. So the warps split the summed axis, as
-    the leading axis of a batch of products.
-    """
+    """A 16 x 16 tile is work for one warp, so warps split the summed axis: a batch of products."""
     if LAYER.split > 1:
         each: tl.constexpr = LAYER.depth // LAYER.split
         left = tl.permute(tl.reshape(left, LAYER.rows, LAYER.split, each), 1, 0, 2)

@@ -159,7 +159,8 @@ def _compact(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, tuple[i
     Adjacent outer axes that are all broadcast, or all not, make a run. Each run, innermost first,
     gives its stride in slabs and its size. The outermost needs no size.
     """
-    bias, runs, slabs = bias.expand(shape), [], 1
+    bias, slabs = bias.expand(shape), 1
+    runs: list[int] = []
     for axis in reversed(range(dim)):
         if (size := shape[axis]) <= 1:
             continue

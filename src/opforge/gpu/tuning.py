@@ -62,7 +62,6 @@ NORM_WARPS, HEAVY_NORM_WARPS = 16, 8
 NORM_STAGES = 3  # two tiles are on their way into shared memory while one is worked on
 SUM_ROWS, SUM_COLUMNS, SUM_WARPS = 128, 16, 4  # narrow, so that even 768 columns make 48 programs
 
-
 STREAM_STAGES = 3  # for recurrent weights that come from L2, as for any product
 COUNTER_STRIDE = 16  # a 128-byte line for each crew, so that its polling delays no other's
 SPARE_SHARED_BYTES = 2048  # for reductions and changes of layout
@@ -93,11 +92,11 @@ def tilings(hidden: int, itemsize: int, shared_bytes: int) -> list[Tiling]:
     # Eight rows are half a tensor-core tile, but halve the gates' arithmetic, which costs more.
     if fits(alone := Tiling(8, depth, depth, 1, min(depth // 8, 8))):
         return [alone]
-    resident = []
-    for rows, units in (16, 16), (16, 32), (32, 16), (32, 32):
-        # Adding up the warps' parts is dear beside a shallow product, so a small tile has four.
-        split = 4 if depth * element_bytes <= 512 and rows == 16 else min(depth // 16, 8)
-        resident.append(Tiling(rows, units, depth, split, split))
+    # Adding up the warps' parts is dear beside a shallow product, so that has only four.
+    split = 4 if depth * element_bytes <= 512 else 8
+    # More units read less of the board than more rows do, but in float32 they would spill.
+    shapes = ((16, 16), (16, 32), (32, 16)) if itemsize == 2 else ((16, 16), (32, 16))
+    resident = [Tiling(rows, units, depth, split, split) for rows, units in shapes]
     # Weights that come from L2 at every step: for few rows, and then as an ordinary product.
     # Each warp has 8 units. With no more units than rows, Triton has warps repeat each other.
     streamed = (
