@@ -40,6 +40,7 @@ def gru_forward_kernel(
     starts: Pointer,
     steps: Int,
     batch: Int,
+    reach: Int,
     LAYER: tl.constexpr,
     arrivals: Pointer,
     first_step: Int,
@@ -50,7 +51,7 @@ def gru_forward_kernel(
     `projected` is (tokens, directions, 3H), without its bias. `y` and the five `gates` are
     (tokens, directions, H), and `states` is (directions, B, H). Biases and gates may be None.
     """
-    share = share_of(tl.program_id(0), batch, LAYER)
+    share = share_of(tl.program_id(0), batch, reach, LAYER)
     resident = weights_at(0, matrices, share, LAYER) if LAYER.is_resident else None
     if input_biases is not None:
         exist = share.units < LAYER.hidden
@@ -104,6 +105,7 @@ def gru_backward_kernel(
     starts: Pointer,
     steps: Int,
     batch: Int,
+    reach: Int,
     LAYER: tl.constexpr,
     arrivals: Pointer,
     first_step: Int,
@@ -116,7 +118,7 @@ def gru_backward_kernel(
     dn r. A step begins with the product that the one before left, so the gradient of the initial
     state is in `carries`, (directions, B, H), after one step more than the sequence has.
     """
-    share = share_of(tl.program_id(0), batch, LAYER)
+    share = share_of(tl.program_id(0), batch, reach, LAYER)
     resident = weights_at(0, matrices, share, LAYER) if LAYER.is_resident else None
     carry = load(carries + share.states, share.exists)
     zeros = tl.full(carry.shape, 0, tl.float32)

@@ -95,7 +95,7 @@ def run_steps(
             states,
             layer.crews(batch) * layer.members,
             layer.warps,
-            *(*tensors, states, weights, board, starts, steps, batch, layer),
+            *(*tensors, states, weights, board, starts, steps, batch, layer.pitch, layer),
             *(arrivals, first_step, last_step),
             num_stages=tuning.STREAM_STAGES,
             launch_cooperative_grid=arrivals is not None,

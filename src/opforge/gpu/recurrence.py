@@ -14,7 +14,7 @@ import triton.language as tl
 from . import tuning
 from .language import Block, Blocks, Int, Pointer, Pointers, dot, loop, rounded, store
 
-SIZES = "steps", "batch", "first_step", "last_step"  # no kernel is compiled for their values
+SIZES = "steps", "batch", "reach", "first_step", "last_step"  # nothing is compiled for these
 _COUNTER_STRIDE = tl.constexpr(tuning.COUNTER_STRIDE)
 
 
@@ -24,6 +24,9 @@ class Share(NamedTuple):
     crew: Int
     direction: Int
     batch: Int
+    # The pitch again. Given a constant, the compiler unrolls the loop over streamed weights and
+    # keeps every chunk's addresses in registers.
+    reach: Int
     rows: Block  # (rows, 1)
     units: Block  # (1, units)
     exists: Block  # (rows, units): false past the batch and past the hidden size
@@ -31,15 +34,14 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def share_of(program: Int, batch: Int, LAYER: tl.constexpr) -> Share:
+def share_of(program: Int, batch: Int, reach: Int, LAYER: tl.constexpr) -> Share:
     crew, member = program // LAYER.members, program % LAYER.members
     direction = crew % LAYER.directions
     rows = crew // LAYER.directions * LAYER.rows + tl.arange(0, LAYER.rows)[:, None]
     units = member * LAYER.units + tl.arange(0, LAYER.units)[None, :]
     states = (direction.to(tl.int64) * batch + rows) * LAYER.hidden + units
-    return Share(
-        crew, direction, batch, rows, units, (rows < batch) & (units < LAYER.hidden), states
-    )
+    exists = (rows < batch) & (units < LAYER.hidden)
+    return Share(crew, direction, batch, reach, rows, units, exists, states)
 
 
 @triton.jit
@@ -201,7 +203,7 @@ def products(
             totals, _published(step, 0, board, len(values), share, LAYER), resident, LAYER
         )
     else:
-        for start in loop(0, LAYER.pitch, LAYER.depth):
+        for start in loop(0, share.reach, LAYER.depth):
             operands = _published(step, start, board, len(values), share, LAYER)
             totals = _multiplied(totals, operands, weights_at(start, matrices, share, LAYER), LAYER)
     return [_joined(total, LAYER) for total in totals]

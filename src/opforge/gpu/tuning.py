@@ -95,13 +95,12 @@ def tilings(hidden: int, itemsize: int, shared_bytes: int) -> list[Tiling]:
     # Adding up the warps' parts is dear beside a shallow product, so that has only four.
     split = 4 if depth * element_bytes <= 512 else 8
     # More units read less of the board than more rows do, but in float32 they would spill.
-    shapes = ((16, 16), (16, 32), (32, 16)) if itemsize == 2 else ((16, 16), (32, 16))
+    shapes = (16, 16), (16, 32) if itemsize == 2 else (32, 16)
     resident = [Tiling(rows, units, depth, split, split) for rows, units in shapes]
     # Weights that come from L2 at every step: for few rows, and then as an ordinary product.
     # Each warp has 8 units. With no more units than rows, Triton has warps repeat each other.
-    streamed = (
-        Tiling(16, 32, 256 // element_bytes, 1, 4),
-        Tiling(32, 64, 128 // element_bytes, 1, 8),
-    )
+    # Chunks are as deep as the registers allow, and a padded hidden size leaves fewer of those.
+    chunk = 32 if itemsize == 4 else 64 if hidden % 16 else 128
+    streamed = Tiling(16, 32, chunk, 1, 4), Tiling(32, 64, chunk // 2, 1, 8)
     most_rows = 16 if hidden % NARROW_VECTOR else 32  # or the addresses would spill
     return [each for each in (*filter(fits, resident), *streamed) if each.rows <= most_rows]
