@@ -86,6 +86,7 @@ TIGHTEST = (
     (fused_with_bytes, F32, 2, 77),
     (softmax, F16, 2, 300, 40),
     (log_softmax, F32, 2, 32768),
+    (log_softmax, F16, 2, 32768),
     (log_softmax, BF16, 2, 50257),
     (dropout, F16, 4096),
     (layer_norm, F32, 2, 8192),

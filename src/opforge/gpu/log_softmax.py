@@ -10,7 +10,7 @@ from .devices import dense
 from .language import Int, Pointer, exp, load, loop, store
 from .lines import SIZES, Extents, block_at, launch_over_lines, line_sum, lines_of, per_line
 from .softmax import logits_at, peak_and_total
-from .tuning import ONE_VALUE
+from .tuning import ONE_VALUE, TWO_VALUES
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -60,5 +60,6 @@ def log_softmax_backward(
 ) -> Tensor:
     grad_input = devices.empty(grad, grad.shape, dtype) if out is None else out
     tensors = *dense(grad, output), grad_input
-    launch_over_lines(_log_softmax_backward_kernel, Extents.around(grad, dim), ONE_VALUE, *tensors)
+    budget = TWO_VALUES if grad.itemsize == 4 else ONE_VALUE  # y waits unwidened for the sum
+    launch_over_lines(_log_softmax_backward_kernel, Extents.around(grad, dim), budget, *tensors)
     return grad_input
