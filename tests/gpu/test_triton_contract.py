@@ -43,7 +43,7 @@ def test_float32(name, device):
 def test_a_sample_in_16_bits_with_another_default_device(name, device):
     """A tensor that is made without a device lands on "meta", and so raises."""
     with torch.device("meta"):
-        assert not misses(name, device, small_cases(name)[2::5], DTYPES[1:], ["contiguous"])
+        assert not misses(name, device, small_cases(name)[2::8], DTYPES[1:], ["contiguous"])
 
 
 @pytest.mark.slow

@@ -53,7 +53,9 @@ class Trial:
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def tensor(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        values = scale * torch.randn(shape, generator=self.generator, dtype=torch.float64)
+        values = scale * torch.randn(
+            shape, generator=self.generator, dtype=torch.float64, device="cpu"
+        )
         return self.layout(values.to(dtype or self.dtype).to(self.device))
 
     def compare(

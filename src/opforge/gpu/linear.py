@@ -1,7 +1,7 @@
 """Linear layers and plain matrix products, all by cuBLAS.
 
-Every product is written to an `out=`. `accelerate()` leaves those forms alone, so they never come
-back here, and autocast does too.
+In the interpreter the tensors are on the CPU, where `accelerate()` would send `mm` and `addmm` back
+here. It leaves the in-place forms alone. Autocast touches neither those nor an `out=`.
 """
 
 from collections.abc import Sequence
@@ -13,19 +13,23 @@ from . import devices
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """Detached, since `out=` refuses anything that requires a gradient."""
+    """Detached, so that autograd takes no note of the products."""
     return tensor.detach().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     out = devices.empty(left, (*left.shape[:-1], right.shape[-1])) if out is None else out
     left, right = left.detach(), right.detach()
-    multiply, add = (torch.bmm, torch.baddbmm) if right.dim() == 3 else (torch.mm, torch.addmm)
-    left, target = (left, out) if right.dim() == 3 else (as_rows(left), as_rows(out))
-    if bias is None:
-        multiply(left, right, out=target)
+    if right.dim() == 2:
+        left, target, add_product = as_rows(left), as_rows(out), Tensor.addmm_
     else:
-        add(bias.detach(), left, right, out=target)
+        target, add_product = out, Tensor.baddbmm_
+    if bias is None:
+        add_product(target, left, right, beta=0)
+    elif target.is_cuda and right.dim() == 2:  # cuBLAS adds the bias as it writes
+        torch.addmm(bias.detach(), left, right, out=target)
+    else:
+        add_product(target.copy_(bias.detach()), left, right)
     return out
 
 
