@@ -101,7 +101,11 @@ def publish(
 
 @triton.jit
 def _wait(step: Int, arrivals: Pointer, share: Share, LAYER: tl.constexpr) -> None:
-    """Returns once every member has published for this step."""
+    """Returns once every member has published for this step.
+
+    One thread polls. Its acquire drops the processor's L1, which may hold an older step's board,
+    and the block barrier holds the other threads back until then.
+    """
     counter, expected = arrivals + share.crew * _COUNTER_STRIDE, step.to(tl.int64) * LAYER.members
     while tl.atomic_add(counter, 0, sem="acquire", scope="gpu") < expected:
         pass
@@ -126,7 +130,7 @@ def weights_at(start: Int, matrices: Pointers, share: Share, LAYER: tl.constexpr
 def _published(
     step: Int, start: Int, board: Pointer, PARTS: tl.constexpr, share: Share, LAYER: tl.constexpr
 ) -> Blocks:
-    """The whole crew's blocks, as left operands. They bypass L1, which may hold an older step's."""
+    """The whole crew's blocks, as left operands. Each is read once, so L1 need not keep it."""
     depths = start + tl.arange(0, LAYER.depth)[None, :]
     blocks: Blocks = ()
     inside = (share.rows < share.batch) & (depths < LAYER.pitch)
