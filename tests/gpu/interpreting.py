@@ -108,7 +108,7 @@ def in_processes(run_program, programs, arguments, _):
 
         def dawdling(*arguments):
             found = add(*arguments)
-            time.sleep(0.05 if pauses.random() < 0.1 else 0.002)
+            time.sleep(0.1 if pauses.random() < 0.1 else 0.02)
             return found
 
         _builder.create_atomic_rmw = dawdling

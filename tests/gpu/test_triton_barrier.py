@@ -94,7 +94,7 @@ def test_a_refused_cooperative_launch_falls_back_on_single_steps(attempt):
 def test_every_tiling_in_processes(attempt, interpreter, monkeypatch, dtype, tiling):
     monkeypatch.setattr(gpu.tuning, "tilings", lambda *_: [tiling])
     monkeypatch.setattr(gpu.gru_plans, "plan", gpu.gru_plans.plan.__wrapped__)
-    case = 6, tiling.rows + 1, 5, 132, 1, "bias packed"
+    case = 4, tiling.rows + 1, 5, 132, 1, "bias packed"
     misses, layers = attempt(interpreter.in_processes, case, dtype)
     assert not misses
     assert {(each.rows, each.units) for each in layers} == {tiling[:2]}

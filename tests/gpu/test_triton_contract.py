@@ -57,4 +57,6 @@ def test_16_bits(name, dtype, device):
 @every_entry
 def test_large_cases(name, device):
     cases = [case for case in ENTRIES[name].cases_for("triton") if isinstance(case, Large)]
+    if device == "cpu":  # a GRU's later cases are there to fill a GPU, and would take many minutes
+        cases = cases[:5]
     assert not misses(name, device, cases, DTYPES, ["contiguous"])

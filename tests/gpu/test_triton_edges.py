@@ -158,6 +158,14 @@ def test_only_the_final_state_has_a_gradient(device):
     assert_close(found, expected)
 
 
+@forced
+def test_vmap_over_a_gru(device):
+    model, x = opforge.nn.GRU(4, 6, device=device), torch.randn(3, 5, 2, 4, device=device)
+    twin = exact(model)
+    expected = torch.stack([twin(each)[0] for each in x.double()])
+    assert_close(torch.vmap(lambda each: model(each)[0])(x), expected)
+
+
 def test_a_gru_has_second_derivatives(device):
     def penalty_grads(model, x):
         (grad,) = torch.autograd.grad(

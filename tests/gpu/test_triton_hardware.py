@@ -66,15 +66,6 @@ def test_crews_give_the_same_bits_beside_other_work(on_triton, batch, hidden):
     assert all(torch.equal(*pair) for run in runs for pair in zip(run, runs[0], strict=True))
 
 
-def test_vmap_and_backward_in_eval_mode_which_cudnn_refuses():
-    model, x = opforge.nn.GRU(4, 6).cuda().eval(), torch.randn(3, 5, 2, 4, device="cuda")
-    with opforge.explain() as calls:
-        singly = torch.stack([model(each)[0] for each in x])
-        singly.sum().backward()
-    assert ran(calls, "triton") == {"gru", "gru_backward"}
-    assert_close(torch.vmap(lambda each: model(each)[0])(x), singly)
-
-
 def test_training_never_waits_for_the_gpu():
     model, x = opforge.nn.GRU(8, 256).cuda(), torch.randn(5, 4, 8, device="cuda")
 

@@ -76,7 +76,7 @@ def _log_softmax_backward_data(trial: Trial, shape: Shape, dim: int) -> None:
 
 # (scores, bias, dim, p)
 _FUSED = (
-    ((2, 3, 50, 77), (2, 1, 1, 77), -1, 0.25),
+    Large(((2, 3, 50, 77), (2, 1, 1, 77), -1, 0.25)),
     ((5, 19, 237), (19, 1), 1, 0.25),
     *((shape, shape, dim, 0.25) for shape, dim in _LINES),
     ((3, 4, 20), (3, 4, 20), 2, 0.0),
