@@ -20,10 +20,8 @@ def as_rows(tensor: Tensor) -> Tensor:
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     out = devices.empty(left, (*left.shape[:-1], right.shape[-1])) if out is None else out
     left, right = left.detach(), right.detach()
-    if right.dim() == 2:
-        left, target, add_product = as_rows(left), as_rows(out), Tensor.addmm_
-    else:
-        target, add_product = out, Tensor.baddbmm_
+    left, target = (as_rows(left), as_rows(out)) if right.dim() == 2 else (left, out)
+    add_product = Tensor.addmm_ if right.dim() == 2 else Tensor.baddbmm_
     if bias is None:
         add_product(target, left, right, beta=0)
     elif target.is_cuda and right.dim() == 2:  # cuBLAS adds the bias as it writes
