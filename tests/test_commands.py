@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import run_python
 
-from opforge import cpu
+from opforge import cpu, jit
 from opforge.cli import check, main
 from opforge.cli.bench import building, races
 from opforge.contract.entries import ENTRIES
@@ -86,6 +86,14 @@ def test_bench_checks_answers_and_writes_its_reports(no_timing, tmp_path, capsys
     assert len({result["group"] for result in results}) >= 20
     assert "<svg" in files[1].read_text()
     assert "geometric mean" in capsys.readouterr().out
+
+
+def test_bench_holds_torch_to_the_instruction_set_that_we_are_held_to():
+    if not jit.target().is_x86 or len(jit.host_targets()) == 1:
+        pytest.skip("needs an x86 CPU with a choice")
+    arguments = "bench", "tiny-call mm", "--threads", 1, "--rounds", 1
+    output = run_python("-m", "opforge", *arguments, OPFORGE_ISA="generic")
+    assert re.search(r"torch runs: +(DEFAULT|NO AVX)", output)
 
 
 def test_bench_fails_on_a_wrong_answer(no_timing, monkeypatch, capsys):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import memory
+from ..extents import Extents
 from ..jit import (
     FLOAT32,
     Float,
@@ -24,7 +25,7 @@ from ..jit import (
     vectors,
     zeros,
 )
-from .lines import Extents, rows
+from .lines import line_threads, rows
 from .plans import Plan, addresses, dtypes_of, remembered
 from .steps import Step
 from .sums import plan_sums
@@ -137,11 +138,6 @@ def _layer_norm_backward_kernel(
                     weight_sums[at] = zeros(at.lanes)
 
 
-def _extents(input: Tensor, axes: int) -> Extents:
-    split = input.dim() - axes
-    return Extents(input.shape[:split].numel(), input.shape[split:].numel(), 1)
-
-
 def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
@@ -150,11 +146,11 @@ def prepare_layer_norm_forward(
     input: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
     """The result takes an input, a weight and a bias of these shapes and dtypes."""
-    count, width, _ = extents = _extents(input, axes)
+    count, width, _ = extents = Extents.of_rows(input.shape, axes)
     shape, dtype = input.shape, input.dtype
     reduced = (*shape[: len(shape) - axes], *[1] * axes)
     dtypes = *dtypes_of((input, weight, bias)), dtype, torch.float32, torch.float32
-    launch = _layer_norm_forward_kernel.prepare(extents.threads(), *dtypes, count, width, eps)
+    launch = _layer_norm_forward_kernel.prepare(line_threads(extents), *dtypes, count, width, eps)
 
     def run(*given: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         output, tensors = memory.empty(shape, dtype), _contiguous(given)
@@ -176,7 +172,7 @@ def _plan_backward(
     extents: Extents, given: Sequence[torch.dtype | None], wanted: Sequence[torch.dtype | None]
 ) -> Plan:
     """Runs on (grad, input, mean, rstd, weight) and the gradients, where those have a dtype."""
-    (count, width, _), parts = extents, max(extents.threads(), 1)
+    (count, width, _), parts = extents, max(line_threads(extents), 1)
     stride = 4 * padded(width)
     adders = [
         (which * padded(width), plan_sums(torch.float32, dtype, parts, width, stride))
@@ -207,7 +203,7 @@ def prepare_layer_norm_backward(
 ) -> Callable[..., tuple[Tensor | None, ...]]:
     """The result takes five tensors of these shapes and dtypes."""
     plan = _plan_backward(
-        _extents(input, axes), dtypes_of((grad, input, mean, rstd, weight)), dtypes
+        Extents.of_rows(input.shape, axes), dtypes_of((grad, input, mean, rstd, weight)), dtypes
     )
     results = list(zip((input.shape, *[input.shape[-axes:]] * 2), dtypes, strict=True))
 

@@ -11,12 +11,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from operator import add
-from typing import NamedTuple
 
-import torch
-
+from ..extents import Extents
 from ..jit import (
     CACHE_LINE,
     FLOAT32,
@@ -56,20 +53,11 @@ def _step_size() -> int:
     return STEP_VECTORS * target().lanes
 
 
-class Extents(NamedTuple):
-    outer: int
-    width: int
-    inner: int
-
-    @staticmethod
-    @lru_cache(maxsize=1024)
-    def around(shape: torch.Size, dim: int) -> "Extents":
-        sizes = shape or (1,)
-        return Extents(math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :]))
-
-    def threads(self) -> int:
-        lines = self.outer * ceil_div(self.inner, _step_size())
-        return min(lines, threads_for(math.prod(self) * ELEMENT_WORK))
+def line_threads(extents: Extents) -> int:
+    outer, width, inner = extents
+    return min(
+        outer * ceil_div(inner, _step_size()), threads_for(outer * width * inner * ELEMENT_WORK)
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import memory
+from ..extents import Extents
 from ..jit import Int, Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
-from .lines import Extents, lines
+from .lines import line_threads, lines
 from .steps import Step
 
 
@@ -62,7 +63,7 @@ def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
     extents = Extents.around(logits.shape, dim)
     output = memory.empty(logits.shape, logits.dtype)
     _log_softmax_forward_kernel(
-        extents.threads(), logits.contiguous(), output, *extents, strips=extents.inner != 1
+        line_threads(extents), logits.contiguous(), output, *extents, strips=extents.inner != 1
     )
     return output
 
@@ -73,5 +74,7 @@ def log_softmax_backward(
     extents = Extents.around(grad.shape, dim)
     grad_input = memory.empty(grad.shape, dtype) if out is None else out
     tensors = grad.contiguous(), output.contiguous(), grad_input
-    _log_softmax_backward_kernel(extents.threads(), *tensors, *extents, strips=extents.inner != 1)
+    _log_softmax_backward_kernel(
+        line_threads(extents), *tensors, *extents, strips=extents.inner != 1
+    )
     return grad_input

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from .. import memory
+from ..extents import Extents
 from ..jit import Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, maximum, where
 from .biases import Spread, bias_along, distinct_slabs
 from .dropout import is_kept, noise, unpack_mask
-from .lines import Extents, Line, lines
+from .lines import Line, line_threads, lines
 from .steps import Step, Track
 from .tuning import STEP_VECTORS, padded
 
@@ -140,7 +141,7 @@ def _launch_forward(
     hides_rows: bool = False,
 ) -> None:
     extents = Extents.around(scores.shape, dim)
-    threads, strips = extents.threads(), extents.inner != 1
+    threads, strips = line_threads(extents), extents.inner != 1
     stride = padded(STEP_VECTORS * extents.width)
     needs_scratch = probabilities.dtype is not torch.float32 and not strips
     slabs, spread = None, Spread()
@@ -177,7 +178,7 @@ def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch
     grad_input = memory.empty(grad.shape, dtype)
     tensors = grad.contiguous(), probabilities.contiguous(), None, grad_input, None
     _softmax_backward_kernel(
-        extents.threads(), *tensors, *extents, 1.0, 1.0, strips=extents.inner != 1, packed=False
+        line_threads(extents), *tensors, *extents, 1.0, 1.0, strips=extents.inner != 1, packed=False
     )
     return grad_input
 
@@ -229,7 +230,7 @@ def add_softmax_dropout_backward(
     grad_scores = memory.empty(grad.shape, grad.dtype)
     grad_bias = memory.empty(grad.shape, grad.dtype) if needs_bias else None
     _softmax_backward_kernel(
-        extents.threads(),
+        line_threads(extents),
         grad.contiguous(),
         probabilities.contiguous(),
         None if mask is None else mask.contiguous(),

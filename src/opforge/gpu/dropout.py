@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import philox
+from ..extents import Extents
 from . import devices, tuning
 from .devices import dense, launch
 from .language import Block, Float, Int, Pointer, load, store
-from .lines import SIZES, Extents, Lines, block_at, launch_over_lines, lines_of
+from .lines import SIZES, Lines, block_at, launch_over_lines, lines_of
 from .tuning import ONE_VALUE, ceil_div
 
 _ROUNDS = tl.constexpr(philox.ROUNDS)

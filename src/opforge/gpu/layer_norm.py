@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..extents import Extents
 from . import devices, tuning
 from .devices import dense, launch
 from .language import Block, Blocks, Float, Int, Pointer, Pointers, load, loop, store
 from .lines import (
     SIZES,
-    Extents,
     Lines,
     Tile,
     block_at,
@@ -187,11 +187,6 @@ def _parameter_sums_kernel(
         store(grad_bias + features, tl.sum(bias_sums, 0), features < width)
 
 
-def _extents(input: Tensor, axes: int) -> Extents:
-    split = input.dim() - axes
-    return Extents(input.shape[:split].numel(), input.shape[split:].numel(), 1)
-
-
 def layer_norm_forward(
     input: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -199,7 +194,9 @@ def layer_norm_forward(
     reduced = (*input.shape[: input.dim() - axes], *[1] * axes)
     mean, rstd = (devices.empty(input, reduced, torch.float32) for _ in range(2))
     arguments = *dense(input, weight, bias), output, mean, rstd, eps
-    launch_over_lines(_layer_norm_forward_kernel, _extents(input, axes), TWO_VALUES, *arguments)
+    launch_over_lines(
+        _layer_norm_forward_kernel, Extents.of_rows(input.shape, axes), TWO_VALUES, *arguments
+    )
     return output, mean, rstd
 
 
@@ -234,7 +231,7 @@ def layer_norm_backward(
         for shape, dtype in zip(shapes, dtypes, strict=True)
     )
     saved, (weight,) = tuple(dense(grad, input, mean, rstd)), dense(weight)
-    extents, room = _extents(input, axes), devices.room_on(input.device)
+    extents, room = Extents.of_rows(input.shape, axes), devices.room_on(input.device)
     tile = tile_for(extents.width, 1, input.itemsize, FIVE_VALUES)
 
     is_light = tile.is_whole and tile.vector >= tuning.NARROW_VECTOR

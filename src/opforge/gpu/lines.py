@@ -10,27 +10,16 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
+from ..extents import Extents
 from . import tuning
 from .devices import launch
 from .language import Block, Blocks, Int
 from .tuning import Budget, ceil_div, power_of_two
 
 SIZES = "outer", "width", "inner"  # no kernel is compiled for their values, only for its `Tile`
-
-
-class Extents(NamedTuple):
-    outer: int
-    width: int
-    inner: int
-
-    @staticmethod
-    def around(tensor: torch.Tensor, dim: int) -> "Extents":
-        shape = tensor.shape or (1,)
-        return Extents(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
 
 
 class Tile(NamedTuple):

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..extents import Extents
 from . import devices
 from .devices import dense
 from .language import Int, Pointer, exp, load, loop, store
-from .lines import SIZES, Extents, block_at, launch_over_lines, line_sum, lines_of, per_line
+from .lines import SIZES, block_at, launch_over_lines, line_sum, lines_of, per_line
 from .softmax import logits_at, peak_and_total
 from .tuning import ONE_VALUE, TWO_VALUES
 
@@ -50,7 +51,7 @@ def _log_softmax_backward_kernel(
 
 
 def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
-    output, extents = devices.empty(logits, logits.shape), Extents.around(logits, dim)
+    output, extents = devices.empty(logits, logits.shape), Extents.around(logits.shape, dim)
     launch_over_lines(_log_softmax_forward_kernel, extents, ONE_VALUE, logits.contiguous(), output)
     return output
 
@@ -61,5 +62,7 @@ def log_softmax_backward(
     grad_input = devices.empty(grad, grad.shape, dtype) if out is None else out
     tensors = *dense(grad, output), grad_input
     budget = TWO_VALUES if grad.itemsize == 4 else ONE_VALUE  # y waits unwidened for the sum
-    launch_over_lines(_log_softmax_backward_kernel, Extents.around(grad, dim), budget, *tensors)
+    launch_over_lines(
+        _log_softmax_backward_kernel, Extents.around(grad.shape, dim), budget, *tensors
+    )
     return grad_input

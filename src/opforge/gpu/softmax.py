@@ -5,11 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..extents import Extents
 from . import devices
 from .devices import dense
 from .dropout import dropped, is_kept
 from .language import Block, Blocks, Float, Int, Ints, Pointer, exp, load, loop, store
-from .lines import SIZES, Extents, Lines, block_at, launch_over_lines, line_sum, lines_of, per_line
+from .lines import SIZES, Lines, block_at, launch_over_lines, line_sum, lines_of, per_line
 from .tuning import ONE_VALUE, TWO_VALUES
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -179,7 +180,9 @@ def _compact(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, tuple[i
 def softmax_forward(logits: Tensor, dim: int) -> Tensor:
     probabilities = devices.empty(logits, logits.shape)
     arguments = logits.contiguous(), None, None, None, probabilities, None, None, None, None
-    launch_over_lines(_softmax_forward_kernel, Extents.around(logits, dim), ONE_VALUE, *arguments)
+    launch_over_lines(
+        _softmax_forward_kernel, Extents.around(logits.shape, dim), ONE_VALUE, *arguments
+    )
     return probabilities
 
 
@@ -187,7 +190,11 @@ def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch
     grad_input = devices.empty(grad, grad.shape, dtype)
     arguments = *dense(grad, probabilities), None, grad_input, None, 1.0, None
     launch_over_lines(
-        _softmax_backward_kernel, Extents.around(grad, dim), TWO_VALUES, *arguments, PACKED=False
+        _softmax_backward_kernel,
+        Extents.around(grad.shape, dim),
+        TWO_VALUES,
+        *arguments,
+        PACKED=False,
     )
     return grad_input
 
@@ -211,7 +218,7 @@ def add_softmax_dropout_forward(
             byte_mask[: scores.numel()].fill_(1)
     launch_over_lines(
         _softmax_forward_kernel,
-        Extents.around(scores, dim),
+        Extents.around(scores.shape, dim),
         TWO_VALUES,
         scores.contiguous(),
         *((None, None) if bias is None else _compact(bias, scores.shape, dim)),
@@ -240,6 +247,10 @@ def add_softmax_dropout_backward(
     grad_bias = devices.empty(grad, grad.shape) if needs_bias else None
     arguments = *dense(grad, probabilities, mask), grad_scores, grad_bias, scale, boost
     launch_over_lines(
-        _softmax_backward_kernel, Extents.around(grad, dim), TWO_VALUES, *arguments, PACKED=packed
+        _softmax_backward_kernel,
+        Extents.around(grad.shape, dim),
+        TWO_VALUES,
+        *arguments,
+        PACKED=packed,
     )
     return grad_scores, grad_bias

@@ -16,7 +16,7 @@ import torch
 from ... import jit
 from .. import machine
 from ..errors import UsageError
-from . import building, footprint, gru, limits, linear, models, report, rows, runtimes
+from . import building, footprint, gpu, gru, limits, linear, models, report, rows, runtimes
 from .races import Case, best_seconds, wrong_answers
 
 # ATen, MKL and oneDNN each read their own variable, once.
@@ -24,12 +24,12 @@ _ISA_VARIABLES = "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_C
 _HELD_TO = {"avx2": ("avx2", "AVX2", "AVX2"), "generic": ("default", "SSE4_2", "SSE41")}
 
 
-def _select(pattern: str) -> list[Case]:
+def _select(pattern: str, device: str) -> list[Case]:
     try:
         matches = re.compile(pattern).search
     except re.error as error:
         raise UsageError(f"bad pattern {pattern!r}: {error}") from None
-    suites = rows, linear, gru, models
+    suites = (gpu,) if device == "cuda" else (rows, linear, gru, models)
     cases = [case for suite in suites for case in suite.cases() if matches(case.name)]
     if not cases:
         raise UsageError(f"no case matches {pattern!r}; --list shows their names")
@@ -71,7 +71,7 @@ def _absent_peers() -> str:
 
 
 def main(arguments: Namespace) -> int:
-    cases = _select(arguments.pattern)
+    cases = _select(arguments.pattern, arguments.device)
     if arguments.list:
         print("\n".join(case.name for case in cases))
         return 0
@@ -80,21 +80,22 @@ def main(arguments: Namespace) -> int:
     for path in filter(None, (arguments.json, arguments.chart)):
         if not Path(path).parent.is_dir():
             raise UsageError(f"no such folder: {Path(path).parent}")
-    facts = machine.describe()
-    if variables := _unmet_variables():
-        command = [sys.executable, "-m", "opforge", *arguments.argv]
-        return subprocess.call(command, env=os.environ | variables)
-    facts["torch runs"] = torch.backends.cpu.get_cpu_capability()
-    if absent := _absent_peers():
-        facts["absent"] = absent
+    facts, thread_counts = machine.describe(arguments.device), {torch.get_num_threads()}
+    if arguments.device == "cpu":
+        if variables := _unmet_variables():
+            command = [sys.executable, "-m", "opforge", *arguments.argv]
+            return subprocess.call(command, env=os.environ | variables)
+        facts["torch runs"] = torch.backends.cpu.get_cpu_capability()
+        if absent := _absent_peers():
+            facts["absent"] = absent
+        thread_counts.add(1)
     machine.show(facts)
     print("\nThe columns to the right give our speed-up over each peer.")
 
     results = []
-    thread_counts = arguments.threads or sorted({1, torch.get_num_threads()})
     for _, members in itertools.groupby(cases, lambda case: case.group):
         group = list(members)
-        for threads in thread_counts:
+        for threads in arguments.threads or sorted(thread_counts):
             for case in group:
                 results.append(result := _measure(case, threads, arguments.rounds))
                 if case is group[0]:
@@ -107,5 +108,5 @@ def main(arguments: Namespace) -> int:
         rows = [dataclasses.asdict(result) for result in results]
         Path(arguments.json).write_text(json.dumps({"machine": facts, "results": rows}, indent=1))
     if arguments.chart:
-        report.draw(results, f"opforge on {facts['cpu']}", arguments.chart)
+        report.draw(results, f"opforge on {facts.get('cpu') or facts['gpu']}", arguments.chart)
     return 1 if any(result.wrong for result in results) else 0
