@@ -68,6 +68,28 @@ def test_attention_with_dropout_runs_on_the_fused_kernel(name, dtype):
     assert abs(kept[visible].double().mean() - 0.75) < 5 * math.sqrt(0.19 / visible.sum())
 
 
+def test_the_query_and_the_key_may_be_changed_before_backward():
+    def grads():
+        query, key = leaves[0] * 1, leaves[1] * 1
+        query += F.scaled_dot_product_attention(query, key, leaves[1], scale=-0.5)
+        key.zero_()
+        return torch.autograd.grad(query.sin().sum(), leaves)
+
+    leaves = [R(4, 64, 16, requires_grad=True) for _ in range(2)]
+    expected = grads()
+    with opforge.accelerate(), opforge.explain() as calls:
+        assert_close(grads(), expected)
+    assert "add_softmax_dropout" in ran(calls)
+
+
+def test_scores_overflow_no_sooner_than_stocks():
+    query, value = R(2, 4, 64, 64)
+    query[0, 0] = 3e18
+    expected = F.scaled_dot_product_attention(query, query, value)
+    with opforge.accelerate():
+        assert_close(F.scaled_dot_product_attention(query, query, value), expected)
+
+
 def test_attention_without_dropout_keeps_pytorchs_fused_kernel():
     query = R(2, HEADS, 64, 8)
     expected = F.scaled_dot_product_attention(query, query, query)

@@ -180,3 +180,11 @@ def test_a_residual_may_be_added_in_place_where_stock_allows_it(ours, batch_firs
         z += model(z)[0]
         grads.append(torch.autograd.grad(z.sin().sum(), x))
     assert_close(*grads)
+
+
+def test_a_replay_notices_the_autocast_dtype():
+    model, x, hx = nn.GRU(5, 7).bfloat16(), R(2, 3, 5).bfloat16(), R(1, 3, 7).bfloat16()
+    with opforge.accelerate(), torch.no_grad():
+        for lowered, result in (torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32):
+            with torch.autocast("cpu", lowered):
+                assert model(x, hx)[0].dtype is result

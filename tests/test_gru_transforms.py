@@ -7,6 +7,7 @@ import torch
 from helpers import assert_close, ran, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call, grad, stack_module_state, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import opforge
@@ -172,3 +173,43 @@ def test_vmap_of_dropout_between_layers_follows_its_randomness_flag():
     assert not torch.allclose(*vmap(model, randomness="different")(xs)[0], atol=1e-3)
     with pytest.raises(RuntimeError, match="randomness"):
         vmap(model)(xs)
+
+
+def in_place_residual(model, x):
+    def loss(x):
+        x = x * 1
+        x += model(x)[0][..., :5]
+        return x.sin().sum()
+
+    return grad(loss)(x)
+
+
+def forward_over_reverse(model, x):
+    return torch.func.jacfwd(torch.func.vjp(lambda x: model(x)[0].sum(), x)[1])(x.new_ones(()))
+
+
+def traced_gradient(model, x):
+    return make_fx(grad(lambda x: model(x)[0].sum()))(x)(2 * x)
+
+
+def symbolic_trace(model, x):
+    return torch.fx.symbolic_trace(torch.nn.Sequential(model))(x)
+
+
+@pytest.mark.parametrize(
+    "use", [in_place_residual, forward_over_reverse, traced_gradient, symbolic_trace]
+)
+def test_what_stock_allows_goes_on_working(use):
+    (ours, exact), x = twins({"batch_first": True}), torch.randn(3, 2, 5)
+    assert_close(use(ours, x), use(exact, x.double()))
+
+
+def test_vmap_over_nothing_and_inside_an_export():
+    class Mapped(torch.nn.Sequential):
+        def forward(self, xs):
+            return vmap(self[0])(xs)[0]
+
+    (ours, exact), xs = twins({}), torch.randn(2, 3, 4, 5)
+    assert Mapped(ours)(xs[:0]).shape == (0, 3, 4, 6)
+    found = torch.export.export(Mapped(ours), (xs,)).module()(xs)
+    assert_close(found, looped(exact, xs.double())[0])

@@ -140,3 +140,11 @@ def test_large_sparse_gradients_come_from_the_pool(pool):
     with opforge.accelerate():
         assert_close(grad(), expected)
     assert pool.statistics().misses == 2
+
+
+@pytest.mark.parametrize(("width", "indices"), [(3, [1, -1, 2]), (0, [1, 1, 2])])
+def test_odd_embedding_gradients_are_stocks(width, indices):
+    arguments = torch.randn(3, width), torch.tensor(indices), 9, -1, False
+    expected = torch.ops.aten.embedding_dense_backward(*arguments)
+    with opforge.accelerate(), opforge.backend("cpu"):
+        assert torch.equal(torch.ops.aten.embedding_dense_backward(*arguments), expected)

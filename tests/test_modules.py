@@ -228,3 +228,11 @@ def test_module_tooling(frozen):
     assert_close(torch.jit.script(copy.deepcopy(model))(x), model(x))
     parametrizations.weight_norm(frozen.linear)
     assert_close(copy.deepcopy(frozen)(x), frozen(x))
+
+
+def test_a_subclass_that_keeps_our_forward_can_be_scripted():
+    class Named(opforge.nn.Linear):
+        pass
+
+    model, x = Named(3, 4), torch.randn(2, 3)
+    assert_close(torch.jit.script(model)(x), model(x))

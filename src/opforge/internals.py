@@ -50,12 +50,14 @@ def is_transformed() -> bool:
 
 
 def can_run_functions() -> bool:
-    """Whether torch.func is active with only `grad` and `vmap`, which our functions can serve."""
-    if not _functorch_is_active() or has_dual_level():
+    """Whether torch.func is active with only `grad` and `vmap` over something, and not exported."""
+    if not _functorch_is_active() or has_dual_level() or torch.compiler.is_exporting():
         return False
     kinds = torch._C._functorch.TransformType
     levels = torch._C._functorch.get_interpreter_stack()
-    return all(level.key() in (kinds.Grad, kinds.Vmap) for level in levels)
+    batches = [level for level in levels if level.key() == kinds.Vmap]
+    sizes = [torch._C._functorch.CVmapInterpreterPtr(level).batchSize() for level in batches]
+    return all(level.key() in (kinds.Grad, kinds.Vmap) for level in levels) and 0 not in sizes
 
 
 def is_exporting_onnx() -> bool:

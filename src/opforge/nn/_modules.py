@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import functional, internals, routing
@@ -19,8 +20,8 @@ _STOCK = torch.nn.Linear, torch.nn.LayerNorm, torch.nn.GRU, torch.nn.GRUCell
 class Scriptable(torch.nn.Module):
     def __prepare_scriptable__(self) -> torch.nn.Module:
         """TorchScript cannot call our kernels, so it gets a stock module with these parameters."""
-        if not type(self).__module__.startswith(__package__):
-            return self  # a user's subclass, which a stock module could not stand in for
+        if not type(self).forward.__module__.startswith(__package__):
+            return self  # a user's own forward, which a stock module could not stand in for
         twin: Any = object.__new__(next(each for each in _STOCK if isinstance(self, each)))
         vars(twin).update(item for item in vars(self).items() if item[0] not in FROZEN_ATTRIBUTES)
         return twin
@@ -43,6 +44,12 @@ def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:
     return "the input or the state has an unusual rank"
 
 
+def _as_leaf(module: torch.nn.Module, input: Any, hx: Any) -> Any:
+    """One node for torch.fx, which makes that of the modules in `torch.nn` alone."""
+    path = input.tracer.path_of_module(module)
+    return input.tracer.create_proxy("call_module", path, (input, hx), {})
+
+
 def _for_kernels(
     op: str, reason: str | None, input: Tensor, hx: Tensor | None, *params: Tensor
 ) -> bool:
@@ -58,6 +65,8 @@ class GRU(Scriptable, torch.nn.GRU):
         return super().__new__(cls)
 
     def forward(self, input: Any, hx: Tensor | None = None) -> Any:
+        if isinstance(input, Proxy):
+            return _as_leaf(self, input, hx)
         return self._run(input, hx, internals.refresh_flat_weights(self), ())
 
     def _run(self, input: Any, hx: Tensor | None, params: Any, packed: Sequence[Tensor]) -> Any:
@@ -116,6 +125,8 @@ class GRU(Scriptable, torch.nn.GRU):
 
 class GRUCell(Scriptable, torch.nn.GRUCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if isinstance(input, Proxy):
+            return _as_leaf(self, input, hx)
         biases = [bias for bias in (self.bias_ih, self.bias_hh) if bias is not None]
         return self._run(input, hx, (self.weight_ih, self.weight_hh, *biases), ())
 

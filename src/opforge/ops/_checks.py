@@ -98,7 +98,7 @@ def probability(name: str, value: float, *, may_be_one: bool = True) -> None:
         raise ArgumentError(f"{name} must be in [0, 1{']' if may_be_one else ')'}, but got {value}")
 
 
-def is_apart(out: Tensor, *inputs: Tensor | None) -> bool:
+def takes_raw_writes(out: Tensor, *inputs: Tensor | None) -> bool:
     """Whether a kernel may write straight into `out`. By address: two storages may wrap one."""
     start = out.data_ptr()
     storages = [each.untyped_storage() for each in inputs if each is not None]

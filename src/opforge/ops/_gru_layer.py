@@ -211,6 +211,11 @@ class _Layer(torch.autograd.Function):
         return None, None, None, *[next(found) if needed else None for needed in needs]
 
 
+def own_copy(input: Tensor) -> Tensor:
+    """For an input that stock would not keep, and that its owner may change before backward."""
+    return input.clone(memory_format=torch.contiguous_format)
+
+
 def run_layer(
     direct: bool,
     input: Tensor,
@@ -223,8 +228,7 @@ def run_layer(
     if not internals.needs_grad(input, hx, *params):
         return gru_layer(input, batch_sizes, hx, params, has_biases, False)
     if not (input.is_contiguous() and params[0].requires_grad):
-        # Stock does not keep such an input, so its owner is free to change it before backward.
-        input = input.clone(memory_format=torch.contiguous_format)
+        input = own_copy(input)
     if direct:
         return _Layer.apply(True, batch_sizes, has_biases, input, hx, *params)
     return gru_layer(input, batch_sizes, hx, params, has_biases, False)
@@ -233,9 +237,10 @@ def run_layer(
 def _with_grad(
     input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, has_biases: bool, save: bool
 ) -> list[Tensor]:
-    if save:
-        raise check.ArgumentError("save is for callers that take the gradients themselves")
-    return list(_Layer.apply(False, batch_sizes, has_biases, input, hx, *params))
+    results = _Layer.apply(False, batch_sizes, has_biases, input, hx, *params)
+    with torch.no_grad():  # only a graph that was traced through torch.func wants both
+        gates = gru_layer(input, batch_sizes, hx, params, has_biases, True)[2:] if save else []
+    return [*results, *gates]
 
 
 gru_layer.fake, gru_layer.with_grad = _fake_layer, _with_grad

@@ -5,16 +5,18 @@ gradients of their own run one after the other.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import reference, routing
+from .. import internals, reference, routing
 from ..recurrent import Gates
-from ._gru_layer import grouped, gru_layer, gru_layer_backward
+from ._gru_layer import grouped, gru_layer, gru_layer_backward, own_copy
 
 Dims = Sequence[Any]  # for each argument, the axis that is mapped, or None
+_HEAD = 3  # arguments before the first floating-point tensor
 _GATES = len(Gates._fields)
 
 
@@ -42,13 +44,30 @@ def _as_rows(samples: int, tensors: Sequence[Tensor], dims: Dims) -> list[Tensor
     return [each.flatten(-3, -2) for each in spread]
 
 
-def _from_rows(samples: int, results: Sequence[Tensor]) -> Any:
+def _mapped(function: Any, samples: int, dims: Dims, args: Sequence[Any], by_row: int) -> Any:
+    """`args` are batch_sizes, two options, `by_row` tensors that end in hx, and the parameters."""
+    (batch_sizes, *options), end = args[:_HEAD], _HEAD + by_row
+    if any(dim is not None for dim in (dims[0], *dims[end:])):
+        return _one_by_one(function, samples, dims, args)
+    rows = _as_rows(samples, args[_HEAD:end], dims[_HEAD:end])
+    sizes = None if batch_sizes is None else batch_sizes * samples
+    results = function.apply(sizes, *options, *rows, *args[end:])
     split = tuple(each.unflatten(-2, (each.size(-2) // samples, samples)) for each in results)
     return split, tuple(each.dim() - 2 for each in split)
 
 
-def _scaled(batch_sizes: Tensor | None, samples: int) -> Tensor | None:
-    return None if batch_sizes is None else batch_sizes * samples
+def _by_reference(
+    batch_sizes: Tensor | None, has_biases: bool, needs: Sequence[bool], *tensors: Tensor
+) -> tuple[Tensor, ...]:
+    """`_Backward` without the gates, which cannot carry a derivative of the gradients."""
+
+    def layer(input: Tensor, hx: Tensor, *params: Tensor) -> Any:
+        weights = grouped(params, has_biases)
+        return reference.gru_forward(input, batch_sizes, hx, weights, input.dtype, False)[:2]
+
+    routing.record("gru_backward", "reference", routing.NO_DERIVATIVE)
+    grads = torch.func.vjp(layer, *tensors[2:])[1](tensors[:2])
+    return tuple(grad for grad, needed in zip(grads, needs, strict=True) if needed)
 
 
 class _Forward(torch.autograd.Function):
@@ -68,22 +87,20 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor | None, grad_final: Tensor | None, *_: None) -> Any:
-        (batch_sizes, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        hx = saved[_GATES + 1]
-        grad_y = torch.zeros_like(saved[0], dtype=hx.dtype) if grad_y is None else grad_y
+        (batch_sizes, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[_HEAD:]
+        gates, (input, hx, *params) = saved[:_GATES], saved[_GATES:]
+        grad_y = torch.zeros_like(gates[0], dtype=hx.dtype) if grad_y is None else grad_y
         grad_final = torch.zeros_like(hx) if grad_final is None else grad_final
-        found = iter(
-            _Backward.apply(batch_sizes, ctx.has_biases, needs, grad_y, grad_final, *saved)
-        )
-        return None, None, None, *[next(found) if needed else None for needed in needs]
+        leading = batch_sizes, ctx.has_biases, needs, grad_y, grad_final
+        if internals.has_dual_level():
+            found = iter(_by_reference(*leading, input, hx, *params))
+        else:
+            found = iter(_Backward.apply(*leading, *saved))
+        return *[None] * _HEAD, *[next(found) if needed else None for needed in needs]
 
     @staticmethod
     def vmap(info: Any, dims: Dims, *args: Any) -> Any:
-        samples, (batch_sizes, has_biases, save) = info.batch_size, args[:3]
-        if any(dim is not None for dim in (dims[0], *dims[5:])):
-            return _one_by_one(_Forward, samples, dims, args)
-        rows, sizes = _as_rows(samples, args[3:5], dims[3:5]), _scaled(batch_sizes, samples)
-        return _from_rows(samples, _Forward.apply(sizes, has_biases, save, *rows, *args[5:]))
+        return _mapped(_Forward, info.batch_size, dims, args, by_row=2)
 
 
 class _Backward(torch.autograd.Function):
@@ -91,47 +108,36 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(batch_sizes: Tensor | None, has_biases: bool, needs: Any, *tensors: Tensor) -> Any:
-        grads, gates, (input, hx, *params) = (
-            tensors[:2],
-            tensors[2:][:_GATES],
-            tensors[2 + _GATES :],
-        )
+        grad_y, grad_final, *saved = tensors
+        gates, (input, hx, *params) = saved[:_GATES], saved[_GATES:]
         layer = input, batch_sizes, hx, params, has_biases
-        return tuple(gru_layer_backward(*grads, *layer, gates, needs))
+        return tuple(gru_layer_backward(grad_y, grad_final, *layer, gates, needs))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        batch_sizes, ctx.has_biases, ctx.needs, *tensors = inputs
-        ctx.save_for_backward(batch_sizes, *tensors[:2], *tensors[2 + _GATES :])
+        batch_sizes, ctx.has_biases, ctx.needs, grad_y, grad_final, *saved = inputs
+        ctx.save_for_backward(batch_sizes, grad_y, grad_final, *saved[_GATES:])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        """A second derivative, which saved gates cannot carry, so the reference starts afresh."""
         batch_sizes, *tensors = ctx.saved_tensors
-
-        def layer(input: Tensor, hx: Tensor, *params: Tensor) -> Any:
-            weights = grouped(params, ctx.has_biases)
-            return reference.gru_forward(input, batch_sizes, hx, weights, input.dtype, False)[:2]
-
-        def gradients(grad_y: Tensor, grad_final: Tensor, *inputs: Tensor) -> Any:
-            grads = torch.func.vjp(layer, *inputs)[1]((grad_y, grad_final))
-            return tuple(grad for grad, needed in zip(grads, ctx.needs, strict=True) if needed)
-
-        routing.record("gru_backward", "reference", routing.NO_DERIVATIVE)
+        gradients = partial(_by_reference, batch_sizes, ctx.has_biases, ctx.needs)
         found = torch.func.vjp(gradients, *tensors)[1](cotangents)
-        return None, None, None, *found[:2], *[None] * _GATES, *found[2:]
+        return *[None] * _HEAD, *found[:2], *[None] * _GATES, *found[2:]
 
     @staticmethod
     def vmap(info: Any, dims: Dims, *args: Any) -> Any:
-        samples, (batch_sizes, has_biases, needs), end = info.batch_size, args[:3], 7 + _GATES
-        if any(needs[2:]) or any(dim is not None for dim in (dims[0], *dims[end:])):
-            return _one_by_one(_Backward, samples, dims, args)
-        rows, sizes = _as_rows(samples, args[3:end], dims[3:end]), _scaled(batch_sizes, samples)
-        return _from_rows(samples, _Backward.apply(sizes, has_biases, needs, *rows, *args[end:]))
+        _, _, (_, _, *needs_params) = args[:_HEAD]
+        if any(needs_params):
+            return _one_by_one(_Backward, info.batch_size, dims, args)
+        return _mapped(_Backward, info.batch_size, dims, args, by_row=2 + _GATES + 2)
 
 
 def run_transformed(
     input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, has_biases: bool
 ) -> Sequence[Tensor]:
     """Returns the output and the final state."""
-    return _Forward.apply(batch_sizes, has_biases, torch.is_grad_enabled(), input, hx, *params)[:2]
+    save = torch.is_grad_enabled()
+    return _Forward.apply(
+        batch_sizes, has_biases, save, own_copy(input) if save else input, hx, *params
+    )[:2]

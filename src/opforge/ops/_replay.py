@@ -20,7 +20,7 @@ _plans: dict[Hashable, tuple[Callable[..., bool], Callable[..., Any], str | None
 def _key(options: Hashable, tensors: Sequence[Tensor], packed: Sequence[Tensor]) -> Hashable:
     """The shape and the identity only tell likely callers apart. The likeness test decides."""
     state = len(tensors), len(packed), torch.get_num_threads(), torch.is_grad_enabled()
-    return options, tensors[0].shape, id(tensors[2]), state
+    return options, tensors[0].shape, id(tensors[2]), state, torch.get_autocast_dtype("cpu")
 
 
 def remember(

@@ -75,7 +75,7 @@ def log_softmax_backward_out(
     if (
         fits
         and routing.may_bypass_dispatcher(grad, output, out)
-        and check.is_apart(out, grad, output)
+        and check.takes_raw_writes(out, grad, output)
     ):
         backend = routing.chosen("_log_softmax_backward_data")
         torch.autograd.graph.increment_version(out)

@@ -22,6 +22,11 @@ def _is_small(query: Tensor, key: Tensor, *_: Any) -> bool:
     return query.shape[:-1].numel() * key.shape[-2] < _FEWEST_SCORES
 
 
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    """Contiguous, or the product would copy it again."""
+    return tensor.clone(memory_format=torch.contiguous_format).mul_(factor)
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -55,8 +60,11 @@ def _attention(
     if is_causal:
         mask = query.new_full((query.size(-2), key.size(-2)), -math.inf).triu_(1)
     scale = query.size(-1) ** -0.5 if scale is None else scale
-    scores = torch.matmul(query, key.mT)
-    weights = add_softmax_dropout(scores, mask, scale, p, -1, hides_rows=True)
+    # Each factor takes half the scale, as in stock. The scores then overflow no sooner, and the
+    # backward pass keeps copies, which leaves the caller free to change the query and the key.
+    root = math.sqrt(abs(scale))
+    scores = torch.matmul(_scaled(query, math.copysign(root, scale)), _scaled(key, root).mT)
+    weights = add_softmax_dropout(scores, mask, 1.0, p, -1, hides_rows=True)
     return torch.matmul(weights, value).to(dtype), weights.to(dtype)
 
 

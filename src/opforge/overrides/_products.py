@@ -20,7 +20,7 @@ def _is_small(*operands: Tensor) -> bool:
 
 def _takes_result(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
     fits = out.shape == (*left.shape[:-1], *right.shape[-1:]) and out.dtype is left.dtype
-    return fits and check.is_apart(out, left, right, bias)
+    return fits and check.takes_raw_writes(out, left, right, bias)
 
 
 def _product(
@@ -56,8 +56,7 @@ def _addmm(
 
 def _detour(rank: int, *operands: Tensor, out: Tensor | None = None, **factors: Any) -> Tensor:
     """The same product by `addmm_` or `baddbmm_`, which we leave alone."""
-    addend, left, right = (None, *operands)[-3:]
-    assert left is not None and right is not None
+    (left, right), addend = operands[-2:], operands[0] if len(operands) == 3 else None
     # Checked beforehand, so that a mistake leaves `out` as it was.
     check.alike(left=left, right=right, **check.present(addend=addend, out=out))
     check.rank(rank, left=left, right=right)

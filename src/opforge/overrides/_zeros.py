@@ -15,7 +15,7 @@ _FEWEST_ELEMENTS = 1 << 22  # malloc maps fresh pages for each larger tensor, or
 
 
 def _nll_loss_backward(grad: Tensor, input: Tensor, *others: Any) -> Any:
-    if routing.leave_to_torch(grad, input):
+    if routing.leave_to_torch(grad):
         return ""
     out = memory.empty(input.shape, input.dtype)
     return torch.ops.aten.nll_loss_backward.grad_input(grad, input, *others, grad_input=out)
@@ -28,7 +28,10 @@ def _embedding_backward(
     if not is_plain or padding >= rows or routing.leave_to_torch(grad):
         return ""
     table = memory.empty((rows, grad.shape[-1]), grad.dtype).zero_()
-    table.index_add_(0, indices.reshape(-1), grad.reshape(-1, grad.shape[-1]))
+    try:
+        table.index_add_(0, indices.flatten(), grad.reshape(indices.numel(), grad.shape[-1]))
+    except (IndexError, RuntimeError):  # stock skips an index that is out of range
+        return ""
     if padding >= 0:
         table[padding] = 0
     return table
