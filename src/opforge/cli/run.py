@@ -1,4 +1,4 @@
-"""`opforge run`: a program as `python` would run it, under `accelerate()`."""
+"""`opforge run`: a program as `python` would run it, accelerated or with the npu device."""
 
 import os
 import runpy
@@ -7,6 +7,7 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
+from ..npu._install import install_for_command
 from ..overrides import accelerate
 from ..routing import explain
 from .errors import UsageError
@@ -19,13 +20,21 @@ def main(arguments: Namespace) -> int:
     name = program[0]
     if not arguments.is_module and not Path(name).exists():
         raise UsageError(f"no such script: {name}")
+    if arguments.strict and not arguments.npu:
+        raise UsageError("--strict needs --npu")
     # Torch reads this at its first allocation, and then asks for huge pages for large tensors.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.argv = program
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if arguments.is_module else str(Path(name).resolve().parent)
 
-    accelerate()
+    if arguments.npu:
+        try:
+            install_for_command(arguments.strict)
+        except (RuntimeError, ValueError) as error:
+            raise UsageError(str(error)) from None
+    else:
+        accelerate()
     with explain() if arguments.explain else nullcontext() as calls:
         try:
             if arguments.is_module:

@@ -1,0 +1,73 @@
+"""Registers the device with torch: once, and for good."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from . import (
+    _autocast,
+    _checkpoints,
+    _fallback,
+    _formats,
+    _hccl,
+    _internals,
+    _kernels,
+    _operators,
+    _random,
+    _recurrent,
+    _storage,
+)
+from ._ledger import ledger_of
+from ._settings import index_of
+
+_libraries: dict[str, torch.library.Library] = {}  # dropping one would unregister its kernels
+
+
+def _serve_accelerator(npu: Any) -> None:
+    def exchange(device: int) -> int:
+        before = npu.current_device()
+        npu.set_device(device)
+        return before
+
+    _internals.serve_accelerator(
+        getDeviceIndex=npu.current_device,
+        setDeviceIndex=npu.set_device,
+        exchangeDevice=exchange,
+        maybeExchangeDevice=exchange,
+        synchronizeDevice=npu.synchronize,
+        getStream=npu.current_stream,
+        setStream=npu.set_stream,
+        isAllocatorInitialized=npu.is_initialized,
+        emptyCache=npu.empty_cache,
+        getDeviceStats=lambda device: ledger_of(device).statistics(),
+        getMemoryInfo=npu.mem_get_info,
+        resetPeakStats=npu.reset_peak_memory_stats,
+        resetAccumulatedStats=npu.reset_accumulated_memory_stats,
+    )
+
+
+def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
+    """`npu` becomes `torch.npu`. Returns the operators' Python functions, by name."""
+    _internals.register_device(npu, index_of)
+    _libraries.update(
+        {name: torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d", "opforge")},
+        npu=torch.library.Library("npu", "FRAGMENT"),  # projects add operators of their own to it
+    )
+    _storage.register()
+    _kernels.register(_libraries["aten"])
+    with warnings.catch_warnings(action="ignore"):  # that torch's collectives are being replaced
+        _fallback.register(_libraries)
+    _recurrent.register(_libraries["aten"])
+    _autocast.register(_libraries)
+    _formats.register()
+    _checkpoints.register()
+    _hccl.register(partial(_kernels.allow_pinned_copies, _libraries["aten"]))
+    _serve_accelerator(npu)
+    _internals.keep_from_inductor()
+    _internals.print_from_host()
+    vars(torch)["Generator"] = _random.Generator
+    return _operators.register(_libraries["npu"])

@@ -1,0 +1,66 @@
+"""Makes `torch_npu` importable, here and in child processes, unless that would do harm."""
+
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from ._settings import MOST_DEVICES, settings
+
+_TESTED_TORCH = "2.13"
+_SITE = Path(__file__).resolve().with_name("site")  # holds `torch_npu` and its package metadata
+
+
+def _is_foreign(name: str) -> bool:
+    """Whether importing `name` would give something that is not ours, such as a mock."""
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
+    if spec is None:
+        return name in sys.modules
+    return spec.origin is not None and not Path(spec.origin).resolve().is_relative_to(_SITE)
+
+
+def refuse_if_harmful() -> None:
+    if _is_foreign("torch_npu"):
+        reason = "another torch_npu is installed or imported, and torch has room for only one"
+    elif torch.__version__.split(".")[:2] != _TESTED_TORCH.split("."):
+        reason = (
+            f"it relies on internals of torch that were tested in {_TESTED_TORCH} only, "
+            f"and this is torch {torch.__version__}"
+        )
+    elif torch.cuda.is_available():
+        reason = (
+            "a CUDA device is usable, and libraries would abandon it for the npu. "
+            "Hide it with CUDA_VISIBLE_DEVICES=''"
+        )
+    else:
+        return
+    raise RuntimeError(f"opforge cannot install the npu device: {reason}")
+
+
+def install(devices: int = 1, strict: bool = False) -> None:
+    """Gives torch an `npu` device, backed by host memory, and makes `import torch_npu` work.
+
+    That lasts as long as the process, and its children inherit it. `strict` also enforces the
+    chip's documented limits. A later call can add devices or strictness, and takes neither away.
+    """
+    if type(devices) is not int or not 1 <= devices <= MOST_DEVICES:
+        raise ValueError(f"devices must be an int from 1 to {MOST_DEVICES}, but got {devices!r}")
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be a bool, but got {strict!r}")
+    refuse_if_harmful()
+    site, inherited = str(_SITE), os.environ.get("PYTHONPATH")
+    if site not in sys.path:
+        sys.path.append(site)
+    import_module("torch_npu")
+    settings.extend(devices, strict)
+    if site not in (inherited or "").split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (inherited, site)))
+
+
+def install_for_command(strict: bool) -> None:
+    """For `--npu`: hides CUDA, and makes as many devices as Ascend's own variable lists."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    install(len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0").split(",")), strict)

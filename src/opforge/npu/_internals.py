@@ -1,0 +1,253 @@
+"""Every private torch call of the npu device, in one place to check against a new torch."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat, starmap
+from operator import itemgetter
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils import _device, backend_registration
+
+from ..internals import find_overload, hidden_from_dynamo
+
+_C: Any = torch._C
+_CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+
+DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
+Generator = _C.Generator
+takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors  # by the operator's bare name
+has_kernel = _C._dispatch_has_kernel_for_dispatch_key  # (qualified name, key)
+borrowed_storage = _C._construct_storage_from_data_pointer  # (address, device, bytes)
+restrided = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unchecked and undispatched
+
+
+# Registration
+
+_NO_ERROR = bytes(struct.calcsize("PPP"))
+_lifted: dict[bytes, int] = {}  # an exception's three pointers, and the thread that raised it
+
+
+def _device_type_answers() -> Iterator[Any]:
+    """Answers the one question that C++ asks of a Python device guard, without any bytecode.
+
+    It is asked inside destructors, where an exception aborts the process. Bytecode would give
+    signal handlers their chance to raise one. A backward hook's exception is still pending at that
+    point, and would count as ours, so each answer first lifts whatever is pending into `_lifted`.
+    """
+    error = ctypes.create_string_buffer(len(_NO_ERROR))
+    fields = [ctypes.byref(error, at) for at in range(0, len(error), struct.calcsize("P"))]
+    fetches = starmap(ctypes.pythonapi["PyErr_Fetch"], repeat(fields))
+    keeps = map(_lifted.__setitem__, map(bytes, repeat(error)), iter(threading.get_ident, None))
+    return map(itemgetter(2), zip(fetches, keeps, repeat(DEVICE_TYPE)))
+
+
+class _Guard(_C._acc.DeviceGuard):
+    __slots__ = ()
+    type_ = _device_type_answers().__next__
+
+
+def _raise_lifted() -> None:
+    for error, thread in _lifted.copy().items():
+        if error != _NO_ERROR and thread == threading.get_ident():
+            del _lifted[error]
+            ctypes.pythonapi["PyErr_Restore"](*map(ctypes.c_void_p, struct.unpack("PPP", error)))
+
+
+def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run_backward)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return run_backward(*args, **kwargs)
+        except SystemError:  # what the engine makes of an exception that has gone missing
+            if not any(error != _NO_ERROR for error in _lifted.copy()):
+                raise
+        _raise_lifted()
+
+    return wrapper
+
+
+def register_device(module: ModuleType, index_of: Callable[[Any], int]) -> None:
+    """Names torch's spare device type "npu", with `module` as `torch.npu`."""
+    if (taken := _C._get_privateuse1_backend_name()) != "privateuseone":
+        raise RuntimeError(
+            f"opforge cannot install the npu device: torch's one spare device is already {taken!r}"
+        )
+    # The engine counts devices at its first run. Finding none, it starts no threads for them,
+    # which would be missing in a forked child. So every backward has to run on its caller's.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).backward()
+    utilities: Any = ModuleType("_utils")
+    utilities._get_device_index = lambda device, *_, **__: index_of(device)
+    vars(module).update(
+        _initialized=True,  # or checkpointing would not restore the generator
+        _is_in_bad_fork=lambda: False,
+        _lazy_init=lambda: None,
+        _lazy_call=lambda function, **_: function(),
+        _utils=utilities,
+    )
+    backend_registration._setup_privateuseone_for_python_backend("npu", module, None, _Guard())
+    backend_registration._generate_storage_methods_for_privateuse1_backend("npu")
+    run_backward = _on_this_thread(torch.autograd.graph._engine_run_backward)
+    for owner in torch.autograd, torch.autograd.graph:
+        vars(owner)["_engine_run_backward"] = run_backward
+
+
+def serve_accelerator(**functions: Callable[..., Any]) -> None:
+    """Replaces what `torch.accelerator` calls, which in C++ knows only the device's type."""
+    for name, function in functions.items():
+        setattr(_C, f"_accelerator_{name}", function)
+
+
+def keep_from_inductor() -> None:
+    """Inductor has no code generator for the device, so graphs that touch it run on aot_eager."""
+    inductor = torch._TorchCompileInductorWrapper.__call__
+
+    def compile_graph(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        values = (node.meta.get("example_value") for node in graph.graph.nodes)
+        if any(isinstance(each, Tensor) and each.device.type == "npu" for each in values):
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return inductor(self, graph, inputs, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]
+
+
+def print_from_host() -> None:
+    """Printing computes in float64, which strict mode would refuse."""
+    render = torch._tensor_str._tensor_str
+    torch._tensor_str._tensor_str = lambda tensor, indent: render(
+        tensor.cpu() if tensor.device.type == "npu" else tensor, indent
+    )
+
+
+def factories() -> list[str]:
+    """The functions of `torch` that follow the default device, which knows them by identity."""
+    names = (function.__name__ for function in _device._device_constructors())
+    return [name for name in names if getattr(torch, name, None) in _device._device_constructors()]
+
+
+def default_device() -> torch.device | None:
+    return _device.CURRENT_DEVICE
+
+
+def redirect_default_device(rewrite: Callable[[Any], Any]) -> None:
+    """For `with torch.device(...)` and `torch.set_default_device`."""
+    initialise: Any = _device.DeviceContext.__init__
+    _device.DeviceContext.__init__ = lambda self, device: initialise(self, rewrite(device))  # type: ignore[method-assign]
+
+
+def script_as(function: Callable[..., Any], name: str) -> None:
+    """Tells TorchScript that a wrapper is the aten operator that it wraps."""
+    torch.jit._builtins._register_builtin(function, f"aten::{name}")
+
+
+def end_step_unchanged(scaler: torch.amp.GradScaler) -> None:
+    """What `update` does, apart from changing the scale."""
+    scaler._per_optimizer_states.clear()
+
+
+# Operators
+
+
+def operator_names(namespace: str) -> list[str]:
+    """Such as "aten::add.Tensor"."""
+    return [name for name in _C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")]
+
+
+def operator(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    return find_overload(getattr(torch.ops, namespace), rest)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def cpu_kernel(op: Any) -> Callable[..., Any]:
+    """Straight to the CPU key: the call has been through autograd, autocast and the profiler."""
+    return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)
+
+
+def implement(library: torch.library.Library, name: str, kernel: Any, *keys: str) -> None:
+    """Like `library.impl`, without the bookkeeping that would take a second for all of aten."""
+    handle: Any = library.m
+    if hasattr(function := getattr(kernel, "func", kernel), "__code__"):
+        hidden_from_dynamo(function)
+    for key in keys or ("PrivateUse1",):
+        handle.impl(name, key, kernel, False)
+
+
+def without_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1))
+
+
+def unboxed_work(work: Any) -> Any:
+    return _C._distributed_c10d.Work.unbox(work)
+
+
+# Tensors and storages
+
+_to_capsule, _from_capsule = _C._to_dlpack, _C._from_dlpack
+_capsule_words = ctypes.PYFUNCTYPE(
+    ctypes.POINTER(ctypes.c_int32), ctypes.py_object, ctypes.c_char_p
+)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_EXTENSION_DEVICE = 12  # DLPack's name for the spare device
+
+
+def relabelled(host: Tensor, index: int) -> Tensor:
+    """The same memory as a tensor on `npu:index`, whose storage keeps `host` alive."""
+    capsule = _to_capsule(host)
+    words = _capsule_words(capsule, b"dltensor")
+    words[2], words[3] = _EXTENSION_DEVICE, index  # they follow the 64-bit data pointer
+    return _from_capsule(capsule)
+
+
+def repoint(storage: UntypedStorage, host: UntypedStorage) -> None:
+    """Every tensor on `storage` now reads `host`, which the caller has to keep alive."""
+    storage._swap_data_ptr_(borrowed_storage(host.data_ptr(), storage.device, host.nbytes()))  # type: ignore[attr-defined]
+
+
+def copy_lazy_bits(source: Tensor, target: Tensor) -> None:
+    _C._set_conj(target, source.is_conj())
+    _C._set_neg(target, source.is_neg())
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, in any order of the axes."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def intercept_pickling(describe: Callable[[Tensor], tuple[UntypedStorage, dict] | None]) -> None:
+    """`describe` may give a storage to save in place of a tensor's own, and attributes to add."""
+    reduce = Tensor._reduce_ex_internal
+
+    def reduce_with_state(tensor: Tensor, protocol: int) -> Any:
+        rebuild, arguments = reduce(tensor, protocol)
+        saved = arguments[0]
+        if not torch.is_storage(saved) or (found := describe(tensor)) is None:
+            return rebuild, arguments
+        storage: Any = found[0]
+        if isinstance(saved, torch.TypedStorage):
+            storage = torch.TypedStorage(wrap_storage=storage, dtype=saved.dtype, _internal=True)
+        rebuilt = rebuild, Tensor, (storage, *arguments[1:]), found[1]
+        return torch._tensor._rebuild_from_type_v2, rebuilt
+
+    Tensor._reduce_ex_internal = reduce_with_state  # type: ignore[method-assign, assignment]
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of storage that a tensor reaches over."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,0 +1,165 @@
+"""The operators that cannot simply cross to the host: allocation, views, moves and pinning."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import philox
+from . import _internals, _storage, _strict
+from ._ledger import ledger_of
+from ._storage import adopt
+
+_CPU = torch.device("cpu")
+
+KERNELS: dict[str, Callable[..., Any]] = {}  # for the device's own dispatch key
+
+
+def _kernel(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: KERNELS.setdefault(f"aten::{name}", function)
+
+
+def _on_cpu_key(name: str) -> Callable[..., Any]:
+    return _internals.cpu_kernel(_internals.operator(f"aten::{name}"))
+
+
+# The CPU's kernels for these never look at the memory.
+for _name in (
+    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+    *("set_.source_Tensor", "set_.source_Storage", "is_set_to"),
+):
+    _kernel(_name)(_on_cpu_key(_name))
+
+
+def _allocating(name: str) -> None:
+    allocate = _on_cpu_key(name)
+
+    @_kernel(name)
+    def kernel(size: Sequence[int], *args: Any, device: torch.device, **options: Any) -> Tensor:
+        ledger = ledger_of(device, RuntimeError)
+        try:
+            host = allocate(size, *args, **options)
+        except RuntimeError:  # if it was for want of memory, the device ran out before the host
+            dtype = options.get("dtype") or torch.get_default_dtype()
+            ledger.require(torch.Size(size).numel() * dtype.itemsize)
+            raise
+        return adopt(host, ledger)
+
+
+_allocating("empty.memory_format")
+_allocating("empty_strided")
+
+
+@_kernel("_efficientzerotensor")
+def _zeros(size: Sequence[int], **options: Any) -> Tensor:
+    return torch.zeros(size, **options)
+
+
+_set_storage = _on_cpu_key("set_.source_Storage_storage_offset")
+
+
+@_kernel("set_.source_Storage_storage_offset")
+def _set(self: Tensor, source: Any, offset: int, shape: Any, strides: Any = ()) -> Tensor:
+    reach = _internals.extent(shape, strides) if strides else torch.Size(shape).numel()
+    needed = (offset + reach) * self.itemsize
+    if reach and source.device == self.device and needed > source.nbytes():
+        source.resize_(needed)
+    _set_storage(self, source, offset, shape, strides)
+    _storage.claim(self)
+    return self
+
+
+@_kernel("set_")
+def _set_empty(self: Tensor) -> Tensor:
+    return self.set_(self.new_empty(0))
+
+
+@_kernel("_copy_from")
+def _copy_from(self: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
+    return destination.copy_(self)
+
+
+_copy_on_host = _on_cpu_key("_to_copy")
+
+
+@_kernel("_to_copy")
+def _to_copy(self: Tensor, *, device: torch.device | None = None, **options: Any) -> Tensor:
+    """Also reached for a CPU tensor on its way here. Nothing is asynchronous, or pinned for it."""
+    target, is_here = device or self.device, self.is_npu  # type: ignore[attr-defined]
+    options["non_blocking"] = options["pin_memory"] = False
+    if is_here and target.type == "npu" and options.get("dtype") not in (None, self.dtype):
+        options["dtype"] = _strict.cast_dtype(options["dtype"])
+    if is_here:
+        self = _storage.values_of(self)
+    if target.type != "npu":
+        return _copy_on_host(self, device=target, **options)
+    ledger = ledger_of(target, RuntimeError)
+    return adopt(_copy_on_host(self, device=_CPU, **options), ledger)
+
+
+@_kernel("record_stream")
+def _record_stream(self: Tensor, stream: torch.Stream) -> None:
+    """Every stream is always idle, so memory is safe to reuse as soon as it is freed."""
+
+
+@_kernel("_nested_tensor_from_mask_left_aligned")
+def _may_nest(tensor: Tensor, mask: Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this before it makes nested tensors, which the device lacks."""
+    return False
+
+
+@_kernel("native_dropout")
+def _native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """The CPU's would draw from the CPU's generator."""
+    if train is False:
+        return input.clone(), torch.ones_like(input, dtype=torch.bool)
+    if input.is_floating_point() and input.is_contiguous():
+        return torch.ops.opforge._dropout(input, philox.new_seed(input.device), p)
+    mask = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
+    return input * mask * philox.boost(p), mask
+
+
+def _can_swap_data(self: Tensor, other: Tensor) -> bool:
+    """Without this `Module.to` makes new parameters, and so unties shared weights."""
+    return all(
+        (each.is_cpu or each.is_npu) and each.layout is torch.strided and not each.is_quantized  # type: ignore[attr-defined]
+        for each in (self, other)
+    )
+
+
+def _pin_memory(self: Tensor, device: torch.device | None = None) -> Tensor:
+    return _marked_pinned(self.clone())
+
+
+def _marked_pinned(tensor: Tensor) -> Tensor:
+    vars(tensor.untyped_storage())["_is_pinned"] = True
+    return tensor
+
+
+def _is_pinned(self: Tensor, device: torch.device | None = None) -> bool:
+    return "_is_pinned" in vars(self.untyped_storage())
+
+
+@cache
+def allow_pinned_copies(library: torch.library.Library) -> None:
+    """DDP pins a buffer from C++. It costs every CPU copy a Python call, so it waits until then."""
+    allocate = torch.library.get_kernel("aten::empty_strided", "CPU").call_boxed
+
+    def empty_strided(keys: Any, *args: Any, pin_memory: bool = False, **options: Any) -> Tensor:
+        tensor = allocate(keys, *args, **options)
+        return _marked_pinned(tensor) if pin_memory else tensor
+
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        library.impl("empty_strided", empty_strided, "CPU", with_keyset=True)
+
+
+def register(library: torch.library.Library) -> None:
+    for name, kernel in KERNELS.items():
+        _internals.implement(library, name, kernel)
+    keys = "PrivateUse1", "AutogradPrivateUse1"
+    _internals.implement(library, "aten::_has_compatible_shallow_copy_type", _can_swap_data, *keys)
+    _internals.implement(library, "aten::_pin_memory", _pin_memory, "CPU")
+    _internals.implement(library, "aten::is_pinned", _is_pinned, "CPU")

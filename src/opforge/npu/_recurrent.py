@@ -1,0 +1,66 @@
+"""Recurrent layers. Off the CPU, PyTorch takes them apart into cells that only CUDA has."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops._checks import ArgumentError
+from . import _internals
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+# The cells sit above autograd, so they need neither a backward nor a workspace for one.
+
+
+def _lstm_cell(
+    from_input: Tensor, from_hidden: Tensor, cx: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(from_input, b_ih) + _biased(from_hidden, b_hh)
+    admit, forget, new, show = gates.chunk(4, 1)
+    cy = forget.sigmoid() * cx + admit.sigmoid() * new.tanh()
+    return show.sigmoid() * cy.tanh(), cy, cx.new_empty(0)
+
+
+def _gru_cell(
+    from_input: Tensor, from_hidden: Tensor, hx: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, Tensor]:
+    ours, theirs = _biased(from_input, b_ih).chunk(3, 1), _biased(from_hidden, b_hh).chunk(3, 1)
+    reset, update = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
+    new = (ours[2] + reset * theirs[2]).tanh()
+    return new + update * (hx - new), hx.new_empty(0)
+
+
+def _one_step(input: Tensor, hx: Tensor, *params: Tensor | None) -> Tensor:
+    given = [each for each in params if each is not None]
+    options = len(given) > 2, 1, 0.0, False, False, False
+    return torch.ops.opforge.gru.input(input[None], hx[None], given, *options)[1][0]
+
+
+def _ours_or_stock(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    stock = _internals.operator(name).decompose
+
+    def kernel(*args: Any) -> Any:
+        # PyTorch either has its own words for the mistake, or mixes the dtypes under autocast.
+        with suppress(ArgumentError):
+            return ours(*args)
+        return stock(*args)
+
+    return kernel
+
+
+def register(library: torch.library.Library) -> None:
+    kernels: dict[str, Callable[..., Any]] = {
+        "aten::gru.input": torch.ops.opforge.gru.input,
+        "aten::gru.data": torch.ops.opforge.gru.data,
+        "aten::gru_cell": _one_step,
+    }
+    kernels = {name: _ours_or_stock(name, ours) for name, ours in kernels.items()}
+    kernels |= {"aten::_thnn_fused_lstm_cell": _lstm_cell, "aten::_thnn_fused_gru_cell": _gru_cell}
+    for name, kernel in kernels.items():
+        _internals.implement(library, name, kernel, "AutogradPrivateUse1", "PrivateUse1")

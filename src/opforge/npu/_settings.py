@@ -1,0 +1,68 @@
+"""What was asked of the device, and which index is current. Children inherit the former."""
+
+import os
+import threading
+from typing import Any
+
+import torch
+
+MOST_DEVICES = 16
+_DEVICES, _STRICT = "_OPFORGE_NPU_DEVICES", "_OPFORGE_NPU_STRICT"
+
+Device = torch.device | str | int | None
+
+
+class _Settings:
+    def __init__(self) -> None:
+        self.devices, self.strict = int(os.environ.get(_DEVICES, "1")), _STRICT in os.environ
+        self.takes_cuda = False  # until `transfer_to_npu` is imported
+        self.switches = {
+            "ALLOW_INTERNAL_FORMAT": True,
+            "ALLOW_CONV_HF32": True,
+            "ALLOW_MATMUL_HF32": False,
+            "COMPATIBLE_IMPL": False,
+            "MM_BMM_ND_ENABLE": True,
+            "jitCompile": False,
+        }
+
+    def extend(self, devices: int, strict: bool) -> None:
+        self.devices, self.strict = max(self.devices, devices), self.strict or strict
+        os.environ[_DEVICES] = str(self.devices)
+        if self.strict:
+            os.environ[_STRICT] = "1"
+
+
+class _Current(threading.local):
+    index = 0
+
+
+settings, current = _Settings(), _Current()
+
+
+def redirected(device: Any) -> Any:
+    """Under `transfer_to_npu`, CUDA means the npu. Any other value comes back as it is."""
+    if settings.takes_cuda:
+        if isinstance(device, str) and device.partition(":")[0] == "cuda":
+            return device.replace("cuda", "npu")
+        if isinstance(device, torch.device) and device.type == "cuda":
+            return torch.device("npu", device.index)
+    return device
+
+
+def index_of(device: Device, error: type[Exception] = AssertionError) -> int:
+    """No index means the current one. As in `torch.cuda`, queries raise `AssertionError`."""
+    if isinstance(device, str | torch.device):
+        device = torch.device(redirected(device))
+        if device.type != "npu":
+            raise ValueError(f"Expected an npu device, but got: {device}")
+        device = device.index
+    if device is None:
+        return current.index
+    if not isinstance(device, int):
+        raise TypeError(f"device must be a torch.device, a str or an int, but got {device!r}")
+    if not 0 <= device < settings.devices:
+        raise error(
+            f"Invalid device id {device}: the device count is {settings.devices}. Ask for more "
+            "with install(devices=N), or with ASCEND_RT_VISIBLE_DEVICES under --npu."
+        )
+    return device

@@ -1,0 +1,182 @@
+"""An npu storage is a CPU storage under another label. This ties the two together.
+
+Each npu storage carries three attributes, which torch keeps for as long as the storage:
+
+- `_host`, a CPU tensor on the same memory. Its shape is that of the storage's first tensor.
+- `_layout`, set once the format has been cast.
+- `_ledger`, its device's. It is None unless `_host` spans the storage and holds logical values,
+  which is all that the quick way through an operator has to ask.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from . import _internals
+from ._layouts import Layout
+from ._ledger import LEDGERS, Ledger, ledger_of
+
+_CPU = torch.device("cpu")
+_Storage: Any = UntypedStorage
+_Base: Any = UntypedStorage.__mro__[1]  # the C class
+
+
+def adopt(host: Tensor, ledger: Ledger) -> Tensor:
+    """Turns a CPU tensor that nobody else holds into an npu tensor, without a copy."""
+    try:
+        if host.storage_offset() or host.is_conj():
+            host = host.clone()
+        tensor = _internals.relabelled(host, ledger.index)
+    except (BufferError, RuntimeError) as error:
+        raise NotImplementedError(
+            f"opforge's npu device has no tensors of {host.layout} and {host.dtype}"
+        ) from error
+    storage: Any = tensor.untyped_storage()
+    ledger.enter(storage, storage.nbytes())
+    storage._host, storage._ledger = host, ledger
+    return tensor
+
+
+def on_storage(storage: UntypedStorage, like: Tensor) -> Tensor:
+    """A CPU tensor with the dtype, shape, strides and offset of `like`."""
+    shape, strides, offset = like.shape, like.stride(), like.storage_offset()
+    reach = _internals.extent(shape, strides)
+    if reach and (offset + reach) * like.itemsize > storage.nbytes():
+        raise RuntimeError(
+            f"a tensor of shape {tuple(shape)} reaches past the {storage.nbytes()} bytes of its "
+            "storage that hold values; was it freed or shrunk?"
+        )
+    return torch.empty(0, dtype=like.dtype, device=_CPU).set_(storage, offset, shape, strides)
+
+
+def _bytes(host: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host)
+
+
+def raw(storage: Any) -> UntypedStorage:
+    """The memory as it lies, as a CPU storage of the same size."""
+    if storage._host is not None and len(host := storage._host.untyped_storage()) == len(storage):
+        return host
+    # Torch made this storage itself, to wrap memory, or a kernel returned part of a larger one.
+    return _internals.borrowed_storage(storage.data_ptr(), _CPU, storage.nbytes())
+
+
+def is_blocked(storage: Any) -> bool:
+    return storage._layout is not None and storage._layout.is_internal
+
+
+def logical(storage: Any) -> UntypedStorage:
+    """The values where strides expect them. That is a copy if the storage `is_blocked`."""
+    return storage._layout.unblocked(raw(storage)) if is_blocked(storage) else raw(storage)
+
+
+def values_of(tensor: Tensor, values: UntypedStorage | None = None) -> Tensor:
+    """The tensor as one on the CPU, given its storage's `logical` values if they are at hand."""
+    host = on_storage(logical(tensor.untyped_storage()) if values is None else values, tensor)
+    _internals.copy_lazy_bits(tensor, host)
+    return host
+
+
+def layout_of(storage: Any) -> Layout | None:
+    """None if no tensor of known shape fills the storage."""
+    if storage._layout is None and storage._ledger and _internals.is_dense(storage._host):
+        return Layout.of(storage._host)
+    return storage._layout
+
+
+def rebind(storage: Any, host: UntypedStorage, layout: Layout | None = None) -> None:
+    """Moves the storage, and so every tensor on it, to other memory."""
+    LEDGERS[storage.device.index].resize(storage, host.nbytes())
+    follow(storage, host)
+    storage._layout = layout
+
+
+def follow(storage: Any, host: UntypedStorage) -> None:
+    """The part of `rebind` that cannot fail, for memory that has already moved."""
+    _internals.repoint(storage, host)
+    storage._host, storage._ledger = _bytes(host), None
+
+
+def claim(tensor: Tensor) -> None:
+    """Makes a tensor the base of a storage that has none, if it fills it."""
+    storage: Any = tensor.untyped_storage()
+    if storage._host is not None and not storage._ledger and not is_blocked(storage):
+        host = on_storage(raw(storage), tensor)
+        if host.nbytes == storage.nbytes() and _internals.is_dense(host):
+            storage._host, storage._ledger = host, LEDGERS[storage.device.index]
+
+
+def resize(storage: Any, size: int) -> Any:
+    """A layout suits one size only, so the storage goes back to a base format."""
+    if size != storage.nbytes():
+        LEDGERS[storage.device.index].require(size - storage.nbytes())
+        kept, resized = _bytes(logical(storage))[:size], UntypedStorage(size, device=_CPU)
+        _bytes(resized)[: len(kept)] = kept
+        rebind(storage, resized)
+    return storage
+
+
+def lay_out(storage: Any, layout: Layout) -> None:
+    """Changes the format in place. Every view keeps its values."""
+    if layout.is_internal:
+        rebind(storage, layout.blocked(logical(storage)), layout)
+    elif is_blocked(storage):
+        rebind(storage, logical(storage), layout)
+    else:
+        storage._layout = layout
+
+
+def wrap(host: UntypedStorage, ledger: Ledger) -> UntypedStorage:
+    storage: Any = adopt(_bytes(host), ledger).untyped_storage()
+    storage._ledger = None
+    return storage
+
+
+def _clone(storage: Any) -> UntypedStorage:
+    twin: Any = wrap(raw(storage).clone(), LEDGERS[storage.device.index])
+    twin._layout = storage._layout
+    if storage._ledger:
+        twin._host, twin._ledger = on_storage(raw(twin), storage._host), storage._ledger
+    return twin
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "npu":
+        return _Base.__new__(cls, *args, **kwargs)
+    ledger = ledger_of(device, RuntimeError)
+    ledger.require(args[0] if args and isinstance(args[0], int) else 0)
+    return wrap(UntypedStorage(*args, **kwargs | {"device": _CPU}), ledger)
+
+
+def _copy(storage: Any, source: Any, non_blocking: bool | None = None) -> Any:
+    """Copies bytes as they lie, whatever the format."""
+    if isinstance(source, torch.TypedStorage):
+        source = source.untyped()
+    pair = (raw(each) if getattr(each, "is_npu", False) else each for each in (storage, source))
+    _Base.copy_(*pair, non_blocking)
+    return storage
+
+
+def _item(storage: Any, at: int | slice) -> Any:
+    return _Base.__getitem__(storage if isinstance(at, slice) else raw(storage), at)
+
+
+def _for_npu(name: str, method: Any) -> None:
+    stock = getattr(UntypedStorage, name)
+
+    def either(storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        return (method if storage.device.type == "npu" else stock)(storage, *args, **kwargs)
+
+    setattr(UntypedStorage, name, either)
+
+
+def register() -> None:
+    """Torch has no allocator for the device, and these methods would crash for want of one."""
+    _Storage._host = _Storage._layout = _Storage._ledger = None
+    _Storage.__new__, _Storage.copy_ = staticmethod(_new), _copy
+    _for_npu("new", lambda storage: UntypedStorage(0, device=storage.device))
+    _for_npu("resize_", resize)
+    _for_npu("clone", _clone)
+    _for_npu("__getitem__", _item)

@@ -1,0 +1,28 @@
+"""opforge's `torch_npu`: the names of Huawei's PyTorch plugin, on host memory.
+
+opforge is independent of Huawei. `opforge.npu.install()` puts this package on the path.
+"""
+
+from importlib import metadata
+
+import torch
+
+from opforge.npu import _device
+from opforge.npu._install import refuse_if_harmful
+from opforge.npu._layouts import Format
+from opforge.npu._missing import lacking
+
+from . import npu, profiler
+
+refuse_if_harmful()  # a child process comes here without `install`
+_operators = _device.register(npu)
+globals().update(_operators)
+
+
+def get_npu_format(self: torch.Tensor) -> Format:
+    return Format(torch.ops.npu.get_npu_format(self))
+
+
+__version__ = metadata.version("torch_npu")
+__all__ = ["Format", "npu", "profiler", *_operators]
+__getattr__ = lacking(__name__)

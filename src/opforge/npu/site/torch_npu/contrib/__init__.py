@@ -1,0 +1,8 @@
+"""Helpers built on the operators. Importing `transfer_to_npu` redirects CUDA programs."""
+
+from opforge.npu._missing import lacking
+
+from . import function, module
+
+__all__ = ["function", "module"]
+__getattr__ = lacking(__name__)

@@ -1,0 +1,6 @@
+from opforge.npu._missing import lacking
+
+from .npu_modules import DropoutWithByteMask
+
+__all__ = ["DropoutWithByteMask"]
+__getattr__ = lacking(__name__)

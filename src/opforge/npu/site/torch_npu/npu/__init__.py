@@ -1,0 +1,24 @@
+"""`torch.npu`, which follows `torch.cuda`."""
+
+from opforge.npu._missing import lacking
+from opforge.npu._random import default_generator
+from opforge.npu._settings import settings
+
+from . import _tensor_types, amp, memory, options, random, streams, utils
+from ._tensor_types import *  # noqa: F403
+from .amp import get_amp_supported_dtype
+from .memory import *  # noqa: F403
+from .options import *  # noqa: F403
+from .random import *  # noqa: F403
+from .streams import *  # noqa: F403
+from .utils import *  # noqa: F403
+
+__all__ = ["amp", "default_generators", "get_amp_supported_dtype", "memory", "random", "utils"]  # noqa: F405
+for _module in _tensor_types, memory, options, random, streams, utils:
+    __all__ += _module.__all__
+
+
+def __getattr__(name: str) -> object:
+    if name == "default_generators":  # devices can be added
+        return tuple(map(default_generator, range(settings.devices)))
+    return lacking(__name__)(name)

@@ -1,0 +1,48 @@
+"""Mixed precision."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from opforge.npu import _internals
+from opforge.npu._missing import lacking
+
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
+__getattr__ = lacking(__name__)
+
+custom_fwd = partial(torch.amp.custom_fwd, device_type="npu")
+custom_bwd = partial(torch.amp.custom_bwd, device_type="npu")
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16, torch.float32]
+
+
+class autocast(torch.autocast):
+    def __init__(
+        self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
+    ) -> None:
+        super().__init__("npu", dtype, enabled, cache_enabled)
+
+
+class GradScaler(torch.amp.GradScaler):
+    """Unless it is `dynamic`, the scale stays as it is. Steps that overflow are still skipped."""
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self._is_dynamic = dynamic
+
+    def update(self, new_scale: Any = None) -> None:
+        if self._is_dynamic or new_scale is not None or not self.is_enabled():
+            super().update(new_scale)
+        else:
+            _internals.end_step_unchanged(self)

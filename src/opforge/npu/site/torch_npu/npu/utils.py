@@ -1,0 +1,127 @@
+"""Which devices there are, and which is current."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from opforge.npu import _placement
+from opforge.npu._ledger import TOTAL_BYTES
+from opforge.npu._missing import lacking
+from opforge.npu._settings import Device, current, index_of, settings
+
+__all__ = [
+    "can_device_access_peer",
+    "current_device",
+    "device",
+    "device_count",
+    "device_of",
+    "get_device_capability",
+    "get_device_name",
+    "get_device_properties",
+    "get_soc_version",
+    "init",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "set_device",
+    "synchronize",
+]
+__getattr__ = lacking(__name__)
+
+
+@dataclass(frozen=True)
+class _Properties:
+    """Those of a 910B, since programs choose their code paths by them."""
+
+    name: str = "Ascend910B (opforge)"
+    total_memory: int = TOTAL_BYTES
+    cube_core_num: int = 24
+    vector_core_num: int = 48
+    L2_cache_size: int = 192 << 20
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def init() -> None:
+    """Importing `torch_npu` has done all that there is to do."""
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def device_count() -> int:
+    return settings.devices
+
+
+def current_device() -> int:
+    return current.index
+
+
+def _is_negative(device: Device) -> bool:
+    return isinstance(device, int) and device < 0
+
+
+def set_device(device: Device) -> None:
+    """For this thread. A negative index changes nothing."""
+    if not _is_negative(device):
+        current.index = index_of(device, RuntimeError)
+        if current.index:
+            _placement.follow_current_index()
+
+
+class device:
+    def __init__(self, device: Device) -> None:
+        self.idx = -1 if _is_negative(device) else index_of(device, RuntimeError)
+
+    def __enter__(self) -> None:
+        self.prev_idx = current.index
+        set_device(self.idx)
+
+    def __exit__(self, *_: object) -> None:
+        if self.idx >= 0:
+            set_device(self.prev_idx)
+
+
+class device_of(device):
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.is_npu else -1)
+
+
+def synchronize(device: Device = None) -> None:
+    """Every operator has finished by the time it returns."""
+    index_of(device)
+
+
+def can_device_access_peer(device_id: Device, peer_device_id: Device) -> bool:
+    return index_of(device_id) != index_of(peer_device_id)
+
+
+def get_device_properties(device: Device = None) -> _Properties:
+    index_of(device)
+    return _Properties()
+
+
+def get_device_name(device: Device = None) -> str:
+    return get_device_properties(device).name
+
+
+def get_soc_version() -> int:
+    """The 910B's."""
+    return 220
+
+
+def get_device_capability(device: Device = None) -> tuple[int, int] | None:
+    index_of(device)
+    if not (text := os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")):
+        return None
+    if not (found := re.fullmatch(r"(\d+)\.(\d+)", text)):
+        raise ValueError(f"TORCH_NPU_DEVICE_CAPABILITY must be like 9.0, but got {text!r}")
+    return int(found[1]), int(found[2])
