@@ -7,17 +7,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from . import _internals, _random, _storage, _strict
-from ._internals import restrided
 from ._ledger import Ledger, ledger_of
 from ._settings import settings
-from ._storage import adopt
+from ._storage import CPU, adopt, plain
 
-_CPU = torch.device("cpu")
 _LAZY_KEYS = "Conjugate", "Negative"
-_TENSOR_TYPES = "Tensor", "Optional[Tensor]"
 # Real devices take these arguments from the CPU too.
 _HOST_ARGUMENTS = {"batch_sizes", "input_lengths", "target_lengths", "seq_length"}
-_COPIES = {"copy_", "copy", "_copy_from", "_foreach_copy_", "_foreach_copy"}
+_COPIES = {"copy_", "copy", "_foreach_copy_", "_foreach_copy"}
 
 
 def mixed_devices(op: str, first: torch.device, name: str, other: torch.device) -> RuntimeError:
@@ -27,42 +24,35 @@ def mixed_devices(op: str, first: torch.device, name: str, other: torch.device) 
     )
 
 
-class Plan:
+class _Plan:
     """What an operator's schema says about running it. `run` takes the CPU tensors."""
 
-    def __init__(self, op: Any, run: Callable[..., Any] | None = None) -> None:
+    def __init__(self, op: Any, run: Callable[..., Any] | None) -> None:
         schema = _internals.schema(op)
-        self.name, self.arguments = schema.name, schema.arguments
         namespace, _, bare = schema.name.partition("::")
-        self.op, self.run = op, run or _internals.cpu_kernel(op)
-        self.names = [each.name for each in self.arguments]
-        self.tensors = {each.name for each in self.arguments if str(each.type) in _TENSOR_TYPES}
-        self.written = {each.name for each in self.arguments if each.is_write}
+        self.name, self.run = schema.name, run or _internals.cpu_kernel(op)
+        self.types = {each.name: str(each.type) for each in schema.arguments}
+        self.written = {each.name for each in schema.arguments if each.is_write}
         self.is_collective = namespace == "c10d"  # their schemas do not say what they write
-        self.is_copy, self.is_indexing = bare in _COPIES, "Optional[Tensor]]" in self._types()
-        self.takes_numbers = namespace == "aten" and _internals.takes_numbers_as_tensors(bare)
+        self.is_copy = bare in _COPIES
+        self.run_with_numbers = _internals.kernel_for_numbers(op)
+        # For all others, PyTorch has resolved the conjugate and negative bits by now.
         self.sees_lazy_bits = any(_internals.has_kernel(op.name(), key) for key in _LAZY_KEYS)
-
-    def _types(self) -> str:
-        return " ".join(str(each.type) for each in self.arguments)
-
-    def is_simple(self) -> bool:
-        """It takes tensors singly and by position, and if it writes, then to the first alone."""
-        by_keyword = {each.name for each in self.arguments if each.kwarg_only}
-        return not (
-            any(
-                word in self._types() for word in ("Tensor]]", "List[Tensor", "Generator", "Device")
-            )
-            or self.tensors & by_keyword
-            or self.written - {"self"}
-            or "resize" in self.name
+        # It takes its tensors by position, and neither resizes one nor writes where it likes.
+        self.is_simple = not (
+            self.is_collective
+            or "device" in self.types
+            or "resize" in bare
+            or self.written - ({"self"} if namespace == "aten" else set())
+            or any("Tensor" in str(each.type) for each in schema.arguments if each.kwarg_only)
+            or any(each.name == "generator" for each in schema.arguments if not each.kwarg_only)
         )
 
     def may_be_on_host(self, name: str, tensor: Tensor) -> bool:
         return (
             name in _HOST_ARGUMENTS
-            or (self.is_indexing and name == "indices")
             or (tensor.dim() == 0 and name not in self.written)
+            or self.types[name] == "List[Optional[Tensor]]"  # indices
             or (name == "scalars" and "_foreach" in self.name)
         )
 
@@ -70,7 +60,7 @@ class Plan:
 class _Visit:
     """One call's stay on the host, for any operator and any format."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: _Plan) -> None:
         self.plan = plan
         self.device: torch.device | None = None
         self.stranger: tuple[str, torch.device] | None = None
@@ -80,7 +70,7 @@ class _Visit:
         self.written: list[tuple[Tensor, Tensor]] = []
 
     def enter(self, name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, list):
             return [self.enter(name, each) for each in value]
         if not isinstance(value, Tensor):
             return value
@@ -119,12 +109,14 @@ class _Visit:
                 _storage.raw(storage).copy_(storage._layout.blocked(values))
             if host.untyped_storage() is not values:  # the kernel put other memory in its place
                 tensor.resize_(host.shape).copy_(host)
-            elif host.shape != tensor.shape or host.stride() != tensor.stride():
+                continue
+            if host.shape != tensor.shape or host.stride() != tensor.stride():
                 tensor.set_(storage, host.storage_offset(), host.shape, host.stride())
+            _internals.copy_lazy_bits(host, tensor)
 
     def leave(self, value: Any, ledger: Ledger) -> Any:
         if isinstance(value, list | tuple):
-            return type(value)(self.leave(each, ledger) for each in value)
+            return [self.leave(each, ledger) for each in value]
         if not isinstance(value, Tensor):
             return value
         if id(value) in self.owners:
@@ -133,26 +125,32 @@ class _Visit:
         return adopt(value.resolve_neg(), ledger)
 
 
-def visit(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _as_tensor(number: Any, beside: Tensor) -> Tensor:
+    exact = torch.float64 if isinstance(number, float) else None
+    return torch.tensor(number, dtype=exact, device=CPU).to(torch.result_type(beside, number))
+
+
+def _visit(plan: _Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The long way through an operator, which takes every case."""
-    stay, given = _Visit(plan), dict(zip(plan.names, args, strict=False)) | kwargs
+    stay, run, positional = _Visit(plan), plan.run, list(plan.types)[: len(args)]
+    given = dict(zip(positional, args, strict=True)) | kwargs
     hosts = {name: stay.enter(name, value) for name, value in given.items()}
     if stay.stranger and stay.device and not plan.is_copy:
         raise mixed_devices(plan.name, stay.device, *stay.stranger)
     ledger = ledger_of(given.get("device") or stay.device, RuntimeError)
-    if "device" in plan.names:
-        hosts["device"] = _CPU
-    if "generator" in plan.names:
+    if "device" in plan.types:
+        hosts["device"] = CPU
+    if "generator" in plan.types:
         hosts["generator"] = _random.checked(given.get("generator"), ledger.index)
-    run = plan.run
-    if numbers := [name for name in plan.tensors & hosts.keys() if _is_number(hosts[name])]:
-        if plan.takes_numbers:
-            run = plan.op
-        else:  # C++ wrapped them in tensors, and Python has unwrapped them
-            beside = next(each for each in hosts.values() if isinstance(each, Tensor))
-            hosts |= {name: _as_tensor(hosts[name], beside) for name in numbers}
+    for name, value in given.items():
+        # C++ wrapped such a number in a tensor, and Python has unwrapped it.
+        if "Tensor" in plan.types[name] and isinstance(value, int | float | complex):
+            if plan.run_with_numbers:
+                run = plan.run_with_numbers
+            else:
+                hosts[name] = _as_tensor(value, next(iter(stay.owners.values()))[0])
     try:
-        result = run(*[hosts.pop(name) for name in plan.names[: len(args)]], **hosts)
+        result = run(*[hosts.pop(name) for name in positional], **hosts)
     finally:
         stay.follow_moves()
     if plan.is_collective and stay.written:
@@ -161,52 +159,37 @@ def visit(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return stay.leave(result, ledger)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | complex)
-
-
-def _as_tensor(number: Any, beside: Tensor) -> Tensor:
-    exact = torch.float64 if isinstance(number, float) else None
-    return torch.tensor(number, dtype=exact, device=_CPU).to(torch.result_type(beside, number))
-
-
 def kernel_for(op: Any, run: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    plan = Plan(op, run)
-    if not plan.is_simple():
-        return lambda *args, **kwargs: visit(plan, args, kwargs)
-    wants_tensor = [name in plan.tensors for name in plan.names]
-    direct, is_in_place, sees_lazy_bits = plan.run, bool(plan.written), plan.sees_lazy_bits
-    with_numbers = op if plan.takes_numbers else None
+    plan = _Plan(op, run)
+    if not plan.is_simple:
+        return lambda *args, **kwargs: _visit(plan, args, kwargs)
+    places = [at for at, kind in enumerate(plan.types.values()) if "Tensor" in kind]
+    is_in_place, is_random = bool(plan.written), "generator" in plan.types
+    direct, sees_lazy_bits = plan.run, plan.sees_lazy_bits
 
     def quick(*args: Any, **kwargs: Any) -> Any:
-        """Plain tensors on one device. Every call in here would show in the operator's cost."""
-        hosts, ledger, run = [], None, direct
-        for arg, is_tensor in zip(args, wants_tensor):  # noqa: B905
-            if is_tensor and arg is not None:
-                if not isinstance(arg, Tensor):
-                    run = with_numbers
-                else:
-                    storage: Any = arg.untyped_storage()
-                    own, host = storage._ledger, storage._host
-                    if (
-                        own is None
-                        or own is not (ledger := ledger or own)
-                        or arg.dtype is not host.dtype
-                        or (sees_lazy_bits and (arg.is_conj() or arg.is_neg()))
-                    ):
-                        return visit(plan, args, kwargs)
-                    shape, strides = arg.shape, arg.stride()
-                    if shape != host.shape or strides != host.stride():
-                        host = restrided(host, shape, strides, arg.storage_offset())
-                    arg = host
-            hosts.append(arg)
-        if run is None or ledger is None or settings.strict:
-            return visit(plan, args, kwargs)
+        """For plain tensors on one device. Every call in here shows in an operator's cost."""
+        if settings.strict:
+            return _visit(plan, args, kwargs)
+        hosts, run = [*args], direct
+        ledgers: list[Ledger | None] = []
+        for at in places:
+            if at >= len(args) or (arg := args[at]) is None:
+                continue
+            if isinstance(arg, Tensor):
+                hosts[at] = plain(arg, ledgers, sees_lazy_bits)
+            elif type(arg) is list:
+                hosts[at] = [plain(each, ledgers, sees_lazy_bits) for each in arg]
+            elif not (run := plan.run_with_numbers):
+                return _visit(plan, args, kwargs)
+        ledger = ledgers[0] if ledgers else None
+        if ledger is None or ledgers.count(ledger) != len(ledgers):
+            return _visit(plan, args, kwargs)
+        if is_random:
+            kwargs["generator"] = _random.checked(kwargs.get("generator"), ledger.index)
         result = run(*hosts, **kwargs)
-        if is_in_place and result is hosts[0]:
-            return args[0]
         if type(result) is Tensor:
-            return adopt(result, ledger)
+            return args[0] if is_in_place and result is hosts[0] else adopt(result, ledger)
         if isinstance(result, tuple | list):
             return [adopt(each, ledger) if type(each) is Tensor else each for each in result]
         return result

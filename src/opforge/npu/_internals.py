@@ -21,7 +21,6 @@ _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
 Generator = _C.Generator
-takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors  # by the operator's bare name
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key  # (qualified name, key)
 borrowed_storage = _C._construct_storage_from_data_pointer  # (address, device, bytes)
 restrided = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unchecked and undispatched
@@ -172,6 +171,12 @@ def schema(op: Any) -> Any:
 def cpu_kernel(op: Any) -> Callable[..., Any]:
     """Straight to the CPU key: the call has been through autograd, autocast and the profiler."""
     return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)
+
+
+def kernel_for_numbers(op: Any) -> Any:
+    """What takes a Python number in place of a tensor, if anything does for this operator."""
+    namespace, _, bare = op._schema.name.partition("::")
+    return op._op if namespace == "aten" and _C._should_allow_numbers_as_tensors(bare) else None
 
 
 def implement(library: torch.library.Library, name: str, kernel: Any, *keys: str) -> None:

@@ -11,9 +11,7 @@ from torch import Tensor
 from .. import philox
 from . import _internals, _storage, _strict
 from ._ledger import ledger_of
-from ._storage import adopt
-
-_CPU = torch.device("cpu")
+from ._storage import CPU, adopt
 
 KERNELS: dict[str, Callable[..., Any]] = {}  # for the device's own dispatch key
 
@@ -86,18 +84,25 @@ _copy_on_host = _on_cpu_key("_to_copy")
 
 
 @_kernel("_to_copy")
-def _to_copy(self: Tensor, *, device: torch.device | None = None, **options: Any) -> Tensor:
+def _to_copy(
+    self: Tensor,
+    *,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    pin_memory: bool | None = None,
+    **options: Any,
+) -> Tensor:
     """Also reached for a CPU tensor on its way here. Nothing is asynchronous, or pinned for it."""
-    target, is_here = device or self.device, self.is_npu  # type: ignore[attr-defined]
-    options["non_blocking"] = options["pin_memory"] = False
-    if is_here and target.type == "npu" and options.get("dtype") not in (None, self.dtype):
-        options["dtype"] = _strict.cast_dtype(options["dtype"])
-    if is_here:
-        self = _storage.values_of(self)
-    if target.type != "npu":
+    target = device or self.device
+    is_leaving = target.type != "npu"
+    if self.device.type == "npu":
+        if not is_leaving and options.get("dtype") is torch.float64 is not self.dtype:
+            options["dtype"] = _strict.widest_float()
+        host = _storage.plain(self, [])
+        self = _storage.values_of(self) if host is None else host
+    if is_leaving:
         return _copy_on_host(self, device=target, **options)
-    ledger = ledger_of(target, RuntimeError)
-    return adopt(_copy_on_host(self, device=_CPU, **options), ledger)
+    return adopt(_copy_on_host(self, device=CPU, **options), ledger_of(target, RuntimeError))
 
 
 @_kernel("record_stream")

@@ -19,12 +19,13 @@ class Ledger:
     """
 
     def __init__(self, index: int) -> None:
-        self.index, self.capacity = index, TOTAL_BYTES
+        self.index, self._capacity = index, TOTAL_BYTES
         self.sizes: dict[weakref.ref[UntypedStorage], int] = {}
         self._freed: list[weakref.ref[UntypedStorage]] = []
         self._on_free = self._freed.append
         self.current = self.peak = self.reserved = self.peak_reserved = 0
-        self.total = self.count = self.peak_count = self.failures = 0
+        self.total = self.failures = 0
+        self._calm = 0  # up to here, an allocation sets no record and meets no limit
 
     def settle(self) -> None:
         freed = self._freed
@@ -34,29 +35,31 @@ class Ledger:
 
     def require(self, size: int) -> None:
         self.settle()
-        if self.current + size > self.capacity:
+        if self.current + size > self._capacity:
             self.failures += 1
             raise torch.OutOfMemoryError(
                 f"NPU out of memory. Tried to allocate {size / 2**20:.2f} MiB (NPU {self.index}; "
-                f"{self.capacity / 2**20:.2f} MiB allowed; "
+                f"{self._capacity / 2**20:.2f} MiB allowed; "
                 f"{self.current / 2**20:.2f} MiB already allocated)"
             )
 
     def enter(self, storage: UntypedStorage, size: int) -> None:
-        """`size` bytes are in use until the storage dies, or leaves."""
+        """`size` bytes are in use until the storage dies."""
         if size:
             size += -size % _GRANULE
-            self.require(size)
+            self.settle()
+            if self.current + size > self._calm:
+                self._climb(size)
             self.sizes[weakref.ref(storage, self._on_free)] = size
             self.current += size
             self.total += size
-            self.count += 1
-            if self.current > self.peak or self.current > self.reserved:
-                self.peak = max(self.peak, self.current)
-                self.reserved = max(self.reserved, self.current)
-                self.peak_reserved = max(self.peak_reserved, self.reserved)
-            if len(self.sizes) > self.peak_count:
-                self.peak_count = len(self.sizes)
+
+    def _climb(self, size: int) -> None:
+        self.require(size)
+        self.peak = max(self.peak, self.current + size)
+        self.reserved = max(self.reserved, self.current + size)
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        self._calm = min(self.peak, self.reserved, self._capacity)
 
     def resize(self, storage: UntypedStorage, size: int) -> None:
         """Raises, and changes nothing, if there is no room."""
@@ -67,34 +70,33 @@ class Ledger:
         self.current -= before
         self.enter(storage, size)
 
+    def limit(self, capacity: int) -> None:
+        self._capacity, self._calm = capacity, 0
+
     def release_cache(self) -> None:
         self.settle()
-        self.reserved = self.current
+        self.reserved, self._calm = self.current, 0
 
     def reset_peaks(self) -> None:
         self.settle()
-        self.peak, self.peak_reserved = self.current, self.reserved
-        self.peak_count = len(self.sizes)
+        self.peak, self.peak_reserved, self._calm = self.current, self.reserved, 0
 
     def reset_totals(self) -> None:
         self.settle()
-        self.total, self.count, self.failures = self.current, len(self.sizes), 0
+        self.total, self.failures = self.current, 0
 
     def statistics(self) -> dict[str, Any]:
         """Nested, under CUDA's keys. Reserved memory is the most in use since `release_cache`."""
         self.settle()
-
-        def flow(now: int, peak: int, total: int) -> dict[str, Any]:
-            return {"all": {"current": now, "peak": peak, "allocated": total, "freed": total - now}}
-
-        in_bytes = flow(self.current, self.peak, self.total)
-        in_blocks = flow(len(self.sizes), self.peak_count, self.count)
+        flow = {"allocated": self.total, "freed": self.total - self.current}
+        in_bytes = {"all": {"current": self.current, "peak": self.peak, **flow}}
+        in_blocks = {"all": {"current": len(self.sizes)}}
         return {
             "active": in_blocks,
             "active_bytes": in_bytes,
             "allocated_bytes": in_bytes,
             "allocation": in_blocks,
-            "inactive_split_bytes": flow(0, 0, 0),  # no block is ever split
+            "inactive_split_bytes": {"all": {"current": 0, "peak": 0}},  # no block is ever split
             "num_alloc_retries": 0,
             "num_ooms": self.failures,
             "reserved_bytes": {"all": {"current": self.reserved, "peak": self.peak_reserved}},

@@ -37,6 +37,7 @@ class _Current(threading.local):
 
 
 settings, current = _Settings(), _Current()
+_INDICES: dict[torch.device, Any] = {}  # taking a device apart costs a tenth of an operator
 
 
 def redirected(device: Any) -> Any:
@@ -51,11 +52,13 @@ def redirected(device: Any) -> Any:
 
 def index_of(device: Device, error: type[Exception] = AssertionError) -> int:
     """No index means the current one. As in `torch.cuda`, queries raise `AssertionError`."""
-    if isinstance(device, str | torch.device):
+    if type(device) is torch.device and device in _INDICES:
+        device = _INDICES[device]
+    elif isinstance(device, str | torch.device):
         device = torch.device(redirected(device))
         if device.type != "npu":
             raise ValueError(f"Expected an npu device, but got: {device}")
-        device = device.index
+        _INDICES[device] = device = device.index
     if device is None:
         return current.index
     if not isinstance(device, int):

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..internals import empty_strided
 from . import _internals
+from ._internals import relabelled, restrided
 from ._layouts import Layout
 from ._ledger import LEDGERS, Ledger, ledger_of
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _Storage: Any = UntypedStorage
 _Base: Any = UntypedStorage.__mro__[1]  # the C class
 
@@ -27,7 +29,7 @@ def adopt(host: Tensor, ledger: Ledger) -> Tensor:
     try:
         if host.storage_offset() or host.is_conj():
             host = host.clone()
-        tensor = _internals.relabelled(host, ledger.index)
+        tensor = relabelled(host, ledger.index)
     except (BufferError, RuntimeError) as error:
         raise NotImplementedError(
             f"opforge's npu device has no tensors of {host.layout} and {host.dtype}"
@@ -36,6 +38,25 @@ def adopt(host: Tensor, ledger: Ledger) -> Tensor:
     ledger.enter(storage, storage.nbytes())
     storage._host, storage._ledger = host, ledger
     return tensor
+
+
+def plain(tensor: Tensor | None, ledgers: list[Ledger | None], may_be_lazy: bool = True) -> Any:
+    """The tensor as one on the CPU, if that is quick. Notes its ledger, or None if it is not."""
+    if tensor is None:
+        return None
+    storage: Any = tensor.untyped_storage()
+    ledger, host = storage._ledger, storage._host
+    if (
+        ledger is None
+        or tensor.dtype is not host.dtype
+        or (may_be_lazy and (tensor.is_conj() or tensor.is_neg()))
+    ):
+        return ledgers.append(None)
+    ledgers.append(ledger)
+    shape, strides = tensor.shape, tensor.stride()
+    if shape == host.shape and strides == host.stride():
+        return host
+    return restrided(host, shape, strides, tensor.storage_offset())
 
 
 def on_storage(storage: UntypedStorage, like: Tensor) -> Tensor:
@@ -47,11 +68,11 @@ def on_storage(storage: UntypedStorage, like: Tensor) -> Tensor:
             f"a tensor of shape {tuple(shape)} reaches past the {storage.nbytes()} bytes of its "
             "storage that hold values; was it freed or shrunk?"
         )
-    return torch.empty(0, dtype=like.dtype, device=_CPU).set_(storage, offset, shape, strides)
+    return empty_strided((0,), (1,), like.dtype).set_(storage, offset, shape, strides)
 
 
 def _bytes(host: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host)
+    return empty_strided((0,), (1,), torch.uint8).set_(host)
 
 
 def raw(storage: Any) -> UntypedStorage:
@@ -59,7 +80,7 @@ def raw(storage: Any) -> UntypedStorage:
     if storage._host is not None and len(host := storage._host.untyped_storage()) == len(storage):
         return host
     # Torch made this storage itself, to wrap memory, or a kernel returned part of a larger one.
-    return _internals.borrowed_storage(storage.data_ptr(), _CPU, storage.nbytes())
+    return _internals.borrowed_storage(storage.data_ptr(), CPU, storage.nbytes())
 
 
 def is_blocked(storage: Any) -> bool:
@@ -111,7 +132,7 @@ def resize(storage: Any, size: int) -> Any:
     """A layout suits one size only, so the storage goes back to a base format."""
     if size != storage.nbytes():
         LEDGERS[storage.device.index].require(size - storage.nbytes())
-        kept, resized = _bytes(logical(storage))[:size], UntypedStorage(size, device=_CPU)
+        kept, resized = _bytes(logical(storage))[:size], UntypedStorage(size, device=CPU)
         _bytes(resized)[: len(kept)] = kept
         rebind(storage, resized)
     return storage
@@ -147,7 +168,7 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
         return _Base.__new__(cls, *args, **kwargs)
     ledger = ledger_of(device, RuntimeError)
     ledger.require(args[0] if args and isinstance(args[0], int) else 0)
-    return wrap(UntypedStorage(*args, **kwargs | {"device": _CPU}), ledger)
+    return wrap(UntypedStorage(*args, **kwargs | {"device": CPU}), ledger)
 
 
 def _copy(storage: Any, source: Any, non_blocking: bool | None = None) -> Any:

@@ -14,7 +14,7 @@ _WIDE = torch.float64, torch.complex128
 # The chip holds and moves float64, but does not compute with it.
 _MOVES = {
     f"aten::{name}"
-    for name in ("_copy_from", "_local_scalar_dense", "clone", "copy_", "fill_", "resize_", "zero_")
+    for name in ("_local_scalar_dense", "clone", "copy_", "fill_", "resize_", "zero_")
 }
 _SOFTMAX_SIZES = 128, 256, 384, 512
 _CAUSAL_MASK_SHAPE = 2048, 2048
@@ -29,12 +29,11 @@ def check_dtype(op: str, name: str, dtype: torch.dtype) -> None:
         _refuse(op, f"{name} is {dtype}, which it does not support")
 
 
-def cast_dtype(dtype: torch.dtype) -> torch.dtype:
-    """What a cast on the device gives."""
-    if settings.strict and dtype is torch.float64:
+def widest_float() -> torch.dtype:
+    """What a cast to float64 on the device gives."""
+    if settings.strict:
         warnings.warn("The npu does not support float64; casting to float32 instead", stacklevel=1)
-        return torch.float32
-    return dtype
+    return torch.float32 if settings.strict else torch.float64
 
 
 def check_format_cast(before: Layout, after: Layout) -> None:

@@ -80,7 +80,7 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
         raise TypeError(f"fraction must be a float, but got {fraction!r}")
     if not 0 <= fraction <= 1:
         raise ValueError(f"fraction must be in [0, 1], but got {fraction}")
-    ledger_of(device).capacity = int(fraction * TOTAL_BYTES)
+    ledger_of(device).limit(int(fraction * TOTAL_BYTES))
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
