@@ -1,0 +1,187 @@
+"""The `torch_npu` names: which there are, and what the operators among them refuse."""
+
+import importlib
+import importlib.metadata
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch_npu
+from helpers import assert_close, ran
+from test_arguments import VALID
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch_npu.contrib import function, module
+
+import opforge
+
+CUSTOM = [name for name in VALID if name.startswith("npu_")]
+
+
+def on_npu(arguments):
+    return tree_map_only(torch.Tensor, torch.Tensor.npu, arguments)
+
+
+def test_the_table_of_names_is_true():
+    page = (Path(__file__).parents[3] / "docs/npu.md").read_text()
+    rows = re.findall(r"^\| `(torch_npu[\w.]*)` \| (.*) \|$", page, re.MULTILINE)
+    listed = {}
+    for name, cell in rows:
+        listed.setdefault(name, set()).update(re.findall(r"`(\w+)`", cell))
+    for name, names in listed.items():
+        assert names == set(importlib.import_module(name).__all__), name
+    for found in pkgutil.walk_packages(torch_npu.__path__, "torch_npu."):
+        parent, _, own = found.name.rpartition(".")
+        is_part = parent in (
+            "torch_npu.npu",
+            "torch_npu.contrib.function",
+            "torch_npu.contrib.module",
+        )
+        assert is_part or found.ispkg or found.name in listed or own == "transfer_to_npu"
+
+
+def test_metadata():
+    assert importlib.metadata.version("torch_npu") == torch_npu.__version__
+    assert torch_npu.__version__.split(".")[:2] == torch.__version__.split(".")[:2]
+
+
+@pytest.mark.parametrize("owner", [torch_npu, torch.npu, torch.npu.amp, torch_npu.profiler, module])
+def test_a_missing_name_says_so(owner):
+    assert not hasattr(owner, "npu_unheard_of")
+    with pytest.raises(AttributeError, match=r"opforge's torch_npu does not provide .*unheard_of"):
+        _ = owner.npu_unheard_of
+
+
+@pytest.mark.parametrize("name", CUSTOM)
+def test_operators_are_ours_on_our_kernels(name):
+    arguments = tree_map_only(
+        torch.Tensor, lambda x: torch.rand_like(x) if x.is_floating_point() else x, VALID[name]
+    )
+    torch.manual_seed(0)
+    expected = getattr(torch.ops.opforge, name)(**arguments)
+    with opforge.explain() as calls:
+        found = getattr(torch_npu, name)(**on_npu(arguments))
+    assert ran(calls) or name == "npu_fusion_attention"
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        assert (
+            (ours.is_npu and torch.equal(ours.cpu(), theirs))
+            if torch.is_tensor(ours)
+            else ours == theirs
+        )
+    schemas = (getattr(each, name).default._schema for each in (torch.ops.npu, torch.ops.opforge))
+    assert len({str(schema).partition("::")[2] for schema in schemas}) == 1
+
+
+@pytest.mark.parametrize("name", CUSTOM)
+def test_operators_refuse_what_the_chip_would(name):
+    op, valid = getattr(torch_npu, name), on_npu(VALID[name])
+    with pytest.raises(RuntimeError, match="must be on the npu, but is on cpu"):
+        op(**VALID[name])
+    for argument in getattr(torch.ops.npu, name).default._schema.arguments:
+        if isinstance(value := valid.get(argument.name), torch.Tensor):
+            for device in "cpu", "npu:1":
+                with pytest.raises(RuntimeError, match="Expected all tensors to be on the same"):
+                    op(**valid | {argument.name: value.to(device)})
+            if str(argument.type) == "Tensor":
+                with pytest.raises(RuntimeError, match=f"{argument.name}"):
+                    op(**valid | {argument.name: None})
+
+
+def test_formats_are_for_npu_tensors_only():
+    for op in torch_npu.get_npu_format, lambda x: torch_npu.npu_format_cast(x, 29):
+        with pytest.raises(RuntimeError, match="self must be on the npu"):
+            op(torch.ones(2, 2))
+
+
+def test_the_first_argument_has_its_python_names():
+    x = torch.ones(2, 2).npu()
+    assert torch.equal(torch_npu.npu_linear(input_=x, weight=x), x + x)
+    assert torch_npu.get_storage_size(torch_npu.npu_format_cast(input=x, acl_format=29)) == 256
+
+
+def test_operators_compile():
+    def function(x, weight):
+        return torch_npu.npu_linear(x, torch_npu.npu_format_cast(weight, 29)).sin()
+
+    x, weight = torch.randn(2, 3).npu().requires_grad_(), torch.randn(4, 3).npu()
+    results = [run(x, weight) for run in (torch.compile(function, fullgraph=True), function)]
+    assert_close(*[(each, torch.autograd.grad(each.sum(), x)) for each in results])
+
+
+def test_float64_is_kept_unless_strict():
+    assert torch.ones(2).npu().double().repeat_interleave(2).dtype is torch.float64
+
+
+def test_strict_mode_moves_float64_but_does_not_compute_with_it(strict):
+    double = torch.ones(2, dtype=torch.float64).npu()
+    assert "1., 1." in str(double) and double.float().sum().item() == 2
+    assert (double.float() * torch.tensor(0.5, dtype=torch.float64)).tolist() == [0.5, 0.5]
+    with pytest.warns(UserWarning, match="float32 instead"):
+        assert double.float().to(torch.float64).dtype is torch.float32
+    for attempt in (
+        lambda: double.repeat_interleave(2),
+        lambda: double + 1,
+        lambda: double.float().sum(dtype=torch.float64),
+        lambda: torch.arange(2, dtype=torch.float64, device="npu"),
+        lambda: torch_npu.npu_linear(double[None], double[None]),
+    ):
+        with pytest.raises(RuntimeError, match=r"strict mode.*float64"):
+            attempt()
+
+
+def ones(*shape):
+    return torch.ones((), device="npu").expand(shape)
+
+
+def fused_softmax(shape, bias=None, dim=-1):
+    return torch_npu.npu_dropout_with_add_softmax(ones(*shape), ones(*bias or shape), 1, 0, dim)
+
+
+def attention(mask, **options):
+    x = ones(1, 1, 4, 8)
+    return torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD", atten_mask=ones(*mask) < 0, **options)
+
+
+LIMITS = [
+    (lambda: fused_softmax((4, 8, 128, 100)), "self must be"),
+    (lambda: fused_softmax((4, 7, 128, 128)), "multiple of 32"),
+    (lambda: fused_softmax((4, 8, 128, 128), (4, 1, 1, 128)), "x1 must have"),
+    (lambda: fused_softmax((4, 8, 128, 128), dim=2), "dim must be -1"),
+    (lambda: torch_npu.npu_linear(ones(2, 2, 2), ones(2, 2)), "input must be a matrix"),
+    (lambda: attention((1, 1, 1, 4)), "atten_mask must have shape"),
+    (lambda: attention((4, 4), sparse_mode=3), "2048"),
+    (lambda: torch_npu.npu_format_cast(torch_npu.npu_format_cast(ones(2, 2) + 1, 3), 29), "family"),
+]
+
+
+@pytest.mark.parametrize(("attempt", "message"), LIMITS)
+def test_only_strict_mode_has_the_chips_limits(attempt, message, request):
+    attempt()
+    request.getfixturevalue("strict")
+    with pytest.raises(RuntimeError, match=f"strict mode.*{message}"):
+        attempt()
+
+
+def test_strict_mode_allows_what_the_chip_does(strict):
+    assert fused_softmax((4, 8, 128, 128))[2].sum().item() == 4 * 8 * 128
+    for output, *_ in attention((4, 4)), attention((2048, 2048), sparse_mode=3):
+        assert_close(output, torch.ones(1, 1, 4, 8))
+
+
+@pytest.mark.parametrize(("shape", "factor"), [((4, 8, 128, 128), 1), ((2, 2, 5, 5), 3)])
+def test_contrib_fuses_where_the_chip_can(shape, factor):
+    mask, scores = torch.randn(2, *shape)
+    found = function.fuse_add_softmax_dropout(False, lambda x: 3 * x, mask.npu(), scores.npu(), 16)
+    assert_close(found, factor * (scores.double() / 4 + mask).softmax(-1))
+
+
+def test_contrib_dropout_and_product():
+    x, dropout = torch.ones(40, 40).npu(), module.DropoutWithByteMask(0.75)
+    for dropped in dropout(x), function.dropout_with_byte_mask(x, 0.75):
+        assert dropped.unique().tolist() == [0, 4] and abs(dropped.mean().item() - 1) < 0.2
+    assert torch.equal(dropout.eval()(x), x)
+    for bad in {"p": 1.5}, {"inplace": True}:
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            module.DropoutWithByteMask(**bad)
+    assert function.matmul_transpose(x[:2], x[:3]).tolist() == [[40] * 3] * 2

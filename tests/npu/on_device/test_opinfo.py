@@ -1,0 +1,90 @@
+"""PyTorch's own samples of every operator, on the npu and on the CPU, forward and backward."""
+
+import itertools
+import zlib
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SPARSE = "the device has no sparse tensors"
+MISSES = {}
+UNINITIALISED = {
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+}
+
+
+def moved(value, device):
+    """With the same strides, offset and storage around it, which some operators look at."""
+    if isinstance(value, str | torch.device) and str(value) == "cpu":
+        return device
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout is not torch.strided:
+        return value.to(device)
+    storage = value.untyped_storage().clone().to(device=device)
+    twin = torch.empty(0, dtype=value.dtype, device=device)
+    twin.set_(storage, value.storage_offset(), value.shape, value.stride())
+    return (twin.conj() if value.is_conj() else twin).requires_grad_(value.requires_grad)
+
+
+def outcome(op, sample, device):
+    """The results, and the gradients for cotangents that do not depend on the device."""
+    input, args, kwargs = tree_map(
+        lambda each: moved(each, device), (sample.input, sample.args, sample.kwargs)
+    )
+    if op.name == "tensor_split":  # takes its indices on the CPU, whatever the device
+        args = sample.args
+    torch.manual_seed(0)
+    results = op(input, *args, **kwargs)
+    leaves = [each for each in tree_leaves((input, args, kwargs)) if is_differentiable(each)]
+    outputs = list(filter(is_differentiable, tree_leaves(sample.output_process_fn_grad(results))))
+    if not (leaves and outputs):
+        return tree_leaves(results)
+    source = torch.Generator().manual_seed(0)
+    cotangents = [torch.randn(each.shape, generator=source).to(each) for each in outputs]
+    return tree_leaves(
+        (results, torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True))
+    )
+
+
+def is_differentiable(value):
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def compare(op, dtype, most):
+    needs_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    needs_grad &= dtype.is_floating_point or dtype.is_complex
+    for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=needs_grad), most):
+        expected, found = outcome(op, sample, "cpu"), outcome(op, sample, "npu")
+        for ours, theirs in zip(found, expected, strict=True):
+            if not isinstance(theirs, torch.Tensor):
+                assert ours == theirs or (ours != ours and theirs != theirs)
+            elif op.name in UNINITIALISED:
+                assert (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
+            else:
+                torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
+
+
+def cases(dtype, share=1):
+    for op in op_db:
+        name = op.full_name
+        if op.supports_dtype(dtype, "cpu") and zlib.crc32(name.encode()) % share == 0:
+            marks = [pytest.mark.xfail(reason=MISSES[name], strict=True)] if name in MISSES else []
+            yield pytest.param(op, dtype, id=f"{name}-{str(dtype)[6:]}", marks=marks)
+
+
+@pytest.mark.parametrize(("op", "dtype"), list(cases(torch.float32, share=4)))
+def test_a_sample(op, dtype):
+    compare(op, dtype, most=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "dtype"), [*cases(torch.float32), *cases(torch.int64), *cases(torch.complex64)]
+)
+def test_all(op, dtype):
+    compare(op, dtype, most=None)
