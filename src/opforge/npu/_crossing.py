@@ -27,10 +27,10 @@ def mixed_devices(op: str, first: torch.device, name: str, other: torch.device) 
 class _Plan:
     """What an operator's schema says about running it. `run` takes the CPU tensors."""
 
-    def __init__(self, op: Any, run: Callable[..., Any] | None) -> None:
+    def __init__(self, op: Any, run: Callable[..., Any]) -> None:
         schema = _internals.schema(op)
         namespace, _, bare = schema.name.partition("::")
-        self.name, self.run = schema.name, run or _internals.cpu_kernel(op)
+        self.name, self.run = schema.name, run
         self.types = {each.name: str(each.type) for each in schema.arguments}
         self.written = {each.name for each in schema.arguments if each.is_write}
         self.is_collective = namespace == "c10d"  # their schemas do not say what they write
@@ -42,7 +42,6 @@ class _Plan:
         self.is_simple = not (
             self.is_collective
             or "device" in self.types
-            or "resize" in bare
             or self.written - ({"self"} if namespace == "aten" else set())
             or any("Tensor" in str(each.type) for each in schema.arguments if each.kwarg_only)
             or any(each.name == "generator" for each in schema.arguments if not each.kwarg_only)
@@ -159,7 +158,7 @@ def _visit(plan: _Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return stay.leave(result, ledger)
 
 
-def kernel_for(op: Any, run: Callable[..., Any] | None = None) -> Callable[..., Any]:
+def kernel_for(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     plan = _Plan(op, run)
     if not plan.is_simple:
         return lambda *args, **kwargs: _visit(plan, args, kwargs)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +19,7 @@ from . import (
     _random,
     _recurrent,
     _storage,
+    _strict,
 )
 from ._ledger import ledger_of
 from ._settings import index_of
@@ -62,10 +62,11 @@ def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
     with warnings.catch_warnings(action="ignore"):  # that torch's collectives are being replaced
         _fallback.register(_libraries)
     _recurrent.register(_libraries["aten"])
+    _strict.register(_libraries["aten"])
     _autocast.register(_libraries)
     _formats.register()
     _checkpoints.register()
-    _hccl.register(partial(_kernels.allow_pinned_copies, _libraries["aten"]))
+    _hccl.register()
     _serve_accelerator(npu)
     _internals.keep_from_inductor()
     _internals.print_from_host()

@@ -7,26 +7,28 @@ from typing import Any
 import torch
 
 from .. import routing
-from ..ops._checks import ArgumentError
+from ..ops._checks import HALVES, ArgumentError
 from ..overrides._aten import OVERRIDES, Override
 from . import _internals
 from ._crossing import kernel_for
 from ._kernels import KERNELS
 
 _COMPOSITE_KEYS = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-# Their schemas do not admit that they return views, or look at more than values.
-_SECRET_VIEWS = {
+# Their schemas do not admit that they return views or CPU tensors, or read more than values.
+_STAYING = {
     f"aten::{name}"
     for name in (
-        "_unsafe_view",
-        "unsafe_split.Tensor",
-        "unsafe_split_with_sizes",
-        "lift",
-        "_has_same_storage_numel",
-        "_new_zeros_with_same_feature_meta",
-        "is_pinned",
-        "_pin_memory",
+        *("_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes", "lift"),
+        *("_has_same_storage_numel", "_new_zeros_with_same_feature_meta"),
+        *("is_pinned", "_pin_memory", "_pack_padded_sequence"),
     )
+}
+# In 16 bits, the CPU's versions of these round more often than the chip's, and to other dtypes.
+_IN_16_BITS = {
+    "native_layer_norm": "opforge::_layer_norm",
+    "native_layer_norm_backward": "opforge::native_layer_norm_backward",
+    "_log_softmax_backward_data": "opforge::_log_softmax_backward_data",
+    "_log_softmax_backward_data.out": "opforge::_log_softmax_backward_data.out",
 }
 
 
@@ -36,11 +38,11 @@ def _crosses_whole(name: str) -> bool:
     Views only touch metadata, and factories and draws have to reach the device's own allocator
     and generator. So those composites stay.
     """
+    if name in _STAYING:
+        return False
     if _internals.has_kernel(name, "CPU"):
         return True
-    if name in _SECRET_VIEWS or not any(
-        _internals.has_kernel(name, key) for key in _COMPOSITE_KEYS
-    ):
+    if not any(_internals.has_kernel(name, key) for key in _COMPOSITE_KEYS):
         return False
     op = _internals.operator(name)
     return not (
@@ -52,32 +54,47 @@ def _crosses_whole(name: str) -> bool:
 
 def _on_our_kernel(override: Override, stock: Callable[..., Any]) -> Callable[..., Any]:
     """As under `accelerate()`, whether or not that is on."""
-    name, is_small = override.name, override.is_small
+    name, is_small, watchers = override.name.partition(".")[0], override.is_small, routing.watchers
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if is_small and is_small(*args) and not routing.is_forced():
-            routing.record(name, "torch", routing.TOO_SMALL)
+        if is_small and is_small(*args) and not (watchers and routing.is_forced()):
+            if watchers and override.is_explained and not routing.is_pinned():
+                routing.record(name, "torch", routing.TOO_SMALL)
         elif not routing.is_pinned():
             try:
                 result = override.run(*args, **kwargs)
             except ArgumentError:
                 if override.has_unchecked_stock:
                     raise
-            else:
-                if type(result) is not str:
-                    return result
+                result = routing.UNUSUAL
+            if type(result) is not str:
+                return result
+            if result:
                 routing.record(name, "torch", result)
         return stock(*args, **kwargs)
 
     return run
 
 
+def _by_precision(narrow: Callable[..., Any], wide: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        is_narrow = args[0].dtype in HALVES or (
+            type(args[-1]) is torch.dtype and args[-1] in HALVES
+        )
+        return (narrow if is_narrow else wide)(*args, **kwargs)
+
+    return run
+
+
 @cache
 def _kernel(op: Any) -> Callable[..., Any]:
+    run, name = _internals.cpu_kernel(op), op.name().removeprefix("aten::")
     for override in OVERRIDES:
-        if "CPU" in override.keys and op.name() == f"aten::{override.name}":
-            return kernel_for(op, _on_our_kernel(override, _internals.cpu_kernel(op)))
-    return kernel_for(op)
+        if override.name == name and "CPU" in override.keys:
+            run = _on_our_kernel(override, run)
+    if name in _IN_16_BITS:
+        run = _by_precision(_internals.operator(_IN_16_BITS[name]), run)
+    return kernel_for(op, run)
 
 
 def register(libraries: dict[str, torch.library.Library]) -> None:

@@ -1,17 +1,15 @@
 """The `hccl` back end of `torch.distributed`, on gloo. Collectives cross like other operators."""
 
-from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
 
 
-def register(on_first_group: Callable[[], None]) -> None:
+def register() -> None:
     if not (dist.is_available() and dist.is_gloo_available()):
         return
 
     def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
-        on_first_group()
         return dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[attr-defined]
 
     # The CPU is listed because that is where the tensors are by the time gloo sees them.

@@ -30,6 +30,8 @@ def refuse_if_harmful() -> None:
             f"it relies on internals of torch that were tested in {_TESTED_TORCH} only, "
             f"and this is torch {torch.__version__}"
         )
+    elif os.name != "posix":
+        reason = "it relies on how C++ calls functions on Linux and macOS"
     elif torch.cuda.is_available():
         reason = (
             "a CUDA device is usable, and libraries would abandon it for the npu. "

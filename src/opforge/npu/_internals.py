@@ -2,11 +2,7 @@
 
 import ctypes
 import functools
-import struct
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat, starmap
-from operator import itemgetter
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,12 +11,14 @@ from torch import Tensor, UntypedStorage
 from torch.utils import _device, backend_registration
 
 from ..internals import find_overload, hidden_from_dynamo
+from ._answers import answering
 
 _C: Any = torch._C
 _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
-DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
+DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1.value
 Generator = _C.Generator
+DefaultDevice = _device.DeviceContext  # behind `with torch.device(...)` and `set_default_device`
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key  # (qualified name, key)
 borrowed_storage = _C._construct_storage_from_data_pointer  # (address, device, bytes)
 restrided = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unchecked and undispatched
@@ -28,46 +26,60 @@ restrided = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unchecked and
 
 # Registration
 
-_NO_ERROR = bytes(struct.calcsize("PPP"))
-_lifted: dict[bytes, int] = {}  # an exception's three pointers, and the thread that raised it
+_torch_libraries = ctypes.CDLL(torch._C.__file__)
+_patched_tables: list[Any] = []  # C++ holds on to them
+_python_halves = _C._acc.PrivateUse1Hooks(), _C._acc.DeviceGuard()
+_ALLOCATOR_FIELD = 8  # the word of a `c10::StorageImpl`
+_TABLE_WORDS = 32  # more than either class has
+# The places of virtual methods, in the order of their headers.
+GUARD_METHODS = {"type": 0, "exchangeDevice": 1, "getDevice": 2}
+GUARD_METHODS |= {"getStream": 5, "getNewStream": 8, "exchangeStream": 9}
+HOOK_METHODS = {"isBuilt": 2, "isAvailable": 3, "hasPrimaryContext": 4}
+PINNED_METHOD = {"getPinnedMemoryAllocator": 12}
 
 
-def _device_type_answers() -> Iterator[Any]:
-    """Answers the one question that C++ asks of a Python device guard, without any bytecode.
-
-    It is asked inside destructors, where an exception aborts the process. Bytecode would give
-    signal handlers their chance to raise one. A backward hook's exception is still pending at that
-    point, and would count as ours, so each answer first lifts whatever is pending into `_lifted`.
-    """
-    error = ctypes.create_string_buffer(len(_NO_ERROR))
-    fields = [ctypes.byref(error, at) for at in range(0, len(error), struct.calcsize("P"))]
-    fetches = starmap(ctypes.pythonapi["PyErr_Fetch"], repeat(fields))
-    keeps = map(_lifted.__setitem__, map(bytes, repeat(error)), iter(threading.get_ident, None))
-    return map(itemgetter(2), zip(fetches, keeps, repeat(DEVICE_TYPE)))
+def _function(symbol: str) -> Any:
+    """A C++ function that takes nothing, and returns a pointer."""
+    return ctypes.CFUNCTYPE(ctypes.c_void_p)((symbol, _torch_libraries))
 
 
-class _Guard(_C._acc.DeviceGuard):
-    __slots__ = ()
-    type_ = _device_type_answers().__next__
+# Pinned memory is ordinary memory from an allocator that nothing else uses, and is known by it.
+_pinned_allocator = _function("_ZN3c1028GetDefaultMobileCPUAllocatorEv")
 
 
-def _raise_lifted() -> None:
-    for error, thread in _lifted.copy().items():
-        if error != _NO_ERROR and thread == threading.get_ident():
-            del _lifted[error]
-            ctypes.pythonapi["PyErr_Restore"](*map(ctypes.c_void_p, struct.unpack("PPP", error)))
+def _override(instance: int, methods: dict[int, Any]) -> None:
+    """Gives a C++ object a copy of its table of virtual methods, with some of them replaced."""
+    word, pointer = ctypes.sizeof(ctypes.c_void_p), ctypes.c_void_p.from_address(instance)
+    kind = ctypes.c_void_p * (2 + _TABLE_WORDS)  # two words about its class come first
+    table = kind.from_buffer_copy(kind.from_address((pointer.value or 0) - 2 * word))
+    for place, method in methods.items():
+        table[2 + place] = ctypes.cast(method, ctypes.c_void_p)
+    _patched_tables.append(table)
+    pointer.value = ctypes.addressof(table) + 2 * word
+
+
+def _answer_natively() -> None:
+    """Takes Python out of the device guard and the hooks that torch has just registered."""
+    registry = "_ZN3c104impl26device_guard_impl_registryE"
+    guards = (ctypes.c_void_p * (DEVICE_TYPE + 1)).in_dll(_torch_libraries, registry)
+    _override(guards[DEVICE_TYPE], dict.fromkeys(GUARD_METHODS.values(), answering(DEVICE_TYPE)))
+    _override(
+        _function("_ZN2at6detail19getPrivateUse1HooksEv")(),
+        dict.fromkeys(HOOK_METHODS.values(), answering(1))
+        | dict.fromkeys(PINNED_METHOD.values(), _pinned_allocator),
+    )
+
+
+def is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
+    fields = ctypes.cast(tensor.untyped_storage()._cdata, ctypes.POINTER(ctypes.c_void_p))
+    return fields[_ALLOCATOR_FIELD] == _pinned_allocator()
 
 
 def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run_backward)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with torch.autograd.set_multithreading_enabled(False):
-                return run_backward(*args, **kwargs)
-        except SystemError:  # what the engine makes of an exception that has gone missing
-            if not any(error != _NO_ERROR for error in _lifted.copy()):
-                raise
-        _raise_lifted()
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
 
     return wrapper
 
@@ -91,7 +103,8 @@ def register_device(module: ModuleType, index_of: Callable[[Any], int]) -> None:
         _lazy_call=lambda function, **_: function(),
         _utils=utilities,
     )
-    backend_registration._setup_privateuseone_for_python_backend("npu", module, None, _Guard())
+    backend_registration._setup_privateuseone_for_python_backend("npu", module, *_python_halves)
+    _answer_natively()
     backend_registration._generate_storage_methods_for_privateuse1_backend("npu")
     run_backward = _on_this_thread(torch.autograd.graph._engine_run_backward)
     for owner in torch.autograd, torch.autograd.graph:
@@ -129,16 +142,6 @@ def factories() -> list[str]:
     """The functions of `torch` that follow the default device, which knows them by identity."""
     names = (function.__name__ for function in _device._device_constructors())
     return [name for name in names if getattr(torch, name, None) in _device._device_constructors()]
-
-
-def default_device() -> torch.device | None:
-    return _device.CURRENT_DEVICE
-
-
-def redirect_default_device(rewrite: Callable[[Any], Any]) -> None:
-    """For `with torch.device(...)` and `torch.set_default_device`."""
-    initialise: Any = _device.DeviceContext.__init__
-    _device.DeviceContext.__init__ = lambda self, device: initialise(self, rewrite(device))  # type: ignore[method-assign]
 
 
 def script_as(function: Callable[..., Any], name: str) -> None:
@@ -190,6 +193,11 @@ def implement(library: torch.library.Library, name: str, kernel: Any, *keys: str
 
 def without_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1))
+
+
+def identity(generator: Any) -> int:
+    """The same for every Python object that stands for one generator."""
+    return generator._cdata
 
 
 def unboxed_work(work: Any) -> Any:

@@ -1,8 +1,6 @@
-"""The operators that cannot simply cross to the host: allocation, views, moves and pinning."""
+"""The operators that cannot simply cross to the host: allocation, views and moves."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -64,8 +62,22 @@ def _set(self: Tensor, source: Any, offset: int, shape: Any, strides: Any = ()) 
     reach = _internals.extent(shape, strides) if strides else torch.Size(shape).numel()
     needed = (offset + reach) * self.itemsize
     if reach and source.device == self.device and needed > source.nbytes():
-        source.resize_(needed)
+        _storage.resize(source, needed)
     _set_storage(self, source, offset, shape, strides)
+    _storage.claim(self)
+    return self
+
+
+_resize_in_storage = _on_cpu_key("resize_")
+
+
+@_kernel("resize_")
+def _resize(self: Tensor, size: Sequence[int], **options: Any) -> Tensor:
+    storage, numel = self.untyped_storage(), torch.Size(size).numel()
+    needed = (self.storage_offset() + numel) * self.itemsize
+    if numel and min(size, default=0) >= 0 and needed > _storage.logical_bytes(storage):
+        _storage.resize(storage, needed)
+    _resize_in_storage(self, size, **options)
     _storage.claim(self)
     return self
 
@@ -135,36 +147,9 @@ def _can_swap_data(self: Tensor, other: Tensor) -> bool:
     )
 
 
-def _pin_memory(self: Tensor, device: torch.device | None = None) -> Tensor:
-    return _marked_pinned(self.clone())
-
-
-def _marked_pinned(tensor: Tensor) -> Tensor:
-    vars(tensor.untyped_storage())["_is_pinned"] = True
-    return tensor
-
-
-def _is_pinned(self: Tensor, device: torch.device | None = None) -> bool:
-    return "_is_pinned" in vars(self.untyped_storage())
-
-
-@cache
-def allow_pinned_copies(library: torch.library.Library) -> None:
-    """DDP pins a buffer from C++. It costs every CPU copy a Python call, so it waits until then."""
-    allocate = torch.library.get_kernel("aten::empty_strided", "CPU").call_boxed
-
-    def empty_strided(keys: Any, *args: Any, pin_memory: bool = False, **options: Any) -> Tensor:
-        tensor = allocate(keys, *args, **options)
-        return _marked_pinned(tensor) if pin_memory else tensor
-
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
-        library.impl("empty_strided", empty_strided, "CPU", with_keyset=True)
-
-
 def register(library: torch.library.Library) -> None:
     for name, kernel in KERNELS.items():
         _internals.implement(library, name, kernel)
     keys = "PrivateUse1", "AutogradPrivateUse1"
     _internals.implement(library, "aten::_has_compatible_shallow_copy_type", _can_swap_data, *keys)
-    _internals.implement(library, "aten::_pin_memory", _pin_memory, "CPU")
-    _internals.implement(library, "aten::is_pinned", _is_pinned, "CPU")
+    _internals.implement(library, "aten::is_pinned", _internals.is_pinned, "CPU")

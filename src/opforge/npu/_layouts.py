@@ -113,12 +113,6 @@ class Layout(NamedTuple):
     def logical_bytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
-    @property
-    def stored_bytes(self) -> int:
-        return (
-            math.prod(self._axes()[2].values()) * self.itemsize if self.c0 else self.logical_bytes
-        )
-
     def _axes(self) -> tuple[list[int], list[int], dict[str, int]]:
         """The shape at the family's rank, that with padding, and the sizes after splitting."""
         tiling, shape = _TILINGS[self.format], list(self.shape)

@@ -2,6 +2,7 @@
 
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -9,10 +10,15 @@ from . import _internals
 from ._settings import Device, index_of, redirected
 
 
+# A generator loses its class on the way through the dispatcher.
+_on_device: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
 class NpuGenerator(_internals.Generator):
     def __new__(cls, device: Device = None) -> "NpuGenerator":
         generator = super().__new__(cls)
         generator._device = torch.device("npu", index_of(device, RuntimeError))
+        _on_device[_internals.identity(generator)] = generator
         return generator
 
     @property
@@ -37,7 +43,7 @@ def default_generator(index: int) -> NpuGenerator:
 def checked(generator: torch.Generator | None, index: int) -> torch.Generator:
     if generator is None:
         return default_generator(index)
-    if not isinstance(generator, NpuGenerator):
+    if _internals.identity(generator) not in _on_device:
         raise RuntimeError(
             f"Expected a 'npu' device type for generator but found '{generator.device.type}'"
         )

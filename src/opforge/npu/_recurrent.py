@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..internals import decomposition
 from ..ops._checks import ArgumentError
 from . import _internals
 
@@ -43,7 +44,7 @@ def _one_step(input: Tensor, hx: Tensor, *params: Tensor | None) -> Tensor:
 
 
 def _ours_or_stock(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    stock = _internals.operator(name).decompose
+    stock = decomposition(name.removeprefix("aten::"))
 
     def kernel(*args: Any) -> Any:
         # PyTorch either has its own words for the mistake, or mixes the dtypes under autocast.

@@ -128,13 +128,16 @@ def claim(tensor: Tensor) -> None:
             storage._host, storage._ledger = host, LEDGERS[storage.device.index]
 
 
+def logical_bytes(storage: Any) -> int:
+    return storage._layout.logical_bytes if is_blocked(storage) else storage.nbytes()
+
+
 def resize(storage: Any, size: int) -> Any:
     """A layout suits one size only, so the storage goes back to a base format."""
-    if size != storage.nbytes():
-        LEDGERS[storage.device.index].require(size - storage.nbytes())
-        kept, resized = _bytes(logical(storage))[:size], UntypedStorage(size, device=CPU)
-        _bytes(resized)[: len(kept)] = kept
-        rebind(storage, resized)
+    LEDGERS[storage.device.index].require(size - storage.nbytes())
+    kept, resized = _bytes(logical(storage))[:size], UntypedStorage(size, device=CPU)
+    _bytes(resized)[: len(kept)] = kept
+    rebind(storage, resized)
     return storage
 
 
@@ -198,6 +201,6 @@ def register() -> None:
     _Storage._host = _Storage._layout = _Storage._ledger = None
     _Storage.__new__, _Storage.copy_ = staticmethod(_new), _copy
     _for_npu("new", lambda storage: UntypedStorage(0, device=storage.device))
-    _for_npu("resize_", resize)
+    _for_npu("resize_", lambda self, size: self if size == len(self) else resize(self, size))
     _for_npu("clone", _clone)
     _for_npu("__getitem__", _item)

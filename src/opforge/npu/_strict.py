@@ -7,15 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _internals
 from ._layouts import Layout, family
 from ._settings import settings
 
 _WIDE = torch.float64, torch.complex128
 # The chip holds and moves float64, but does not compute with it.
-_MOVES = {
-    f"aten::{name}"
-    for name in ("_local_scalar_dense", "clone", "copy_", "fill_", "resize_", "zero_")
-}
+_MOVES = {f"aten::{name}" for name in ("_local_scalar_dense", "clone", "copy_", "fill_", "zero_")}
 _SOFTMAX_SIZES = 128, 256, 384, 512
 _CAUSAL_MASK_SHAPE = 2048, 2048
 
@@ -99,3 +97,14 @@ _LIMITS: dict[str, Callable[..., str | None]] = {
 def check_call(op: str, arguments: dict[str, Any]) -> None:
     if settings.strict and op in _LIMITS and (limit := _LIMITS[op](**arguments)):
         _refuse(op, limit)
+
+
+def register(library: torch.library.Library) -> None:
+    """PyTorch makes this operator of moves alone, but the chip has a kernel for it."""
+    name = "aten::repeat_interleave.self_int"
+
+    def repeat_interleave(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        check_dtype("aten::repeat_interleave", "self", self.dtype)
+        return _internals.operator(name).decompose(self, *args, **kwargs)
+
+    _internals.implement(library, name, repeat_interleave, "AutogradPrivateUse1", "PrivateUse1")

@@ -12,7 +12,7 @@ from .. import philox, routing
 from ..reference.dropout import unpack_mask
 from ..reference.fusion_attention import attention_forward
 from . import _checks as check
-from ._add_softmax_dropout import _covers
+from ._add_softmax_dropout import covers
 from ._dropout import check_seed
 from ._registry import composite, primitive
 
@@ -168,9 +168,8 @@ def _sequences(call: _Call, query: Tensor, key: Tensor, value: Tensor) -> list[l
 
 
 def _check_fits(shape: Sequence[int], **tensors: Tensor) -> None:
-    scores = torch.empty(shape, device="meta")
     for name, tensor in tensors.items():
-        if not _covers(scores, tensor):
+        if not covers(shape, tensor):
             raise check.ArgumentError(
                 f"{name} of shape {tuple(tensor.shape)} does not broadcast to "
                 f"the scores' {tuple(shape)}"

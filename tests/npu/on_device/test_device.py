@@ -117,7 +117,8 @@ def test_a_freed_storage_raises_and_can_come_back():
         view + 1
     x.untyped_storage().resize_(x.nbytes)
     x.fill_(3)
-    assert view.sum().item() == 3 * 295 and npu.memory_allocated() == before
+    assert npu.memory_allocated() == before
+    assert view.sum().item() == 3 * 295
 
 
 def test_another_librarys_cpu_operator_works():
@@ -388,6 +389,7 @@ def test_save_and_load(as_zip, where, device):
 def test_pinning():
     x = torch.arange(4.0)
     assert x.pin_memory().is_pinned() and not x.is_pinned() and not x.npu().is_pinned()
+    assert torch.zeros(2, pin_memory=True)[1:].is_pinned()
     (batch,) = torch.utils.data.DataLoader(x, 4, pin_memory=True)
     assert batch.is_pinned()
     assert batch.npu(non_blocking=True).to("cpu", non_blocking=True).tolist() == x.tolist()

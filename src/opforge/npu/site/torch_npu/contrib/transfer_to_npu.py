@@ -1,47 +1,78 @@
 """Importing this sends a program that was written for CUDA to the npu."""
 
+import functools
 import warnings
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.device_mesh
 
-from opforge.npu import _placement
-from opforge.npu._settings import redirected
+from opforge.npu import _internals
+from opforge.npu._settings import redirected, settings
 
 from .. import npu
 
+_LIKES = "empty", "full", "ones", "rand", "randint", "randn", "zeros"
+_NEWS = "empty", "empty_strided", "full", "ones", "tensor", "zeros"
 
-def _forward(source: Any, target: Any) -> None:
-    for name in source.__all__:
-        if isinstance(value := getattr(source, name), type(npu)):
-            if hasattr(target, name):
-                _forward(value, getattr(target, name))
-        elif hasattr(target, name):
+
+def _rewrite(owner: Any, *names: str, using: Callable[[Any], Any] = redirected) -> None:
+    """Passes every argument of these functions through one that knows a device when it sees it."""
+
+    def rewriting(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return function(*map(using, args), **{key: using(kwargs[key]) for key in kwargs})
+
+        return wrapper
+
+    for name in names:
+        setattr(owner, name, rewriting(getattr(owner, name)))
+
+
+def _forward(source: ModuleType, target: ModuleType) -> None:
+    for name in filter(functools.partial(hasattr, target), source.__all__):
+        if isinstance(value := getattr(source, name), ModuleType):
+            _forward(value, getattr(target, name))
+        else:
             setattr(target, name, value)
 
 
+def _restore(storage: torch.UntypedStorage, location: str) -> Any:
+    """Serves both `map_location="cuda"` and checkpoints that were saved on CUDA."""
+    device = redirected(location)
+    return None if device is location else storage.to(device=device)
+
+
 def _as_hccl(value: Any) -> Any:
-    if isinstance(value, str) and "nccl" in value.lower().replace(":", ",").split(","):
-        return "hccl"
-    return redirected(value)
+    is_nccl = isinstance(value, str) and "nccl" in value.lower().replace(":", ",").split(",")
+    return "hccl" if is_nccl else redirected(value)
 
 
-_placement.take_over_cuda()
-_forward(npu, torch.cuda)
-for _owner, _names in (torch.Tensor, ("cuda", "is_cuda")), (torch.nn.Module, ("cuda",)):
-    for _name in _names:
-        _ours = getattr(_owner, _name.replace("cuda", "npu"))
-        setattr(_owner, _name, _placement.rewriting(_ours) if callable(_ours) else _ours)
-if dist.is_available():
-    for _name in "init_process_group", "new_group", "is_backend_available":
-        setattr(dist, _name, _placement.rewriting(getattr(dist, _name), _as_hccl))
-    vars(dist)["is_nccl_available"] = dist.is_gloo_available
-    vars(dist.device_mesh)["init_device_mesh"] = _placement.rewriting(
-        dist.device_mesh.init_device_mesh
-    )
+def _transfer() -> None:
+    settings.takes_cuda = True
+    _forward(npu, torch.cuda)
+    for name in {*_internals.factories(), "normal", *(f"{each}_like" for each in _LIKES)}:
+        _rewrite(torch, name)
+        _internals.script_as(getattr(torch, name), name)
+    tensor: Any = torch.Tensor
+    module: Any = torch.nn.Module
+    tensor.cuda, tensor.is_cuda, module.cuda = tensor.npu, tensor.is_npu, module.npu
+    _rewrite(tensor, "cuda", "to", *(f"new_{each}" for each in _NEWS))
+    _rewrite(module, "cuda", "to", "to_empty")
+    for owner in torch.autocast, torch.amp.GradScaler, _internals.DefaultDevice:
+        _rewrite(owner, "__init__")
+    torch.serialization.register_package(1, lambda _: None, _restore)
+    if dist.is_available():
+        _rewrite(dist, "init_process_group", "new_group", "is_backend_available", using=_as_hccl)
+        _rewrite(dist.device_mesh, "init_device_mesh")
+        dist.is_nccl_available = dist.is_gloo_available
 
+
+_transfer()
 warnings.warn(
     "transfer_to_npu: torch.cuda, .cuda(), CUDA devices and nccl now mean the npu and hccl",
     RuntimeWarning,

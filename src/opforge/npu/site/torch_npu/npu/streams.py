@@ -58,7 +58,7 @@ class Stream(torch.Stream):
             "stream_id": next(_stream_ids),
             "device_index": index_of(device, RuntimeError),
         }
-        stream = super().__new__(cls, **identity | {"device_type": DEVICE_TYPE.value})
+        stream = super().__new__(cls, **identity | {"device_type": DEVICE_TYPE})
         stream.priority = priority
         return stream
 

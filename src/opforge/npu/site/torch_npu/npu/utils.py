@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from opforge.npu import _placement
+from opforge.npu import _answers
 from opforge.npu._ledger import TOTAL_BYTES
 from opforge.npu._missing import lacking
 from opforge.npu._settings import Device, current, index_of, settings
@@ -73,8 +73,7 @@ def set_device(device: Device) -> None:
     """For this thread. A negative index changes nothing."""
     if not _is_negative(device):
         current.index = index_of(device, RuntimeError)
-        if current.index:
-            _placement.follow_current_index()
+        _answers.set_index(current.index)
 
 
 class device:
