@@ -1,6 +1,7 @@
 """Runs an operator for npu tensors: on CPU tensors that share their memory."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -124,9 +125,13 @@ class _Visit:
         return adopt(value.resolve_neg(), ledger)
 
 
-def _as_tensor(number: Any, beside: Tensor) -> Tensor:
-    exact = torch.float64 if isinstance(number, float) else None
-    return torch.tensor(number, dtype=exact, device=CPU).to(torch.result_type(beside, number))
+def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
+    exact = torch.tensor(number, dtype=torch.float64 if type(number) is float else None, device=CPU)
+    return exact.to(dtype)
+
+
+# Beside float32, a kernel makes just this of a number. Not of zero: the cache would lose its sign.
+_as_float32 = lru_cache(1024)(partial(_as_tensor, dtype=torch.float32))
 
 
 def _visit(plan: _Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -147,7 +152,8 @@ def _visit(plan: _Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if plan.run_with_numbers:
                 run = plan.run_with_numbers
             else:
-                hosts[name] = _as_tensor(value, next(iter(stay.owners.values()))[0])
+                beside, _ = next(iter(stay.owners.values()))
+                hosts[name] = _as_tensor(value, torch.result_type(beside, value))
     try:
         result = run(*[hosts.pop(name) for name in positional], **hosts)
     finally:
@@ -179,6 +185,13 @@ def kernel_for(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
                 hosts[at] = plain(arg, ledgers, sees_lazy_bits)
             elif type(arg) is list:
                 hosts[at] = [plain(each, ledgers, sees_lazy_bits) for each in arg]
+            elif (
+                at == 1
+                and type(arg) in (float, int)
+                and arg
+                and getattr(args[0], "dtype", None) is torch.float32
+            ):
+                hosts[at] = _as_float32(arg)
             elif not (run := plan.run_with_numbers):
                 return _visit(plan, args, kwargs)
         ledger = ledgers[0] if ledgers else None

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -29,7 +29,7 @@ restrided = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unchecked and
 _torch_libraries = ctypes.CDLL(torch._C.__file__)
 _patched_tables: list[Any] = []  # C++ holds on to them
 _python_halves = _C._acc.PrivateUse1Hooks(), _C._acc.DeviceGuard()
-_ALLOCATOR_FIELD = 8  # the word of a `c10::StorageImpl`
+_ALLOCATOR_FIELD = 9  # the word of a `c10::StorageImpl`
 _TABLE_WORDS = 32  # more than either class has
 # The places of virtual methods, in the order of their headers.
 GUARD_METHODS = {"type": 0, "exchangeDevice": 1, "getDevice": 2}
@@ -237,12 +237,6 @@ def is_fake(tensor: Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in any order of the axes."""
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
-
-
 def intercept_pickling(describe: Callable[[Tensor], tuple[UntypedStorage, dict] | None]) -> None:
     """`describe` may give a storage to save in place of a tensor's own, and attributes to add."""
     reduce = Tensor._reduce_ex_internal
@@ -259,10 +253,3 @@ def intercept_pickling(describe: Callable[[Tensor], tuple[UntypedStorage, dict] 
         return torch._tensor._rebuild_from_type_v2, rebuilt
 
     Tensor._reduce_ex_internal = reduce_with_state  # type: ignore[method-assign, assignment]
-
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements of storage that a tensor reaches over."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,14 +1,16 @@
 """The operators that cannot simply cross to the host: allocation, views and moves."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import philox
+from .. import memory, philox
+from ..internals import empty_strided
 from . import _internals, _storage, _strict
-from ._ledger import ledger_of
+from ._ledger import Ledger, ledger_of
 from ._storage import CPU, adopt
 
 KERNELS: dict[str, Callable[..., Any]] = {}  # for the device's own dispatch key
@@ -30,23 +32,43 @@ for _name in (
     _kernel(_name)(_on_cpu_key(_name))
 
 
-def _allocating(name: str) -> None:
-    allocate = _on_cpu_key(name)
-
-    @_kernel(name)
-    def kernel(size: Sequence[int], *args: Any, device: torch.device, **options: Any) -> Tensor:
-        ledger = ledger_of(device, RuntimeError)
-        try:
-            host = allocate(size, *args, **options)
-        except RuntimeError:  # if it was for want of memory, the device ran out before the host
-            dtype = options.get("dtype") or torch.get_default_dtype()
-            ledger.require(torch.Size(size).numel() * dtype.itemsize)
-            raise
-        return adopt(host, ledger)
+def _room_for(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ledger:
+    """Asked first, so that the device runs out of memory before the host does."""
+    ledger = ledger_of(device, RuntimeError)
+    ledger.require(math.prod(size) * dtype.itemsize)
+    return ledger
 
 
-_allocating("empty.memory_format")
-_allocating("empty_strided")
+_empty_on_host = _on_cpu_key("empty.memory_format")
+
+
+@_kernel("empty.memory_format")
+def _empty(
+    size: Sequence[int],
+    *,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
+    **_: Any,
+) -> Tensor:
+    ledger = _room_for(size, dtype := dtype or torch.get_default_dtype(), device)
+    if memory_format is None and min(size, default=0) >= 0:
+        return adopt(memory.empty(tuple(size), dtype), ledger)
+    return adopt(_empty_on_host(size, dtype=dtype, memory_format=memory_format), ledger)
+
+
+@_kernel("empty_strided")
+def _empty_strided(
+    size: Sequence[int],
+    strides: Sequence[int],
+    *,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    **_: Any,
+) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    ledger = _room_for([_storage.extent(size, strides)], dtype, device)
+    return adopt(empty_strided(tuple(size), tuple(strides), dtype), ledger)
 
 
 @_kernel("_efficientzerotensor")
@@ -59,7 +81,7 @@ _set_storage = _on_cpu_key("set_.source_Storage_storage_offset")
 
 @_kernel("set_.source_Storage_storage_offset")
 def _set(self: Tensor, source: Any, offset: int, shape: Any, strides: Any = ()) -> Tensor:
-    reach = _internals.extent(shape, strides) if strides else torch.Size(shape).numel()
+    reach = _storage.extent(shape, strides) if strides else math.prod(shape)
     needed = (offset + reach) * self.itemsize
     if reach and source.device == self.device and needed > source.nbytes():
         _storage.resize(source, needed)
@@ -73,7 +95,7 @@ _resize_in_storage = _on_cpu_key("resize_")
 
 @_kernel("resize_")
 def _resize(self: Tensor, size: Sequence[int], **options: Any) -> Tensor:
-    storage, numel = self.untyped_storage(), torch.Size(size).numel()
+    storage, numel = self.untyped_storage(), math.prod(size)
     needed = (self.storage_offset() + numel) * self.itemsize
     if numel and min(size, default=0) >= 0 and needed > _storage.logical_bytes(storage):
         _storage.resize(storage, needed)

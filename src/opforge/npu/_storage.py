@@ -8,6 +8,7 @@ Each npu storage carries three attributes, which torch keeps for as long as the 
   which is all that the quick way through an operator has to ask.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,19 @@ from ._ledger import LEDGERS, Ledger, ledger_of
 CPU = torch.device("cpu")
 _Storage: Any = UntypedStorage
 _Base: Any = UntypedStorage.__mro__[1]  # the C class
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of storage that a tensor reaches over."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, in any order of the axes."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
 
 
 def adopt(host: Tensor, ledger: Ledger) -> Tensor:
@@ -62,7 +76,7 @@ def plain(tensor: Tensor | None, ledgers: list[Ledger | None], may_be_lazy: bool
 def on_storage(storage: UntypedStorage, like: Tensor) -> Tensor:
     """A CPU tensor with the dtype, shape, strides and offset of `like`."""
     shape, strides, offset = like.shape, like.stride(), like.storage_offset()
-    reach = _internals.extent(shape, strides)
+    reach = extent(shape, strides)
     if reach and (offset + reach) * like.itemsize > storage.nbytes():
         raise RuntimeError(
             f"a tensor of shape {tuple(shape)} reaches past the {storage.nbytes()} bytes of its "
@@ -101,7 +115,7 @@ def values_of(tensor: Tensor, values: UntypedStorage | None = None) -> Tensor:
 
 def layout_of(storage: Any) -> Layout | None:
     """None if no tensor of known shape fills the storage."""
-    if storage._layout is None and storage._ledger and _internals.is_dense(storage._host):
+    if storage._layout is None and storage._ledger and _is_dense(storage._host):
         return Layout.of(storage._host)
     return storage._layout
 
@@ -124,7 +138,7 @@ def claim(tensor: Tensor) -> None:
     storage: Any = tensor.untyped_storage()
     if storage._host is not None and not storage._ledger and not is_blocked(storage):
         host = on_storage(raw(storage), tensor)
-        if host.nbytes == storage.nbytes() and _internals.is_dense(host):
+        if host.nbytes == storage.nbytes() and _is_dense(host):
             storage._host, storage._ledger = host, LEDGERS[storage.device.index]
 
 

@@ -142,8 +142,12 @@ def test_numbers_that_cpp_wrapped_in_tensors():
         lambda x: (x & 1) | (2 << x),
         lambda x: torch.xlogy(2, x) + torch.copysign(x, -1) + 2.5**x,
         lambda x: x.half() * 1e5 * 1e-5,
+        lambda x: torch.cat([1 / (x.float() * 0.0), 1 / (x.float() * -0.0), x.float() * 1e40]),
+        lambda x: (x.float() + 0.1) // 0.3 + x.float().sum() * 7,
     ):
-        torch.testing.assert_close(function(x.npu()).cpu(), function(x), rtol=0, atol=0)
+        torch.testing.assert_close(
+            function(x.npu()).cpu(), function(x), rtol=0, atol=0, equal_nan=True
+        )
 
 
 def test_memory_is_freed_without_the_garbage_collector():
