@@ -24,10 +24,6 @@ def main(arguments: Namespace) -> int:
         raise UsageError("--strict needs --npu")
     # Torch reads this at its first allocation, and then asks for huge pages for large tensors.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    sys.argv = program
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if arguments.is_module else str(Path(name).resolve().parent)
-
     if arguments.npu:
         try:
             install_for_command(arguments.strict)
@@ -35,6 +31,10 @@ def main(arguments: Namespace) -> int:
             raise UsageError(str(error)) from None
     else:
         accelerate()
+    sys.argv = program
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if arguments.is_module else str(Path(name).resolve().parent)
+
     with explain() if arguments.explain else nullcontext() as calls:
         try:
             if arguments.is_module:

@@ -20,16 +20,18 @@ def set_index(index: int) -> None:
     _libc.pthread_setspecific(_index_key, ctypes.c_void_p(index))
 
 
-def answering(low_byte: int) -> int:
+def answering(low_byte: int, *, with_index: bool = False) -> int:
     """The address of a function that ignores its arguments, and returns two words in registers.
 
-    The first has `low_byte`, and then this thread's index; the second is zero. A caller reads what
-    it expects: a bool or a device type, a `c10::Device`, or that device's default `c10::Stream`.
+    The first has `low_byte`, then this thread's index or 0. The second is 0. A caller reads what it
+    expects: a bool or a device type, a `c10::Device`, or that device's default `c10::Stream`.
     """
-    module, pair, name = ir.Module(), ir.LiteralStructType([_WORD, _WORD]), f"answer_{low_byte}"
+    name, pair = f"answer_{low_byte}_{with_index}", ir.LiteralStructType([_WORD, _WORD])
+    module, first = ir.Module(), _WORD(low_byte)
     code = ir.IRBuilder(ir.Function(module, ir.FunctionType(pair, []), name).append_basic_block())
-    read = ir.Function(module, ir.FunctionType(_WORD, [_WORD]), "read")
-    index = code.call(read, [_WORD(_index_key.value)])
-    code.ret(code.insert_value(pair(None), code.or_(code.shl(index, _WORD(8)), _WORD(low_byte)), 0))
+    if with_index:
+        read = ir.Function(module, ir.FunctionType(_WORD, [_WORD]), "read")
+        first = code.or_(code.shl(code.call(read, [_WORD(_index_key.value)]), _WORD(8)), first)
+    code.ret(code.insert_value(pair(None), first, 0))
     imports = {"read": ctypes.cast(_libc.pthread_getspecific, ctypes.c_void_p).value or 0}
     return compiler.link(compiler.object_code(module, target()), name, imports)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from . import _internals, _random, _storage, _strict
+from ._layouts import default_format
 from ._ledger import Ledger, ledger_of
 from ._settings import settings
 from ._storage import CPU, adopt, plain
@@ -34,14 +35,17 @@ class _Plan:
         self.name, self.run = schema.name, run
         self.types = {each.name: str(each.type) for each in schema.arguments}
         self.written = {each.name for each in schema.arguments if each.is_write}
-        self.is_collective = namespace == "c10d"  # their schemas do not say what they write
+        # Their schemas do not say what they write, and they write it later. A blocked tensor waits
+        # for a collective. To wait for a message could deadlock, so there it gives up its format.
+        self.is_receipt = schema.name.startswith("c10d::recv")
+        self.is_collective = namespace == "c10d" and bare != "send"
         self.is_copy = bare in _COPIES
         self.run_with_numbers = _internals.kernel_for_numbers(op)
         # For all others, PyTorch has resolved the conjugate and negative bits by now.
         self.sees_lazy_bits = any(_internals.has_kernel(op.name(), key) for key in _LAZY_KEYS)
-        # It takes its tensors by position, and neither resizes one nor writes where it likes.
+        # It takes its tensors by position, and writes to none but `self`.
         self.is_simple = not (
-            self.is_collective
+            namespace == "c10d"
             or "device" in self.types
             or self.written - ({"self"} if namespace == "aten" else set())
             or any("Tensor" in str(each.type) for each in schema.arguments if each.kwarg_only)
@@ -55,6 +59,10 @@ class _Plan:
             or self.types[name] == "List[Optional[Tensor]]"  # indices
             or (name == "scalars" and "_foreach" in self.name)
         )
+
+
+def _copy_geometry(host: Tensor, tensor: Tensor) -> None:
+    tensor.set_(tensor.untyped_storage(), host.storage_offset(), host.shape, host.stride())
 
 
 class _Visit:
@@ -84,7 +92,11 @@ class _Visit:
 
     def _open(self, name: str, tensor: Tensor) -> Tensor:
         _strict.check_dtype(self.plan.name, name, tensor.dtype)
-        storage = tensor.untyped_storage()
+        storage: Any = tensor.untyped_storage()
+        if self.plan.is_receipt and _storage.is_blocked(storage):
+            _storage.lay_out(
+                storage, storage._layout.cast(default_format(len(storage._layout.shape)))
+            )
         if storage not in self.opened:
             values = _storage.logical(storage)
             self.opened[storage] = values, values.nbytes()
@@ -111,7 +123,7 @@ class _Visit:
                 tensor.resize_(host.shape).copy_(host)
                 continue
             if host.shape != tensor.shape or host.stride() != tensor.stride():
-                tensor.set_(storage, host.storage_offset(), host.shape, host.stride())
+                _copy_geometry(host, tensor)
             _internals.copy_lazy_bits(host, tensor)
 
     def leave(self, value: Any, ledger: Ledger) -> Any:
@@ -200,8 +212,13 @@ def kernel_for(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
         if is_random:
             kwargs["generator"] = _random.checked(kwargs.get("generator"), ledger.index)
         result = run(*hosts, **kwargs)
+        if is_in_place and result is hosts[0]:
+            if result.shape != args[0].shape:  # a few grow `self`, such as `addbmm_`
+                _storage.rebind(args[0].untyped_storage(), result.untyped_storage())
+                _copy_geometry(result, args[0])
+            return args[0]
         if type(result) is Tensor:
-            return args[0] if is_in_place and result is hosts[0] else adopt(result, ledger)
+            return adopt(result, ledger)
         if isinstance(result, tuple | list):
             return [adopt(each, ledger) if type(each) is Tensor else each for each in result]
         return result

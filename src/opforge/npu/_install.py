@@ -11,6 +11,7 @@ import torch
 from ._settings import MOST_DEVICES, settings
 
 _TESTED_TORCH = "2.13"
+_BUILT_IN = "npu", "cuda", "mps", "xpu"  # any other accelerator has taken the spare device
 _SITE = Path(__file__).resolve().with_name("site")  # holds `torch_npu` and its package metadata
 
 
@@ -30,6 +31,8 @@ def refuse_if_harmful() -> None:
             f"it relies on internals of torch that were tested in {_TESTED_TORCH} only, "
             f"and this is torch {torch.__version__}"
         )
+    elif (other := torch.accelerator.current_accelerator()) and other.type not in _BUILT_IN:
+        reason = f"torch has room for one more device, which is already {other.type!r}"
     elif os.name != "posix":
         reason = "it relies on how C++ calls functions on Linux and macOS"
     elif torch.cuda.is_available():

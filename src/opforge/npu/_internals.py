@@ -33,7 +33,7 @@ _ALLOCATOR_FIELD = 9  # the word of a `c10::StorageImpl`
 _TABLE_WORDS = 32  # more than either class has
 # The places of virtual methods, in the order of their headers.
 GUARD_METHODS = {"type": 0, "exchangeDevice": 1, "getDevice": 2}
-GUARD_METHODS |= {"getStream": 5, "getNewStream": 8, "exchangeStream": 9}
+STREAM_METHODS = {"getStream": 5, "getNewStream": 8, "exchangeStream": 9}
 HOOK_METHODS = {"isBuilt": 2, "isAvailable": 3, "hasPrimaryContext": 4}
 PINNED_METHOD = {"getPinnedMemoryAllocator": 12}
 
@@ -62,7 +62,12 @@ def _answer_natively() -> None:
     """Takes Python out of the device guard and the hooks that torch has just registered."""
     registry = "_ZN3c104impl26device_guard_impl_registryE"
     guards = (ctypes.c_void_p * (DEVICE_TYPE + 1)).in_dll(_torch_libraries, registry)
-    _override(guards[DEVICE_TYPE], dict.fromkeys(GUARD_METHODS.values(), answering(DEVICE_TYPE)))
+    _override(
+        guards[DEVICE_TYPE],
+        dict.fromkeys(GUARD_METHODS.values(), answering(DEVICE_TYPE, with_index=True))
+        # Autograd keeps room for the streams of one device, which is all that C++ counts.
+        | dict.fromkeys(STREAM_METHODS.values(), answering(DEVICE_TYPE)),
+    )
     _override(
         _function("_ZN2at6detail19getPrivateUse1HooksEv")(),
         dict.fromkeys(HOOK_METHODS.values(), answering(1))
@@ -86,10 +91,6 @@ def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 def register_device(module: ModuleType, index_of: Callable[[Any], int]) -> None:
     """Names torch's spare device type "npu", with `module` as `torch.npu`."""
-    if (taken := _C._get_privateuse1_backend_name()) != "privateuseone":
-        raise RuntimeError(
-            f"opforge cannot install the npu device: torch's one spare device is already {taken!r}"
-        )
     # The engine counts devices at its first run. Finding none, it starts no threads for them,
     # which would be missing in a forked child. So every backward has to run on its caller's.
     with torch.inference_mode(False), torch.enable_grad():

@@ -2,16 +2,26 @@
 
 import itertools
 import zlib
+from contextlib import ExitStack
 
 import pytest
 import torch
+import torch_npu
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
+import opforge
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SPARSE = "the device has no sparse tensors"
-MISSES = {}
+MISSES = dict.fromkeys(
+    ("to_sparse", "sparse.sampled_addmm", "sparse.mm.reduce"), "the device has no sparse tensors"
+)
+# The device draws our dropout masks, so for these the CPU has to as well.
+DROPOUTS = {
+    f"nn.functional.{name}"
+    for name in ("dropout", "multi_head_attention_forward", "scaled_dot_product_attention")
+}
 UNINITIALISED = {
     *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
 }
@@ -31,7 +41,7 @@ def moved(value, device):
     return (twin.conj() if value.is_conj() else twin).requires_grad_(value.requires_grad)
 
 
-def outcome(op, sample, device):
+def outcome(run, op, sample, device):
     """The results, and the gradients for cotangents that do not depend on the device."""
     input, args, kwargs = tree_map(
         lambda each: moved(each, device), (sample.input, sample.args, sample.kwargs)
@@ -39,7 +49,9 @@ def outcome(op, sample, device):
     if op.name == "tensor_split":  # takes its indices on the CPU, whatever the device
         args = sample.args
     torch.manual_seed(0)
-    results = op(input, *args, **kwargs)
+    results = run(input, *args, **kwargs)
+    if not torch.is_grad_enabled():
+        return tree_leaves(results)
     leaves = [each for each in tree_leaves((input, args, kwargs)) if is_differentiable(each)]
     outputs = list(filter(is_differentiable, tree_leaves(sample.output_process_fn_grad(results))))
     if not (leaves and outputs):
@@ -55,24 +67,65 @@ def is_differentiable(value):
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
+def agree(op, found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or (ours != ours and theirs != theirs)
+        elif op.name in UNINITIALISED:
+            assert (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
+        else:
+            assert ours.is_npu or op.name in ("cpu", "to")
+            torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
+
+
+def into_out(op):
+    """Writes into empty tensors, which have to grow."""
+
+    def run(*args, **kwargs):
+        out = tree_map(lambda each: each.new_empty(0), op(*args, **kwargs))
+        op(*args, **kwargs, out=out)
+        return out
+
+    return run
+
+
+def in_place_and_blocked(op):
+    def run(input, *args, **kwargs):
+        if input.is_npu:
+            torch_npu.npu_format_cast_(input, torch_npu.Format.FRACTAL_NZ)
+        op.inplace_variant(input, *args, **kwargs)
+        return input
+
+    return run
+
+
 def compare(op, dtype, most):
     needs_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     needs_grad &= dtype.is_floating_point or dtype.is_complex
-    for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=needs_grad), most):
-        expected, found = outcome(op, sample, "cpu"), outcome(op, sample, "npu")
-        for ours, theirs in zip(found, expected, strict=True):
-            if not isinstance(theirs, torch.Tensor):
-                assert ours == theirs or (ours != ours and theirs != theirs)
-            elif op.name in UNINITIALISED:
-                assert (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
-            else:
-                torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
+    samples = op.sample_inputs("cpu", dtype, requires_grad=needs_grad)
+    writers = [into_out(op)] * op.supports_out + [in_place_and_blocked(op)] * bool(
+        op.inplace_variant
+    )
+    with ExitStack() as stack:
+        if op.name in DROPOUTS:
+            stack.enter_context(opforge.accelerate())
+            stack.enter_context(opforge.backend("cpu"))
+        for sample in itertools.islice(samples, most):
+            agree(op, *(outcome(op, op, sample, device) for device in ("npu", "cpu")))
+            for writer in writers:
+                with torch.no_grad():
+                    try:
+                        expected = outcome(writer, op, sample, "cpu")
+                    except (RuntimeError, TypeError):  # this sample does not suit that form
+                        continue
+                    agree(op, outcome(writer, op, sample, "npu"), expected)
 
 
 def cases(dtype, share=1):
     for op in op_db:
         name = op.full_name
-        if op.supports_dtype(dtype, "cpu") and zlib.crc32(name.encode()) % share == 0:
+        is_for_cpu = op.supports_dtype(dtype, "cpu") and not name.startswith("jiterator")
+        if is_for_cpu and zlib.crc32(name.encode()) % share == 0:
             marks = [pytest.mark.xfail(reason=MISSES[name], strict=True)] if name in MISSES else []
             yield pytest.param(op, dtype, id=f"{name}-{str(dtype)[6:]}", marks=marks)
 

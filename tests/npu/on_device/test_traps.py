@@ -21,6 +21,7 @@ from opforge.npu import _internals
     ("header", "methods"),
     [
         ("c10/core/impl/DeviceGuardImplInterface.h", _internals.GUARD_METHODS),
+        ("c10/core/impl/DeviceGuardImplInterface.h", _internals.STREAM_METHODS),
         ("ATen/detail/AcceleratorHooksInterface.h", _internals.HOOK_METHODS),
         ("ATen/detail/AcceleratorHooksInterface.h", _internals.PINNED_METHOD),
     ],
@@ -166,6 +167,14 @@ def _differentiate():
     for device in "cpu", "npu:0", "npu:1":
         x = torch.ones(2, device=device, requires_grad=True)
         assert torch.autograd.grad((3 * x).sum(), x)[0].tolist() == [3, 3]
+
+
+def test_backward_works_whichever_device_is_current():
+    with torch.npu.device(1):
+        _differentiate()
+        x = torch.ones(2, device="npu", requires_grad=True)
+        (x * x + x.npu(0).npu()).sum().backward()
+    assert x.grad.tolist() == [3, 3]
 
 
 def test_backward_works_in_a_forked_child():
