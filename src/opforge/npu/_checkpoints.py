@@ -62,8 +62,8 @@ def _keeping_format(deepcopy: Any) -> Any:
         twin = deepcopy(self, memo)
         if type(self.data) is Tensor and self.device.type == "npu":
             layout = _formats.layout_of(self)
-            own = _formats.layout_of(twin).cast(layout.format, layout.c0)
-            _storage.lay_out(twin.untyped_storage(), own)
+            if (own := _formats.layout_of(twin)).shape == layout.shape:
+                _storage.lay_out(twin.untyped_storage(), own.cast(layout.format, layout.c0))
         return twin
 
     return __deepcopy__

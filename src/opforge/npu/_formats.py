@@ -97,12 +97,12 @@ def _storage_size(self: Tensor) -> int:
     return self.untyped_storage().nbytes() // self.itemsize
 
 
-_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
+_CAST = "*, int? customize_dtype=None, int? input_dtype=None"
 OPERATORS: dict[str, Callable[..., Any]] = {
-    f"npu_format_cast(Tensor self, int acl_format, {_OPTIONS}) -> Tensor": cast,
-    f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_OPTIONS}) -> Tensor": cast,
-    f"npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_OPTIONS}) -> Tensor(a!)": cast_,
-    f"npu_format_cast_(Tensor(a!) self, Tensor src, {_OPTIONS}) -> Tensor(a!)": cast_,
+    f"npu_format_cast(Tensor self, int acl_format, {_CAST}) -> Tensor": cast,
+    f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_CAST}) -> Tensor": cast,
+    f"npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_CAST}) -> Tensor(a!)": cast_,
+    f"npu_format_cast_(Tensor(a!) self, Tensor src, {_CAST}) -> Tensor(a!)": cast_,
     "get_npu_format(Tensor self) -> int": lambda self: int(layout_of(self).format),
     "get_storage_size(Tensor self) -> int": _storage_size,
     "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None,"

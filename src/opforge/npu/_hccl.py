@@ -10,7 +10,7 @@ def register() -> None:
         return
 
     def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
-        return dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[attr-defined]
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
 
     # The CPU is listed because that is where the tensors are by the time gloo sees them.
     dist.Backend.register_backend("hccl", create, devices=["npu", "cpu"])

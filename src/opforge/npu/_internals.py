@@ -242,10 +242,10 @@ def intercept_pickling(describe: Callable[[Tensor], tuple[UntypedStorage, dict] 
     """`describe` may give a storage to save in place of a tensor's own, and attributes to add."""
     reduce = Tensor._reduce_ex_internal
 
-    def reduce_with_state(tensor: Tensor, protocol: int) -> Any:
-        rebuild, arguments = reduce(tensor, protocol)
+    def reduce_with_state(self: Tensor, proto: int) -> Any:
+        rebuild, arguments = reduce(self, proto)
         saved = arguments[0]
-        if not torch.is_storage(saved) or (found := describe(tensor)) is None:
+        if not torch.is_storage(saved) or (found := describe(self)) is None:
             return rebuild, arguments
         storage: Any = found[0]
         if isinstance(saved, torch.TypedStorage):
@@ -253,4 +253,4 @@ def intercept_pickling(describe: Callable[[Tensor], tuple[UntypedStorage, dict] 
         rebuilt = rebuild, Tensor, (storage, *arguments[1:]), found[1]
         return torch._tensor._rebuild_from_type_v2, rebuilt
 
-    Tensor._reduce_ex_internal = reduce_with_state  # type: ignore[method-assign, assignment]
+    Tensor._reduce_ex_internal = reduce_with_state  # type: ignore[method-assign]

@@ -96,7 +96,7 @@ _resize_in_storage = _on_cpu_key("resize_")
 @_kernel("resize_")
 def _resize(self: Tensor, size: Sequence[int], **options: Any) -> Tensor:
     storage, numel = self.untyped_storage(), math.prod(size)
-    needed = (self.storage_offset() + numel) * self.itemsize
+    needed = (int(self.storage_offset()) + numel) * self.itemsize
     if numel and min(size, default=0) >= 0 and needed > _storage.logical_bytes(storage):
         _storage.resize(storage, needed)
     _resize_in_storage(self, size, **options)
@@ -106,7 +106,7 @@ def _resize(self: Tensor, size: Sequence[int], **options: Any) -> Tensor:
 
 @_kernel("set_")
 def _set_empty(self: Tensor) -> Tensor:
-    return self.set_(self.new_empty(0))
+    return self.set_(self.new_empty(0).untyped_storage())
 
 
 @_kernel("_copy_from")

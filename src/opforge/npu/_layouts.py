@@ -120,7 +120,8 @@ class Layout(NamedTuple):
             shape = [math.prod(shape[:-2]), *shape[-2:]]
         elif len(shape) < 4:
             shape = [1, *shape, 1, 1, 1][:4]
-        padded, split = [], {}
+        padded = []
+        split: dict[str, int] = {}
         for axis, size in zip(_AXES[tiling.family], shape, strict=True):
             if axis.upper() in tiling.stored:
                 block = self.c0 if axis == tiling.stored[-1] else _BLOCK

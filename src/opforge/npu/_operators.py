@@ -19,7 +19,7 @@ _FIRST_ARGUMENT = "input", "input_", "inputs"  # what torch_npu's Python functio
 
 def _check_tensors(op: str, required: set[str], arguments: dict[str, Any]) -> None:
     """What a real device refuses, and the same operators under `opforge.ops` might not."""
-    first = None
+    first: Any = None
     for name, value in arguments.items():
         if value is None and name in required:
             raise RuntimeError(f"{op}: {name} must be a tensor, but got None")

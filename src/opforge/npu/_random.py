@@ -9,7 +9,6 @@ import torch
 from . import _internals
 from ._settings import Device, index_of, redirected
 
-
 # A generator loses its class on the way through the dispatcher.
 _on_device: WeakValueDictionary[int, Any] = WeakValueDictionary()
 

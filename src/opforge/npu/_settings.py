@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,7 +38,6 @@ class _Current(threading.local):
 
 
 settings, current = _Settings(), _Current()
-_INDICES: dict[torch.device, Any] = {}  # taking a device apart costs a tenth of an operator
 
 
 def redirected(device: Any) -> Any:
@@ -50,15 +50,20 @@ def redirected(device: Any) -> Any:
     return device
 
 
+@cache  # taking a device apart costs a tenth of an operator
+def _own_index(device: torch.device) -> int | None:
+    device = redirected(device)
+    if device.type != "npu":
+        raise ValueError(f"Expected an npu device, but got: {device}")
+    return device.index
+
+
 def index_of(device: Device, error: type[Exception] = AssertionError) -> int:
     """No index means the current one. As in `torch.cuda`, queries raise `AssertionError`."""
-    if type(device) is torch.device and device in _INDICES:
-        device = _INDICES[device]
-    elif isinstance(device, str | torch.device):
-        device = torch.device(redirected(device))
-        if device.type != "npu":
-            raise ValueError(f"Expected an npu device, but got: {device}")
-        _INDICES[device] = device = device.index
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        device = _own_index(device)
     if device is None:
         return current.index
     if not isinstance(device, int):

@@ -38,7 +38,10 @@ class Operators(TestCase):
         for cpu, npu in zip(expected, found, strict=True):
             self.assertTrue(npu.is_npu)
             self.assertRtolEqual(cpu.detach().to(npu.dtype).numpy(), npu.detach().cpu().numpy())
-            self.assertLessEqual(relative_error(npu, cpu), LIMITS[npu.dtype])
+            for pair in zip(
+                *(each.flatten().split(1 << 24) for each in (npu.cpu(), cpu)), strict=True
+            ):
+                self.assertLessEqual(relative_error(*pair), LIMITS[npu.dtype])
 
     def check_softmax(self, dtype, npu_format, shape):
         (x, bias, grad), (x_, bias_, grad_) = self.tensors(dtype, npu_format, *[shape] * 3)
@@ -82,9 +85,9 @@ class Operators(TestCase):
             torch_npu.npu_linear_backward(grad_, *moved[:2]),
         )
 
-    def check_gru(self, dtype, npu_format, steps, batch, hidden):
-        sequence, matrix, bias = (steps, batch, hidden), (hidden, 3 * hidden), (3 * hidden,)
-        shapes = sequence, sequence, (1, batch, hidden), matrix, matrix, bias, bias
+    def check_gru(self, dtype, npu_format, steps, batch, inputs, hidden):
+        shapes = [(steps, batch, hidden), (steps, batch, inputs), (1, batch, hidden)]
+        shapes += [(inputs, 3 * hidden), (hidden, 3 * hidden), (3 * hidden,), (3 * hidden,)]
         cpu, (grad_, x_, hx_, *params_) = self.tensors(dtype, npu_format, *shapes, bound=0.2)
         (grad, x, hx, *params), flags = cpu, (True, 1, 0.0, True, False, False)
         expected = torch.gru(x, hx, [each.t() for each in params], *flags)
@@ -125,7 +128,7 @@ class TestSmall(Operators):
     @Dtypes(np.float16, np.float32)
     @Formats(*FORMATS)
     def test_gru(self, dtype, npu_format):
-        self.check_gru(dtype, npu_format, 4, 3, 17)
+        self.check_gru(dtype, npu_format, 4, 3, 9, 17)
 
 
 @pytest.mark.slow
@@ -146,7 +149,7 @@ class TestLarge(Operators):
         self.check_linear(np.float16, 4, 5600, 64, 30522)
 
     def test_gru(self):
-        self.check_gru(np.float32, 2, 8, 1334000, 16)
+        self.check_gru(np.float32, 2, 128, 1301, 1024, 16)
 
 
 class TestHelpers(TestCase):

@@ -41,7 +41,7 @@ def _forward(source: ModuleType, target: ModuleType) -> None:
             setattr(target, name, value)
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> Any:
+def _restore(storage: Any, location: str) -> Any:
     """Serves both `map_location="cuda"` and checkpoints that were saved on CUDA."""
     device = redirected(location)
     return None if device is location else storage.to(device=device)

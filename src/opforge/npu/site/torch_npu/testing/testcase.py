@@ -61,6 +61,12 @@ class TestCase(unittest.TestCase):
         torch.manual_seed(seed)
         random.seed(seed)
 
+    def _tolerance(self, prec: float | str | None, message: str) -> tuple[float, str]:
+        """A string in the place of the precision is the message."""
+        if isinstance(prec, str):
+            return self.precision, prec
+        return self.precision if prec is None else prec, message
+
     def _require(self, holds: Any, fault: str, message: str | None) -> None:
         if not holds:
             self.fail(f"{fault}: {message}" if message else fault)
@@ -75,7 +81,7 @@ class TestCase(unittest.TestCase):
         self._require(np.array_equal(a != a, b != b), "NaNs are in different places", message)
         return a, b
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self,
         x: Any,
         y: Any,
@@ -85,9 +91,7 @@ class TestCase(unittest.TestCase):
         exact_dtype: bool | None = None,
     ) -> None:
         """To an absolute error of `prec`, through any containers."""
-        if isinstance(prec, str):
-            prec, message = None, prec
-        prec = self.precision if prec is None else prec
+        prec, message = self._tolerance(prec, message)
         options = prec, message, allow_inf, exact_dtype
         if isinstance(x, Mapping) and isinstance(y, Mapping):
             super().assertEqual(set(x), set(y), message)
@@ -104,17 +108,15 @@ class TestCase(unittest.TestCase):
             self._require(worst <= prec, f"they differ by {worst}, more than {prec}", message)
         elif all(_is_sequence(each) or np.ndim(each) for each in (x, y)):
             super().assertEqual(len(x), len(y), message)
-            for pair in zip(x, y, strict=True):
-                self.assertEqual(*pair, *options)
+            for a, b in zip(x, y, strict=True):
+                self.assertEqual(a, b, *options)
         else:
             super().assertEqual(x, y, message)
 
-    def assertNotEqual(  # type: ignore[override]
+    def assertNotEqual(
         self, x: Any, y: Any, prec: float | str | None = None, message: str = ""
     ) -> None:
-        if isinstance(prec, str):
-            prec, message = None, prec
-        prec = self.precision if prec is None else prec
+        prec, message = self._tolerance(prec, message)
         if not (isinstance(x, _NUMERIC) and isinstance(y, _NUMERIC)):
             super().assertNotEqual(x, y, message)
         elif (a := _array(x)).shape == (b := _array(y)).shape and np.array_equal(a != a, b != b):
