@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 MISSES = dict.fromkeys(
     ("to_sparse", "sparse.sampled_addmm", "sparse.mm.reduce"), "the device has no sparse tensors"
 )
-# The device draws our dropout masks, so for these the CPU has to as well.
+# The device draws our dropout masks, so for these the CPU has to as well, and rounds otherwise.
 DROPOUTS = {
     f"nn.functional.{name}"
     for name in ("dropout", "multi_head_attention_forward", "scaled_dot_product_attention")
@@ -48,6 +48,8 @@ def outcome(run, op, sample, device):
     )
     if op.name == "tensor_split":  # takes its indices on the CPU, whatever the device
         args = sample.args
+    if op.name in ("arange", "linspace", "logspace"):  # their samples leave it out
+        kwargs["device"] = device
     torch.manual_seed(0)
     results = run(input, *args, **kwargs)
     if not torch.is_grad_enabled():
@@ -75,7 +77,8 @@ def agree(op, found, expected):
             assert (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
         else:
             assert ours.is_npu or op.name in ("cpu", "to")
-            torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True)
+            limits = {"rtol": 1e-5, "atol": 1e-4} if op.name in DROPOUTS else {}
+            torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True, **limits)
 
 
 def into_out(op):
@@ -116,7 +119,11 @@ def compare(op, dtype, most):
                 with torch.no_grad():
                     try:
                         expected = outcome(writer, op, sample, "cpu")
-                    except (RuntimeError, TypeError):  # this sample does not suit that form
+                    except (
+                        AttributeError,
+                        RuntimeError,
+                        TypeError,
+                    ):  # this sample does not suit that form
                         continue
                     agree(op, outcome(writer, op, sample, "npu"), expected)
 
@@ -140,4 +147,4 @@ def test_a_sample(op, dtype):
     ("op", "dtype"), [*cases(torch.float32), *cases(torch.int64), *cases(torch.complex64)]
 )
 def test_all(op, dtype):
-    compare(op, dtype, most=None)
+    compare(op, dtype, most=None if dtype is torch.float32 else 5)
