@@ -26,6 +26,8 @@ FORMATS = 0, 2, 3, 4, 29
 class Operators(TestCase):
     """Each check takes its tensors from `create_common_tensor`, and its answers from the CPU."""
 
+    prec = 1e-4
+
     def tensors(self, dtype, npu_format, *shapes, bound=1):
         np.random.seed(0)
         pairs = [
@@ -37,7 +39,8 @@ class Operators(TestCase):
         """`assertRtolEqual` forgives a share of wild values, so our own tolerance follows it."""
         for cpu, npu in zip(expected, found, strict=True):
             self.assertTrue(npu.is_npu)
-            self.assertRtolEqual(cpu.detach().to(npu.dtype).numpy(), npu.detach().cpu().numpy())
+            arrays = (each.detach().cpu().numpy() for each in (cpu.to(npu.dtype), npu))
+            self.assertRtolEqual(*arrays, self.prec)
             for pair in zip(
                 *(each.flatten().split(1 << 24) for each in (npu.cpu(), cpu)), strict=True
             ):
@@ -135,6 +138,8 @@ class TestSmall(Operators):
 @instantiate_tests
 class TestLarge(Operators):
     """The largest tensor of each has over 170 million elements, and the format varies."""
+
+    prec = 1e-3  # a float32 sum of 167,000 terms that cancel is not good to 1e-4 of what is left
 
     def test_softmax(self):
         self.check_softmax(np.float16, 29, (41, 16, 512, 512))
