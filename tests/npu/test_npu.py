@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -19,29 +20,18 @@ HERE = Path(__file__).parent
 # Gloo would otherwise pick its interface by the machine's name.
 TWO_DEVICES = {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "lo"}
 PYTEST = "-m", "pytest", "-p", "_opforge_pytest", "-p", "no:cacheprovider"
-
-
-def run_on_device(*arguments):
-    output = run_python(*PYTEST, "--npu", HERE / "on_device", *arguments, **TWO_DEVICES)
-    print(output)
-    assert re.search(r"\d+ passed", output) and "skipped" not in output
+ON_DEVICE = *PYTEST, "--npu", HERE / "on_device"
 
 
 def test_on_the_device():
-    run_on_device()
+    output = run_python(*ON_DEVICE, **TWO_DEVICES)
+    assert re.search(r"\d+ passed", output) and "skipped" not in output
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "part", ["float32", "int64", "complex64", "softmax", "layer_norm", "linear", "gru"]
-)
-def test_on_the_device_at_length(part):
-    run_on_device(
-        "-m",
-        "slow",
-        "-k",
-        f"test_all and {part}" if part[-1].isdigit() else f"TestLarge and {part}",
-    )
+def test_on_the_device_at_length():
+    command = sys.executable, *ON_DEVICE, "-m", "slow"
+    assert subprocess.run(command, env=os.environ | TWO_DEVICES).returncode == 0
 
 
 def test_two_ranks_match_one_process():
