@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..internals import is_transformed
 from . import _internals, _layouts, _storage, _strict
 from ._layouts import Format, Layout
 from ._settings import index_of, settings
@@ -71,7 +72,7 @@ class _Relaid(torch.autograd.Function):
 
 
 def cast(self: Tensor, acl_format: int | Tensor, **options: int | None) -> Tensor:
-    if _internals.is_fake(self):  # as under `torch.compile`: there are no bytes to lay out
+    if _internals.is_fake(self) or is_transformed():  # there are no bytes to lay out
         return self.clone()
     self = self.resolve_conj().resolve_neg()
     after = _requested(before := layout_of(self), acl_format, False, **options)

@@ -44,7 +44,9 @@ def _define(library: torch.library.Library, text: str, run: Any, tags: Any = ())
         _strict.check_call(bare, arguments)
         return run(*args, **kwargs)
 
-    _internals.implement(library, name, kernel, "CompositeImplicitAutograd", "FuncTorchBatched")
+    _internals.implement(
+        library, name, kernel, "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"
+    )
     return bare
 
 

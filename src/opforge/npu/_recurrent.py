@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..internals import decomposition
+from ..internals import decomposition, is_transformed
 from ..ops._checks import ArgumentError
 from . import _internals
 
@@ -47,9 +47,11 @@ def _ours_or_stock(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
     stock = decomposition(name.removeprefix("aten::"))
 
     def kernel(*args: Any) -> Any:
-        # PyTorch either has its own words for the mistake, or mixes the dtypes under autocast.
-        with suppress(ArgumentError):
-            return ours(*args)
+        # Below torch.func, ours could not take part in it. For arguments that ours refuse, PyTorch
+        # either has its own words, or mixes the dtypes under autocast.
+        if not is_transformed():
+            with suppress(ArgumentError):
+                return ours(*args)
         return stock(*args)
 
     return kernel

@@ -145,10 +145,10 @@ def _packed(x):
         (lambda: nn.GRU(4, 6, 2, bidirectional=True), (5, 3, 4), None, {"gru", "gru_backward"}),
         (lambda: nn.GRU(4, 6), (5, 3, 4), _packed, {"gru", "gru_backward"}),
         (lambda: nn.GRUCell(4, 6), (3, 4), None, {"gru", "gru_backward"}),
-        (lambda: nn.Linear(256, 256), (64, 256), None, {"addmm", "mm"}),
+        (lambda: nn.Linear(512, 512), (512, 512), None, {"addmm", "mm"}),
         (
             lambda: nn.Sequential(nn.LayerNorm(512), nn.LogSoftmax(1)),
-            (64, 512),
+            (4096, 512),
             None,
             {"native_layer_norm_backward", "_log_softmax", "_log_softmax_backward_data"},
         ),
@@ -209,6 +209,15 @@ def test_transforms_and_compile():
     leaf = x.npu().requires_grad_()
     torch.compile(function, fullgraph=True)(leaf).backward()
     assert_close(leaf.grad, per_row(x), torch.float16)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.GRUCell, nn.LSTM])
+def test_recurrent_layers_under_torch_func(kind):
+    layer, x = kind(3, 3), torch.randn(2, 3)
+    gradient = torch.func.grad(lambda x: layer(x)[0].sum())
+    expected = gradient(x)
+    layer.npu()
+    assert_close(gradient(x.npu()), expected)
 
 
 def test_streams_nest_and_restore():

@@ -109,6 +109,17 @@ def test_operators_compile():
     assert_close(*[(each, torch.autograd.grad(each.sum(), x)) for each in results])
 
 
+def test_operators_under_torch_func():
+    x, weight = torch.randn(5, 2, 3).npu(), torch.randn(4, 3).npu()
+    gradient = torch.func.grad(
+        lambda x: torch_npu.npu_linear(torch_npu.npu_format_cast(x, 29), weight).sum()
+    )
+    assert_close(torch.func.vmap(gradient)(x), weight.sum(0).expand(5, 2, 3))
+    gru = on_npu(VALID["npu_gru"])
+    gradient = torch.func.grad(lambda hx: torch_npu.npu_gru(**gru | {"hx": hx})[0][0].sum())
+    assert gradient(gru["hx"]).unique().tolist() == [0.5]  # zero weights keep half of the state
+
+
 def test_float64_is_kept_unless_strict():
     assert torch.ones(2).npu().double().repeat_interleave(2).dtype is torch.float64
 
