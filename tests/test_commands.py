@@ -76,7 +76,7 @@ def no_timing(monkeypatch):
 
 def test_bench_checks_answers_and_writes_its_reports(no_timing, tmp_path, capsys):
     files = tmp_path / "results.json", tmp_path / "chart.svg"
-    small = r"77x77|1024x768$|4096x1000|128x768x768|tiny|perceptron"
+    small = r"77x77|1024x768$|4096x1000|128x768x768|^tiny|perceptron"
     small += r"|B32 I256|T1 B1 I8|B1 I64 H64|T100 B16"
     assert (
         main(["bench", small, "--threads", "2", "--json", str(files[0]), "--chart", str(files[1])])

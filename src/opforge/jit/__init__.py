@@ -30,6 +30,7 @@ from .maths import (
 )
 from .openmp import max_threads
 from .pointers import CACHE_LINE, Pointer
+from .stubs import returning_pair
 from .targets import TARGETS, Target, host_targets, target, use_target
 from .teams import Barrier, Team
 from .values import (

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from .. import routing
-from ..ops._checks import HALVES, ArgumentError
-from ..overrides._aten import OVERRIDES, Override
+from ..ops._checks import HALVES
+from ..overrides._aten import OVERRIDES
+from ..overrides._records import Override
 from . import _internals
 from ._crossing import kernel_for
 from ._kernels import KERNELS
@@ -54,24 +55,12 @@ def _crosses_whole(name: str) -> bool:
 
 def _on_our_kernel(override: Override, stock: Callable[..., Any]) -> Callable[..., Any]:
     """As under `accelerate()`, whether or not that is on."""
-    name, is_small, watchers = override.name.partition(".")[0], override.is_small, routing.watchers
+    is_small, watchers = override.is_small, routing.watchers
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if is_small and is_small(*args) and not (watchers and routing.is_forced()):
-            if watchers and override.is_explained and not routing.is_pinned():
-                routing.record(name, "torch", routing.TOO_SMALL)
-        elif not routing.is_pinned():
-            try:
-                result = override.run(*args, **kwargs)
-            except ArgumentError:
-                if override.has_unchecked_stock:
-                    raise
-                result = routing.UNUSUAL
-            if type(result) is not str:
-                return result
-            if result:
-                routing.record(name, "torch", result)
-        return stock(*args, **kwargs)
+        small = bool(is_small and is_small(*args))
+        result = None if small and not watchers else override.attempt(args, kwargs, small)
+        return stock(*args, **kwargs) if result is None else result
 
     return run
 

@@ -7,6 +7,9 @@ since PyTorch would otherwise differentiate the pieces that it is made of.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .. import routing
+from ..ops._checks import ArgumentError
+
 LEAF = "CPU", "CUDA"
 CPU_LEAF = ("CPU",)
 # Inference mode skips the autograd keys. BackendSelect is the next that every call passes; a
@@ -25,3 +28,23 @@ class Override(NamedTuple):
     detour: Callable[..., Any] | None = None
     has_unchecked_stock: bool = False  # PyTorch's kernel would read out of bounds where ours raises
     is_explained: bool = True
+
+    def _explain(self, reason: str) -> None:
+        if reason and self.is_explained:
+            routing.record(self.name.partition(".")[0], "torch", reason)
+
+    def attempt(self, args: Any, kwargs: Any, is_small: bool = False) -> Any:
+        """Our result, or None if the call is PyTorch's."""
+        if routing.is_pinned():
+            return None
+        try:
+            declines = is_small and not routing.is_forced()
+            result = routing.TOO_SMALL if declines else self.run(*args, **kwargs)
+        except ArgumentError:
+            if self.has_unchecked_stock:
+                raise
+            result = routing.UNUSUAL  # PyTorch knows which, and says so
+        if type(result) is not str:
+            return result
+        self._explain(result)
+        return None

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from .. import internals, routing
-from ..ops._checks import ArgumentError
 from ._aten import OVERRIDES
 from ._records import Override
 
@@ -18,30 +17,13 @@ _library: torch.library.Library | None = None
 _enabled = False
 
 
-def _ours(override: Override, args: Any, kwargs: Any) -> Any:
-    """Our result, or None if the call is PyTorch's."""
-    if not _enabled or routing.is_pinned():
-        return None
-    try:
-        result = override.run(*args, **kwargs)
-    except ArgumentError:
-        if override.has_unchecked_stock:
-            raise
-        result = routing.UNUSUAL  # PyTorch knows which, and says so
-    if type(result) is not str:
-        return result
-    if result:
-        routing.record(override.name.partition(".")[0], "torch", result)
-    return None
-
-
 def _before_backend_select(override: Override) -> Callable[..., Any]:
     """Every device passes this key, so a call that is not ours has to go on from it."""
     onwards = internals.past_backend_select(override.name)
 
     @internals.hidden_from_dynamo
     def kernel(keys: Any, *args: Any) -> Any:
-        result = _ours(override, args, {})
+        result = override.attempt(args, {}) if _enabled else None
         return onwards(keys, *args) if result is None else result
 
     return kernel
@@ -55,15 +37,13 @@ def _in_place_of_stock(override: Override, key: str) -> Callable[..., Any]:
 
     @internals.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if is_small and is_small(*args):
-            if not watchers:  # all that a tiny call pays for
-                return stock(*args, **kwargs)
-            if not routing.is_forced():
-                if _enabled and override.is_explained and not routing.is_pinned():
-                    routing.record(override.name.partition(".")[0], "torch", routing.TOO_SMALL)
-                return stock(*args, **kwargs)
-        if (result := _ours(override, args, kwargs)) is not None:
+        small = bool(is_small and is_small(*args))
+        if small and not watchers:  # all that a tiny call pays for
+            return stock(*args, **kwargs)
+        if _enabled and (result := override.attempt(args, kwargs, small)) is not None:
             return result
+        if small:
+            return stock(*args, **kwargs)
         if detour and key == "CPU":
             with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
                 return detour(*args, **kwargs)

@@ -16,7 +16,7 @@ from ...overrides import accelerate
 from .building import can_compile
 from .races import Case, Contender, Race
 
-_DEEP = 10  # the error of many layers, over that of one operator
+DEEP_ERROR = 10  # the error of many layers, over that of one operator
 
 
 def missing() -> list[str]:
@@ -44,7 +44,7 @@ _TINY_CALLS = {
 }
 
 
-def _steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Any]:
+def training_steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Any]:
     """A contender's `run` and `answer`. A rate of 0 takes as long, and keeps the weights."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
@@ -64,14 +64,14 @@ def _steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Any]:
 
 
 def _training(model: nn.Module, loss: Callable[[], Tensor]) -> Race:
-    steps = _steps(model, loss)
+    steps = training_steps(model, loss)
     return Race(
         Contender("opforge", context=accelerate, **steps),
         [Contender("stock", **steps)],
         steps["answer"],
         weighs_memory=True,
         splits_gain=True,
-        tolerance=_DEEP,
+        tolerance=DEEP_ERROR,
     )
 
 
@@ -143,13 +143,13 @@ def _under_compile(batch: int, length: int, width: int) -> Race:
     x, exact = torch.randn(batch, length, width), copy.deepcopy(stock).double()
     whole, pieces = torch.compile(ours, fullgraph=True), torch.compile(stock)
     return Race(
-        Contender("opforge", **_steps(ours, partial(whole, x))),
+        Contender("opforge", **training_steps(ours, partial(whole, x))),
         [
-            Contender("stock compiled", **_steps(stock, partial(pieces, x))),
-            Contender("stock eager", **_steps(stock, partial(stock, x))),
+            Contender("stock compiled", **training_steps(stock, partial(pieces, x))),
+            Contender("stock eager", **training_steps(stock, partial(stock, x))),
         ],
-        _steps(exact, partial(exact, x.double()))["answer"],
-        tolerance=_DEEP,
+        training_steps(exact, partial(exact, x.double()))["answer"],
+        tolerance=DEEP_ERROR,
     )
 
 

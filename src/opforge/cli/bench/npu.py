@@ -45,11 +45,11 @@ def _bert_step(batch: int, length: int) -> Race:
 
     def steps(device: str) -> dict[str, Any]:
         own, ids = copy.deepcopy(model).to(device), tokens.to(device)
-        return models._steps(own, lambda: own(ids, labels=ids).loss)
+        return models.training_steps(own, lambda: own(ids, labels=ids).loss)
 
     stock = steps("cpu")
     ours, peer = Contender("opforge", **steps("npu")), Contender("stock", **stock)
-    return Race(ours, [peer], stock["answer"], tolerance=models._DEEP)
+    return Race(ours, [peer], stock["answer"], tolerance=models.DEEP_ERROR)
 
 
 def cases() -> Iterator[Case]:
