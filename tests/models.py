@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opforge
 from opforge import functional, ops
@@ -78,6 +79,7 @@ def entered(way, p=0.0):
     """Yields the model. Under `accelerate()` the size thresholds are off."""
     torch.manual_seed(0)
     with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused one has no forward mode
         if way == "accelerate":
             stack.enter_context(opforge.accelerate())
             stack.enter_context(opforge.backend("cpu"))

@@ -182,7 +182,7 @@ def test_a_forced_back_end_that_cannot_run_raises():
     with opforge.backend("cpu"):
         assert_refused("npu_linear", "cpu back end: no kernel for torch.float64", **doubles)
     with opforge.backend("triton"):
-        assert_refused("npu_linear", "no Triton kernels")
+        assert_refused("npu_linear", "triton back end: .*(TRITON_INTERPRET|not installed)")
     with pytest.raises(ValueError, match="name must be one of"):
         opforge.backend("gpu")
 

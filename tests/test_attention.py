@@ -68,6 +68,7 @@ def test_attention_with_dropout_runs_on_the_fused_kernel(name, dtype):
     assert abs(kept[visible].double().mean() - 0.75) < 5 * math.sqrt(0.19 / visible.sum())
 
 
+@sdpa_kernel(SDPBackend.MATH)
 def test_the_query_and_the_key_may_be_changed_before_backward():
     def grads():
         query, key = leaves[0] * 1, leaves[1] * 1
@@ -82,6 +83,7 @@ def test_the_query_and_the_key_may_be_changed_before_backward():
     assert "add_softmax_dropout" in ran(calls)
 
 
+@sdpa_kernel(SDPBackend.MATH)
 def test_scores_overflow_no_sooner_than_stocks():
     query, value = R(2, 4, 64, 64)
     query[0, 0] = 3e18

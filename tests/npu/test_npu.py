@@ -15,25 +15,32 @@ from helpers import run_python
 
 import opforge.npu
 from opforge.cli import main
+from opforge.npu._install import _TESTED_TORCH
 
 HERE = Path(__file__).parent
 # Gloo would otherwise pick its interface by the machine's name.
 TWO_DEVICES = {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "lo"}
 PYTEST = "-m", "pytest", "-p", "_opforge_pytest", "-p", "no:cacheprovider"
 ON_DEVICE = *PYTEST, "--npu", HERE / "on_device"
+installs = pytest.mark.skipif(
+    not torch.__version__.startswith(f"{_TESTED_TORCH}."), reason="the device refuses this torch"
+)
 
 
+@installs
 def test_on_the_device():
     output = run_python(*ON_DEVICE, **TWO_DEVICES)
     assert re.search(r"\d+ passed", output) and "skipped" not in output
 
 
 @pytest.mark.slow
+@installs
 def test_on_the_device_at_length():
     command = sys.executable, *ON_DEVICE, "-m", "slow"
     assert subprocess.run(command, env=os.environ | TWO_DEVICES).returncode == 0
 
 
+@installs
 def test_two_ranks_match_one_process():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     program = "--nproc-per-node=2", HERE / "programs/two_ranks.py"
@@ -41,12 +48,14 @@ def test_two_ranks_match_one_process():
     assert output.count("matches on rank") == 6
 
 
+@installs
 def test_a_cuda_program_is_transferred(tmp_path):
     program = HERE / "programs/for_cuda.py", tmp_path / "store"
     output = run_python("-m", "opforge", "run", "--npu", *program, **TWO_DEVICES)
     assert "back end: hccl" in output and "transfer_to_npu: torch.cuda" in output
 
 
+@installs
 def test_children_inherit_the_device_whatever_they_import_first():
     code = """
         import subprocess, sys, opforge.npu
@@ -97,11 +106,13 @@ class TestRefusals:
         with pytest.raises(RuntimeError, match="another torch_npu"):
             opforge.npu.install()
 
+    @installs
     def test_beside_cuda(self, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         with pytest.raises(RuntimeError, match="CUDA_VISIBLE_DEVICES"):
             opforge.npu.install()
 
+    @installs
     def test_beside_another_spare_device(self, monkeypatch):
         monkeypatch.setattr(
             torch.accelerator, "current_accelerator", lambda: torch.device("privateuseone")
