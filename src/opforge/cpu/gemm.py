@@ -16,6 +16,7 @@ from .gemm_kernels import (
     STRIP_ROWS,
     dots_kernel,
     gemm_kernel,
+    outer_kernel,
     pack_kernel,
     strip_stride,
 )
@@ -91,6 +92,7 @@ def _compile_every_route(dtypes: Dtypes, packed: bool) -> None:
             gemm_kernel.prepare(1, torch.float32, *dtypes[:3], out, packed=packed, pairs=pairs)
     if not packed:
         dots_kernel.prepare(1, torch.float32, *dtypes)
+        outer_kernel.prepare(1, torch.float32, *dtypes[:2], dtypes[3])
     plan_sums(torch.float32, dtypes[3], 1, 1, 1)
 
 
@@ -101,6 +103,9 @@ def plan_matmul(dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides | No
     # Fetching the right operand takes as long as several rows of arithmetic on it.
     threads = threads_for(batches * (rows + 4) * columns * depth)
     _compile_every_route(dtypes, right is None)
+    if batches == depth == 1 and right and right[2] == 1 and dtypes[2] is None:
+        tensors = torch.float32, *dtypes[:2], dtypes[3]
+        return Plan(0, outer_kernel.prepare(threads, *tensors, rows, columns, left[1]))
     if right and right[1] == 1 and rows <= _MOST_DOT_ROWS and depth >= 16 * (rows - 1):
         stride = rows * (DOT_COLUMNS + padded(depth))
         scalars = *sizes, *left, right[0], right[2], stride

@@ -1,4 +1,4 @@
-"""The two kernels behind `gemm.py`: cache-blocked tiles, and dot products for a few rows."""
+"""The kernels behind `gemm.py`: cache-blocked tiles, and two for shapes too thin for those."""
 
 from collections.abc import Iterator
 
@@ -215,6 +215,24 @@ def dots_kernel(
         for row in loop(0, rows):
             for at in vectors(0, width):
                 c.row(row)[at] = sums.row(row)[at.whole]
+
+
+@kernel
+def outer_kernel(
+    team: Team,
+    _: Pointer,
+    left: Pointer,
+    right: Pointer,
+    out: Pointer,
+    rows: Int,
+    columns: Int,
+    left_stride: Int,
+) -> None:
+    """One column times one row. That is all stores, which tiles would make out of order."""
+    for row in loop(*team.share(rows)):
+        factor, product = left[row * left_stride], out + row * columns
+        for at in vectors(0, columns, unroll=4):
+            product[at] = factor * right[at]
 
 
 @kernel

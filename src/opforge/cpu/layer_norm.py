@@ -116,11 +116,12 @@ def _layer_norm_backward_kernel(
 
                 def factors(at: Step) -> tuple[Value, Value, Value]:
                     grad = dy[at]
-                    return grad, grad * gain[at] if gain else grad, (x[at] - mean) * rstd
+                    return grad, grad * gain[at] if gain else grad, x[at] - mean
 
                 def terms(at: Step) -> list[Value]:
                     line.prefetch(at, dy, x, dx, half=0)
-                    grad, q, xh = factors(at)
+                    grad, q, centred = factors(at)
+                    xh = centred * rstd
                     if sums:
                         at.add_to_columns(weight_sums, grad, xh)
                         at.add_to_columns(bias_sums, grad)
@@ -128,10 +129,11 @@ def _layer_norm_backward_kernel(
 
                 mean_q, mean_q_xh = (total * per_element for total in line.sums(2, terms))
                 if dx:
+                    slope = -mean_q_xh * rstd
                     for step in line:
                         line.prefetch(step, dy, x, dx, half=1)
-                        _, q, xh = factors(step)
-                        dx[step] = fma(xh, -mean_q_xh, q - mean_q) * rstd
+                        _, q, centred = factors(step)
+                        dx[step] = fma(centred, slope, q - mean_q) * rstd
             if sums:
                 for at in vectors(0, 2 * stride):
                     totals[at] += weight_sums[at]
