@@ -2,11 +2,14 @@
 
 import json
 import re
+import threading
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import run_python
 
+import opforge
 from opforge import cpu, jit
 from opforge.cli import check, main
 from opforge.cli.bench import building, races
@@ -94,6 +97,15 @@ def test_bench_holds_torch_to_the_instruction_set_that_we_are_held_to():
     arguments = "bench", "tiny-call mm", "--threads", 1, "--rounds", 1
     output = run_python("-m", "opforge", *arguments, OPFORGE_ISA="generic")
     assert re.search(r"torch runs: +(DEFAULT|NO AVX)", output)
+
+
+def test_peers_are_timed_without_our_kernels_in_their_way(monkeypatch):
+    stock, seen = torch._C._dispatch_dump("aten::mm"), set()
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    ours = races.Contender("opforge", lambda: None, opforge.accelerate)
+    peer = races.Contender("stock", lambda: seen.add(torch._C._dispatch_dump("aten::mm")))
+    races.best_seconds([ours, peer], 1, "cpu")
+    assert seen == {stock}
 
 
 def test_bench_fails_on_a_wrong_answer(no_timing, monkeypatch, capsys):

@@ -67,15 +67,19 @@ def _register() -> torch.library.Library:
     return library
 
 
-def _switch(enabled: bool) -> bool:
-    """Returns the state before."""
+def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
+    """Returns the state before. Other threads are taken to be computing, unless said."""
     global _enabled, _library
     with _lock:
         before, _enabled = _enabled, enabled
         if enabled and _library is None:
             _library = _register()
         # Torch cannot remove a kernel that another thread may be in. Ours then stay, switched off.
-        elif not enabled and _library is not None and threading.active_count() == 1:
+        elif (
+            not enabled
+            and _library is not None
+            and (others_are_idle or threading.active_count() == 1)
+        ):
             internals.unregister(_library)
             _library = None
     return before
@@ -89,7 +93,7 @@ class _Accelerated:
         pass
 
     def __exit__(self, *_: object) -> None:
-        _switch(self._before)
+        switch(self._before)
 
 
 def accelerate() -> _Accelerated:
@@ -97,9 +101,9 @@ def accelerate() -> _Accelerated:
 
     As a context manager, it puts back the earlier state on the way out.
     """
-    return _Accelerated(_switch(True))
+    return _Accelerated(switch(True))
 
 
 def restore() -> None:
     """Gives stock PyTorch again, bit for bit."""
-    _switch(False)
+    switch(False)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...contract.tolerance import LIMITS, relative_error
+from ...overrides._switch import switch
 
 _SAMPLE_SECONDS = 0.002  # short calls are timed in batches this long
 _TURN_SECONDS = 0.1
@@ -71,6 +72,8 @@ def wrong_answers(race: Race) -> list[str]:
 
 
 def _best_of_a_turn(contender: Contender, device: str) -> float:
+    # Inductor leaves threads behind, beside which our kernels would stay in every peer's way.
+    switch(False, others_are_idle=True)
     time.sleep(_SETTLE_SECONDS)
     run, calls, best, samples = contender.run, 1, float("inf"), 0
     finish = torch.get_device_module(device).synchronize

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 FASTEST = "fastest peer"
-_TINY_SECONDS = 30e-6  # for such a call, the difference says more than the ratio
+_TINY_SECONDS = 50e-6  # for such a call, the difference says more than the ratio
 
 
 @dataclass(frozen=True)
