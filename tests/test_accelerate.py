@@ -40,7 +40,7 @@ def x():
 
 def test_stock_layers_reach_the_kernels_both_ways():
     with opforge.accelerate(), opforge.explain() as calls:
-        step(Model(0.1), torch.randn(32, 256, 64))
+        step(Model(0.1), torch.randn(16, 512, 64))
     assert ran(calls) == {
         *("gru", "gru_backward", "addmm", "mm", "bmm"),
         *(

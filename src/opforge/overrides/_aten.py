@@ -26,7 +26,7 @@ def _fewer_than(elements: int) -> Callable[..., bool]:
 _SMALL_DROPOUT = _fewer_than(_FEWEST_DROPOUT_ELEMENTS)
 _SMALL_SOFTMAX = _fewer_than(1 << 16)
 _SMALL_NORM = _fewer_than(1 << 18)
-_SMALL_SOFTMAX_BACKWARD = _fewer_than(1 << 20)
+_SMALL_SOFTMAX_BACKWARD = _fewer_than(1 << 22)
 
 
 def _by_out_form(name: str) -> Callable[..., Tensor]:
