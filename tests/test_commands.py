@@ -100,12 +100,17 @@ def test_bench_holds_torch_to_the_instruction_set_that_we_are_held_to():
 
 
 def test_peers_are_timed_without_our_kernels_in_their_way(monkeypatch):
-    stock, seen = torch._C._dispatch_dump("aten::mm"), set()
+    def is_overridden():
+        return "CPU (inactive)" in torch._C._dispatch_dump("aten::mm")
+
+    seen = {"opforge": set(), "stock": set()}
     monkeypatch.setattr(threading, "active_count", lambda: 2)
-    ours = races.Contender("opforge", lambda: None, opforge.accelerate)
-    peer = races.Contender("stock", lambda: seen.add(torch._C._dispatch_dump("aten::mm")))
+    ours = races.Contender(
+        "opforge", lambda: seen["opforge"].add(is_overridden()), opforge.accelerate
+    )
+    peer = races.Contender("stock", lambda: seen["stock"].add(is_overridden()))
     races.best_seconds([ours, peer], 1, "cpu")
-    assert seen == {stock}
+    assert seen == {"opforge": {True}, "stock": {False}}
 
 
 def test_bench_fails_on_a_wrong_answer(no_timing, monkeypatch, capsys):
