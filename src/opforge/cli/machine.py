@@ -1,7 +1,6 @@
 """What a report says about where it was made."""
 
 from importlib import metadata
-from importlib.util import find_spec
 
 import torch
 
@@ -36,7 +35,7 @@ def _cpu_facts() -> dict[str, str]:
 def _gpu_facts() -> dict[str, str]:
     if not torch.cuda.is_available():
         raise UsageError(f"--device cuda needs a GPU, and torch {torch.__version__} sees none")
-    if find_spec("triton") is None:
+    if not routing.has_triton():
         raise UsageError("--device cuda needs Triton, which the gpu extra installs")
     if routing.gpu().IS_INTERPRETED:
         raise UsageError("TRITON_INTERPRET is set, so the kernels would not run on the GPU")

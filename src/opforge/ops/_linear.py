@@ -104,14 +104,14 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Sequ
     return backend.linear_backward(grad, input, weight, needs)
 
 
-def _check_product(left: Tensor, right: Tensor, bias: Tensor | None) -> tuple[Any, None]:
-    """For two matrices or two batches of them, and a bias of the right shape."""
+def check_product(left: Tensor, right: Tensor, bias: Tensor | None) -> tuple[Any, None]:
+    """For two matrices or two batches of them. Checks neither rank nor the bias's shape."""
     check.alike(left=left, right=right, **check.present(bias=bias))
     check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
     return [left, right, bias], None
 
 
-route_product = Router(_check_product, lambda _, *args: routing.cpu().prepare_matmul(*args))
+route_product = Router(check_product, lambda _, *args: routing.cpu().prepare_matmul(*args))
 
 
 @composite("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")

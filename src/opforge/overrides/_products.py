@@ -58,9 +58,8 @@ def _detour(rank: int, *operands: Tensor, out: Tensor | None = None, **factors: 
     """The same product by `addmm_` or `baddbmm_`, which we leave alone."""
     (left, right), addend = operands[-2:], operands[0] if len(operands) == 3 else None
     # Checked beforehand, so that a mistake leaves `out` as it was.
-    check.alike(left=left, right=right, **check.present(addend=addend, out=out))
     check.rank(rank, left=left, right=right)
-    check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
+    _linear.check_product(left, right, addend)
     if out is None:
         out = left.new_empty((*left.shape[:-1], right.shape[-1]))
     elif not _takes_result(out, left, right, addend):
