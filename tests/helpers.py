@@ -3,9 +3,11 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+import opforge
 from opforge.contract.tolerance import LIMITS, relative_error
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -18,6 +20,15 @@ def assert_close(actual, expected, dtype=None):
             assert found is None
         else:
             assert relative_error(found, wanted) <= LIMITS[dtype or found.dtype]
+
+
+def assert_refused(function, message, /, *args, **kwargs):
+    """The call raises before it launches anything or draws a seed."""
+    state = torch.get_rng_state()
+    with opforge.explain() as calls, pytest.raises(RuntimeError, match=message):
+        function(*args, **kwargs)
+    assert not calls
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def ran(calls, backend="cpu"):

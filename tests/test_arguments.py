@@ -3,6 +3,7 @@
 import math
 import re
 
+import helpers
 import pytest
 import torch
 
@@ -81,14 +82,10 @@ OPTIONAL = {"bias", "grady", "gradh", "out"}
 
 
 def assert_refused(op, message, **changes):
-    state = torch.get_rng_state()
-    with opforge.explain() as calls, pytest.raises(RuntimeError, match=message):
-        getattr(ops, op)(**VALID[op] | changes)
-    assert not calls
-    assert torch.equal(state, torch.get_rng_state())
+    helpers.assert_refused(getattr(ops, op), message, **VALID[op] | changes)
 
 
-@pytest.mark.parametrize("op", ops.__all__)
+@pytest.mark.parametrize("op", VALID)
 def test_the_unchanged_arguments_are_accepted(op):
     with opforge.explain() as calls:
         getattr(ops, op)(**VALID[op])

@@ -11,9 +11,9 @@ from helpers import run_python
 
 import opforge
 from opforge import cpu, jit
-from opforge.cli import check, main
+from opforge.cli import main
 from opforge.cli.bench import building, races
-from opforge.contract.entries import ENTRIES
+from opforge.contract.entries import ENTRIES, table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PROGRAM = """
@@ -62,7 +62,7 @@ def test_mistakes_get_one_line(arguments, message, capsys):
 
 
 def test_check_passes_and_can_fail(monkeypatch, capsys):
-    monkeypatch.setattr(check, "ENTRIES", {"softmax": ENTRIES["softmax"]})
+    monkeypatch.setattr(table, "ENTRIES", {"softmax": ENTRIES["softmax"]})
     assert main(["check"]) == 0
     assert "instruction set" in capsys.readouterr().out
     forward = cpu.softmax_forward

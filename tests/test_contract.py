@@ -27,7 +27,7 @@ def misses(name, backend="cpu", dtype=torch.float32, layout=torch.clone):
 
 
 def test_every_public_operator_has_an_entry():
-    assert set(opforge.ops.__all__) <= set(ENTRIES)
+    assert set(opforge.ops.__all__) <= {op for each in ENTRIES.values() for op in each.operators}
 
 
 @every_entry

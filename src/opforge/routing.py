@@ -26,6 +26,7 @@ UNUSUAL = "the arguments are unusual or wrong"
 AUTOCAST = "autocast picks the dtypes"
 _UNMEASURED = 'the Triton kernels have not been timed on a GPU; backend("triton") opts in'
 _BATCHED = "autograd is batching gradients"
+_NO_TRITON = "Triton has no kernel for this operator"
 _NO_STORAGE = "a tensor's storage was freed"
 
 
@@ -145,7 +146,7 @@ def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _verdict(tensors: tuple[Tensor | None, ...]) -> str:
+def _verdict(tensors: tuple[Tensor | None, ...], cpu_only: bool = False) -> str:
     """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none."""
     if internals.is_transformed():
         return "torch.func or forward-mode AD is active"
@@ -169,16 +170,18 @@ def _verdict(tensors: tuple[Tensor | None, ...]) -> str:
         return "cpu"
     if _state.forced == "cpu":
         return "the tensors are on a GPU"
+    if cpu_only:
+        return _NO_TRITON
     if not has_triton():
         return "Triton is not installed"
     return gpu().refusal(next(each.device for each in tensors if each is not None)) or "triton"
 
 
-def choose(op: str, *tensors: Tensor | None) -> ModuleType:
+def choose(op: str, *tensors: Tensor | None, cpu_only: bool = False) -> ModuleType:
     """The back end for one of our operators, given its floating-point tensors on one device."""
     forced, reason = _state.forced, _state.pinned
     if reason is None:
-        reason = _verdict(tensors)
+        reason = _verdict(tensors, cpu_only)
         if reason in _KERNELS and forced != "reference":
             return chosen(op, reason)
         if reason is _NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
@@ -223,9 +226,9 @@ def _obstacle(verdict: str) -> str | None:
     return None if verdict in _KERNELS or _state.forced == "reference" else verdict
 
 
-def leave_to_torch(*tensors: Tensor | None) -> str | None:
+def leave_to_torch(*tensors: Tensor | None, cpu_only: bool = False) -> str | None:
     """Why a stock call under `accelerate()` should stay with PyTorch, if it should."""
-    verdict = _verdict(tensors)
+    verdict = _verdict(tensors, cpu_only)
     return _UNMEASURED if verdict == "triton" and _state.forced == "auto" else _obstacle(verdict)
 
 

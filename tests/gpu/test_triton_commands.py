@@ -11,7 +11,7 @@ from opforge.cli import check, main
 from opforge.cli.bench import building, races
 from opforge.cli.bench import gpu as bench
 from opforge.cli.bench.gru import Layer
-from opforge.contract.entries import ENTRIES
+from opforge.contract.entries import ENTRIES, table
 
 TINY = bench.Sizes(
     [(2, 2, 3, 16)], [(5, 24)], [(2, 5, 8)], [(3, 8, 5)], [Layer(3, 2, 4, 6, directions=2)]
@@ -55,7 +55,7 @@ def test_check_says_when_there_is_no_gpu(monkeypatch, capsys):
 
 def test_check_passes_and_can_fail(device, monkeypatch, capsys):
     entry = ENTRIES["softmax"]
-    monkeypatch.setattr(check, "ENTRIES", {"softmax": type(entry)(entry.run, [], [((3, 5), 1)])})
+    monkeypatch.setattr(table, "ENTRIES", {"softmax": type(entry)(entry.run, [], [((3, 5), 1)])})
     assert check.count_misses("triton", device) == 0
     forward = gpu.softmax_forward
     monkeypatch.setattr(gpu, "softmax_forward", lambda *args: forward(*args) * 1.0001)

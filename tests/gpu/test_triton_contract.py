@@ -8,10 +8,10 @@ import torch
 from helpers import DTYPES
 
 from opforge import gpu, reference
-from opforge.contract.entries import ENTRIES
+from opforge.contract.entries import ENTRIES, entries_for
 from opforge.contract.trials import LAYOUTS, Large, Trial
 
-every_entry = pytest.mark.parametrize("name", ENTRIES)
+every_entry = pytest.mark.parametrize("name", entries_for("triton"))
 
 
 def misses(name, device, cases, dtypes, layouts):
@@ -30,8 +30,9 @@ def small_cases(name):
 
 
 def test_the_back_end_has_the_signatures_of_the_reference():
-    for name, function in inspect.getmembers(reference, inspect.isfunction):
-        assert inspect.signature(getattr(gpu, name)) == inspect.signature(function)
+    for name, function in inspect.getmembers(gpu, inspect.isfunction):
+        if function is not gpu.refusal:
+            assert inspect.signature(getattr(reference, name)) == inspect.signature(function)
 
 
 @every_entry

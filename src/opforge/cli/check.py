@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from .. import jit
-from ..contract.entries import ENTRIES
+from ..contract.entries import entries_for
 from ..contract.tolerance import LIMITS
 from ..contract.trials import Trial
 from ..routing import KERNEL_DTYPES
@@ -15,7 +15,7 @@ def count_misses(backend: str, device: str) -> int:
     names = "".join(f"{str(dtype).removeprefix('torch.'):>14}" for dtype in KERNEL_DTYPES)
     print(f"\n{'relative RMS error':38}{names}")
     misses = 0
-    for name, entry in ENTRIES.items():
+    for name, entry in entries_for(backend).items():
         print(f"{name:38}", end="")
         for dtype in KERNEL_DTYPES:
             cases = entry.cases_for(backend)

@@ -114,10 +114,11 @@ class Entry:
 
     run: Callable[..., None]
     cases: Sequence[Case]
-    triton_cases: Sequence[Case] = ()
+    triton_cases: Sequence[Case] | None = ()
+    operators: Sequence[str] = ()
 
     def cases_for(self, backend: str, *, large: bool = True) -> list[Case]:
-        cases = *self.cases, *(self.triton_cases if backend == "triton" else ())
+        cases = *self.cases, *((backend == "triton" and self.triton_cases) or ())
         return [case for case in cases if large or not isinstance(case, Large)]
 
     def attempt(self, trial: Trial, case: Case, backend: str) -> Trial:

@@ -1,6 +1,9 @@
 """The SIMD back end. Each function does what its namesake in `opforge.reference` does."""
 
-from .dropout import draw_mask, dropout_backward, dropout_forward
+from ._new_cells import *  # noqa: F403
+from ._new_pointwise import *  # noqa: F403
+from ._new_rows import *  # noqa: F403
+from .dropout import dropout_backward, dropout_forward
 from .gru import GruStack, gru_backward, gru_forward
 from .gru_weights import pack_gru
 from .layer_norm import (
@@ -19,6 +22,7 @@ from .linear import (
     prepare_matmul,
 )
 from .log_softmax import log_softmax_backward, log_softmax_forward
+from .masks import draw_mask
 from .softmax import (
     add_softmax_dropout_backward,
     add_softmax_dropout_forward,

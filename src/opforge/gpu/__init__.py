@@ -1,5 +1,8 @@
 """The Triton back end. Each function does what its namesake in `opforge.reference` does."""
 
+from ._new_cells import *  # noqa: F403
+from ._new_pointwise import *  # noqa: F403
+from ._new_rows import *  # noqa: F403
 from .devices import IS_INTERPRETED, TRITON_VERSION, refusal
 from .dropout import draw_mask, dropout_backward, dropout_forward
 from .gru import gru_backward, gru_forward

@@ -13,36 +13,12 @@ from ..reference.dropout import unpack_mask
 from ..reference.fusion_attention import attention_forward
 from . import _checks as check
 from ._add_softmax_dropout import covers
-from ._dropout import check_seed
+from ._npu_dropout import gen_mask
 from ._registry import composite, primitive
 
 _UNLIMITED = 2147483647
 _LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
 _REPEATS = 8  # of each statistic, which fills one of the chip's 32-byte blocks
-
-
-def _mask_bytes(numel: int) -> int:
-    return (numel + 127) // 128 * 16
-
-
-@primitive("_draw_mask(Tensor seed, int numel, float p) -> Tensor")
-def _draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
-    check_seed(seed, seed)
-    backend = routing.choose("_npu_dropout_gen_mask", seed.new_empty(0, dtype=torch.float32))
-    bits = backend.draw_mask(seed, numel, p)[: _mask_bytes(numel)]
-    return bits.clone() if p < 1 else torch.zeros_like(bits)
-
-
-@composite(
-    "_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *,"
-    " bool? parallel=True, bool? sync=None) -> Tensor"
-)
-def gen_mask(self: Tensor, size: Sequence[int], p: float, seed: int, offset: int, **_: Any) -> Any:
-    check.dense("self", self)
-    check.probability("p", p)
-    if min(size, default=0) < 0:
-        raise check.ArgumentError(f"size must not be negative, but got {list(size)}")
-    return _draw_mask(torch.tensor([seed, offset], device=self.device), math.prod(size), p)
 
 
 @primitive(

@@ -62,8 +62,9 @@ class Router(Generic[Found]):
         self,
         check: Callable[..., tuple[Sequence[Tensor | None], Found]],
         prepare: Callable[..., Launch | None] | None = None,
+        cpu_only: bool = False,
     ) -> None:
-        self._check, self._prepare = check, prepare
+        self._check, self._prepare, self._cpu_only = check, prepare, cpu_only
         self._passed: dict[Hashable, _Passed] = {}
 
     def _recall(self, key: Hashable, tensors: Sequence[Tensor]) -> _Passed | None:
@@ -76,7 +77,7 @@ class Router(Generic[Found]):
         if passed := self._recall(key, tensors):
             return routing.chosen(op), passed.found
         floats, found = self._check(*args)
-        backend = routing.choose(op, *floats)
+        backend = routing.choose(op, *floats, cpu_only=self._cpu_only)
         if tensors and tensors[0].is_cpu and backend is not reference and routing.is_automatic():
             if len(self._passed) >= MOST_REMEMBERED:
                 self._passed.clear()

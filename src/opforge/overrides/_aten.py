@@ -1,4 +1,4 @@
-"""The table of the stock operators that we take over, and those for row kernels and GRUs."""
+"""The table of the stock operators that we take over, and those for softmax and dropout."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,26 +7,25 @@ import torch
 from torch import Tensor
 
 from .. import internals, philox, routing
-from ..ops import _autocast, _dropout, _gru, _layer_norm, _replay, _softmax
 from ..ops import _checks as check
+from ..ops import _dropout, _softmax
+from ._activations import ACTIVATIONS
 from ._attention import ATTENTION
+from ._losses import LOSSES
+from ._norms import NORMS
 from ._products import PRODUCTS
-from ._records import COMPOSITE, TRAINING_COMPOSITE, Override
+from ._records import TRAINING_COMPOSITE, Override, fewer_than
+from ._recurrent import RECURRENT
 from ._zeros import ZEROS
 
 _FEWEST_DROPOUT_ELEMENTS = 1 << 12
 
 
-def _fewer_than(elements: int) -> Callable[..., bool]:
-    return lambda first, *_: first.numel() < elements
-
-
 # Below these sizes PyTorch is done first, since a launch costs us 15 to 30 us more (Zen 3). The
 # less arithmetic an element takes, the later our kernel makes up for that.
-_SMALL_DROPOUT = _fewer_than(_FEWEST_DROPOUT_ELEMENTS)
-_SMALL_SOFTMAX = _fewer_than(1 << 16)
-_SMALL_NORM = _fewer_than(1 << 18)
-_SMALL_SOFTMAX_BACKWARD = _fewer_than(1 << 22)
+_SMALL_DROPOUT = fewer_than(_FEWEST_DROPOUT_ELEMENTS)
+_SMALL_SOFTMAX = fewer_than(1 << 16)
+_SMALL_SOFTMAX_BACKWARD = fewer_than(1 << 22)
 
 
 def _by_out_form(name: str) -> Callable[..., Tensor]:
@@ -59,32 +58,6 @@ def _softmax_backward(
         return routing.leave_to_torch(grad, output) or run(grad, output, dim, input_dtype)
 
     return Override(name, backward, is_small, detour=_by_out_form(name), has_unchecked_stock=True)
-
-
-def _layer_norm_forward(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Any:
-    repeat, args = _layer_norm.route_forward.repeat, (x, shape, weight, bias, eps)
-    if x.dtype is torch.float32 and (results := repeat("native_layer_norm", *args)):
-        return results
-    if reason := routing.leave_to_torch(x, weight, bias):
-        return reason
-    dtypes = {each.dtype for each in (weight, bias) if each is not None} or {x.dtype}
-    if len(dtypes) > 1 or not x.numel():
-        return "the input is empty, or the parameters' dtypes differ"
-    output, mean, rstd = _layer_norm.layer_norm.run(*args)
-    # On a CPU, stock's statistics have the parameters' dtype, and its backward insists on that.
-    (dtype,) = dtypes if x.is_cpu else [mean.dtype]
-    return (output, mean, rstd) if dtype is mean.dtype else (output, mean.to(dtype), rstd.to(dtype))
-
-
-def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *others: Any) -> Any:
-    if grads := _layer_norm.route_backward.repeat(
-        "native_layer_norm_backward", grad, x, shape, *others
-    ):
-        return grads
-    reason = routing.leave_to_torch(grad, x, *others[:3])  # the bias is never read
-    return reason or _layer_norm.layer_norm_backward.run(grad, x, shape, *others)
 
 
 def _in_memory_order(run: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
@@ -128,37 +101,6 @@ def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
     return routing.leave_to_torch(x) or torch.native_dropout(x, p, True)[0]
 
 
-def _recurrent(run: Callable[..., Any], *tensors: Tensor) -> Any:
-    """`tensors` are the input, the state and the parameters."""
-    if internals.is_observed():
-        return "a transform, a tracer or a dispatch mode is active"
-    if reason := routing.leave_to_torch(*tensors):
-        return reason
-    cast = _autocast.recurrent(tensors)
-    return routing.AUTOCAST if cast is None else run(*cast)
-
-
-def _gru_padded(x: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
-    return _replay.attempt(flags, (x, hx, *params)) or _recurrent(
-        lambda x, hx, *params: _gru.run_layers(x, None, hx, params, flags), x, hx, *params
-    )
-
-
-def _gru_packed(x: Tensor, sizes: Tensor, hx: Tensor, params: Sequence[Tensor], *flags: Any) -> Any:
-    return _recurrent(
-        lambda x, hx, *params: _gru.run_layers(x, sizes, hx, params, flags), x, hx, *params
-    )
-
-
-def _gru_cell(*tensors: Any) -> Any:
-    """The dispatcher leaves out absent biases at the end of the arguments."""
-    if len(tensors) == 5 or (len(tensors) == 6 and tensors[4] is None):
-        return "only one bias is given"
-    if (result := _replay.attempt(None, tensors)) is not None:
-        return result
-    return _recurrent(lambda *cast: _gru.run_cell(cast), *tensors)
-
-
 OVERRIDES = (
     *PRODUCTS,
     _softmax_forward("_softmax", _softmax.softmax.run),
@@ -169,14 +111,13 @@ OVERRIDES = (
     _softmax_backward(
         "_log_softmax_backward_data", _softmax.log_softmax_backward.run, _SMALL_SOFTMAX
     ),
-    Override("native_layer_norm", _layer_norm_forward, _SMALL_NORM),
-    Override("native_layer_norm_backward", _layer_norm_backward, _SMALL_NORM),
     Override("native_dropout", _native_dropout, _SMALL_DROPOUT),
     Override("native_dropout_backward", _native_dropout_backward, _SMALL_DROPOUT),
     Override("dropout", _stock_dropout, _is_trivial_dropout, TRAINING_COMPOSITE),
     ATTENTION,
     *ZEROS,
-    Override("gru.input", _gru_padded, keys=COMPOSITE),
-    Override("gru.data", _gru_packed, keys=COMPOSITE),
-    Override("gru_cell", _gru_cell, keys=COMPOSITE),
+    *RECURRENT,
+    *ACTIVATIONS,
+    *LOSSES,
+    *NORMS,
 )

@@ -48,3 +48,8 @@ class Override(NamedTuple):
             return result
         self._explain(result)
         return None
+
+
+def fewer_than(elements: int) -> Callable[..., bool]:
+    """An `is_small` that goes by the first argument."""
+    return lambda first, *_: first.numel() < elements

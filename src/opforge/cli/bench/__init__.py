@@ -16,7 +16,22 @@ import torch
 from ... import jit
 from .. import machine
 from ..errors import UsageError
-from . import building, footprint, gpu, gru, limits, linear, models, npu, report, rows, runtimes
+from . import (
+    attention,
+    building,
+    footprint,
+    gpu,
+    gru,
+    limits,
+    linear,
+    lstm,
+    models,
+    npu,
+    pointwise,
+    report,
+    rows,
+    runtimes,
+)
 from .races import Case, best_seconds, wrong_answers
 
 # ATen, MKL and oneDNN each read their own variable, once.
@@ -29,7 +44,9 @@ def _select(pattern: str, device: str) -> list[Case]:
         matches = re.compile(pattern).search
     except re.error as error:
         raise UsageError(f"bad pattern {pattern!r}: {error}") from None
-    suites = (gpu,) if device == "cuda" else (rows, linear, gru, models, npu)
+    suites = (
+        (gpu,) if device == "cuda" else (rows, pointwise, attention, linear, gru, lstm, models, npu)
+    )
     cases = [case for suite in suites for case in suite.cases() if matches(case.name)]
     if not cases:
         raise UsageError(f"no case matches {pattern!r}; --list shows their names")

@@ -1,0 +1,9 @@
+"""Races for pointwise."""
+
+from collections.abc import Iterator
+
+from .races import Case
+
+
+def cases() -> Iterator[Case]:
+    yield from ()

@@ -1,0 +1,1 @@
+"""Exports of operators under construction."""

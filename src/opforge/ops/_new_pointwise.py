@@ -1,0 +1,3 @@
+"""Exports of operators under construction."""
+
+__all__: list[str] = []

@@ -1,0 +1,5 @@
+"""Activations."""
+
+from ._records import Override
+
+ACTIVATIONS: list[Override] = []

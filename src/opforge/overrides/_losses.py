@@ -1,0 +1,5 @@
+"""Losses."""
+
+from ._records import Override
+
+LOSSES: list[Override] = []
