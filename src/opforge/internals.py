@@ -131,6 +131,11 @@ def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
+def takes_plain_attention(*args: Any, **kwargs: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would run these arguments without a fused kernel."""
+    return torch._fused_sdp_choice(*args, **kwargs) == torch._C._SDPBackend.MATH.value
+
+
 def is_placeholder(tensor: torch.Tensor) -> bool:
     """Whether it never had memory, since the dispatcher stands in for that."""
     return tensor._is_zerotensor() or torch._is_functional_tensor(tensor)

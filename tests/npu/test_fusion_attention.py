@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import DTYPES, assert_close
 
-from opforge.ops import _fusion_attention  # noqa: F401
+from opforge.ops import _npu_dropout  # noqa: F401
 
 attention = torch.ops.opforge.npu_fusion_attention
 gen_mask = torch.ops.opforge._npu_dropout_gen_mask

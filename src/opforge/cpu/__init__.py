@@ -3,6 +3,7 @@
 from ._new_cells import *  # noqa: F403
 from ._new_pointwise import *  # noqa: F403
 from ._new_rows import *  # noqa: F403
+from .attention import attention_backward, attention_forward
 from .dropout import dropout_backward, dropout_forward
 from .gru import GruStack, gru_backward, gru_forward
 from .gru_weights import pack_gru

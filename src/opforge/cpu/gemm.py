@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
     depth: int
 
 
-def _even_block(total: int, limit: int, granule: int) -> int:
+def even_block(total: int, limit: int, granule: int) -> int:
     """The block size, at most about `limit`, that leaves no sliver at the end of `total`."""
     return ceil_div(ceil_div(total, ceil_div(total, limit)), granule) * granule
 
@@ -121,10 +121,10 @@ def plan_matmul(dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides | No
     deepest = BLOCK_DEPTH
     if in_place and right and dtypes[1]:
         deepest = _in_place_depth(depth, right[1] * dtypes[1].itemsize)
-    block_depth = _even_block(ceil_div(depth, depth_parts), deepest, 4)
+    block_depth = even_block(ceil_div(depth, depth_parts), deepest, 4)
     granule = math.lcm(panel_columns(), LINE_FLOATS)
     widest = max(BLOCK_FLOATS // max(block_depth, _IN_PLACE_DEPTH) // granule, 1) * granule
-    block_columns = _even_block(padded(ceil_div(columns, column_parts)), widest, granule)
+    block_columns = even_block(padded(ceil_div(columns, column_parts)), widest, granule)
     stride = (1 + block_depth + min(rows, STAGED_ROWS)) * block_columns + STRIP_ROWS * strip_stride(
         block_depth
     )

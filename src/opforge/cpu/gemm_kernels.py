@@ -52,7 +52,7 @@ def _left_strip(source: Matrix, room: Matrix, rows: Value, depth: Value, pairs: 
     return Matrix(source.start.view(torch.float32).unless(moves, room.start), stride)
 
 
-def _right_block(
+def right_block(
     source: Matrix, room: Pointer, depth: Value, columns: Value, in_place: Value, pairs: bool
 ) -> Iterator[Panels]:
     """Traces the caller's body for both cases, since the block's dtype may differ between them."""
@@ -154,7 +154,7 @@ def gemm_kernel(
                     for block in (
                         [Panels(right + column * depth + k * panel, panel, depth * panel)]
                         if packed
-                        else _right_block(
+                        else right_block(
                             b.corner(k * terms, column),
                             block_room,
                             size,

@@ -1,6 +1,6 @@
 """Draws dropout masks from Philox4x32-10. `opforge.philox` defines the stream."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -52,9 +52,11 @@ def _kept_bytes(words: Sequence[Value], threshold: Value) -> Value:
     return pack_bits((draws ^ -0x8000) >= (threshold ^ 0x8000).to(INT16))
 
 
-@kernel
-def _draw_kernel(team: Team, seed: Pointer, bits: Pointer, size: Int, threshold: Int) -> None:
-    """Fills `size` bytes of mask, a multiple of `philox.MASK_ALIGNMENT`. `seed` is (2,)."""
+def mask_drawer(seed: Pointer, threshold: Value) -> Callable[[Pointer, Value, Value], None]:
+    """`draw(bits, first, stop)` writes bytes `first` to `stop` of the mask, from `bits` on.
+
+    It may go on to the next multiple of `philox.MASK_ALIGNMENT` bytes.
+    """
     key, offset, count = seed[0], seed[1], _CHAINS * target().lanes // 2
     # Broadcast here, since no pass of the compiler would lift that out of the loop.
     halves = list(zip((key, key >> 32), philox.BUMPS, strict=True))
@@ -63,10 +65,21 @@ def _draw_kernel(team: Team, seed: Pointer, bits: Pointer, size: Int, threshold:
         for round_ in range(philox.ROUNDS)
     ]
     offsets = offset.broadcast(count), (offset >> 32).broadcast(count)
-    for first in loop(*team.share(size, philox.MASK_ALIGNMENT), count):
-        index = first + constant(range(count), INT64)
-        words = _philox([index, index >> 32, *offsets], keys)
-        bits[Span(first, count)] = _kept_bytes(words, threshold)
+
+    def draw(bits: Pointer, first: Value, stop: Value) -> None:
+        for byte in loop(first, stop, count):
+            index = byte + constant(range(count), INT64)
+            words = _philox([index, index >> 32, *offsets], keys)
+            bits[Span(byte - first, count)] = _kept_bytes(words, threshold)
+
+    return draw
+
+
+@kernel
+def _draw_kernel(team: Team, seed: Pointer, bits: Pointer, size: Int, threshold: Int) -> None:
+    """Fills `size` bytes of mask, a multiple of `philox.MASK_ALIGNMENT`. `seed` is (2,)."""
+    first, stop = team.share(size, philox.MASK_ALIGNMENT)
+    mask_drawer(seed, threshold)(bits + first, first, stop)
 
 
 def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:

@@ -90,7 +90,7 @@ def _tile(
     def accumulate(k: Value, chain: int) -> None:
         columns = [right.row(k)[Span(at * lanes, lanes)] for at in range(width)]
         for row, row_sums in zip(rows, sums, strict=True):
-            factor = row[k]
+            factor = row[k * left.column_stride]
             for column, partials in zip(columns, row_sums, strict=True):
                 partials[chain].set((fma_pairs if pairs else fma)(factor, column, partials[chain]))
 
@@ -133,12 +133,15 @@ def _multiply(
     upcoming_stride: Int,
     *,
     pairs: bool,
+    transposed: bool = False,
 ) -> None:
     lanes, next_row = target().lanes, Variable(0)
     prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride)
     for row in repeat_while(next_row, rows):
         for height in largest_fit(rows - row, sorted({tile_rows(), 4, 3, 2, 1}, reverse=True)):
-            strip = Matrix(left, left_stride).corner(row)
+            strip = Matrix(left, *((1, left_stride) if transposed else (left_stride, 1))).corner(
+                row
+            )
             for panel in loop(0, ceil_div(vectors, PANEL_VECTORS)):
                 columns = Matrix(right + panel * panel_stride, right_stride)
                 before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
@@ -168,12 +171,14 @@ def multiply(
     sizes: tuple[Value, Value, Value],
     upcoming: Region,
     pairs: bool = False,
+    transposed: bool = False,
 ) -> None:
     """product = addend + left @ right. `sizes` are (rows, vectors of columns, depth).
 
     Every matrix has adjacent columns, and all but `right` are float32. The addend is typically
     the product itself, or a bias with a row stride of 0. Meanwhile `upcoming` is fetched into L2.
     With `pairs`, each float32 place in `left` and `right` holds two bfloat16 terms of the sum.
+    If `transposed`, it is the transpose of `left` that is multiplied.
     """
     _multiply(
         *(left.start, right.start, addend.start, product.start, upcoming.start.view(torch.uint8)),
@@ -186,6 +191,7 @@ def multiply(
             *upcoming[1:],
         ),
         pairs=pairs,
+        transposed=transposed,
     )
 
 

@@ -75,3 +75,8 @@ STEP_VECTORS = 2  # in a step of a row kernel. Four spill registers, and on AVX2
 def padded(floats: Count) -> Count:
     """Rounds up to whole cache lines, which are whole vectors on every target."""
     return ceil_div(floats, LINE_FLOATS) * LINE_FLOATS
+
+
+# Attention. A chunk of queries and a block of keys share L2, and a strip's scores stay near L1.
+MOST_BLOCK_KEYS = 768
+MOST_UNPACKED_QUERIES = 6

@@ -1,7 +1,8 @@
 """`@kernel` and `@routine`: Python functions that run once, over traced values, to emit code.
 
 Positional parameters are run-time values: pointers first, then scalars. The dtype of each
-pointer, whether it is None, and the keyword arguments select a specialisation.
+pointer, whether it is None, and the keyword arguments select a specialisation. Scalars may be
+grouped in a NamedTuple, whose fields the caller passes one by one.
 """
 
 import ctypes
@@ -10,8 +11,9 @@ import os
 import struct
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,10 @@ def _link_cached(symbol: str) -> bool:
     return True
 
 
+def _is_group(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, tuple)
+
+
 class _Function(ABC):
     def __init__(self, body: Callable[..., None]) -> None:
         if body.__closure__:
@@ -68,7 +74,12 @@ class _Function(ABC):
         positional = body.__code__.co_varnames[: body.__code__.co_argcount]
         kinds = [body.__annotations__[name] for name in positional]
         self._pointer_count = sum(kind in (Pointer, Pointer | None) for kind in kinds)
-        self._scalar_types = [kind.__metadata__[0] for kind in kinds if kind in (Int, Float)]
+        self._scalar_kinds = [kind for kind in kinds if kind in (Int, Float) or _is_group(kind)]
+        self._scalar_types = [
+            field.__metadata__[0]
+            for kind in self._scalar_kinds
+            for field in (kind.__annotations__.values() if _is_group(kind) else [kind])
+        ]
         self._sources = [
             _source_digest(Path(file).parent) if Path(file).is_file() else None
             for file in (__file__, body.__code__.co_filename)
@@ -78,6 +89,13 @@ class _Function(ABC):
     @abstractmethod
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
         """Defines `symbol` in `module`."""
+
+    def _grouped(self, scalars: Iterable[Any]) -> list[Any]:
+        values = map(Value, scalars)
+        return [
+            kind(*islice(values, len(kind._fields))) if _is_group(kind) else next(values)
+            for kind in self._scalar_kinds
+        ]
 
     def _symbol(self, dtypes: Dtypes, constants: Constants) -> str:
         place = self.body.__module__, self.body.__qualname__, self._sources
@@ -131,7 +149,7 @@ class routine(_Function):
         with tracing(function):
             arguments = iter(function.args)
             pointers = [dtype and Pointer(next(arguments), dtype) for dtype in dtypes]
-            self.body(*pointers, *map(Value, arguments), **dict(constants))
+            self.body(*pointers, *self._grouped(arguments), **dict(constants))
 
 
 class kernel(_Function):
@@ -176,7 +194,7 @@ class kernel(_Function):
             pointers = [
                 each and Pointer(at, each) for at, each in zip(addresses, dtypes, strict=True)
             ]
-            scalars = [Value(slot) for slot in slots]
+            scalars = self._grouped(slots)
             with joined(Value(threads)) as team:
                 self.body(team, *pointers, *scalars, **dict(constants))
 

@@ -12,6 +12,7 @@ from .formats import STORED, narrow, widen
 from .targets import target
 from .values import (
     INT32,
+    INT64,
     VOID,
     Operand,
     Value,
@@ -42,6 +43,11 @@ class Pointer:
 
     def view(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self.ir, dtype)
+
+    @property
+    def exists(self) -> Value:
+        """False for the address 0, which makes a tensor optional without a specialisation."""
+        return Value(builder().ptrtoint(self.ir, INT64)) != 0
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         """This pointer, or `other` where `condition` holds."""

@@ -29,6 +29,15 @@ class Team:
         start, stop = (granules * (self.index + end) // self.size * granule for end in (0, 1))
         return minimum(start, count), minimum(stop, count)
 
+    def claim(self, count: Value, claimed: Pointer) -> Iterator[Value]:
+        """The next task of range(count), each time it is free. `claimed` is an int64 0."""
+        task = Variable(self.index)
+        for index in repeat_while(task, count):
+            yield index
+            task.set(
+                Value(builder().atomic_rmw("add", claimed.ir, INT64(1), "monotonic")) + self.size
+            )
+
 
 @contextmanager
 def joined(wanted: Value) -> Iterator[Team]:

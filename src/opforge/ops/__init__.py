@@ -3,7 +3,15 @@
 Each is also `torch.ops.opforge.<name>`. docs/operators.md has the formulas and shapes.
 """
 
-from . import _add_softmax_dropout, _gru, _layer_norm, _linear, _npu_gru, _softmax
+from . import (
+    _add_softmax_dropout,
+    _fusion_attention,
+    _gru,
+    _layer_norm,
+    _linear,
+    _npu_gru,
+    _softmax,
+)
 from ._public import function as _function
 
 __all__ = [
@@ -12,6 +20,7 @@ __all__ = [
     "native_layer_norm_backward",
     "npu_dropout_with_add_softmax",
     "npu_dropout_with_add_softmax_backward",
+    "npu_fusion_attention",
     "npu_gru",
     "npu_gru_backward",
     "npu_layernorm_grad",
@@ -30,6 +39,7 @@ npu_linear_backward = _function("npu_linear_backward")
 npu_gru = _function("npu_gru")
 npu_gru_backward = _function("npu_gru_backward")
 gru = _function("gru")
+npu_fusion_attention = _function("npu_fusion_attention")
 from . import _new_rows  # noqa
 from ._new_rows import *  # noqa: F403, E402
 

@@ -114,7 +114,7 @@ OVERRIDES = (
     Override("native_dropout", _native_dropout, _SMALL_DROPOUT),
     Override("native_dropout_backward", _native_dropout_backward, _SMALL_DROPOUT),
     Override("dropout", _stock_dropout, _is_trivial_dropout, TRAINING_COMPOSITE),
-    ATTENTION,
+    *ATTENTION,
     *ZEROS,
     *RECURRENT,
     *ACTIVATIONS,

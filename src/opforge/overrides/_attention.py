@@ -1,73 +1,203 @@
-"""The path that `scaled_dot_product_attention` takes where PyTorch has no fused kernel.
+"""`scaled_dot_product_attention`, which on a CPU has a fused kernel and a plain path.
 
-On a CPU, that is every call with dropout. By then any mask is additive.
+The kernel is a leaf, which we replace. The plain path takes every call with dropout or a learnt
+mask, and returns its weights too, so we step in above it.
 """
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import routing
-from ..ops._add_softmax_dropout import add_softmax_dropout, covers
-from ._records import TRAINING_COMPOSITE, Override
+from .. import internals, philox, routing
+from ..attending import HEADS_FIRST, UNLIMITED, Operands, Options
+from ..ops import _attention
+from ._records import CPU_LEAF, TRAINING_COMPOSITE, Override
 
-_FEWEST_SCORES = 1 << 13
+_NAME = "scaled_dot_product_attention"
+_FUSED = "_scaled_dot_product_flash_attention_for_cpu"
+_SEQUENCE_FIRST = 0, 2, 1, 3
+
+_FEWEST_PLAIN_SCORES = 1 << 13
+_FEWEST_FUSED_SCORES = 1 << 16
 
 
-def _is_small(query: Tensor, key: Tensor, *_: Any) -> bool:
+def _has_fewer_scores(limit: int, query: Tensor, key: Tensor) -> bool:
     if type(query) not in routing.PLAIN_TYPES or query.is_nested or key.is_nested or key.dim() < 2:
         return False  # sizes may be symbolic or absent, and comparing them would leave a guard
-    return query.shape[:-1].numel() * key.shape[-2] < _FEWEST_SCORES
+    return query.shape[:-1].numel() * key.shape[-2] < limit
 
 
-def _scaled(tensor: Tensor, factor: float) -> Tensor:
-    """Contiguous, or the product would copy it again."""
-    return tensor.clone(memory_format=torch.contiguous_format).mul_(factor)
+def _options(
+    query: Tensor, p: float, is_causal: bool, scale: float | None, order: Sequence[int]
+) -> Options:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return Options(scale, p=p, after=0 if is_causal else UNLIMITED, order=order)
 
 
-def _attention(
+def _as_heads(tensors: Sequence[Tensor], enable_gqa: bool) -> list[Tensor] | None:
+    """The query, the key and the value with four axes, if they broadcast in an ordinary way."""
+    if not all(2 + enable_gqa <= each.dim() <= 4 and each.numel() for each in tensors):
+        return None
+    query, key, value = (each[(None,) * (4 - each.dim())] for each in tensors)
+    if key.shape[0] not in (1, len(query)) or value.shape[:3] != key.shape[:3]:
+        return None
+    if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
+        return None
+    return [query, *(each.expand(len(query), -1, -1, -1) for each in (key, value))]
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
+def plain_path(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None = None,
     p: float = 0.0,
     is_causal: bool = False,
-    dropout_mask: Tensor | None = None,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
-    """Returns the output and the weights. Like stock, it works in float32."""
-    if reason := routing.leave_to_torch(query, key, value, mask):
-        return reason
-    dtype, tensors = query.dtype, (query, key, value)
-    if dropout_mask is not None or not 0 <= p < 1 or (is_causal and mask is not None):
-        return routing.UNUSUAL
-    if any(each.dim() < 2 + enable_gqa or not each.numel() for each in tensors):
-        return routing.UNUSUAL
-    if enable_gqa and (query.size(-3) % key.size(-3) or query.size(-3) % value.size(-3)):
-        return routing.UNUSUAL
-    if mask is not None and not covers((*query.shape[:-1], key.shape[-2]), mask):
-        return routing.UNUSUAL
-
-    query, key, value = (each.float() for each in tensors)
-    if enable_gqa:
-        key, value = (
-            each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value)
+) -> Tensor | None:
+    """None if the arguments are unusual."""
+    rank, heads = (
+        max(query.dim(), key.dim(), value.dim()),
+        _as_heads((query, key, value), enable_gqa),
+    )
+    if heads is None or not 0 <= p < 1:
+        return None
+    _attention.check_heads(*heads)
+    options, bias, hidden = _options(query, p, is_causal, scale, HEADS_FIRST), None, None
+    if mask is not None:
+        if (
+            is_causal
+            or mask.dim() > rank
+            or mask.dtype not in (torch.bool, torch.float32, query.dtype)
+        ):
+            return None
+        _attention.check_covers(
+            _attention.score_shapes(heads[0], heads[1], options), False, attn_mask=mask
         )
-    if is_causal:
-        mask = query.new_full((query.size(-2), key.size(-2)), -math.inf).triu_(1)
-    scale = query.size(-1) ** -0.5 if scale is None else scale
-    # Each factor takes half the scale, as in stock. The scores then overflow no sooner, and the
-    # backward pass keeps copies, which leaves the caller free to change the query and the key.
-    root = math.sqrt(abs(scale))
-    scores = torch.matmul(_scaled(query, math.copysign(root, scale)), _scaled(key, root).mT)
-    weights = add_softmax_dropout(scores, mask, 1.0, p, -1, hides_rows=True)
-    return torch.matmul(weights, value).to(dtype), weights.to(dtype)
+        mask = mask if mask.requires_grad else _unexpanded(mask)
+        bias, hidden = (None, ~mask) if mask.dtype is torch.bool else (mask, None)
+
+    # Stock's backward pass keeps only copies, which leaves the caller free to change any of these.
+    if is_recorded := internals.needs_grad(*heads, bias):
+        heads, bias = [each.clone() for each in heads], None if bias is None else bias.clone()
+    seed = philox.new_seed(query.device) if p else None
+    operands = Operands(heads[0], heads[1], heads[2], bias, None, hidden, seed)
+    output = _attention.attention(_NAME, *operands, *options)[0]
+    output = output if rank == 4 else output[(0,) * (4 - rank)]
+    return output.clone() if is_recorded else output
 
 
-ATTENTION = Override(
-    "_scaled_dot_product_attention_math", _attention, _is_small, TRAINING_COMPOSITE
-)
+def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
+    mask = others[0] if others else None
+    if mask is not None and (type(mask) not in routing.PLAIN_TYPES or not mask.is_cpu):
+        return ""
+    floats = query, key, value, None if mask is None or mask.dtype is torch.bool else mask
+    if routing.leave_to_torch(*floats, cpu_only=True):
+        return ""  # the operators that stock goes on to will say why
+    if not internals.takes_plain_attention(query, key, value, *others, **named):
+        return ""
+    output = plain_path(query, key, value, *others, **named)
+    return routing.UNUSUAL if output is None else output
+
+
+def _fused_arguments(tensors: Sequence[Tensor], p: float, mask: Tensor | None) -> str | None:
+    """Why the fused kernel's call should stay with PyTorch, if it should."""
+    query, _, value, *_ = tensors
+    if reason := routing.leave_to_torch(*tensors, mask, cpu_only=True):
+        return reason
+    if p or not all(each.dim() == 4 and each.numel() for each in tensors):
+        return routing.UNUSUAL
+    if query.stride(3) != 1 or query.shape[3] != value.shape[3]:
+        return routing.UNUSUAL
+    if mask is not None and (
+        mask.dim() not in (2, 4) or mask.dtype not in (torch.float32, query.dtype)
+    ):
+        return routing.UNUSUAL
+    return routing.NATIVE if routing.prefers_torch(query, 1) else None
+
+
+def _laid_out_as_stock(result: Tensor) -> Tensor:
+    """Inductor insists on these strides, even along axes of size 1."""
+    _, heads, rows, width = result.shape
+    return result.as_strided_(result.shape, (rows * heads * width, width, heads * width, 1))
+
+
+def _fused_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    if reason := _fused_arguments((query, key, value), p, attn_mask):
+        return reason
+    strides = torch.empty_like(query, device="meta").stride()
+    order = (*sorted(range(3), key=strides.__getitem__, reverse=True), 3)
+    operands, options = (
+        Operands(query, key, value, attn_mask),
+        _options(query, 0.0, is_causal, scale, order),
+    )
+    backend, _ = _attention.route_forward(_NAME, *operands, *options)
+    output, logarithms, _ = backend.attention_forward(operands, options, True)
+    batch, heads, rows, _ = query.shape
+    laid_out = logarithms.new_empty_strided((batch, heads, rows), (rows * heads, 1, heads))
+    return output.as_strided_(output.shape, strides), laid_out.copy_(logarithms[..., 0])
+
+
+def _fused_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logarithms: Tensor,
+    p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    if reason := _fused_arguments((query, key, value, grad, output), p, attn_mask):
+        return reason
+    operands, results = (
+        Operands(query, key, value, attn_mask),
+        (output, logarithms[..., None], None),
+    )
+    options = _options(query, 0.0, is_causal, scale, _SEQUENCE_FIRST)
+    backend, _ = _attention.route_backward(f"{_NAME}_backward", grad, *results, *operands, *options)
+    grads = backend.attention_backward(grad, results, operands, options, False)[:3]
+    return tuple(map(_laid_out_as_stock, grads))
+
+
+ATTENTION = [
+    Override(
+        _NAME,
+        _attend,
+        lambda query, key, *_: _has_fewer_scores(_FEWEST_PLAIN_SCORES, query, key),
+        TRAINING_COMPOSITE,
+        is_explained=False,
+    ),
+    Override(
+        _FUSED,
+        _fused_forward,
+        lambda query, key, *_: _has_fewer_scores(_FEWEST_FUSED_SCORES, query, key),
+        CPU_LEAF,
+    ),
+    Override(
+        f"{_FUSED}_backward",
+        _fused_backward,
+        lambda _, query, key, *__: _has_fewer_scores(_FEWEST_FUSED_SCORES, query, key),
+        CPU_LEAF,
+    ),
+]

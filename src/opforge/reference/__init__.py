@@ -7,6 +7,7 @@ share memory with nothing. All of it is differentiable, which is where second de
 from ._new_cells import *  # noqa: F403
 from ._new_pointwise import *  # noqa: F403
 from ._new_rows import *  # noqa: F403
+from .attention import attention_backward, attention_forward
 from .dropout import draw_mask, dropout_backward, dropout_forward
 from .gru import gru_backward, gru_forward
 from .layer_norm import layer_norm_backward, layer_norm_forward

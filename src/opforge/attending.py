@@ -1,0 +1,51 @@
+"""How the back ends see a call of attention.
+
+    scores = scale query key^T + bias_scale bias, and -inf where a key is hidden
+    output = dropout(softmax(scores)) value
+
+There are B batches of N query heads. Each G of them in a row share a key head.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+UNLIMITED = 2147483647
+HEADS_FIRST = 0, 1, 2, 3
+
+
+class Operands(NamedTuple):
+    query: Tensor  # (B, N, queries, D)
+    key: Tensor  # (B, N / G, keys, D)
+    value: Tensor  # (B, N / G, keys, E)
+    bias: Tensor | None = None  # broadcasts to the scores, (B, N, queries, keys)
+    sink: Tensor | None = None  # (N,): one more score in each row, with no value
+    hidden: Tensor | None = None  # booleans that broadcast to the scores
+    seed: Tensor | None = None  # of the dropout mask, which spans all the scores in their order
+    bits: Tensor | None = None  # that mask, if the caller drew it
+
+
+class Options(NamedTuple):
+    scale: float
+    bias_scale: float = 1.0
+    p: float = 0.0
+    # Query i sees the keys from i - before to i + after. With `from_end`, i is counted so that the
+    # last query stands at the last key.
+    before: int = UNLIMITED
+    after: int = UNLIMITED
+    from_end: bool = False
+    # Running totals. With them the one batch holds several sequences, and each takes the top left
+    # corner of `hidden`.
+    query_ends: Sequence[int] = ()
+    key_ends: Sequence[int] = ()
+    order: Sequence[int] = HEADS_FIRST  # of the results' axes in memory, outermost first
+
+    def spans(self) -> list[tuple[slice, slice]]:
+        """The queries and the keys of each packed sequence."""
+        queries, keys = (
+            itertools.starmap(slice, itertools.pairwise([0, *ends]))
+            for ends in (self.query_ends, self.key_ends)
+        )
+        return list(zip(queries, keys, strict=True))

@@ -1,0 +1,190 @@
+"""Launches attention. `opforge.attending` defines the arguments."""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import memory, philox
+from ..attending import UNLIMITED, Operands, Options
+from ..jit import ceil_div
+from .attention_backward import BackwardRooms, attention_backward_kernel
+from .attention_forward import ForwardRooms, attention_forward_kernel
+from .attention_walk import Sizes
+from .gemm import even_block
+from .plans import remembered
+from .sums import plan_sums
+from .tuning import panel_columns, threads_for, tile_rows
+
+TUNE = {False: [512, 192, 32], True: [256, 192, 64]}
+
+
+@remembered
+def _plan(shape: tuple[int, ...], longest: int, backward: bool) -> tuple[int, int, Sizes]:
+    """Returns the threads, the scratch of each, and the sizes. `shape` begins those."""
+    sequences, key_heads, group, _, keys, width, value_width = shape
+    slabs, rows = sequences * key_heads, max(group * longest, 1)
+    threads = threads_for(slabs * (rows + 4) * keys * (width + value_width) * (1 + backward))
+    most_rows, most_keys, strip_rows = TUNE[backward]
+    chunks = ceil_div(rows, most_rows)
+    # Threads need a few tasks each, to finish together.
+    wanted = 1 if threads == 1 else min(ceil_div(4 * threads, slabs), ceil_div(rows, strip_rows))
+    chunk_rows = ceil_div(ceil_div(rows, max(chunks, wanted)), tile_rows()) * tile_rows()
+    parts = min(wanted, ceil_div(rows, chunk_rows)) if backward else ceil_div(rows, chunk_rows)
+    block_keys = even_block(max(keys, 1), most_keys, panel_columns())
+    sizes = Sizes(*shape, parts, chunk_rows, block_keys, min(strip_rows, chunk_rows))  # type: ignore
+    return threads, (BackwardRooms if backward else ForwardRooms)(sizes).size, sizes
+
+
+def _with_adjacent_columns(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Sequence[int]]:
+    """With adjacent columns, and strides that broadcast it."""
+    if mask is None:
+        return None, (0, 0, 0)
+    if mask.dim() == 0 or mask.shape[-1] == 1 or mask.stride(-1) != 1:
+        mask = torch.atleast_1d(mask)
+        own = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
+        mask = own.expand(*own.shape[:-1], max(keys, own.shape[-1])).contiguous()
+    strides = [stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    return mask, (0, 0, 0, *strides)[-4:-1]
+
+
+def _empty(like: Tensor, width: int, order: Sequence[int], dtype: torch.dtype) -> Tensor:
+    shape = (*like.shape[:3], width)
+    result = memory.empty(tuple([shape[axis] for axis in order]), dtype)
+    strides = result.stride()
+    return result.as_strided_(shape, [strides[order.index(axis)] for axis in range(4)])
+
+
+class _Launch:
+    """The arguments that both passes take."""
+
+    def __init__(self, operands: Operands, options: Options, backward: bool) -> None:
+        query, key, value = map(_with_adjacent_columns, operands[:3])
+        (sequences, heads, queries, width), (_, key_heads, keys, value_width) = (
+            query.shape,
+            value.shape,
+        )
+        longest, spans = queries, None
+        if options.query_ends:
+            lengths = [
+                (own.stop - own.start, seen.stop - seen.start) for own, seen in options.spans()
+            ]
+            sequences, (longest, keys) = len(lengths), map(max, zip(*lengths, strict=True))
+            score_ends = itertools.accumulate(heads * rows * columns for rows, columns in lengths)
+            ends = zip(options.query_ends, options.key_ends, score_ends, strict=True)
+            spans = torch.tensor([(0, 0, 0), *ends], device="cpu")
+        shape = sequences, key_heads, heads // key_heads, queries, keys, width, value_width
+        self._threads, self._scratch, self.sizes = _plan(shape, longest, backward)
+
+        bias, bias_strides = _mask(operands.bias, keys)
+        hidden, hidden_strides = _mask(operands.hidden, keys)
+        seed, bits = operands.seed, operands.bits
+        if bits is not None:  # kernels read a little past the last score
+            seed, bits = None, torch.cat([bits.flatten(), bits.new_zeros(philox.MASK_ALIGNMENT)])
+        seed = None if seed is None else seed.contiguous()
+        self._tensors = spans, query, key, value, bias, hidden, seed, bits
+        bias_dtype = query.dtype if bias is None else bias.dtype
+        self._dtypes = (
+            torch.int64,
+            *[query.dtype] * 3,
+            bias_dtype,
+            torch.bool,
+            torch.int64,
+            torch.uint8,
+        )
+        band = (
+            max(-_FAR, each) if each < UNLIMITED else _FAR
+            for each in (options.before, options.after)
+        )
+        self._scalars = (
+            *(
+                options.scale,
+                options.bias_scale,
+                philox.boost(options.p),
+                philox.threshold(options.p),
+            ),
+            *(*band, options.from_end),
+            *(*query.stride()[:3], *key.stride()[:3], *value.stride()[:3]),
+            *(*bias_strides, *hidden_strides),
+        )
+
+    def __call__(
+        self,
+        kernel: Any,
+        dtypes: Sequence[torch.dtype],
+        tensors: Sequence[Tensor | None],
+        *scalars: int,
+    ) -> None:
+        scratch, claimed = memory.workspace(self._threads * self._scratch), ctypes.c_int64(0)
+        kernel.prepare(
+            *(self._threads, torch.float32, torch.int64, *self._dtypes, *dtypes),
+            *(self._scratch, *self.sizes, *self._scalars, *scalars),
+        )(
+            scratch.data_ptr(),
+            ctypes.addressof(claimed),
+            *[0 if each is None else each.data_ptr() for each in (*self._tensors, *tensors)],
+        )
+
+
+_FAR = 1 << 60
+
+
+def attention_forward(
+    operands: Operands, options: Options, as_logarithm: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    query, sink = operands.query, operands.sink
+    output = _empty(query, operands.value.shape[3], options.order, query.dtype)
+    peak = memory.empty((*query.shape[:3], 1), torch.float32)
+    total = None if as_logarithm else memory.empty(peak.shape, torch.float32)
+    if peak.numel():
+        sink = None if sink is None else sink.float().contiguous()
+        _Launch(operands, options, backward=False)(
+            attention_forward_kernel,
+            (torch.float32, query.dtype, torch.float32, torch.float32),
+            (sink, output, peak, total),
+            *output.stride()[:3],
+        )
+    return output, peak, total
+
+
+def attention_backward(
+    grad: Tensor,
+    results: tuple[Tensor, Tensor, Tensor | None],
+    operands: Operands,
+    options: Options,
+    needs_scores: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    dtype, wide = grad.dtype, torch.float32
+    grads = [_empty(each, each.shape[3], options.order, dtype) for each in operands[:3]]
+    grad_query, grad_key, grad_value = grads
+    scores = (*grad.shape[:3], grad_key.shape[2])
+    grad_scores = memory.empty(scores, wide).zero_() if needs_scores else None
+    if not math.prod(scores):
+        return grad_query.zero_(), grad_key.zero_(), grad_value.zero_(), grad_scores
+
+    launch = _Launch(operands, options, backward=True)
+    parts: Any = launch.sizes.parts
+    partials = [
+        memory.empty((parts, each.numel()), wide) if parts > 1 else None for each in grads[1:]
+    ]
+    rows = [_with_adjacent_columns(each) for each in (grad, results[0])]
+    statistics = [None if each is None else each.contiguous() for each in results[1:]]
+    launch(
+        attention_backward_kernel,
+        (dtype, dtype, wide, wide, dtype, dtype, dtype, wide, wide, wide),
+        (*rows, *statistics, *grads, *partials, grad_scores),
+        *[stride for each in (*rows, *grads) for stride in each.stride()[:3]],
+        *(grad_key.numel(), grad_value.numel()),
+    )
+    for shares, whole in zip(partials, grads[1:], strict=True):
+        if shares is not None and (size := whole.numel()):
+            plan_sums(wide, dtype, parts, size, size)(shares, whole)
+    return grad_query, grad_key, grad_value, grad_scores

@@ -1,0 +1,197 @@
+"""Attention with an online softmax: each row's sums are rescaled whenever its peak has risen."""
+
+import math
+from typing import Any
+
+from ..jit import (
+    FLOAT32,
+    Int,
+    Pointer,
+    Span,
+    Team,
+    Value,
+    Variable,
+    ceil_div,
+    combine_all,
+    concatenate,
+    constant,
+    either,
+    exp_nonpositive,
+    fma,
+    fold,
+    kernel,
+    log,
+    loop,
+    maximum,
+    routine,
+    split,
+    target,
+    vectors,
+    when,
+    where,
+    zeros,
+)
+from .attention_masks import step_floats
+from .attention_walk import Heads, Masks, Rooms, Settings, Sizes, Strides, Walk, clear
+from .dots import dots
+from .dropout import is_kept
+from .gemm_kernels import right_block
+from .tiles import multiply
+from .tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS
+
+
+class ForwardRooms(Rooms):
+    def __init__(self, sizes: Sizes, start: Any = 0) -> None:
+        super().__init__(sizes, start)
+        self.totals = self.floats(sizes.chunk_rows * target().lanes)  # folded at the very end
+        self.risen_peaks = self.floats(sizes.strip_rows)
+        self.sums = self.rows(sizes.chunk_rows, sizes.value_width)
+        self.values = self.panels(sizes.block_keys, sizes.value_width)
+
+
+def finite(peak: Value) -> Value:
+    """What to subtract from scores. If all are -inf, that must not make them NaN."""
+    return where(peak == -math.inf, 0.0, peak)
+
+
+@routine
+def _weigh(
+    scores: Pointer,
+    peaks: Pointer,
+    risen_peaks: Pointer,
+    totals: Pointer,
+    sums: Pointer,
+    bits: Pointer,
+    bit_starts: Pointer,
+    scores_stride: Int,
+    sums_stride: Int,
+    height: Int,
+    width: Int,
+    value_width: Int,
+) -> None:
+    """Turns scores into exp(score - peak), or 0 if dropped, and updates their rows' state."""
+    lanes, step = target().lanes, step_floats()
+    # All peaks come first, so that no exponential has to wait for a fold.
+    for row in loop(0, height):
+        own, peak = scores + row * scores_stride, Variable(peaks[row].broadcast(step))
+        for column in loop(0, width, step):
+            peak.set(maximum(peak, own[Span(column, step)]))
+        risen_peaks[row] = fold(peak, maximum)
+    for drops in either(bits.exists):
+        for row in loop(0, height):
+            own, total = scores + row * scores_stride, Variable(zeros(step))
+            risen, first_bit = finite(risen_peaks[row].broadcast(lanes)), bit_starts[row]
+            shift = concatenate([risen] * STEP_VECTORS)
+            for column in loop(0, width, step):
+                at = Span(column, step)
+                weight = exp_nonpositive(own[at] - shift)
+                total += weight
+                own[at] = (
+                    where(is_kept(bits, first_bit, at, True), weight, 0.0) if drops else weight
+                )
+            fading, at = exp_nonpositive(peaks[row] - risen), Span(row * lanes, lanes)
+            totals[at] = fma(totals[at], fading, combine_all(split(total, STEP_VECTORS)))
+            peaks[row] = risen_peaks[row]
+            for column in loop(row * sums_stride, row * sums_stride + value_width, lanes):
+                sums[Span(column, lanes)] *= fading
+
+
+@kernel
+def attention_forward_kernel(
+    team: Team,
+    scratch: Pointer,
+    claimed: Pointer,
+    spans: Pointer,
+    query: Pointer,
+    key: Pointer,
+    value: Pointer,
+    bias: Pointer,
+    hidden: Pointer,
+    seed: Pointer,
+    bits: Pointer,
+    sink: Pointer,
+    output: Pointer,
+    peaks: Pointer,
+    totals: Pointer,
+    scratch_stride: Int,
+    sizes: Sizes,
+    settings: Settings,
+    query_strides: Strides,
+    key_strides: Strides,
+    value_strides: Strides,
+    bias_strides: Strides,
+    hidden_strides: Strides,
+    output_strides: Strides,
+) -> None:
+    """`opforge.attending` has the shapes. Without `totals`, `peaks` receives log-sum-exps."""
+    lanes, rooms = target().lanes, ForwardRooms(sizes, scratch + team.index * scratch_stride)
+    masks = Masks(Heads(bias, bias_strides), Heads(hidden, hidden_strides), seed, bits)
+    walk, scores = Walk(sizes, settings, masks, rooms), rooms.scores
+    for task in walk.tasks(team, claimed, spans):
+        keys, values = (
+            task.matrix(Heads(key, key_strides)),
+            task.matrix(Heads(value, value_strides)),
+        )
+        for top, rows in walk.chunks(Heads(query, query_strides)):
+            clear(rooms.sums.start, rows * rooms.sums.row_stride)
+            clear(rooms.totals, rows * lanes)
+            for row in loop(0, rows):
+                rooms.peaks[row] = constant(-math.inf, FLOAT32)
+                with when(sink.exists):
+                    rooms.peaks[row] = own = sink[task.head(top + row)]
+                    rooms.totals[row * lanes] = exp_nonpositive(own - finite(own))
+
+            is_few = rows <= MOST_UNPACKED_QUERIES
+            for start, size in walk.key_blocks():
+                with when(~is_few):
+                    walk.pack_transposed(keys, rooms.transposed_keys, sizes.width)
+                for block in right_block(
+                    values.corner(start), rooms.values, size, sizes.value_width, is_few, False
+                ):
+                    for strip in walk.strips():
+                        for by_dots in either(is_few):
+                            if by_dots:
+                                clear(scores.start, strip.height * scores.row_stride)
+                                box = strip.height, strip.width, sizes.width
+                                dots(
+                                    rooms.queries.corner(strip.row),
+                                    keys.corner(strip.key),
+                                    scores,
+                                    box,
+                                    lanes,
+                                )
+                            else:
+                                walk.multiply_transposed(
+                                    strip,
+                                    rooms.queries,
+                                    rooms.transposed_keys,
+                                    sizes.width,
+                                    scores,
+                                    walk.nothing(),
+                                )
+                        walk.mask(strip)
+                        sums = rooms.sums.corner(strip.row)
+                        _weigh(
+                            *(scores.start, rooms.peaks + strip.row, rooms.risen_peaks),
+                            *(rooms.totals + strip.row * lanes, sums.start, *walk.kept(strip)),
+                            *(scores.row_stride, sums.row_stride),
+                            *(strip.height, strip.width, sizes.value_width),
+                        )
+                        seen = block._replace(start=block.start + strip.offset * block.row_stride)
+                        box = strip.height, ceil_div(sizes.value_width, lanes), strip.width
+                        multiply(scores, seen, sums, sums, box, walk.nothing())
+
+            for row in loop(0, rows):
+                total, place = (
+                    fold(rooms.totals[Span(row * lanes, lanes)]),
+                    task.statistic(top + row),
+                )
+                factor = where(total == 0.0, 0.0, settings.boost / total).broadcast(lanes)
+                result = task.row(Heads(output, output_strides), top + row)
+                for at in vectors(0, sizes.value_width):
+                    result[at] = rooms.sums.row(row)[at.whole] * factor
+                for has_totals in either(totals.exists):
+                    if has_totals:
+                        peaks[place], totals[place] = rooms.peaks[row], total
+                    else:
+                        peaks[place] = where(total == 0.0, 0.0, rooms.peaks[row] + log(total))

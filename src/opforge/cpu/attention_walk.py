@@ -1,0 +1,312 @@
+"""The order in which both passes of attention visit the scores, and what they need on the way.
+
+A task is one key head of one sequence, or a part of that. Its rows are the queries of all the heads
+that share the key head, by position first, so that neighbours see nearly the same keys. It takes
+
+    a chunk of rows, widened once,
+        against a block of keys, packed once for the chunk,
+            a strip of rows at a time, whose scores stay in the cache.
+
+No strip computes the keys before or after all that its rows can see.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ..jit import (
+    INT64,
+    Float,
+    Int,
+    Operand,
+    Pointer,
+    Span,
+    Team,
+    Value,
+    blocks,
+    ceil_div,
+    loop,
+    maximum,
+    minimum,
+    target,
+    vectors,
+    when,
+    where,
+    zeros,
+)
+from .attention_masks import (
+    MASK_ROW_BYTES,
+    RowTable,
+    add_bias,
+    draw_rows,
+    hide,
+    hide_outside,
+    seen_width,
+)
+from .gemm_kernels import strip_stride
+from .matrices import Matrix, Panels
+from .packing import pack
+from .tiles import Region, multiply
+from .tuning import LINE_FLOATS, padded, panel_columns
+
+
+class Strides(NamedTuple):
+    """Of a (B, N, rows, columns) tensor whose columns are adjacent."""
+
+    batch: Int
+    head: Int
+    row: Int
+
+
+class Sizes(NamedTuple):
+    sequences: Int
+    key_heads: Int
+    group: Int
+    queries: Int  # in a batch, and so of all packed sequences together
+    keys: Int  # the most in one sequence
+    width: Int  # of a query or a key
+    value_width: Int
+    parts: Int  # the tasks that share a key head of a sequence
+    chunk_rows: Int
+    block_keys: Int  # whole panels
+    strip_rows: Int
+
+
+class Settings(NamedTuple):
+    scale: Float
+    bias_scale: Float
+    boost: Float
+    threshold: Int
+    before: Int
+    after: Int
+    from_end: Int
+
+
+class Heads(NamedTuple):
+    start: Pointer
+    strides: Strides
+
+
+class Masks(NamedTuple):
+    """Any of their addresses may be 0."""
+
+    bias: Heads
+    hidden: Heads
+    seed: Pointer
+    bits: Pointer
+
+
+class Strip(NamedTuple):
+    row: Value  # in the chunk
+    height: Value
+    key: Value  # the first, in the sequence
+    offset: Value  # of that key in the block: whole panels
+    width: Value
+
+    @property
+    def vectors(self) -> Value:
+        return ceil_div(self.width, target().lanes)
+
+
+class Rooms:
+    """Cuts a thread's scratch into matrices. Planning runs this too, on numbers, for the size."""
+
+    def __init__(self, sizes: Sizes, start: Any = 0) -> None:
+        self._start = start
+        self.size: Any = 0
+        self.zeros = self.rows(1, sizes.block_keys)._replace(row_stride=0)
+        self.table = self.floats(2 * len(RowTable._fields) * sizes.chunk_rows)
+        self.bit_starts = self.floats(2 * sizes.strip_rows)
+        self.bits = self.floats(sizes.strip_rows * MASK_ROW_BYTES // 4)
+        self.peaks = self.floats(sizes.chunk_rows)
+        self.queries = self.rows(sizes.chunk_rows, sizes.width)
+        self.transposed_keys = self.floats(sizes.block_keys * sizes.width)
+        self.scores = self.rows(sizes.strip_rows, sizes.block_keys)
+
+    def floats(self, count: Any) -> Any:
+        start, self.size = self._start + self.size, self.size + padded(count)
+        return start
+
+    def rows(self, count: Any, columns: Any) -> Matrix:
+        return Matrix(self.floats(count * strip_stride(columns)), strip_stride(columns))
+
+    def panels(self, depth: Any, columns: Any) -> Any:
+        return self.floats(depth * ceil_div(columns, panel_columns()) * panel_columns())
+
+
+class Task:
+    """`spans`, if it exists, has the (query, key, score) at which each packed sequence starts."""
+
+    def __init__(self, index: Value, sizes: Sizes, spans: Pointer, spare: Pointer) -> None:
+        """`spare` is any memory of six int64 that may be read."""
+        self._sizes, is_packed = sizes, spans.exists
+        # Under a causal mask the last rows take longest, so they are claimed first.
+        self.part = sizes.parts - 1 - index % sizes.parts
+        slab = index // sizes.parts
+        sequence, self.key_head = slab // sizes.key_heads, slab % sizes.key_heads
+        span = spare.view(torch.int64).unless(is_packed, spans + 3 * sequence)
+        self._batch = where(is_packed, 0, sequence)
+        self._first_query, self._first_key = (where(is_packed, span[at], 0) for at in (0, 1))
+        self.queries = where(is_packed, span[3] - span[0], sizes.queries)
+        self.keys = where(is_packed, span[4] - span[1], sizes.keys)
+        self.rows = self.queries * sizes.group
+        self._first_score = where(
+            is_packed, span[2], sequence * sizes.key_heads * self.rows * self.keys
+        )
+
+    def position(self, row: Operand) -> Value:
+        return (row + zeros(1, INT64)) // self._sizes.group
+
+    def head(self, row: Value) -> Value:
+        return self.key_head * self._sizes.group + row % self._sizes.group
+
+    def offset(self, strides: Strides, row: Value) -> Value:
+        """Of a row, with positions counted within the sequence."""
+        along = self.head(row) * strides.head + self.position(row) * strides.row
+        return self._batch * strides.batch + along
+
+    def row(self, tensor: Heads, row: Value) -> Pointer:
+        """Of a tensor that has one for each query."""
+        return tensor.start + (
+            self._first_query * tensor.strides.row + self.offset(tensor.strides, row)
+        )
+
+    def statistic(self, row: Value) -> Value:
+        """The row's place in a contiguous (B, N, queries)."""
+        sizes = self._sizes
+        head = self._batch * sizes.key_heads * sizes.group + self.head(row)
+        return head * sizes.queries + self._first_query + self.position(row)
+
+    def first_score(self, row: Value) -> Value:
+        return self._first_score + (self.head(row) * self.queries + self.position(row)) * self.keys
+
+    def matrix(self, tensor: Heads) -> Matrix:
+        """Of a tensor that has a row for each key."""
+        batch, head, row = tensor.strides
+        offset = self._batch * batch + self.key_head * head + self._first_key * row
+        return Matrix(tensor.start + offset, row)
+
+
+class Walk:
+    """One thread's way through its tasks. Each generator sets the attribute of its own name."""
+
+    task: Task
+
+    def __init__(self, sizes: Sizes, settings: Settings, masks: Masks, rooms: Rooms) -> None:
+        self._sizes, self._settings, self._masks, self._rooms = sizes, settings, masks, rooms
+        self._table = RowTable.at(rooms.table.view(torch.int64), sizes.chunk_rows)
+        clear(rooms.zeros.start, sizes.block_keys)
+
+    def tasks(self, team: Team, claimed: Pointer, spans: Pointer) -> Iterator[Task]:
+        sizes = self._sizes
+        for index in team.claim(sizes.sequences * sizes.key_heads * sizes.parts, claimed):
+            self.task = Task(index, sizes, spans, self._rooms.zeros.start)
+            yield self.task
+
+    def chunks(self, query: Heads) -> Iterator[tuple[Value, Value]]:
+        """Yields (first row, rows), with the queries scaled into their room."""
+        task, sizes, table, masks = self.task, self._sizes, self._table, self._masks
+        shift = where(self._settings.from_end != 0, task.keys - task.queries, 0)
+        for top in loop(task.part * sizes.chunk_rows, task.rows, sizes.parts * sizes.chunk_rows):
+            self._rows = minimum(task.rows - top, sizes.chunk_rows)
+            for row in loop(0, self._rows):
+                table.diagonal[row] = task.position(top + row) + shift
+                table.bias[row] = task.offset(masks.bias.strides, top + row)
+                table.hidden[row] = task.offset(masks.hidden.strides, top + row)
+                table.score[row] = task.first_score(top + row)
+                source, room = task.row(query, top + row), self._rooms.queries.row(row)
+                for at in vectors(0, sizes.width):
+                    room[at.whole] = at.fill(source[at] * self._settings.scale, 0.0)
+            yield top, self._rows
+
+    def _band(self, row: Operand, height: Value) -> tuple[Value, Value]:
+        """The range of keys that these rows of the chunk may see, were there no ends."""
+        first, last = (self._table.diagonal[at] for at in (row, row + height - 1))
+        return first - self._settings.before, last + self._settings.after + 1
+
+    def key_blocks(self) -> Iterator[tuple[Value, Value]]:
+        """Yields (first key, keys)."""
+        low, high = self._band(0, self._rows)
+        for block in blocks(maximum(low, 0), minimum(high, self.task.keys), self._sizes.block_keys):
+            self._block = block
+            yield block
+
+    def strips(self) -> Iterator[Strip]:
+        (start, size), (bias, hidden, *_) = self._block, self._masks
+        for row, height in blocks(0, self._rows, self._sizes.strip_rows):
+            low, high = self._band(row, height)
+            offset = maximum(low - start, 0) // panel_columns() * panel_columns()
+            key, table = start + offset, self._table.from_row(row)
+            width = minimum(high, start + size) - key
+            for mask, offsets in (hidden, table.hidden), (bias, table.bias):
+                width = seen_width(mask.start, offsets, key, height, width, self._rooms.bit_starts)
+            with when(width > 0):
+                yield Strip(row, height, key, offset, width)
+
+    def pack_transposed(self, source: Matrix, room: Pointer, width: Value) -> None:
+        """The block's rows of `source`, as the right operand of `multiply_transposed`."""
+        start, size = self._block
+        pack(Matrix(source.row(start), 1, source.row_stride), packed(room, width), width, size)
+
+    def multiply_transposed(
+        self,
+        strip: Strip,
+        left: Matrix,
+        room: Pointer,
+        width: Value,
+        product: Matrix,
+        upcoming: Region,
+    ) -> None:
+        """The strip's rows of `left` times its keys' rows of what `room` holds."""
+        right, sizes = (
+            packed(room + strip.offset * width, width),
+            (strip.height, strip.vectors, width),
+        )
+        multiply(left.corner(strip.row), right, self._rooms.zeros, product, sizes, upcoming)
+
+    def mask(self, strip: Strip) -> None:
+        """Finishes the strip's scores, and pads their rows with -inf to whole steps."""
+        scores, table = self._rooms.scores, self._table.from_row(strip.row)
+        (bias, hidden, *_), settings = self._masks, self._settings
+        box = scores.row_stride, strip.height, strip.width
+        with when(bias.start.exists):
+            add_bias(scores.start, bias.start + strip.key, table.bias, *box, settings.bias_scale)
+        with when(hidden.start.exists):
+            hide(scores.start, hidden.start + strip.key, table.hidden, *box)
+        band = -settings.before - strip.key, settings.after + 1 - strip.key
+        hide_outside(scores.start, table.diagonal, *box, *band)
+
+    def kept(self, strip: Strip) -> tuple[Pointer, Pointer]:
+        """A dropout mask, at address 0 if there is none, and each row's first bit in it."""
+        (*_, seed, given), rooms = self._masks, self._rooms
+        drawn, starts = rooms.bits.view(torch.uint8), rooms.bit_starts.view(torch.int64)
+        firsts = self._table.score + strip.row
+        with when(seed.exists):
+            draw_rows(
+                seed,
+                firsts,
+                drawn,
+                starts,
+                strip.key,
+                strip.height,
+                strip.width,
+                self._settings.threshold,
+            )
+        with when(given.exists):
+            for row in loop(0, strip.height):
+                starts[row] = firsts[row] + strip.key
+        return given.unless(seed.exists, drawn), starts
+
+    def nothing(self) -> Region:
+        return Region(self._rooms.peaks, 0, 0, 0)
+
+
+def packed(room: Pointer, depth: Value) -> Panels:
+    return Panels(room, panel_columns(), depth * panel_columns())
+
+
+def clear(start: Pointer, floats: Value) -> None:
+    """Up to the end of a cache line."""
+    for first in loop(0, floats, LINE_FLOATS):
+        start[Span(first, LINE_FLOATS)] = zeros(LINE_FLOATS)

@@ -1,0 +1,181 @@
+"""Attention on (batch, heads, sequence, features). `opforge.attending` defines the arguments.
+
+Both operators take the name to record, then the fields of `Operands` and of `Options`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attending import HEADS_FIRST, Operands, Options
+from . import _checks as check
+from ._add_softmax_dropout import covers
+from ._dropout import check_seed
+from ._registry import grads_via_reference, primitive
+from ._router import Router
+
+_PARAMETERS = (
+    "str name, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sink, Tensor? hidden,"
+    " Tensor? seed, Tensor? bits, float scale, float bias_scale, float p, int before, int after,"
+    " bool from_end, int[] query_ends, int[] key_ends, int[] order"
+)
+
+
+def _split(args: Sequence[Any]) -> tuple[Operands, Options]:
+    count = len(Operands._fields)
+    return Operands(*args[:count]), Options(*args[count:])
+
+
+def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    check.alike(query=query, key=key, value=value)
+    check.rank(4, query=query, key=key, value=value)
+    (batch, heads, _, width), shared = query.shape, key.shape[1]
+    if not shared or heads % shared:
+        raise check.ArgumentError(f"the {shared} heads of key must divide the {heads} of query")
+    if (key.shape[0], key.shape[3]) != (batch, width) or value.shape[:3] != key.shape[:3]:
+        shapes = ", ".join(str(tuple(each.shape)) for each in (query, key, value))
+        raise check.ArgumentError(
+            f"query, key and value do not fit together. As (batch, heads, sequence, features), "
+            f"they are {shapes}"
+        )
+
+
+def check_ends(tokens: int, **totals: Sequence[int] | None) -> None:
+    for name, given in totals.items():
+        ends = [0, *(given or ())]
+        if not given or ends != sorted(ends) or ends[-1] != tokens:
+            raise check.ArgumentError(
+                f"{name} must be running totals that end at {tokens}, but got {given}"
+            )
+
+
+def score_shapes(query: Tensor, key: Tensor, options: Options) -> list[tuple[int, ...]]:
+    """One for the whole batch, or one for each packed sequence."""
+    if not options.query_ends:
+        return [(*query.shape[:3], key.shape[2])]
+    lengths = [(own.stop - own.start, seen.stop - seen.start) for own, seen in options.spans()]
+    return [(*query.shape[:2], *each) for each in lengths]
+
+
+def check_covers(shapes: Sequence[Sequence[int]], corner: bool, **masks: Tensor) -> None:
+    """With `corner`, a mask may have more rows and columns than the scores."""
+    shape = (*shapes[0][:2], *(max(each[axis] for each in shapes) for axis in (2, 3)))
+    for name, mask in masks.items():
+        used = torch.atleast_2d(mask)[..., : shape[2], : shape[3]] if corner else mask
+        if not covers(shape, used):
+            raise check.ArgumentError(
+                f"{name} of shape {tuple(mask.shape)} does not broadcast to the scores' {shape}"
+            )
+
+
+def _check(*args: Any) -> tuple[list[Tensor | None], None]:
+    (query, key, value, bias, sink, hidden, seed, bits), options = _split(args)
+    check_heads(query, key, value)
+    check.floats(query=query, **check.present(bias=bias, sink=sink))
+    check.shape(query.shape[1:2], **check.present(sink=sink))
+    check.probability("p", options.p)
+    if tuple(sorted(options.order)) != HEADS_FIRST or options.order[3] != 3:
+        raise check.ArgumentError(f"order must list four axes and end in 3, but is {options.order}")
+    if is_packed := bool(options.query_ends):
+        check_ends(query.shape[2], query_ends=options.query_ends)
+        check_ends(key.shape[2], key_ends=options.key_ends)
+        if len(options.query_ends) != len(options.key_ends) or len(query) != 1 or bias is not None:
+            raise check.ArgumentError("query_ends needs as many key_ends, one batch, and no bias")
+    shapes = score_shapes(query, key, options)
+    if hidden is not None:
+        check.buffer("hidden", hidden, torch.bool, 0, query)
+    check_covers(shapes, is_packed, **check.present(bias=bias, hidden=hidden))
+    if seed is not None:
+        check_seed(seed, query)
+    if bits is not None:
+        check.buffer("bits", bits, torch.uint8, (count_scores(shapes) + 7) // 8, query)
+    return [query, key, value, bias, sink], None
+
+
+def count_scores(shapes: Sequence[Sequence[int]]) -> int:
+    return sum(batch * heads * rows * columns for batch, heads, rows, columns in shapes)
+
+
+def _check_backward(
+    grad: Tensor, output: Tensor, peak: Tensor, total: Tensor | None, *args: Any
+) -> tuple[list[Tensor | None], None]:
+    floats, _ = _check(*args)
+    query, _, value = args[:3]
+    statistics = check.present(peak=peak, total=total)
+    check.alike(query=query, grad=grad, output=output)
+    check.shape((*query.shape[:3], value.shape[3]), grad=grad, output=output)
+    check.shape((*query.shape[:3], 1), **statistics)
+    for name, statistic in statistics.items():
+        check.buffer(name, statistic, torch.promote_types(query.dtype, torch.float32), 0, query)
+    return [*floats, grad, output, peak, total], None
+
+
+route_forward, route_backward = (
+    Router(_check, cpu_only=True),
+    Router(_check_backward, cpu_only=True),
+)
+
+
+@primitive(f"_attention({_PARAMETERS}) -> (Tensor, Tensor, Tensor)")
+def attention(name: str, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the output, and each row's peak and its sum of exp(score - peak)."""
+    backend, _ = route_forward(name, *args)
+    return backend.attention_forward(*_split(args))
+
+
+@primitive(
+    "_attention_backward(Tensor grad, Tensor output, Tensor peak, Tensor total, bool needs_scores,"
+    f" {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def _backward(
+    grad: Tensor,
+    output: Tensor,
+    peak: Tensor,
+    total: Tensor,
+    needs_scores: bool,
+    name: str,
+    *args: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    if needs_scores and _split(args)[1].query_ends:
+        raise check.ArgumentError("needs_scores must be false for packed sequences")
+    backend, _ = route_backward(f"{name}_backward", grad, output, peak, total, *args)
+    return backend.attention_backward(grad, (output, peak, total), *_split(args), needs_scores)
+
+
+def _sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:
+    """A sink is a score like any other, whose value is 0."""
+    output, peak, total = results
+    share = ((sink[:, None, None] - peak).exp() / total).masked_fill(total == 0, 0)
+    return -(share * grad * output).sum((0, 2, 3))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, *args: Any) -> Any:
+        results, (operands, ctx.options) = attention(name, *args), _split(args)
+        ctx.save_for_backward(*results, *operands)
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.set_materialize_grads(False)
+        ctx.op = name
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
+        needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+        results, operands = saved[:3], Operands(*saved[3:])
+        args = ctx.op, *operands, *ctx.options
+        if grad is None or torch.is_grad_enabled():
+            return grads_via_reference(attention.run, args, needs, [grad])
+        (needs_bias, needs_sink), bias, sink = needs[4:6], operands.bias, operands.sink
+        *grads, grad_scores = _backward(grad, *results, needs_bias, *args)
+        grad_bias = grad_sink = None
+        if needs_bias and bias is not None:
+            grad_bias = grad_scores.sum_to_size(bias.shape) * ctx.options.bias_scale
+        if needs_sink and sink is not None:
+            grad_sink = _sink_grad(grad, results, sink)
+        return None, *grads, grad_bias, grad_sink, *[None] * (len(args) - 6)
+
+
+attention.with_grad = _Attention.apply
