@@ -18,25 +18,39 @@ from .attention_walk import Sizes
 from .gemm import even_block
 from .plans import remembered
 from .sums import plan_sums
-from .tuning import panel_columns, threads_for, tile_rows
+from .tuning import (
+    ATTENTION_CHUNK_ROWS,
+    BACKWARD_BLOCK_KEYS,
+    BACKWARD_STRIP_ROWS,
+    FORWARD_BLOCK_KEYS,
+    FORWARD_STRIP_ROWS,
+    panel_columns,
+    threads_for,
+    tile_rows,
+)
 
-TUNE = {False: [512, 192, 32], True: [256, 192, 64]}
+_FAR = 1 << 60  # beyond any key, with room left to add positions
+_TASKS_PER_THREAD = 4  # or they would not finish together
+_FEWEST_SHARED_ROWS = 64  # of a chunk that is cut short for another thread's sake
 
 
 @remembered
-def _plan(shape: tuple[int, ...], longest: int, backward: bool) -> tuple[int, int, Sizes]:
-    """Returns the threads, the scratch of each, and the sizes. `shape` begins those."""
+def _plan(shape: tuple[int, ...], longest: int, backward: bool) -> tuple[int, int, Any]:
+    """Returns the threads, the scratch of each, and `Sizes`, which begin with `shape`."""
     sequences, key_heads, group, _, keys, width, value_width = shape
     slabs, rows = sequences * key_heads, max(group * longest, 1)
+    # Fetching a key takes as long as several rows of arithmetic on it.
     threads = threads_for(slabs * (rows + 4) * keys * (width + value_width) * (1 + backward))
-    most_rows, most_keys, strip_rows = TUNE[backward]
-    chunks = ceil_div(rows, most_rows)
-    # Threads need a few tasks each, to finish together.
-    wanted = 1 if threads == 1 else min(ceil_div(4 * threads, slabs), ceil_div(rows, strip_rows))
-    chunk_rows = ceil_div(ceil_div(rows, max(chunks, wanted)), tile_rows()) * tile_rows()
-    parts = min(wanted, ceil_div(rows, chunk_rows)) if backward else ceil_div(rows, chunk_rows)
+    wanted = 1 if threads == 1 else ceil_div(_TASKS_PER_THREAD * threads, slabs)
+    most_rows = min(ATTENTION_CHUNK_ROWS, max(ceil_div(rows, wanted), _FEWEST_SHARED_ROWS))
+    chunk_rows = even_block(rows, most_rows, tile_rows())
+    parts = ceil_div(rows, chunk_rows)
+    most_keys, strip_rows = FORWARD_BLOCK_KEYS, FORWARD_STRIP_ROWS
+    if backward:  # where each part costs a copy of two gradients
+        parts, most_keys, strip_rows = min(parts, wanted), BACKWARD_BLOCK_KEYS, BACKWARD_STRIP_ROWS
     block_keys = even_block(max(keys, 1), most_keys, panel_columns())
-    sizes = Sizes(*shape, parts, chunk_rows, block_keys, min(strip_rows, chunk_rows))  # type: ignore
+    numbers: Any = *shape, parts, chunk_rows, block_keys, strip_rows
+    sizes = Sizes(*numbers)
     return threads, (BackwardRooms if backward else ForwardRooms)(sizes).size, sizes
 
 
@@ -134,9 +148,6 @@ class _Launch:
         )
 
 
-_FAR = 1 << 60
-
-
 def attention_forward(
     operands: Operands, options: Options, as_logarithm: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -171,7 +182,7 @@ def attention_backward(
         return grad_query.zero_(), grad_key.zero_(), grad_value.zero_(), grad_scores
 
     launch = _Launch(operands, options, backward=True)
-    parts: Any = launch.sizes.parts
+    parts = launch.sizes.parts
     partials = [
         memory.empty((parts, each.numel()), wide) if parts > 1 else None for each in grads[1:]
     ]

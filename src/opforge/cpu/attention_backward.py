@@ -16,7 +16,6 @@ from ..jit import (
     Span,
     Team,
     Variable,
-    ceil_div,
     either,
     exp_nonpositive,
     fma,
@@ -32,12 +31,20 @@ from ..jit import (
 )
 from .attention_forward import finite
 from .attention_masks import step_floats
-from .attention_walk import Heads, Masks, Rooms, Settings, Sizes, Strides, Walk, clear, packed
+from .attention_walk import (
+    Heads,
+    Masks,
+    Rooms,
+    Settings,
+    Sizes,
+    Strides,
+    Traffic,
+    Walk,
+    clear,
+    packed,
+)
 from .dropout import is_kept
-from .matrices import Panels
 from .packing import pack
-from .tiles import multiply
-from .tuning import panel_columns
 
 
 class BackwardRooms(Rooms):
@@ -127,46 +134,47 @@ def attention_backward_kernel(
     are float32 and laid out like those gradients, one part after the other.
     """
     lanes, rooms = target().lanes, BackwardRooms(sizes, scratch + team.index * scratch_stride)
-    masks = Masks(Heads(bias, bias_strides), Heads(hidden, hidden_strides), seed, bits)
-    walk, width, value_width = Walk(sizes, settings, masks, rooms), sizes.width, sizes.value_width
+    width, value_width = sizes.width, sizes.value_width
+    queries, keys = Heads(query, query_strides, width), Heads(key, key_strides, width)
+    values, grads = Heads(value, value_strides, value_width), Heads(grad, grad_strides, value_width)
+    outputs = Heads(output, output_strides, value_width)
+    grad_queries = Heads(grad_query, grad_query_strides, width)
+    grad_keys = Heads(grad_key, grad_key_strides, width)
+    grad_values = Heads(grad_value, grad_value_strides, value_width)
+    masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
+    walk = Walk(sizes, settings, Masks(*masks, seed, bits), rooms)
+    reads = Traffic([queries, grads, outputs], [keys, values])
+    writes = Traffic([grad_queries], [grad_keys, grad_values])
+    weights, slopes = rooms.scores, rooms.grad_scores
     for task in walk.tasks(team, claimed, spans):
-        keys, values = (
-            task.matrix(Heads(key, key_strides)),
-            task.matrix(Heads(value, value_strides)),
-        )
         for sums in rooms.grad_keys, rooms.grad_values:
             clear(sums.start, task.keys * sums.row_stride)
-        for top, rows in walk.chunks(Heads(query, query_strides)):
+        for top, rows in walk.chunks(queries):
             clear(rooms.grad_queries.start, rows * rooms.grad_queries.row_stride)
             for row in loop(0, rows):
                 place, share = task.statistic(top + row), Variable(1.0)
                 with when(totals.exists):
                     share.set(where(totals[place] == 0.0, 0.0, 1.0 / totals[place]))
-                own = task.row(Heads(grad, grad_strides), top + row)
-                result = task.row(Heads(output, output_strides), top + row)
+                own, result = task.row(grads, top + row), task.row(outputs, top + row)
                 factor, mean = (share * settings.boost).broadcast(lanes), Variable(zeros(lanes))
                 for at in vectors(0, value_width):
                     mean.set(fma(own[at], result[at], mean))
                     rooms.grads.row(row)[at.whole] = own[at] * factor
                 rooms.peaks[row], rooms.means[row] = finite(peaks[place]), fold(mean) * share
 
-            for start, size in walk.key_blocks():
-                walk.pack_transposed(keys, rooms.transposed_keys, width)
-                walk.pack_transposed(values, rooms.transposed_values, value_width)
-                pack(keys.corner(start), packed(rooms.keys, size), size, width)
+            for start, size in walk.key_blocks(reads, writes):
+                walk.pack_transposed(keys, rooms.transposed_keys)
+                walk.pack_transposed(values, rooms.transposed_values)
+                pack(
+                    task.matrix(keys).corner(start), block := packed(rooms.keys, size), size, width
+                )
                 for strip in walk.strips():
-                    weights, slopes = rooms.scores, rooms.grad_scores
                     walk.multiply_transposed(
-                        strip, rooms.queries, rooms.transposed_keys, width, weights, walk.nothing()
+                        strip, rooms.queries, rooms.transposed_keys, width, weights
                     )
                     walk.mask(strip)
                     walk.multiply_transposed(
-                        strip,
-                        rooms.grads,
-                        rooms.transposed_values,
-                        value_width,
-                        slopes,
-                        walk.nothing(),
+                        strip, rooms.grads, rooms.transposed_values, value_width, slopes
                     )
                     _differentiate(
                         *(
@@ -182,41 +190,24 @@ def attention_backward_kernel(
                             own = grad_scores + task.first_score(top + strip.row + row) + strip.key
                             for at in vectors(0, strip.width):
                                 own[at] = slopes.row(row)[at.whole]
-
-                    sums, seen = (
-                        rooms.grad_queries.corner(strip.row),
-                        rooms.keys + strip.offset * panel_columns(),
+                    walk.accumulate(strip, slopes, block, rooms.grad_queries, width)
+                    walk.accumulate_by_keys(strip, slopes, rooms.queries, rooms.grad_keys, width)
+                    walk.accumulate_by_keys(
+                        strip, weights, rooms.grads, rooms.grad_values, value_width
                     )
-                    box = strip.height, ceil_div(width, lanes), strip.width
-                    multiply(slopes, packed(seen, size), sums, sums, box, walk.nothing())
-                    for left, right, sums, columns in (
-                        (slopes, rooms.queries, rooms.grad_keys.corner(strip.key), width),
-                        (weights, rooms.grads, rooms.grad_values.corner(strip.key), value_width),
-                    ):
-                        panels = Panels(right.row(strip.row), right.row_stride, panel_columns())
-                        box = strip.width, ceil_div(columns, lanes), strip.height
-                        multiply(left, panels, sums, sums, box, walk.nothing(), transposed=True)
 
             for row in loop(0, rows):
-                result = task.row(Heads(grad_query, grad_query_strides), top + row)
+                result = task.row(grad_queries, top + row)
                 for at in vectors(0, width):
                     result[at] = rooms.grad_queries.row(row)[at.whole] * settings.scale
 
-        for sums, whole, partials, strides, elements, columns in (
-            (rooms.grad_keys, grad_key, key_partials, grad_key_strides, key_elements, width),
-            (
-                rooms.grad_values,
-                grad_value,
-                value_partials,
-                grad_value_strides,
-                value_elements,
-                value_width,
-            ),
+        for sums, whole, partials, elements in (
+            (rooms.grad_keys, grad_keys, key_partials, key_elements),
+            (rooms.grad_values, grad_values, value_partials, value_elements),
         ):
             for is_whole in either(sizes.parts == 1):
-                results = task.matrix(
-                    Heads(whole if is_whole else partials + task.part * elements, strides)
-                )
+                part = whole if is_whole else whole._replace(start=partials + task.part * elements)
+                results = task.matrix(part)
                 for row in loop(0, task.keys):
-                    for at in vectors(0, columns):
+                    for at in vectors(0, whole.width):
                         results.row(row)[at] = sums.row(row)[at.whole]

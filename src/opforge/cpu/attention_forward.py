@@ -11,7 +11,6 @@ from ..jit import (
     Team,
     Value,
     Variable,
-    ceil_div,
     combine_all,
     concatenate,
     constant,
@@ -32,11 +31,10 @@ from ..jit import (
     zeros,
 )
 from .attention_masks import step_floats
-from .attention_walk import Heads, Masks, Rooms, Settings, Sizes, Strides, Walk, clear
+from .attention_walk import Heads, Masks, Rooms, Settings, Sizes, Strides, Traffic, Walk, clear
 from .dots import dots
 from .dropout import is_kept
 from .gemm_kernels import right_block
-from .tiles import multiply
 from .tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS
 
 
@@ -125,14 +123,13 @@ def attention_forward_kernel(
 ) -> None:
     """`opforge.attending` has the shapes. Without `totals`, `peaks` receives log-sum-exps."""
     lanes, rooms = target().lanes, ForwardRooms(sizes, scratch + team.index * scratch_stride)
-    masks = Masks(Heads(bias, bias_strides), Heads(hidden, hidden_strides), seed, bits)
-    walk, scores = Walk(sizes, settings, masks, rooms), rooms.scores
+    queries, keys = Heads(query, query_strides, sizes.width), Heads(key, key_strides, sizes.width)
+    values = Heads(value, value_strides, sizes.value_width)
+    outputs = Heads(output, output_strides, sizes.value_width)
+    masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
+    walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), rooms), rooms.scores
     for task in walk.tasks(team, claimed, spans):
-        keys, values = (
-            task.matrix(Heads(key, key_strides)),
-            task.matrix(Heads(value, value_strides)),
-        )
-        for top, rows in walk.chunks(Heads(query, query_strides)):
+        for top, rows in walk.chunks(queries):
             clear(rooms.sums.start, rows * rooms.sums.row_stride)
             clear(rooms.totals, rows * lanes)
             for row in loop(0, rows):
@@ -142,44 +139,37 @@ def attention_forward_kernel(
                     rooms.totals[row * lanes] = exp_nonpositive(own - finite(own))
 
             is_few = rows <= MOST_UNPACKED_QUERIES
-            for start, size in walk.key_blocks():
+            for start, size in walk.key_blocks(
+                Traffic([queries], [keys, values]), Traffic([outputs])
+            ):
                 with when(~is_few):
-                    walk.pack_transposed(keys, rooms.transposed_keys, sizes.width)
-                for block in right_block(
-                    values.corner(start), rooms.values, size, sizes.value_width, is_few, False
-                ):
+                    walk.pack_transposed(keys, rooms.transposed_keys)
+                source = task.matrix(values).corner(start)
+                for block in right_block(source, rooms.values, size, values.width, is_few, False):
                     for strip in walk.strips():
-                        for by_dots in either(is_few):
-                            if by_dots:
-                                clear(scores.start, strip.height * scores.row_stride)
-                                box = strip.height, strip.width, sizes.width
-                                dots(
-                                    rooms.queries.corner(strip.row),
-                                    keys.corner(strip.key),
-                                    scores,
-                                    box,
-                                    lanes,
-                                )
-                            else:
-                                walk.multiply_transposed(
-                                    strip,
-                                    rooms.queries,
-                                    rooms.transposed_keys,
-                                    sizes.width,
-                                    scores,
-                                    walk.nothing(),
-                                )
+                        with when(is_few):
+                            clear(scores.start, strip.height * scores.row_stride)
+                            pair = (
+                                rooms.queries.corner(strip.row),
+                                task.matrix(keys).corner(strip.key),
+                            )
+                            dots(*pair, scores, (strip.height, strip.width, keys.width), lanes)
+                        with when(~is_few):
+                            walk.multiply_transposed(
+                                strip, rooms.queries, rooms.transposed_keys, keys.width, scores
+                            )
                         walk.mask(strip)
-                        sums = rooms.sums.corner(strip.row)
                         _weigh(
                             *(scores.start, rooms.peaks + strip.row, rooms.risen_peaks),
-                            *(rooms.totals + strip.row * lanes, sums.start, *walk.kept(strip)),
-                            *(scores.row_stride, sums.row_stride),
-                            *(strip.height, strip.width, sizes.value_width),
+                            *(
+                                rooms.totals + strip.row * lanes,
+                                rooms.sums.row(strip.row),
+                                *walk.kept(strip),
+                            ),
+                            *(scores.row_stride, rooms.sums.row_stride),
+                            *(strip.height, strip.width, values.width),
                         )
-                        seen = block._replace(start=block.start + strip.offset * block.row_stride)
-                        box = strip.height, ceil_div(sizes.value_width, lanes), strip.width
-                        multiply(scores, seen, sums, sums, box, walk.nothing())
+                        walk.accumulate(strip, scores, block, rooms.sums, values.width)
 
             for row in loop(0, rows):
                 total, place = (
@@ -187,7 +177,7 @@ def attention_forward_kernel(
                     task.statistic(top + row),
                 )
                 factor = where(total == 0.0, 0.0, settings.boost / total).broadcast(lanes)
-                result = task.row(Heads(output, output_strides), top + row)
+                result = task.row(outputs, top + row)
                 for at in vectors(0, sizes.value_width):
                     result[at] = rooms.sums.row(row)[at.whole] * factor
                 for has_totals in either(totals.exists):

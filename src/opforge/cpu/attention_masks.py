@@ -30,10 +30,10 @@ from ..jit import (
     zeros,
 )
 from .masks import mask_drawer
-from .tuning import MOST_BLOCK_KEYS, STEP_VECTORS
+from .tuning import BACKWARD_BLOCK_KEYS, FORWARD_BLOCK_KEYS, STEP_VECTORS
 
 # A row may begin inside a byte, is drawn in aligned groups, and is read eight bytes at a time.
-MASK_ROW_BYTES = MOST_BLOCK_KEYS // 8 + 2 * philox.MASK_ALIGNMENT
+MASK_ROW_BYTES = max(FORWARD_BLOCK_KEYS, BACKWARD_BLOCK_KEYS) // 8 + 2 * philox.MASK_ALIGNMENT
 
 
 class RowTable(NamedTuple):

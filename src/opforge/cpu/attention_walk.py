@@ -10,13 +10,12 @@ that share the key head, by position first, so that neighbours see nearly the sa
 No strip computes the keys before or after all that its rows can see.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..jit import (
-    INT64,
     Float,
     Int,
     Operand,
@@ -47,7 +46,7 @@ from .attention_masks import (
 from .gemm_kernels import strip_stride
 from .matrices import Matrix, Panels
 from .packing import pack
-from .tiles import Region, multiply
+from .tiles import Lookahead, Region, multiply
 from .tuning import LINE_FLOATS, padded, panel_columns
 
 
@@ -86,6 +85,14 @@ class Settings(NamedTuple):
 class Heads(NamedTuple):
     start: Pointer
     strides: Strides
+    width: Value
+
+
+class Traffic(NamedTuple):
+    """Tensors that have a row for each query, and those that have one for each key."""
+
+    by_queries: Sequence[Heads]
+    by_keys: Sequence[Heads] = ()
 
 
 class Masks(NamedTuple):
@@ -155,8 +162,8 @@ class Task:
             is_packed, span[2], sequence * sizes.key_heads * self.rows * self.keys
         )
 
-    def position(self, row: Operand) -> Value:
-        return (row + zeros(1, INT64)) // self._sizes.group
+    def position(self, row: Value) -> Value:
+        return row // self._sizes.group
 
     def head(self, row: Value) -> Value:
         return self.key_head * self._sizes.group + row % self._sizes.group
@@ -189,9 +196,7 @@ class Task:
 
 
 class Walk:
-    """One thread's way through its tasks. Each generator sets the attribute of its own name."""
-
-    task: Task
+    """One thread's way through its tasks. Its generators nest, in the order in which they stand."""
 
     def __init__(self, sizes: Sizes, settings: Settings, masks: Masks, rooms: Rooms) -> None:
         self._sizes, self._settings, self._masks, self._rooms = sizes, settings, masks, rooms
@@ -200,16 +205,18 @@ class Walk:
 
     def tasks(self, team: Team, claimed: Pointer, spans: Pointer) -> Iterator[Task]:
         sizes = self._sizes
-        for index in team.claim(sizes.sequences * sizes.key_heads * sizes.parts, claimed):
-            self.task = Task(index, sizes, spans, self._rooms.zeros.start)
-            yield self.task
+        count, spare = sizes.sequences * sizes.key_heads * sizes.parts, self._rooms.zeros.start
+        for index, following in team.claim(count, claimed):
+            self._task = Task(index, sizes, spans, spare)
+            self._next_task = Task(minimum(following, count - 1), sizes, spans, spare)
+            yield self._task
 
     def chunks(self, query: Heads) -> Iterator[tuple[Value, Value]]:
         """Yields (first row, rows), with the queries scaled into their room."""
-        task, sizes, table, masks = self.task, self._sizes, self._table, self._masks
+        task, sizes, table, masks = self._task, self._sizes, self._table, self._masks
         shift = where(self._settings.from_end != 0, task.keys - task.queries, 0)
         for top in loop(task.part * sizes.chunk_rows, task.rows, sizes.parts * sizes.chunk_rows):
-            self._rows = minimum(task.rows - top, sizes.chunk_rows)
+            self._top, self._rows = top, minimum(task.rows - top, sizes.chunk_rows)
             for row in loop(0, self._rows):
                 table.diagonal[row] = task.position(top + row) + shift
                 table.bias[row] = task.offset(masks.bias.strides, top + row)
@@ -225,12 +232,48 @@ class Walk:
         first, last = (self._table.diagonal[at] for at in (row, row + height - 1))
         return first - self._settings.before, last + self._settings.after + 1
 
-    def key_blocks(self) -> Iterator[tuple[Value, Value]]:
+    def key_blocks(self, reads: Traffic, writes: Traffic) -> Iterator[tuple[Value, Value]]:
         """Yields (first key, keys)."""
         low, high = self._band(0, self._rows)
-        for block in blocks(maximum(low, 0), minimum(high, self.task.keys), self._sizes.block_keys):
-            self._block = block
-            yield block
+        stop = minimum(high, self._task.keys)
+        for start, size in blocks(maximum(low, 0), stop, self._sizes.block_keys):
+            self._block = start, size
+            self._lookahead = Lookahead(self._needed_next(start + size, stop, reads, writes))
+            yield start, size
+
+    def _needed_next(
+        self, start: Value, stop: Value, reads: Traffic, writes: Traffic
+    ) -> list[Region]:
+        """A head's rows are short and far apart, so the CPU does not fetch them by itself.
+
+        That is the next block of keys, from `start`. After the last, it is the room for this
+        chunk's results, and the beginning of the next task.
+        """
+        task, following, sizes, is_last = self._task, self._next_task, self._sizes, start >= stop
+        regions = []
+
+        def fetch(tensor: Heads, first: Pointer, rows: Value) -> None:
+            regions.append(Region.of(Matrix(first, tensor.strides.row), rows, tensor.width))
+
+        for each in reads.by_keys:
+            first = task.matrix(each).row(start).unless(is_last, following.matrix(each).start)
+            fetch(
+                each, first, minimum(where(is_last, following.keys, stop - start), sizes.block_keys)
+            )
+        for owner, top, tensors in (
+            (task, self._top, writes.by_queries),
+            (following, following.part * sizes.chunk_rows, reads.by_queries),
+        ):
+            rows = minimum(owner.queries - owner.position(top), owner.position(sizes.chunk_rows))
+            for each in tensors:
+                fetch(each, owner.row(each, top), where(is_last, rows, 0))
+        for each in writes.by_keys:
+            fetch(
+                each,
+                task.matrix(each).start,
+                where(is_last, minimum(task.keys, sizes.block_keys), 0),
+            )
+        return regions
 
     def strips(self) -> Iterator[Strip]:
         (start, size), (bias, hidden, *_) = self._block, self._masks
@@ -244,26 +287,49 @@ class Walk:
             with when(width > 0):
                 yield Strip(row, height, key, offset, width)
 
-    def pack_transposed(self, source: Matrix, room: Pointer, width: Value) -> None:
-        """The block's rows of `source`, as the right operand of `multiply_transposed`."""
-        start, size = self._block
-        pack(Matrix(source.row(start), 1, source.row_stride), packed(room, width), width, size)
+    def pack_transposed(self, tensor: Heads, room: Pointer) -> None:
+        """The block's rows of the tensor, as the right operand of `multiply_transposed`."""
+        (start, size), source = self._block, self._task.matrix(tensor)
+        transposed = Matrix(source.row(start), 1, source.row_stride)
+        pack(transposed, packed(room, tensor.width), tensor.width, size)
 
     def multiply_transposed(
-        self,
-        strip: Strip,
-        left: Matrix,
-        room: Pointer,
-        width: Value,
-        product: Matrix,
-        upcoming: Region,
+        self, strip: Strip, left: Matrix, room: Pointer, width: Value, product: Matrix
     ) -> None:
         """The strip's rows of `left` times its keys' rows of what `room` holds."""
         right, sizes = (
             packed(room + strip.offset * width, width),
             (strip.height, strip.vectors, width),
         )
-        multiply(left.corner(strip.row), right, self._rooms.zeros, product, sizes, upcoming)
+        multiply(
+            left.corner(strip.row), right, self._rooms.zeros, product, sizes, self._upcoming(strip)
+        )
+
+    def accumulate(
+        self, strip: Strip, left: Matrix, block: Panels, sums: Matrix, width: Value
+    ) -> None:
+        """Adds to the strip's rows of `sums` its scores times its keys' rows of `block`."""
+        right, own = (
+            block._replace(start=block.start + strip.offset * block.row_stride),
+            sums.corner(strip.row),
+        )
+        sizes = strip.height, ceil_div(width, target().lanes), strip.width
+        multiply(left, right, own, own, sizes, self._upcoming(strip))
+
+    def accumulate_by_keys(
+        self, strip: Strip, left: Matrix, rows: Matrix, sums: Matrix, width: Value
+    ) -> None:
+        """Adds to its keys' rows of `sums` the transposed scores times the strip's `rows`."""
+        right, own = (
+            Panels(rows.row(strip.row), rows.row_stride, panel_columns()),
+            sums.corner(strip.key),
+        )
+        sizes = strip.width, ceil_div(width, target().lanes), strip.height
+        multiply(left, right, own, own, sizes, self._upcoming(strip), transposed=True)
+
+    def _upcoming(self, strip: Strip) -> Region:
+        """A pass has about two tensors for each of its products."""
+        return self._lookahead.take(2 * strip.height)
 
     def mask(self, strip: Strip) -> None:
         """Finishes the strip's scores, and pads their rows with -inf to whole steps."""
@@ -297,9 +363,6 @@ class Walk:
             for row in loop(0, strip.height):
                 starts[row] = firsts[row] + strip.key
         return given.unless(seed.exists, drawn), starts
-
-    def nothing(self) -> Region:
-        return Region(self._rooms.peaks, 0, 0, 0)
 
 
 def packed(room: Pointer, depth: Value) -> Panels:

@@ -1,7 +1,7 @@
 """The register-tiled product that linear layers and the GRU share."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -55,6 +55,26 @@ class Region(NamedTuple):
         runs, length = where(by_rows, rows, columns), where(by_rows, columns, rows)
         stride = where(by_rows, matrix.row_stride, matrix.column_stride)
         return Region(matrix.start, runs, length * size, stride * size)
+
+
+class Lookahead:
+    """Deals several regions out to the products that run before they are needed."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self._regions, self._current, self._done = regions, Variable(0), Variable(0)
+
+    def take(self, runs: Value) -> Region:
+        """At most this many of the runs that are left."""
+        start, sizes = self._regions[0].start.view(torch.uint8), [constant(0, INT64)] * 3
+        for index, region in enumerate(self._regions):
+            is_current = self._current == index
+            start = start.unless(is_current, region.start.view(torch.uint8))
+            sizes = [where(is_current, *pair) for pair in zip(region[1:], sizes, strict=True)]
+        (total, length, stride), done = sizes, self._done.get()
+        is_last = done + runs >= total
+        self._current += is_last.to(INT64)
+        self._done.set(where(is_last, 0, done + runs))
+        return Region(start + done * stride, minimum(total - done, runs), length, stride)
 
 
 def _prefetcher(start: Pointer, runs: Value, length: Value, stride: Value) -> Callable[[], None]:

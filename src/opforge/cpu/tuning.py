@@ -77,6 +77,10 @@ def padded(floats: Count) -> Count:
     return ceil_div(floats, LINE_FLOATS) * LINE_FLOATS
 
 
-# Attention. A chunk of queries and a block of keys share L2, and a strip's scores stay near L1.
-MOST_BLOCK_KEYS = 768
+# Attention packs a block of keys once for a chunk of queries, at the cost of about eight rows, and
+# both stay in L2. Twice or half these sizes are within 3%. Strips are low so that they follow a
+# causal mask closely, but in the backward pass their height is the depth of two products.
+ATTENTION_CHUNK_ROWS = 512
+FORWARD_BLOCK_KEYS, FORWARD_STRIP_ROWS = 384, 8
+BACKWARD_BLOCK_KEYS, BACKWARD_STRIP_ROWS = 192, 32
 MOST_UNPACKED_QUERIES = 6

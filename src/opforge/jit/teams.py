@@ -29,14 +29,16 @@ class Team:
         start, stop = (granules * (self.index + end) // self.size * granule for end in (0, 1))
         return minimum(start, count), minimum(stop, count)
 
-    def claim(self, count: Value, claimed: Pointer) -> Iterator[Value]:
-        """The next task of range(count), each time it is free. `claimed` is an int64 0."""
+    def claim(self, count: Value, claimed: Pointer) -> Iterator[tuple[Value, Value]]:
+        """Takes tasks of range(count) as they come. `claimed` is an int64 that is 0 at the launch.
+
+        Yields each with the one that this thread will do next, which may be `count` or more.
+        """
         task = Variable(self.index)
         for index in repeat_while(task, count):
-            yield index
-            task.set(
-                Value(builder().atomic_rmw("add", claimed.ir, INT64(1), "monotonic")) + self.size
-            )
+            before = builder().atomic_rmw("add", claimed.ir, INT64(1), "monotonic")
+            task.set(following := Value(before) + self.size)
+            yield index, following
 
 
 @contextmanager
