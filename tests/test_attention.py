@@ -1,12 +1,14 @@
 """`scaled_dot_product_attention` under `accelerate()`, and the masks of the fused kernel."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DTYPES, assert_close, ran
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import opforge
 from opforge import memory
@@ -14,6 +16,7 @@ from opforge.cpu.biases import distinct_slabs
 
 R = torch.randn
 HEADS, QUERIES, KEYS = 4, 37, 45
+BOTH_PASSES = {"scaled_dot_product_attention", "scaled_dot_product_attention_backward"}
 
 
 def padding(dtype=torch.bool):
@@ -51,10 +54,10 @@ def test_attention_with_dropout_runs_on_the_fused_kernel(name, dtype):
         torch.manual_seed(1)
         return F.scaled_dot_product_attention(query, key, value, dropout_p=0.25, **options)
 
-    with opforge.accelerate(), opforge.explain() as calls:
+    with opforge.accelerate(), opforge.backend("cpu"), opforge.explain() as calls:
         kept, found = attend(identity) != 0, attend(value)
         grads = torch.autograd.grad(found, leaves, grad := R(found.shape).to(dtype))
-    assert {"add_softmax_dropout", "add_softmax_dropout_backward"} <= ran(calls)
+    assert ran(calls) == BOTH_PASSES
 
     wide = [each.detach().double().requires_grad_() for each in leaves]
     if torch.is_tensor(mask := options.get("attn_mask")) and mask.is_floating_point():
@@ -69,18 +72,20 @@ def test_attention_with_dropout_runs_on_the_fused_kernel(name, dtype):
 
 
 @sdpa_kernel(SDPBackend.MATH)
-def test_the_query_and_the_key_may_be_changed_before_backward():
+def test_what_stock_does_not_keep_may_be_changed_before_backward():
     def grads():
         query, key = leaves[0] * 1, leaves[1] * 1
-        query += F.scaled_dot_product_attention(query, key, leaves[1], scale=-0.5)
+        mask = torch.eye(128)
+        query += F.scaled_dot_product_attention(query, key, leaves[1], mask, scale=-0.5).mul_(2)
         key.zero_()
+        mask.zero_()
         return torch.autograd.grad(query.sin().sum(), leaves)
 
-    leaves = [R(4, 64, 16, requires_grad=True) for _ in range(2)]
+    leaves = [R(4, 128, 16, requires_grad=True) for _ in range(2)]
     expected = grads()
     with opforge.accelerate(), opforge.explain() as calls:
         assert_close(grads(), expected)
-    assert "add_softmax_dropout" in ran(calls)
+    assert ran(calls) == BOTH_PASSES
 
 
 @sdpa_kernel(SDPBackend.MATH)
@@ -92,12 +97,126 @@ def test_scores_overflow_no_sooner_than_stocks():
         assert_close(F.scaled_dot_product_attention(query, query, value), expected)
 
 
-def test_attention_without_dropout_keeps_pytorchs_fused_kernel():
-    query = R(2, HEADS, 64, 8)
-    expected = F.scaled_dot_product_attention(query, query, query)
+LAYOUTS = {
+    "heads first": lambda *shape: R(shape),
+    "projected": lambda batch, heads, rows, width: R(batch, rows, heads, 3 * width)[
+        ..., :width
+    ].transpose(1, 2),
+    "time first": lambda batch, heads, rows, width: R(rows, batch, heads, width).permute(
+        1, 2, 0, 3
+    ),
+}
+
+
+@pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, LAYOUTS, strict=True)), ids=str)
+@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "learnt bias"])
+def test_attention_without_dropout_gives_stocks_results_and_strides(name, dtype, layout):
+    options, shared = OPTIONS[name](dtype), HEADS // 2 if name == "grouped" else HEADS
+    shapes = (2, HEADS, QUERIES, 8), (2, shared, KEYS, 8), (2, shared, KEYS, 8)
+    leaves = [LAYOUTS[layout](*shape).to(dtype).requires_grad_() for shape in shapes]
+    grad = R(shapes[0]).to(dtype)
+
+    def run(leaves, options=options):
+        output = F.scaled_dot_product_attention(*leaves, **options)
+        return output, *torch.autograd.grad(output, leaves, grad.to(output))
+
+    stock = run(leaves)
+    with opforge.accelerate(), opforge.backend("cpu"), opforge.explain() as calls:
+        found = run(leaves)
+    assert ran(calls) == BOTH_PASSES
+    assert [each.stride() for each in found] == [each.stride() for each in stock]
+    if name == "additive":
+        options = {"attn_mask": options["attn_mask"].double()}
+    assert_close(found, run([each.detach().double().requires_grad_() for each in leaves], options))
+
+
+@pytest.mark.parametrize("shape", [(2, HEADS, QUERIES, 8), (1, 1, QUERIES, 8), (2, HEADS, 1, 8)])
+def test_either_pass_of_the_fused_kernel_can_pair_with_stocks(shape):
+    query, (key, value) = R(shape), R(2, *shape[:2], KEYS, 8)
+    mask = with_hidden_rows()[-shape[0] :, :, -shape[2] :].float().log()
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+    def run():
+        results = forward(query, key, value, attn_mask=mask)
+        return *results, *backward(query, query, key, value, *results, 0.0, False, attn_mask=mask)
+
+    expected = run()
+    with opforge.accelerate(), opforge.backend("cpu"), opforge.explain() as calls:
+        found = run()
+    assert ran(calls) == BOTH_PASSES
+    assert [each.stride() for each in found] == [each.stride() for each in expected]
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(9, 4), (7, 4), (7, 5)],
+        [(3, 9, 4), (7, 4), (7, 5)],
+        [(2, 3, 9, 4), (3, 7, 4), (1, 3, 7, 5)],
+        [(2, 3, 9, 4), (2, 1, 7, 4), (2, 1, 7, 5)],
+        [(1, 3, 9, 4), (2, 3, 7, 4), (2, 3, 7, 5)],
+        [(2, 1, 9, 4), (2, 3, 7, 4), (2, 1, 7, 5)],
+        [(2, 2, 3, 9, 4), (2, 2, 3, 7, 4), (2, 2, 3, 7, 5)],
+        [(2, 3, 9, 4), (2, 3, 0, 4), (2, 3, 0, 5)],
+    ],
+    ids=str,
+)
+def test_any_rank_and_broadcasting(shapes):
+    leaves = [R(shape, requires_grad=True) for shape in shapes]
+
+    def run():
+        output = F.scaled_dot_product_attention(*leaves, is_causal=True)
+        return output, torch.autograd.grad(output.sin().sum(), leaves, materialize_grads=True)
+
+    expected = run()
+    with opforge.accelerate(), opforge.backend("cpu"):
+        assert_close(run(), expected)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"key": R(2, 3, 7, 4)},
+        {"key": R(2, 2, 7, 4), "value": R(2, 2, 7, 4)},
+        {"value": R(2, 4, 7, 4).half()},
+        {"attn_mask": R(9, 8)},
+        {"attn_mask": R(9, 7).half()},
+        {"attn_mask": R(9, 7).long()},
+    ],
+)
+def test_bad_arguments_get_stocks_errors(bad, p):
+    arguments = {"query": R(2, 4, 9, 4), "key": R(2, 4, 7, 4), "value": R(2, 4, 7, 4)} | bad
+    with pytest.raises(RuntimeError) as stock:
+        F.scaled_dot_product_attention(**arguments, dropout_p=p)
+    with opforge.accelerate(), opforge.backend("cpu"), pytest.raises(RuntimeError) as ours:
+        F.scaled_dot_product_attention(**arguments, dropout_p=p)
+    assert str(ours.value) == str(stock.value)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_draws_the_same_mask(reentrant):
+    def gradient(call):
+        torch.manual_seed(1)
+        leaf = x.clone().requires_grad_()
+        call(F.scaled_dot_product_attention, leaf, leaf, leaf, None, 0.3).sin().sum().backward()
+        return leaf.grad, torch.get_rng_state()
+
+    x = R(2, HEADS, 128, 8)
     with opforge.accelerate(), opforge.explain() as calls:
-        assert torch.equal(F.scaled_dot_product_attention(query, query, query), expected)
-    assert not calls
+        expected = gradient(lambda function, *args: function(*args))
+        assert_close(gradient(partial(checkpoint, use_reentrant=reentrant)), expected, x.dtype)
+    assert ran(calls) == BOTH_PASSES
+
+
+def test_small_calls_stay_with_pytorch_and_large_ones_do_not():
+    for length, backend in (32, "torch"), (512, "cpu"):
+        x = R(2, HEADS, length, 8)
+        with opforge.accelerate(), opforge.explain() as calls, torch.inference_mode():
+            F.scaled_dot_product_attention(x, x, x)
+        assert {call.backend for call in calls} == {backend}
 
 
 @pytest.mark.parametrize("dim", [2, 3])

@@ -22,6 +22,7 @@ from ..jit import (
     log,
     loop,
     maximum,
+    minimum,
     routine,
     split,
     target,
@@ -138,7 +139,8 @@ def attention_forward_kernel(
                     rooms.peaks[row] = own = sink[task.head(top + row)]
                     rooms.totals[row * lanes] = exp_nonpositive(own - finite(own))
 
-            is_few = rows <= MOST_UNPACKED_QUERIES
+            # A dot product ends in a fold, which only a long one makes up for.
+            is_few = rows <= minimum(1 + keys.width // 8, MOST_UNPACKED_QUERIES)
             for start, size in walk.key_blocks(
                 Traffic([queries], [keys, values]), Traffic([outputs])
             ):

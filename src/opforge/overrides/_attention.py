@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, philox, routing
+from .. import internals, memory, philox, routing
 from ..attending import HEADS_FIRST, UNLIMITED, Operands, Options
 from ..ops import _attention
 from ._records import CPU_LEAF, TRAINING_COMPOSITE, Override
@@ -19,14 +19,33 @@ _NAME = "scaled_dot_product_attention"
 _FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 _SEQUENCE_FIRST = 0, 2, 1, 3
 
-_FEWEST_PLAIN_SCORES = 1 << 13
-_FEWEST_FUSED_SCORES = 1 << 16
+# A call costs us about 80 us more than it does PyTorch, and a recorded one several times that.
+_FEWEST_PLAIN_SCORES = 1 << 15
+_LEAST_WORK_PER_THREAD = 1 << 23  # multiply-adds
+_SLOW_DECODING = 16  # stock's kernel is that much slower for one query in 16 bits, unless native
 
 
-def _has_fewer_scores(limit: int, query: Tensor, key: Tensor) -> bool:
-    if type(query) not in routing.PLAIN_TYPES or query.is_nested or key.is_nested or key.dim() < 2:
-        return False  # sizes may be symbolic or absent, and comparing them would leave a guard
-    return query.shape[:-1].numel() * key.shape[-2] < limit
+def _has_sizes(query: Tensor, key: Tensor) -> bool:
+    """If they were symbolic, comparing them would leave a guard."""
+    is_plain = type(query) in routing.PLAIN_TYPES and not (query.is_nested or key.is_nested)
+    return is_plain and key.dim() >= 2 and query.dim() >= 2
+
+
+def _is_small_for_plain(query: Tensor, key: Tensor, *_: Any) -> bool:
+    return (
+        _has_sizes(query, key) and query.shape[:-1].numel() * key.shape[-2] < _FEWEST_PLAIN_SCORES
+    )
+
+
+def _is_small_for_fused(query: Tensor, key: Tensor, *_: Any) -> bool:
+    if not _has_sizes(query, key):
+        return False
+    shape = query.shape
+    # Fetching a key counts as four queries, and a score's softmax as sixteen features.
+    work = shape[:-2].numel() * (shape[-2] + 4) * key.shape[-2] * (shape[-1] + 16)
+    if shape[-2] == 1 and query.dtype is not torch.float32:
+        work *= _SLOW_DECODING
+    return work < _LEAST_WORK_PER_THREAD * max(torch.get_num_threads(), 2)
 
 
 def _options(
@@ -52,7 +71,11 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
 
 
-def plain_path(
+def _copy(tensor: Tensor) -> Tensor:
+    return memory.empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def _plain_path(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -87,12 +110,12 @@ def plain_path(
 
     # Stock's backward pass keeps only copies, which leaves the caller free to change any of these.
     if is_recorded := internals.needs_grad(*heads, bias):
-        heads, bias = [each.clone() for each in heads], None if bias is None else bias.clone()
+        heads, bias = list(map(_copy, heads)), None if bias is None else _copy(bias)
     seed = philox.new_seed(query.device) if p else None
     operands = Operands(heads[0], heads[1], heads[2], bias, None, hidden, seed)
     output = _attention.attention(_NAME, *operands, *options)[0]
     output = output if rank == 4 else output[(0,) * (4 - rank)]
-    return output.clone() if is_recorded else output
+    return _copy(output) if is_recorded else output
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
@@ -104,7 +127,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: An
         return ""  # the operators that stock goes on to will say why
     if not internals.takes_plain_attention(query, key, value, *others, **named):
         return ""
-    output = plain_path(query, key, value, *others, **named)
+    output = _plain_path(query, key, value, *others, **named)
     return routing.UNUSUAL if output is None else output
 
 
@@ -181,23 +204,9 @@ def _fused_backward(
 
 
 ATTENTION = [
+    Override(_NAME, _attend, _is_small_for_plain, TRAINING_COMPOSITE),
+    Override(_FUSED, _fused_forward, _is_small_for_fused, CPU_LEAF),
     Override(
-        _NAME,
-        _attend,
-        lambda query, key, *_: _has_fewer_scores(_FEWEST_PLAIN_SCORES, query, key),
-        TRAINING_COMPOSITE,
-        is_explained=False,
-    ),
-    Override(
-        _FUSED,
-        _fused_forward,
-        lambda query, key, *_: _has_fewer_scores(_FEWEST_FUSED_SCORES, query, key),
-        CPU_LEAF,
-    ),
-    Override(
-        f"{_FUSED}_backward",
-        _fused_backward,
-        lambda _, query, key, *__: _has_fewer_scores(_FEWEST_FUSED_SCORES, query, key),
-        CPU_LEAF,
+        f"{_FUSED}_backward", _fused_backward, lambda _, *args: _is_small_for_fused(*args), CPU_LEAF
     ),
 ]

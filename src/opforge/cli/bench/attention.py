@@ -59,8 +59,9 @@ def _race(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Race:
         [Contender("stock", **steps)],
         partial(run, exact, 0.0),
         dtype,
-        flops=2 * scores * width * (7 if trains else 2),
+        flops=0 if p else 2 * scores * width * (7 if trains else 2),
         weighs_memory=bool(p),
+        weighs_growth=True,
     )
 
 

@@ -29,21 +29,29 @@ def unpooled(race: Race) -> list[Contender]:
     return [replace(race.ours, name=UNPOOLED, context=context)] if race.splits_gain else []
 
 
-def _peak_kilobytes(contender: Contender) -> int:
+def _kilobytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _peak_kilobytes(contender: Contender, growth: bool) -> int:
     """The process's largest resident size over two calls, so that the second meets a full pool."""
     gc.collect()
     memory.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _kilobytes("VmRSS") if growth else 0
     with contender.context():
         contender.run()
         contender.run()
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return max(_kilobytes("VmHWM") - before, 1)
 
 
 def peak_ratio(race: Race) -> float | None:
     """None where it cannot be measured: that takes Linux and glibc."""
     if race.weighs_memory:
         with suppress(OSError, AttributeError):
-            return _peak_kilobytes(race.ours) / _peak_kilobytes(race.peers[0])
+            ours, stock = (
+                _peak_kilobytes(each, race.weighs_growth) for each in (race.ours, race.peers[0])
+            )
+            return ours / stock
     return None

@@ -39,6 +39,7 @@ class Race:
     device: str = "cpu"
     splits_gain: bool = False  # whether to time ours without the pool too
     weighs_memory: bool = False  # whether to compare peak memory with the first peer's
+    weighs_growth: bool = False  # whether that leaves out what the process held before
     tolerance: float = 1.0  # times the policy's, for results that pass through many operators
 
 
