@@ -28,6 +28,7 @@ from . import (
     models,
     npu,
     pointwise,
+    pretrained,
     report,
     rows,
     runtimes,
@@ -45,7 +46,9 @@ def _select(pattern: str, device: str) -> list[Case]:
     except re.error as error:
         raise UsageError(f"bad pattern {pattern!r}: {error}") from None
     suites = (
-        (gpu,) if device == "cuda" else (rows, pointwise, attention, linear, gru, lstm, models, npu)
+        (gpu,)
+        if device == "cuda"
+        else (rows, pointwise, attention, linear, gru, lstm, models, pretrained, npu)
     )
     cases = [case for suite in suites for case in suite.cases() if matches(case.name)]
     if not cases:
@@ -81,7 +84,7 @@ def _unmet_variables() -> dict[str, str]:
 
 
 def _absent_peers() -> str:
-    absent = [f"{name} (in the bench extra)" for name in runtimes.missing() + models.missing()]
+    absent = [f"{name} (in the bench extra)" for name in runtimes.missing() + pretrained.missing()]
     if not building.can_compile():
         absent.append("torch.compile (it needs a C++ compiler)")
     return ", ".join(absent)

@@ -1,9 +1,8 @@
-"""Unmodified code, stock and under `accelerate()`: from one tiny call to a step of BERT."""
+"""Unmodified code, stock and under `accelerate()`: from one tiny call to a training step."""
 
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,10 +16,6 @@ from .building import can_compile
 from .races import Case, Contender, Race
 
 DEEP_ERROR = 10  # the error of many layers, over that of one operator
-
-
-def missing() -> list[str]:
-    return [] if find_spec("transformers") else ["transformers"]
 
 
 def _tiny_call(call: Callable[[Tensor, Tensor], Tensor]) -> Race:
@@ -63,7 +58,7 @@ def training_steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, An
     return {"run": run, "answer": gradients_without_dropout}
 
 
-def _training(model: nn.Module, loss: Callable[[], Tensor]) -> Race:
+def training_race(model: nn.Module, loss: Callable[[], Tensor]) -> Race:
     steps = training_steps(model, loss)
     return Race(
         Contender("opforge", context=accelerate, **steps),
@@ -77,7 +72,7 @@ def _training(model: nn.Module, loss: Callable[[], Tensor]) -> Race:
 
 def _classifier(make: Callable[[], nn.Module], *shape: int) -> Race:
     model, x, labels = make(), torch.randn(shape), torch.randint(10, shape[:1])
-    return _training(model, lambda: F.cross_entropy(model(x).flatten(1), labels))
+    return training_race(model, lambda: F.cross_entropy(model(x).flatten(1), labels))
 
 
 def _perceptron() -> nn.Module:
@@ -92,30 +87,6 @@ def _convolutions() -> nn.Module:
 def _encoder() -> nn.Module:
     layer = nn.TransformerEncoderLayer(64, 4, 256, activation="gelu", batch_first=True)
     return nn.TransformerEncoder(layer, 2)
-
-
-def _pretrained(name: str, task: str, batch: int, length: int) -> Race:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(name)
-    tokens = torch.randint(1000, model.config.vocab_size, (batch, length))
-    # Rows end at different places, as in a padded batch.
-    mask = torch.arange(length) < torch.linspace(length, 0.75 * length, batch)[:, None]
-    labels = torch.randint(2, (batch,))
-    if task == "MaskedLM":
-        labels = tokens.where(mask & (torch.rand(mask.shape) < 0.15), -100)
-    return _training(model, lambda: model(tokens, mask.long(), labels=labels).loss)
-
-
-_DISTILBERT, _BERT = "distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased"
-_PRETRAINED = {
-    "DistilBERT masked words 8x128": (_DISTILBERT, "MaskedLM", 8, 128),
-    "DistilBERT classifier 8x128": (_DISTILBERT, "SequenceClassification", 8, 128),
-    "BERT-base masked words 4x128": (_BERT, "MaskedLM", 4, 128),
-    "BERT-base classifier 1x512": (_BERT, "SequenceClassification", 1, 512),
-}
 
 
 class _Tagger(nn.Module):
@@ -161,5 +132,3 @@ def cases() -> Iterator[Case]:
     yield Case("small-model", "encoder 16x32x64", partial(_classifier, _encoder, 16, 32, 64))
     for shape in ((16, 128, 128), (4, 512, 64)) if can_compile() else ():
         yield Case("compiled-model", "B{} T{} H{}".format(*shape), partial(_under_compile, *shape))
-    for name, settings in () if missing() else _PRETRAINED.items():
-        yield Case("pretrained-model", name, partial(_pretrained, *settings))

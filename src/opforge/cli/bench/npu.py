@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...npu import install
-from . import models
+from . import models, pretrained
 from .races import Case, Contender, Race
 
 _TINY_CALLS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -55,5 +55,5 @@ def _bert_step(batch: int, length: int) -> Race:
 def cases() -> Iterator[Case]:
     for name, call in _TINY_CALLS.items():
         yield Case("npu-call", name, partial(_tiny_call, call))
-    if not models.missing():
+    if not pretrained.missing():
         yield Case("npu-model", "BERT-base masked words 4x128", partial(_bert_step, 4, 128))
