@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DTYPES, assert_close, ran
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -209,6 +210,17 @@ def test_a_checkpoint_draws_the_same_mask(reentrant):
         expected = gradient(lambda function, *args: function(*args))
         assert_close(gradient(partial(checkpoint, use_reentrant=reentrant)), expected, x.dtype)
     assert ran(calls) == BOTH_PASSES
+
+
+def test_a_trace_holds_no_memory_of_the_pool():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    first, second = (R(HEADS, 128, 8, requires_grad=True) for _ in range(2))
+    with opforge.accelerate():
+        traced = make_fx(attend)(first)
+    assert "opforge._attention" in traced.code
+    assert_close([traced(first), traced(second)], [attend(first), attend(second)])
 
 
 def test_small_calls_stay_with_pytorch_and_large_ones_do_not():

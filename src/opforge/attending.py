@@ -42,6 +42,10 @@ class Options(NamedTuple):
     key_ends: Sequence[int] = ()
     order: Sequence[int] = HEADS_FIRST  # of the results' axes in memory, outermost first
 
+    def lengths(self) -> list[tuple[int, int]]:
+        """The number of queries and of keys in each packed sequence."""
+        return [(own.stop - own.start, seen.stop - seen.start) for own, seen in self.spans()]
+
     def spans(self) -> list[tuple[slice, slice]]:
         """The queries and the keys of each packed sequence."""
         queries, keys = (
@@ -49,3 +53,8 @@ class Options(NamedTuple):
             for ends in (self.query_ends, self.key_ends)
         )
         return list(zip(queries, keys, strict=True))
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    """A view that broadcasts to the same values, without the repeats of a stride of 0."""
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]

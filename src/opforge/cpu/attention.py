@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import memory, philox
-from ..attending import UNLIMITED, Operands, Options
+from ..attending import UNLIMITED, Operands, Options, unexpanded
 from ..jit import ceil_div
 from .attention_backward import BackwardRooms, attention_backward_kernel
 from .attention_forward import ForwardRooms, attention_forward_kernel
-from .attention_walk import Sizes
+from .attention_tasks import Sizes
 from .gemm import even_block
 from .plans import remembered
 from .sums import plan_sums
@@ -63,8 +63,7 @@ def _mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Sequence[int]]
     if mask is None:
         return None, (0, 0, 0)
     if mask.dim() == 0 or mask.shape[-1] == 1 or mask.stride(-1) != 1:
-        mask = torch.atleast_1d(mask)
-        own = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]
+        own = unexpanded(torch.atleast_1d(mask))
         mask = own.expand(*own.shape[:-1], max(keys, own.shape[-1])).contiguous()
     strides = [stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
     return mask, (0, 0, 0, *strides)[-4:-1]
@@ -77,24 +76,31 @@ def _empty(like: Tensor, width: int, order: Sequence[int], dtype: torch.dtype) -
     return result.as_strided_(shape, [strides[order.index(axis)] for axis in range(4)])
 
 
+def _spans(options: Options, heads: int) -> Tensor:
+    """The query, the key and the score at which each packed sequence starts, and the last ends."""
+    scores = itertools.accumulate(heads * rows * columns for rows, columns in options.lengths())
+    ends = zip(options.query_ends, options.key_ends, scores, strict=True)
+    return torch.tensor([(0, 0, 0), *ends], device="cpu")
+
+
+def _settings(options: Options) -> tuple[float, ...]:
+    dropout = philox.boost(options.p), philox.threshold(options.p)
+    reaches = options.before, options.after
+    band = [max(-_FAR, reach) if reach < UNLIMITED else _FAR for reach in reaches]
+    return options.scale, options.bias_scale, *dropout, *band, options.from_end
+
+
 class _Launch:
-    """The arguments that both passes take."""
+    """The arguments that both passes take. An absent tensor is the address 0."""
 
     def __init__(self, operands: Operands, options: Options, backward: bool) -> None:
         query, key, value = map(_with_adjacent_columns, operands[:3])
-        (sequences, heads, queries, width), (_, key_heads, keys, value_width) = (
-            query.shape,
-            value.shape,
-        )
+        sequences, heads, queries, width = query.shape
+        _, key_heads, keys, value_width = value.shape
         longest, spans = queries, None
         if options.query_ends:
-            lengths = [
-                (own.stop - own.start, seen.stop - seen.start) for own, seen in options.spans()
-            ]
-            sequences, (longest, keys) = len(lengths), map(max, zip(*lengths, strict=True))
-            score_ends = itertools.accumulate(heads * rows * columns for rows, columns in lengths)
-            ends = zip(options.query_ends, options.key_ends, score_ends, strict=True)
-            spans = torch.tensor([(0, 0, 0), *ends], device="cpu")
+            sequences, spans = len(options.query_ends), _spans(options, heads)
+            longest, keys = map(max, zip(*options.lengths(), strict=True))
         shape = sequences, key_heads, heads // key_heads, queries, keys, width, value_width
         self._threads, self._scratch, self.sizes = _plan(shape, longest, backward)
 
@@ -105,30 +111,10 @@ class _Launch:
             seed, bits = None, torch.cat([bits.flatten(), bits.new_zeros(philox.MASK_ALIGNMENT)])
         seed = None if seed is None else seed.contiguous()
         self._tensors = spans, query, key, value, bias, hidden, seed, bits
-        bias_dtype = query.dtype if bias is None else bias.dtype
-        self._dtypes = (
-            torch.int64,
-            *[query.dtype] * 3,
-            bias_dtype,
-            torch.bool,
-            torch.int64,
-            torch.uint8,
-        )
-        band = (
-            max(-_FAR, each) if each < UNLIMITED else _FAR
-            for each in (options.before, options.after)
-        )
-        self._scalars = (
-            *(
-                options.scale,
-                options.bias_scale,
-                philox.boost(options.p),
-                philox.threshold(options.p),
-            ),
-            *(*band, options.from_end),
-            *(*query.stride()[:3], *key.stride()[:3], *value.stride()[:3]),
-            *(*bias_strides, *hidden_strides),
-        )
+        floats = query.dtype, key.dtype, value.dtype, query.dtype if bias is None else bias.dtype
+        self._dtypes = torch.int64, *floats, torch.bool, torch.int64, torch.uint8
+        strides = *query.stride()[:3], *key.stride()[:3], *value.stride()[:3]
+        self._scalars = *_settings(options), *strides, *bias_strides, *hidden_strides
 
     def __call__(
         self,

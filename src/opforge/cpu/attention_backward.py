@@ -15,6 +15,7 @@ from ..jit import (
     Pointer,
     Span,
     Team,
+    Value,
     Variable,
     either,
     exp_nonpositive,
@@ -31,19 +32,10 @@ from ..jit import (
 )
 from .attention_forward import finite
 from .attention_masks import step_floats
-from .attention_walk import (
-    Heads,
-    Masks,
-    Rooms,
-    Settings,
-    Sizes,
-    Strides,
-    Traffic,
-    Walk,
-    clear,
-    packed,
-)
+from .attention_tasks import Heads, Sizes, Strides, Task
+from .attention_walk import Masks, Rooms, Settings, Strip, Traffic, Walk, clear, packed
 from .dropout import is_kept
+from .matrices import Matrix, Panels
 from .packing import pack
 
 
@@ -146,68 +138,64 @@ def attention_backward_kernel(
     reads = Traffic([queries, grads, outputs], [keys, values])
     writes = Traffic([grad_queries], [grad_keys, grad_values])
     weights, slopes = rooms.scores, rooms.grad_scores
+
+    def begin(task: Task, top: Value, rows: Value) -> None:
+        clear(rooms.grad_queries.start, rows * rooms.grad_queries.row_stride)
+        for row in loop(0, rows):
+            place, share = task.statistic(top + row), Variable(1.0)
+            with when(totals.exists):
+                share.set(where(totals[place] == 0.0, 0.0, 1.0 / totals[place]))
+            own, result = task.row(grads, top + row), task.row(outputs, top + row)
+            factor, mean = (share * settings.boost).broadcast(lanes), Variable(zeros(lanes))
+            for at in vectors(0, value_width):
+                mean.set(fma(own[at], result[at], mean))
+                rooms.grads.row(row)[at.whole] = own[at] * factor
+            rooms.peaks[row], rooms.means[row] = finite(peaks[place]), fold(mean) * share
+
+    def step(strip: Strip, block: Panels) -> None:
+        walk.multiply_by_keys(strip, rooms.queries, rooms.transposed_keys, width, weights)
+        walk.mask(strip)
+        walk.multiply_by_keys(strip, rooms.grads, rooms.transposed_values, value_width, slopes)
+        _differentiate(
+            *(weights.start, slopes.start, rooms.peaks + strip.row, rooms.means + strip.row),
+            *(*walk.kept(strip), weights.row_stride, strip.height, strip.width),
+        )
+        walk.accumulate(strip, slopes, block, rooms.grad_queries, width)
+        walk.accumulate_by_keys(strip, slopes, rooms.queries, rooms.grad_keys, width)
+        walk.accumulate_by_keys(strip, weights, rooms.grads, rooms.grad_values, value_width)
+
+    def store_scores(task: Task, top: Value, strip: Strip) -> None:
+        for row in loop(0, strip.height):
+            result = grad_scores + task.first_score(top + strip.row + row) + strip.key
+            for at in vectors(0, strip.width):
+                result[at] = slopes.row(row)[at.whole]
+
+    def store_keyed(task: Task, sums: Matrix, whole: Heads, own_partials: Pointer) -> None:
+        for is_alone in either(sizes.parts == 1):
+            results = task.matrix(whole if is_alone else whole._replace(start=own_partials))
+            for row in loop(0, task.keys):
+                for at in vectors(0, whole.width):
+                    results.row(row)[at] = sums.row(row)[at.whole]
+
     for task in walk.tasks(team, claimed, spans):
         for sums in rooms.grad_keys, rooms.grad_values:
             clear(sums.start, task.keys * sums.row_stride)
         for top, rows in walk.chunks(queries):
-            clear(rooms.grad_queries.start, rows * rooms.grad_queries.row_stride)
-            for row in loop(0, rows):
-                place, share = task.statistic(top + row), Variable(1.0)
-                with when(totals.exists):
-                    share.set(where(totals[place] == 0.0, 0.0, 1.0 / totals[place]))
-                own, result = task.row(grads, top + row), task.row(outputs, top + row)
-                factor, mean = (share * settings.boost).broadcast(lanes), Variable(zeros(lanes))
-                for at in vectors(0, value_width):
-                    mean.set(fma(own[at], result[at], mean))
-                    rooms.grads.row(row)[at.whole] = own[at] * factor
-                rooms.peaks[row], rooms.means[row] = finite(peaks[place]), fold(mean) * share
-
+            begin(task, top, rows)
             for start, size in walk.key_blocks(reads, writes):
+                block = packed(rooms.keys, size)
+                pack(task.matrix(keys).corner(start), block, size, width)
                 walk.pack_transposed(keys, rooms.transposed_keys)
                 walk.pack_transposed(values, rooms.transposed_values)
-                pack(
-                    task.matrix(keys).corner(start), block := packed(rooms.keys, size), size, width
-                )
                 for strip in walk.strips():
-                    walk.multiply_transposed(
-                        strip, rooms.queries, rooms.transposed_keys, width, weights
-                    )
-                    walk.mask(strip)
-                    walk.multiply_transposed(
-                        strip, rooms.grads, rooms.transposed_values, value_width, slopes
-                    )
-                    _differentiate(
-                        *(
-                            weights.start,
-                            slopes.start,
-                            rooms.peaks + strip.row,
-                            rooms.means + strip.row,
-                        ),
-                        *(*walk.kept(strip), weights.row_stride, strip.height, strip.width),
-                    )
+                    step(strip, block)
                     with when(grad_scores.exists):
-                        for row in loop(0, strip.height):
-                            own = grad_scores + task.first_score(top + strip.row + row) + strip.key
-                            for at in vectors(0, strip.width):
-                                own[at] = slopes.row(row)[at.whole]
-                    walk.accumulate(strip, slopes, block, rooms.grad_queries, width)
-                    walk.accumulate_by_keys(strip, slopes, rooms.queries, rooms.grad_keys, width)
-                    walk.accumulate_by_keys(
-                        strip, weights, rooms.grads, rooms.grad_values, value_width
-                    )
-
+                        store_scores(task, top, strip)
             for row in loop(0, rows):
                 result = task.row(grad_queries, top + row)
                 for at in vectors(0, width):
                     result[at] = rooms.grad_queries.row(row)[at.whole] * settings.scale
-
-        for sums, whole, partials, elements in (
-            (rooms.grad_keys, grad_keys, key_partials, key_elements),
-            (rooms.grad_values, grad_values, value_partials, value_elements),
-        ):
-            for is_whole in either(sizes.parts == 1):
-                part = whole if is_whole else whole._replace(start=partials + task.part * elements)
-                results = task.matrix(part)
-                for row in loop(0, task.keys):
-                    for at in vectors(0, whole.width):
-                        results.row(row)[at] = sums.row(row)[at.whole]
+        store_keyed(task, rooms.grad_keys, grad_keys, key_partials + task.part * key_elements)
+        store_keyed(
+            task, rooms.grad_values, grad_values, value_partials + task.part * value_elements
+        )

@@ -32,7 +32,8 @@ from ..jit import (
     zeros,
 )
 from .attention_masks import step_floats
-from .attention_walk import Heads, Masks, Rooms, Settings, Sizes, Strides, Traffic, Walk, clear
+from .attention_tasks import Heads, Sizes, Strides, Task
+from .attention_walk import Masks, Rooms, Settings, Strip, Traffic, Walk, clear
 from .dots import dots
 from .dropout import is_kept
 from .gemm_kernels import right_block
@@ -129,61 +130,58 @@ def attention_forward_kernel(
     outputs = Heads(output, output_strides, sizes.value_width)
     masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
     walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), rooms), rooms.scores
+    reads, writes = Traffic([queries], [keys, values]), Traffic([outputs])
+
+    def begin(task: Task, top: Value, rows: Value) -> None:
+        clear(rooms.sums.start, rows * rooms.sums.row_stride)
+        clear(rooms.totals, rows * lanes)
+        for row in loop(0, rows):
+            rooms.peaks[row] = constant(-math.inf, FLOAT32)
+            with when(sink.exists):
+                rooms.peaks[row] = own = sink[task.head(top + row)]
+                rooms.totals[row * lanes] = exp_nonpositive(own - finite(own))
+
+    def score(task: Task, strip: Strip, is_few: Value) -> None:
+        with when(is_few):
+            clear(scores.start, strip.height * scores.row_stride)
+            own, seen = rooms.queries.corner(strip.row), task.matrix(keys).corner(strip.key)
+            dots(own, seen, scores, (strip.height, strip.width, keys.width), lanes)
+        with when(~is_few):
+            walk.multiply_by_keys(strip, rooms.queries, rooms.transposed_keys, keys.width, scores)
+        walk.mask(strip)
+
+    def weigh(strip: Strip) -> None:
+        _weigh(
+            *(scores.start, rooms.peaks + strip.row, rooms.risen_peaks),
+            *(rooms.totals + strip.row * lanes, rooms.sums.row(strip.row), *walk.kept(strip)),
+            *(scores.row_stride, rooms.sums.row_stride, strip.height, strip.width, values.width),
+        )
+
+    def finish(task: Task, top: Value, rows: Value) -> None:
+        for row in loop(0, rows):
+            peak, total = rooms.peaks[row], fold(rooms.totals[Span(row * lanes, lanes)])
+            factor = where(total == 0.0, 0.0, settings.boost / total).broadcast(lanes)
+            result, place = task.row(outputs, top + row), task.statistic(top + row)
+            for at in vectors(0, values.width):
+                result[at] = rooms.sums.row(row)[at.whole] * factor
+            with when(totals.exists):
+                peaks[place], totals[place] = peak, total
+            with when(~totals.exists):
+                peaks[place] = where(total == 0.0, 0.0, peak + log(total))
+
     for task in walk.tasks(team, claimed, spans):
         for top, rows in walk.chunks(queries):
-            clear(rooms.sums.start, rows * rooms.sums.row_stride)
-            clear(rooms.totals, rows * lanes)
-            for row in loop(0, rows):
-                rooms.peaks[row] = constant(-math.inf, FLOAT32)
-                with when(sink.exists):
-                    rooms.peaks[row] = own = sink[task.head(top + row)]
-                    rooms.totals[row * lanes] = exp_nonpositive(own - finite(own))
-
-            # A dot product ends in a fold, which only a long one makes up for.
+            begin(task, top, rows)
+            # A few rows read the keys and the values where they lie. Their dot products end in a
+            # fold, which only long ones make up for.
             is_few = rows <= minimum(1 + keys.width // 8, MOST_UNPACKED_QUERIES)
-            for start, size in walk.key_blocks(
-                Traffic([queries], [keys, values]), Traffic([outputs])
-            ):
+            for start, size in walk.key_blocks(reads, writes):
                 with when(~is_few):
                     walk.pack_transposed(keys, rooms.transposed_keys)
                 source = task.matrix(values).corner(start)
                 for block in right_block(source, rooms.values, size, values.width, is_few, False):
                     for strip in walk.strips():
-                        with when(is_few):
-                            clear(scores.start, strip.height * scores.row_stride)
-                            pair = (
-                                rooms.queries.corner(strip.row),
-                                task.matrix(keys).corner(strip.key),
-                            )
-                            dots(*pair, scores, (strip.height, strip.width, keys.width), lanes)
-                        with when(~is_few):
-                            walk.multiply_transposed(
-                                strip, rooms.queries, rooms.transposed_keys, keys.width, scores
-                            )
-                        walk.mask(strip)
-                        _weigh(
-                            *(scores.start, rooms.peaks + strip.row, rooms.risen_peaks),
-                            *(
-                                rooms.totals + strip.row * lanes,
-                                rooms.sums.row(strip.row),
-                                *walk.kept(strip),
-                            ),
-                            *(scores.row_stride, rooms.sums.row_stride),
-                            *(strip.height, strip.width, values.width),
-                        )
+                        score(task, strip, is_few)
+                        weigh(strip)
                         walk.accumulate(strip, scores, block, rooms.sums, values.width)
-
-            for row in loop(0, rows):
-                total, place = (
-                    fold(rooms.totals[Span(row * lanes, lanes)]),
-                    task.statistic(top + row),
-                )
-                factor = where(total == 0.0, 0.0, settings.boost / total).broadcast(lanes)
-                result = task.row(outputs, top + row)
-                for at in vectors(0, sizes.value_width):
-                    result[at] = rooms.sums.row(row)[at.whole] * factor
-                for has_totals in either(totals.exists):
-                    if has_totals:
-                        peaks[place], totals[place] = rooms.peaks[row], total
-                    else:
-                        peaks[place] = where(total == 0.0, 0.0, rooms.peaks[row] + log(total))
+            finish(task, top, rows)

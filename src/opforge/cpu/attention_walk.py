@@ -1,7 +1,6 @@
 """The order in which both passes of attention visit the scores, and what they need on the way.
 
-A task is one key head of one sequence, or a part of that. Its rows are the queries of all the heads
-that share the key head, by position first, so that neighbours see nearly the same keys. It takes
+A task takes
 
     a chunk of rows, widened once,
         against a block of keys, packed once for the chunk,
@@ -43,33 +42,12 @@ from .attention_masks import (
     hide_outside,
     seen_width,
 )
+from .attention_tasks import Heads, Sizes, Task
 from .gemm_kernels import strip_stride
 from .matrices import Matrix, Panels
 from .packing import pack
 from .tiles import Lookahead, Region, multiply
 from .tuning import LINE_FLOATS, padded, panel_columns
-
-
-class Strides(NamedTuple):
-    """Of a (B, N, rows, columns) tensor whose columns are adjacent."""
-
-    batch: Int
-    head: Int
-    row: Int
-
-
-class Sizes(NamedTuple):
-    sequences: Int
-    key_heads: Int
-    group: Int
-    queries: Int  # in a batch, and so of all packed sequences together
-    keys: Int  # the most in one sequence
-    width: Int  # of a query or a key
-    value_width: Int
-    parts: Int  # the tasks that share a key head of a sequence
-    chunk_rows: Int
-    block_keys: Int  # whole panels
-    strip_rows: Int
 
 
 class Settings(NamedTuple):
@@ -80,12 +58,6 @@ class Settings(NamedTuple):
     before: Int
     after: Int
     from_end: Int
-
-
-class Heads(NamedTuple):
-    start: Pointer
-    strides: Strides
-    width: Value
 
 
 class Traffic(NamedTuple):
@@ -111,9 +83,9 @@ class Strip(NamedTuple):
     offset: Value  # of that key in the block: whole panels
     width: Value
 
-    @property
-    def vectors(self) -> Value:
-        return ceil_div(self.width, target().lanes)
+
+def _vectors(floats: Value) -> Value:
+    return ceil_div(floats, target().lanes)
 
 
 class Rooms:
@@ -140,59 +112,6 @@ class Rooms:
 
     def panels(self, depth: Any, columns: Any) -> Any:
         return self.floats(depth * ceil_div(columns, panel_columns()) * panel_columns())
-
-
-class Task:
-    """`spans`, if it exists, has the (query, key, score) at which each packed sequence starts."""
-
-    def __init__(self, index: Value, sizes: Sizes, spans: Pointer, spare: Pointer) -> None:
-        """`spare` is any memory of six int64 that may be read."""
-        self._sizes, is_packed = sizes, spans.exists
-        # Under a causal mask the last rows take longest, so they are claimed first.
-        self.part = sizes.parts - 1 - index % sizes.parts
-        slab = index // sizes.parts
-        sequence, self.key_head = slab // sizes.key_heads, slab % sizes.key_heads
-        span = spare.view(torch.int64).unless(is_packed, spans + 3 * sequence)
-        self._batch = where(is_packed, 0, sequence)
-        self._first_query, self._first_key = (where(is_packed, span[at], 0) for at in (0, 1))
-        self.queries = where(is_packed, span[3] - span[0], sizes.queries)
-        self.keys = where(is_packed, span[4] - span[1], sizes.keys)
-        self.rows = self.queries * sizes.group
-        self._first_score = where(
-            is_packed, span[2], sequence * sizes.key_heads * self.rows * self.keys
-        )
-
-    def position(self, row: Value) -> Value:
-        return row // self._sizes.group
-
-    def head(self, row: Value) -> Value:
-        return self.key_head * self._sizes.group + row % self._sizes.group
-
-    def offset(self, strides: Strides, row: Value) -> Value:
-        """Of a row, with positions counted within the sequence."""
-        along = self.head(row) * strides.head + self.position(row) * strides.row
-        return self._batch * strides.batch + along
-
-    def row(self, tensor: Heads, row: Value) -> Pointer:
-        """Of a tensor that has one for each query."""
-        return tensor.start + (
-            self._first_query * tensor.strides.row + self.offset(tensor.strides, row)
-        )
-
-    def statistic(self, row: Value) -> Value:
-        """The row's place in a contiguous (B, N, queries)."""
-        sizes = self._sizes
-        head = self._batch * sizes.key_heads * sizes.group + self.head(row)
-        return head * sizes.queries + self._first_query + self.position(row)
-
-    def first_score(self, row: Value) -> Value:
-        return self._first_score + (self.head(row) * self.queries + self.position(row)) * self.keys
-
-    def matrix(self, tensor: Heads) -> Matrix:
-        """Of a tensor that has a row for each key."""
-        batch, head, row = tensor.strides
-        offset = self._batch * batch + self.key_head * head + self._first_key * row
-        return Matrix(tensor.start + offset, row)
 
 
 class Walk:
@@ -250,16 +169,14 @@ class Walk:
         chunk's results, and the beginning of the next task.
         """
         task, following, sizes, is_last = self._task, self._next_task, self._sizes, start >= stop
-        regions = []
+        next_keys, regions = where(is_last, following.keys, stop - start), []
 
         def fetch(tensor: Heads, first: Pointer, rows: Value) -> None:
             regions.append(Region.of(Matrix(first, tensor.strides.row), rows, tensor.width))
 
         for each in reads.by_keys:
             first = task.matrix(each).row(start).unless(is_last, following.matrix(each).start)
-            fetch(
-                each, first, minimum(where(is_last, following.keys, stop - start), sizes.block_keys)
-            )
+            fetch(each, first, minimum(next_keys, sizes.block_keys))
         for owner, top, tensors in (
             (task, self._top, writes.by_queries),
             (following, following.part * sizes.chunk_rows, reads.by_queries),
@@ -268,11 +185,8 @@ class Walk:
             for each in tensors:
                 fetch(each, owner.row(each, top), where(is_last, rows, 0))
         for each in writes.by_keys:
-            fetch(
-                each,
-                task.matrix(each).start,
-                where(is_last, minimum(task.keys, sizes.block_keys), 0),
-            )
+            rows = where(is_last, minimum(task.keys, sizes.block_keys), 0)
+            fetch(each, task.matrix(each).start, rows)
         return regions
 
     def strips(self) -> Iterator[Strip]:
@@ -288,43 +202,33 @@ class Walk:
                 yield Strip(row, height, key, offset, width)
 
     def pack_transposed(self, tensor: Heads, room: Pointer) -> None:
-        """The block's rows of the tensor, as the right operand of `multiply_transposed`."""
+        """The block's rows of the tensor, as the right operand of `multiply_by_keys`."""
         (start, size), source = self._block, self._task.matrix(tensor)
         transposed = Matrix(source.row(start), 1, source.row_stride)
         pack(transposed, packed(room, tensor.width), tensor.width, size)
 
-    def multiply_transposed(
+    def multiply_by_keys(
         self, strip: Strip, left: Matrix, room: Pointer, width: Value, product: Matrix
     ) -> None:
         """The strip's rows of `left` times its keys' rows of what `room` holds."""
-        right, sizes = (
-            packed(room + strip.offset * width, width),
-            (strip.height, strip.vectors, width),
-        )
-        multiply(
-            left.corner(strip.row), right, self._rooms.zeros, product, sizes, self._upcoming(strip)
-        )
+        right = packed(room + strip.offset * width, width)
+        own, sizes = left.corner(strip.row), (strip.height, _vectors(strip.width), width)
+        multiply(own, right, self._rooms.zeros, product, sizes, self._upcoming(strip))
 
     def accumulate(
         self, strip: Strip, left: Matrix, block: Panels, sums: Matrix, width: Value
     ) -> None:
         """Adds to the strip's rows of `sums` its scores times its keys' rows of `block`."""
-        right, own = (
-            block._replace(start=block.start + strip.offset * block.row_stride),
-            sums.corner(strip.row),
-        )
-        sizes = strip.height, ceil_div(width, target().lanes), strip.width
+        right = block._replace(start=block.start + strip.offset * block.row_stride)
+        own, sizes = sums.corner(strip.row), (strip.height, _vectors(width), strip.width)
         multiply(left, right, own, own, sizes, self._upcoming(strip))
 
     def accumulate_by_keys(
         self, strip: Strip, left: Matrix, rows: Matrix, sums: Matrix, width: Value
     ) -> None:
         """Adds to its keys' rows of `sums` the transposed scores times the strip's `rows`."""
-        right, own = (
-            Panels(rows.row(strip.row), rows.row_stride, panel_columns()),
-            sums.corner(strip.key),
-        )
-        sizes = strip.width, ceil_div(width, target().lanes), strip.height
+        right = Panels(rows.row(strip.row), rows.row_stride, panel_columns())
+        own, sizes = sums.corner(strip.key), (strip.width, _vectors(width), strip.height)
         multiply(left, right, own, own, sizes, self._upcoming(strip), transposed=True)
 
     def _upcoming(self, strip: Strip) -> Region:
@@ -349,16 +253,8 @@ class Walk:
         drawn, starts = rooms.bits.view(torch.uint8), rooms.bit_starts.view(torch.int64)
         firsts = self._table.score + strip.row
         with when(seed.exists):
-            draw_rows(
-                seed,
-                firsts,
-                drawn,
-                starts,
-                strip.key,
-                strip.height,
-                strip.width,
-                self._settings.threshold,
-            )
+            box = strip.key, strip.height, strip.width
+            draw_rows(seed, firsts, drawn, starts, *box, self._settings.threshold)
         with when(given.exists):
             for row in loop(0, strip.height):
                 starts[row] = firsts[row] + strip.key

@@ -55,8 +55,7 @@ def score_shapes(query: Tensor, key: Tensor, options: Options) -> list[tuple[int
     """One for the whole batch, or one for each packed sequence."""
     if not options.query_ends:
         return [(*query.shape[:3], key.shape[2])]
-    lengths = [(own.stop - own.start, seen.stop - seen.start) for own, seen in options.spans()]
-    return [(*query.shape[:2], *each) for each in lengths]
+    return [(*query.shape[:2], *each) for each in options.lengths()]
 
 
 def check_covers(shapes: Sequence[Sequence[int]], corner: bool, **masks: Tensor) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import internals, memory, philox, routing
-from ..attending import HEADS_FIRST, UNLIMITED, Operands, Options
+from ..attending import HEADS_FIRST, UNLIMITED, Operands, Options, unexpanded
 from ..ops import _attention
 from ._records import CPU_LEAF, TRAINING_COMPOSITE, Override
 
@@ -67,11 +67,13 @@ def _as_heads(tensors: Sequence[Tensor], enable_gqa: bool) -> list[Tensor] | Non
     return [query, *(each.expand(len(query), -1, -1, -1) for each in (key, value))]
 
 
-def _unexpanded(mask: Tensor) -> Tensor:
-    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+def _bias_dtypes(query: Tensor) -> tuple[torch.dtype, ...]:
+    return torch.float32, query.dtype
 
 
 def _copy(tensor: Tensor) -> Tensor:
+    if internals.is_observed():  # a tracer would take the pool's memory for a constant
+        return tensor.clone(memory_format=torch.contiguous_format)
     return memory.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
 
@@ -87,25 +89,18 @@ def _plain_path(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """None if the arguments are unusual."""
-    rank, heads = (
-        max(query.dim(), key.dim(), value.dim()),
-        _as_heads((query, key, value), enable_gqa),
-    )
+    rank = max(query.dim(), key.dim(), value.dim())
+    heads = _as_heads((query, key, value), enable_gqa)
     if heads is None or not 0 <= p < 1:
         return None
     _attention.check_heads(*heads)
     options, bias, hidden = _options(query, p, is_causal, scale, HEADS_FIRST), None, None
     if mask is not None:
-        if (
-            is_causal
-            or mask.dim() > rank
-            or mask.dtype not in (torch.bool, torch.float32, query.dtype)
-        ):
+        if is_causal or mask.dim() > rank or mask.dtype not in (torch.bool, *_bias_dtypes(query)):
             return None
-        _attention.check_covers(
-            _attention.score_shapes(heads[0], heads[1], options), False, attn_mask=mask
-        )
-        mask = mask if mask.requires_grad else _unexpanded(mask)
+        shapes = _attention.score_shapes(heads[0], heads[1], options)
+        _attention.check_covers(shapes, False, attn_mask=mask)
+        mask = mask if mask.requires_grad else unexpanded(mask)
         bias, hidden = (None, ~mask) if mask.dtype is torch.bool else (mask, None)
 
     # Stock's backward pass keeps only copies, which leaves the caller free to change any of these.
@@ -131,20 +126,18 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: An
     return routing.UNUSUAL if output is None else output
 
 
-def _fused_arguments(tensors: Sequence[Tensor], p: float, mask: Tensor | None) -> str | None:
+def _fused_obstacle(tensors: Sequence[Tensor], p: float, mask: Tensor | None) -> str | None:
     """Why the fused kernel's call should stay with PyTorch, if it should."""
     query, _, value, *_ = tensors
     if reason := routing.leave_to_torch(*tensors, mask, cpu_only=True):
         return reason
     if p or not all(each.dim() == 4 and each.numel() for each in tensors):
         return routing.UNUSUAL
-    if query.stride(3) != 1 or query.shape[3] != value.shape[3]:
+    if query.shape[3] != value.shape[3]:
         return routing.UNUSUAL
-    if mask is not None and (
-        mask.dim() not in (2, 4) or mask.dtype not in (torch.float32, query.dtype)
-    ):
+    if mask is not None and (mask.dim() not in (2, 4) or mask.dtype not in _bias_dtypes(query)):
         return routing.UNUSUAL
-    return routing.NATIVE if routing.prefers_torch(query, 1) else None
+    return routing.NATIVE if routing.prefers_torch(query, 0) else None
 
 
 def _laid_out_as_stock(result: Tensor) -> Tensor:
@@ -163,14 +156,14 @@ def _fused_forward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    if reason := _fused_arguments((query, key, value), p, attn_mask):
+    if reason := _fused_obstacle((query, key, value), p, attn_mask):
         return reason
     strides = torch.empty_like(query, device="meta").stride()
+    if strides[3] != 1:
+        return routing.UNUSUAL
     order = (*sorted(range(3), key=strides.__getitem__, reverse=True), 3)
-    operands, options = (
-        Operands(query, key, value, attn_mask),
-        _options(query, 0.0, is_causal, scale, order),
-    )
+    operands = Operands(query, key, value, attn_mask)
+    options = _options(query, 0.0, is_causal, scale, order)
     backend, _ = _attention.route_forward(_NAME, *operands, *options)
     output, logarithms, _ = backend.attention_forward(operands, options, True)
     batch, heads, rows, _ = query.shape
@@ -191,12 +184,10 @@ def _fused_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    if reason := _fused_arguments((query, key, value, grad, output), p, attn_mask):
+    if reason := _fused_obstacle((query, key, value, grad, output), p, attn_mask):
         return reason
-    operands, results = (
-        Operands(query, key, value, attn_mask),
-        (output, logarithms[..., None], None),
-    )
+    operands = Operands(query, key, value, attn_mask)
+    results = output, logarithms[..., None], None
     options = _options(query, 0.0, is_causal, scale, _SEQUENCE_FIRST)
     backend, _ = _attention.route_backward(f"{_NAME}_backward", grad, *results, *operands, *options)
     grads = backend.attention_backward(grad, results, operands, options, False)[:3]

@@ -52,7 +52,10 @@ def _race(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Race:
     leaves = [each.requires_grad_(trains) for each in inputs]
     exact = [each.detach().double().requires_grad_(trains) for each in inputs]
     # A rate this low takes the same path, and almost surely drops nothing.
-    steps = {"run": partial(run, leaves, p), "answer": partial(run, leaves, 1e-12 * bool(p))}
+    steps: dict[str, Any] = {
+        "run": partial(run, leaves, p),
+        "answer": partial(run, leaves, 1e-12 * bool(p)),
+    }
     scores = batch * heads * own[1] * length / (2 if masking == "causal" else 1)
     return Race(
         Contender("opforge", context=accelerate, **steps),
