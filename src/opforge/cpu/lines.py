@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import add
 
+from torch import Tensor
+
 from ..extents import Extents
 from ..jit import (
     CACHE_LINE,
@@ -51,6 +53,11 @@ _SUM_BLOCK = 256
 
 def _step_size() -> int:
     return STEP_VECTORS * target().lanes
+
+
+def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Lines take no strides."""
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def line_threads(extents: Extents) -> int:
@@ -152,11 +159,19 @@ class Row(Line):
 
     def read(self, statistics: Pointer) -> Value:
         """This line's part of an (outer,) tensor, in the form of a reduction."""
-        return statistics[self.outers[0]]
+        return self.gather([statistics[outer] for outer in self.outers])
 
     def write(self, statistics: Pointer, reduction: Value) -> None:
-        for outer, own in zip(self.outers, split(reduction, len(self.outers)), strict=True):
-            statistics[outer] = split(own, own.lanes)[0]
+        for outer, own in zip(self.outers, self.scatter(reduction), strict=True):
+            statistics[outer] = own
+
+    def gather(self, scalars: Sequence[Value]) -> Value:
+        """Puts a scalar for each row in the form of a reduction."""
+        return scalars[0]
+
+    def scatter(self, reduction: Value) -> list[Value]:
+        """Undoes `gather`."""
+        return [split(own, own.lanes)[0] for own in split(reduction, len(self.outers))]
 
     def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
         lanes, height = target().lanes, len(self.outers)
@@ -178,8 +193,8 @@ class Row(Line):
 class Bundle(Row):
     """A step has one vector of each row, and a reduction fills that row's lanes."""
 
-    def read(self, statistics: Pointer) -> Value:
-        return concatenate([statistics[outer].broadcast(target().lanes) for outer in self.outers])
+    def gather(self, scalars: Sequence[Value]) -> Value:
+        return concatenate([scalar.broadcast(target().lanes) for scalar in scalars])
 
     def _step_lanes(self) -> Sequence[int]:
         return [len(self.outers) * target().lanes]

@@ -1,13 +1,32 @@
 """Log-softmax along any axis."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from .. import memory
 from ..extents import Extents
 from ..jit import Int, Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
-from .lines import line_threads, lines
-from .steps import Step
+from .lines import Line, line_threads, lines
+from .steps import Step, Track
+
+
+def log_softmax_of(line: Line, x: Track, y: Track | None) -> Callable[[Value], Value]:
+    """Passes twice over the logits `x`. The result turns any of them into its log-probability.
+
+    `y` is where the caller will write those.
+    """
+    peak = line.max(lambda at: x[at])
+
+    @line.sum
+    def total(at: Step) -> Value:
+        line.prefetch(at, x, y)
+        return exp_nonpositive(x[at] - peak)
+
+    log_total = log(total)
+    # In this order: beside a large peak, the logarithm would be rounded away.
+    return lambda logit: logit - peak - log_total
 
 
 @kernel
@@ -24,17 +43,9 @@ def _log_softmax_forward_kernel(
     """y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
     for line in lines(team, outer, width, inner, strips):
         x, y = line.of(logits), line.of(output)
-        peak = line.max(lambda at: x[at])
-
-        @line.sum
-        def total(at: Step) -> Value:
-            line.prefetch(at, x, y)
-            return exp_nonpositive(x[at] - peak)
-
-        log_total = log(total)
+        log_probability = log_softmax_of(line, x, y)
         for at in line:
-            # In this order: beside a large peak, the logarithm would be rounded away.
-            y[at] = x[at] - peak - log_total
+            y[at] = log_probability(x[at])
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Softmax along any axis, alone or fused with a scale, a bias and dropout."""
+"""Softmax along any axis, alone or fused with a scale, a bias or a mask, and dropout."""
 
 import math
 
@@ -45,6 +45,7 @@ def _softmax_forward_kernel(
     scale: Float,
     boost: Float,
     hidden_row: Float,
+    filler: Float,
     *,
     strips: bool,
     spread: Spread,
@@ -53,12 +54,15 @@ def _softmax_forward_kernel(
 
     Tensors are (outer, width, inner), except for the bias, which `distinct_slabs` describes.
     With no `bits`, nothing is dropped. A line of -inf gets the probability `hidden_row`.
+    A boolean bias is not added: where it is true, the logit is `filler`.
     """
     for line in lines(team, outer, width, inner, strips):
         x, s, y = line.of(scores), line.of(probabilities), line.of(output) if output else None
         addend = bias and bias_slabs and bias_along(line, bias, bias_slabs, spread)
 
         def logit(at: Step) -> Value:
+            if bias and addend and bias.dtype is torch.bool:
+                return where(addend(at) != 0, filler, x[at] * scale)
             return fma(x[at], scale, addend(at)) if addend else x[at] * scale
 
         # Exponentials wait in float32 for their sum. A 16-bit strip has no room, and redoes them.
@@ -92,6 +96,8 @@ def _softmax_backward_kernel(
     grad_output: Pointer,
     probabilities: Pointer,
     mask: Pointer | None,
+    filled: Pointer | None,
+    filled_slabs: Pointer | None,
     grad_scores: Pointer,
     grad_bias: Pointer | None,
     outer: Int,
@@ -102,14 +108,17 @@ def _softmax_backward_kernel(
     *,
     strips: bool,
     packed: bool,
+    spread: Spread,
 ) -> None:
     """With g = dropout(grad_output): grad_bias = s (g - sum(g s)), grad_scores = scale * that.
 
     Tensors are (outer, width, inner). The mask has a bit an element if `packed`, or else a byte.
+    `filled` is the forward kernel's boolean bias, and where it is true the scores had no part.
     """
     for line in lines(team, outer, width, inner, strips):
         dy, s, dx = line.of(grad_output), line.of(probabilities), line.of(grad_scores)
         dz = line.of(grad_bias) if grad_bias else None
+        flags = filled and filled_slabs and bias_along(line, filled, filled_slabs, spread)
 
         def g(at: Step) -> Value:
             return _dropped(dy[at], line, at, mask, boost, packed)
@@ -122,7 +131,7 @@ def _softmax_backward_kernel(
         for at in line:
             line.prefetch(at, dy, s, dx, dz, half=1)
             grad_logit = s[at] * (g(at) - total)
-            dx[at] = grad_logit * scale
+            dx[at] = where(flags(at) != 0, 0.0, grad_logit * scale) if flags else grad_logit * scale
             if dz:
                 dz[at] = grad_logit
 
@@ -139,6 +148,7 @@ def _launch_forward(
     output: Tensor | None = None,
     byte_mask: Tensor | None = None,
     hides_rows: bool = False,
+    filler: float = 0.0,
 ) -> None:
     extents = Extents.around(scores.shape, dim)
     threads, strips = line_threads(extents), extents.inner != 1
@@ -162,7 +172,43 @@ def _launch_forward(
         scale,
         boost,
         0.0 if hides_rows else math.nan,
+        filler,
         strips=strips,
+        spread=spread,
+    )
+
+
+def _launch_backward(
+    grad: Tensor,
+    probabilities: Tensor,
+    dim: int,
+    grad_scores: Tensor,
+    *,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    packed: bool = False,
+    boost: float = 1.0,
+    filled: Tensor | None = None,
+    grad_bias: Tensor | None = None,
+) -> None:
+    extents = Extents.around(grad.shape, dim)
+    slabs, spread = None, Spread()
+    if filled is not None:
+        filled, slabs, spread = distinct_slabs(filled, grad.shape, dim)
+    _softmax_backward_kernel(
+        line_threads(extents),
+        grad.contiguous(),
+        probabilities.contiguous(),
+        None if mask is None else mask.contiguous(),
+        filled,
+        slabs,
+        grad_scores,
+        grad_bias,
+        *extents,
+        scale,
+        boost,
+        strips=extents.inner != 1,
+        packed=packed,
         spread=spread,
     )
 
@@ -174,13 +220,23 @@ def softmax_forward(logits: Tensor, dim: int) -> Tensor:
 
 
 def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    extents = Extents.around(grad.shape, dim)
     grad_input = memory.empty(grad.shape, dtype)
-    tensors = grad.contiguous(), probabilities.contiguous(), None, grad_input, None
-    _softmax_backward_kernel(
-        line_threads(extents), *tensors, *extents, 1.0, 1.0, strips=extents.inner != 1, packed=False
-    )
+    _launch_backward(grad, probabilities, dim, grad_input)
     return grad_input
+
+
+def masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float, filler: float) -> Tensor:
+    probabilities = memory.empty(scores.shape, scores.dtype)
+    _launch_forward(scores, scores.dim() - 1, probabilities, bias=mask, scale=scale, filler=filler)
+    return probabilities
+
+
+def masked_softmax_backward(
+    grad: Tensor, probabilities: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    grad_scores = memory.empty(grad.shape, grad.dtype)
+    _launch_backward(grad, probabilities, grad.dim() - 1, grad_scores, scale=scale, filled=mask)
+    return grad_scores
 
 
 def add_softmax_dropout_forward(
@@ -226,20 +282,17 @@ def add_softmax_dropout_backward(
     dim: int,
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    extents = Extents.around(grad.shape, dim)
     grad_scores = memory.empty(grad.shape, grad.dtype)
     grad_bias = memory.empty(grad.shape, grad.dtype) if needs_bias else None
-    _softmax_backward_kernel(
-        line_threads(extents),
-        grad.contiguous(),
-        probabilities.contiguous(),
-        None if mask is None else mask.contiguous(),
+    _launch_backward(
+        grad,
+        probabilities,
+        dim,
         grad_scores,
-        grad_bias,
-        *extents,
-        scale,
-        boost,
-        strips=extents.inner != 1,
+        scale=scale,
+        mask=mask,
         packed=packed,
+        boost=boost,
+        grad_bias=grad_bias,
     )
     return grad_scores, grad_bias

@@ -1,4 +1,4 @@
-"""Layer norm over the rows of a contiguous tensor."""
+"""Layer norm over the rows of a contiguous tensor. RMS norm is the same without the means."""
 
 import torch
 import triton
@@ -44,18 +44,23 @@ def _layer_norm_forward_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """Input and output are (outer, width), statistics (outer,), parameters (width,) or None."""
+    """Input and output are (outer, width), statistics (outer,) and parameters (width,).
+
+    The parameters and the means may be None.
+    """
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     estimate, missed, mean_square = per_line(0, TILE), per_line(0, TILE), per_line(0, TILE)
-    for start in loop(0, lines.reach, TILE.block):
-        at, inside = block_at(start, lines, TILE)
-        estimate += line_sum(load(input + at, inside))
-    estimate /= width
+    if means is not None:
+        for start in loop(0, lines.reach, TILE.block):
+            at, inside = block_at(start, lines, TILE)
+            estimate += line_sum(load(input + at, inside))
+        estimate /= width
     # Far from zero the mean's own rounding shows, so what it missed is summed beside the squares.
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
         deviation = tl.where(inside, load(input + at, inside) - estimate, 0)
-        missed += line_sum(deviation) / width
+        if means is not None:
+            missed += line_sum(deviation) / width
         mean_square += line_sum(deviation * deviation) / width
     variance = mean_square - missed * missed
     rstd = tl.rsqrt(tl.where(variance < 0, 0, variance) + eps)
@@ -68,7 +73,8 @@ def _layer_norm_forward_kernel(
         if bias is not None:
             y += load(bias + features, exist)
         store(output + at, y, inside)
-    store(means + lines.slabs, estimate + missed, lines.slabs < lines.outer)
+    if means is not None:
+        store(means + lines.slabs, estimate + missed, lines.slabs < lines.outer)
     store(rstds + lines.slabs, rstd, lines.slabs < lines.outer)
 
 
@@ -128,12 +134,14 @@ def _layer_norm_backward_kernel(
     inner: Int,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
+    CENTRES: tl.constexpr,
 ) -> None:
     """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
 
     `saved` has dy and x, (outer, width), and the statistics. A program takes one block of columns
     in one of `parts` parts of the rows, and `partials`, (parts, 2, width), receives its sums of
     dy xh and of dy. The weight and either result may be None, and `row_sums` is for whole rows.
+    Unless it `CENTRES`, the means are zeros and mean(q) drops out.
     """
     part, start = tl.program_id(0) % parts, 0
     if not TILE.is_whole:
@@ -154,7 +162,9 @@ def _layer_norm_backward_kernel(
                 sum_q = load(row_sums + 2 * lines.slabs, lines.slabs < lines.outer)
                 sum_q_xh = load(row_sums + 2 * lines.slabs + 1, lines.slabs < lines.outer)
             at, inside = block_at(start, lines, TILE)
-            store(grad_input + at, rstd * (q - sum_q / width - xh * (sum_q_xh / width)), inside)
+            if CENTRES:
+                q -= sum_q / width
+            store(grad_input + at, rstd * (q - xh * (sum_q_xh / width)), inside)
     if partials is not None:
         features, exist = _features_at(start, first, TILE)
         own = partials + part.to(tl.int64) * 2 * first.width + features
@@ -188,16 +198,26 @@ def _parameter_sums_kernel(
 
 
 def layer_norm_forward(
-    input: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+    input: Tensor,
+    axes: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    centres: bool = True,
+) -> tuple[Tensor, ...]:
+    if residual is not None:
+        summed = (input + residual).contiguous()
+        return *layer_norm_forward(summed, axes, weight, bias, eps, centres=centres), summed
     output = devices.empty(input, input.shape)
     reduced = (*input.shape[: input.dim() - axes], *[1] * axes)
-    mean, rstd = (devices.empty(input, reduced, torch.float32) for _ in range(2))
+    mean = devices.empty(input, reduced, torch.float32) if centres else None
+    rstd = devices.empty(input, reduced, torch.float32)
     arguments = *dense(input, weight, bias), output, mean, rstd, eps
     launch_over_lines(
         _layer_norm_forward_kernel, Extents.of_rows(input.shape, axes), TWO_VALUES, *arguments
     )
-    return output, mean, rstd
+    return (output, rstd) if mean is None else (output, mean, rstd)
 
 
 def _row_sums(
@@ -220,17 +240,24 @@ def layer_norm_backward(
     grad: Tensor,
     input: Tensor,
     axes: int,
-    mean: Tensor,
+    mean: Tensor | None,
     rstd: Tensor,
     weight: Tensor | None,
     dtypes: tuple[torch.dtype | None, ...],
+    grad_summed: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
+    if grad_summed is not None and dtypes[0] is not None:
+        unrounded = torch.float32, *dtypes[1:]
+        grad_input, *others = layer_norm_backward(grad, input, axes, mean, rstd, weight, unrounded)
+        assert grad_input is not None
+        return grad_input.add_(grad_summed).to(dtypes[0]), *others
     shapes = input.shape, *[input.shape[-axes:]] * 2
     grad_input, grad_weight, grad_bias = (
         None if dtype is None else devices.empty(input, shape, dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     )
-    saved, (weight,) = tuple(dense(grad, input, mean, rstd)), dense(weight)
+    means = torch.zeros_like(rstd) if mean is None else mean
+    saved, (weight,) = tuple(dense(grad, input, means, rstd)), dense(weight)
     extents, room = Extents.of_rows(input.shape, axes), devices.room_on(input.device)
     tile = tile_for(extents.width, 1, input.itemsize, FIVE_VALUES)
 
@@ -259,6 +286,7 @@ def layer_norm_backward(
         *extents,
         tile,
         min(stages, tuning.NORM_STAGES),
+        mean is not None,
         per_processor=per_processor,
     )
     if partials is not None:

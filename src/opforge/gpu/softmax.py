@@ -1,4 +1,4 @@
-"""Softmax along any axis, alone or fused with a scale, a bias and dropout."""
+"""Softmax along any axis, alone or fused with a scale, a bias or a mask, and dropout."""
 
 import torch
 import triton
@@ -197,6 +197,20 @@ def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch
         PACKED=False,
     )
     return grad_input
+
+
+def masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float, filler: float) -> Tensor:
+    logits = (scores.float() * scale).masked_fill_(mask, filler)
+    return softmax_forward(logits, scores.dim() - 1).to(scores.dtype)
+
+
+def masked_softmax_backward(
+    grad: Tensor, probabilities: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    options = False, scale, 1.0, grad.dim() - 1, False
+    return add_softmax_dropout_backward(grad, probabilities, None, *options)[0].masked_fill_(
+        mask, 0
+    )
 
 
 def add_softmax_dropout_forward(

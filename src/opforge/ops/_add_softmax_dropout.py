@@ -171,10 +171,10 @@ def _seeded(
     return _forward(scores, bias, seed, hides_rows, scale, p, dim, byte_mask)
 
 
-def _real(alpha: float) -> float:
-    if isinstance(alpha, complex):
-        raise check.ArgumentError(f"alpha must be real, but got {alpha}")
-    return float(alpha)
+def real(name: str, scalar: float) -> float:
+    if isinstance(scalar, complex):
+        raise check.ArgumentError(f"{name} must be real, but got {scalar}")
+    return float(scalar)
 
 
 @composite(
@@ -186,7 +186,9 @@ def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -
     check.alike(self=self, x1=x1)
     check.probability("prob", prob, may_be_one=False)
     scores = _broadcast(("self", "x1"), self, x1)
-    mask, probabilities, output = _seeded(scores, x1, _real(alpha), prob, dim, byte_mask=True)
+    mask, probabilities, output = _seeded(
+        scores, x1, real("alpha", alpha), prob, dim, byte_mask=True
+    )
     return mask, probabilities.detach(), output
 
 
@@ -200,7 +202,7 @@ def npu_backward(
     check.floats(grad=grad)
     check.same_device("mask", mask, "grad", grad)
     check.probability("prob", prob, may_be_one=False)
-    return _backward(grad, mask, softmax_out, _real(alpha), prob, dim, True, True)
+    return _backward(grad, mask, softmax_out, real("alpha", alpha), prob, dim, True, True)
 
 
 def add_softmax_dropout(

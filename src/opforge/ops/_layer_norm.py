@@ -1,7 +1,8 @@
 """Layer norm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,20 +41,32 @@ def _prepare_forward(_: None, input: Tensor, shape: Sequence[int], *others: Any)
     return lambda input, _, weight, bias, __: run(input, weight, bias)
 
 
-route_forward = Router(_check_forward, _prepare_forward)
+_route_forward = Router(_check_forward, _prepare_forward)
+repeat_forward = partial(_route_forward.repeat, "native_layer_norm")
+
+
+def forward_anew(input: Tensor, shape: Sequence[int], *others: Any) -> tuple[Tensor, ...]:
+    """The long way, for a call that `repeat_forward` has passed up."""
+    backend, _ = _route_forward("native_layer_norm", input, shape, *others)
+    return backend.layer_norm_forward(input, len(shape), *others)
 
 
 @primitive(
     "_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
     " -> (Tensor, Tensor, Tensor)"
 )
-def layer_norm(
-    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    if results := route_forward.repeat("native_layer_norm", input, shape, weight, bias, eps):
-        return results
-    backend, _ = route_forward("native_layer_norm", input, shape, weight, bias, eps)
-    return backend.layer_norm_forward(input, len(shape), weight, bias, eps)
+def layer_norm(*args: Any) -> tuple[Tensor, ...]:
+    return repeat_forward(*args) or forward_anew(*args)
+
+
+def check_statistics(input: Tensor, axes: int, **statistics: Tensor) -> None:
+    rows = math.prod(input.shape[:-axes])
+    for name, statistic in statistics.items():
+        if statistic.numel() != rows:
+            raise check.ArgumentError(
+                f"{name} must have one element for each of the {rows} rows, "
+                f"but got shape {tuple(statistic.shape)}"
+            )
 
 
 def _check_backward(
@@ -71,13 +84,7 @@ def _check_backward(
     check.floats(input=input, grad_out=grad_out, mean=mean, rstd=rstd)
     check.dtype_of("input", input, grad_out=grad_out)
     check.shape(input.shape, grad_out=grad_out)
-    rows = math.prod(input.shape[: -len(shape)])
-    for label, statistic in ("mean", mean), ("rstd", rstd):
-        if statistic.numel() != rows:
-            raise check.ArgumentError(
-                f"{label} must have one element for each of the {rows} rows, "
-                f"but got shape {tuple(statistic.shape)}"
-            )
+    check_statistics(input, len(shape), mean=mean, rstd=rstd)
     if len(output_mask) != 3:
         raise check.ArgumentError(f"output_mask must have 3 entries, but got {len(output_mask)}")
     dtypes = tuple(
@@ -101,19 +108,22 @@ def _prepare_backward(dtypes: Any, *args: Any) -> Launch | None:
 route_backward = Router(_check_backward, _prepare_backward)
 
 
+def backward_anew(name: str, *args: Any) -> Sequence[Any]:
+    """The long way, for a call that `route_backward.repeat` has passed up."""
+    backend, dtypes = route_backward(name, *args)
+    grad_out, input, shape, mean, rstd, weight, *_ = args
+    if input.dtype is not torch.float64 and not mean.dtype == rstd.dtype == torch.float32:
+        mean, rstd = mean.float(), rstd.float()
+    return backend.layer_norm_backward(grad_out, input, len(shape), mean, rstd, weight, dtypes)
+
+
 @primitive(
     "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
     " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
     " -> (Tensor, Tensor, Tensor)"
 )
 def layer_norm_backward(*args: Any, name: str = "native_layer_norm_backward") -> Sequence[Any]:
-    if results := route_backward.repeat(name, *args):
-        return results
-    backend, dtypes = route_backward(name, *args)
-    grad_out, input, shape, mean, rstd, weight, *_ = args
-    if input.dtype is not torch.float64 and not mean.dtype == rstd.dtype == torch.float32:
-        mean, rstd = mean.float(), rstd.float()
-    return backend.layer_norm_backward(grad_out, input, len(shape), mean, rstd, weight, dtypes)
+    return route_backward.repeat(name, *args) or backward_anew(name, *args)
 
 
 @primitive(
@@ -148,3 +158,24 @@ class _LayerNorm(torch.autograd.Function):
 
 
 layer_norm.with_grad = _LayerNorm.apply
+
+
+def _output_alone(norm: Callable[..., Sequence[Tensor]]) -> Callable[..., Tensor]:
+    def run(
+        input: Tensor,
+        shape: Sequence[int],
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        return norm(input, shape, weight, bias, eps)[0]
+
+    return run
+
+
+npu_layer_norm_eval = primitive(
+    "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None,"
+    " Tensor? bias=None, float eps=1e-05) -> Tensor"
+)(_output_alone(layer_norm.run))
+# Its namesake has no derivative. Dropping the gradient in silence would be worse than having one.
+npu_layer_norm_eval.with_grad = _output_alone(layer_norm.with_grad)

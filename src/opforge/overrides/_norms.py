@@ -6,40 +6,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from ..ops import _layer_norm
+from .. import internals, routing
+from ..ops import _layer_norm, _npu_norms
+from ._composites import on_cpu
 from ._records import Override, fewer_than
 
 _SMALL_NORM = fewer_than(1 << 18)
+_FEWEST_RMS_ELEMENTS = 1 << 14  # in training. Stock is seven operators, so inference always gains
+_FLOAT32_EPSILON = torch.finfo(torch.float32).eps  # stock's default, for 16-bit inputs too
 
 
 def _layer_norm_forward(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Any:
-    repeat, args = _layer_norm.route_forward.repeat, (x, shape, weight, bias, eps)
-    if x.dtype is torch.float32 and (results := repeat("native_layer_norm", *args)):
-        return results
-    if reason := routing.leave_to_torch(x, weight, bias):
-        return reason
     dtypes = {each.dtype for each in (weight, bias) if each is not None} or {x.dtype}
     if len(dtypes) > 1 or not x.numel():
         return "the input is empty, or the parameters' dtypes differ"
-    output, mean, rstd = _layer_norm.layer_norm.run(*args)
+    if not (results := _layer_norm.repeat_forward(x, shape, weight, bias, eps)):
+        if reason := routing.leave_to_torch(x, weight, bias):
+            return reason
+        results = _layer_norm.forward_anew(x, shape, weight, bias, eps)
+    output, mean, rstd = results
     # On a CPU, stock's statistics have the parameters' dtype, and its backward insists on that.
     (dtype,) = dtypes if x.is_cpu else [mean.dtype]
-    return (output, mean, rstd) if dtype is mean.dtype else (output, mean.to(dtype), rstd.to(dtype))
+    return results if dtype is mean.dtype else (output, mean.to(dtype), rstd.to(dtype))
 
 
 def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *others: Any) -> Any:
-    if grads := _layer_norm.route_backward.repeat(
-        "native_layer_norm_backward", grad, x, shape, *others
-    ):
-        return grads
-    reason = routing.leave_to_torch(grad, x, *others[:3])  # the bias is never read
-    return reason or _layer_norm.layer_norm_backward.run(grad, x, shape, *others)
+    args = "native_layer_norm_backward", grad, x, shape, *others
+    return (
+        _layer_norm.route_backward.repeat(*args)
+        or routing.leave_to_torch(grad, x, *others[:3])  # the bias is never read
+        or _layer_norm.backward_anew(*args)
+    )
+
+
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    if reason := routing.leave_to_torch(x, weight, cpu_only=True):
+        return reason
+    trains, is_dense = internals.needs_grad(x, weight), x.is_contiguous()
+    if trains and x.numel() < _FEWEST_RMS_ELEMENTS and not routing.is_forced():
+        return routing.TOO_SMALL
+    if not is_dense and x.dim() > 3 and x.stride(1) <= x.stride(-1):
+        return "the result would have its channels last"
+    gamma = x.new_ones(x.shape[-len(shape) :]) if weight is None else weight
+    if gamma.shape != tuple(shape):
+        return routing.UNUSUAL
+    eps = _FLOAT32_EPSILON if eps is None else eps
+    if not trains:
+        return _npu_norms.rms_norm.run(x, gamma, eps)[0]
+    if not (is_dense and x.requires_grad and x.dtype is torch.float32):
+        # Here stock's backward pass does not read the input, so the caller is free to change it.
+        x = x.clone(memory_format=torch.contiguous_format)
+    return _npu_norms.rms_norm.with_grad(x, gamma, eps)[0]
 
 
 NORMS = [
     Override("native_layer_norm", _layer_norm_forward, _SMALL_NORM),
     Override("native_layer_norm_backward", _layer_norm_backward, _SMALL_NORM),
+    on_cpu("rms_norm", _rms_norm),
 ]

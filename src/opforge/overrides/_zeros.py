@@ -1,6 +1,8 @@
 """Two gradients that are large and nearly all zero. PyTorch computes them, in memory of ours.
 
 Their time is that of their page faults: a tenth of a language model's step, once the rest is fast.
+`cross_entropy` builds no such gradient on our kernels, but `nll_loss` does, and so does the stock
+form of `cross_entropy` that the npu device and dispatch modes run.
 """
 
 from typing import Any

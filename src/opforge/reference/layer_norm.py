@@ -1,4 +1,4 @@
-"""Layer norm over the last `axes` axes."""
+"""Layer norm over the last `axes` axes. RMS norm is the same without the means."""
 
 import math
 
@@ -13,49 +13,74 @@ def _row_mean(tensor: Tensor, axes: int) -> Tensor:
 
 
 def layer_norm_forward(
-    input: Tensor, axes: int, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the output, and the mean and reciprocal deviation in float32 or better."""
-    x = widened(input)
-    estimate = _row_mean(x, axes)
-    missed = _row_mean(x - estimate, axes)  # far from zero, the mean's own rounding shows
-    centred = x - estimate - missed
-    rstd = (_row_mean(centred * centred, axes) + eps).rsqrt()
-    output = centred * rstd
+    input: Tensor,
+    axes: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    centres: bool = True,
+) -> tuple[Tensor, ...]:
+    """Returns the output, the mean if it `centres`, and the reciprocal deviation.
+
+    The statistics are float32 or better. With a `residual`, what is normalised is its rounded sum
+    with the input, which is returned last.
+    """
+    if residual is not None:
+        summed = (input + residual).contiguous()
+        return *layer_norm_forward(summed, axes, weight, bias, eps, centres=centres), summed
+    x, means = widened(input), []
+    if centres:
+        estimate = _row_mean(x, axes)
+        missed = _row_mean(x - estimate, axes)  # far from zero, the mean's own rounding shows
+        x, means = x - estimate - missed, [estimate + missed]
+    rstd = (_row_mean(x * x, axes) + eps).rsqrt()
+    output = x * rstd
     if weight is not None:
         output = output * widened(weight)
     if bias is not None:
         output = output + widened(bias)
-    return rounded(output, input.dtype), rounded(estimate + missed, x.dtype), rounded(rstd, x.dtype)
+    statistics = (rounded(each.detach(), x.dtype) for each in (*means, rstd))
+    return rounded(output, input.dtype), *statistics
 
 
-def _following(x: Tensor, axes: int, mean: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
-    """The given statistics, unchanged in value, but with the derivatives of those of `x`."""
-    own_mean = _row_mean(x, axes)
-    variance = _row_mean((x - own_mean).square(), axes)
-    mean, rstd = mean.detach(), rstd.detach()
+def _following(x: Tensor, axes: int, mean: Tensor | None, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    """x - mean and rstd. The statistics keep their values, and take the derivatives of x's own."""
+
+    def given(statistic: Tensor) -> Tensor:
+        return statistic.detach().to(x.dtype).reshape(*x.shape[: x.dim() - axes], *[1] * axes)
+
+    centred = deviation = x
+    if mean is not None:
+        own_mean = _row_mean(x, axes)
+        centred, deviation = x - (given(mean) + (own_mean - own_mean.detach())), x - own_mean
+    variance, rstd = _row_mean(deviation.square(), axes), given(rstd)
     growth = (variance - variance.detach()) * rstd.square()
-    return mean + (own_mean - own_mean.detach()), rstd * (1 + growth).rsqrt()
+    return centred, rstd * (1 + growth).rsqrt()
 
 
 def layer_norm_backward(
     grad: Tensor,
     input: Tensor,
     axes: int,
-    mean: Tensor,
+    mean: Tensor | None,
     rstd: Tensor,
     weight: Tensor | None,
     dtypes: tuple[torch.dtype | None, ...],
+    grad_summed: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """Returns the gradients of input, weight and bias in `dtypes`; None where that is None."""
+    """Returns the gradients of input, weight and bias in `dtypes`; None where that is None.
+
+    If the input is a sum that the forward pass returned, `grad_summed` is that result's gradient.
+    """
     x, grad = widened(input), widened(grad)
     leading, trailing = x.shape[: x.dim() - axes], x.shape[x.dim() - axes :]
-    mean, rstd = (each.to(x.dtype).reshape(*leading, *[1] * axes) for each in (mean, rstd))
-    mean, rstd = _following(x, axes, mean, rstd)
-    xh = (x - mean) * rstd
+    centred, rstd = _following(x, axes, mean, rstd)
+    xh = centred * rstd
     q = grad if weight is None else grad * widened(weight)
+    grad_x = rstd * ((q if mean is None else q - _row_mean(q, axes)) - xh * _row_mean(q * xh, axes))
     grads = (
-        rstd * (q - _row_mean(q, axes) - xh * _row_mean(q * xh, axes)),
+        grad_x if grad_summed is None else grad_x + grad_summed,
         *(terms.reshape(math.prod(leading), *trailing).sum(0) for terms in (grad * xh, grad)),
     )
     return tuple(

@@ -1,4 +1,4 @@
-"""Softmax along any axis, alone or fused with a scale, a bias and dropout."""
+"""Softmax along any axis, alone or fused with a scale, a bias or a mask, and dropout."""
 
 import torch
 from torch import Tensor
@@ -26,6 +26,18 @@ def softmax_forward(logits: Tensor, dim: int) -> Tensor:
 
 def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     return rounded(_grad_logits(widened(grad), widened(probabilities), dim), dtype)
+
+
+def masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float, filler: float) -> Tensor:
+    """Along the last axis. Where the boolean `mask`, which broadcasts, is true, `filler` counts."""
+    return rounded(_softmax(torch.where(mask, filler, scale * widened(scores)), -1), scores.dtype)
+
+
+def masked_softmax_backward(
+    grad: Tensor, probabilities: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    grad_logits = _grad_logits(widened(grad), widened(probabilities), -1)
+    return rounded(torch.where(mask, 0, scale * grad_logits), grad.dtype)
 
 
 def add_softmax_dropout_forward(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ... import functional, ops
 from ...overrides import accelerate
+from . import fused_rows
 from .building import Shape, beside_eager, compiled, label, random
 from .races import Case, Contender, Race
 
@@ -158,3 +159,4 @@ def cases() -> Iterator[Case]:
     for group, build, shapes in groups:
         for shape in shapes:
             yield Case(group, label(shape), partial(build, shape))
+    yield from fused_rows.cases()

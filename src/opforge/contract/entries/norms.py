@@ -31,13 +31,17 @@ _LONG_NORMS = (
 )
 
 
+def _wide(trial: Trial) -> torch.dtype:
+    return torch.promote_types(trial.dtype, torch.float32)
+
+
 def _norm_inputs(trial: Trial, shape: Shape, axes: int, which: str) -> dict[str, Tensor]:
-    dtype = torch.promote_types(trial.dtype, torch.float32) if "f" in which else trial.dtype
+    dtype = _wide(trial) if "f" in which else trial.dtype
     names = [name for name in ("weight", "bias") if name[0] in which]
     return {name: trial.tensor(*shape[-axes:], dtype=dtype) for name in names}
 
 
-@entry(*_NORMS, triton=_LONG_NORMS)
+@entry(*_NORMS, triton=_LONG_NORMS, covers=["npu_layer_norm_eval"])
 def layer_norm(trial: Trial, shape: Shape, axes: int, which: str) -> None:
     parameters = _norm_inputs(trial, shape, axes, which)
 
@@ -45,12 +49,16 @@ def layer_norm(trial: Trial, shape: Shape, axes: int, which: str) -> None:
         named = dict(zip(parameters, values, strict=True))
         return named.get("weight"), named.get("bias")
 
+    x = trial.layout(trial.tensor(*shape) + 4)
     trial.both_ways(
         lambda x, *values: functional.layer_norm(x, shape[-axes:], *given(values), 1e-3),
         lambda x, *values: oracle.layer_norm(x, axes, 1e-3, *given(values)),
-        trial.layout(trial.tensor(*shape) + 4),
+        x,
         *parameters.values(),
     )
+    affine = given(tuple(parameters.values()))
+    output = ops.npu_layer_norm_eval(x, shape[-axes:], *affine, 1e-3)
+    trial.compare("eval", output, oracle.layer_norm(x.double(), axes, 1e-3, *affine))
 
 
 def _norm_backward(
@@ -64,7 +72,7 @@ def _norm_backward(
     _, exact = trial.exact_grads(
         lambda x, *each: oracle.layer_norm(x, axes, 1e-3, *each), inputs, [grad]
     )
-    wide = torch.promote_types(trial.dtype, torch.float32)
+    wide = _wide(trial)
     statistics = (trial.layout(each.to(wide)) for each in oracle.statistics(x.double(), axes, 1e-3))
     grads = op(grad, x, shape[-axes:], *statistics, weight, bias)
     for name, found, expected, owner in zip(("dx", "dw", "db"), grads, exact, inputs, strict=True):
@@ -79,3 +87,44 @@ def native_layer_norm_backward(trial: Trial, *case: Any) -> None:
 @entry(*_NORMS, triton=_LONG_NORMS)
 def npu_layernorm_grad(trial: Trial, *case: Any) -> None:
     _norm_backward(ops.npu_layernorm_grad, trial, *case)
+
+
+# (shape, normalised axes). Few, since the walk over the rows is layer norm's own.
+_FUSED_NORMS = Large(((3, 100, 77), 1)), ((7, 5, 6), 2), ((0, 5), 1), ((3, 531), 1), ((5, 0), 1)
+
+
+def _rms_norm(x: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+    rstd = (x.square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True) + 1e-3).rsqrt()
+    return x * rstd * gamma, rstd
+
+
+@entry(*_FUSED_NORMS, covers=["npu_rms_norm_backward", "npu_gemma_rms_norm"])
+def npu_rms_norm(trial: Trial, shape: Shape, axes: int) -> None:
+    x, gamma, grad = trial.tensor(*shape), trial.tensor(*shape[-axes:]), trial.tensor(*shape)
+    trial.both_ways(
+        lambda *each: ops.npu_rms_norm(*each, 1e-3)[0], lambda *each: _rms_norm(*each)[0], x, gamma
+    )
+    (_, exact_rstd), exact = trial.exact_grads(_rms_norm, (x, gamma), [grad])
+    rstd = ops.npu_rms_norm(x, gamma, 1e-3)[1]
+    trial.compare("rstd", rstd, exact_rstd, _wide(trial))
+    dx, dgamma = ops.npu_rms_norm_backward(grad, x, gamma, trial.layout(rstd))
+    trial.compare("dx", dx, exact[0])
+    trial.compare("dgamma", dgamma, exact[1], _wide(trial))
+    gemma = ops.npu_gemma_rms_norm(x, gamma, 1e-3)[0]
+    trial.compare("gemma", gemma, _rms_norm(x.double(), 1 + gamma.double())[0])
+
+
+@entry(*_FUSED_NORMS, covers=["npu_add_rms_norm"])
+def npu_add_layer_norm(trial: Trial, shape: Shape, axes: int) -> None:
+    """Gradients arrive through the sum as well as through its norm."""
+
+    def run(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+        y, _, _, x = ops.npu_add_layer_norm(x1, x2, gamma, beta, 1e-3, True)
+        return y, x, *ops.npu_add_rms_norm(x1, x2, gamma, 1e-3)[::2]
+
+    def formula(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+        x = x1 + x2
+        return oracle.layer_norm(x, axes, 1e-3, gamma, beta), x, _rms_norm(x, gamma)[0], x
+
+    inputs = (trial.tensor(*each) for each in (shape, shape, shape[-axes:], shape[-axes:]))
+    trial.both_ways(run, formula, *inputs, differentiable=4)

@@ -121,3 +121,26 @@ def npu_dropout_with_add_softmax_backward(trial: Trial, shape: Shape, dim: int) 
     grads = ops.npu_dropout_with_add_softmax_backward(grad, mask, saved, 0.5, 0.25, dim)
     for name, found, expected in zip(("self", "x1"), grads, exact, strict=True):
         trial.compare(name, found, expected)
+
+
+# (scores, mask or None for the fixed one)
+_MASKED = (
+    Large(((2, 3, 50, 77), (2, 1, 50, 77))),
+    ((2, 2, 5, 19), None),
+    ((0, 5), (5,)),
+    ((2, 3, 291), (2, 1, 291)),
+    ((40, 3), (40, 3)),  # some rows are wholly masked
+    ((5, 0), (5, 0)),
+)
+
+
+@entry(*_MASKED)
+def npu_scaled_masked_softmax(trial: Trial, shape: Shape, mask_shape: Shape | None) -> None:
+    mask = hidden = trial.tensor(*mask_shape or shape) > 0
+    if mask_shape is None:
+        hidden = mask.new_ones(shape[-2:]).triu(1)
+    trial.both_ways(
+        lambda x: ops.npu_scaled_masked_softmax(x, mask, 0.5, mask_shape is None),
+        lambda x: (0.5 * x).masked_fill(hidden, -10000).softmax(-1),
+        trial.tensor(*shape),
+    )

@@ -1,0 +1,154 @@
+"""Cross-entropy with class indices for targets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals, routing
+from . import _checks as check
+from ._registry import composite, primitive
+from ._router import Router
+from ._softmax import log_softmax_backward
+
+_NAME = "npu_cross_entropy_loss"
+_REDUCTIONS = "none", "mean", "sum"  # in the order of aten's numbers for them
+NONE, MEAN, SUM = range(3)
+
+
+def _check(input: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> None:
+    parameters = check.present(weight=weight)
+    check.floats(input=input, **parameters)
+    check.rank(2, input=input)
+    if input.shape[1] == 0:
+        raise check.ArgumentError("input must have at least one class")
+    check.buffer("target", target, torch.int64, 0, input)
+    check.shape(input.shape[:1], target=target)
+    check.shape(input.shape[1:], **parameters)
+    check.dtype_of("input", input, or_float32=True, **parameters)
+    check.probability("label_smoothing", smoothing)
+
+
+def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
+    """Where the values are at hand. Elsewhere PyTorch's indexing refuses them, as in stock."""
+    is_at_hand = type(target) in routing.PLAIN_TYPES and target.is_cpu
+    if not is_at_hand or internals.is_observed() or not internals.has_storage(target):
+        return
+    if target.numel():
+        lowest, highest = map(int, target.masked_fill(target == ignore_index, 0).aminmax())
+        if lowest < 0 or highest >= classes:
+            raise check.ArgumentError(
+                f"target must be in [0, {classes}) or be ignore_index, {ignore_index}, "
+                f"but got {lowest if lowest < 0 else highest}"
+            )
+
+
+@Router
+def _route_forward(input: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> Any:
+    _check(input, target, weight, smoothing)
+    return [input, weight], None
+
+
+@Router
+def _route_backward(
+    grad: Tensor, divisor: Tensor, log_prob: Tensor, target: Tensor, weight: Tensor | None
+) -> tuple[Sequence[Tensor | None], None]:
+    _check(log_prob, target, weight, 0.0)
+    check.floats(log_prob=log_prob, grad=grad, divisor=divisor)
+    check.shape(target.shape if grad.dim() else (), grad=grad)
+    check.shape((), divisor=divisor)
+    return [grad, divisor, log_prob, weight], None
+
+
+@primitive(
+    "_cross_entropy(Tensor input, Tensor target, Tensor? weight, int reduction, int ignore_index,"
+    " float label_smoothing, bool keeps_log_prob) -> (Tensor, Tensor, Tensor)"
+)
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
+    keeps_log_prob: bool,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Returns the loss, the log-probabilities, and what the sum of the losses was divided by."""
+    backend, _ = _route_forward(_NAME, input, target, weight, smoothing)
+    _check_classes(target, input.shape[1], ignore_index)
+    losses, shares, log_prob = backend.cross_entropy_forward(
+        input, target, weight, ignore_index, smoothing, keeps_log_prob
+    )
+    divisor = shares.sum() if reduction == MEAN else shares.new_ones(())
+    loss = losses if reduction == NONE else losses.sum() / divisor
+    return loss.to(input.dtype), log_prob, divisor
+
+
+@primitive(
+    "_cross_entropy_backward(Tensor grad, Tensor divisor, Tensor log_prob, Tensor target,"
+    " Tensor? weight, int ignore_index, float label_smoothing) -> Tensor"
+)
+def _backward(*args: Any) -> Tensor:
+    backend, _ = _route_backward(f"{_NAME}_backward", *args[:5])
+    return backend.cross_entropy_backward(*args)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Like stock, it saves the log-probabilities, so the caller is free to change the logits.
+
+    They are differentiable, since a second derivative flows through them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+    ) -> Any:
+        loss, log_prob, divisor = cross_entropy(input, target, weight, *options, True)
+        ctx.save_for_backward(divisor, log_prob, target, weight)
+        ctx.mark_non_differentiable(divisor)
+        ctx.set_materialize_grads(False)
+        ctx.options = options[1:]
+        return loss, log_prob, divisor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_log_prob: Tensor | None, _: None) -> Any:
+        saved = ctx.saved_tensors
+        grad_input = None if grad is None else _backward(grad, *saved, *ctx.options)
+        if grad_log_prob is not None:
+            share = log_softmax_backward(grad_log_prob, saved[1], 1, grad_log_prob.dtype)
+            grad_input = share if grad_input is None else grad_input + share
+        return grad_input, *[None] * 5
+
+
+def _with_grad(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Any:
+    if internals.needs_grad(weight):
+        raise check.ArgumentError("weight has no derivative, but requires grad")
+    return _CrossEntropy.apply(input, target, weight, *options[:-1])
+
+
+cross_entropy.with_grad = _with_grad
+
+
+@composite(
+    f"{_NAME}(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',"
+    " int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0,"
+    " bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def npu_cross_entropy_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    *_: Any,
+) -> tuple[Tensor, ...]:
+    """There is no z-loss: its two arguments have no effect, and its two results are empty."""
+    if reduction not in _REDUCTIONS:
+        raise check.ArgumentError(f"reduction must be one of {_REDUCTIONS}, but got {reduction!r}")
+    options = _REDUCTIONS.index(reduction), ignore_index, label_smoothing, True
+    loss, log_prob, _divisor = cross_entropy(input, target, weight, *options)
+    if reduction != "none":
+        loss = internals.unshared_view(loss, (1,))
+    return loss, log_prob, input.new_empty(0), input.new_empty(0)

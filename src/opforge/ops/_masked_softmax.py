@@ -1,0 +1,100 @@
+"""Softmax of scaled scores, some of which a boolean mask replaces."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from . import _checks as check
+from ._add_softmax_dropout import covers, real
+from ._registry import primitive
+from ._router import Router
+
+_NAME = "npu_scaled_masked_softmax"
+_FILLER = -10000.0  # finite, so a row that is wholly masked is uniform
+
+
+def _check_mask(x: Tensor, mask: Tensor, is_causal: bool) -> None:
+    if x.dim() < 1 + is_causal:
+        raise check.ArgumentError(
+            f"x must have at least {1 + is_causal} dimensions, but got shape {tuple(x.shape)}"
+        )
+    if is_causal:
+        check.same_device("mask", mask, "x", x)
+        return
+    check.buffer("mask", mask, torch.bool, 0, x)
+    if not covers(x.shape, mask):
+        raise check.ArgumentError(
+            f"mask must broadcast to the shape of x, {tuple(x.shape)}, but got {tuple(mask.shape)}"
+        )
+
+
+def _above_diagonal(rows: int, columns: int, device: torch.device) -> Tensor:
+    return torch.ones(rows, columns, dtype=torch.bool, device=device).triu_(1)
+
+
+_kept_above_diagonal = lru_cache(maxsize=2)(_above_diagonal)
+
+
+def _hidden(backend: Any, x: Tensor, mask: Tensor, is_causal: bool) -> Tensor:
+    """A kept mask is for the CPU's kernels alone, which no graph or other stream can see into."""
+    if not is_causal:
+        return mask
+    is_private = x.is_cpu and backend is not reference
+    return (_kept_above_diagonal if is_private else _above_diagonal)(*x.shape[-2:], x.device)
+
+
+@Router
+def _route_forward(x: Tensor, mask: Tensor, is_causal: bool) -> tuple[Sequence[Tensor], None]:
+    check.floats(x=x)
+    _check_mask(x, mask, is_causal)
+    return [x], None
+
+
+@Router
+def _route_backward(grad: Tensor, y: Tensor, mask: Tensor, is_causal: bool) -> tuple[Any, None]:
+    check.alike(grad=grad, y=y)
+    check.shape(y.shape, grad=grad)
+    _check_mask(y, mask, is_causal)
+    return [grad, y], None
+
+
+@primitive(f"{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor")
+def masked_softmax(x: Tensor, mask: Tensor, scale: float = 1, is_causal: bool = False) -> Tensor:
+    scale = real("scale", scale)
+    backend, _ = _route_forward(_NAME, x, mask, is_causal)
+    return backend.masked_softmax_forward(x, _hidden(backend, x, mask, is_causal), scale, _FILLER)
+
+
+@primitive(
+    "_masked_softmax_backward(Tensor grad, Tensor y, Tensor mask, float scale, bool is_causal)"
+    " -> Tensor"
+)
+def _backward(grad: Tensor, y: Tensor, mask: Tensor, scale: float, is_causal: bool) -> Tensor:
+    backend, _ = _route_backward(f"{_NAME}_backward", grad, y, mask, is_causal)
+    return backend.masked_softmax_backward(grad, y, _hidden(backend, y, mask, is_causal), scale)
+
+
+class _MaskedSoftmax(torch.autograd.Function):
+    """The mask is saved too: a probability under it need not be 0."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float, is_causal: bool) -> Tensor:
+        y = masked_softmax(x, mask, scale, is_causal)
+        ctx.save_for_backward(y, mask)
+        ctx.options = float(scale), is_causal
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _backward(grad, *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+def _with_grad(x: Tensor, mask: Tensor, scale: float = 1, is_causal: bool = False) -> Tensor:
+    return _MaskedSoftmax.apply(x, mask, scale, is_causal)
+
+
+masked_softmax.with_grad = _with_grad
