@@ -85,7 +85,7 @@ def _layer_norm_forward_kernel(
             return [deviation * deviation, deviation] if means else [deviation * deviation]
 
         variance, *missed = (total * per_element for total in line.sums(2 if means else 1, moments))
-        if means:
+        if means and estimate is not None:
             variance = maximum(variance - missed[0] * missed[0], 0.0)
             line.write(means, missed[0] + estimate)
         rstd = 1.0 / sqrt(variance + eps)

@@ -17,12 +17,17 @@ _REDUCTIONS = "none", "mean", "sum"  # in the order of aten's numbers for them
 NONE, MEAN, SUM = range(3)
 
 
-def _check(input: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> None:
-    parameters = check.present(weight=weight)
-    check.floats(input=input, **parameters)
+def _check_logits(input: Tensor) -> None:
+    check.dense("input", input)
     check.rank(2, input=input)
     if input.shape[1] == 0:
         raise check.ArgumentError("input must have at least one class")
+
+
+def _check(input: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> None:
+    parameters = check.present(weight=weight)
+    check.floats(input=input, **parameters)
+    _check_logits(input)
     check.buffer("target", target, torch.int64, 0, input)
     check.shape(input.shape[:1], target=target)
     check.shape(input.shape[1:], **parameters)
@@ -30,18 +35,21 @@ def _check(input: Tensor, target: Tensor, weight: Tensor | None, smoothing: floa
     check.probability("label_smoothing", smoothing)
 
 
+def _is_readable(target: Tensor) -> bool:
+    is_plain = type(target) in routing.PLAIN_TYPES and target.is_cpu and not target.is_nested
+    return is_plain and internals.has_storage(target) and not internals.storage_was_freed(target)
+
+
 def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
     """Where the values are at hand. Elsewhere PyTorch's indexing refuses them, as in stock."""
-    is_at_hand = type(target) in routing.PLAIN_TYPES and target.is_cpu
-    if not is_at_hand or internals.is_observed() or not internals.has_storage(target):
+    if not (_is_readable(target) and target.dtype is torch.int64 and target.numel()):
         return
-    if target.numel():
-        lowest, highest = map(int, target.masked_fill(target == ignore_index, 0).aminmax())
-        if lowest < 0 or highest >= classes:
-            raise check.ArgumentError(
-                f"target must be in [0, {classes}) or be ignore_index, {ignore_index}, "
-                f"but got {lowest if lowest < 0 else highest}"
-            )
+    lowest, highest = map(int, target.masked_fill(target == ignore_index, 0).aminmax())
+    if lowest < 0 or highest >= classes:
+        raise check.ArgumentError(
+            f"target must be in [0, {classes}) or be ignore_index, {ignore_index}, "
+            f"but got {lowest if lowest < 0 else highest}"
+        )
 
 
 @Router
@@ -75,8 +83,9 @@ def cross_entropy(
     keeps_log_prob: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Returns the loss, the log-probabilities, and what the sum of the losses was divided by."""
-    backend, _ = _route_forward(_NAME, input, target, weight, smoothing)
+    _check_logits(input)
     _check_classes(target, input.shape[1], ignore_index)
+    backend, _ = _route_forward(_NAME, input, target, weight, smoothing)
     losses, shares, log_prob = backend.cross_entropy_forward(
         input, target, weight, ignore_index, smoothing, keeps_log_prob
     )

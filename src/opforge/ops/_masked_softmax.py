@@ -22,8 +22,8 @@ def _check_mask(x: Tensor, mask: Tensor, is_causal: bool) -> None:
         raise check.ArgumentError(
             f"x must have at least {1 + is_causal} dimensions, but got shape {tuple(x.shape)}"
         )
-    if is_causal:
-        check.same_device("mask", mask, "x", x)
+    check.same_device("mask", mask, "x", x)
+    if is_causal:  # its mask is never read
         return
     check.buffer("mask", mask, torch.bool, 0, x)
     if not covers(x.shape, mask):
@@ -32,8 +32,8 @@ def _check_mask(x: Tensor, mask: Tensor, is_causal: bool) -> None:
         )
 
 
-def _above_diagonal(rows: int, columns: int, device: torch.device) -> Tensor:
-    return torch.ones(rows, columns, dtype=torch.bool, device=device).triu_(1)
+def _above_diagonal(shape: torch.Size, device: torch.device) -> Tensor:
+    return torch.ones(shape, dtype=torch.bool, device=device).triu_(1)
 
 
 _kept_above_diagonal = lru_cache(maxsize=2)(_above_diagonal)
@@ -44,7 +44,7 @@ def _hidden(backend: Any, x: Tensor, mask: Tensor, is_causal: bool) -> Tensor:
     if not is_causal:
         return mask
     is_private = x.is_cpu and backend is not reference
-    return (_kept_above_diagonal if is_private else _above_diagonal)(*x.shape[-2:], x.device)
+    return (_kept_above_diagonal if is_private else _above_diagonal)(x.shape[-2:], x.device)
 
 
 @Router

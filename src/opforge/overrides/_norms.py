@@ -33,11 +33,11 @@ def _layer_norm_forward(
 
 
 def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *others: Any) -> Any:
-    args = "native_layer_norm_backward", grad, x, shape, *others
+    name, args = "native_layer_norm_backward", (grad, x, shape, *others)
     return (
-        _layer_norm.route_backward.repeat(*args)
+        _layer_norm.route_backward.repeat(name, *args)
         or routing.leave_to_torch(grad, x, *others[:3])  # the bias is never read
-        or _layer_norm.backward_anew(*args)
+        or _layer_norm.backward_anew(name, *args)
     )
 
 
