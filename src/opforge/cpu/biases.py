@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..jit import Pointer, Span, Value
 from .lines import Line, Strip
-from .steps import Step
+from .steps import Step, Track
 
 
 class Spread(NamedTuple):
@@ -47,9 +47,9 @@ def bias_along(
     width = line.width if spread.width else 1
     if not isinstance(line, Strip):
         rows = [bias + slabs[outer] * width for outer in line.outers]
-        return lambda at: at.join(
-            lambda row, span: rows[row][span if spread.width else 0].broadcast(span.lanes)
-        )
+        if spread.width:
+            return Track(rows).__getitem__
+        return lambda at: at.join(lambda row, span: rows[row][0].broadcast(span.lanes))
     inner, column = (line.inner, line.column) if spread.inner else (1, 0)
     slab = bias + slabs[line.outers[0]] * width * inner + column
 

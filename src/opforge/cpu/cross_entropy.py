@@ -59,7 +59,7 @@ def _cross_entropy_forward_kernel(
 ) -> None:
     """The logits and `log_prob` are (count, width), the weight (width,), the others (count,)."""
     per_class = smoothing / width.to(FLOAT32)
-    for line in rows(*team.share(count), width):
+    for line in rows(*team.share(count), width, logits.dtype):
         x, y = line.of(logits), line.of(log_prob) if log_prob else None
         w = weight and line.shared(weight)
         log_probability = log_softmax_of(line, x, y)
@@ -104,7 +104,7 @@ def _cross_entropy_backward_kernel(
     if weight and smooths:
         whole = Row([first], width)
         all_classes = whole.sum(lambda at: whole.shared(weight)[at]) * per_class
-    for line in rows(first, stop, width):
+    for line in rows(first, stop, width, log_prob.dtype):
         y, dx, w = line.of(log_prob), line.of(grad_logits), weight and line.shared(weight)
         own = _Targets.of(line, targets, weight, ignore_index)
         grad = line.gather([grad_losses[outer * grad_stride] for outer in line.outers])

@@ -67,7 +67,7 @@ def _layer_norm_forward_kernel(
     # deviations from the true mean, so the variance loses 3 bits at worst, at any offset.
     sample = minimum(padded(ceil_div(width, 8)), width)
     per_element, per_sampled = 1.0 / width.to(FLOAT32), 1.0 / sample.to(FLOAT32)
-    for line in rows(*team.share(count), width):
+    for line in rows(*team.share(count), width, output.dtype):
         x, y = line.of(summed or input), line.of(output)
         addends = [line.of(input), line.of(residual)] if residual else []
         gain, shift = weight and line.shared(weight), bias and line.shared(bias)
@@ -130,7 +130,7 @@ def _layer_norm_backward_kernel(
             for at in vectors(0, 2 * sums * stride):
                 totals[at] = zeros(at.lanes)
         for block, length in blocks(*Team(part, parts).share(count), _BLOCK):
-            for line in rows(block, block + length, width):
+            for line in rows(block, block + length, width, input.dtype):
                 dy, x, gain = line.of(grad_output), line.of(input), weight and line.shared(weight)
                 dx = line.of(grad_input) if grad_input else None
                 bypass = line.of(grad_summed) if grad_summed and dx else None

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import add
 
+import torch
 from torch import Tensor
 
 from ..extents import Extents
@@ -45,6 +46,7 @@ from .steps import Step, Track
 from .tuning import ELEMENT_WORK, STEP_VECTORS, WIDEST_BUNDLED, threads_for
 
 _PANEL = 256  # columns that are prefetched together, in runs long enough to suit memory
+_WIDEST_UNDEALT = 64  # a bundle cannot be dealt, which longer rows gain more from (Zen 3)
 
 # Sums are taken in blocks of this many steps, so that rounding errors grow with the number of
 # blocks and not with the width.
@@ -53,6 +55,11 @@ _SUM_BLOCK = 256
 
 def _step_size() -> int:
     return STEP_VECTORS * target().lanes
+
+
+def _deals(dtype: torch.dtype) -> bool:
+    """In order, AVX2 widens and narrows bfloat16 by shuffles, which take a third of a norm's time."""
+    return dtype is torch.bfloat16 and target().name == "avx2"
 
 
 def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -152,7 +159,10 @@ def _merged(accumulators: dict[int, Variable], combine: Combine) -> Value:
     return combine(narrow, fold(wide[0], combine, narrow.lanes)) if wide else narrow
 
 
+@dataclass(frozen=True, eq=False)
 class Row(Line):
+    deals: bool = False  # whether its longest steps are dealt
+
     def shared(self, vector: Pointer) -> Track:
         """For a (width,) tensor that every row reads."""
         return Track([vector] * len(self.outers))
@@ -176,6 +186,9 @@ class Row(Line):
     def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
         lanes, height = target().lanes, len(self.outers)
         for span in vectors(first, stop, joined=STEP_VECTORS // height):
+            if self.deals and span.lanes > lanes:
+                yield Step([(0, span)], span.offset, is_dealt=True)
+                continue
             offsets = [span.offset + skip for skip in range(0, span.lanes, lanes)]
             spans = [replace(span, offset=offset, lanes=lanes) for offset in offsets]
             yield Step([(row, each) for row in range(height) for each in spans], span.offset)
@@ -239,18 +252,29 @@ class Strip(Line):
         return following + offset + (half or 0) * at.lanes // 2
 
 
-def rows(first: Value, stop: Value, width: Value) -> Iterator[Row]:
-    bundled = where(width <= WIDEST_BUNDLED, stop - (stop - first) % STEP_VECTORS, first)
+def rows(
+    first: Value, stop: Value, width: Value, dtype: torch.dtype = torch.float32
+) -> Iterator[Row]:
+    """`dtype` is that of most of the tensors. It changes the speed, and the order of sums."""
+    widest = _WIDEST_UNDEALT if _deals(dtype) else WIDEST_BUNDLED
+    bundled = where(width <= widest, stop - (stop - first) % STEP_VECTORS, first)
     for row in loop(first, bundled, STEP_VECTORS):
         yield Bundle([row + below for below in range(STEP_VECTORS)], width)
     for row in loop(bundled, stop):
-        yield Row([row], width)
+        yield Row([row], width, _deals(dtype))
 
 
-def lines(team: Team, outer: Value, width: Value, inner: Value, strips: bool) -> Iterator[Line]:
+def lines(
+    team: Team,
+    outer: Value,
+    width: Value,
+    inner: Value,
+    strips: bool,
+    dtype: torch.dtype = torch.float32,
+) -> Iterator[Line]:
     """This thread's lines. `strips` must say whether inner > 1."""
     if not strips:
-        yield from rows(*team.share(outer), width)
+        yield from rows(*team.share(outer), width, dtype)
         return
     columns = _step_size()
     per_slab = ceil_div(inner, columns)

@@ -41,7 +41,7 @@ def _log_softmax_forward_kernel(
     strips: bool,
 ) -> None:
     """y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
-    for line in lines(team, outer, width, inner, strips):
+    for line in lines(team, outer, width, inner, strips, logits.dtype):
         x, y = line.of(logits), line.of(output)
         log_probability = log_softmax_of(line, x, y)
         for at in line:
@@ -61,7 +61,7 @@ def _log_softmax_backward_kernel(
     strips: bool,
 ) -> None:
     """dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
-    for line in lines(team, outer, width, inner, strips):
+    for line in lines(team, outer, width, inner, strips, output.dtype):
         dy, y, dx = line.of(grad_output), line.of(output), line.of(grad_input)
         minus_total = -line.sum(lambda at: dy[at])
         for at in line:

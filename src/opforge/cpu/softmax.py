@@ -11,7 +11,7 @@ from ..jit import Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel
 from .biases import Spread, bias_along, distinct_slabs
 from .dropout import is_kept, noise, unpack_mask
 from .lines import Line, line_threads, lines
-from .steps import Step, Track
+from .steps import Scratch, Step
 from .tuning import STEP_VECTORS, padded
 
 _LOWEST = torch.finfo(torch.float32).min
@@ -56,7 +56,7 @@ def _softmax_forward_kernel(
     With no `bits`, nothing is dropped. A line of -inf gets the probability `hidden_row`.
     A boolean bias is not added: where it is true, the logit is `filler`.
     """
-    for line in lines(team, outer, width, inner, strips):
+    for line in lines(team, outer, width, inner, strips, scores.dtype):
         x, s, y = line.of(scores), line.of(probabilities), line.of(output) if output else None
         addend = bias and bias_slabs and bias_along(line, bias, bias_slabs, spread)
 
@@ -69,13 +69,23 @@ def _softmax_forward_kernel(
         held = s if probabilities.dtype is torch.float32 else None
         if scratch:
             own = scratch + team.index * scratch_stride
-            held = Track([own + row * width for row in range(len(line.outers))])
-        peak = maximum(line.max(logit), _LOWEST)  # so that -inf weighs 0 even as the peak
+            held = Scratch([own + row * width for row in range(len(line.outers))])
+        # A mask takes longer to apply again than its logits take to store.
+        masked = held if bias and bias.dtype is torch.bool else None
+
+        @line.max
+        def highest(at: Step) -> Value:
+            value = logit(at)
+            if masked:
+                masked[at] = value
+            return value
+
+        peak = maximum(highest, _LOWEST)  # so that -inf weighs 0 even as the peak
 
         @line.sum
         def total(at: Step) -> Value:
             line.prefetch(at, x, s, y)
-            weight = exp_nonpositive(logit(at) - peak)
+            weight = exp_nonpositive((masked[at] if masked else logit(at)) - peak)
             if held:
                 held[at] = weight
             return weight
@@ -115,7 +125,7 @@ def _softmax_backward_kernel(
     Tensors are (outer, width, inner). The mask has a bit an element if `packed`, or else a byte.
     `filled` is the forward kernel's boolean bias, and where it is true the scores had no part.
     """
-    for line in lines(team, outer, width, inner, strips):
+    for line in lines(team, outer, width, inner, strips, probabilities.dtype):
         dy, s, dx = line.of(grad_output), line.of(probabilities), line.of(grad_scores)
         dz = line.of(grad_bias) if grad_bias else None
         flags = filled and filled_slabs and bias_along(line, filled, filled_slabs, spread)
