@@ -34,7 +34,7 @@ def assert_like_stock(run, *kernels):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_large_calls_reach_the_kernels(mode):
-    x, gamma, target = given = inputs(4096)
+    x, gamma, target = given = inputs(1 << 14)
     with opforge.accelerate(), opforge.explain() as calls, mode():
         found = [loss_of(*given)]
         found += torch.autograd.grad(found, given[:2]) if found[0].requires_grad else []
@@ -138,3 +138,30 @@ def test_transforms_and_graphs_see_stock():
             graphs.append([str(node.target) for node in exported.graph.nodes])
             assert "opforge" not in str(torch.jit.trace(loss_of, given).graph)
     assert graphs[0] == graphs[1]
+
+
+def test_the_gradient_replaces_log_probabilities_that_nothing_can_read_again():
+    x, _, target = inputs()
+    (expected,), kept = torch.autograd.grad(F.cross_entropy(x, target), x), []
+    with opforge.accelerate(), opforge.backend("cpu"):
+        loss = F.cross_entropy(x, target)
+        address = loss.grad_fn.saved_tensors[1].data_ptr()
+        grads = [torch.autograd.grad(loss, x, retain_graph=keep)[0] for keep in (True, False)]
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda it: kept.append(it) or it, lambda it: it
+        ):
+            grads += torch.autograd.grad(F.cross_entropy(x, target), x)
+        loss, log_prob, *_ = opforge.ops.npu_cross_entropy_loss(x, target)
+        grads += torch.autograd.grad(loss, x)
+    assert [each.data_ptr() == address for each in grads] == [False, True, False, False]
+    assert_close((*grads, kept[1], log_prob), [expected] * 4 + [x.log_softmax(1)] * 2)
+
+
+def test_a_backward_pass_that_failed_after_overwriting_cannot_be_repeated():
+    x, _, target = inputs()
+    with opforge.accelerate(), opforge.backend("cpu"):
+        loss = F.cross_entropy(x, target)
+        with loss.grad_fn.register_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            loss.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

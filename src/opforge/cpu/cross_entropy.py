@@ -98,7 +98,10 @@ def _cross_entropy_backward_kernel(
     *,
     smooths: bool,
 ) -> None:
-    """dx = g (p sum(a) - a), where g is the row's element of `grad_losses` over the divisor."""
+    """dx = g (p sum(a) - a), where g is the row's element of `grad_losses` over the divisor.
+
+    `grad_logits` may be `log_prob` itself.
+    """
     per_class, all_classes = smoothing / width.to(FLOAT32), smoothing
     first, stop = team.share(count)
     if weight and smooths:
@@ -111,12 +114,12 @@ def _cross_entropy_backward_kernel(
         g = where(own.counts, grad / divisor[0], 0.0)
         peak_label = own.weight * (1.0 - smoothing)
         slope, floor = g * (peak_label + all_classes), -g * per_class
+        label = fma(own.weight, per_class, peak_label)
+        at_targets = fma(exp_nonpositive(own.pick(line, log_prob)), slope, -g * label)
         for at in line:
             line.prefetch(at, y, dx)
             p = exp_nonpositive(y[at])
             dx[at] = fma(p, slope, floor * w[at] if w else floor) if smooths else p * slope
-        label = fma(own.weight, per_class, peak_label)
-        at_targets = fma(exp_nonpositive(own.pick(line, log_prob)), slope, -g * label)
         for row, place, value in zip(dx.rows, own.classes, line.scatter(at_targets), strict=True):
             row[place] = value
 
@@ -153,8 +156,9 @@ def cross_entropy_backward(
     weight: Tensor | None,
     ignore_index: int,
     smoothing: float,
+    overwrites: bool = False,
 ) -> Tensor:
-    grad_logits = memory.empty(log_prob.shape, log_prob.dtype)
+    grad_logits = log_prob.detach() if overwrites else memory.empty(log_prob.shape, log_prob.dtype)
     _cross_entropy_backward_kernel(
         line_threads(Extents.around(log_prob.shape, 1)),
         grad,

@@ -41,6 +41,7 @@ def cross_entropy_backward(
     weight: Tensor | None,
     ignore_index: int,
     smoothing: float,
+    overwrites: bool = False,
 ) -> Tensor:
     weight, is_ignored = _class_weights(log_prob, weight), target == ignore_index
     factors = torch.where(is_ignored, 0, -grad.float() / divisor)[:, None]

@@ -1,6 +1,7 @@
 """Cross-entropy with class indices for targets."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -82,7 +83,10 @@ def cross_entropy(
     smoothing: float,
     keeps_log_prob: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Returns the loss, the log-probabilities, and what the sum of the losses was divided by."""
+    """Returns the loss, the log-probabilities, and what the sum of the losses was divided by.
+
+    Without `keeps_log_prob` the second is not for the caller, and may be None or be overwritten.
+    """
     _check_logits(input)
     _check_classes(target, input.shape[1], ignore_index)
     backend, _ = _route_forward(_NAME, input, target, weight, smoothing)
@@ -98,42 +102,68 @@ def cross_entropy(
     "_cross_entropy_backward(Tensor grad, Tensor divisor, Tensor log_prob, Tensor target,"
     " Tensor? weight, int ignore_index, float label_smoothing) -> Tensor"
 )
-def _backward(*args: Any) -> Tensor:
+def _backward(*args: Any, overwrites: bool = False) -> Tensor:
     backend, _ = _route_backward(f"{_NAME}_backward", *args[:5])
-    return backend.cross_entropy_backward(*args)
+    return backend.cross_entropy_backward(*args, overwrites)
+
+
+def _has_saving_hooks() -> bool:
+    """A hook may keep a saved tensor, or hand back one that it shares with others."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _is_last_backward() -> bool:
+    """Whether autograd frees what this node saved, once it has run."""
+    return not (torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 class _CrossEntropy(torch.autograd.Function):
     """Like stock, it saves the log-probabilities, so the caller is free to change the logits.
 
-    They are differentiable, since a second derivative flows through them.
+    They are differentiable, since a second derivative flows through them. Unless the caller asked
+    for them, the gradient takes their place when it can, which saves a tensor and its traffic.
     """
 
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
     ) -> Any:
-        loss, log_prob, divisor = cross_entropy(input, target, weight, *options, True)
+        reduction, ignore_index, smoothing, is_wanted = options
+        ctx.is_shared = is_wanted or _has_saving_hooks()
+        ctx.options = ignore_index, smoothing
+        loss, log_prob, divisor = cross_entropy(
+            input, target, weight, reduction, *ctx.options, True
+        )
         ctx.save_for_backward(divisor, log_prob, target, weight)
         ctx.mark_non_differentiable(divisor)
         ctx.set_materialize_grads(False)
-        ctx.options = options[1:]
         return loss, log_prob, divisor
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_log_prob: Tensor | None, _: None) -> Any:
         saved = ctx.saved_tensors
-        grad_input = None if grad is None else _backward(grad, *saved, *ctx.options)
+        log_prob, shares = saved[1], []
         if grad_log_prob is not None:
-            share = log_softmax_backward(grad_log_prob, saved[1], 1, grad_log_prob.dtype)
-            grad_input = share if grad_input is None else grad_input + share
-        return grad_input, *[None] * 5
+            shares.append(log_softmax_backward(grad_log_prob, log_prob, 1, log_prob.dtype))
+        if grad is not None:
+            is_spent = not ctx.is_shared and _is_last_backward()
+            if (
+                is_spent
+                and routing.may_bypass_dispatcher(grad, log_prob)
+                and log_prob.is_contiguous()
+            ):
+                # If this pass is interrupted, another must raise, and not read the gradient.
+                torch.autograd.graph.increment_version(log_prob)
+                shares.append(_backward.run(grad, *saved, *ctx.options, overwrites=True))
+            else:
+                shares.append(_backward(grad, *saved, *ctx.options))
+        return reduce(torch.add, shares) if shares else None, *[None] * 6
 
 
 def _with_grad(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Any:
     if internals.needs_grad(weight):
         raise check.ArgumentError("weight has no derivative, but requires grad")
-    return _CrossEntropy.apply(input, target, weight, *options[:-1])
+    return _CrossEntropy.apply(input, target, weight, *options)
 
 
 cross_entropy.with_grad = _with_grad

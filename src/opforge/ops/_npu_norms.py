@@ -11,7 +11,7 @@ from .. import routing
 from ..reference.precision import widened
 from . import _checks as check
 from ._layer_norm import check_statistics
-from ._registry import Operator, composite, primitive
+from ._registry import Operator, primitive
 from ._router import Launch, Router
 
 _RMS_EPSILON, _LAYER_EPSILON = 1e-6, 1e-5
@@ -81,11 +81,25 @@ def rms_norm(self: Tensor, gamma: Tensor, epsilon: float = _RMS_EPSILON) -> Any:
     return _forward("npu_rms_norm", _route_rms, self, gamma, epsilon)
 
 
-@composite("npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
+def _plus_one(gamma: Tensor) -> Tensor:
+    """In 16 bits, the sum would lose a small gamma."""
+    return widened(gamma) + 1
+
+
+def _prepare_gemma(_: None, self: Tensor, gamma: Tensor, epsilon: float) -> Launch:
+    run = _prepare_forward(None, self, _plus_one(gamma), epsilon)
+    return lambda self, gamma, epsilon: run(self, _plus_one(gamma), epsilon)
+
+
+_route_gemma = Router(_check_rms, _prepare_gemma)
+
+
+@primitive("npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
 def gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = _RMS_EPSILON) -> Any:
-    _check_rms(self, gamma, epsilon)
-    check.has_memory("gamma", gamma)
-    return rms_norm(self, widened(gamma) + 1, epsilon)  # in 16 bits, 1 + gamma would lose gamma
+    if results := _route_gemma.repeat("npu_gemma_rms_norm", self, gamma, epsilon):
+        return results
+    backend, _ = _route_gemma("npu_gemma_rms_norm", self, gamma, epsilon)
+    return backend.layer_norm_forward(*_arranged(self, _plus_one(gamma), epsilon))
 
 
 @primitive(
@@ -188,6 +202,13 @@ class _Norm(torch.autograd.Function):
         return None, None, *(*[dx] * addends, dgamma, dbeta, None, None)[: len(needs)]
 
 
+def _gemma_with_grad(self: Tensor, gamma: Tensor, epsilon: float = _RMS_EPSILON) -> Any:
+    _check_rms(self, gamma, epsilon)
+    check.has_memory("gamma", gamma)
+    return rms_norm.with_grad(self, _plus_one(gamma), epsilon)
+
+
 rms_norm.with_grad = partial(_Norm.apply, rms_norm, 1)
+gemma_rms_norm.with_grad = _gemma_with_grad
 add_rms_norm.with_grad = partial(_Norm.apply, add_rms_norm, 2)
 add_layer_norm.with_grad = partial(_Norm.apply, add_layer_norm, 2)

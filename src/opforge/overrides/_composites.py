@@ -3,16 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import internals
+from torch import Tensor
+
+from .. import internals, routing
 from ._records import COMPOSITE, Override
 
+_KEYS = tuple(key for key in COMPOSITE if not key.endswith("CUDA"))
 
-def on_cpu(name: str, run: Callable[..., Any]) -> Override:
+
+def on_cpu(name: str, run: Callable[..., Any], fewest_elements: int) -> Override:
     """Whatever follows the operators that run gets stock's pieces, of which some are leaves."""
 
-    def unless_observed(*args: Any) -> Any:
-        return "" if internals.is_observed() else run(*args)
+    def is_small(first: Tensor, *_: Any) -> bool:
+        # A subclass's sizes may be symbolic, and comparing them would leave a guard.
+        return type(first) in routing.PLAIN_TYPES and first.numel() < fewest_elements
 
-    return Override(
-        name, unless_observed, keys=tuple(key for key in COMPOSITE if "CUDA" not in key)
-    )
+    def attempt(first: Tensor, *others: Any) -> Any:
+        if not first.is_cpu or internals.is_observed():
+            return ""
+        if is_small(first) and not routing.is_forced():  # inference mode has not asked yet
+            return routing.TOO_SMALL
+        return run(first, *others)
+
+    return Override(name, attempt, is_small, _KEYS)

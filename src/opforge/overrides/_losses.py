@@ -9,7 +9,7 @@ from .. import internals, routing
 from ..ops._cross_entropy import MEAN, NONE, SUM, cross_entropy
 from ._composites import on_cpu
 
-_FEWEST_LOGITS = 1 << 16
+_FEWEST_LOGITS = 1 << 19  # below this, stock's two operators gain as much from our log-softmax
 
 
 def _cross_entropy(
@@ -20,24 +20,22 @@ def _cross_entropy(
     ignore_index: int = -100,
     smoothing: float = 0.0,
 ) -> Any:
-    """What is not taken here becomes a log-softmax, which is explained in its own right."""
-    if routing.leave_to_torch(x, weight, cpu_only=True) or x.dim() < 2:
-        return ""
-    if x.numel() < _FEWEST_LOGITS and not routing.is_forced():
-        return ""
+    """What is not taken here becomes a log-softmax, which may still be ours."""
+    if reason := routing.leave_to_torch(x, weight, cpu_only=True):
+        return reason
     if type(target) not in routing.PLAIN_TYPES or target.is_nested or target.dtype != torch.int64:
-        return ""
-    if weight is not None and (weight.dtype != x.dtype or weight.requires_grad):
-        return ""
+        return "the targets are not a plain tensor of class indices"
     places = x.shape[:1] + x.shape[2:]
-    if target.shape != places or reduction not in (NONE, MEAN, SUM) or not x.numel():
-        return ""
+    if x.dim() < 2 or not x.numel() or target.shape != places or reduction not in (NONE, MEAN, SUM):
+        return routing.UNUSUAL
+    if weight is not None and (weight.dtype != x.dtype or weight.requires_grad):
+        return routing.UNUSUAL
     if x.dim() > 2:
-        if x.stride(1) != 1:  # log-softmax takes such classes where they lie, in strips
-            return ""
+        if x.stride(1) != 1:
+            return "the classes are not adjacent in memory"
         x, target = x.movedim(1, -1).flatten(0, -2), target.flatten()
     loss = cross_entropy(x, target, weight, reduction, ignore_index, smoothing, False)[0]
     return internals.unshared_view(loss, places) if reduction == NONE else loss
 
 
-LOSSES = [on_cpu("cross_entropy_loss", _cross_entropy)]
+LOSSES = [on_cpu("cross_entropy_loss", _cross_entropy, _FEWEST_LOGITS)]

@@ -12,7 +12,7 @@ from ._composites import on_cpu
 from ._records import Override, fewer_than
 
 _SMALL_NORM = fewer_than(1 << 18)
-_FEWEST_RMS_ELEMENTS = 1 << 14  # in training. Stock is seven operators, so inference always gains
+_FEWEST_RMS_ELEMENTS = 1 << 15  # fewer, since stock's RMS norm takes five operators
 _FLOAT32_EPSILON = torch.finfo(torch.float32).eps  # stock's default, for 16-bit inputs too
 
 
@@ -46,16 +46,14 @@ def _rms_norm(
 ) -> Any:
     if reason := routing.leave_to_torch(x, weight, cpu_only=True):
         return reason
-    trains, is_dense = internals.needs_grad(x, weight), x.is_contiguous()
-    if trains and x.numel() < _FEWEST_RMS_ELEMENTS and not routing.is_forced():
-        return routing.TOO_SMALL
+    is_dense = x.is_contiguous()
     if not is_dense and x.dim() > 3 and x.stride(1) <= x.stride(-1):
         return "the result would have its channels last"
     gamma = x.new_ones(x.shape[-len(shape) :]) if weight is None else weight
     if gamma.shape != tuple(shape):
         return routing.UNUSUAL
     eps = _FLOAT32_EPSILON if eps is None else eps
-    if not trains:
+    if not internals.needs_grad(x, gamma):
         return _npu_norms.rms_norm.run(x, gamma, eps)[0]
     if not (is_dense and x.requires_grad and x.dtype is torch.float32):
         # Here stock's backward pass does not read the input, so the caller is free to change it.
@@ -66,5 +64,5 @@ def _rms_norm(
 NORMS = [
     Override("native_layer_norm", _layer_norm_forward, _SMALL_NORM),
     Override("native_layer_norm_backward", _layer_norm_backward, _SMALL_NORM),
-    on_cpu("rms_norm", _rms_norm),
+    on_cpu("rms_norm", _rms_norm, _FEWEST_RMS_ELEMENTS),
 ]

@@ -45,8 +45,12 @@ def cross_entropy_backward(
     weight: Tensor | None,
     ignore_index: int,
     smoothing: float,
+    overwrites: bool = False,
 ) -> Tensor:
-    """`grad`, with one element or one for each row, over `divisor` is the losses' gradient."""
+    """`grad`, with one element or one for each row, over `divisor` is the losses' gradient.
+
+    With `overwrites`, a back end may put its result in `log_prob`, which is contiguous.
+    """
     probabilities = widened(log_prob).exp()
     weight = _class_weights(probabilities, weight)
     counts, classes = _picks(target, ignore_index)
