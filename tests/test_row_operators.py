@@ -181,8 +181,8 @@ def test_gemma_adds_its_one_in_float32(backend):
 
 def test_a_mask_replaces_scores_and_does_not_hide_them(backend):
     x = torch.tensor([[math.nan, 1, 2], [math.inf, 5, 5], [7, -2e4, -2e4]]).requires_grad_()
-    mask = torch.tensor([[1, 0, 0], [1, 1, 1], [1, 0, 0]]).bool()
-    for mask in mask, mask[:, 1:2]:
+    full = torch.tensor([[1, 0, 0], [1, 1, 1], [1, 0, 0]]).bool()
+    for mask in full, full[:, 1:2]:
         results = ops.npu_scaled_masked_softmax(x, mask), x.masked_fill(mask, -1e4).softmax(-1)
         assert_close(*((y, torch.autograd.grad(y[:, 1].sum(), x)) for y in results))
 

@@ -58,7 +58,7 @@ def _step_size() -> int:
 
 
 def _deals(dtype: torch.dtype) -> bool:
-    """In order, AVX2 widens and narrows bfloat16 by shuffles, which take a third of a norm's time."""
+    """AVX2 widens and narrows bfloat16 in order by shuffles, a third of a norm's time."""
     return dtype is torch.bfloat16 and target().name == "avx2"
 
 

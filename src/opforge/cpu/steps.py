@@ -19,8 +19,8 @@ class Step:
 
     parts: Sequence[tuple[int, Span]]
     position: Operand  # along the axis that is walked
-    # Whether it is one whole span of two vectors, with the even elements in the first and the odd in
-    # the second. Bfloat16 then moves without shuffles, and everything else with some more.
+    # Whether it is one whole span of two vectors, with the even elements in the first and the odd
+    # in the second. Bfloat16 then moves without shuffles, and everything else with some more.
     is_dealt: bool = False
 
     @property

@@ -17,13 +17,13 @@ _NAME = "npu_scaled_masked_softmax"
 _FILLER = -10000.0  # finite, so a row that is wholly masked is uniform
 
 
-def _check_mask(x: Tensor, mask: Tensor, is_causal: bool) -> None:
-    if x.dim() < 1 + is_causal:
+def _check_mask(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> None:
+    if x.dim() < 1 + fixed_triu_mask:
         raise check.ArgumentError(
-            f"x must have at least {1 + is_causal} dimensions, but got shape {tuple(x.shape)}"
+            f"x must have at least {1 + fixed_triu_mask} dimensions, but got shape {tuple(x.shape)}"
         )
     check.same_device("mask", mask, "x", x)
-    if is_causal:  # its mask is never read
+    if fixed_triu_mask:  # its mask is never read
         return
     check.buffer("mask", mask, torch.bool, 0, x)
     if not covers(x.shape, mask):
@@ -39,53 +39,61 @@ def _above_diagonal(shape: torch.Size, device: torch.device) -> Tensor:
 _kept_above_diagonal = lru_cache(maxsize=2)(_above_diagonal)
 
 
-def _hidden(backend: Any, x: Tensor, mask: Tensor, is_causal: bool) -> Tensor:
+def _hidden(backend: Any, x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
     """A kept mask is for the CPU's kernels alone, which no graph or other stream can see into."""
-    if not is_causal:
+    if not fixed_triu_mask:
         return mask
     is_private = x.is_cpu and backend is not reference
     return (_kept_above_diagonal if is_private else _above_diagonal)(x.shape[-2:], x.device)
 
 
 @Router
-def _route_forward(x: Tensor, mask: Tensor, is_causal: bool) -> tuple[Sequence[Tensor], None]:
+def _route_forward(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> tuple[Sequence[Tensor], None]:
     check.floats(x=x)
-    _check_mask(x, mask, is_causal)
+    _check_mask(x, mask, fixed_triu_mask)
     return [x], None
 
 
 @Router
-def _route_backward(grad: Tensor, y: Tensor, mask: Tensor, is_causal: bool) -> tuple[Any, None]:
+def _route_backward(
+    grad: Tensor, y: Tensor, mask: Tensor, fixed_triu_mask: bool
+) -> tuple[Any, None]:
     check.alike(grad=grad, y=y)
     check.shape(y.shape, grad=grad)
-    _check_mask(y, mask, is_causal)
+    _check_mask(y, mask, fixed_triu_mask)
     return [grad, y], None
 
 
 @primitive(f"{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor")
-def masked_softmax(x: Tensor, mask: Tensor, scale: float = 1, is_causal: bool = False) -> Tensor:
+def masked_softmax(
+    x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False
+) -> Tensor:
     scale = real("scale", scale)
-    backend, _ = _route_forward(_NAME, x, mask, is_causal)
-    return backend.masked_softmax_forward(x, _hidden(backend, x, mask, is_causal), scale, _FILLER)
+    backend, _ = _route_forward(_NAME, x, mask, fixed_triu_mask)
+    return backend.masked_softmax_forward(
+        x, _hidden(backend, x, mask, fixed_triu_mask), scale, _FILLER
+    )
 
 
 @primitive(
-    "_masked_softmax_backward(Tensor grad, Tensor y, Tensor mask, float scale, bool is_causal)"
-    " -> Tensor"
+    "_masked_softmax_backward(Tensor grad, Tensor y, Tensor mask, float scale,"
+    " bool fixed_triu_mask) -> Tensor"
 )
-def _backward(grad: Tensor, y: Tensor, mask: Tensor, scale: float, is_causal: bool) -> Tensor:
-    backend, _ = _route_backward(f"{_NAME}_backward", grad, y, mask, is_causal)
-    return backend.masked_softmax_backward(grad, y, _hidden(backend, y, mask, is_causal), scale)
+def _backward(grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
+    backend, _ = _route_backward(f"{_NAME}_backward", grad, y, mask, fixed_triu_mask)
+    return backend.masked_softmax_backward(
+        grad, y, _hidden(backend, y, mask, fixed_triu_mask), scale
+    )
 
 
 class _MaskedSoftmax(torch.autograd.Function):
     """The mask is saved too: a probability under it need not be 0."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float, is_causal: bool) -> Tensor:
-        y = masked_softmax(x, mask, scale, is_causal)
+    def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
+        y = masked_softmax(x, mask, scale, fixed_triu_mask)
         ctx.save_for_backward(y, mask)
-        ctx.options = float(scale), is_causal
+        ctx.options = float(scale), fixed_triu_mask
         return y
 
     @staticmethod
@@ -93,8 +101,8 @@ class _MaskedSoftmax(torch.autograd.Function):
         return _backward(grad, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
-def _with_grad(x: Tensor, mask: Tensor, scale: float = 1, is_causal: bool = False) -> Tensor:
-    return _MaskedSoftmax.apply(x, mask, scale, is_causal)
+def _with_grad(x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False) -> Tensor:
+    return _MaskedSoftmax.apply(x, mask, scale, fixed_triu_mask)
 
 
 masked_softmax.with_grad = _with_grad
