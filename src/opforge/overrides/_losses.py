@@ -23,7 +23,8 @@ def _cross_entropy(
     """What is not taken here becomes a log-softmax, which may still be ours."""
     if reason := routing.leave_to_torch(x, weight, cpu_only=True):
         return reason
-    if type(target) not in routing.PLAIN_TYPES or target.is_nested or target.dtype != torch.int64:
+    is_plain = type(target) in routing.PLAIN_TYPES and not (target.is_nested or target.is_neg())
+    if not is_plain or target.dtype != torch.int64:
         return "the targets are not a plain tensor of class indices"
     places = x.shape[:1] + x.shape[2:]
     if x.dim() < 2 or not x.numel() or target.shape != places or reduction not in (NONE, MEAN, SUM):

@@ -33,7 +33,7 @@ def cross_entropy_forward(
     losses = -shares * log_prob.gather(1, classes)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * (weight * log_prob).mean(1, keepdim=True)
-    losses, shares = (each.where(counts, 0)[:, 0] for each in (losses, shares))
+    losses, shares = (rounded(each.where(counts, 0)[:, 0], each.dtype) for each in (losses, shares))
     return losses, shares, rounded(log_prob, logits.dtype) if keeps_log_prob else None
 
 
