@@ -222,7 +222,7 @@ def test_more_than_2_to_the_31_elements(monkeypatch):
     x, mask = torch.randn(1024).half().repeat((1 << 21) + 4, 1), torch.rand(1024) < 0.5
     x[-8:] = torch.randn(8, 1024)
     for run in (
-        lambda x: ops.npu_add_rms_norm(x, x.detach(), mask.half())[0],
+        lambda x: ops.npu_rms_norm(x, mask.half())[0],
         lambda x: ops.npu_scaled_masked_softmax(x, mask),
         lambda x: ops.npu_cross_entropy_loss(x, Z(len(x)).long(), None, "none")[0],
     ):
