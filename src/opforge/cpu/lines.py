@@ -13,6 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import add
 
+import torch
+from torch import Tensor
+
 from ..extents import Extents
 from ..jit import (
     CACHE_LINE,
@@ -43,6 +46,7 @@ from .steps import Step, Track
 from .tuning import ELEMENT_WORK, STEP_VECTORS, WIDEST_BUNDLED, threads_for
 
 _PANEL = 256  # columns that are prefetched together, in runs long enough to suit memory
+_WIDEST_UNDEALT = 64  # a bundle cannot be dealt, which longer rows gain more from (Zen 3)
 
 # Sums are taken in blocks of this many steps, so that rounding errors grow with the number of
 # blocks and not with the width.
@@ -51,6 +55,16 @@ _SUM_BLOCK = 256
 
 def _step_size() -> int:
     return STEP_VECTORS * target().lanes
+
+
+def _deals(dtype: torch.dtype) -> bool:
+    """AVX2 widens and narrows bfloat16 in order by shuffles, a third of a norm's time."""
+    return dtype is torch.bfloat16 and target().name == "avx2"
+
+
+def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Lines take no strides."""
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def line_threads(extents: Extents) -> int:
@@ -145,22 +159,36 @@ def _merged(accumulators: dict[int, Variable], combine: Combine) -> Value:
     return combine(narrow, fold(wide[0], combine, narrow.lanes)) if wide else narrow
 
 
+@dataclass(frozen=True, eq=False)
 class Row(Line):
+    deals: bool = False  # whether its longest steps are dealt
+
     def shared(self, vector: Pointer) -> Track:
         """For a (width,) tensor that every row reads."""
         return Track([vector] * len(self.outers))
 
     def read(self, statistics: Pointer) -> Value:
         """This line's part of an (outer,) tensor, in the form of a reduction."""
-        return statistics[self.outers[0]]
+        return self.gather([statistics[outer] for outer in self.outers])
 
     def write(self, statistics: Pointer, reduction: Value) -> None:
-        for outer, own in zip(self.outers, split(reduction, len(self.outers)), strict=True):
-            statistics[outer] = split(own, own.lanes)[0]
+        for outer, own in zip(self.outers, self.scatter(reduction), strict=True):
+            statistics[outer] = own
+
+    def gather(self, scalars: Sequence[Value]) -> Value:
+        """Puts a scalar for each row in the form of a reduction."""
+        return scalars[0]
+
+    def scatter(self, reduction: Value) -> list[Value]:
+        """Undoes `gather`."""
+        return [split(own, own.lanes)[0] for own in split(reduction, len(self.outers))]
 
     def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
         lanes, height = target().lanes, len(self.outers)
         for span in vectors(first, stop, joined=STEP_VECTORS // height):
+            if self.deals and span.lanes > lanes:
+                yield Step([(0, span)], span.offset, is_dealt=True)
+                continue
             offsets = [span.offset + skip for skip in range(0, span.lanes, lanes)]
             spans = [replace(span, offset=offset, lanes=lanes) for offset in offsets]
             yield Step([(row, each) for row in range(height) for each in spans], span.offset)
@@ -178,8 +206,8 @@ class Row(Line):
 class Bundle(Row):
     """A step has one vector of each row, and a reduction fills that row's lanes."""
 
-    def read(self, statistics: Pointer) -> Value:
-        return concatenate([statistics[outer].broadcast(target().lanes) for outer in self.outers])
+    def gather(self, scalars: Sequence[Value]) -> Value:
+        return concatenate([scalar.broadcast(target().lanes) for scalar in scalars])
 
     def _step_lanes(self) -> Sequence[int]:
         return [len(self.outers) * target().lanes]
@@ -224,18 +252,29 @@ class Strip(Line):
         return following + offset + (half or 0) * at.lanes // 2
 
 
-def rows(first: Value, stop: Value, width: Value) -> Iterator[Row]:
-    bundled = where(width <= WIDEST_BUNDLED, stop - (stop - first) % STEP_VECTORS, first)
+def rows(
+    first: Value, stop: Value, width: Value, dtype: torch.dtype = torch.float32
+) -> Iterator[Row]:
+    """`dtype` is that of most of the tensors. It changes the speed, and the order of sums."""
+    widest = _WIDEST_UNDEALT if _deals(dtype) else WIDEST_BUNDLED
+    bundled = where(width <= widest, stop - (stop - first) % STEP_VECTORS, first)
     for row in loop(first, bundled, STEP_VECTORS):
         yield Bundle([row + below for below in range(STEP_VECTORS)], width)
     for row in loop(bundled, stop):
-        yield Row([row], width)
+        yield Row([row], width, _deals(dtype))
 
 
-def lines(team: Team, outer: Value, width: Value, inner: Value, strips: bool) -> Iterator[Line]:
+def lines(
+    team: Team,
+    outer: Value,
+    width: Value,
+    inner: Value,
+    strips: bool,
+    dtype: torch.dtype = torch.float32,
+) -> Iterator[Line]:
     """This thread's lines. `strips` must say whether inner > 1."""
     if not strips:
-        yield from rows(*team.share(outer), width)
+        yield from rows(*team.share(outer), width, dtype)
         return
     columns = _step_size()
     per_slab = ceil_div(inner, columns)
