@@ -43,13 +43,9 @@ def test_stock_layers_reach_the_kernels_both_ways():
         step(Model(0.1), torch.randn(16, 512, 64))
     assert ran(calls) == {
         *("gru", "gru_backward", "addmm", "mm", "bmm"),
-        *(
-            "native_layer_norm",
-            "native_layer_norm_backward",
-            "native_dropout",
-            "native_dropout_backward",
-        ),
-        *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
+        *("native_layer_norm", "native_layer_norm_backward"),
+        *("native_dropout", "native_dropout_backward", "_softmax", "_softmax_backward_data"),
+        *("npu_cross_entropy_loss", "npu_cross_entropy_loss_backward"),
     }
     assert not ran(calls, "torch")
 

@@ -13,7 +13,7 @@ import opforge
 from opforge import functional, ops
 
 
-@pytest.mark.parametrize("name", ops.__all__)
+@pytest.mark.parametrize("name", VALID)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_opcheck(name, dtype):
     def filled(tensor):

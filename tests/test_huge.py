@@ -69,7 +69,7 @@ def test_dropout_both_ways(x):
 @pytest.mark.parametrize("byte_mask", [False, True])
 def test_the_fused_kernel_both_ways(x, byte_mask):
     seed, options = philox.new_seed(x.device), (0.5, 0.5, 1, byte_mask)
-    mask, probabilities, y = torch.ops.opforge._add_softmax_dropout(x, x[0], seed, False, *options)
+    mask, probabilities, y = torch.ops.opforge._add_softmax_dropout(x, x[0], seed, *options)
     end = x[-LAST:].double().requires_grad_()
     exact = 2 * (0.5 * end + x[0]).softmax(1) * last_kept(seed, 0.5)
     assert_close(y[-LAST:], exact)

@@ -61,7 +61,10 @@ def test_losses_and_weights_follow_stocks():
     expected = train(stock, 40)
     with opforge.accelerate(), opforge.backend("cpu"), opforge.explain() as calls:
         found = train(ours, 40)
-    assert {"addmm", "mm", "native_layer_norm_backward", "_log_softmax_backward_data"} <= ran(calls)
+    assert {"addmm", "mm", "native_layer_norm_backward"} <= ran(calls)
+    assert {"npu_cross_entropy_loss_backward", "scaled_dot_product_attention_backward"} <= ran(
+        calls
+    )
     assert expected[-1] < 0.6 * expected[0]
     assert_close(found, expected)
     assert relative_error(flat(ours) - start, flat(stock) - start) < 1e-3

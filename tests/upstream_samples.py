@@ -25,10 +25,11 @@ OPERATORS = {
     *("native_layer_norm", "nn.functional.layer_norm", *DROPOUTS),
     *("nn.functional.scaled_dot_product_attention", "nn.functional.multi_head_attention_forward"),
     *("nn.functional.nll_loss", "nn.functional.embedding"),
+    *("nn.functional.rms_norm", "nn.functional.gelu"),
 }
 MODULES = {
     *("GRU", "GRUCell", "Linear", "LayerNorm", "Softmax", "LogSoftmax", "CrossEntropyLoss"),
-    *("MultiheadAttention", "TransformerEncoderLayer"),
+    *("MultiheadAttention", "TransformerEncoderLayer", "RMSNorm", "GELU", "LSTM", "LSTMCell"),
 }
 operators = [
     op for op in op_db if op.name in OPERATORS and op.variant_test_name != "with_dtype"

@@ -27,6 +27,16 @@ def needs_grad(*args: Any) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
+def has_saving_hooks() -> bool:
+    """A hook may keep a saved tensor, or hand back one that it shares with others."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_last_backward() -> bool:
+    """Whether autograd frees what the running node saved, once it is done."""
+    return not (torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

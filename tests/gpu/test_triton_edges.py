@@ -11,7 +11,7 @@ from helpers import DTYPES, assert_close, ran
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import opforge
-from opforge import cpu, functional, gpu, ops, philox, reference
+from opforge import cpu, functional, gpu, ops, philox
 from opforge.contract.tolerance import relative_error
 from opforge.reference.dropout import unpack_mask
 
@@ -67,17 +67,6 @@ def test_special_rows_stay_in_their_row(device, name, width, dim, dtype):
     x[6] += 95
     x = x.to(dtype) if dim else x.to(dtype).T
     assert_close(getattr(functional, name)(x, dim), getattr(F, name)(x.double(), dim))
-
-
-@pytest.mark.parametrize("width", [19, 4099])
-def test_attention_gives_zeros_for_a_hidden_row(device, width):
-    x = torch.randn(4, width, device=device)
-    x[0], x[1], x[2, :-1], x[3, :-1] = -math.inf, torch.finfo().min, -math.inf, -math.inf
-    x[3, -1] = math.nan
-    arguments = x, None, None, 1.0, 1.0, 1, None, True
-    found = gpu.add_softmax_dropout_forward(*arguments)
-    assert not found[0][0].any()
-    assert_close(found, reference.add_softmax_dropout_forward(*arguments))
 
 
 @forced

@@ -1,20 +1,16 @@
 """Softmax along any axis, alone or fused with a scale, a bias or a mask, and dropout."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from .. import memory
 from ..extents import Extents
-from ..jit import Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, maximum, where
+from ..jit import Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, where
 from .biases import Spread, bias_along, distinct_slabs
 from .dropout import is_kept, noise, unpack_mask
 from .lines import Line, line_threads, lines
 from .steps import Scratch, Step
 from .tuning import STEP_VECTORS, padded
-
-_LOWEST = torch.finfo(torch.float32).min
 
 
 def _dropped(
@@ -44,7 +40,6 @@ def _softmax_forward_kernel(
     scratch_stride: Int,
     scale: Float,
     boost: Float,
-    hidden_row: Float,
     filler: Float,
     *,
     strips: bool,
@@ -53,7 +48,7 @@ def _softmax_forward_kernel(
     """probabilities = softmax(scale * scores + bias), and output = dropout(probabilities).
 
     Tensors are (outer, width, inner), except for the bias, which `distinct_slabs` describes.
-    With no `bits`, nothing is dropped. A line of -inf gets the probability `hidden_row`.
+    With no `bits`, nothing is dropped.
     A boolean bias is not added: where it is true, the logit is `filler`.
     """
     for line in lines(team, outer, width, inner, strips, scores.dtype):
@@ -74,13 +69,11 @@ def _softmax_forward_kernel(
         masked = held if bias and bias.dtype is torch.bool else None
 
         @line.max
-        def highest(at: Step) -> Value:
+        def peak(at: Step) -> Value:
             value = logit(at)
             if masked:
                 masked[at] = value
             return value
-
-        peak = maximum(highest, _LOWEST)  # so that -inf weighs 0 even as the peak
 
         @line.sum
         def total(at: Step) -> Value:
@@ -90,7 +83,7 @@ def _softmax_forward_kernel(
                 held[at] = weight
             return weight
 
-        inverse = where(total == 0.0, hidden_row, 1.0 / total)
+        inverse = 1.0 / total
         for at in line:
             weight = held[at] if held else exp_nonpositive(logit(at) - peak)
             s[at] = probability = weight * inverse
@@ -157,7 +150,6 @@ def _launch_forward(
     boost: float = 1.0,
     output: Tensor | None = None,
     byte_mask: Tensor | None = None,
-    hides_rows: bool = False,
     filler: float = 0.0,
 ) -> None:
     extents = Extents.around(scores.shape, dim)
@@ -181,7 +173,6 @@ def _launch_forward(
         stride,
         scale,
         boost,
-        0.0 if hides_rows else math.nan,
         filler,
         strips=strips,
         spread=spread,
@@ -257,7 +248,6 @@ def add_softmax_dropout_forward(
     boost: float,
     dim: int,
     byte_mask_size: int | None,
-    hides_rows: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     probabilities, output = (memory.empty(scores.shape, scores.dtype) for _ in range(2))
     byte_mask = None
@@ -277,7 +267,6 @@ def add_softmax_dropout_forward(
         boost=boost,
         output=output,
         byte_mask=None if bits is None else byte_mask,
-        hides_rows=hides_rows,
     )
     return probabilities, output, byte_mask
 

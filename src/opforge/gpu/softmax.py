@@ -77,7 +77,6 @@ def _softmax_forward_kernel(
     width: Int,
     inner: Int,
     TILE: tl.constexpr,
-    HIDES_ROWS: tl.constexpr = False,
 ) -> None:
     """probabilities = softmax(scale * scores + bias), and output = dropout(probabilities).
 
@@ -87,8 +86,6 @@ def _softmax_forward_kernel(
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     peak, total = peak_and_total(scores, bias, runs, scale, lines, TILE)
     inverse = 1 / total
-    if HIDES_ROWS:  # only a line that is all -inf sums to less than 1
-        inverse = tl.where(total == 0, 0, inverse)
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
         s = exp(logits_at(start, scores, bias, runs, scale, lines, TILE) - peak) * inverse
@@ -221,7 +218,6 @@ def add_softmax_dropout_forward(
     boost: float,
     dim: int,
     byte_mask_size: int | None,
-    hides_rows: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     probabilities, output = (devices.empty(scores, scores.shape) for _ in range(2))
     byte_mask = None
@@ -242,7 +238,6 @@ def add_softmax_dropout_forward(
         None if bits is None else byte_mask,
         scale,
         boost,
-        HIDES_ROWS=hides_rows,
     )
     return probabilities, output, byte_mask
 

@@ -67,29 +67,25 @@ def _route_backward(
 
 
 @primitive(
-    "_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, bool hides_rows, float scale,"
+    "_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, float scale,"
     " float p, int dim, bool byte_mask) -> (Tensor, Tensor, Tensor)"
 )
 def _forward(
     scores: Tensor,
     bias: Tensor | None,
     seed: Tensor | None,
-    hides_rows: bool,
     scale: float,
     p: float,
     dim: int,
     byte_mask: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns (mask, probabilities, output). With no seed nothing is dropped, and no bits kept.
-
-    With `hides_rows`, a line of -inf gives zeros instead of NaN.
-    """
+    """Returns (mask, probabilities, output). With no seed nothing is dropped, and no bits kept."""
     backend, dim = _route_forward(_name(byte_mask), scores, bias, seed, dim)
     numel = scores.numel()
     bits = None if seed is None else backend.draw_mask(seed, numel, p)
     size = (numel + _BYTE_MASK_ALIGNMENT - 1) // _BYTE_MASK_ALIGNMENT * _BYTE_MASK_ALIGNMENT
     probabilities, output, mask = backend.add_softmax_dropout_forward(
-        scores, bias, bits, scale, philox.boost(p), dim, size if byte_mask else None, hides_rows
+        scores, bias, bits, scale, philox.boost(p), dim, size if byte_mask else None
     )
     if not byte_mask:
         mask = scores.new_empty(0, dtype=torch.uint8) if bits is None else bits
@@ -126,10 +122,9 @@ class _AddSoftmaxDropout(torch.autograd.Function):
         scores: Tensor,
         bias: Tensor | None,
         seed: Tensor | None,
-        hides_rows: bool,
         *options: Any,
     ) -> Any:
-        mask, probabilities, output = _forward(scores, bias, seed, hides_rows, *options)
+        mask, probabilities, output = _forward(scores, bias, seed, *options)
         ctx.save_for_backward(None if seed is None else mask, probabilities)
         ctx.set_materialize_grads(False)
         ctx.options, ctx.bias_shape = options, None if bias is None else bias.shape
@@ -150,7 +145,7 @@ class _AddSoftmaxDropout(torch.autograd.Function):
             grad_bias = reduce(torch.add, (share[1] for share in shares)).sum_to_size(
                 ctx.bias_shape
             )
-        return grad_scores, grad_bias, *[None] * (2 + len(ctx.options))
+        return grad_scores, grad_bias, *[None] * (1 + len(ctx.options))
 
 
 _forward.with_grad = _AddSoftmaxDropout.apply
@@ -164,11 +159,10 @@ def _seeded(
     dim: int,
     *,
     byte_mask: bool = False,
-    hides_rows: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     check.axis(dim, scores)  # before the generator moves
     seed = philox.new_seed(scores.device) if p > 0 else None
-    return _forward(scores, bias, seed, hides_rows, scale, p, dim, byte_mask)
+    return _forward(scores, bias, seed, scale, p, dim, byte_mask)
 
 
 def real(name: str, scalar: float) -> float:
@@ -206,9 +200,9 @@ def npu_backward(
 
 
 def add_softmax_dropout(
-    scores: Tensor, bias: Tensor | None, scale: float, p: float, dim: int, hides_rows: bool = False
+    scores: Tensor, bias: Tensor | None, scale: float, p: float, dim: int
 ) -> Tensor:
     check.floats(scores=scores, **check.present(bias=bias))
     if bias is not None:
         scores = _broadcast(("scores", "bias"), scores, bias)
-    return _seeded(scores, bias, scale, p, dim, hides_rows=hides_rows)[2]
+    return _seeded(scores, bias, scale, p, dim)[2]

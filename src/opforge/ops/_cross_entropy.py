@@ -107,16 +107,6 @@ def _backward(*args: Any, overwrites: bool = False) -> Tensor:
     return backend.cross_entropy_backward(*args, overwrites)
 
 
-def _has_saving_hooks() -> bool:
-    """A hook may keep a saved tensor, or hand back one that it shares with others."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def _is_last_backward() -> bool:
-    """Whether autograd frees what this node saved, once it has run."""
-    return not (torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph())
-
-
 class _CrossEntropy(torch.autograd.Function):
     """Like stock, it saves the log-probabilities, so the caller is free to change the logits.
 
@@ -129,7 +119,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
     ) -> Any:
         reduction, ignore_index, smoothing, is_wanted = options
-        ctx.is_shared = is_wanted or _has_saving_hooks()
+        ctx.is_shared = is_wanted or internals.has_saving_hooks()
         ctx.options = ignore_index, smoothing
         loss, log_prob, divisor = cross_entropy(
             input, target, weight, reduction, *ctx.options, True
@@ -146,7 +136,7 @@ class _CrossEntropy(torch.autograd.Function):
         if grad_log_prob is not None:
             shares.append(log_softmax_backward(grad_log_prob, log_prob, 1, log_prob.dtype))
         if grad is not None:
-            is_spent = not ctx.is_shared and _is_last_backward()
+            is_spent = not ctx.is_shared and internals.is_last_backward()
             if (
                 is_spent
                 and routing.may_bypass_dispatcher(grad, log_prob)

@@ -48,20 +48,13 @@ def add_softmax_dropout_forward(
     boost: float,
     dim: int,
     byte_mask_size: int | None,
-    hides_rows: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns the probabilities, the output, and the mask as that many bytes if it is asked for.
 
-    `bias` broadcasts to `scores`. With no `bits`, nothing is dropped. A line of logits that are
-    all -inf gives NaN, as in softmax, or with `hides_rows` zeros, as in attention.
+    `bias` broadcasts to `scores`. With no `bits`, nothing is dropped.
     """
     logits = scale * widened(scores)
-    logits = logits if bias is None else logits + widened(bias)
-    if not hides_rows:
-        probabilities = _softmax(logits, dim)
-    else:
-        hidden = logits.isneginf().all(dim, keepdim=True)
-        probabilities = _softmax(logits.masked_fill(hidden, 0), dim).masked_fill(hidden, 0)
+    probabilities = _softmax(logits if bias is None else logits + widened(bias), dim)
     if bits is None:
         kept = torch.ones(scores.shape, dtype=torch.bool, device=scores.device)
     else:
