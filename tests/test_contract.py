@@ -14,7 +14,7 @@ import opforge
 from opforge import cpu, jit, memory
 from opforge.contract.entries import ENTRIES
 from opforge.contract.trials import LAYOUTS, Trial
-from opforge.cpu.gru_forward import gru_forward_kernel
+from opforge.cpu.rnn_forward import rnn_forward_kernel
 
 every_entry = pytest.mark.parametrize("name", ENTRIES)
 
@@ -109,7 +109,7 @@ def test_bfloat16_grus_in_pairs(monkeypatch):
         expected = copy.deepcopy(model).double()(x.double())
         with torch.no_grad(), opforge.backend("cpu"):
             assert_close(opforge.freeze(model)(x), expected)
-    assert any(dict(constants)["pairs"] for _, constants in gru_forward_kernel.specialisations)
+    assert any(dict(constants)["pairs"] for _, constants in rnn_forward_kernel.specialisations)
 
 
 def guarded(shape, dtype, at_end):
@@ -140,14 +140,10 @@ def test_guard_pages(name, dtype, at_end, monkeypatch):
 
 
 def swap_gates(forward):
-    def faulty(x, sizes, initial, weights, *others):
-        def swapped(rows):
-            reset, update, new = rows.chunk(3)
-            return torch.cat([update, reset, new])
-
-        return forward(
-            x, sizes, initial, [w._replace(hidden=swapped(w.hidden)) for w in weights], *others
-        )
+    def faulty(layer, *others):
+        first, second, *rest = layer.params[1].chunk(layer.cell.gates)
+        params = [layer.params[0], torch.cat([second, first, *rest]), *layer.params[2:]]
+        return forward(layer._replace(params=params), *others)
 
     return faulty
 
@@ -168,7 +164,8 @@ def zero_gradient(backward):
 @pytest.mark.parametrize(
     ("name", "function", "fault"),
     [
-        ("gru", "gru_forward", swap_gates),
+        ("gru", "rnn_forward", swap_gates),
+        ("lstm", "rnn_forward", swap_gates),
         ("npu_linear", "linear_forward", drop_tail),
         ("npu_dropout_with_add_softmax", "add_softmax_dropout_backward", zero_gradient),
     ],

@@ -98,7 +98,7 @@ def frozen():
 
 
 def test_a_frozen_model_packs_once(frozen, monkeypatch):
-    for name in "pack_gru", "pack_linear":
+    for name in "pack_rnn", "pack_linear":
         monkeypatch.setattr(cpu, name, None)
     assert_current(frozen)
     # Writes through `.data` are the documented blind spot, which shows that the packing is used.

@@ -5,28 +5,80 @@ number of rows at each step, which never grows. States are (directions, B, H). T
 direction reads time backwards, and outputs join the directions on their last axis.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 
-class Weights(NamedTuple):
-    """One direction of one layer, as `nn.GRU` stores it. Row blocks: reset, update, new."""
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """What one step is made of. Its arithmetic is each back end's own."""
 
-    input: Tensor  # (3H, I)
-    hidden: Tensor  # (3H, H)
-    input_bias: Tensor | None = None  # (3H,); both biases are present, or neither
+    name: str
+    gates: int  # blocks of H rows in each weight
+    states: tuple[str, ...]  # the first is the output, and the one that the weights multiply
+    # What the backward pass needs of each step, each shaped like the output. The last is the first
+    # state as the step found it. They are float32 at least: in 16 bits, 1 - z would lose its
+    # digits just where memory is long.
+    saved: tuple[str, ...]
+    cpu_only: bool
+
+
+# Blocks: reset, update, new. `hidden_new` is the hidden half of the new gate, before the reset.
+GRU = Cell("gru", 3, ("hx",), ("update", "reset", "new", "hidden_new", "previous"), cpu_only=False)
+# Blocks: admit (i), forget (f), new (j), show (o). The second state is the *memory*, and `kept` is
+# what the forget gate left of it.
+LSTM = Cell(
+    "lstm", 4, ("hx", "cx"), ("admit", "forget", "new", "show", "kept", "previous"), cpu_only=True
+)
+CELLS = {cell.name: cell for cell in (GRU, LSTM)}
+
+
+class Weights(NamedTuple):
+    """One direction of one layer, as `torch.nn` stores it."""
+
+    input: Tensor  # (gates * H, I)
+    hidden: Tensor  # (gates * H, H)
+    input_bias: Tensor | None = None  # (gates * H,); both biases are present, or neither
     hidden_bias: Tensor | None = None
 
 
-class Gates(NamedTuple):
-    """What the backward pass needs of each step, each shaped like the output.
+def grouped(params: Sequence[Tensor], has_biases: bool) -> list[Weights]:
+    size = 4 if has_biases else 2
+    return [Weights(*params[first : first + size]) for first in range(0, len(params), size)]
 
-    They are float32 at least: in 16 bits, 1 - z would lose its digits just where memory is long.
-    """
 
-    update: Tensor
-    reset: Tensor
-    new: Tensor
-    hidden_new: Tensor  # the hidden half of the candidate, before the reset gate
-    previous: Tensor  # the state that the step began with
+class Layer(NamedTuple):
+    """One layer, and what it is to run on."""
+
+    cell: Cell
+    has_biases: bool
+    batch_sizes: Tensor | None
+    x: Tensor
+    states: Sequence[Tensor]  # before the first step
+    params: Sequence[Tensor]  # each direction's `Weights` in turn
+    is_reversed: bool = False  # whether a lone direction reads time backwards; not on a GPU
+
+    @staticmethod
+    def of(
+        cell: Cell, has_biases: bool, batch_sizes: Tensor | None, tensors: Sequence[Tensor]
+    ) -> "Layer":
+        """The layer that has these `tensors`."""
+        end = 1 + len(cell.states)
+        return Layer(cell, has_biases, batch_sizes, tensors[0], tensors[1:end], tensors[end:])
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Those that have gradients, in the order of the gradients."""
+        return self.x, *self.states, *self.params
+
+    @property
+    def weights(self) -> list[Weights]:
+        return grouped(self.params, self.has_biases)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        directions, _, hidden = self.states[0].shape
+        return *self.x.shape[:-1], directions * hidden

@@ -9,7 +9,7 @@ from compiling import ROOMS, compiled_for
 from helpers import DTYPES
 
 from opforge import gpu, philox
-from opforge.recurrent import Weights
+from opforge.recurrent import GRU, Layer
 
 pytestmark = pytest.mark.skipif(gpu.IS_INTERPRETED, reason="the interpreter compiles nothing")
 F32, BF16, F16 = DTYPES
@@ -59,11 +59,11 @@ def gru(dtype, batch, hidden, directions=1, steps=2, packed=False, trains=True):
     x, hx = empty(steps, batch, 1), empty(directions, batch, hidden)
     x, sizes = (x.flatten(0, 1), torch.tensor([batch] * steps)) if packed else (x, None)
     biases = [empty(3 * hidden)] * 2 if trains else []
-    weights = [Weights(empty(3 * hidden, 1), empty(3 * hidden, hidden), *biases)] * directions
-    y, final, gates = gpu.gru_forward(x, sizes, hx, weights, dtype, trains)
+    params = [empty(3 * hidden, 1), empty(3 * hidden, hidden), *biases] * directions
+    layer = Layer(GRU, trains, sizes, x, [hx], params)
+    results, saved = gpu.rnn_forward(layer, dtype, trains)
     if trains:
-        needs = False, True, [[False] * 4] * directions
-        gpu.gru_backward(y, final, x, sizes, hx, weights, gates, *needs)
+        gpu.rnn_backward(layer, saved, results, [False, True, *[False] * len(params)])
 
 
 def compile_all(capability, calls):

@@ -1,6 +1,6 @@
 """The formulas, as plainly as they can be written. Run in float64; gradients come from autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -32,34 +32,66 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return x @ weight.T + (0 if bias is None else bias)
 
 
-def gru_steps(
-    x: Tensor, h: Tensor, params: Sequence[Tensor], running: Tensor, backwards: bool = False
+def _gru_step(a: Tensor, c: Tensor, h: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns ([h], [update, reset, new, hidden_new])."""
+    (ar, az, an), (cr, cz, cn) = a.tensor_split(3, dim=1), c.tensor_split(3, dim=1)
+    r, z = (ar + cr).sigmoid(), (az + cz).sigmoid()
+    n = (an + r * cn).tanh()
+    return [(1 - z) * n + z * h], [z, r, n, cn]
+
+
+def _lstm_step(
+    from_x: Tensor, from_h: Tensor, _: Tensor, c: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns ([h, c], [i, j, f, o, tanh(c)])."""
+    i, f, j, o = (from_x + from_h).tensor_split(4, dim=1)
+    c = f.sigmoid() * c + i.sigmoid() * j.tanh()
+    return [o.sigmoid() * c.tanh(), c], [i.sigmoid(), j.tanh(), f.sigmoid(), o.sigmoid(), c.tanh()]
+
+
+_STEPS: dict[str, Callable[..., tuple[list[Tensor], list[Tensor]]]] = {
+    "gru": _gru_step,
+    "lstm": _lstm_step,
+}
+
+
+def rnn_steps(
+    cell: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    params: Sequence[Tensor],
+    running: Tensor,
+    backwards: bool = False,
 ) -> list[Tensor]:
-    """Returns (y, states, update, reset, new, hidden_new). `running` is boolean (T, B, 1)."""
+    """Returns y, the states and the gates, at every step. `running` is boolean (T, B, 1)."""
     w_ih, w_hh, *biases = params
     steps = {}
     for t in reversed(range(len(x))) if backwards else range(len(x)):
-        ar, az, an = linear(x[t], w_ih, *biases[:1]).tensor_split(3, dim=1)
-        cr, cz, cn = linear(h, w_hh, *biases[1:]).tensor_split(3, dim=1)
-        r, z = (ar + cr).sigmoid(), (az + cz).sigmoid()
-        n = (an + r * cn).tanh()
-        h = ((1 - z) * n + z * h).where(running[t], h)
-        y, *gates = (each.where(running[t], 0) for each in (h, z, r, n, cn))
-        steps[t] = y, h, *gates
+        products = linear(x[t], w_ih, *biases[:1]), linear(states[0], w_hh, *biases[1:])
+        following, gates = _STEPS[cell](*products, *states)
+        states = [new.where(running[t], old) for new, old in zip(following, states, strict=True)]
+        y, *gates = (each.where(running[t], 0) for each in (states[0], *gates))
+        steps[t] = y, *states, *gates
     return [torch.stack(each) for each in zip(*(steps[t] for t in sorted(steps)), strict=True)]
 
 
-def gru(
-    x: Tensor, hx: Tensor, params: Sequence[Tensor], layers: int, running: Tensor
-) -> tuple[Tensor, Tensor]:
-    directions, size, finals = len(hx) // layers, len(params) // len(hx), []
+def rnn(
+    cell: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    params: Sequence[Tensor],
+    layers: int,
+    running: Tensor,
+) -> list[Tensor]:
+    """Returns the output and the final states."""
+    directions, size, finals = len(states[0]) // layers, len(params) // len(states[0]), []
     for layer in range(layers):
         outputs = []
         for direction in range(directions):
             place = layer * directions + direction
-            own = params[place * size : (place + 1) * size]
-            y, states, *_ = gru_steps(x, hx[place], own, running, backwards=direction == 1)
+            own, initial = params[place * size : (place + 1) * size], [s[place] for s in states]
+            y, *steps = rnn_steps(cell, x, initial, own, running, backwards=direction == 1)
             outputs.append(y)
-            finals.append(states[0 if direction else -1])
+            finals.append([each[0 if direction else -1] for each in steps[: len(states)]])
         x = torch.cat(outputs, dim=-1)
-    return x, torch.stack(finals)
+    return [x, *map(torch.stack, zip(*finals, strict=True))]

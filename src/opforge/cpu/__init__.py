@@ -4,8 +4,6 @@ from ._new_cells import *  # noqa: F403
 from ._new_pointwise import *  # noqa: F403
 from ._new_rows import *  # noqa: F403
 from .dropout import dropout_backward, dropout_forward
-from .gru import GruStack, gru_backward, gru_forward
-from .gru_weights import pack_gru
 from .layer_norm import (
     layer_norm_backward,
     layer_norm_forward,
@@ -23,6 +21,8 @@ from .linear import (
 )
 from .log_softmax import log_softmax_backward, log_softmax_forward
 from .masks import draw_mask
+from .rnn import rnn_backward, rnn_forward, rnn_inference
+from .rnn_weights import pack_rnn
 from .softmax import (
     add_softmax_dropout_backward,
     add_softmax_dropout_forward,

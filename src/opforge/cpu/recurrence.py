@@ -44,12 +44,14 @@ class Steps(NamedTuple):
     batch: int
     tokens: int
     batch_sizes: tuple[int, ...] | None  # if the sequence is packed
+    is_reversed: bool  # whether the first direction is the one that reads time backwards
 
     @staticmethod
-    def of(sequence: Tensor, batch_sizes: Tensor | None, batch: int) -> "Steps":
+    def of(sequence: Tensor, batch_sizes: Tensor | None, batch: int, is_reversed: bool) -> "Steps":
         if batch_sizes is None:
-            return Steps(sequence.shape[0], batch, sequence.shape[0] * batch, None)
-        return Steps(len(batch_sizes), batch, sequence.shape[0], tuple(batch_sizes.tolist()))
+            return Steps(sequence.shape[0], batch, sequence.shape[0] * batch, None, is_reversed)
+        sizes = tuple(batch_sizes.tolist())
+        return Steps(len(sizes), batch, sequence.shape[0], sizes, is_reversed)
 
 
 def with_adjacent_features(sequence: Tensor) -> tuple[Tensor, tuple[int, int]]:
@@ -121,6 +123,7 @@ class Schedule:
             slices,
             self.slice_rows,
             directions,
+            steps.is_reversed,
             steps.count,
             steps.batch,
         )
@@ -130,7 +133,7 @@ class Schedule:
         time_loop: kernel,
         dtypes: Sequence[torch.dtype | None],
         scalars: Sequence[int],
-        **constants: bool,
+        **constants: object,
     ) -> Plan:
         """Adds the arguments for `runs` to a kernel's own. The plan counts only their scratch."""
         timetable, meets = self._timetable, self._crew_size > 1
@@ -165,13 +168,14 @@ class Run:
     crew: Team
     leader: Value  # the crew's first thread, whose scratch holds what the members share
     barrier: Barrier
+    _is_forward: Value
     _steps: Value
     _batch: Value
     _starts: Pointer | None
 
     def step(self, index: Value) -> Step:
         """The `index`-th step in this run's direction."""
-        time = where(self.direction == 0, index, self._steps - 1 - index)
+        time = where(self._is_forward, index, self._steps - 1 - index)
         if not self._starts:
             return Step(time, time * self._batch + self.first_row, self.rows)
         token = self._starts[time] + self.first_row
@@ -202,6 +206,7 @@ def runs(
     crew_size: Value,
     slices: Value,
     directions: Value,
+    is_reversed: Value,
     steps: Value,
     batch: Value,
 ) -> Iterator[Run]:
@@ -220,7 +225,6 @@ def runs(
             first, stop = (
                 (bounds[part], bounds[part + 1]) if bounds else Team(part, slices).share(batch)
             )
-            leader = crews.index * size
-            yield Run(
-                run // slices, first, stop - first, crew, leader, barrier, steps, batch, timetable
-            )
+            direction, leader = run // slices, crews.index * size
+            time = direction == is_reversed, steps, batch, timetable
+            yield Run(direction, first, stop - first, crew, leader, barrier, *time)

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import internals, routing
-from ..ops import _gru, _linear
+from ..ops import _linear, _rnn
 from ..ops._checks import ArgumentError
-from ..ops._gru_layer import PARAMETER_NAMES, check_params, grouped
+from ..ops._rnn_layer import PARAMETER_NAMES, check_params
+from ..recurrent import GRU, grouped
 from . import _dynamo, _modules
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -101,11 +102,12 @@ def _pack_layers(
     state = params[0].new_empty(layers * directions, 0, module.hidden_size)
     has_biases = len(params) == 4 * layers * directions
     try:
-        check_params(params, has_biases, state, module.input_size, layers)
+        check_params(GRU, params, has_biases, state, module.input_size, layers)
     except ArgumentError:
         return []  # the call will run unpacked, or say what is wrong
     return [
-        routing.cpu().pack_gru(grouped(own, has_biases)) for own in _gru.by_layer(params, layers)
+        routing.cpu().pack_rnn(GRU, grouped(own, has_biases))
+        for own in _rnn.by_layer(params, layers)
     ]
 
 

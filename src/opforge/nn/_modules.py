@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import functional, internals, routing
-from ..ops import _autocast, _gru, _replay
+from .. import functional, internals, recurrent, routing
+from ..ops import _autocast, _gru, _replay, _rnn
 from ..ops._checks import ArgumentError
 from . import _dynamo
 
@@ -84,7 +84,7 @@ class GRU(Scriptable, torch.nn.GRU):
         if (
             hx is not None
             and not is_ragged
-            and (done := _replay.attempt(flags, (input, hx, *params), packed))
+            and (done := _replay.attempt(recurrent.GRU, flags, (input, hx, *params), packed))
         ):
             return done
 
@@ -111,11 +111,11 @@ class GRU(Scriptable, torch.nn.GRU):
         if cast is None:
             routing.record("gru", "torch", routing.AUTOCAST)
             return torch.nn.GRU.forward(self, input, hx)
-        layers = cast[0], batch_sizes, cast[1], cast[2:], flags
         if torch.compiler.is_compiling():
-            y, final = _gru.as_one_node(*layers)
+            y, final = _gru.as_one_node(cast[0], batch_sizes, cast[1], cast[2:], flags)
         else:
-            y, final = _gru.run_layers(*layers, packed if cast[2] is given[2] else ())
+            packed = packed if cast[2] is given[2] else ()
+            y, final = _rnn.run_layers(recurrent.GRU, batch_sizes, cast, flags, packed)
         if is_ragged:
             return PackedSequence(y, batch_sizes, order, inverse), self.permute_hidden(
                 final, inverse
@@ -135,7 +135,8 @@ class GRUCell(Scriptable, torch.nn.GRUCell):
     ) -> Tensor:
         if (
             hx is not None
-            and (done := _replay.attempt(None, (input, hx, *params), packed)) is not None
+            and (done := _replay.attempt(recurrent.GRU, None, (input, hx, *params), packed))
+            is not None
         ):
             return done
         reason = "only one bias is given" if len(params) == 3 else _bad_ranks(input, hx, 2)
@@ -152,6 +153,6 @@ class GRUCell(Scriptable, torch.nn.GRUCell):
             routing.record("gru_cell", "torch", routing.AUTOCAST)
             return torch.nn.GRUCell.forward(self, input, hx)
         try:
-            return _gru.run_cell(cast, packed if cast[2] is params[0] else ())
+            return _gru.gru_cell(cast, packed if cast[2] is params[0] else ())
         except ArgumentError:  # PyTorch has its own words for it
             return torch.nn.GRUCell.forward(self, input, hx)

@@ -1,7 +1,8 @@
 """Recurrent layers. Off the CPU, PyTorch takes them apart into cells that only CUDA has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from ..internals import decomposition, is_transformed
 from ..ops._checks import ArgumentError
+from ..ops._rnn import run_cell, run_layers
+from ..recurrent import GRU, LSTM, Cell
 from . import _internals
 
 
@@ -37,10 +40,24 @@ def _gru_cell(
     return new + update * (hx - new), hx.new_empty(0)
 
 
-def _one_step(input: Tensor, hx: Tensor, *params: Tensor | None) -> Tensor:
-    given = [each for each in params if each is not None]
-    options = len(given) > 2, 1, 0.0, False, False, False
-    return torch.ops.opforge.gru.input(input[None], hx[None], given, *options)[1][0]
+def _one_step(cell: Cell, *tensors: Tensor | None) -> Any:
+    return run_cell(cell, [each for each in tensors if each is not None])
+
+
+def _pair(hx: Sequence[Tensor]) -> Sequence[Tensor]:
+    if len(hx) != 2:
+        raise ArgumentError(f"hx must have two states, but got {len(hx)}")
+    return hx
+
+
+def _lstm_padded(x: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], *flags: Any) -> Any:
+    return run_layers(LSTM, None, (x, *_pair(hx), *params), flags)
+
+
+def _lstm_packed(
+    x: Tensor, sizes: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], *flags: Any
+) -> Any:
+    return run_layers(LSTM, sizes, (x, *_pair(hx), *params), flags)
 
 
 def _ours_or_stock(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,7 +78,10 @@ def register(library: torch.library.Library) -> None:
     kernels: dict[str, Callable[..., Any]] = {
         "aten::gru.input": torch.ops.opforge.gru.input,
         "aten::gru.data": torch.ops.opforge.gru.data,
-        "aten::gru_cell": _one_step,
+        "aten::gru_cell": partial(_one_step, GRU),
+        "aten::lstm.input": _lstm_padded,
+        "aten::lstm.data": _lstm_packed,
+        "aten::lstm_cell": lambda x, hx, *params: _one_step(LSTM, x, *_pair(hx), *params),
     }
     kernels = {name: _ours_or_stock(name, ours) for name, ours in kernels.items()}
     kernels |= {"aten::_thnn_fused_lstm_cell": _lstm_cell, "aten::_thnn_fused_gru_cell": _gru_cell}

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from .. import internals, reference, routing
-from ..recurrent import Gates
-from ._gru_layer import grouped, gru_layer, gru_layer_backward, own_copy
+from ..recurrent import GRU, Layer
+from ._rnn_layer import as_arguments, rnn_layer, rnn_layer_backward, with_own_input
 
 Dims = Sequence[Any]  # for each argument, the axis that is mapped, or None
 _HEAD = 3  # arguments before the first floating-point tensor
-_GATES = len(Gates._fields)
+_GATES = len(GRU.saved)
 
 
 def _one_by_one(function: Any, samples: int, dims: Dims, args: Sequence[Any]) -> Any:
@@ -61,12 +61,12 @@ def _by_reference(
 ) -> tuple[Tensor, ...]:
     """`_Backward` without the gates, which cannot carry a derivative of the gradients."""
 
-    def layer(input: Tensor, hx: Tensor, *params: Tensor) -> Any:
-        weights = grouped(params, has_biases)
-        return reference.gru_forward(input, batch_sizes, hx, weights, input.dtype, False)[:2]
+    def run(*tensors: Tensor) -> Any:
+        layer = Layer.of(GRU, has_biases, batch_sizes, tensors)
+        return tuple(reference.rnn_forward(layer, layer.x.dtype, False)[0])
 
     routing.record("gru_backward", "reference", routing.NO_DERIVATIVE)
-    grads = torch.func.vjp(layer, *tensors[2:])[1](tensors[:2])
+    grads = torch.func.vjp(run, *tensors[2:])[1](tensors[:2])
     return tuple(grad for grad, needed in zip(grads, needs, strict=True) if needed)
 
 
@@ -75,8 +75,8 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def forward(batch_sizes: Tensor | None, has_biases: bool, save: bool, *tensors: Tensor) -> Any:
-        input, hx, *params = tensors
-        return tuple(gru_layer(input, batch_sizes, hx, params, has_biases, save))
+        layer = Layer.of(GRU, has_biases, batch_sizes, tensors)
+        return tuple(rnn_layer(*as_arguments(layer), save))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -108,10 +108,9 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(batch_sizes: Tensor | None, has_biases: bool, needs: Any, *tensors: Tensor) -> Any:
-        grad_y, grad_final, *saved = tensors
-        gates, (input, hx, *params) = saved[:_GATES], saved[_GATES:]
-        layer = input, batch_sizes, hx, params, has_biases
-        return tuple(gru_layer_backward(grad_y, grad_final, *layer, gates, needs))
+        grads, saved = tensors[:2], tensors[2:]
+        layer = Layer.of(GRU, has_biases, batch_sizes, saved[_GATES:])
+        return tuple(rnn_layer_backward(*as_arguments(layer), saved[:_GATES], grads, needs))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -133,11 +132,8 @@ class _Backward(torch.autograd.Function):
         return _mapped(_Backward, info.batch_size, dims, args, by_row=2 + _GATES + 2)
 
 
-def run_transformed(
-    input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, has_biases: bool
-) -> Sequence[Tensor]:
+def run_transformed(layer: Layer) -> Sequence[Tensor]:
     """Returns the output and the final state."""
     save = torch.is_grad_enabled()
-    return _Forward.apply(
-        batch_sizes, has_biases, save, own_copy(input) if save else input, hx, *params
-    )[:2]
+    tensors = (with_own_input(layer) if save else layer).tensors
+    return _Forward.apply(layer.batch_sizes, layer.has_biases, save, *tensors)[:2]

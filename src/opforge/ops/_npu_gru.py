@@ -1,17 +1,16 @@
 """`npu_gru`: one layer with transposed weights, which shows its gates and may take lengths."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import routing
-from ..recurrent import Gates, Weights
+from ..recurrent import GRU, Layer
 from . import _checks as check
+from ._npu_layer import INTEGERS, Packing, as_state, before_each_step, check_steps, gradients
 from ._registry import grads_via_reference, primitive
-
-_INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 
 def _check(
@@ -30,66 +29,24 @@ def _check(
     check.dtype_of("input", input, or_float32=True, hx=hx, **biases)
     check.rank(3, input=input)
     check.rank(2, **matrices)
-    (steps, batch, inputs), hidden = input.shape, weight_hidden.shape[0]
-    if steps == 0:
-        raise check.ArgumentError("input must have at least one step")
+    hidden = weight_hidden.shape[0]
     check.shape((hidden, 3 * hidden), weight_hidden=weight_hidden)
-    check.shape((inputs, 3 * hidden), weight_input=weight_input)
+    check.shape((input.shape[2], 3 * hidden), weight_input=weight_input)
     check.shape((3 * hidden,), **biases)
-    check.shape((1, batch, hidden) if hx.dim() == 3 else (batch, hidden), hx=hx)
-    return steps, batch, hidden
+    return check_steps(input, hidden, hx=hx)
 
 
-@dataclass(frozen=True)
-class _Packing:
-    """Turns (T, B, features) with lengths into the packed sequence that the back ends take."""
-
-    lengths: Tensor  # (B,)
-    rows: Tensor  # those that are not empty, longest first
-    times: Tensor  # of each token
-    token_rows: Tensor
-    batch_sizes: Tensor
-
-    @staticmethod
-    def of(seq_length: Tensor | None, input: Tensor) -> "_Packing | None":
-        """None unless `seq_length` is a length for each row, and some row is cut short."""
-        steps, batch, _ = input.shape
-        if seq_length is None or seq_length.dtype not in _INTEGERS or seq_length.shape != (batch,):
-            return None
-        lengths = seq_length.to("cpu", torch.int64)
-        if ((lengths < 0) | (lengths > steps)).any():
-            raise check.ArgumentError(
-                f"seq_length must be in [0, {steps}], but got {lengths.tolist()}"
-            )
-        if (lengths == steps).all():
-            return None
-        longest_first, order = lengths.sort(descending=True, stable=True)
-        running = torch.arange(steps, device="cpu")[:, None] < longest_first
-        times, places = running.nonzero(as_tuple=True)
-        indices = lengths, order[longest_first > 0], times, order[places]
-        lengths, rows, times, token_rows = (each.to(input.device) for each in indices)
-        return _Packing(lengths, rows, times, token_rows, running.sum(1))
-
-    def pack(self, sequence: Tensor) -> Tensor:
-        return sequence[self.times, self.token_rows]
-
-    def unpack(self, tokens: Tensor) -> Tensor:
-        """Zero past each row's length."""
-        shape = len(self.batch_sizes), len(self.lengths), tokens.shape[-1]
-        return tokens.new_zeros(shape).index_put_((self.times, self.token_rows), tokens)
-
-    def has_ended(self) -> Tensor:
-        """(T, B, 1)."""
-        times = torch.arange(len(self.batch_sizes), device=self.lengths.device)
-        return (times[:, None] >= self.lengths)[..., None]
+def _packing(seq_length: Tensor | None, input: Tensor) -> Packing | None:
+    """`seq_length` counts only if it is a length for each row."""
+    if seq_length is None or seq_length.dtype not in INTEGERS:
+        return None
+    is_per_row = seq_length.shape == (input.shape[1],)
+    return Packing.of("seq_length", seq_length, input) if is_per_row else None
 
 
-def _as_state(hx: Tensor) -> Tensor:
-    return hx if hx.dim() == 3 else hx[None]
-
-
-def _weights(weight_input: Tensor, weight_hidden: Tensor, *biases: Tensor) -> list[Weights]:
-    return [Weights(weight_input.t(), weight_hidden.t(), *biases)]
+def _layer(input: Tensor, hx: Tensor, params: Sequence[Tensor]) -> Layer:
+    transposed = params[0].t(), params[1].t(), *params[2:]
+    return Layer(GRU, True, None, input, [as_state(hx)], transposed)
 
 
 @primitive(
@@ -101,18 +58,17 @@ def _weights(weight_input: Tensor, weight_hidden: Tensor, *biases: Tensor) -> li
 def npu_gru(input: Tensor, hx: Tensor, *others: Any) -> tuple[Tensor, ...]:
     params, seq_length = others[:4], others[4]
     _check(input, hx, *params)
-    packing = _Packing.of(seq_length, input)
+    packing = _packing(seq_length, input)
     backend = routing.choose("npu_gru", input, hx, *params)
-    initial, weights, dtype = _as_state(hx), _weights(*params), params[2].dtype
-    if packing is None:
-        y, _, gates = backend.gru_forward(input, None, initial, weights, dtype, True)
-        return y, y.clone(), *(gate.to(dtype) for gate in gates[:4])
-    y, final, gates = backend.gru_forward(
-        packing.pack(input), packing.batch_sizes, initial[:, packing.rows], weights, dtype, True
+    layer, dtype = _layer(input, hx, params), params[2].dtype
+    (y, _), saved = backend.rnn_forward(
+        packing.pack_layer(layer) if packing else layer, dtype, True
     )
-    y, last = packing.unpack(y), initial.to(dtype).index_copy(1, packing.rows, final)
-    states = torch.where(packing.has_ended(), last, y).contiguous()
-    return y, states, *(packing.unpack(gate.to(dtype)) for gate in gates[:4])
+    gates = [gate.to(dtype) for gate in saved[:4]]
+    if packing is None:
+        return y, y.clone(), *gates
+    y = packing.unpack(y)
+    return y, packing.held(y, layer.states[0], False), *map(packing.unpack, gates)
 
 
 def _fake(input: Tensor, hx: Tensor, *others: Any) -> tuple[Tensor, ...]:
@@ -145,29 +101,11 @@ def npu_gru_backward(
 ) -> tuple[Tensor, ...]:
     _check_backward(grady, gradh, input, *others)
     params, (seq_length, hx, _, states, *gates) = others[:4], others[4:]
-    packing = _Packing.of(seq_length, input)
+    packing = _packing(seq_length, input)
     backend = routing.choose("npu_gru_backward", grady, gradh, input, *params, hx, states, *gates)
-    wide = torch.promote_types(input.dtype, torch.float32)
-    grad = gradh if grady is None else grady if gradh is None else grady.to(wide) + gradh
-    initial, weights = _as_state(hx), _weights(*params)
-    gates.append(torch.cat([initial, states[:-1]]))
-    needs = True, True, [[True] * 4]
-    if packing is None:
-        grad_x, grad_hx, (grads,) = backend.gru_backward(
-            grad, None, input, None, initial, weights, Gates(*gates), *needs
-        )
-    else:
-        # Past its length a row repeats its last state, so those gradients all belong to that.
-        late = torch.zeros_like(initial, dtype=wide)
-        if gradh is not None:
-            late = gradh.where(packing.has_ended(), 0).sum(0, keepdim=True, dtype=wide)
-        grad_x, grad_hx, (grads,) = backend.gru_backward(
-            *(None if grad is None else packing.pack(grad), late[:, packing.rows]),
-            *(packing.pack(input), packing.batch_sizes, initial[:, packing.rows]),
-            *(weights, Gates(*map(packing.pack, gates)), *needs),
-        )
-        grad_x = packing.unpack(grad_x)
-        grad_hx = late.to(hx.dtype).index_copy(1, packing.rows, grad_hx).contiguous()
+    layer = _layer(input, hx, params)
+    saved = *gates, before_each_step(states, layer.states[0], False)
+    grad_x, grad_hx, *grads = gradients(backend, layer, packing, saved, (grady, gradh), [True] * 4)
     transposed = (each.t().contiguous() for each in grads[:2])
     return *transposed, grad_x, *grads[2:], grad_hx.view(hx.shape).clone()
 

@@ -8,10 +8,10 @@ from ._new_cells import *  # noqa: F403
 from ._new_pointwise import *  # noqa: F403
 from ._new_rows import *  # noqa: F403
 from .dropout import draw_mask, dropout_backward, dropout_forward
-from .gru import gru_backward, gru_forward
 from .layer_norm import layer_norm_backward, layer_norm_forward
 from .linear import linear_backward, linear_forward, matmul
 from .log_softmax import log_softmax_backward, log_softmax_forward
+from .rnn import rnn_backward, rnn_forward
 from .softmax import (
     add_softmax_dropout_backward,
     add_softmax_dropout_forward,

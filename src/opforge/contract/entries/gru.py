@@ -1,30 +1,17 @@
 """The GRUs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import ops
+from ...recurrent import GRU
 from .. import oracle
 from ..trials import Large, Trial
+from .recurrent import compare_stack, layer_params, running_rows
 from .table import Shape, entry
-
-
-def _gru_params(
-    trial: Trial, inputs: int, hidden: int, bias_dtype: torch.dtype | None
-) -> list[Tensor]:
-    matrices = [
-        trial.tensor(3 * hidden, size, scale=max(size, 1) ** -0.5) for size in (inputs, hidden)
-    ]
-    return matrices + [trial.tensor(3 * hidden, dtype=bias_dtype) for _ in range(2) if bias_dtype]
-
-
-def _running(steps: int, batch: int, lengths: Shape | None, device: str) -> Tensor:
-    ends = torch.tensor([steps] * batch if lengths is None else lengths, device=device)
-    return (torch.arange(steps, device=device)[:, None] < ends)[..., None]
-
 
 # (T, B, I, H, lengths, whether the biases and hx are float32)
 _NPU_GRUS = (
@@ -50,12 +37,12 @@ def _npu_gru_inputs(
 ) -> tuple[list[Tensor], Tensor, Callable[..., Any]]:
     """Returns the six tensors, `seq_length`, and the formula."""
     dtype = torch.promote_types(trial.dtype, torch.float32) if wide else trial.dtype
-    w_ih, w_hh, *biases = _gru_params(trial, inputs, hidden, dtype)
+    w_ih, w_hh, *biases = layer_params(trial, GRU, inputs, hidden, dtype)
     x, hx = trial.tensor(steps, batch, inputs), trial.tensor(batch, hidden, dtype=dtype)
 
     def formula(x: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, *biases: Tensor) -> list[Tensor]:
-        running = _running(steps, batch, lengths, trial.device)
-        return oracle.gru_steps(x, hx, [w_ih.T, w_hh.T, *biases], running)
+        running = running_rows(steps, batch, lengths, trial.device)
+        return oracle.rnn_steps("gru", x, [hx], [w_ih.T, w_hh.T, *biases], running)
 
     seq_length = torch.tensor(lengths or [steps], device=trial.device)
     return [x, hx, w_ih.T, w_hh.T, *biases], seq_length, formula
@@ -110,42 +97,9 @@ def npu_gru_backward(trial: Trial, *case: Any) -> None:
         Large((3, 5, 8, 1100, 1, "bias both packed")),
     ),
 )
-def gru(
-    trial: Trial, steps: int, batch: int, inputs: int, hidden: int, layers: int, flags: str
-) -> None:
-    both, first, biased = (flag in flags for flag in ("both", "first", "bias"))
-    directions = 2 if both else 1
-    params = [
-        param
-        for size in [inputs] * directions + [directions * hidden] * directions * (layers - 1)
-        for param in _gru_params(trial, size, hidden, trial.dtype if biased else None)
-    ]
-    options, hx = (
-        (biased, layers, 0.0, True, both),
-        trial.tensor(layers * directions, batch, hidden),
-    )
-    lengths = (
-        tuple(steps - row * steps // batch for row in range(batch)) if "packed" in flags else None
-    )
-    running = _running(steps, batch, lengths, trial.device)
-    tokens = running[..., 0]
+def gru(trial: Trial, *case: Any) -> None:
+    def run(sizes: Tensor | None, tensors: Sequence[Tensor], flags: Any) -> Any:
+        x, hx, *params = tensors
+        return ops.gru(x, *([] if sizes is None else [sizes]), hx, params, *flags)
 
-    def run(x: Tensor, hx: Tensor, *params: Tensor) -> Any:
-        if lengths:
-            return ops.gru(x, tokens.sum(1).cpu(), hx, params, *options)
-        return ops.gru(x, hx, params, *options, first)
-
-    def formula(x: Tensor, hx: Tensor, *params: Tensor) -> Any:
-        if lengths:
-            x = x.new_zeros(steps, batch, inputs).index_put((tokens,), x)
-        y, final = oracle.gru(x.transpose(0, 1) if first else x, hx, params, layers, running)
-        return y[tokens] if lengths else y.transpose(0, 1) if first else y, final
-
-    leading = (sum(lengths),) if lengths else (batch, steps) if first else (steps, batch)
-    x = trial.tensor(*leading, inputs)
-    trial.both_ways(run, formula, x, hx, *params, differentiable=2)
-    exact = formula(*(each.double() for each in (x, hx, *params)))
-    for name, found, expected in zip(
-        ("inference", "inference state"), run(x, hx, *params), exact, strict=True
-    ):
-        trial.compare(name, found, expected)
+    compare_stack(trial, GRU, run, *case)

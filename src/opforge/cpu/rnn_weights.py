@@ -1,5 +1,6 @@
-"""GRU weights in the layouts that the time loops multiply by."""
+"""Recurrent weights in the layouts that the time loops multiply by."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
@@ -12,7 +13,6 @@ from ..jit import (
     Count,
     Int,
     Pointer,
-    Span,
     Team,
     Value,
     blocks,
@@ -23,37 +23,42 @@ from ..jit import (
     vectors,
     zeros,
 )
-from ..recurrent import Weights
+from ..recurrent import Cell, Weights
 from . import tuning
+from .cells import ARITHMETIC, gate_spans
 from .gemm import with_unit_stride
 from .matrices import Matrix, Panels
 from .packing import pack
 from .plans import addresses, dtypes_of
 from .tuning import ELEMENT_WORK, PANEL_VECTORS, panel_columns, threads_for
 
-GATES = 3
-assert GATES == PANEL_VECTORS
-
 
 @dataclass(frozen=True, eq=False)
 class ForwardLayout(Generic[Count]):
     """Offsets in one direction's packed weights: two rows of biases, then the two matrices.
 
-    A panel is a *cell*: the reset, update and new columns of one vector of hidden units. A
-    product's row is then a sequence of cells, which threads can share at any cell's edge.
+    The columns are in cells, which panels cut as they fall: a GRU's cell is exactly a panel, and
+    three of an LSTM's fill four.
     """
 
+    gates: int
     hidden: Count
     input_depth: Count  # the rows of each matrix: its size, or half that if terms are in pairs
     hidden_depth: Count
 
     @staticmethod
-    def of(inputs: Count, hidden: Count, pairs: bool) -> "ForwardLayout[Count]":
-        return ForwardLayout(hidden, inputs // (1 + pairs), hidden // (1 + pairs))
+    def of(cell: Cell, inputs: Count, hidden: Count, pairs: bool) -> "ForwardLayout[Count]":
+        return ForwardLayout(cell.gates, hidden, inputs // (1 + pairs), hidden // (1 + pairs))
+
+    @property
+    def granule(self) -> int:
+        """Threads share the units in multiples of this, where a cell and a panel begin together."""
+        return math.lcm(self.gates, PANEL_VECTORS) // self.gates * target().lanes
 
     @property
     def columns(self) -> Count:
-        return ceil_div(self.hidden, target().lanes) * panel_columns()
+        vectors = ceil_div(self.hidden, target().lanes) * self.gates
+        return ceil_div(vectors, PANEL_VECTORS) * panel_columns()
 
     @property
     def input_weights(self) -> Count:
@@ -69,13 +74,12 @@ class ForwardLayout(Generic[Count]):
 
 
 def copy_bias(
-    bias: Pointer | None, cells: Pointer, first: Value, stop: Value, hidden: Value
+    bias: Pointer | None, cells: Pointer, first: Value, stop: Value, layout: ForwardLayout[Value]
 ) -> None:
     """Lays out the biases of the units from `first` to `stop` as a row of cells."""
     for at in vectors(first, stop):
-        for gate in range(GATES):
-            place = Span((at.offset - first) * GATES + gate * at.lanes, at.lanes)
-            cells[place] = (bias + gate * hidden)[at] if bias else zeros(1)
+        for gate, place in enumerate(gate_spans((at.offset - first) * layout.gates, layout.gates)):
+            cells[place] = (bias + gate * layout.hidden)[at] if bias else zeros(1)
 
 
 @kernel
@@ -94,31 +98,32 @@ def _pack_forward_kernel(
     input_depth_stride: Int,
     hidden_unit_stride: Int,
     hidden_depth_stride: Int,
+    *,
+    gates: int,
 ) -> None:
     lanes, panel = target().lanes, panel_columns()
-    layout = ForwardLayout(hidden, input_depth, hidden_depth)
+    layout = ForwardLayout(gates, hidden, input_depth, hidden_depth)
     packed = packed + direction * layout.size
-    first, stop = team.share(hidden, lanes)
-    copy_bias(input_bias, packed + first * GATES, first, stop, hidden)
-    copy_bias(hidden_bias, packed + layout.columns + first * GATES, first, stop, hidden)
+    first, stop = team.share(hidden, layout.granule)
+    copy_bias(input_bias, packed + first * gates, first, stop, layout)
+    copy_bias(hidden_bias, packed + layout.columns + first * gates, first, stop, layout)
     from_input = Matrix(input_weights, input_depth_stride, input_unit_stride)
     from_hidden = Matrix(hidden_weights, hidden_depth_stride, hidden_unit_stride)
     for source, offset, depth in (
         (from_input, layout.input_weights, input_depth),
         (from_hidden, layout.hidden_weights, hidden_depth),
     ):
-        cell = depth * panel  # a gate's vectors go one to each cell
-        # A few cells at a time, so that their lines are still cached for the next gate.
+        # Two cells at a time, so that their lines are still cached for the next gate.
         for unit, count in blocks(first, stop, 2 * lanes):
-            for gate in loop(0, GATES):
-                cells = Panels(
-                    packed + offset + unit * GATES * depth + gate * lanes,
-                    panel,
-                    PANEL_VECTORS * cell,
+            for gate in loop(0, gates):
+                vector = unit // lanes * gates + gate
+                place, next_place = (
+                    each // PANEL_VECTORS * depth * panel + each % PANEL_VECTORS * lanes
+                    for each in (vector, vector + gates)
                 )
-                pack(
-                    source.corner(0, gate * hidden + unit), cells, depth, count, vector_stride=cell
-                )
+                units = source.corner(0, gate * hidden + unit)
+                cells = Panels(packed + offset + place, panel, 0)
+                pack(units, cells, depth, count, vector_stride=next_place - place)
 
 
 class WeightTypes(NamedTuple):
@@ -165,23 +170,24 @@ def plan_forward_packing(
         )
     scalars = direction, layout.hidden, *depths, *types.input_strides, *types.hidden_strides
     threads = threads_for(layout.size * ELEMENT_WORK // 4)
-    return _pack_forward_kernel.prepare(threads, *types.dtypes, torch.float32, *scalars)
+    dtypes = *types.dtypes, torch.float32
+    return _pack_forward_kernel.prepare(threads, *dtypes, *scalars, gates=layout.gates)
 
 
-def pack_gru(directions: Sequence[Weights]) -> Tensor:
+def pack_rnn(cell: Cell, directions: Sequence[Weights]) -> Tensor:
     """A layer's weights, packed to be kept: each direction's `ForwardLayout` in turn."""
     inputs, hidden = directions[0].input.shape[1], directions[0].hidden.shape[1]
     weights, types = zip(*map(readable, directions), strict=True)
     pairs = in_pairs(types, inputs, hidden)
-    layout = ForwardLayout.of(inputs, hidden, pairs)
+    layout = ForwardLayout.of(cell, inputs, hidden, pairs)
     packed = memory.lasting(len(directions) * layout.size)
     for direction, own in enumerate(weights):
         plan_forward_packing(types[direction], layout, direction, pairs)(*addresses((*own, packed)))
     return packed
 
 
-def backward_size(hidden: Count) -> Count:
-    return ceil_div(hidden, panel_columns()) * panel_columns() * hidden * GATES
+def backward_size(cell: Cell, hidden: Count) -> Count:
+    return ceil_div(hidden, panel_columns()) * panel_columns() * hidden * cell.gates
 
 
 @kernel
@@ -193,19 +199,25 @@ def _pack_backward_kernel(
     hidden: Int,
     row_stride: Int,
     column_stride: Int,
+    *,
+    cell: Cell,
 ) -> None:
-    """Packs the hidden weights as (3H, H), rows in the deltas' order: new, reset, update."""
-    panel, depth = panel_columns(), GATES * hidden
+    """Packs the hidden weights as (gates * H, H), with their blocks in the deltas' order."""
+    panel, depth = panel_columns(), cell.gates * hidden
     first, stop = team.share(hidden, panel)
-    own = packed + direction * backward_size(hidden) + first * depth
-    for gate in loop(0, GATES):
+    own = packed + direction * backward_size(cell, hidden) + first * depth
+    for gate in loop(0, cell.gates):
         source = Matrix(weights, row_stride, column_stride).corner(gate * hidden, first)
-        panels = Panels(own + (gate + 1) % GATES * hidden * panel, panel, depth * panel)
-        pack(source, panels, hidden, stop - first)
+        block = (gate + ARITHMETIC[cell].lead) % cell.gates
+        pack(
+            source, Panels(own + block * hidden * panel, panel, depth * panel), hidden, stop - first
+        )
 
 
-def plan_backward_packing(types: WeightTypes, hidden: int, direction: int) -> Callable[..., None]:
+def plan_backward_packing(
+    cell: Cell, types: WeightTypes, hidden: int, direction: int
+) -> Callable[..., None]:
     """Runs on the addresses of one direction's hidden weights, and of the room for all."""
-    threads = threads_for(GATES * hidden * hidden * ELEMENT_WORK // 4)
-    scalars = direction, hidden, *types.hidden_strides
-    return _pack_backward_kernel.prepare(threads, types.dtypes[1], torch.float32, *scalars)
+    threads = threads_for(cell.gates * hidden * hidden * ELEMENT_WORK // 4)
+    arguments = types.dtypes[1], torch.float32, direction, hidden, *types.hidden_strides
+    return _pack_backward_kernel.prepare(threads, *arguments, cell=cell)
