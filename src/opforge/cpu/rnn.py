@@ -37,7 +37,7 @@ def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tens
     if 0 not in shape:
         types, x, weights = _describe(layer)
         plan = plan_forward(types, dtype, save, False)
-        plan(x, *_contiguous(layer.states), *results, *itertools.chain(*weights), *saved)
+        plan(*results, x, *_contiguous(layer.states), *itertools.chain(*weights), *saved)
     return results, saved
 
 
@@ -95,29 +95,40 @@ class _Stack:
         self._scratch_floats = max(plan.scratch_floats for plan in plans)
         self._states, self._state_bytes = len(first.cell.states), batch * width * dtype.itemsize
 
-        state_shape: tuple[int, ...] = len(layers) * len(first.weights), batch, first.hidden
+        state_shape = len(layers) * len(first.weights), batch, first.hidden
         if form == "batch first":
             shape, strides = (batch, shape[0], width), (width, batch * width, 1)
-        self._new_output = None if form == "cell" else memory.allocator(shape, dtype, strides)
-        self._new_final = memory.allocator(state_shape[form == "cell" :], dtype)
+        self._is_cell, self._new_output = form == "cell", memory.allocator(shape, dtype, strides)
+        self._new_final = memory.allocator(state_shape[1:] if self._is_cell else state_shape, dtype)
 
-    def run(self, x: int, *others: int) -> Any:
+    def run(self, *tensors: int) -> Any:
         """Takes the addresses of the input, the states, and the parameters or packed layers."""
-        workspace, states = memory.workspace(self._scratch_floats), self._states
-        results = (self._new_final(),) if states == 1 else (self._new_final(), self._new_final())
-        scratch, finals = workspace.data_ptr(), [*map(Tensor.data_ptr, results)]
-        initials, weights = others[:states], others[states:]
-        if self._new_output is None:  # the output is the first state
-            self._layers[0](scratch, x, *initials, finals[0], *finals, *weights)
-            return results[0] if states == 1 else results
-        y, count = self._new_output(), len(weights) // len(self._layers)
-        self._layers[0](scratch, x, *initials, y.data_ptr(), *finals, *weights[:count])
-        for place in range(1, len(self._layers)):
-            below, y = y, self._new_output()
-            moved = [each + place * self._state_bytes for each in (*initials, *finals)]
-            tensors = below.data_ptr(), *moved[:states], y.data_ptr(), *moved[states:]
-            self._layers[place](scratch, *tensors, *weights[place * count : (place + 1) * count])
-        return y, *results
+        workspace, h = memory.workspace(self._scratch_floats), self._new_final()
+        finals: tuple[Tensor, ...] = (h,)
+        places: tuple[int, ...] = (h.data_ptr(),)
+        if self._states > 1:
+            c = self._new_final()
+            finals, places = (h, c), (*places, c.data_ptr())
+        if self._is_cell:  # whose output is its first state
+            self._layers[0](workspace.data_ptr(), places[0], *places, *tensors)
+            return finals if self._states > 1 else h
+        if len(self._layers) > 1:
+            return self._stacked(workspace.data_ptr(), places, *tensors), *finals
+        y = self._new_output()
+        self._layers[0](workspace.data_ptr(), y.data_ptr(), *places, *tensors)
+        return y, *finals
+
+    def _stacked(self, scratch: int, finals: Sequence[int], x: int, *others: int) -> Tensor:
+        initials, weights = others[: self._states], others[self._states :]
+        count = len(weights) // len(self._layers)
+        for place, launch in enumerate(self._layers):
+            y, own = self._new_output(), weights[place * count : (place + 1) * count]
+            launch(scratch, y.data_ptr(), *finals, x, *initials, *own)
+            below = y  # which has to outlive the next launch
+            x = below.data_ptr()
+            finals = [each + self._state_bytes for each in finals]
+            initials = tuple([each + self._state_bytes for each in initials])
+        return y
 
 
 def rnn_inference(

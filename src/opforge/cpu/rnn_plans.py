@@ -85,10 +85,11 @@ def _plan_forward(
     loop = schedule.prepare(
         rnn_forward_kernel,
         (
-            *(_FLOAT, layer.x_dtype, *_in_slots(layer.state_dtypes, _STATE_SLOTS)),
-            *(dtype, *_in_slots([dtype] * len(cell.states), _STATE_SLOTS), _FLOAT),
+            *(_FLOAT, dtype, *_in_slots([dtype] * len(cell.states), _STATE_SLOTS)),
+            *(layer.x_dtype, *_in_slots(layer.state_dtypes, _STATE_SLOTS)),
             *([None] * 4 if is_frozen else weights[0].dtypes),
             *_in_slots([_FLOAT for _ in cell.saved if save], _SAVED_SLOTS),
+            _FLOAT,
         ),
         (inputs, hidden, *layer.x_strides, chunk_steps, stride, as_they_lie),
         cell=cell,
@@ -106,19 +107,18 @@ def _plan_forward(
     ahead = 2 + 2 * len(cell.states)  # tensors before the weights
 
     def run(scratch: int, *tensors: int) -> None:
-        others = tensors[ahead:]
         for direction, pack in enumerate(packers):
-            pack(*others[direction * count : (direction + 1) * count], scratch)
-        if directions > 1:
-            others = others[count:]  # the kernel has room for one direction's, and ignores them
-        loop.run(scratch + 4 * packed_floats, *tensors[:ahead], scratch, *others)
+            pack(*tensors[ahead + direction * count : ahead + (direction + 1) * count], scratch)
+        if directions > 1:  # the kernel has room for one direction's weights, and ignores them
+            tensors = tensors[:ahead] + tensors[ahead + count :]
+        loop.run(scratch + 4 * packed_floats, *tensors, scratch)
 
     return Plan(packed_floats + floats, run)
 
 
 @remembered
 def plan_forward(layer: LayerTypes, dtype: torch.dtype, save: bool, is_frozen: bool) -> Plan:
-    """Runs on (x, states, y, final states, weights, values to save). Frozen weights are one."""
+    """Runs on (y, final states, x, states, weights, values to save). Frozen weights are one."""
     _, steps, inputs, hidden, weights, *_ = layer
     pairs = in_pairs(weights, inputs, hidden) and layer.state_dtypes[0] is dtype is torch.bfloat16
     may_lie = not is_frozen and len(weights) == 1 and weights[0].are_contiguous(inputs, hidden)

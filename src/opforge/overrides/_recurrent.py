@@ -68,7 +68,7 @@ def _lstm_obstacle(tensors: Sequence[Tensor]) -> str | None:
 
 
 def _left_to_onednn(tensors: Sequence[Tensor]) -> str | None:
-    """Stock gives it padded sequences, in whatever dtypes it supports on this CPU."""
+    """Stock gives it rows of one length, packed or not, in the dtypes that it has on this CPU."""
     if torch.is_autocast_enabled("cpu"):
         return routing.AUTOCAST
     # Our backward pass never takes terms in pairs, and so is like a product of odd depth.
@@ -94,7 +94,11 @@ def _lstm_packed(
     if len(hx) != 2:
         return routing.UNUSUAL
     tensors = x, *hx, *params
-    return _lstm_obstacle(tensors) or _layers(LSTM, sizes, tensors, flags)
+    return (
+        _lstm_obstacle(tensors)
+        or (sizes.unique().numel() == 1 and _left_to_onednn(tensors))
+        or _layers(LSTM, sizes, tensors, flags)
+    )
 
 
 def _lstm_cell(x: Tensor, hx: Sequence[Tensor], *params: Tensor) -> Any:

@@ -2,47 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pack_padded_sequence
 
 from ... import ops
 from ...nn._frozen import freeze
 from ...overrides import accelerate
 from . import runtimes
 from .races import Case, Contender, Race
-
-
-class Layer(NamedTuple):
-    steps: int
-    batch: int
-    inputs: int
-    hidden: int
-    layers: int = 1
-    directions: int = 1
-
-    def __str__(self) -> str:
-        extras = f" x{self.layers}" * (self.layers > 1) + " bi" * (self.directions > 1)
-        return f"T{self.steps} B{self.batch} I{self.inputs} H{self.hidden}{extras}"
-
-    def make(self, kind: Any = torch.nn.GRU) -> Any:
-        return kind(self.inputs, self.hidden, self.layers, bidirectional=self.directions > 1)
-
-    def tensors(self) -> tuple[Tensor, Tensor]:
-        states = self.layers * self.directions
-        return torch.randn(self.steps, self.batch, self.inputs), torch.randn(
-            states, self.batch, self.hidden
-        )
-
-    def flops(self) -> float:
-        depth = self.inputs + self.hidden + (self.layers - 1) * (1 + self.directions) * self.hidden
-        return 6 * self.steps * self.batch * self.directions * self.hidden * depth
-
+from .recurrent import Layer, accelerated_inference, exact_step, output_grad, ragged, training_step
 
 # RNNoise, RMVPE and WaveRNN are shortened in time, which leaves the work of a step as it is.
 MODELS = {
@@ -83,12 +55,6 @@ _SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
 _LARGE = Layer(40, 128, 384, 384), Layer(16, 64, 1024, 1024)
 
 
-@contextmanager
-def _accelerated_inference() -> Iterator[None]:
-    with accelerate(), torch.inference_mode():
-        yield
-
-
 def _inference(layer: Layer) -> Race:
     stock, (x, hx) = layer.make().eval(), layer.tensors()
     frozen, exact = freeze(copy.deepcopy(stock)), copy.deepcopy(stock).double()
@@ -98,7 +64,7 @@ def _inference(layer: Layer) -> Race:
             return lambda: model(x, hx)[1]
         return lambda: model(x, hx)[1][-layer.directions :]
 
-    peers = runtimes.contenders(stock, x, hx)
+    peers = runtimes.contenders(stock, x, [hx])
     return Race(
         Contender("opforge", last(frozen), torch.inference_mode),
         [Contender("nn.GRU", last(stock), torch.inference_mode), *peers],
@@ -107,34 +73,16 @@ def _inference(layer: Layer) -> Race:
     )
 
 
-def _step(model: Any, x: Any, grad: Tensor) -> Callable[[], Any]:
-    """Forward, and the gradients of the input and of every parameter."""
-    is_padded = isinstance(x, Tensor)
-    leaves = [(x if is_padded else x.data).requires_grad_(), *model.parameters()]
-    return lambda: torch.autograd.grad(model(x)[0] if is_padded else model(x)[0].data, leaves, grad)
-
-
-def _exact_step(model: Any, x: Any, grad: Tensor) -> Any:
-    wide = (
-        x.detach().double() if isinstance(x, Tensor) else x._replace(data=x.data.detach().double())
-    )
-    return _step(copy.deepcopy(model).double(), wide, grad.double())()
-
-
-def _grad(layer: Layer) -> Tensor:
-    return torch.randn(layer.steps, layer.batch, layer.directions * layer.hidden)
-
-
 def _training(layer: Layer) -> Race:
-    model, x, grad = layer.make(), layer.tensors()[0], _grad(layer)
-    step, lstm = _step(model, x, grad), _step(layer.make(torch.nn.LSTM), x, grad)
+    model, x, grad = layer.make(), layer.tensors()[0], output_grad(layer)
+    step, lstm = training_step(model, x, grad), training_step(layer.make(torch.nn.LSTM), x, grad)
     return Race(
         Contender("opforge", step, accelerate),
         [
             Contender("nn.GRU", step),
             Contender("3/4 nn.LSTM", lstm, answers_alike=False, share=0.75),
         ],
-        partial(_exact_step, model, x, grad),
+        partial(exact_step, model, x, grad),
         flops=3 * layer.flops(),
     )
 
@@ -145,22 +93,7 @@ def _streaming(is_cell: bool, layer: Layer) -> Race:
     run = partial(model, x, hx)
     stock = Contender(f"nn.{type(model).__name__}", run, torch.inference_mode)
     exact = partial(copy.deepcopy(model).double(), x.double(), hx.double())
-    return Race(Contender("opforge", run, _accelerated_inference), [stock], exact)
-
-
-def _ragged(layer: Layer) -> Race:
-    """A training step on lengths from half of T to T, unsorted."""
-    model, x, grad = layer.make(), layer.tensors()[0], _grad(layer)
-    lengths = torch.linspace(layer.steps // 2, layer.steps, layer.batch).long()[
-        torch.randperm(layer.batch)
-    ]
-    packed, packed_grad = (
-        pack_padded_sequence(each, lengths, enforce_sorted=False) for each in (x, grad)
-    )
-    step = _step(model, packed, packed_grad.data)
-    padded = Contender("padded", _step(model, x, grad), accelerate, answers_alike=False)
-    exact = partial(_exact_step, model, packed, packed_grad.data)
-    return Race(Contender("opforge", step, accelerate), [padded, Contender("nn.GRU", step)], exact)
+    return Race(Contender("opforge", run, accelerated_inference), [stock], exact)
 
 
 def _long(layer: Layer) -> Race:
@@ -185,7 +118,7 @@ def _bfloat16(layer: Layer) -> Race:
 
 def _npu_gru(backward: bool, layer: Layer) -> Race:
     """Beside stock `nn.GRU`, which keeps its gates too when it records for autograd."""
-    stock, (x, hx), grad, flops = layer.make(), layer.tensors(), _grad(layer), layer.flops()
+    stock, (x, hx), grad, flops = layer.make(), layer.tensors(), output_grad(layer), layer.flops()
     w_ih, w_hh, *biases = (each.detach() for each in stock.parameters())
     params, lengths = (
         [w_ih.t().contiguous(), w_hh.t().contiguous(), *biases],
@@ -213,7 +146,7 @@ def cases() -> Iterator[Case]:
     others: list[tuple[str, Callable[[Layer], Race], tuple[Layer, ...]]] = [
         ("gru-streaming", partial(_streaming, False), _STREAMS),
         ("gru-cell", partial(_streaming, True), _STREAMS),
-        ("gru-packed", _ragged, _RAGGED),
+        ("gru-packed", partial(ragged, torch.nn.GRU, torch.float32), _RAGGED),
         ("gru-length", _long, _LONG),
         ("gru-bfloat16", _bfloat16, _LARGE),
         ("npu-gru", partial(_npu_gru, False), _SINGLE),

@@ -1,7 +1,7 @@
-"""A GRU in ONNX Runtime and in OpenVINO, where they are installed."""
+"""A GRU or an LSTM in ONNX Runtime and in OpenVINO, where they are installed."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -11,16 +11,23 @@ from torch import Tensor
 
 from .races import Contender
 
+# For each kind: where ONNX's gates are among torch's, the states, and the attributes.
+_KINDS: dict[str, tuple[list[int], str, dict[str, Any]]] = {
+    "GRU": ([1, 0, 2], "h", {"linear_before_reset": 1}),
+    "LSTM": ([0, 3, 1, 2], "hc", {}),
+}
+
 
 def missing() -> list[str]:
     return [name for name in ("onnx", "onnxruntime", "openvino") if find_spec(name) is None]
 
 
-def _onnx_model(gru: torch.nn.GRU, x: Tensor) -> bytes:
+def _onnx_model(rnn: torch.nn.RNNBase, x: Tensor) -> bytes:
     """Static shapes, constant weights, and only the reshaping that joins two layers."""
     from onnx import TensorProto, helper, numpy_helper
 
-    directions, hidden = 1 + gru.bidirectional, gru.hidden_size
+    directions, hidden = 1 + rnn.bidirectional, rnn.hidden_size
+    order, states, attributes = _KINDS[rnn.mode]
     nodes, constants = [], []
     inputs: list[Any] = []
     outputs: list[Any] = []
@@ -33,13 +40,12 @@ def _onnx_model(gru: torch.nn.GRU, x: Tensor) -> bytes:
         constants.append(numpy_helper.from_array(tensor.detach().numpy(), name))
         return name
 
-    def update_first(rows: Tensor) -> Tensor:
-        reset, update, new = rows.chunk(3)
-        return torch.cat([update, reset, new])
+    def reordered(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (len(order), -1))[order].flatten(0, 1)
 
     steps, batch, _ = x.shape
     current = declare(inputs, "x", *x.shape)
-    for layer in range(gru.num_layers):
+    for layer in range(rnn.num_layers):
         if layer:
             shape = constant(f"shape{layer}", torch.tensor([steps, batch, -1]))
             if directions > 1:
@@ -49,28 +55,28 @@ def _onnx_model(gru: torch.nn.GRU, x: Tensor) -> bytes:
                     )
                 )
             nodes.append(helper.make_node("Reshape", [current, shape], [current := f"x{layer}"]))
-        own = gru.all_weights[layer * directions : (layer + 1) * directions]
-        w, r, *biases = (torch.stack([update_first(each[at]) for each in own]) for at in range(4))
+        own = rnn.all_weights[layer * directions : (layer + 1) * directions]
+        w, r, *biases = (torch.stack([reordered(each[at]) for each in own]) for at in range(4))
         names = [
             constant(f"{name}{layer}", each)
             for name, each in (("w", w), ("r", r), ("b", torch.cat(biases, 1)))
         ]
-        initial, final = (
-            declare(values, f"{name}{layer}", directions, batch, hidden)
-            for values, name in ((inputs, "h"), (outputs, "final"))
+        initials, finals = (
+            [declare(values, f"{kind}{name}{layer}", directions, batch, hidden) for name in states]
+            for values, kind in ((inputs, ""), (outputs, "final_"))
         )
         nodes.append(
             helper.make_node(
-                "GRU",
-                [current, *names, "", initial],
-                [current := f"y{layer}", final],
+                rnn.mode,
+                [current, *names, "", *initials],
+                [current := f"y{layer}", *finals],
                 hidden_size=hidden,
-                linear_before_reset=1,
-                direction="bidirectional" if gru.bidirectional else "forward",
+                direction="bidirectional" if rnn.bidirectional else "forward",
+                **attributes,
             )
         )
     declare(outputs, current, steps, directions, batch, hidden)
-    graph = helper.make_graph(nodes, "gru", inputs, outputs, constants)
+    graph = helper.make_graph(nodes, rnn.mode, inputs, outputs, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
     return model.SerializeToString()
 
@@ -115,19 +121,23 @@ def _openvino(model: bytes, feed: dict[str, Any], threads: int, final: str) -> I
     yield Contender("OpenVINO", lambda: (infer(), result)[1])
 
 
-def contenders(gru: torch.nn.GRU, x: Tensor, hx: Tensor) -> list[Contender]:
-    """Each returns the last layer's final state. One thread is tried too, as it may be faster."""
+def contenders(rnn: torch.nn.RNNBase, x: Tensor, states: Sequence[Tensor]) -> list[Contender]:
+    """Each returns the last layer's final h. One thread is tried too, as it may be faster."""
     absent = missing()
     if "onnx" in absent:
         return []
-    feed = {f"h{layer}": each.numpy() for layer, each in enumerate(hx.chunk(gru.num_layers))}
-    model = _onnx_model(gru, x)
+    feed = {
+        f"{name}{layer}": each.numpy()
+        for name, state in zip("hc", states, strict=False)
+        for layer, each in enumerate(state.chunk(rnn.num_layers))
+    }
+    model = _onnx_model(rnn, x)
     return [
         contender
         for name, runtime in (("onnxruntime", _onnxruntime), ("openvino", _openvino))
         if name not in absent
         for threads in {1, torch.get_num_threads()}
         for contender in runtime(
-            model, feed | {"x": x.numpy()}, threads, f"final{gru.num_layers - 1}"
+            model, feed | {"x": x.numpy()}, threads, f"final_h{rnn.num_layers - 1}"
         )
     ]
