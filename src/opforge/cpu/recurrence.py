@@ -68,10 +68,18 @@ class _Split(NamedTuple):
     slices: int
 
 
-def _split(
-    threads: int, directions: int, batch: int, gates: int, inputs: int, hidden: int
-) -> _Split:
+class Product(NamedTuple):
+    """What a step computes for each row: (inputs + hidden) terms for each gate of each unit."""
+
+    gates: int
+    inputs: int
+    hidden: int
+    granule: int  # a crew shares the hidden units in multiples of this
+
+
+def _split(threads: int, directions: int, batch: int, product: Product) -> _Split:
     """Picks the crew size that makes a step shortest."""
+    gates, inputs, hidden, granule = product
 
     def with_crews_of(size: int) -> _Split:
         crews = threads // size
@@ -81,11 +89,13 @@ def _split(
 
     def step_time(option: _Split) -> float:
         """In multiply-adds. A weight arrives from L2 as slowly as 2 rows use it, from L3 as 5."""
-        rows, columns = ceil_div(batch, option.slices), gates * hidden / option.crew_size
+        rows = ceil_div(batch, option.slices)
+        columns = gates * min(hidden, ceil_div(hidden, option.crew_size * granule) * granule)
         is_cached = 4 * columns * hidden < 0.8 * L2_BYTES
         # Prefetching hides most of a fetch from L3 behind the arithmetic, but not all.
         per_weight = max(rows, 2) if is_cached else max(rows + 2, 5)
-        meeting = 0 if option.crew_size == 1 else 18_000 + 16 * rows * hidden
+        # The barrier, and each row of the state crossing between cores, as measured on Zen 3.
+        meeting = 0 if option.crew_size == 1 else 18_000 + (16 + 64 * (rows - 1)) * hidden
         turns = ceil_div(directions * option.slices, option.threads // option.crew_size)
         return turns * (columns * (per_weight * hidden + rows * (inputs + 32)) + meeting)
 
@@ -103,12 +113,13 @@ def _balanced_cuts(batch_sizes: Sequence[int], slices: int) -> list[int]:
 class Schedule:
     """Who runs what in one launch of a time loop."""
 
-    def __init__(self, steps: Steps, directions: int, gates: int, inputs: int, hidden: int) -> None:
+    def __init__(self, steps: Steps, directions: int, product: Product) -> None:
+        gates, inputs, hidden, _ = product
         work = (
             directions * (steps.tokens + 4 * steps.count) * gates * hidden * (inputs + hidden + 64)
         )
         self.threads, self._crew_size, slices = _split(
-            threads_for(work), directions, steps.batch, gates, inputs, hidden
+            threads_for(work), directions, steps.batch, product
         )
         self.slice_rows = ceil_div(steps.batch, slices)  # the most in any slice
         self._timetable = None

@@ -11,7 +11,7 @@ from ..recurrent import Cell, Weights
 from .cells import ARITHMETIC
 from .gemm import Sizes, plan_matmul
 from .plans import Plan, remembered
-from .recurrence import Schedule, Steps
+from .recurrence import Product, Schedule, Steps
 from .rnn_backward import bias_kernel, rnn_backward_kernel
 from .rnn_forward import States, rnn_forward_kernel
 from .rnn_weights import (
@@ -23,7 +23,7 @@ from .rnn_weights import (
     plan_forward_packing,
 )
 from .sums import plan_sums
-from .tuning import L2_BYTES, LINE_FLOATS, padded
+from .tuning import L2_BYTES, LINE_FLOATS, padded, panel_columns
 
 # Inputs are projected for several steps at once, so that the product runs at full speed, with a
 # fixed amount of scratch however long the sequence. Weights from beyond L2 need more rows.
@@ -73,7 +73,7 @@ def _plan_forward(
 ) -> Plan:
     cell, steps, inputs, hidden, weights, *_ = layer
     directions, layout = len(weights), ForwardLayout.of(cell, inputs, hidden, pairs)
-    schedule = Schedule(steps, directions, cell.gates, inputs, hidden)
+    schedule = Schedule(steps, directions, Product(cell.gates, inputs, hidden, layout.granule))
     chunk_rows = _CHUNK_ROWS if 4 * layout.size < L2_BYTES else _CHUNK_ROWS_OF_LARGE_LAYERS
     chunk_steps = min(steps.count, ceil_div(chunk_rows, schedule.slice_rows))
     per_row = (
@@ -140,7 +140,7 @@ def plan_deltas(
     and the memories. Any of these may be absent.
     """
     cell, steps, _, hidden, weights, *_ = layer
-    schedule = Schedule(steps, len(weights), cell.gates, 0, hidden)
+    schedule = Schedule(steps, len(weights), Product(cell.gates, 0, hidden, panel_columns()))
     dtypes = (
         *(_FLOAT, _FLOAT, _FLOAT, *_in_slots(initials, _STATE_SLOTS)),
         *(*_in_slots(grads[:-1], 1 + _STATE_SLOTS), grads[-1], *_in_slots(saved, _SAVED_SLOTS)),
