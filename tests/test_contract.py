@@ -94,22 +94,27 @@ def test_bfloat16_products_in_pairs(layout, monkeypatch):
         assert not misses("npu_linear", dtype=torch.bfloat16, layout=arrange)
 
 
-def test_bfloat16_grus_in_pairs(monkeypatch):
+@pytest.mark.parametrize("name", ["gru", "lstm"])
+def test_bfloat16_recurrent_layers_in_pairs(name, monkeypatch):
     """Without the instruction, `fma_pairs` is two multiply-adds on the same layout."""
     monkeypatch.setattr(memory, "empty", lambda shape, dtype: guarded(shape, dtype, True))
     monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32, True))
     with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
         assert not misses(
-            "gru", dtype=torch.bfloat16, layout=lambda x: guarded(x.shape, x.dtype, True).copy_(x)
+            name, dtype=torch.bfloat16, layout=lambda x: guarded(x.shape, x.dtype, True).copy_(x)
         )
-        model, x = (
-            torch.nn.GRU(6, 10, 2, bidirectional=True).bfloat16(),
-            torch.randn(5, 7, 6).bfloat16(),
-        )
-        expected = copy.deepcopy(model).double()(x.double())
-        with torch.no_grad(), opforge.backend("cpu"):
-            assert_close(opforge.freeze(model)(x), expected)
-    assert any(dict(constants)["pairs"] for _, constants in rnn_forward_kernel.specialisations)
+    variants = [dict(constants) for _, constants in rnn_forward_kernel.specialisations]
+    assert any(each["pairs"] and each["cell"].name == name for each in variants)
+
+
+def test_a_frozen_bfloat16_gru_in_pairs(monkeypatch):
+    monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32, True))
+    model = torch.nn.GRU(6, 10, 2, bidirectional=True).bfloat16()
+    x = torch.randn(5, 7, 6).bfloat16()
+    expected = copy.deepcopy(model).double()(x.double())
+    in_pairs = jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True))
+    with in_pairs, torch.no_grad(), opforge.backend("cpu"):
+        assert_close(opforge.freeze(model)(x), expected)
 
 
 def guarded(shape, dtype, at_end):

@@ -51,7 +51,7 @@ USES = {
     "unbatched": ({"bidirectional": True}, lambda: (R(6, 7), pair(2, 9))),
     "unsorted": (
         {"num_layers": 2, "bidirectional": True},
-        lambda: (packed(R(6, 5, 7), [2, 6, 1, 4, 3]), pair(4, 5, 9)),
+        lambda: (packed(R(12, 5, 7), [2, 12, 1, 4, 3]), pair(4, 5, 9)),
     ),
     "empty batch": ({}, lambda: (R(4, 0, 7),)),
     "cell": ({"cell": True}, lambda: (R(5, 7), pair(5, 9))),
@@ -65,9 +65,10 @@ def test_uses(use, training):
     options, inputs = USES[use]
     options = dict(options)
     model = (nn.LSTMCell if options.pop("cell", False) else nn.LSTM)(7, 9, **options)
+    is_small = training and isinstance(model, nn.LSTMCell)
     for _ in range(3):  # the later calls are replays, on new tensors
         args = inputs()
-        with torch.inference_mode(not training):
+        with torch.inference_mode(not training), opforge.backend("cpu" if is_small else "auto"):
             found, expected = floats_of(accelerated(model, *args)), floats_of(model(*args))
         assert_close(found, expected)
         if found[0].numel():
@@ -115,6 +116,14 @@ def test_what_stock_allows_goes_on_working(use):
     assert "lstm" in ran(calls)
 
 
+def test_calls_that_pytorch_starts_sooner_stay_with_it():
+    accelerated(nn.LSTMCell(7, 9), R(5, 7), backend="torch")
+    accelerated(nn.LSTMCell(512, 512), R(2, 512))
+    model, x = nn.LSTM(7, 9), packed(R(3, 2, 7), [3, 2])
+    accelerated(model, x)
+    accelerated(torch.no_grad()(model), x, backend="torch")
+
+
 def test_dropout_comes_between_layers():
     model, x = nn.LSTM(7, 9, 2, dropout=1.0), R(6, 5, 7)
     assert_close(accelerated(model, x), model(x))
@@ -143,7 +152,7 @@ def test_autocast_gives_stocks_dtypes(lengths, dtype):
     x = packed(x, lengths) if lengths else x[0]
     with torch.autocast("cpu"):
         expected = floats_of(model(x))
-        with opforge.accelerate():
+        with opforge.accelerate(), opforge.backend("cpu"):
             found = floats_of(model(x))
     assert [each.dtype for each in found] == [each.dtype for each in expected]
     assert_close(found, expected, torch.bfloat16)

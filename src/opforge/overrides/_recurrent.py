@@ -13,6 +13,11 @@ from ._records import COMPOSITE, Override
 
 _CPU_COMPOSITE = tuple(key for key in COMPOSITE if not key.endswith("CUDA"))
 
+# oneDNN costs more to start than we do, but PyTorch's own steps cost less. Our call takes about as
+# long as ten of them, or with its backward pass 150 us longer than one (Zen 3).
+_FEWEST_PACKED_STEPS = 10
+_LEAST_PACKED_WORK, _LEAST_CELL_WORK = 1 << 23, 1 << 25  # multiply-adds
+
 
 def _obstacle(cell: Cell, tensors: Sequence[Tensor]) -> str | None:
     if internals.is_observed():
@@ -76,6 +81,22 @@ def _left_to_onednn(tensors: Sequence[Tensor]) -> str | None:
     return routing.NATIVE if routing.prefers_torch(tensors[0], depth) else None
 
 
+def _step_work(x: Tensor, w_ih: Tensor, w_hh: Tensor) -> int:
+    """Stock takes as long to pass over the weights as to use them for 16 rows."""
+    return (x.shape[:-1].numel() + 16) * (w_ih.numel() + w_hh.numel())
+
+
+def _is_small_cell(x: Tensor, _: Any, w_ih: Tensor, w_hh: Tensor, *__: Any) -> bool:
+    is_training = type(x) in routing.PLAIN_TYPES and torch.is_grad_enabled()
+    return is_training and _step_work(x, w_ih, w_hh) < _LEAST_CELL_WORK
+
+
+def _is_small_packed(x: Tensor, sizes: Tensor, params: Sequence[Tensor]) -> bool:
+    is_inference = type(x) in routing.PLAIN_TYPES and not torch.is_grad_enabled()
+    is_short = is_inference and sizes.numel() < _FEWEST_PACKED_STEPS and len(params) > 1
+    return is_short and _step_work(x, *params[:2]) < _LEAST_PACKED_WORK
+
+
 def _lstm_padded(x: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], *flags: Any) -> Any:
     if len(hx) != 2:
         return routing.UNUSUAL
@@ -93,6 +114,8 @@ def _lstm_packed(
 ) -> Any:
     if len(hx) != 2:
         return routing.UNUSUAL
+    if _is_small_packed(x, sizes, params) and not routing.is_forced():
+        return routing.TOO_SMALL
     tensors = x, *hx, *params
     return (
         _lstm_obstacle(tensors)
@@ -119,5 +142,5 @@ RECURRENT = [
     Override("gru_cell", _gru_cell, keys=COMPOSITE),
     Override("lstm.input", _lstm_padded, keys=_CPU_COMPOSITE),
     Override("lstm.data", _lstm_packed, keys=_CPU_COMPOSITE),
-    Override("lstm_cell", _lstm_cell, keys=_CPU_COMPOSITE),
+    Override("lstm_cell", _lstm_cell, _is_small_cell, _CPU_COMPOSITE),
 ]
