@@ -205,8 +205,8 @@ def test_gru_drops_between_layers_in_training_only():
     torch.manual_seed(1)
     noise = 2.0 * fused(torch.zeros(4, 3, 6))[0][:72].view(4, 3, 6)
     running = torch.ones(4, 3, 1, dtype=torch.bool)
-    below = oracle.gru_steps(x, hx[0], params[:4], running)[0]
-    assert_close(y, oracle.gru_steps(below * noise, hx[1], params[4:], running)[0])
+    below = oracle.rnn_steps("gru", x, [hx[0]], params[:4], running)[0]
+    assert_close(y, oracle.rnn_steps("gru", below * noise, [hx[1]], params[4:], running)[0])
 
 
 def test_the_first_argument_may_be_called_input():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import ops
 from ...overrides import accelerate
 from ...recurrent import LSTM
 from . import runtimes
@@ -28,6 +29,7 @@ _MODELS = {
 _RAGGED = Layer(100, 16, 32, 32), Layer(40, 16, 100, 100, 1, 2), Layer(60, 64, 128, 128, 2, 2)
 # Stock takes seconds for a large layer in 16 bits, on a CPU where oneDNN does not have them.
 _NARROW = Layer(16, 256, 64, 64), Layer(40, 16, 100, 100, 1, 2), Layer(20, 20, 200, 200)
+_SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
 
 
 def _inference(layer: Layer) -> Race:
@@ -59,6 +61,20 @@ def _training(dtype: torch.dtype, layer: Layer) -> Race:
     return Race(ours, peers, partial(exact_step, *given), dtype, flops)
 
 
+def _npu_lstm(layer: Layer) -> Race:
+    """A training step, beside stock `nn.LSTM`. The input's gradient is what is compared."""
+    stock, (x, h), grad = layer.make(torch.nn.LSTM), layer.tensors(), output_grad(layer)
+    w_ih, w_hh, b_ih, b_hh = (each.detach() for each in stock.parameters())
+    leaves = [each.requires_grad_() for each in (x, torch.cat([w_ih.T, w_hh.T]), b_ih + b_hh)]
+    others = torch.empty(0), h.zero_(), h.clone(), True, 1, 0.0, True, False, False, False, False
+    step = training_step(stock, x, grad)
+    ours = Contender(
+        "opforge", lambda: torch.autograd.grad(ops.npu_lstm(*leaves, *others)[0], leaves, grad)[0]
+    )
+    eager = Contender("nn.LSTM", lambda: step()[0])
+    return Race(ours, [eager], eager.run, flops=3 * layer.flops(LSTM.gates))
+
+
 def cases() -> Iterator[Case]:
     for group, build in (
         ("lstm-inference", _inference),
@@ -70,6 +86,7 @@ def cases() -> Iterator[Case]:
         ("lstm-training-bfloat16", partial(_training, torch.bfloat16), _NARROW),
         ("lstm-packed", partial(ragged, torch.nn.LSTM, torch.float32), _RAGGED),
         ("lstm-packed-bfloat16", partial(ragged, torch.nn.LSTM, torch.bfloat16), _RAGGED[:2]),
+        ("npu-lstm", _npu_lstm, _SINGLE),
     ]
     for group, make, layers in others:
         for layer in layers:
