@@ -78,7 +78,7 @@ def _lstm_step(gates: Values, _: Values, states: Values) -> tuple[Values, Values
 
 def _lstm_step_back(grads: Values, saved: Values) -> tuple[Values, Values]:
     (dh, dm), (i, f, j, o, kept, _) = grads, saved
-    squashed = tanh(fma(i, j, kept))  # as fast as writing and reading it, and a seventh less memory
+    squashed = tanh(fma(i, j, kept))  # again, which spares keeping a seventh tensor
     d_shown = dh * o
     dm = fma(d_shown, fma(-squashed, squashed, 1.0), dm)
     d_admitted = dm * i

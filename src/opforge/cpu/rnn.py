@@ -102,7 +102,10 @@ class _Stack:
         self._new_final = memory.allocator(state_shape[1:] if self._is_cell else state_shape, dtype)
 
     def run(self, *tensors: int) -> Any:
-        """Takes the addresses of the input, the states, and the parameters or packed layers."""
+        """Takes the addresses of the input, the states, and the parameters or packed layers.
+
+        A streaming step takes microseconds, so a single layer runs without a loop or a slice.
+        """
         workspace, h = memory.workspace(self._scratch_floats), self._new_final()
         finals: tuple[Tensor, ...] = (h,)
         places: tuple[int, ...] = (h.data_ptr(),)
@@ -124,8 +127,7 @@ class _Stack:
         for place, launch in enumerate(self._layers):
             y, own = self._new_output(), weights[place * count : (place + 1) * count]
             launch(scratch, y.data_ptr(), *finals, x, *initials, *own)
-            below = y  # which has to outlive the next launch
-            x = below.data_ptr()
+            _below, x = y, y.data_ptr()  # the tensor has to outlive the next launch
             finals = [each + self._state_bytes for each in finals]
             initials = tuple([each + self._state_bytes for each in initials])
         return y
