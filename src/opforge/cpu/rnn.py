@@ -91,9 +91,16 @@ class _Stack:
         batch, width, dtype = first.steps.batch, shape[-1], first.x_dtype
         later = [each._replace(inputs=width, x_strides=(strides[0], width)) for each in layers[1:]]
         plans = [plan_forward(layer, dtype, False, is_frozen) for layer in (first, *later)]
-        self._layers = [plan.run for plan in plans]
         self._scratch_floats = max(plan.scratch_floats for plan in plans)
-        self._states, self._state_bytes = len(first.cell.states), batch * width * dtype.itemsize
+        self._first, self._states = plans[0].run, len(first.cell.states)
+        count = 1 if is_frozen else sum(bool(each) for own in first.weights for each in own.dtypes)
+        ends = [1 + self._states + count * (place + 1) for place in range(len(layers))]
+        self._first_tensors = ends[0]
+        # For each later layer: its launch, its offset in the states, and which weights are its own.
+        self._later = [
+            (plan.run, place * batch * width * dtype.itemsize, slice(*ends[place - 1 : place + 1]))
+            for place, plan in enumerate(plans[1:], 1)
+        ]
 
         state_shape = len(layers) * len(first.weights), batch, first.hidden
         if form == "batch first":
@@ -104,7 +111,7 @@ class _Stack:
     def run(self, *tensors: int) -> Any:
         """Takes the addresses of the input, the states, and the parameters or packed layers.
 
-        A streaming step takes microseconds, so a single layer runs without a loop or a slice.
+        A streaming step takes microseconds, so this does as little as it can.
         """
         workspace, h = memory.workspace(self._scratch_floats), self._new_final()
         finals: tuple[Tensor, ...] = (h,)
@@ -113,24 +120,16 @@ class _Stack:
             c = self._new_final()
             finals, places = (h, c), (*places, c.data_ptr())
         if self._is_cell:  # whose output is its first state
-            self._layers[0](workspace.data_ptr(), places[0], *places, *tensors)
+            self._first(workspace.data_ptr(), places[0], *places, *tensors)
             return finals if self._states > 1 else h
-        if len(self._layers) > 1:
-            return self._stacked(workspace.data_ptr(), places, *tensors), *finals
-        y = self._new_output()
-        self._layers[0](workspace.data_ptr(), y.data_ptr(), *places, *tensors)
+        scratch, y, end = workspace.data_ptr(), self._new_output(), self._first_tensors
+        self._first(scratch, y.data_ptr(), *places, *tensors[:end])
+        for launch, offset, weights in self._later:
+            below, y = y, self._new_output()
+            own = [each + offset for each in (*places, *tensors[1 : 1 + self._states])]
+            own.insert(self._states, below.data_ptr())  # between the final and the initial states
+            launch(scratch, y.data_ptr(), *own, *tensors[weights])
         return y, *finals
-
-    def _stacked(self, scratch: int, finals: Sequence[int], x: int, *others: int) -> Tensor:
-        initials, weights = others[: self._states], others[self._states :]
-        count = len(weights) // len(self._layers)
-        for place, launch in enumerate(self._layers):
-            y, own = self._new_output(), weights[place * count : (place + 1) * count]
-            launch(scratch, y.data_ptr(), *finals, x, *initials, *own)
-            _below, x = y, y.data_ptr()  # the tensor has to outlive the next launch
-            finals = [each + self._state_bytes for each in finals]
-            initials = tuple([each + self._state_bytes for each in initials])
-        return y
 
 
 def rnn_inference(
