@@ -44,12 +44,14 @@ class Steps(NamedTuple):
     batch: int
     tokens: int
     batch_sizes: tuple[int, ...] | None  # if the sequence is packed
+    is_reversed: bool  # whether the first direction is the one that reads time backwards
 
     @staticmethod
-    def of(sequence: Tensor, batch_sizes: Tensor | None, batch: int) -> "Steps":
+    def of(sequence: Tensor, batch_sizes: Tensor | None, batch: int, is_reversed: bool) -> "Steps":
         if batch_sizes is None:
-            return Steps(sequence.shape[0], batch, sequence.shape[0] * batch, None)
-        return Steps(len(batch_sizes), batch, sequence.shape[0], tuple(batch_sizes.tolist()))
+            return Steps(sequence.shape[0], batch, sequence.shape[0] * batch, None, is_reversed)
+        sizes = tuple(batch_sizes.tolist())
+        return Steps(len(sizes), batch, sequence.shape[0], sizes, is_reversed)
 
 
 def with_adjacent_features(sequence: Tensor) -> tuple[Tensor, tuple[int, int]]:
@@ -66,10 +68,18 @@ class _Split(NamedTuple):
     slices: int
 
 
-def _split(
-    threads: int, directions: int, batch: int, gates: int, inputs: int, hidden: int
-) -> _Split:
+class Product(NamedTuple):
+    """What a step computes for each row: (inputs + hidden) terms for each gate of each unit."""
+
+    gates: int
+    inputs: int
+    hidden: int
+    granule: int  # a crew shares the hidden units in multiples of this
+
+
+def _split(threads: int, directions: int, batch: int, product: Product) -> _Split:
     """Picks the crew size that makes a step shortest."""
+    gates, inputs, hidden, granule = product
 
     def with_crews_of(size: int) -> _Split:
         crews = threads // size
@@ -79,11 +89,13 @@ def _split(
 
     def step_time(option: _Split) -> float:
         """In multiply-adds. A weight arrives from L2 as slowly as 2 rows use it, from L3 as 5."""
-        rows, columns = ceil_div(batch, option.slices), gates * hidden / option.crew_size
+        rows = ceil_div(batch, option.slices)
+        columns = gates * min(hidden, ceil_div(hidden, option.crew_size * granule) * granule)
         is_cached = 4 * columns * hidden < 0.8 * L2_BYTES
         # Prefetching hides most of a fetch from L3 behind the arithmetic, but not all.
         per_weight = max(rows, 2) if is_cached else max(rows + 2, 5)
-        meeting = 0 if option.crew_size == 1 else 18_000 + 16 * rows * hidden
+        # The barrier, and each row of the state crossing between cores, as measured on Zen 3.
+        meeting = 0 if option.crew_size == 1 else 18_000 + (16 + 64 * (rows - 1)) * hidden
         turns = ceil_div(directions * option.slices, option.threads // option.crew_size)
         return turns * (columns * (per_weight * hidden + rows * (inputs + 32)) + meeting)
 
@@ -101,12 +113,13 @@ def _balanced_cuts(batch_sizes: Sequence[int], slices: int) -> list[int]:
 class Schedule:
     """Who runs what in one launch of a time loop."""
 
-    def __init__(self, steps: Steps, directions: int, gates: int, inputs: int, hidden: int) -> None:
+    def __init__(self, steps: Steps, directions: int, product: Product) -> None:
+        gates, inputs, hidden, _ = product
         work = (
             directions * (steps.tokens + 4 * steps.count) * gates * hidden * (inputs + hidden + 64)
         )
         self.threads, self._crew_size, slices = _split(
-            threads_for(work), directions, steps.batch, gates, inputs, hidden
+            threads_for(work), directions, steps.batch, product
         )
         self.slice_rows = ceil_div(steps.batch, slices)  # the most in any slice
         self._timetable = None
@@ -121,6 +134,7 @@ class Schedule:
             slices,
             self.slice_rows,
             directions,
+            steps.is_reversed,
             steps.count,
             steps.batch,
         )
@@ -130,7 +144,7 @@ class Schedule:
         time_loop: kernel,
         dtypes: Sequence[torch.dtype | None],
         scalars: Sequence[int],
-        **constants: bool,
+        **constants: object,
     ) -> Plan:
         """Adds the arguments for `runs` to a kernel's own. The plan counts only their scratch."""
         timetable, meets = self._timetable, self._crew_size > 1
@@ -165,13 +179,14 @@ class Run:
     crew: Team
     leader: Value  # the crew's first thread, whose scratch holds what the members share
     barrier: Barrier
+    _is_forward: Value
     _steps: Value
     _batch: Value
     _starts: Pointer | None
 
     def step(self, index: Value) -> Step:
         """The `index`-th step in this run's direction."""
-        time = where(self.direction == 0, index, self._steps - 1 - index)
+        time = where(self._is_forward, index, self._steps - 1 - index)
         if not self._starts:
             return Step(time, time * self._batch + self.first_row, self.rows)
         token = self._starts[time] + self.first_row
@@ -202,6 +217,7 @@ def runs(
     crew_size: Value,
     slices: Value,
     directions: Value,
+    is_reversed: Value,
     steps: Value,
     batch: Value,
 ) -> Iterator[Run]:
@@ -220,7 +236,6 @@ def runs(
             first, stop = (
                 (bounds[part], bounds[part + 1]) if bounds else Team(part, slices).share(batch)
             )
-            leader = crews.index * size
-            yield Run(
-                run // slices, first, stop - first, crew, leader, barrier, steps, batch, timetable
-            )
+            direction, leader = run // slices, crews.index * size
+            time = direction == is_reversed, steps, batch, timetable
+            yield Run(direction, first, stop - first, crew, leader, barrier, *time)
