@@ -19,12 +19,15 @@ from ..jit import (
     either,
     kernel,
     shuffle,
+    target,
+    unify,
     vectors,
     where,
 )
 from .tuning import ELEMENT_WORK, threads_for
 
 _UNPACKED = 32  # mask bytes at a time
+_WORD = 32  # bits
 
 
 def is_kept(mask: Pointer, start: Value, at: Span, packed: bool) -> Value:
@@ -33,9 +36,20 @@ def is_kept(mask: Pointer, start: Value, at: Span, packed: bool) -> Value:
         return (mask + start)[at].to(INT32) != 0
     # A span may begin inside a byte. The mask is padded so that these eight bytes exist.
     first = start + at.offset
-    bits = ((mask + (first >> 3)).view(torch.int64)[0] >> (first & 7)).to(INT32)
-    lane_bits = constant([1 << lane for lane in range(at.lanes)], INT32)
-    return bits & lane_bits == lane_bits
+    return _flags((mask + (first >> 3)).view(torch.int64)[0] >> (first & 7), at.lanes)
+
+
+def _is_kept_in_word(bits: Pointer, at: Span) -> Value:
+    """For a span within one aligned word of the mask, past which nothing need exist."""
+    (first,) = unify(at.offset)
+    word = bits.view(torch.int32)[first >> 5]
+    return _flags(word if at.lanes == _WORD else word >> (first % _WORD).to(INT32), at.lanes)
+
+
+def _flags(word: Value, lanes: int) -> Value:
+    """Its lowest bits, one in each lane."""
+    lane_bits = constant([1 << lane for lane in range(lanes)], INT32)
+    return word.to(INT32) & lane_bits == lane_bits
 
 
 def noise(kept: Value, boost: Value) -> Value:
@@ -66,22 +80,32 @@ def _dropout_kernel(
     packed: bool,
 ) -> None:
     """y = x * mask * boost, over `numel` elements. `byte_mask` receives the mask as bytes."""
-    for at in vectors(*team.share(numel, 128), unroll=4):
-        y[at] = x[at] * noise(is_kept(mask, constant(0, INT64), at, packed), boost)
+    for at in vectors(*team.share(numel, 128), joined=_WORD // target().lanes):
+        kept = (
+            _is_kept_in_word(mask, at) if packed else is_kept(mask, constant(0, INT64), at, False)
+        )
+        y[at] = x[at] * noise(kept, boost)
     if byte_mask:
         unpack_mask(team, mask, byte_mask, numel)
 
 
+def _dropped(
+    x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool
+) -> Tensor:
+    y, threads = memory.empty(x.shape, x.dtype), threads_for(x.numel() * ELEMENT_WORK // 4)
+    tensors = x.contiguous(), mask.contiguous(), y, byte_mask
+    _dropout_kernel(threads, *tensors, x.numel(), boost, packed=packed)
+    return y
+
+
 def dropout_forward(x: Tensor, bits: Tensor, boost: float) -> tuple[Tensor, Tensor]:
-    y, mask = memory.empty(x.shape, x.dtype), memory.empty(x.shape, torch.bool)
-    threads = threads_for(x.numel() * ELEMENT_WORK // 4)
-    _dropout_kernel(threads, x.contiguous(), bits, y, mask, x.numel(), boost, packed=True)
-    return y, mask
+    mask = memory.empty(x.shape, torch.bool)
+    return _dropped(x, bits, mask, boost, packed=True), mask
 
 
 def dropout_backward(grad: Tensor, mask: Tensor, boost: float) -> Tensor:
-    grad_input = memory.empty(grad.shape, grad.dtype)
-    threads = threads_for(grad.numel() * ELEMENT_WORK // 4)
-    tensors = grad.contiguous(), mask.contiguous(), grad_input, None
-    _dropout_kernel(threads, *tensors, grad.numel(), boost, packed=False)
-    return grad_input
+    return _dropped(grad, mask, None, boost, packed=False)
+
+
+def apply_mask(x: Tensor, bits: Tensor, boost: float) -> Tensor:
+    return _dropped(x, bits, None, boost, packed=True)

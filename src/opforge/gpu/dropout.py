@@ -104,3 +104,7 @@ def dropout_forward(x: Tensor, bits: Tensor, boost: float) -> tuple[Tensor, Tens
 
 def dropout_backward(grad: Tensor, mask: Tensor, boost: float) -> Tensor:
     return _dropped(grad, mask, None, boost, packed=False)
+
+
+def apply_mask(x: Tensor, bits: Tensor, boost: float) -> Tensor:
+    return _dropped(x, bits, None, boost, packed=True)

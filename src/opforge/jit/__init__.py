@@ -24,6 +24,8 @@ from .maths import (
     log,
     maximum,
     minimum,
+    normal_cdf,
+    normal_pdf,
     sigmoid,
     sqrt,
     tanh,
@@ -47,6 +49,7 @@ from .values import (
     Variable,
     constant,
     shuffle,
+    unify,
     where,
     zeros,
 )

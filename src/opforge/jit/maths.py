@@ -118,8 +118,32 @@ def sigmoid(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     """tanh(x), within a relative 3.5e-7. Built on e^2x - 1, so that nothing cancels near 0."""
     r, scale = _split_exponent(minimum(maximum(x + x, -20.0), 20.0), shift=0)
-    grown = fma(_polynomial(r, _EXPM1), r * scale, scale - 1.0)
+    grown = fma(_polynomial(r, _EXPM1), r * scale, -(1.0 - scale))  # -0 stays -0
     return grown / (grown + 2.0)
+
+
+def normal_pdf(x: Value) -> Value:
+    """e^(-x^2/2) / sqrt(2 pi), within a relative 6e-7 + 4e-8 x^2. 0 beyond |x| = 13.2.
+
+    The second term is the rounding of x^2, and less than the effect of half a unit in x itself.
+    """
+    return exp_nonpositive(fma(x * -0.5, x, -math.log(2 * math.pi) / 2))
+
+
+# Mills' ratio, the normal tail over the density, as a quotient of these: a minimax fit of relative
+# error on 0 <= t <= 13.3, to 1.3e-7 (1 + t^2/10). No term is negative, so nothing cancels.
+_MILLS_ABOVE = (1.25331402, 0.874119341, 0.28060475, 0.0382451192)
+_MILLS_BELOW = (1.0, 1.49532354, 0.917051673, 0.280282736, 0.0382543541)
+
+
+def normal_cdf(x: Value) -> Value:
+    """(1 + erf(x / sqrt(2))) / 2, within a relative 8e-7 + 5e-8 x^2 down to x = -12.9.
+
+    The smaller tail is computed directly, so negative x keep their digits. 0 below x = -13.2.
+    """
+    t = minimum(_intrinsic("fabs", x), 14.0)
+    tail = normal_pdf(x) * (_polynomial(t, _MILLS_ABOVE) / _polynomial(t, _MILLS_BELOW))
+    return where(x < 0.0, tail, 1.0 - tail)
 
 
 def log(x: Value) -> Value:

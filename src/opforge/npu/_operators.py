@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops import _fusion_attention  # noqa: F401
+from ..ops._public import keywords_for_schema
 from . import _formats, _internals, _strict
 from ._crossing import mixed_devices
 
@@ -60,6 +61,7 @@ def _function(name: str) -> Callable[..., Any]:
         for alias in aliases:
             if alias in kwargs:
                 kwargs[names[0]] = kwargs.pop(alias)
+        args = keywords_for_schema(name, args, kwargs)
         return packet(*args, **kwargs)
 
     call.__name__ = call.__qualname__ = name

@@ -1,12 +1,34 @@
 """Gives an operator the form of a Python function."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import internals
+from ._checks import ArgumentError
 from ._registry import OPERATORS
+
+_APPROXIMATE_AT = {"npu_gelu": 1, "npu_gelu_backward": 2}
+_OUTS = {"npu_apply_adam_w": ("var", "m", "v")}
+
+
+def keywords_for_schema(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Moves to `kwargs` what Python may pass in ways that the schema has not. Returns the rest."""
+    if "out" in kwargs and kwargs["out"] is None:
+        del kwargs["out"]
+    if name in _OUTS and "out" in kwargs:
+        out, names = kwargs.pop("out"), _OUTS[name]
+        if not isinstance(out, tuple | list) or len(out) != len(names):
+            raise ArgumentError(f"out must be a tuple of tensors, ({', '.join(names)})")
+        kwargs.update(zip(names, out, strict=True))
+    if _APPROXIMATE_AT.get(name) == len(args) - 1 and "approximate" not in kwargs:
+        kwargs["approximate"] = args[-1]
+        return args[:-1]
+    return args
 
 
 def function(name: str) -> Callable[..., Any]:
@@ -14,15 +36,16 @@ def function(name: str) -> Callable[..., Any]:
     schemas = [internals.schema(getattr(packet, overload)) for overload in packet.overloads()]
     usual = next(op for key, op in OPERATORS.items() if key.partition(".")[0] == name)
     takes_self = "(Tensor self" in schemas[0]
+    parameters = inspect.signature(usual.run).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if takes_self and "input" in kwargs and "self" not in kwargs:
             kwargs["self"] = kwargs.pop("input")
-        if "out" in kwargs and kwargs["out"] is None:
-            del kwargs["out"]
+        args = keywords_for_schema(name, args, kwargs)
         if internals.is_exporting_onnx():
             names = internals.parameter_names(usual.overload)[len(args) :]
-            return usual(*args, *(kwargs.get(name) for name in names))
+            return usual(*args, *(kwargs.get(name, defaults.get(name)) for name in names))
         return packet(*args, **kwargs)
 
     call.__name__ = call.__qualname__ = name

@@ -1,16 +1,17 @@
 """The table of the stock operators that we take over, and those for softmax and dropout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import internals, philox, routing
+from .. import philox, routing
 from ..ops import _checks as check
 from ..ops import _dropout, _softmax
 from ._activations import ACTIVATIONS
 from ._attention import ATTENTION
+from ._elementwise import by_out_form, in_memory_order
 from ._losses import LOSSES
 from ._norms import NORMS
 from ._products import PRODUCTS
@@ -28,12 +29,6 @@ _SMALL_SOFTMAX = fewer_than(1 << 16)
 _SMALL_SOFTMAX_BACKWARD = fewer_than(1 << 22)
 
 
-def _by_out_form(name: str) -> Callable[..., Tensor]:
-    overload = internals.find_overload(torch.ops.aten, f"{name}.out")
-    out = internals.parameter_names(overload)[-1]
-    return lambda *args: overload(*args, **{out: args[0].new_empty(0)})
-
-
 def _softmax_forward(name: str, run: Callable[..., Tensor]) -> Override:
     def forward(x: Tensor, dim: int, half_to_float: bool) -> Any:
         return (
@@ -42,7 +37,7 @@ def _softmax_forward(name: str, run: Callable[..., Tensor]) -> Override:
             else routing.leave_to_torch(x) or run(x, dim)
         )
 
-    return Override(name, forward, _SMALL_SOFTMAX, detour=_by_out_form(name))
+    return Override(name, forward, _SMALL_SOFTMAX, detour=by_out_form(name))
 
 
 def _softmax_backward(
@@ -57,19 +52,7 @@ def _softmax_backward(
             return "the dtypes differ"
         return routing.leave_to_torch(grad, output) or run(grad, output, dim, input_dtype)
 
-    return Override(name, backward, is_small, detour=_by_out_form(name), has_unchecked_stock=True)
-
-
-def _in_memory_order(run: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
-    """Runs an elementwise function so that its results are laid out as `empty_like` would."""
-    first = tensors[0]
-    if first.is_contiguous():
-        return run(*tensors)
-    order = sorted(
-        range(first.dim()), key=torch.empty_like(first, device="meta").stride, reverse=True
-    )
-    back = sorted(range(first.dim()), key=order.__getitem__)
-    return [each.permute(back) for each in run(*(each.permute(order) for each in tensors))]
+    return Override(name, backward, is_small, detour=by_out_form(name), has_unchecked_stock=True)
 
 
 def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
@@ -78,7 +61,7 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if reason := routing.leave_to_torch(x):
         return reason
     seed = philox.new_seed(x.device)
-    return tuple(_in_memory_order(lambda x: _dropout.seeded_dropout.run(x, seed, p), x))
+    return tuple(in_memory_order(lambda x: _dropout.seeded_dropout.run(x, seed, p), x))
 
 
 def _native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
@@ -86,7 +69,7 @@ def _native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
         return reason
     check.shape(grad.shape, mask=mask)
     run = _dropout.dropout_backward.run
-    return _in_memory_order(lambda mask, grad: [run(grad, mask, scale)], mask, grad)[0]
+    return in_memory_order(lambda mask, grad: [run(grad, mask, scale)], mask, grad)[0]
 
 
 def _is_trivial_dropout(x: Tensor, p: float, train: bool) -> bool:

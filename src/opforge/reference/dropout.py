@@ -53,3 +53,8 @@ def dropout_forward(x: Tensor, bits: Tensor, boost: float) -> tuple[Tensor, Tens
 
 def dropout_backward(grad: Tensor, mask: Tensor, boost: float) -> Tensor:
     return rounded(dropped(widened(grad), mask, boost), grad.dtype)
+
+
+def apply_mask(x: Tensor, bits: Tensor, boost: float) -> Tensor:
+    """`bits` is flat, and has a whole number of `philox.MASK_ALIGNMENT` bytes at least."""
+    return dropout_forward(x, bits, boost)[0]

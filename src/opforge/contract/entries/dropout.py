@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from ... import ops
 from ...ops import _dropout
 from ..trials import Trial
-from .table import WIDTHS, entry
+from .table import WIDTHS, Shape, entry
 
 
 @entry((70_001,), (3, 5, 7), *((width,) for width in WIDTHS), (), (0, 4))
@@ -18,3 +19,26 @@ def dropout(trial: Trial, *shape: int) -> None:
         return out
 
     trial.both_ways(run, lambda x: x * kept / 0.75, trial.tensor(*shape))
+
+
+# (shape, whether the mask is made beforehand)
+@entry(
+    *(((70_001,), False), ((3, 5, 7), True), ((128,), True), ((157,), False)),
+    *(((), True), ((0, 4), False)),
+    covers=["npu_dropout_do_mask", "_npu_dropout_gen_mask"],
+)
+def _npu_dropout(trial: Trial, shape: Shape, is_given: bool) -> None:
+    x = trial.tensor(*shape)
+    mask = ops._npu_dropout_gen_mask(x, shape, 0.25, 5, 7)
+
+    def run(x: Tensor) -> Tensor:
+        y, used = ops.npu_dropout_do_mask(x, mask, 0.25) if is_given else ops._npu_dropout(x, 0.25)
+        if not is_given:
+            mask.copy_(used)
+        return y
+
+    def formula(x: Tensor) -> Tensor:
+        places = torch.arange(x.numel(), device=x.device).view(shape)
+        return x * (mask[places // 8] >> places % 8 & 1) / 0.75
+
+    trial.both_ways(run, formula, x)

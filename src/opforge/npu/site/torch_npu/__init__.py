@@ -16,6 +16,7 @@ from . import npu, profiler
 
 refuse_if_harmful()  # a child process comes here without `install`
 _operators = _device.register(npu)
+_operators["fast_gelu"] = _operators["npu_fast_gelu"]
 globals().update(_operators)
 
 

@@ -1,0 +1,20 @@
+"""The axes of tensors that an elementwise kernel walks together, each with strides of its own."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # one for each tensor
+
+
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], count: int) -> list[Axis]:
+    """The fewest axes that give the same elements in order, after axes of 1 to make up `count`."""
+    axes: list[Axis] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        continues = axes and axes[-1].strides == tuple(size * step for step in steps)
+        axes.append(Axis(size * (axes.pop().size if continues else 1), tuple(steps)))
+    return [Axis(1, (0,) * len(strides))] * (count - len(axes)) + axes
