@@ -50,6 +50,24 @@ def test_stated_errors(target, function, lowest, highest, bound):
     assert ((mapped(x, function) - exact).abs() <= bound * exact.abs()).all()
 
 
+@pytest.mark.parametrize(
+    ("function", "formula", "bound", "growth"),
+    [
+        ("normal_pdf", lambda x: (-x * x / 2).exp() / math.sqrt(2 * math.pi), 3e-7, 4e-8),
+        ("normal_cdf", lambda x: (-x / math.sqrt(2)).erfc() / 2, 8e-7, 7e-8),
+    ],
+    ids=["pdf", "cdf"],
+)
+def test_the_normal_distribution(target, function, formula, bound, growth):
+    x = torch.cat([floats_of_every_size(), torch.tensor([math.inf, -math.inf])])
+    found, exact = mapped(x, function), formula(x.double())
+    within = (found - exact).abs() <= (bound + growth * x.square()) * exact
+    assert within[x.abs() <= 12.9].all()
+    assert ((found - exact).abs() < 1e-37)[x.abs() > 12.9].all()
+    assert torch.equal(found[x.abs() > 13.25], exact[x.abs() > 13.25].round().float())
+    assert torch.equal(found.isnan(), x.isnan())
+
+
 def test_the_ends_of_the_range(target):
     x = floats_of_every_size()
     x = torch.cat([x, torch.tensor([math.inf, -math.inf])])
@@ -84,6 +102,22 @@ def test_a_tail_touches_only_its_own_elements(target, dtype):
         y = torch.zeros_like(x)
         map_kernel(1, x, y, size, function="")
         assert torch.equal(y, x * (torch.arange(64) < size))
+
+
+@kernel
+def product_kernel(team: Team, left: Pointer, right: Pointer, product: Pointer, size: Int):
+    left, right, product = jit.in_any_order(left, right, product)
+    for at, (early,) in jit.pipelined(*team.share(size), lambda at: [left[at]], joined=2):
+        product[at] = early * right[at]
+
+
+def test_bfloat16_in_any_order_rounds_as_torch_does(target):
+    """Every value, NaNs of every payload included, times random others; ties are common."""
+    left = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).repeat(8)[:-3]
+    right, product = left[torch.randperm(len(left))], torch.empty_like(left)
+    product_kernel(2, left, right, product, len(left))
+    exact = (left.float() * right.float()).bfloat16()
+    torch.testing.assert_close(product, exact, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_traced_value_is_not_a_python_bool():

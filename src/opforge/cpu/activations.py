@@ -1,7 +1,7 @@
 """Activations, alone and as gates. The input is rows of adjacent elements, any distance apart."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,47 +16,66 @@ from ..jit import (
     Value,
     ceil_div,
     fma,
+    in_any_order,
     kernel,
     loop,
     maximum,
     minimum,
     normal_cdf,
     normal_pdf,
+    pipelined,
     sigmoid,
     tanh,
-    vectors,
+    where,
 )
 from .axes import merged_axes
-from .tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, threads_for
+from .tuning import ELEMENT_WORK, LINE_FLOATS, threads_for
 
-_TANH_LINEAR = math.sqrt(8 / math.pi)
-_TANH_CUBIC = 0.044715 * _TANH_LINEAR
+# The weight is sigmoid(x (linear + cubic x^2)). For "gelu_tanh" that is (1 + tanh(u)) / 2.
+_LOGISTIC = {
+    "silu": (1.0, 0.0),
+    "fast_gelu": (1.702, 0.0),
+    "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
+}
+_JOINED = 4  # vectors in a step. Two are a tenth slower on Zen 3
 _SATURATED = 1e6  # an x^2 past which a sigmoid's slope is 0, which must not meet an infinity
 
 
-def _activated(x: Value, activation: str) -> tuple[Value, Value]:
-    """x w(x) and its slope, w + x w', for a weight w. LLVM drops whichever goes unused."""
+def _transcendental(x: Value, activation: str) -> list[Value]:
+    """The slow part of an activation: its weight, with the density for "gelu"; or all of tanh."""
     if activation == "tanh":
-        return tanh(x), fma(-x, x, 1.0)
+        return [where(x == 0.0, x, tanh(x))]  # as in stock, -0 stays -0
     if activation == "gelu":
-        weight, rise = normal_cdf(x), normal_pdf(x)
-    elif activation == "gelu_tanh":  # (1 + tanh(u)) / 2 = sigmoid(2 u), which does not cancel
-        weight = sigmoid(x * fma(x * x, _TANH_CUBIC, _TANH_LINEAR))
-        steepness = fma(minimum(x * x, _SATURATED), 3 * _TANH_CUBIC, _TANH_LINEAR)
-        rise = weight * (1.0 - weight) * steepness
-    else:
-        steepness = {"silu": 1.0, "fast_gelu": 1.702}[activation]
-        weight = sigmoid(x * steepness)
-        rise = weight * (1.0 - weight) * steepness
-    return x * weight, fma(x, rise, weight)
+        return [normal_cdf(x), normal_pdf(x)]
+    linear, cubic = _LOGISTIC[activation]
+    return [sigmoid(x * (fma(x * x, cubic, linear) if cubic else linear))]
 
 
-def _runs(team: Team, rows: Value, width: Value) -> Iterator[tuple[Value, Iterator[Span]]]:
-    """This thread's even part of (rows, width), which may begin and end inside a row."""
+def _value(x: Value, weight: Value, activation: str) -> Value:
+    return weight if activation == "tanh" else x * weight
+
+
+def _slope(x: Value, parts: Sequence[Value], activation: str) -> Value:
+    """w + x w', for the weight w. Not for "tanh", whose backward is only a matter of memory."""
+    weight = parts[0]
+    if activation == "gelu":
+        return fma(x, parts[1], weight)
+    linear, cubic = _LOGISTIC[activation]
+    steepness = fma(minimum(x * x, _SATURATED), 3 * cubic, linear) if cubic else linear
+    return fma(x * weight, (1.0 - weight) * steepness, weight)
+
+
+def _runs(team: Team, rows: Value, width: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """This thread's even part of (rows, width), as (row, start, stop)."""
     start, stop = team.share(rows * width, LINE_FLOATS)
     for row in loop(start // width, ceil_div(stop, width)):
-        first, last = maximum(start - row * width, 0), minimum(stop - row * width, width)
-        yield row, vectors(first, last, joined=STEP_VECTORS)
+        yield row, maximum(start - row * width, 0), minimum(stop - row * width, width)
+
+
+def _steps(
+    x: Pointer, start: Value, stop: Value, activation: str
+) -> Iterator[tuple[Span, Sequence[Value]]]:
+    return pipelined(start, stop, lambda at: _transcendental(x[at], activation), joined=_JOINED)
 
 
 @kernel
@@ -77,14 +96,21 @@ def _activation_forward_kernel(
 
     Results are (rows, width). A gated row has two such widths, and x starts at `gate_at` in it.
     """
-    for row, spans in _runs(team, rows, width):
-        x, other = input + row * stride + gate_at, input + row * stride + (width - gate_at)
-        y, factor = output + row * width, kept and kept + row * width
-        for at in spans:
-            activated, _ = _activated(x[at], activation)
+    for row, start, stop in _runs(team, rows, width):
+        x, other, y, factor = in_any_order(
+            *_halves(input + row * stride, width, gate_at),
+            *(each + row * width for each in (output, kept or output)),
+        )
+        for at, (weight, *_) in _steps(x, start, stop, activation):
+            activated = _value(x[at], weight, activation)
             y[at] = activated * other[at] if gated else activated
-            if factor:
+            if kept:
                 factor[at] = activated
+
+
+def _halves(row: Pointer, width: Value, gate_at: Value) -> tuple[Pointer, Pointer]:
+    """The gate, and what it multiplies."""
+    return row + gate_at, row + (width - gate_at)
 
 
 @kernel
@@ -102,15 +128,18 @@ def _activation_backward_kernel(
     gated: bool,
 ) -> None:
     """Sizes are as in the forward kernel, and both gradients are contiguous."""
-    for row, spans in _runs(team, rows, width):
-        x, other = input + row * stride + gate_at, input + row * stride + (width - gate_at)
-        dy, grads = grad_output + row * width, grad_input + row * width * (1 + gated)
-        dx, d_other = grads + gate_at, grads + (width - gate_at)
-        for at in spans:
-            grad, (activated, slope) = dy[at], _activated(x[at], activation)
+    for row, start, stop in _runs(team, rows, width):
+        dy, x, other, dx, d_other = in_any_order(
+            grad_output + row * width,
+            *_halves(input + row * stride, width, gate_at),
+            *_halves(grad_input + row * width * (1 + gated), width, gate_at),
+        )
+        for at, parts in _steps(x, start, stop, activation):
+            grad, gate = dy[at], x[at]
+            slope = _slope(gate, parts, activation)
             dx[at] = grad * other[at] * slope if gated else grad * slope
             if gated:
-                d_other[at] = grad * activated
+                d_other[at] = grad * _value(gate, parts[0], activation)
 
 
 class _Rows(NamedTuple):
@@ -136,7 +165,7 @@ def _plain_rows(x: Tensor) -> _Rows:
     *others, rows, columns = merged_axes(x.shape, [x.stride()], 2)
     if others or columns.strides != (1,):
         return _Rows((1, x.numel(), 0, 0), needs_copy=True)
-    return _Rows((rows.size, columns.size, *rows.strides, 0), needs_copy=False)
+    return _Rows((rows.size, columns.size, rows.strides[0], 0), needs_copy=False)
 
 
 def _gated_rows(x: Tensor, dim: int, gate_first: bool) -> _Rows:

@@ -16,12 +16,16 @@ from ..jit import (
     Team,
     Value,
     ceil_div,
+    concatenate,
     constant,
     fma,
+    in_any_order,
     kernel,
     loop,
     minimum,
+    parts_evens_from_odds,
     shuffle,
+    split,
     vectors,
     zeros,
 )
@@ -30,7 +34,11 @@ from .plans import addresses, dtypes_of
 from .tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
 
 _AXES = 3
-_TILE = 64  # rows. Their part of both tables stays in L2 while it serves every batch and head
+# Rows in a task. Their part of the tables stays in cache while it serves every batch and head.
+_HEIGHT = 64
+# Where heads lie between the rows, as in a transposed view, each row of a task is a stream to read.
+# With 64 of them, Llama's queries take 1.4 to 1.8 times as long on Zen 3.
+_SCATTERED_HEIGHT = 4
 _SUM_BLOCK = 256  # rows that are summed apart, which keeps rounding errors small
 
 
@@ -40,11 +48,16 @@ class _Pairs(NamedTuple):
     spans: Sequence[Span]
 
     def load(self, row: Pointer) -> list[Value]:
-        return [row[span] for span in self.spans]
+        values = [row[span] for span in self.spans]
+        return split(values[0], 2) if self._is_parted(row) else values
 
     def store(self, row: Pointer, values: Sequence[Value]) -> None:
+        values = [concatenate(values)] if self._is_parted(row) else values
         for span, value in zip(self.spans, values, strict=True):
             row[span] = value
+
+    def _is_parted(self, row: Pointer) -> bool:
+        return len(self.spans) == 1 and parts_evens_from_odds(row, self.spans[0])
 
 
 def _pairs(width: Value, interleaved: bool) -> Iterator[_Pairs]:
@@ -89,6 +102,7 @@ def _rotary_kernel(
     sines: Pointer,
     output: Pointer,
     width: Int,
+    height: Int,
     *,
     interleaved: bool,
     transposed: bool,
@@ -96,22 +110,24 @@ def _rotary_kernel(
     """y = x cos + turned(x) sin, where a turn makes (a, b) into (-b, a); or that map's transpose.
 
     `layout` is (4, 3): the sizes of the axes, then their strides in the input and in each table.
+    A task is `height` rows along the last axis, and the next has the same rows of another head.
     """
     outer, middle, inner = (layout[axis] for axis in range(_AXES))
     tensors = [(each, layout + _AXES * at) for at, each in enumerate((input, cosines, sines), 1)]
     steps = [strides[_AXES - 1] for _, strides in tensors]
-    for task in loop(*team.share(ceil_div(inner, _TILE) * outer * middle)):
+    for task in loop(*team.share(ceil_div(inner, height) * outer * middle)):
         tile, *places = _digits(task, [outer, middle])
-        first = tile * _TILE
+        first = tile * height
         starts = [_row(tensor, [*places, first], strides) for tensor, strides in tensors]
         results = output + ((places[0] * middle + places[1]) * inner + first) * width
-        for row in loop(0, minimum(inner - first, _TILE)):
+        for row in loop(0, minimum(inner - first, height)):
             rows = [start + row * step for start, step in zip(starts, steps, strict=True)]
+            *rows, y = in_any_order(*rows, results + row * width)
             for at in _pairs(width, interleaved):
                 x, cos, sin = map(at.load, rows)
                 factors = _swapped(_signed(sin)) if transposed else _signed(sin)
                 terms = zip(_swapped(x), factors, x, cos, strict=True)
-                at.store(results + row * width, [fma(a, b, c * d) for a, b, c, d in terms])
+                at.store(y, [fma(a, b, c * d) for a, b, c, d in terms])
 
 
 @kernel
@@ -183,8 +199,10 @@ def prepare_rotary_product(
     if numbers is None or any(each[-1] != 1 for each in strides):
         return None
     layout, dtypes = _as_tensor(numbers), (torch.int64, *dtypes_of((x, cos, sin)), dtype)
+    _, between_heads, between_rows = numbers[_AXES : 2 * _AXES]
+    height = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
     launch = _rotary_kernel.prepare(
-        _threads(x), *dtypes, shape[-1], interleaved=interleaved, transposed=transposed
+        _threads(x), *dtypes, shape[-1], height, interleaved=interleaved, transposed=transposed
     )
 
     def run(*tensors: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
+from .elementwise import in_any_order, parts_evens_from_odds, pipelined
 from .functions import kernel, routine
 from .lanes import (
     Combine,

@@ -34,6 +34,20 @@ def narrow(value: Value, dtype: torch.dtype) -> Value:
     return value.to(STORED[dtype])
 
 
+def widen_pairs(words: Value) -> list[Value]:
+    """The first and the second bfloat16 of each 32-bit word."""
+    return [(words << 16).view(FLOAT32), (words & -0x10000).view(FLOAT32)]
+
+
+def narrow_pairs(first: Value, second: Value) -> Value:
+    """Undoes `widen_pairs`, rounding as `narrow` does, for results of arithmetic on bfloat16.
+
+    A NaN among those has an operand's payload or none, so it has no low bits that could carry.
+    """
+    low, high = (_round_off(each.view(INT32), 16) for each in (first, second))
+    return low | high << 16
+
+
 def _round_off(bits: Value, count: int) -> Value:
     return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
 

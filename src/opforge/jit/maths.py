@@ -81,16 +81,21 @@ _EXP = (1.0, 1.0, 0.499992281, 0.166671157, 0.0418905504, 0.00831247773)
 _EXPM1 = (1.0, 0.49999997, 0.166665435, 0.0416672006, 0.00836658012, 0.00138825097)
 
 
-def _split_exponent(x: Value, shift: int, *, roughly: bool = False) -> tuple[Value, Value]:
-    """Writes x as n ln(2) + r, and returns r and 2^(n + shift), which is 0 at 2^-127."""
+def _split_exponent(
+    x: Value, shift: int, *, roughly: bool = False, times: float = 1.0
+) -> tuple[Value, Value]:
+    """Writes x as n ln(2) + r, and returns r and 2^(n + shift), which is 0 at 2^-127.
+
+    With `times`, a power of two, it is x times that which is n ln(2) + r times that.
+    """
     # Next to 1.5 * 2^23 floats are integers, so the sum's low bits are the biased exponent.
     magic = 1.5 * 2**23 + 127 + shift
-    rounded = fma(x, 1 / math.log(2), magic)
+    rounded = fma(x, times / math.log(2), magic)
     n = rounded - magic
     if roughly and target().name != "generic":  # with a true FMA, this is off by 2e-9 n
-        r = fma(n, -math.log(2), x)
+        r = fma(n, -math.log(2) / times, x)
     else:
-        r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+        r = fma(n, -_LN2_LOW / times, fma(n, -_LN2_HIGH / times, x))
     return r, (rounded.view(INT32) << 23).view(FLOAT32)
 
 
@@ -118,32 +123,41 @@ def sigmoid(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     """tanh(x), within a relative 3.5e-7. Built on e^2x - 1, so that nothing cancels near 0."""
     r, scale = _split_exponent(minimum(maximum(x + x, -20.0), 20.0), shift=0)
-    grown = fma(_polynomial(r, _EXPM1), r * scale, -(1.0 - scale))  # -0 stays -0
+    grown = fma(_polynomial(r, _EXPM1), r * scale, scale - 1.0)
     return grown / (grown + 2.0)
 
 
+def _deviations(x: Value) -> Value:
+    """|x|, up to where e^(-x^2/2) is 2^-127."""
+    return minimum(_intrinsic("fabs", x), 13.27)
+
+
 def normal_pdf(x: Value) -> Value:
-    """e^(-x^2/2) / sqrt(2 pi), within a relative 6e-7 + 4e-8 x^2. 0 beyond |x| = 13.2.
+    """e^(-x^2/2) / sqrt(2 pi), within a relative 3e-7 + 4e-8 x^2. 0 beyond |x| = 13.25.
 
     The second term is the rounding of x^2, and less than the effect of half a unit in x itself.
     """
-    return exp_nonpositive(fma(x * -0.5, x, -math.log(2 * math.pi) / 2))
+    t = _deviations(x)
+    r, scale = _split_exponent(t * t, shift=0, roughly=True, times=-0.5)
+    series = [each * (-0.5) ** power / math.sqrt(2 * math.pi) for power, each in enumerate(_EXP)]
+    return _polynomial(r, series) * scale
 
 
 # Mills' ratio, the normal tail over the density, as a quotient of these: a minimax fit of relative
-# error on 0 <= t <= 13.3, to 1.3e-7 (1 + t^2/10). No term is negative, so nothing cancels.
-_MILLS_ABOVE = (1.25331402, 0.874119341, 0.28060475, 0.0382451192)
-_MILLS_BELOW = (1.0, 1.49532354, 0.917051673, 0.280282736, 0.0382543541)
+# error on 0 <= t <= 13.3, to 3.5e-7 (1 + t^2/10). No term is negative, so nothing cancels, and the
+# leading ones are 1, which saves a product each.
+_MILLS_ABOVE = (27.9948483, 20.6772785, 6.90745449, 1.0)
+_MILLS_BELOW = (22.3366642, 34.3197594, 21.729557, 6.90550137, 1.0)
 
 
 def normal_cdf(x: Value) -> Value:
-    """(1 + erf(x / sqrt(2))) / 2, within a relative 8e-7 + 5e-8 x^2 down to x = -12.9.
+    """(1 + erf(x / sqrt(2))) / 2, within a relative 8e-7 + 7e-8 x^2 down to x = -12.9.
 
-    The smaller tail is computed directly, so negative x keep their digits. 0 below x = -13.2.
+    The smaller tail is computed directly, so negative x keep their digits. 0 below x = -13.25.
     """
-    t = minimum(_intrinsic("fabs", x), 14.0)
+    t = _deviations(x)
     tail = normal_pdf(x) * (_polynomial(t, _MILLS_ABOVE) / _polynomial(t, _MILLS_BELOW))
-    return where(x < 0.0, tail, 1.0 - tail)
+    return where(x.view(INT32) < 0, tail, 1.0 - tail)
 
 
 def log(x: Value) -> Value:

@@ -140,9 +140,9 @@ def gelu_backward(grad: Tensor, self: Tensor, approximate: str = "none") -> Tens
     return _activation_backward(grad, self, gelu_for(approximate))
 
 
-@composite("npu_fast_gelu(Tensor self) -> Tensor")
+@primitive("npu_fast_gelu(Tensor self) -> Tensor")
 def fast_gelu(self: Tensor) -> Tensor:
-    return _activation(self, "fast_gelu")
+    return _activation.run(self, "fast_gelu")
 
 
 @composite("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")
@@ -222,6 +222,7 @@ class _GeGlu(torch.autograd.Function):
 
 
 _activation.with_grad = _Activated.apply
+fast_gelu.with_grad = lambda x: _Activated.apply(x, "fast_gelu")
 swiglu.with_grad = lambda x, dim=-1: _SwiGlu.apply(x, dim)
 geglu.with_grad = lambda x, dim=-1, approximate=1, left=False: _GeGlu.apply(
     x, dim, approximate, left

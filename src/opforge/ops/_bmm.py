@@ -49,8 +49,8 @@ _bmm.with_grad = _Bmm.apply
 
 def _batch_of(left: Tensor, right: Tensor) -> torch.Size | None:
     """The leading axes of the product, or None if there is no product."""
-    try:
-        batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    try:  # `broadcast_shapes` would take a second to import SymPy
+        batch = torch.broadcast_tensors(left[..., :0, :0], right[..., :0, :0])[0].shape[:-2]
     except RuntimeError:
         return None
     return batch if left.shape[-1] == right.shape[-2] else None

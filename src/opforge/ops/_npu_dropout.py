@@ -98,6 +98,7 @@ _draw_and_apply_mask.with_grad = _DrawnAndMasked.apply
 )
 def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     _check(self, p)  # before the generator moves
+    check.has_memory("self", self)
     return _draw_and_apply_mask(self, philox.new_seed(self.device), p)
 
 

@@ -1,6 +1,7 @@
 """Rotary embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ..reference.precision import rounded, widened
 from . import _checks as check
 from ._add_softmax_dropout import covers
 from ._linear import linear
-from ._registry import composite, primitive
+from ._registry import primitive
 from ._router import Launch, Router
 
 _MODES = "half", "interleave"
@@ -103,12 +104,13 @@ def _by_matrix(self: Tensor, r1: Tensor, r2: Tensor, rotate: Tensor) -> Tensor:
     return rounded(x * r1 + turned * r2, self.dtype)
 
 
-@composite(
-    "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
-    " Tensor? rotate=None) -> Tensor"
-)
-def rotary_mul(
-    self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
+def _by_mode(
+    rotary: Callable[..., Tensor],
+    self: Tensor,
+    r1: Tensor,
+    r2: Tensor,
+    rotary_mode: str = "half",
+    rotate: Tensor | None = None,
 ) -> Tensor:
     if rotary_mode not in _MODES:
         raise check.ArgumentError(
@@ -116,4 +118,11 @@ def rotary_mul(
         )
     if rotate is not None:
         return _by_matrix(self, r1, r2, rotate)
-    return _rotary(self, r1, r2, rotary_mode == "interleave", False)
+    return rotary(self, r1, r2, rotary_mode == "interleave", False)
+
+
+rotary_mul = primitive(
+    "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
+    " Tensor? rotate=None) -> Tensor"
+)(partial(_by_mode, _rotary.run))
+rotary_mul.with_grad = partial(_by_mode, _Rotary.apply)

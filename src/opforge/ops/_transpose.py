@@ -25,7 +25,7 @@ def confusion_transpose(
     check.has_memory("self", self)
     _check_permutation(perm, self.dim() if transpose_first else len(shape))
     check_view("shape", shape, self.numel())
-    permuted = (self if transpose_first else self.reshape(shape)).permute(perm)
+    permuted = (self if transpose_first else self.reshape(shape)).permute(list(perm))
     result = permuted.clone(memory_format=torch.contiguous_format)
     return result.view(shape) if transpose_first else result
 

@@ -37,11 +37,11 @@ def _override(op: str, run: Callable[..., Any], fewest: int) -> Override:
     return Override(op, run, fewer_than(fewest), CPU_LEAF, by_out_form(op, form))
 
 
+# Below these sizes PyTorch is done first (Zen 3). Its `tanh_backward` runs as fast as memory does.
 ACTIVATIONS = [
     _override("gelu", partial(_gelu, _forward, "gelu"), 1 << 16),
-    _override("gelu_backward", partial(_gelu, _backward, "gelu_backward"), 1 << 16),
+    _override("gelu_backward", partial(_gelu, _backward, "gelu_backward"), 1 << 15),
     _override("silu", partial(_forward, "silu", "silu"), 1 << 16),
     _override("silu_backward", partial(_backward, "silu_backward", "silu"), 1 << 16),
-    _override("tanh", partial(_forward, "tanh", "tanh"), 1 << 14),
-    _override("tanh_backward", partial(_backward, "tanh_backward", "tanh"), 1 << 14),
+    _override("tanh", partial(_forward, "tanh", "tanh"), 1 << 15),
 ]

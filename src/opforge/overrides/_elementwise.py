@@ -38,8 +38,8 @@ def _order(shape: Sequence[int], *strides: Sequence[int]) -> list[int]:
         torch.empty_strided(_ranked(shape, 1), _ranked(each, 0), dtype=torch.uint8, device="cpu")
         for each in strides
     ]
-    result = small[0] * small[-1]
-    return sorted(range(len(shape)), key=lambda at: (-result.stride(at), result.shape[at] == 1))
+    steps = (small[0] * small[-1]).stride()
+    return sorted(range(len(shape)), key=lambda axis: (-steps[axis], shape[axis] == 1))
 
 
 def in_memory_order(run: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:

@@ -1,4 +1,7 @@
-"""Activations, alone and as gates. Each is x times a weight that rises from 0 to 1."""
+"""Activations, alone and as gates. Each is x times a weight that rises from 0 to 1.
+
+The exception is "tanh", which has only a forward.
+"""
 
 import math
 

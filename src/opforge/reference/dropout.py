@@ -56,5 +56,5 @@ def dropout_backward(grad: Tensor, mask: Tensor, boost: float) -> Tensor:
 
 
 def apply_mask(x: Tensor, bits: Tensor, boost: float) -> Tensor:
-    """`bits` is flat, and has a whole number of `philox.MASK_ALIGNMENT` bytes at least."""
+    """`bits` is flat. It covers a multiple of 128 elements, and needs no room past that."""
     return dropout_forward(x, bits, boost)[0]
