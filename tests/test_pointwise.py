@@ -197,6 +197,12 @@ def test_special_values(backend, run, formula, dtype):
         assert_close(with_slope(run, x), with_slope(formula, x.double()))
 
 
+def test_empty_tensors_with_no_back_end_forced():
+    for x in [Z(0, 4), Z(3, 0)] * 2:
+        assert ops.npu_gelu(x).shape == ops.npu_rotary_mul(x, x, x).shape == x.shape
+        assert ops.npu_swiglu(x).shape == (len(x), x.shape[1] // 2)
+
+
 def test_geglus_second_result_has_no_gradient():
     x = torch.randn(3, 4, requires_grad=True)
     assert not ops.npu_geglu(x)[1].requires_grad
@@ -327,7 +333,7 @@ STOCK = {
 
 @pytest.mark.parametrize("function", STOCK.values(), ids=STOCK)
 def test_stock_activations_reach_the_kernels(function):
-    x, op = torch.randn(300, 300), getattr(function, "func", function).__name__
+    x, op = torch.randn(400, 400), getattr(function, "func", function).__name__
     x[0, 0] = -0.0
     with opforge.accelerate(), opforge.explain() as calls:
         found = with_slope(function, x)
@@ -358,7 +364,7 @@ def test_stock_activations_under_transforms():
             torch.export.export(torch.nn.GELU(), (x,)).module()(x),
         )
 
-    x = torch.randn(2, 1 << 16)
+    x = torch.randn(2, 1 << 17)
     with opforge.accelerate():
         found = uses(x)
     assert_close(found, uses(x.double()))

@@ -37,7 +37,8 @@ _LOGISTIC = {
     "fast_gelu": (1.702, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
 }
-_JOINED = 4  # vectors in a step. Two are a tenth slower on Zen 3
+# Vectors in a step. On AVX2 the longest formulas spill a few, yet two are 4 to 30% slower (Zen 3).
+_JOINED = 4
 _SATURATED = 1e6  # an x^2 past which a sigmoid's slope is 0, which must not meet an infinity
 
 
@@ -78,6 +79,11 @@ def _steps(
     return pipelined(start, stop, lambda at: _transcendental(x[at], activation), joined=_JOINED)
 
 
+def _halves(row: Pointer, width: Value, gate_at: Value) -> tuple[Pointer, Pointer]:
+    """The gate, and what it multiplies."""
+    return row + gate_at, row + (width - gate_at)
+
+
 @kernel
 def _activation_forward_kernel(
     team: Team,
@@ -106,11 +112,6 @@ def _activation_forward_kernel(
             y[at] = activated * other[at] if gated else activated
             if kept:
                 factor[at] = activated
-
-
-def _halves(row: Pointer, width: Value, gate_at: Value) -> tuple[Pointer, Pointer]:
-    """The gate, and what it multiplies."""
-    return row + gate_at, row + (width - gate_at)
 
 
 @kernel
@@ -143,9 +144,9 @@ def _activation_backward_kernel(
 
 
 class _Rows(NamedTuple):
-    """How the kernels read an input: their scalars, and whether it must be copied first."""
+    """How the kernels read an input, and whether it must be copied first."""
 
-    scalars: tuple[int, int, int, int]
+    scalars: tuple[int, int, int, int]  # rows, width, stride, gate_at
     needs_copy: bool
 
     @property
@@ -156,7 +157,7 @@ class _Rows(NamedTuple):
         return x.contiguous() if self.needs_copy else x
 
 
-_NO_ROWS = _Rows((0, 1, 0, 0), needs_copy=False)
+_NO_ROWS = _Rows((0, 1, 0, 0), needs_copy=False)  # the kernels divide by the width
 
 
 def _plain_rows(x: Tensor) -> _Rows:

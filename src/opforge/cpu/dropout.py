@@ -7,7 +7,6 @@ from .. import memory
 from ..jit import (
     INT8,
     INT32,
-    INT64,
     Float,
     Int,
     Pointer,
@@ -81,9 +80,7 @@ def _dropout_kernel(
 ) -> None:
     """y = x * mask * boost, over `numel` elements. `byte_mask` receives the mask as bytes."""
     for at in vectors(*team.share(numel, 128), joined=_WORD // target().lanes):
-        kept = (
-            _is_kept_in_word(mask, at) if packed else is_kept(mask, constant(0, INT64), at, False)
-        )
+        kept = _is_kept_in_word(mask, at) if packed else mask[at].to(INT32) != 0
         y[at] = x[at] * noise(kept, boost)
     if byte_mask:
         unpack_mask(team, mask, byte_mask, numel)

@@ -169,10 +169,10 @@ def _rotary_table_kernel(
 def _layout(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[int] | None:
     """The sizes of three axes, then each tensor's strides for them. None if it takes more axes."""
     axes = merged_axes(shape, strides, _AXES)
+    if len(axes) > _AXES:
+        return None
     columns = [(axis.size, *axis.strides) for axis in axes]
-    return (
-        [each for row in zip(*columns, strict=True) for each in row] if len(axes) == _AXES else None
-    )
+    return [each for row in zip(*columns, strict=True) for each in row]
 
 
 def _with_adjacent_columns(tensor: Tensor, width: int) -> Tensor:
@@ -192,15 +192,16 @@ def _as_tensor(layout: list[int]) -> Tensor:
 def prepare_rotary_product(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
 ) -> Callable[..., Tensor] | None:
-    """The result takes three tensors that lie like these. None if any needs copying."""
+    """The result takes three tensors that lie like these. None if any is empty or needs a copy."""
     shape, dtype = x.shape, x.dtype
     strides = [each.expand(shape).stride() for each in (x, cos, sin)]
     numbers = _layout(shape[:-1], [each[:-1] for each in strides])
-    if numbers is None or any(each[-1] != 1 for each in strides):
+    if numbers is None or not x.numel() or any(each[-1] != 1 for each in strides):
         return None
     layout, dtypes = _as_tensor(numbers), (torch.int64, *dtypes_of((x, cos, sin)), dtype)
-    _, between_heads, between_rows = numbers[_AXES : 2 * _AXES]
-    height = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
+    _, _, rows, _, between_heads, between_rows = numbers[: 2 * _AXES]
+    tallest = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
+    height = ceil_div(rows, ceil_div(rows, tallest))  # even, or one thread would get the slivers
     launch = _rotary_kernel.prepare(
         _threads(x), *dtypes, shape[-1], height, interleaved=interleaved, transposed=transposed
     )

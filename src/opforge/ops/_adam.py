@@ -49,7 +49,7 @@ def _check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
             size > 1 and not step for size, step in zip(var.shape, tensor.stride(), strict=True)
         ):
             raise check.ArgumentError(f"{name} must not be expanded")
-        for other in "var", "m", "v", "grad":
+        for other in tensors:
             if other != name and var.numel() and _share_memory(tensor, tensors[other]):
                 raise check.ArgumentError(f"{name} must not share memory with {other}")
 

@@ -41,7 +41,7 @@ def _override(op: str, run: Callable[..., Any], fewest: int) -> Override:
 ACTIVATIONS = [
     _override("gelu", partial(_gelu, _forward, "gelu"), 1 << 16),
     _override("gelu_backward", partial(_gelu, _backward, "gelu_backward"), 1 << 15),
-    _override("silu", partial(_forward, "silu", "silu"), 1 << 16),
-    _override("silu_backward", partial(_backward, "silu_backward", "silu"), 1 << 16),
+    _override("silu", partial(_forward, "silu", "silu"), 1 << 17),
+    _override("silu_backward", partial(_backward, "silu_backward", "silu"), 1 << 17),
     _override("tanh", partial(_forward, "tanh", "tanh"), 1 << 15),
 ]
