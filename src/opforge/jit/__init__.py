@@ -2,6 +2,7 @@
 
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
+from .elementwise import in_any_order, parts_evens_from_odds, pipelined
 from .functions import kernel, routine
 from .lanes import (
     Combine,
@@ -24,6 +25,8 @@ from .maths import (
     log,
     maximum,
     minimum,
+    normal_cdf,
+    normal_pdf,
     sigmoid,
     sqrt,
     tanh,
@@ -47,6 +50,7 @@ from .values import (
     Variable,
     constant,
     shuffle,
+    unify,
     where,
     zeros,
 )

@@ -53,3 +53,8 @@ def dropout_forward(x: Tensor, bits: Tensor, boost: float) -> tuple[Tensor, Tens
 
 def dropout_backward(grad: Tensor, mask: Tensor, boost: float) -> Tensor:
     return rounded(dropped(widened(grad), mask, boost), grad.dtype)
+
+
+def apply_mask(x: Tensor, bits: Tensor, boost: float) -> Tensor:
+    """`bits` is flat. It covers a multiple of 128 elements, and needs no room past that."""
+    return dropout_forward(x, bits, boost)[0]
