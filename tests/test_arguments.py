@@ -6,111 +6,52 @@ import re
 import helpers
 import pytest
 import torch
+from samples import PARAMS, TENSORS, VALID, Z, filled
 
 import opforge
 from opforge import ops
 
-Z = torch.zeros
-GRU = {
-    "input": Z(4, 3, 5),
-    "hx": Z(3, 6),
-    "weight_input": Z(5, 18),
-    "weight_hidden": Z(6, 18),
-    "bias_input": Z(18),
-    "bias_hidden": Z(18),
-    "seq_length": torch.tensor([4]),
-}
-FLAGS = {
-    "has_biases": True,
-    "num_layers": 1,
-    "dropout": 0.0,
-    "train": False,
-    "bidirectional": False,
-    "batch_first": False,
-}
-STEPS = (
-    "grady",
-    "gradh",
-    "y_output",
-    "h_output",
-    "output_updata",
-    "output_reset",
-    "output_new",
-    "hidden_new",
-)
-NORM = {
-    "grad_out": Z(10, 5),
-    "input": Z(10, 5),
-    "normalized_shape": [5],
-    "mean": Z(10, 1),
-    "rstd": Z(10, 1),
-    "weight": Z(5),
-    "bias": Z(5),
-}
-FUSED = {"alpha": 1.0, "prob": 0.5, "dim": 1}
-PARAMS = [Z(18, 5), Z(18, 6), Z(18), Z(18)]
-VALID = {
-    "npu_dropout_with_add_softmax": {"self": Z(2, 8), "x1": Z(2, 8), **FUSED},
-    "npu_dropout_with_add_softmax_backward": {
-        "grad": Z(2, 8),
-        "mask": Z(16).byte(),
-        "softmax_out": Z(2, 8),
-        **FUSED,
-    },
-    "native_layer_norm_backward": {**NORM, "output_mask": [True] * 3},
-    "npu_layernorm_grad": NORM,
-    "_log_softmax_backward_data": {
-        "grad_output": Z(2, 8),
-        "output": Z(2, 8),
-        "dim": 1,
-        "input_dtype": torch.float32,
-        "out": Z(2, 8),
-    },
-    "npu_linear": {"input": Z(3, 4), "weight": Z(5, 4), "bias": Z(5)},
-    "npu_linear_backward": {"grad": Z(3, 5), "input": Z(3, 4), "weight": Z(5, 4)},
-    "npu_gru": GRU | FLAGS,
-    "npu_gru_backward": GRU | dict.fromkeys(STEPS, Z(4, 3, 6)),
-    "gru": {"input": Z(4, 3, 5), "hx": Z(1, 3, 6), "params": PARAMS, **FLAGS},
-}
-TENSORS = [
-    (op, name)
-    for op, arguments in VALID.items()
-    for name, value in arguments.items()
-    if isinstance(value, torch.Tensor) and name != "seq_length"
-]
-OPTIONAL = {"bias", "grady", "gradh", "out"}
+OPTIONAL = {"bias", "grady", "gradh", "out", "pse", "sink"}
+ANY_FLOAT = {"mean", "rstd", "pse", "sink"}
 
 
 def assert_refused(op, message, **changes):
     helpers.assert_refused(getattr(ops, op), message, **VALID[op] | changes)
 
 
-@pytest.mark.parametrize("op", VALID)
-def test_the_unchanged_arguments_are_accepted(op):
-    with opforge.explain() as calls:
-        getattr(ops, op)(**VALID[op])
-    assert {call.backend for call in calls} == {"cpu"}
+def test_every_operator_has_valid_arguments():
+    assert set(VALID) == set(ops.__all__)
 
 
 @pytest.mark.parametrize(("op", "name"), TENSORS)
 def test_each_tensor_is_checked(op, name):
+    getattr(ops, op)(**filled(op))  # so that a remembered call is in the way
     tensor, word = VALID[op][name], rf"\b{name}\b"
-    assert_refused(op, word, **{name: tensor.long()})
-    devices = "Expected all tensors to be on the same device, but found at least two devices,"
-    assert_refused(op, f"{devices}.*{word}", **{name: tensor.to("meta")})
-    if name not in ("mean", "rstd", "mask"):
-        assert_refused(op, word, **{name: tensor.double()})
-    if name not in OPTIONAL and not (name == "weight" and "norm" in op):
+    others = [each for each in VALID[op].values() if torch.is_tensor(each) and each is not tensor]
+    if op != "npu_confusion_transpose":
+        assert_refused(op, word, **{name: tensor.int()})
+    if others:
+        devices = "Expected all tensors to be on the same device, but found at least two devices,"
+        assert_refused(op, devices, **{name: tensor.to("meta")})
+    mixes = name in ANY_FLOAT or op == "npu_add_layer_norm"
+    if any(each.is_floating_point() for each in others) and not mixes:
+        assert_refused(op, "dtype|of torch", **{name: tensor.double()})
+    if name not in OPTIONAL and not (name == "weight" and re.search("norm|loss", op)):
         assert_refused(op, word, **{name: None})
 
 
-@pytest.mark.parametrize(("op", "name"), [each for each in TENSORS if each[1] != "out"])
+def is_tied(op, name):
+    """Whether its last size has to fit something."""
+    is_free = op in ("npu_gelu", "npu_fast_gelu", "_npu_dropout") or name in ("out", "value")
+    return not is_free and (op, name) != ("npu_dropout_do_mask", "self")
+
+
+@pytest.mark.parametrize(("op", "name"), [each for each in TENSORS if is_tied(*each)])
 def test_a_short_tensor_is_refused(op, name):
     tensor = VALID[op][name]
     short = tensor[:-1] if name in ("mean", "rstd") else tensor[..., :-1]
-    # These two decide the sizes that another argument is then blamed for.
-    word = "params|weight_input" if "gru" in op and name in ("input", "hx") else "shape"
-    assert_refused(op, rf"\b{name}\b|{word}", **{name: short})
+    # One argument may decide the sizes that another is then blamed for.
+    assert_refused(op, rf"\b{name}\b|shape|params|output_sizes", **{name: short})
 
 
 @pytest.mark.parametrize(

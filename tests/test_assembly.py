@@ -32,20 +32,20 @@ def target(request):
 
 @pytest.fixture(scope="module")
 def specialisations():
-    """One of each kernel and routine, for rows and for strips, in float16: the hardest format."""
+    """One of each kernel and routine, for rows, strips and each cell, in float16: the hardest."""
     for entry in ENTRIES.values():
         for case in entry.cases[:2]:
             entry.attempt(Trial(torch.float16), case, "cpu")
     kernels = [each for each in gc.get_objects() if type(each) is jit.kernel]
     chosen = {
-        (kernel, dict(variant[1]).get("strips")): variant
+        (kernel, *map(dict(variant[1]).get, ("strips", "cell"))): variant
         for kernel in kernels
         if kernel.body.__module__.startswith("opforge.cpu")
         for variant in sorted(
             kernel.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))
         )
     }
-    found = [(kernel, variant) for (kernel, _), variant in chosen.items()]
+    found = [(kernel, variant) for (kernel, *_), variant in chosen.items()]
     calls = {call: None for kernel, variant in found for call in kernel._module(*variant).callees}
     return found + [(routine, variant) for routine, *variant in calls]
 

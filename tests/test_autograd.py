@@ -1,35 +1,49 @@
 """Fake kernels, higher derivatives and transforms of `opforge.ops` and `opforge.functional`."""
 
 import functools
+import re
 
 import pytest
 import torch
 from helpers import assert_close, ran
-from test_arguments import VALID
-from torch.utils._pytree import tree_map_only
+from samples import VALID, filled
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import opforge
 from opforge import functional, ops
 
 
-@pytest.mark.parametrize("name", VALID)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_opcheck(name, dtype):
-    def filled(tensor):
-        if not tensor.is_floating_point():
-            return tensor
-        # opcheck sums the results into the first, which fails if that is an integer mask.
-        return (
-            torch.rand(tensor.shape)
-            .to(dtype)
-            .requires_grad_(name in ("npu_linear", "npu_gru", "gru"))
-        )
+def own_dtypes():
+    """Both for the operators that mix them, in their statistics or their saved values."""
+    for name in VALID:
+        yield name, torch.float32
+        if re.search("norm|gru|lstm|loss|attention|log_softmax", name):
+            yield name, torch.bfloat16
 
-    arguments = tree_map_only(torch.Tensor, filled, VALID[name])
+
+@pytest.mark.parametrize(("name", "dtype"), list(own_dtypes()), ids=str)
+def test_opcheck(name, dtype):
+    arguments = filled(name, dtype)
     arguments.pop("out", None)
-    op = getattr(getattr(torch.ops.opforge, name), "input" if name == "gru" else "default")
-    torch.library.opcheck(op, tuple(arguments[each.name] for each in op._schema.arguments))
+    # opcheck sums the results into the first, which fails if that is an integer mask.
+    if not re.search("backward|_grad|with_add|adam|gen_mask", name):
+        for key, each in arguments.items():
+            for tensor in tree_leaves(each):
+                if torch.is_tensor(tensor) and tensor.is_floating_point():
+                    tensor.requires_grad_(
+                        key != "seq_mask" and (key != "weight" or "loss" not in name)
+                    )
+    packet = getattr(torch.ops.opforge, name)
+    overload = "out" if "adam" in name else packet.overloads()[0]
+    schema = (op := getattr(packet, overload))._schema.arguments
+    args = [arguments.get(each.name, each.default_value) for each in schema if not each.kwarg_only]
+    kwargs = {
+        each.name: arguments[each.name]
+        for each in schema
+        if each.kwarg_only and each.name in arguments
+    }
+    torch.library.opcheck(op, tuple(args), kwargs)
 
 
 def seeded(function):

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import opforge
 from opforge import memory, philox
-from opforge.ops import _fusion_attention, _npu_dropout  # noqa: F401
+from opforge.ops import _fusion_attention
 from opforge.reference.dropout import philox_words
 
 attention = opforge.ops.npu_fusion_attention
-gen_mask = torch.ops.opforge._npu_dropout_gen_mask
+gen_mask = opforge.ops._npu_dropout_gen_mask
 B, N, SHARED, ROWS, COLUMNS, D = 2, 4, 2, 3, 5, 8
 SCORES = B, N, ROWS, COLUMNS
 LAYOUTS = {

@@ -309,21 +309,6 @@ def test_transforms_and_compile():
     assert ran(calls) == {"npu_lstm", "npu_lstm_backward"}
 
 
-def test_opcheck():
-    op = torch.ops.opforge.npu_lstm.default
-    given = arguments(torch.bfloat16) | dict(zip(FLOATS, leaves(torch.bfloat16), strict=True))
-    torch.library.opcheck(op, tuple(given[each.name] for each in op._schema.arguments))
-
-
-@pytest.mark.parametrize("name", FLOATS)
-def test_each_tensor_is_checked(name):
-    tensor = arguments()[name]
-    for wrong in tensor.long(), tensor.double(), tensor.to("meta"), None, tensor[None, None]:
-        assert_refused(ops.npu_lstm, rf"\b{name}\b", **arguments(**{name: wrong}))
-    blamed = "weight" if name == "input" else name
-    assert_refused(ops.npu_lstm, rf"^{blamed} must", **arguments(**{name: tensor[..., :-1]}))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from helpers import DTYPES, assert_close, ran
 from hypothesis import given
 from hypothesis import strategies as st
-from test_arguments import TENSORS, VALID
-from torch.utils._pytree import tree_leaves, tree_map_only
+from samples import TENSORS, filled
+from torch.utils._pytree import tree_leaves
 
 import opforge
 from opforge import functional, ops
@@ -55,9 +55,23 @@ CALLS = {
         lambda parts, *args: F.scaled_dot_product_attention(*args, 1e-9),
         [(2, 3, 6, 6)] * 4,
     ),
+    "fused attention": (
+        lambda parts, *args: F.scaled_dot_product_attention(*args),
+        [(2, 3, 6, 6)] * 4,
+    ),
+    "rms_norm": (lambda parts, x, w: F.rms_norm(x, [6], w), [(2, 4, 6), (6,)]),
+    "gelu": (lambda parts, x: F.gelu(x), [(2, 4, 6)]),
+    "cross_entropy": (lambda parts, x, w: F.cross_entropy(x, torch.arange(4), w), [(4, 6), (6,)]),
+    "lstm_cell": (
+        lambda parts, x, h, c, *weights: torch.lstm_cell(x, (h, c), *weights),
+        [(4, 6), (4, 2), (4, 2), (8, 6), (8, 2)],
+    ),
     "gru_cell": (lambda parts, *args: torch.gru_cell(*args), [(4, 6), (4, 2), (6, 6), (6, 2)]),
 }
 every_call = pytest.mark.parametrize("name", CALLS)
+
+
+WRITTEN = "out", "var", "m", "v"
 
 
 def readable(tensor):
@@ -79,6 +93,8 @@ def attempt(call):
 @every_call
 @every_oddity
 def test_stock_calls_and_our_functions_do_as_stock_does(name, oddity):
+    if (name, oddity) == ("fused attention", "zero"):
+        pytest.skip("stock reads past the one zero that it is given")
     function, shapes = CALLS[name]
     plain = [torch.randn(shape) for shape in shapes]
     for place, tensor in enumerate(plain):
@@ -95,24 +111,20 @@ def test_stock_calls_and_our_functions_do_as_stock_does(name, oddity):
                 assert_close(found, expected)
 
 
-def operator_arguments(op):
-    return tree_map_only(torch.Tensor, lambda x: torch.rand(x.shape).to(x.dtype), VALID[op])
-
-
 @every_oddity
-@pytest.mark.parametrize(("op", "name"), [each for each in TENSORS if each[1] != "out"])
+@pytest.mark.parametrize(("op", "name"), [each for each in TENSORS if each[1] not in WRITTEN])
 def test_operators_take_the_values_or_refuse(op, name, oddity):
     def run(tensor):
         torch.manual_seed(0)
-        return getattr(ops, op)(**arguments | {name: tensor})
+        return getattr(ops, op)(**filled(op) | {name: tensor})
 
-    arguments = operator_arguments(op)
+    arguments = filled(op)
     run(arguments[name])
     odd = ODD[oddity](arguments[name])
     found = attempt(lambda: run(odd))
     if oddity in ("negated", "zero", "copy on write"):
         assert_close(found, attempt(lambda: run(readable(odd).to(odd.dtype))))
-    else:
+    elif oddity != "meta" or sum(map(torch.is_tensor, arguments.values())) > 1:
         assert found is None or odd is arguments[name]
 
 
@@ -122,7 +134,7 @@ def is_read(op, name):
 
 @pytest.mark.parametrize(("op", "name"), [each for each in TENSORS if is_read(*each)])
 def test_operators_refuse_a_tensor_without_its_memory(op, name):
-    arguments = operator_arguments(op)
+    arguments = filled(op)
     getattr(ops, op)(**arguments)
     with pytest.raises(RuntimeError, match="storage"):
         getattr(ops, op)(**arguments | {name: freed(arguments[name])})

@@ -9,52 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DTYPES, assert_close, assert_refused, ran
+from samples import ADAM, PAIR, VALID, Z
 from test_contract import guarded
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import opforge
 from opforge import ops
 
-aten, Z = torch.ops.aten, torch.zeros
-ADAM = {
-    **{"beta1_power": 1.0, "beta2_power": 1.0, "lr": 0.1, "weight_decay": 0.2},
-    **{"beta1": 0.9, "beta2": 0.99, "epsilon": 1e-3},
-    **{"grad": torch.ones(4), "max_grad_norm": None, "amsgrad": False, "maximize": False},
-}
-PAIR = {"grad_output": Z(3, 4), "self": Z(3, 4)}
-VALID = {
-    "npu_gelu": {"self": Z(3, 4)},
-    "npu_gelu_backward": PAIR,
-    "npu_fast_gelu": {"self": Z(3, 4)},
-    "npu_fast_gelu_backward": {"grad": Z(3, 4), "self": Z(3, 4)},
-    "npu_swiglu": {"self": Z(3, 4)},
-    "npu_swiglu_backward": PAIR | {"grad_output": Z(3, 2)},
-    "npu_geglu": {"self": Z(3, 4)},
-    "npu_rotary_mul": {"self": Z(3, 4), "r1": Z(3, 4), "r2": Z(4)},
-    "_npu_dropout": {"self": Z(3, 50), "p": 0.5},
-    "npu_dropout_do_mask": {"self": Z(3, 50), "mask": Z(32).byte(), "p": 0.5},
-    "_npu_dropout_gen_mask": {"self": Z(1), "size": [3, 50], "p": 0.5, "seed": 1, "offset": 2},
-    "npu_confusion_transpose": {
-        **{"self": Z(3, 4), "perm": [1, 0], "shape": [2, 6], "transpose_first": True}
-    },
-    "npu_bmmV2": {"self": Z(2, 3, 4), "mat2": Z(2, 4, 5), "output_sizes": [6, 5]},
-}
-
-
-@pytest.mark.parametrize("op", VALID)
-def test_each_tensor_is_checked(op):
-    function, valid = getattr(ops, op), VALID[op]
-    function(**valid)
-    tensors = {name: each for name, each in valid.items() if torch.is_tensor(each)}
-    for name, tensor in tensors.items():
-        wrong = [None]
-        if "gen_mask" not in op and "transpose" not in op:
-            wrong.append(tensor.long())
-        if len(tensors) > 1 and (op, name) != ("npu_dropout_do_mask", "self"):
-            wrong += [tensor.to("meta"), tensor.double()]
-        for each in wrong:
-            assert_refused(function, rf"\b{name}\b", **valid | {name: each})
+aten = torch.ops.aten
 
 
 @pytest.mark.parametrize(
@@ -86,16 +49,6 @@ def test_each_tensor_is_checked(op):
 )
 def test_messages(op, changes, message):
     assert_refused(getattr(ops, op), re.escape(message), **VALID[op] | changes)
-
-
-@pytest.mark.parametrize("op", VALID)
-def test_opcheck(op):
-    def filled(tensor):
-        return torch.randn(tensor.shape).requires_grad_() if tensor.is_floating_point() else tensor
-
-    packet = getattr(torch.ops.opforge, op)
-    overload, arguments = getattr(packet, packet.overloads()[0]), VALID[op].values()
-    torch.library.opcheck(overload, tree_map_only(torch.Tensor, filled, tuple(arguments)))
 
 
 MASK = torch.arange(16, dtype=torch.uint8) * 37

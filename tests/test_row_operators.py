@@ -7,42 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, assert_refused, ran
-from torch.utils._pytree import tree_map_only
+from samples import VALID, Z
 
 import opforge
 from opforge import ops
 
-Z = torch.zeros
-ADDENDS = {"x1": Z(3, 5), "x2": Z(3, 5), "gamma": Z(5)}
-VALID = {
-    "npu_rms_norm": {"self": Z(3, 5), "gamma": Z(5)},
-    "npu_gemma_rms_norm": {"self": Z(3, 5), "gamma": Z(5)},
-    "npu_rms_norm_backward": {"dy": Z(3, 5), "self": Z(3, 5), "gamma": Z(5), "rstd": Z(3)},
-    "npu_add_rms_norm": ADDENDS,
-    "npu_add_layer_norm": ADDENDS | {"beta": Z(5)},
-    "npu_layer_norm_eval": {"input": Z(3, 5), "normalized_shape": [5], "weight": Z(5)},
-    "npu_scaled_masked_softmax": {"x": Z(3, 5), "mask": Z(5).bool()},
-    "npu_cross_entropy_loss": {"input": Z(3, 5), "target": Z(3).long(), "weight": Z(5)},
-}
-TENSORS = [(op, name) for op in VALID for name in VALID[op] if name != "normalized_shape"]
-
 
 def assert_change_refused(op, message, **changes):
     assert_refused(getattr(ops, op), message, **VALID[op] | changes)
-
-
-@pytest.mark.parametrize(("op", "name"), TENSORS)
-def test_each_tensor_is_checked(op, name):
-    getattr(ops, op)(**VALID[op])  # so that a remembered call is in the way
-    tensor, word = VALID[op][name], rf"\b{name}\b"
-    assert_change_refused(op, word, **{name: tensor.int()})
-    assert_change_refused(op, f"on the same device.*{word}", **{name: tensor.to("meta")})
-    assert_change_refused(op, "shape|rows", **{name: tensor[..., :-1]})
-    freed = tensor.clone()
-    freed.untyped_storage().resize_(0)
-    assert_change_refused(op, "freed", **{name: freed})
-    if name != "weight":
-        assert_change_refused(op, word, **{name: None})
 
 
 @pytest.mark.parametrize(
@@ -69,17 +41,6 @@ def test_each_tensor_is_checked(op, name):
 )
 def test_messages(op, changes, message):
     assert_change_refused(op, re.escape(message), **changes)
-
-
-@pytest.mark.parametrize("op", VALID)
-def test_opcheck(op):
-    def filled(tensor):
-        if not tensor.is_floating_point():
-            return tensor
-        return torch.rand(tensor.shape).requires_grad_(tensor.dim() == 2 and "backward" not in op)
-
-    arguments = tree_map_only(torch.Tensor, filled, tuple(VALID[op].values()))
-    torch.library.opcheck(getattr(torch.ops.opforge, op).default, arguments)
 
 
 def block(x, residual, gamma, beta, mask, target):

@@ -80,7 +80,7 @@ def test_checkpointing_with_dropout_gives_the_same_gradients(autocast):
                 loss = model(**batch(0)).loss
             grads.append(torch.autograd.grad(loss, list(model.parameters())))
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert {"add_softmax_dropout", "add_softmax_dropout_backward", "native_dropout"} <= ran(calls)
+    assert {"scaled_dot_product_attention_backward", "native_dropout"} <= ran(calls)
     assert all(map(torch.equal, *grads))
 
 

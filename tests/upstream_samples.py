@@ -25,7 +25,7 @@ OPERATORS = {
     *("native_layer_norm", "nn.functional.layer_norm", *DROPOUTS),
     *("nn.functional.scaled_dot_product_attention", "nn.functional.multi_head_attention_forward"),
     *("nn.functional.nll_loss", "nn.functional.embedding"),
-    *("nn.functional.rms_norm", "nn.functional.gelu"),
+    *("nn.functional.rms_norm", "nn.functional.gelu", "nn.functional.silu", "tanh"),
 }
 MODULES = {
     *("GRU", "GRUCell", "Linear", "LayerNorm", "Softmax", "LogSoftmax", "CrossEntropyLoss"),

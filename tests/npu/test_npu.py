@@ -41,6 +41,18 @@ def test_on_the_device_at_length():
 
 
 @installs
+def test_the_llama_example_learns_as_its_twin_does():
+    example = HERE.parents[1] / "examples/llama.py"
+    command = "run", "--npu", "--strict", "--explain", example, "--steps", 21
+    output = run_python("-m", "opforge", *command)
+    first, *_, last = map(float, re.findall(r"^ +\d+ +(\S+)", output, re.MULTILINE))
+    assert last < 0.6 * first
+    assert float(re.search(r"largest difference: (\S+)", output)[1]) < 1e-4
+    assert re.search(r"npu_fusion_attention_backward +cpu +42", output)
+    assert "reference" not in output
+
+
+@installs
 def test_two_ranks_match_one_process():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     program = "--nproc-per-node=2", HERE / "programs/two_ranks.py"

@@ -1,10 +1,18 @@
 """The SIMD back end. Each function does what its namesake in `opforge.reference` does."""
 
-from ._new_cells import *  # noqa: F403
-from ._new_pointwise import *  # noqa: F403
-from ._new_rows import *  # noqa: F403
+from .activations import (
+    activation_backward,
+    activation_forward,
+    gated_backward,
+    gated_forward,
+    prepare_activation_backward,
+    prepare_activation_forward,
+    prepare_gated_backward,
+    prepare_gated_forward,
+)
 from .attention import attention_backward, attention_forward
-from .dropout import dropout_backward, dropout_forward
+from .cross_entropy import cross_entropy_backward, cross_entropy_forward
+from .dropout import apply_mask, dropout_backward, dropout_forward
 from .layer_norm import (
     layer_norm_backward,
     layer_norm_forward,
@@ -24,9 +32,12 @@ from .log_softmax import log_softmax_backward, log_softmax_forward
 from .masks import draw_mask
 from .rnn import rnn_backward, rnn_forward, rnn_inference
 from .rnn_weights import pack_rnn
+from .rotary import prepare_rotary_product, rotary_product, rotary_table_backward
 from .softmax import (
     add_softmax_dropout_backward,
     add_softmax_dropout_forward,
+    masked_softmax_backward,
+    masked_softmax_forward,
     softmax_backward,
     softmax_forward,
 )

@@ -1,6 +1,5 @@
 """Activations, alone and as gates. The input is rows of adjacent elements, any distance apart."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,15 +27,10 @@ from ..jit import (
     tanh,
     where,
 )
+from ..logistic import LOGISTIC
 from .axes import merged_axes
 from .tuning import ELEMENT_WORK, LINE_FLOATS, threads_for
 
-# The weight is sigmoid(x (linear + cubic x^2)). For "gelu_tanh" that is (1 + tanh(u)) / 2.
-_LOGISTIC = {
-    "silu": (1.0, 0.0),
-    "fast_gelu": (1.702, 0.0),
-    "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
-}
 # Vectors in a step. On AVX2 the longest formulas spill a few, yet two are 4 to 30% slower (Zen 3).
 _JOINED = 4
 _SATURATED = 1e6  # an x^2 past which a sigmoid's slope is 0, which must not meet an infinity
@@ -48,7 +42,7 @@ def _transcendental(x: Value, activation: str) -> list[Value]:
         return [where(x == 0.0, x, tanh(x))]  # as in stock, -0 stays -0
     if activation == "gelu":
         return [normal_cdf(x), normal_pdf(x)]
-    linear, cubic = _LOGISTIC[activation]
+    linear, cubic = LOGISTIC[activation]
     return [sigmoid(x * (fma(x * x, cubic, linear) if cubic else linear))]
 
 
@@ -61,7 +55,7 @@ def _slope(x: Value, parts: Sequence[Value], activation: str) -> Value:
     weight = parts[0]
     if activation == "gelu":
         return fma(x, parts[1], weight)
-    linear, cubic = _LOGISTIC[activation]
+    linear, cubic = LOGISTIC[activation]
     steepness = fma(minimum(x * x, _SATURATED), 3 * cubic, linear) if cubic else linear
     return fma(x * weight, (1.0 - weight) * steepness, weight)
 

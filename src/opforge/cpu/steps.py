@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..jit import FLOAT32, INT32, Operand, Pointer, Span, Value, concatenate, fma, shuffle, split
-from ..jit.formats import narrow
+from ..jit import INT32, Operand, Pointer, Span, Value, concatenate, fma, shuffle, split
+from ..jit.formats import narrow, widen_pairs
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +69,7 @@ class Track:
 
     def __getitem__(self, at: Step) -> Value:
         if words := self._words(at):
-            pairs = words[Span(0, at.lanes // 2)]
-            return concatenate([pairs << 16, pairs & -0x10000]).view(FLOAT32)
+            return concatenate(widen_pairs(words[Span(0, at.lanes // 2)]))
         return at.join(lambda row, span: self.rows[row][span])
 
     def __setitem__(self, at: Step, value: Value) -> None:

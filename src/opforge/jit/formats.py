@@ -1,5 +1,7 @@
 """How each dtype lies in memory. Floats are always float32 in registers."""
 
+import math
+
 import torch
 
 from .targets import target
@@ -28,7 +30,7 @@ def narrow(value: Value, dtype: torch.dtype) -> Value:
     """Rounds to nearest, ties to even, as torch does."""
     if dtype is torch.bfloat16:
         # Rounding a NaN could carry into the exponent and make it a number.
-        return where(value != value, 0x7FC0, _round_off(value.view(INT32), 16)).to(INT16)
+        return _round_off(where(value != value, math.nan, value).view(INT32), 16).to(INT16)
     if dtype is torch.float16:
         return value.to(FLOAT16).view(INT16) if _converts_half() else _narrow_half(value)
     return value.to(STORED[dtype])

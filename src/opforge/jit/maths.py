@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+from .formats import widen_pairs
 from .targets import target
 from .values import (
     FLOAT32,
@@ -39,8 +40,8 @@ def fma_pairs(left: Value, right: Value, addend: Value) -> Value:
     if "+avx512bf16" in target().features and "-avx512f" not in target().features.split(","):
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
         return Value(call(name, addend.ir.type, addend.ir, left.ir, right.ir))
-    high = fma((left & -0x10000).view(FLOAT32), (right & -0x10000).view(FLOAT32), addend)
-    return fma((left << 16).view(FLOAT32), (right << 16).view(FLOAT32), high)
+    low, high = zip(widen_pairs(left), widen_pairs(right), strict=True)
+    return fma(*low, fma(*high, addend))
 
 
 def sqrt(x: Value) -> Value:

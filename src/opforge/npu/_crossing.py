@@ -15,7 +15,7 @@ from ._storage import CPU, adopt, plain
 
 _LAZY_KEYS = "Conjugate", "Negative"
 # Real devices take these arguments from the CPU too.
-_HOST_ARGUMENTS = {"batch_sizes", "input_lengths", "target_lengths", "seq_length"}
+_HOST_ARGUMENTS = {"batch_sizes", "input_lengths", "target_lengths", "seq_length", "seq_mask"}
 _COPIES = {"copy_", "copy", "_foreach_copy_", "_foreach_copy"}
 
 

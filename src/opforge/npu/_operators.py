@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import _fusion_attention  # noqa: F401
 from ..ops._public import keywords_for_schema
 from . import _formats, _internals, _strict
 from ._crossing import mixed_devices

@@ -65,10 +65,9 @@ def apply_adam_w(*_: Any) -> Any:
 )
 def apply_adam_w_out(*args: Any, var: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     *numbers, grad, max_grad_norm, amsgrad, maximize = args
-    for name, number in zip(_NUMBERS, numbers, strict=True):
-        if isinstance(number, complex):
-            raise check.ArgumentError(f"{name} must be real, but got {number}")
-    beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = numbers
+    beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = map(
+        check.real, _NUMBERS, numbers
+    )
     # The powers are those of the step before.
     corrections = 1 - beta1_power * beta1, 1 - beta2_power * beta2
     for order, correction in enumerate(corrections, 1):

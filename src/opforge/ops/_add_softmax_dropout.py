@@ -3,7 +3,6 @@
 The `npu_` operators hand their caller a mask of bytes. `add_softmax_dropout` keeps one of bits.
 """
 
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -23,15 +22,9 @@ def _name(byte_mask: bool) -> str:
     return "npu_dropout_with_add_softmax" if byte_mask else "add_softmax_dropout"
 
 
-def covers(shape: Sequence[int], bias: Tensor) -> bool:
-    """Whether the bias broadcasts to this shape."""
-    pairs = zip(reversed(shape), reversed(bias.shape), strict=False)
-    return bias.dim() <= len(shape) and all(own == size or own == 1 for size, own in pairs)
-
-
 def _broadcast(names: tuple[str, str], scores: Tensor, bias: Tensor) -> Tensor:
     """`scores`, expanded to the shape of its sum with `bias`."""
-    if covers(scores.shape, bias):
+    if check.covers(scores.shape, bias):
         return scores
     try:
         return torch.broadcast_tensors(scores, bias)[0]
@@ -47,7 +40,7 @@ def _route_forward(
     scores: Tensor, bias: Tensor | None, seed: Tensor | None, dim: int
 ) -> tuple[Any, int]:
     check.floats(scores=scores, **check.present(bias=bias))
-    if bias is not None and not covers(scores.shape, bias):
+    if bias is not None and not check.covers(scores.shape, bias):
         check.shape(scores.shape, bias=bias)
     if seed is not None:
         check_seed(seed, scores)
@@ -165,12 +158,6 @@ def _seeded(
     return _forward(scores, bias, seed, scale, p, dim, byte_mask)
 
 
-def real(name: str, scalar: float) -> float:
-    if isinstance(scalar, complex):
-        raise check.ArgumentError(f"{name} must be real, but got {scalar}")
-    return float(scalar)
-
-
 @composite(
     "npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob, int dim)"
     " -> (Tensor, Tensor, Tensor)",
@@ -181,7 +168,7 @@ def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -
     check.probability("prob", prob, may_be_one=False)
     scores = _broadcast(("self", "x1"), self, x1)
     mask, probabilities, output = _seeded(
-        scores, x1, real("alpha", alpha), prob, dim, byte_mask=True
+        scores, x1, check.real("alpha", alpha), prob, dim, byte_mask=True
     )
     return mask, probabilities.detach(), output
 
@@ -196,7 +183,7 @@ def npu_backward(
     check.floats(grad=grad)
     check.same_device("mask", mask, "grad", grad)
     check.probability("prob", prob, may_be_one=False)
-    return _backward(grad, mask, softmax_out, real("alpha", alpha), prob, dim, True, True)
+    return _backward(grad, mask, softmax_out, check.real("alpha", alpha), prob, dim, True, True)
 
 
 def add_softmax_dropout(

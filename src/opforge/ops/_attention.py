@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..attending import HEADS_FIRST, Operands, Options
 from . import _checks as check
-from ._add_softmax_dropout import covers
 from ._dropout import check_seed
 from ._registry import grads_via_reference, primitive
 from ._router import Router
@@ -63,7 +62,7 @@ def check_covers(shapes: Sequence[Sequence[int]], corner: bool, **masks: Tensor)
     shape = (*shapes[0][:2], *(max(each[axis] for each in shapes) for axis in (2, 3)))
     for name, mask in masks.items():
         used = torch.atleast_2d(mask)[..., : shape[2], : shape[3]] if corner else mask
-        if not covers(shape, used):
+        if not check.covers(shape, used):
             raise check.ArgumentError(
                 f"{name} of shape {tuple(mask.shape)} does not broadcast to the scores' {shape}"
             )

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from .. import internals, routing
 from . import _checks as check
-from ._linear import _is_for_torch, linear, route_product
+from ._linear import is_for_torch, linear, route_product
 from ._registry import composite, primitive
-from ._transpose import check_view
 
 _NAME = "npu_bmmV2"
 
@@ -21,7 +20,7 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
     check.rank(3, left=left, right=right)
     if (product := route_product.repeat(_NAME, left, right, None)) is not None:
         return product
-    if _is_for_torch(_NAME, route_product, left, right, None):
+    if is_for_torch(_NAME, route_product, left, right, None):
         with internals.without_autocast(), routing.reference_only(""):  # past `accelerate()` too
             return torch.bmm(left, right)
     backend, _ = route_product(_NAME, left, right, None)
@@ -69,7 +68,7 @@ def bmm_v2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
         )
     shape = *batch, *self.shape[-2:-1], *(mat2.shape[-1:] if mat2.dim() > 1 else ())
     if output_sizes:
-        check_view("output_sizes", output_sizes, math.prod(shape))
+        check.view("output_sizes", output_sizes, math.prod(shape))
     if math.prod(right.shape[:-2]) == 1:  # one product, which also sums mat2's gradient unrounded
         product = linear(left, right.reshape(right.shape[-2:]).t())
     else:

@@ -1,5 +1,6 @@
 """Argument checks. Kernels trust their pointers, so these run before every launch."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -73,6 +74,21 @@ def shape(expected: Sequence[int], **tensors: Tensor) -> None:
             )
 
 
+def covers(shape: Sequence[int], tensor: Tensor) -> bool:
+    """Whether the tensor broadcasts to this shape."""
+    pairs = zip(reversed(shape), reversed(tensor.shape), strict=False)
+    return tensor.dim() <= len(shape) and all(own == size or own == 1 for size, own in pairs)
+
+
+def view(name: str, shape: Sequence[int], numel: int) -> None:
+    """`view` would take this shape for so many elements. One size may be -1."""
+    known = [size for size in shape if size != -1]
+    count, inferred = math.prod(known), len(shape) - len(known)
+    fits = count > 0 and numel % count == 0 if inferred else count == numel
+    if not fits or inferred > 1 or min(known, default=0) < 0:
+        raise ArgumentError(f"{name} must hold {numel} elements, but got {list(shape)}")
+
+
 def rank(expected: int, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.dim() != expected:
@@ -91,6 +107,12 @@ def axis(dim: int, tensor: Tensor) -> int:
 
 class AxisError(ArgumentError, IndexError):
     """Also an IndexError, which is what torch raises for a bad axis."""
+
+
+def real(name: str, scalar: float) -> float:
+    if isinstance(scalar, complex):
+        raise ArgumentError(f"{name} must be real, but got {scalar}")
+    return float(scalar)
 
 
 def probability(name: str, value: float, *, may_be_one: bool = True) -> None:

@@ -66,7 +66,7 @@ def _route_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Any, N
     return [grad, input, weight], None
 
 
-def _is_for_torch(op: str, route: Callable[..., Any], *tensors: Any) -> bool:
+def is_for_torch(op: str, route: Callable[..., Any], *tensors: Any) -> bool:
     """Whether the CPU has a matrix unit that only PyTorch drives. If so, checks the call."""
     first = tensors[0]
     if (
@@ -87,7 +87,7 @@ def _is_for_torch(op: str, route: Callable[..., Any], *tensors: Any) -> bool:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (output := _route_forward.repeat("npu_linear", input, weight, bias)) is not None:
         return output
-    if _is_for_torch("npu_linear", _route_forward, input, weight, bias):
+    if is_for_torch("npu_linear", _route_forward, input, weight, bias):
         return native.linear_forward(input, weight, bias)
     backend, _ = _route_forward("npu_linear", input, weight, bias)
     return backend.linear_forward(input, weight, bias)
@@ -98,7 +98,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     " bool needs_weight, bool needs_bias) -> (Tensor, Tensor, Tensor)"
 )
 def _backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Sequence[Tensor | None]:
-    if _is_for_torch("npu_linear_backward", _route_backward, grad, input, weight):
+    if is_for_torch("npu_linear_backward", _route_backward, grad, input, weight):
         return native.linear_backward(grad, input, weight, needs)
     backend, _ = _route_backward("npu_linear_backward", grad, input, weight)
     return backend.linear_backward(grad, input, weight, needs)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .. import reference
 from . import _checks as check
-from ._add_softmax_dropout import covers, real
 from ._registry import primitive
 from ._router import Router
 
@@ -26,7 +25,7 @@ def _check_mask(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> None:
     if fixed_triu_mask:  # its mask is never read
         return
     check.buffer("mask", mask, torch.bool, 0, x)
-    if not covers(x.shape, mask):
+    if not check.covers(x.shape, mask):
         raise check.ArgumentError(
             f"mask must broadcast to the shape of x, {tuple(x.shape)}, but got {tuple(mask.shape)}"
         )
@@ -68,7 +67,7 @@ def _route_backward(
 def masked_softmax(
     x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False
 ) -> Tensor:
-    scale = real("scale", scale)
+    scale = check.real("scale", scale)
     backend, _ = _route_forward(_NAME, x, mask, fixed_triu_mask)
     return backend.masked_softmax_forward(
         x, _hidden(backend, x, mask, fixed_triu_mask), scale, _FILLER

@@ -10,7 +10,6 @@ from torch import Tensor
 from .. import routing
 from ..reference.precision import rounded, widened
 from . import _checks as check
-from ._add_softmax_dropout import covers
 from ._linear import linear
 from ._registry import primitive
 from ._router import Launch, Router
@@ -24,7 +23,7 @@ def _check_tables(self: Tensor, r1: Tensor, r2: Tensor) -> None:
     if not self.dim():
         raise check.ArgumentError("self must be at least one-dimensional")
     for name, table in ("r1", r1), ("r2", r2):
-        if not covers(self.shape, table):
+        if not check.covers(self.shape, table):
             raise check.ArgumentError(
                 f"{name} must broadcast to the shape of self, {tuple(self.shape)}, "
                 f"but got {tuple(table.shape)}"

@@ -1,6 +1,5 @@
 """A permutation and a reshape in one operator."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -24,16 +23,7 @@ def confusion_transpose(
     check.dense("self", self)
     check.has_memory("self", self)
     _check_permutation(perm, self.dim() if transpose_first else len(shape))
-    check_view("shape", shape, self.numel())
+    check.view("shape", shape, self.numel())
     permuted = (self if transpose_first else self.reshape(shape)).permute(list(perm))
     result = permuted.clone(memory_format=torch.contiguous_format)
     return result.view(shape) if transpose_first else result
-
-
-def check_view(name: str, shape: Sequence[int], numel: int) -> None:
-    """`view` would take this shape for so many elements. One size may be -1."""
-    known = [size for size in shape if size != -1]
-    count, inferred = math.prod(known), len(shape) - len(known)
-    fits = count > 0 and numel % count == 0 if inferred else count == numel
-    if not fits or inferred > 1 or min(known, default=0) < 0:
-        raise check.ArgumentError(f"{name} must hold {numel} elements, but got {list(shape)}")

@@ -6,9 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import internals, routing
-from ._records import COMPOSITE, Override
-
-_KEYS = tuple(key for key in COMPOSITE if not key.endswith("CUDA"))
+from ._records import CPU_COMPOSITE, Override
 
 
 def on_cpu(name: str, run: Callable[..., Any], fewest_elements: int) -> Override:
@@ -25,4 +23,4 @@ def on_cpu(name: str, run: Callable[..., Any], fewest_elements: int) -> Override
             return routing.TOO_SMALL
         return run(first, *others)
 
-    return Override(name, attempt, is_small, _KEYS)
+    return Override(name, attempt, is_small, CPU_COMPOSITE)

@@ -15,6 +15,7 @@ CPU_LEAF = ("CPU",)
 # Inference mode skips the autograd keys. BackendSelect is the next that every call passes; a
 # kernel under CPU would stop torch.export from decomposing the operator.
 COMPOSITE = "AutogradCPU", "AutogradCUDA", "BackendSelect"
+CPU_COMPOSITE = "AutogradCPU", "BackendSelect"
 TRAINING_COMPOSITE = ("AutogradCPU",)  # inference has no use for it, and CUDA has its own
 
 

@@ -9,9 +9,7 @@ from torch import Tensor
 from .. import internals, routing
 from ..ops import _autocast, _replay, _rnn
 from ..recurrent import GRU, LSTM, Cell
-from ._records import COMPOSITE, Override
-
-_CPU_COMPOSITE = tuple(key for key in COMPOSITE if not key.endswith("CUDA"))
+from ._records import COMPOSITE, CPU_COMPOSITE, Override
 
 # oneDNN costs more to start than we do, but PyTorch's own steps cost less. Our call takes about as
 # long as ten of them, or with its backward pass 150 us longer than one (Zen 3).
@@ -140,7 +138,7 @@ RECURRENT = [
     Override("gru.input", _gru_padded, keys=COMPOSITE),
     Override("gru.data", _gru_packed, keys=COMPOSITE),
     Override("gru_cell", _gru_cell, keys=COMPOSITE),
-    Override("lstm.input", _lstm_padded, keys=_CPU_COMPOSITE),
-    Override("lstm.data", _lstm_packed, keys=_CPU_COMPOSITE),
-    Override("lstm_cell", _lstm_cell, _is_small_cell, _CPU_COMPOSITE),
+    Override("lstm.input", _lstm_padded, keys=CPU_COMPOSITE),
+    Override("lstm.data", _lstm_packed, keys=CPU_COMPOSITE),
+    Override("lstm_cell", _lstm_cell, _is_small_cell, CPU_COMPOSITE),
 ]

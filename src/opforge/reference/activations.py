@@ -8,15 +8,9 @@ import math
 import torch
 from torch import Tensor
 
+from ..logistic import LOGISTIC
 from .precision import rounded, widened
 
-# The weight is sigmoid(x (linear + cubic x^2)), which for "gelu_tanh" is (1 + tanh(u)) / 2 with
-# nothing to cancel in the negative tail.
-_LOGISTIC = {
-    "silu": (1.0, 0.0),
-    "fast_gelu": (1.702, 0.0),
-    "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
-}
 _SATURATED = 1e3  # every weight is 0 or 1 by here, even in float64, and no power overflows yet
 
 
@@ -24,7 +18,7 @@ def _weight(x: Tensor, activation: str) -> Tensor:
     x = x.clamp(-_SATURATED, _SATURATED)
     if activation == "gelu":
         return (x * -math.sqrt(0.5)).erfc() / 2
-    linear, cubic = _LOGISTIC[activation]
+    linear, cubic = LOGISTIC[activation]
     return (x * (linear + cubic * x * x)).sigmoid()
 
 
@@ -38,7 +32,7 @@ def _slope(x: Tensor, activation: str) -> Tensor:
     weight, square = _weight(x, activation), x.clamp(-_SATURATED, _SATURATED).square()
     if activation == "gelu":
         return weight + x * ((-square / 2).exp() / math.sqrt(2 * math.pi))
-    linear, cubic = _LOGISTIC[activation]
+    linear, cubic = LOGISTIC[activation]
     return weight + x * (weight * (1 - weight) * (linear + 3 * cubic * square))
 
 

@@ -79,7 +79,7 @@ def _dropped(value: Tensor, kept: Tensor | None, options: Options) -> Tensor:
 def joined(parts: Sequence[Tensor], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
     """The sequences end to end, in a tensor of its own whose axes lie in this order."""
     laid_out = rounded(torch.cat(list(parts), 2).permute(*order), dtype)
-    return laid_out.movedim([0, 1, 2, 3], list(order)).clone()
+    return laid_out.permute(*map(order.index, range(4))).clone()
 
 
 def attention_forward(
@@ -125,10 +125,9 @@ def attention_backward(
         grad_query = options.scale * product(grad_scores, _for_each_head(key, query))
         grad_key = options.scale * product(grad_scores.mT, query)
         grad_value = product(_dropped(weights, kept, options).mT, own)
-        groups = key.shape[1], query.shape[1] // key.shape[1]
-        grads.append(
-            [grad_query, *(each.unflatten(1, groups).sum(2) for each in (grad_key, grad_value))]
-        )
+        groups = len(key), key.shape[1], query.shape[1] // key.shape[1]
+        shared = [each.reshape(*groups, *each.shape[2:]).sum(2) for each in (grad_key, grad_value)]
+        grads.append([grad_query, *shared])
     grad_query, grad_key, grad_value = (
         joined(parts, grad.dtype, options.order) for parts in zip(*grads, strict=True)
     )

@@ -152,7 +152,7 @@ def _packed(x):
             None,
             {"native_layer_norm_backward", "_log_softmax", "_log_softmax_backward_data"},
         ),
-        (lambda: nn.LSTM(4, 6, 2), (5, 3, 4), _packed, set()),
+        (lambda: nn.LSTM(4, 6, 2), (5, 3, 4), _packed, {"lstm", "lstm_backward"}),
         (lambda: nn.Sequential(nn.BatchNorm2d(2), nn.Conv2d(2, 3, 3)), (2, 2, 6, 6), None, set()),
     ],
 )

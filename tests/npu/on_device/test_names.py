@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch_npu
 from helpers import assert_close, ran
-from test_arguments import VALID
+from samples import ADAM, VALID, filled
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_npu.contrib import function, module
 
 import opforge
 
-CUSTOM = [name for name in VALID if name.startswith("npu_")]
+CUSTOM = [name for name in VALID if "npu_" in name]
 
 
 def on_npu(arguments):
@@ -53,24 +53,31 @@ def test_a_missing_name_says_so(owner):
         _ = owner.npu_unheard_of
 
 
+def schema(namespace, name):
+    packet = getattr(namespace, name)
+    return getattr(packet, packet.overloads()[0])._schema
+
+
 @pytest.mark.parametrize("name", CUSTOM)
-def test_operators_are_ours_on_our_kernels(name):
-    arguments = tree_map_only(
-        torch.Tensor, lambda x: torch.rand_like(x) if x.is_floating_point() else x, VALID[name]
-    )
-    torch.manual_seed(0)
-    expected = getattr(torch.ops.opforge, name)(**arguments)
-    with opforge.explain() as calls:
-        found = getattr(torch_npu, name)(**on_npu(arguments))
-    assert ran(calls) or name == "npu_fusion_attention"
-    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        assert (
-            (ours.is_npu and torch.equal(ours.cpu(), theirs))
-            if torch.is_tensor(ours)
-            else ours == theirs
-        )
-    schemas = (getattr(each, name).default._schema for each in (torch.ops.npu, torch.ops.opforge))
-    assert len({str(schema).partition("::")[2] for schema in schemas}) == 1
+def test_operators_are_ours_both_ways(name):
+    def run(owner, move):
+        torch.manual_seed(0)
+        arguments = move(filled(name))
+        leaves = [] if "adam" in name else [next(iter(arguments.values())).requires_grad_()]
+        torch.manual_seed(0)
+        with opforge.explain() as calls:
+            results = tree_leaves(getattr(owner, name)(**arguments))
+            live = [each for each in results if torch.is_tensor(each) and each.requires_grad]
+            grads = torch.autograd.grad(live[0].square().sum(), leaves) if live else ()
+        return [*results, *grads], ran(calls)
+
+    (found, kernels), (expected, own) = run(torch_npu, on_npu), run(opforge.ops, dict)
+    assert kernels == own
+    for ours, theirs in zip(found, expected, strict=True):
+        is_tensor = torch.is_tensor(ours)
+        assert (ours.is_npu and torch.equal(ours.cpu(), theirs)) if is_tensor else ours == theirs
+    texts = {str(schema(each, name)) for each in (torch.ops.npu, torch.ops.opforge)}
+    assert len({text.partition("::")[2] for text in texts}) == 1
 
 
 @pytest.mark.parametrize("name", CUSTOM)
@@ -78,9 +85,9 @@ def test_operators_refuse_what_the_chip_would(name):
     op, valid = getattr(torch_npu, name), on_npu(VALID[name])
     with pytest.raises(RuntimeError, match="must be on the npu, but is on cpu"):
         op(**VALID[name])
-    for argument in getattr(torch.ops.npu, name).default._schema.arguments:
+    for argument in schema(torch.ops.npu, name).arguments:
         if isinstance(value := valid.get(argument.name), torch.Tensor):
-            for device in "cpu", "npu:1":
+            for device in ("cpu", "npu:1") * (sum(map(torch.is_tensor, valid.values())) > 1):
                 with pytest.raises(RuntimeError, match="Expected all tensors to be on the same"):
                     op(**valid | {argument.name: value.to(device)})
             if str(argument.type) == "Tensor":
@@ -98,6 +105,17 @@ def test_the_first_argument_has_its_python_names():
     x = torch.ones(2, 2).npu()
     assert torch.equal(torch_npu.npu_linear(input_=x, weight=x), x + x)
     assert torch_npu.get_storage_size(torch_npu.npu_format_cast(input=x, acl_format=29)) == 256
+
+
+def test_pythons_own_forms():
+    x = torch.randn(4)
+    assert_close(torch_npu.npu_gelu(x.npu(), "tanh"), opforge.ops.npu_gelu(x, approximate="tanh"))
+    assert_close(torch_npu.fast_gelu(input=x.npu()), opforge.ops.npu_fast_gelu(x))
+    state = torch.rand(3, 4)
+    on_device = state.npu()
+    torch_npu.npu_apply_adam_w(**ADAM | {"grad": x.npu()}, out=on_device.unbind())
+    opforge.ops.npu_apply_adam_w(**ADAM | {"grad": x}, out=state.unbind())
+    assert_close(on_device, state)
 
 
 def test_operators_compile():

@@ -1,1 +1,0 @@
-"""Exports of operators under construction."""
