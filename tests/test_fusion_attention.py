@@ -177,6 +177,15 @@ def test_peaks_that_keep_rising_and_scores_that_would_overflow():
         assert_close(attention(query, keys, value, 1, "BNSD")[0], expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_gradients_of_rows_with_one_high_score_survive_16_bits(dtype):
+    key = torch.eye(COLUMNS, D).expand(B, SHARED, -1, -1)
+    query, value = 9 * key[:, :1, :ROWS].repeat(1, N, 1, 1), torch.randn(key.shape)
+    leaves = [each.to(dtype).requires_grad_() for each in (query, key, value)]
+    outputs = attention(*leaves, N, "BNSD")[0], oracle(*leaves)[0]
+    assert_close(*(torch.autograd.grad(each.sum(), leaves) for each in outputs))
+
+
 def test_a_row_under_the_most_negative_bias_is_uniform_in_both_passes():
     leaves, pse = inputs(), torch.full((ROWS, COLUMNS), torch.finfo().min)
     found = with_grads(attention(*leaves, N, "BNSD", pse=pse)[0], leaves[2:])
@@ -230,7 +239,7 @@ def test_second_derivatives_and_transforms():
 
 def test_opcheck():
     operands = *inputs(), torch.randn(ROWS, COLUMNS, requires_grad=True), None, None
-    options = torch.tensor([1, 2]), None, 0.5, 1.0, 0.2, 9, 0, True, [], [], [2, 0, 1, 3]
+    options = torch.tensor([1, 2]), None, 0.5, 1.0, 0.2, 9, 0, True, [], [], [2, 0, 1, 3], False
     torch.library.opcheck(torch.ops.opforge._attention, ("attention", *operands, *options))
 
 

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 UNLIMITED = 2147483647
@@ -41,6 +42,12 @@ class Options(NamedTuple):
     query_ends: Sequence[int] = ()
     key_ends: Sequence[int] = ()
     order: Sequence[int] = HEADS_FIRST  # of the results' axes in memory, outermost first
+    # Whether the output stays in float32. The backward pass subtracts from each score's gradient a
+    # mean that it takes from the output, and in a row with one high score little else is left.
+    widens: bool = False
+
+    def output_dtype(self, query: Tensor) -> torch.dtype:
+        return torch.promote_types(query.dtype, torch.float32) if self.widens else query.dtype
 
     def lengths(self) -> list[tuple[int, int]]:
         """The number of queries and of keys in each packed sequence."""

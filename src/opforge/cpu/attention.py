@@ -138,14 +138,14 @@ def attention_forward(
     operands: Operands, options: Options, as_logarithm: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     query, sink = operands.query, operands.sink
-    output = _empty(query, operands.value.shape[3], options.order, query.dtype)
+    output = _empty(query, operands.value.shape[3], options.order, options.output_dtype(query))
     peak = memory.empty((*query.shape[:3], 1), torch.float32)
     total = None if as_logarithm else memory.empty(peak.shape, torch.float32)
     if peak.numel():
         sink = None if sink is None else sink.float().contiguous()
         _Launch(operands, options, backward=False)(
             attention_forward_kernel,
-            (torch.float32, query.dtype, torch.float32, torch.float32),
+            (torch.float32, output.dtype, torch.float32, torch.float32),
             (sink, output, peak, total),
             *output.stride()[:3],
         )
@@ -176,7 +176,7 @@ def attention_backward(
     statistics = [None if each is None else each.contiguous() for each in results[1:]]
     launch(
         attention_backward_kernel,
-        (dtype, dtype, wide, wide, dtype, dtype, dtype, wide, wide, wide),
+        (dtype, results[0].dtype, wide, wide, dtype, dtype, dtype, wide, wide, wide),
         (*rows, *statistics, *grads, *partials, grad_scores),
         *[stride for each in (*rows, *grads) for stride in each.stride()[:3]],
         *(grad_key.numel(), grad_value.numel()),

@@ -18,7 +18,7 @@ from ._router import Router
 _PARAMETERS = (
     "str name, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sink, Tensor? hidden,"
     " Tensor? seed, Tensor? bits, float scale, float bias_scale, float p, int before, int after,"
-    " bool from_end, int[] query_ends, int[] key_ends, int[] order"
+    " bool from_end, int[] query_ends, int[] key_ends, int[] order, bool widens"
 )
 
 
@@ -102,7 +102,9 @@ def _check_backward(
     floats, _ = _check(*args)
     query, _, value = args[:3]
     statistics = check.present(peak=peak, total=total)
-    check.alike(query=query, grad=grad, output=output)
+    check.alike(query=query, grad=grad)
+    check.floats(query=query, output=output)
+    check.dtype_of("query", query, or_float32=True, output=output)
     check.shape((*query.shape[:3], value.shape[3]), grad=grad, output=output)
     check.shape((*query.shape[:3], 1), **statistics)
     for name, statistic in statistics.items():
@@ -152,12 +154,13 @@ def _sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, *args: Any) -> Any:
-        results, (operands, ctx.options) = attention(name, *args), _split(args)
-        ctx.save_for_backward(*results, *operands)
-        ctx.mark_non_differentiable(*results[1:])
+        operands, ctx.options = _split(args)
+        output, *statistics = attention(name, *operands, *ctx.options._replace(widens=True))
+        ctx.save_for_backward(output, *statistics, *operands)
+        ctx.mark_non_differentiable(*statistics)
         ctx.set_materialize_grads(False)
         ctx.op = name
-        return results
+        return output.to(ctx.options.output_dtype(operands.query)), *statistics
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:

@@ -110,7 +110,7 @@ def _plain_path(
     operands = Operands(heads[0], heads[1], heads[2], bias, None, hidden, seed)
     output = _attention.attention(_NAME, *operands, *options)[0]
     output = output if rank == 4 else output[(0,) * (4 - rank)]
-    return _copy(output) if is_recorded else output
+    return _copy(output) if is_recorded and output.dtype is torch.float32 else output
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:

@@ -96,7 +96,7 @@ def attention_forward(
         output = product(_dropped(weights, kept, options), _for_each_head(part.value, part.query))
         results.append((output, peak, total))
     outputs, peaks, totals = zip(*results, strict=True)
-    output = joined(outputs, operands.query.dtype, options.order)
+    output = joined(outputs, options.output_dtype(operands.query), options.order)
     peak, total = torch.cat(peaks, 2).contiguous(), torch.cat(totals, 2).contiguous()
     if as_logarithm:
         return output, (peak + total.log()).masked_fill(total == 0, 0), None
