@@ -212,6 +212,13 @@ def test_a_checkpoint_draws_the_same_mask(reentrant):
     assert ran(calls) == BOTH_PASSES
 
 
+def test_the_result_is_no_view():
+    x = R(HEADS, 128, 8)
+    with opforge.accelerate(), opforge.explain() as calls:
+        assert not F.scaled_dot_product_attention(x, x, x)._is_view()
+    assert ran(calls)
+
+
 def test_a_trace_holds_no_memory_of_the_pool():
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x)

@@ -89,6 +89,19 @@ def test_one_gradient_from_one_result(result, wanted):
     assert_close(accelerated(gradient), gradient())
 
 
+def test_the_state_of_a_frozen_cell_may_be_changed_before_backward():
+    def gradient():
+        h, c = torch.ones(2, 3, 6).unbind()
+        h = h.clone()
+        new_h, _ = cell(x, (h, c))
+        h.copy_(new_h.detach())
+        return torch.autograd.grad(new_h.sum(), x)
+
+    cell, x = nn.LSTMCell(5, 6).requires_grad_(False), R(3, 5, requires_grad=True)
+    with opforge.backend("cpu"):
+        assert_close(accelerated(gradient), gradient())
+
+
 def penalty(model, x):
     (grad,) = torch.autograd.grad(model(x)[0].sin().sum(), x, create_graph=True)
     return torch.autograd.grad(grad.square().sum(), model.weight_hh_l0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import internals, routing
-from ..recurrent import CELLS, Cell, Layer
+from ..recurrent import CELLS, LSTM, Cell, Layer
 from . import _checks as check
 from ._registry import grads_via_reference, primitive
 
@@ -196,6 +196,8 @@ def run_layer(direct: bool, layer: Layer) -> Sequence[Tensor]:
     if internals.needs_grad(*layer.tensors):
         if not (layer.x.is_contiguous() and layer.params[0].requires_grad):
             layer = with_own_input(layer)
+        if layer.cell is LSTM and not layer.params[1].requires_grad:  # nor does stock keep h then
+            layer = layer._replace(states=[state.clone() for state in layer.states])
         if direct:
             return _Differentiable.apply(True, layer, *layer.tensors)
     return rnn_layer(*as_arguments(layer), False)

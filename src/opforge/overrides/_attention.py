@@ -109,7 +109,7 @@ def _plain_path(
     seed = philox.new_seed(query.device) if p else None
     operands = Operands(heads[0], heads[1], heads[2], bias, None, hidden, seed)
     output = _attention.attention(_NAME, *operands, *options)[0]
-    output = output if rank == 4 else output[(0,) * (4 - rank)]
+    output = output if rank == 4 else internals.unshared_view(output, output.shape[-rank:])
     return _copy(output) if is_recorded and output.dtype is torch.float32 else output
 
 
