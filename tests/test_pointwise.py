@@ -383,3 +383,32 @@ def test_more_than_2_to_the_31_elements():
         lambda x: ops.npu_dropout_do_mask(x, mask, 0.5)[0],
     ):
         assert torch.equal(function(x)[-2:], function(x[-2:]))
+
+
+@pytest.mark.parametrize("op", ["npu_bmmV2", "npu_confusion_transpose"])
+def test_a_reshaped_result_is_no_view(op):
+    assert not getattr(ops, op)(**VALID[op])._is_view()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_export(dynamo, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = ops.npu_swiglu(ops.npu_rms_norm(ops.npu_gelu(x), x[0])[0])
+            y = ops.npu_dropout_do_mask(y, MASK, 0.5)[0] if dynamo else y
+            return ops.npu_cross_entropy_loss(ops.npu_bmmV2(y, y.T, []), torch.arange(3))[0]
+
+    runtime, x, path = pytest.importorskip("onnxruntime"), torch.randn(3, 8), tmp_path / "m.onnx"
+    torch.onnx.export(Model().eval(), (x,), path, input_names=["x"], dynamo=dynamo)
+    (found,) = runtime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_close(torch.tensor(found), Model()(x))
+
+
+def test_a_mask_from_a_seed_exports():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return ops._npu_dropout_gen_mask(x, [200], 0.5, 1, 2)
+
+    program = torch.export.export(Model(), (Z(1),)).run_decompositions()
+    assert torch.equal(program.module()(Z(1)), Model()(Z(1)))

@@ -165,3 +165,39 @@ def test_a_backward_pass_that_failed_after_overwriting_cannot_be_repeated():
             loss.backward()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def both(function):
+    """The result under `accelerate()`, and stock's."""
+    with opforge.accelerate(), opforge.backend("cpu"):
+        torch.manual_seed(0)
+        found = function()
+    torch.manual_seed(0)
+    return found, function()
+
+
+def test_a_gradients_graph_outlives_the_last_backward():
+    def penalty():
+        x, factor = torch.randn(4, 9, requires_grad=True), torch.ones((), requires_grad=True)
+        loss = F.cross_entropy(x, torch.arange(4))
+        (grad,) = torch.autograd.grad(loss, x, factor, create_graph=True)
+        loss.backward()
+        return torch.autograd.grad(grad.square().sum(), factor)
+
+    assert_close(*both(penalty))
+
+
+def test_a_weight_and_targets_that_stock_does_not_keep_may_change():
+    def gradient():
+        x, gain = torch.randn(2, 3, 9), torch.randn(9, requires_grad=True)
+        weight, target = gain * 1, torch.randint(9, (2, 6))[:, ::2]
+        loss = F.cross_entropy(F.rms_norm(x, [9], weight).mT, target)
+        weight.zero_(), target.zero_()
+        return torch.autograd.grad(loss, gain)
+
+    assert_close(*both(gradient))
+
+
+def test_a_smoothed_mean_over_targets_that_weigh_nothing_is_nan():
+    arguments = torch.randn(2, 3), torch.tensor([0, 0]), torch.arange(3.0)
+    assert all(map(torch.isnan, both(lambda: F.cross_entropy(*arguments, label_smoothing=0.1))))

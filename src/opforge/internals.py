@@ -138,6 +138,8 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A view that autograd takes for a tensor of its own. Nobody else may hold `tensor`."""
+    if is_exporting_onnx():
+        return tensor.reshape(shape)
     return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 

@@ -20,6 +20,13 @@ def new_seed(device: torch.device) -> torch.Tensor:
     return torch.randint(-(1 << 63), (1 << 63) - 1, (2,), dtype=torch.int64, device=device)
 
 
+def given_seed(key: int, offset: int, device: torch.device) -> torch.Tensor:
+    """Made by operators, since an exported program cannot hold a constant that they lift."""
+    return torch.stack(
+        [torch.full((), each, dtype=torch.int64, device=device) for each in (key, offset)]
+    )
+
+
 def threshold(p: float) -> int:
     """The rate is p to within 2^-17. Any p below 1 keeps at least one draw in 2^16."""
     return min(round(p * 0x10000), 0xFFFF)

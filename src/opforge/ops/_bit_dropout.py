@@ -39,7 +39,7 @@ def gen_mask(self: Tensor, size: Sequence[int], p: float, seed: int, offset: int
     check.probability("p", p)
     if min(size, default=0) < 0:
         raise check.ArgumentError(f"size must not be negative, but got {list(size)}")
-    return _draw_mask(torch.tensor([seed, offset], device=self.device), math.prod(size), p)
+    return _draw_mask(philox.given_seed(seed, offset, self.device), math.prod(size), p)
 
 
 def _check(self: Tensor, p: float) -> None:

@@ -74,4 +74,4 @@ def bmm_v2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
     else:
         operands = (each.expand(*batch, -1, -1).flatten(0, -3) for each in (left, right))
         product = _bmm(*operands)
-    return product.view(output_sizes or shape)
+    return internals.unshared_view(product, output_sizes or shape)

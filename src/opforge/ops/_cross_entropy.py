@@ -95,6 +95,8 @@ def cross_entropy(
     )
     divisor = shares.sum() if reduction == MEAN else shares.new_ones(())
     loss = losses if reduction == NONE else losses.sum() / divisor
+    if smoothing and weight is not None:  # where the targets weigh nothing, the rest may not
+        loss = loss.masked_fill(divisor == 0, torch.nan)
     return loss.to(input.dtype), log_prob, divisor
 
 
@@ -136,6 +138,7 @@ class _CrossEntropy(torch.autograd.Function):
         if grad_log_prob is not None:
             shares.append(log_softmax_backward(grad_log_prob, log_prob, 1, log_prob.dtype))
         if grad is not None:
+            ctx.is_shared |= torch.is_grad_enabled()  # the gradient's own graph now holds them
             is_spent = not ctx.is_shared and internals.is_last_backward()
             if (
                 is_spent

@@ -162,13 +162,11 @@ def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
     if call.keep_prob < 1 and call.dropout_mask is not None:
         check.buffer("dropout_mask", call.dropout_mask, torch.uint8, (scores + 7) // 8, query)
         operands = operands._replace(bits=call.dropout_mask)
+    elif call.keep_prob < 1 and any(stream):
+        operands = operands._replace(seed=philox.given_seed(call.seed, call.offset, query.device))
     elif call.keep_prob < 1:
-        seed = (
-            torch.tensor(stream, device=query.device)
-            if any(stream)
-            else philox.new_seed(query.device)
-        )
-        operands, stream = operands._replace(seed=seed), stream if any(stream) else seed.tolist()
+        seed = philox.new_seed(query.device)
+        operands, stream = operands._replace(seed=seed), seed.tolist()
 
     if _suits_stock(call):
         routing.record(_NAME, "torch", "PyTorch has a fused kernel for this GPU")

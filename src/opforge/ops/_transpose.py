@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import internals
 from . import _checks as check
 from ._registry import composite
 
@@ -26,4 +27,4 @@ def confusion_transpose(
     check.view("shape", shape, self.numel())
     permuted = (self if transpose_first else self.reshape(shape)).permute(list(perm))
     result = permuted.clone(memory_format=torch.contiguous_format)
-    return result.view(shape) if transpose_first else result
+    return internals.unshared_view(result, shape) if transpose_first else result

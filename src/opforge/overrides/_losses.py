@@ -34,7 +34,7 @@ def _cross_entropy(
     if x.dim() > 2:
         if x.stride(1) != 1:
             return "the classes are not adjacent in memory"
-        x, target = x.movedim(1, -1).flatten(0, -2), target.flatten()
+        x, target = x.movedim(1, -1).flatten(0, -2), target.contiguous().flatten()
     loss = cross_entropy(x, target, weight, reduction, ignore_index, smoothing, False)[0]
     return internals.unshared_view(loss, places) if reduction == NONE else loss
 

@@ -58,6 +58,8 @@ def _rms_norm(
     if not (is_dense and x.requires_grad and x.dtype is torch.float32):
         # Here stock's backward pass does not read the input, so the caller is free to change it.
         x = x.clone(memory_format=torch.contiguous_format)
+    if not x.requires_grad:  # nor then the weight
+        gamma = gamma.clone()
     return _npu_norms.rms_norm.with_grad(x, gamma, eps)[0]
 
 

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from .. import internals
 from ..logistic import LOGISTIC
 from .precision import rounded, widened
 
@@ -17,7 +18,8 @@ _SATURATED = 1e3  # every weight is 0 or 1 by here, even in float64, and no powe
 def _weight(x: Tensor, activation: str) -> Tensor:
     x = x.clamp(-_SATURATED, _SATURATED)
     if activation == "gelu":
-        return (x * -math.sqrt(0.5)).erfc() / 2
+        scaled = x * -math.sqrt(0.5)
+        return (1 - scaled.erf() if internals.is_exporting_onnx() else scaled.erfc()) / 2
     linear, cubic = LOGISTIC[activation]
     return (x * (linear + cubic * x * x)).sigmoid()
 

@@ -36,7 +36,7 @@ def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
 
 
 def unpack_mask(bits: Tensor, shape: torch.Size) -> Tensor:
-    flags = (bits[:, None] >> _bit_places(bits)) & 1
+    flags = bits[:, None] & 2 ** _bit_places(bits)  # ONNX has no shifts of these
     return flags.flatten()[: math.prod(shape)].view(shape) != 0
 
 

@@ -34,6 +34,9 @@ _TINY_CALLS = {
     "linear": lambda x, row: F.linear(x, x, row),
     "softmax": lambda x, _: x.softmax(-1),
     "layer_norm": lambda x, row: torch.layer_norm(x, (16,), row, row),
+    "rms_norm": lambda x, row: torch.rms_norm(x, (16,), row),
+    "gelu": lambda x, _: F.gelu(x),
+    "attention": lambda x, _: F.scaled_dot_product_attention(*[x[None, None]] * 3),
     "dropout": lambda x, _: torch.dropout(x, 0.1, True),
     "dropout, not training": lambda x, _: torch.dropout(x, 0.1, False),
 }
