@@ -212,6 +212,7 @@ def test_a_checkpoint_draws_the_same_mask(reentrant):
     assert ran(calls) == BOTH_PASSES
 
 
+@sdpa_kernel(SDPBackend.MATH)
 def test_the_result_is_no_view():
     x = R(HEADS, 128, 8)
     with opforge.accelerate(), opforge.explain() as calls:
@@ -219,6 +220,7 @@ def test_the_result_is_no_view():
     assert ran(calls)
 
 
+@sdpa_kernel(SDPBackend.MATH)
 def test_a_trace_holds_no_memory_of_the_pool():
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x)
@@ -226,7 +228,7 @@ def test_a_trace_holds_no_memory_of_the_pool():
     first, second = (R(HEADS, 128, 8, requires_grad=True) for _ in range(2))
     with opforge.accelerate():
         traced = make_fx(attend)(first)
-    assert "opforge._attention" in traced.code
+    assert "opforge._attention" in traced.code and "sdp_choice" not in traced.code
     assert_close([traced(first), traced(second)], [attend(first), attend(second)])
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import assert_close, assert_refused, ran
 from test_gru import packed
+from samples import FLAGS
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -201,16 +202,6 @@ def test_a_long_bfloat16_memory_is_not_rounded_at_each_step():
     assert accelerated(model, x)[1][1].unique().tolist() == [500]  # in bfloat16 it stalls at 128
 
 
-FLAGS = {
-    "has_biases": True,
-    "num_layers": 1,
-    "dropout": 0.0,
-    "train": False,
-    "bidirectional": False,
-    "batch_first": False,
-    "flag_seq": True,
-    "direction": False,
-}
 LENGTHS = torch.tensor([4, 0, 2])
 MASK = torch.arange(4)[:, None] < LENGTHS
 
@@ -219,7 +210,7 @@ def arguments(dtype=torch.float32, **changes):
     torch.manual_seed(0)
     shapes = {"input": (4, 3, 5), "weight": (11, 24), "bias": (24,), "h": (3, 6), "c": (1, 3, 6)}
     tensors = {name: (R(shape) / 2).to(dtype) for name, shape in shapes.items()}
-    return tensors | {"seq_mask": LENGTHS} | FLAGS | changes
+    return tensors | {"seq_mask": LENGTHS, **FLAGS, "flag_seq": True, "direction": False} | changes
 
 
 FLOATS = "input", "weight", "bias", "h", "c"

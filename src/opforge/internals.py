@@ -145,7 +145,8 @@ def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 def takes_plain_attention(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would run these arguments without a fused kernel."""
-    return torch._fused_sdp_choice(*args, **kwargs) == torch._C._SDPBackend.MATH.value
+    with torch._C._DisableTorchDispatch():  # stock asks without a tracer seeing it
+        return torch._fused_sdp_choice(*args, **kwargs) == torch._C._SDPBackend.MATH.value
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:
