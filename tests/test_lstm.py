@@ -7,8 +7,8 @@ import re
 import pytest
 import torch
 from helpers import assert_close, assert_refused, ran
-from test_gru import packed
 from samples import FLAGS
+from test_gru import packed
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -299,7 +299,7 @@ def test_derivatives_against_finite_differences(direction):
 
 def test_transforms_and_compile():
     def loss(x, weight, bias, h, c):
-        results = ops.npu_lstm(x, weight, bias, LENGTHS, h, c, *FLAGS.values())
+        results = ops.npu_lstm(x, weight, bias, LENGTHS, h, c, *FLAGS.values(), True, False)
         return sum(each.sin().sum() for each in results[:3])
 
     tensors = leaves()
