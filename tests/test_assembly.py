@@ -21,6 +21,7 @@ TARGETS = {
 }
 VECTOR_REGISTER = {"avx512": "%zmm", "avx2": "%ymm", "neon": ".4s", "generic": "%xmm"}
 SCALAR = r"\sv?(add|sub|mul|div|max|fn?m(add|sub)\d+)ss\s|\sf(n?madd|add|sub|mul|div)\s+s\d"
+MASKED_STORE = r"vp?maskmov\w+\s+%ymm\d+, %ymm\d+, "  # AMD microcodes it
 SPILL = r"[yz]mm\d+, -?\d*\(%rsp\)|\sst[rp]\s+q\d+.*\[sp"  # constants may be read from the stack
 
 
@@ -57,6 +58,7 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
         called = set(re.findall(r"^\s+(?:callq?|bl)\s+([\w.]+)", assembly, re.MULTILINE))
         foreign = {each for each in called if not re.search(r"\.[0-9a-f]{32}$", each)}
         assert foreign <= set(openmp.SYMBOLS), name
+        assert not re.search(MASKED_STORE, assembly), name
         loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
         if "softmax" in name or "norm" in name:
             assert any(VECTOR_REGISTER[target.name] in loop for loop in loops), name

@@ -11,6 +11,7 @@ from ..jit import (
     INT64,
     Float,
     Int,
+    Operand,
     Pointer,
     Span,
     Value,
@@ -60,20 +61,31 @@ def _columns(at: Span) -> Value:
     return (at.offset + zeros(1, INT64)).to(INT32) + constant(range(at.lanes), INT32)
 
 
+def _hide_where(is_hidden: Value, scores: Pointer, at: Span) -> None:
+    """Without the sum, LLVM would make this a masked store, which AMD takes 20 cycles for."""
+    scores[at] = where(is_hidden, -math.inf, scores[at] + 0.0)
+
+
 @routine
 def _scan(mask: Pointer, offsets: Pointer, found: Pointer, height: Int, width: Int) -> None:
-    last, done = Variable(constant([-1] * target().lanes, INT32)), Variable(0)
-    for count in loop(0, height):
-        # From the bottom, where a causal mask hides least. The rest are read only past that.
-        row = mask + offsets[height - 1 - count]
-        with when(done < width):
-            for at in vectors(done.get(), width):
-                is_seen = (
-                    row[at].to(INT32) == 0 if mask.dtype is torch.bool else row[at] != -math.inf
-                )
-                last.set(maximum(last, at.fill(where(is_seen, _columns(at), -1), -1)))
-            done.set((fold(last, maximum) + 1).to(INT64))
-    found[0] = done
+    lanes, bottom = target().lanes, offsets[height - 1]
+    last = Variable(constant([-1] * lanes, INT32))
+
+    def read(row: Pointer, start: Operand) -> None:
+        for at in vectors(start, width):
+            is_seen = row[at].to(INT32) == 0 if mask.dtype is torch.bool else row[at] != -math.inf
+            last.set(maximum(last, at.fill(where(is_seen, _columns(at), -1), -1)))
+
+    # A causal mask hides least of the bottom row. The others are read only past what that sees, in
+    # whole vectors, and not at all if they are the same row.
+    read(mask + bottom, 0)
+    unseen = width - (fold(last, maximum) + 1).to(INT64)
+    with when(unseen > 0):
+        start = maximum(width - ceil_div(unseen, lanes) * lanes, 0)
+        for row in loop(0, height - 1):
+            with when(offsets[row] != bottom):
+                read(mask + offsets[row], start)
+    found[0] = (fold(last, maximum) + 1).to(INT64)
 
 
 def seen_width(
@@ -111,7 +123,7 @@ def hide(
     for row in loop(0, height):
         own, flags = scores + row * stride, hidden + offsets[row]
         for at in vectors(0, width, unroll=2):
-            own[at.whole] = where(flags[at].to(INT32) == 0, own[at.whole], -math.inf)
+            _hide_where(flags[at].to(INT32) != 0, own, at.whole)
 
 
 @routine
@@ -127,14 +139,14 @@ def hide_outside(
             own, stop = scores + row * stride, maximum(minimum(diagonals[row] + high, width), 0)
             for column in loop(first_cut, end, lanes):
                 at = Span(column, lanes)
-                own[at] = where(_columns(at) < stop.to(INT32), own[at], -math.inf)
+                _hide_where(_columns(at) >= stop.to(INT32), own, at)
     last_cut = minimum(diagonals[height - 1] + low, width)
     with when(last_cut > 0):
         for row in loop(0, height):
             own, start = scores + row * stride, maximum(minimum(diagonals[row] + low, width), 0)
             for column in loop(0, last_cut, lanes):
                 at = Span(column, lanes)
-                own[at] = where(_columns(at) < start.to(INT32), -math.inf, own[at])
+                _hide_where(_columns(at) < start.to(INT32), own, at)
 
 
 @routine

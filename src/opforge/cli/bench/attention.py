@@ -73,6 +73,7 @@ _SHAPES = (
     _Shape(8, 12, 128, 64, "causal"),
     _Shape(16, 8, 197, 32),
     _Shape(2, 12, 512, 64),
+    _Shape(1, 4, 1024, 128),
     _Shape(1, 8, 1024, 128, "causal", key_heads=2),
     _Shape(1, 4, 2048, 64),
 )
