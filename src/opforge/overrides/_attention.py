@@ -41,8 +41,10 @@ def _is_small_for_fused(query: Tensor, key: Tensor, *_: Any) -> bool:
     if not _has_sizes(query, key):
         return False
     shape = query.shape
-    # Fetching a key counts as four queries, and a score's softmax as sixteen features.
-    work = shape[:-2].numel() * (shape[-2] + 4) * key.shape[-2] * (shape[-1] + 16)
+    # Fetching a key counts as four queries, and a score's softmax as sixteen features. Past 64 of
+    # those, stock's products near the peak, and ever less of the work is there to gain on.
+    per_score = shape[-1] + 16 if shape[-1] <= 64 else 80 * (64 / shape[-1]) ** 2
+    work = shape[:-2].numel() * (shape[-2] + 4) * key.shape[-2] * per_score
     if shape[-2] == 1 and query.dtype is not torch.float32:
         work *= _SLOW_DECODING
     return work < _LEAST_WORK_PER_THREAD * max(torch.get_num_threads(), 2)
