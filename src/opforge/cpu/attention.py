@@ -15,6 +15,7 @@ from ..jit import ceil_div
 from .attention_backward import BackwardRooms, attention_backward_kernel
 from .attention_forward import ForwardRooms, attention_forward_kernel
 from .attention_tasks import Sizes
+from .axes import with_adjacent_columns
 from .gemm import even_block
 from .plans import remembered
 from .sums import plan_sums
@@ -54,10 +55,6 @@ def _plan(shape: tuple[int, ...], longest: int, backward: bool) -> tuple[int, in
     return threads, (BackwardRooms if backward else ForwardRooms)(sizes).size, sizes
 
 
-def _with_adjacent_columns(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
 def _mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Sequence[int]]:
     """With adjacent columns, and strides that broadcast it."""
     if mask is None:
@@ -94,7 +91,7 @@ class _Launch:
     """The arguments that both passes take. An absent tensor is the address 0."""
 
     def __init__(self, operands: Operands, options: Options, backward: bool) -> None:
-        query, key, value = map(_with_adjacent_columns, operands[:3])
+        query, key, value = map(with_adjacent_columns, operands[:3])
         sequences, heads, queries, width = query.shape
         _, key_heads, keys, value_width = value.shape
         longest, spans = queries, None
@@ -172,7 +169,7 @@ def attention_backward(
     partials = [
         memory.empty((parts, each.numel()), wide) if parts > 1 else None for each in grads[1:]
     ]
-    rows = [_with_adjacent_columns(each) for each in (grad, results[0])]
+    rows = [with_adjacent_columns(each) for each in (grad, results[0])]
     statistics = [None if each is None else each.contiguous() for each in results[1:]]
     launch(
         attention_backward_kernel,

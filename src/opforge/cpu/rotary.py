@@ -29,7 +29,7 @@ from ..jit import (
     vectors,
     zeros,
 )
-from .axes import merged_axes
+from .axes import merged_axes, with_adjacent_columns
 from .plans import addresses, dtypes_of
 from .tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
 
@@ -175,12 +175,6 @@ def _layout(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[int]
     return [each for row in zip(*columns, strict=True) for each in row]
 
 
-def _with_adjacent_columns(tensor: Tensor, width: int) -> Tensor:
-    if tensor.shape[-1:] == (width,) and tensor.stride(-1) == 1:
-        return tensor
-    return tensor.expand(*tensor.shape[:-1], width).contiguous()
-
-
 def _threads(x: Tensor) -> int:
     return threads_for(x.numel() * ELEMENT_WORK // 4)
 
@@ -219,7 +213,7 @@ def rotary_product(
 ) -> Tensor:
     if not x.numel():
         return memory.empty(x.shape, x.dtype)
-    x, cos, sin = (_with_adjacent_columns(each, x.shape[-1]) for each in (x, cos, sin))
+    x, cos, sin = (with_adjacent_columns(each, x.shape[-1]) for each in (x, cos, sin))
     if run := prepare_rotary_product(x, cos, sin, interleaved, transposed):
         return run(x, cos, sin)
     x, cos, sin = (each.expand(x.shape).contiguous() for each in (x, cos, sin))
@@ -245,7 +239,7 @@ def rotary_table_backward(
 ) -> tuple[Tensor, Tensor]:
     if not x.numel():
         return cos.new_zeros(cos.shape), sin.new_zeros(sin.shape)
-    grad, x = (_with_adjacent_columns(each, x.shape[-1]) for each in (grad, x))
+    grad, x = (with_adjacent_columns(each, x.shape[-1]) for each in (grad, x))
     shapes = [(*[1] * (x.dim() - each.dim()), *each.shape)[:-1] for each in (cos, sin)]
     sums = _table_sums(grad, x, list(map(max, *shapes)), interleaved)
     grad_cos, grad_sin = (
