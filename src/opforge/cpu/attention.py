@@ -17,7 +17,7 @@ from .attention_forward import ForwardRooms, attention_forward_kernel
 from .attention_tasks import Sizes
 from .axes import with_adjacent_columns
 from .gemm import even_block
-from .plans import remembered
+from .plans import contiguous, remembered
 from .sums import plan_sums
 from .tuning import (
     ATTENTION_CHUNK_ROWS,
@@ -61,7 +61,7 @@ def _mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Sequence[int]]
         return None, (0, 0, 0)
     if mask.dim() == 0 or mask.shape[-1] == 1 or mask.stride(-1) != 1:
         own = unexpanded(torch.atleast_1d(mask))
-        mask = own.expand(*own.shape[:-1], max(keys, own.shape[-1])).contiguous()
+        mask = with_adjacent_columns(own, max(keys, own.shape[-1]))
     strides = [stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
     return mask, (0, 0, 0, *strides)[-4:-1]
 
@@ -170,11 +170,10 @@ def attention_backward(
         memory.empty((parts, each.numel()), wide) if parts > 1 else None for each in grads[1:]
     ]
     rows = [with_adjacent_columns(each) for each in (grad, results[0])]
-    statistics = [None if each is None else each.contiguous() for each in results[1:]]
     launch(
         attention_backward_kernel,
         (dtype, results[0].dtype, wide, wide, dtype, dtype, dtype, wide, wide, wide),
-        (*rows, *statistics, *grads, *partials, grad_scores),
+        (*rows, *contiguous(results[1:]), *grads, *partials, grad_scores),
         *[stride for each in (*rows, *grads) for stride in each.stride()[:3]],
         *(grad_key.numel(), grad_value.numel()),
     )

@@ -12,8 +12,9 @@ from torch import Tensor
 from .. import memory
 from ..extents import Extents
 from ..jit import FLOAT32, Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, where
-from .lines import Row, contiguous, line_threads, rows
+from .lines import Row, line_threads, rows
 from .log_softmax import log_softmax_of
+from .plans import contiguous
 from .steps import Step
 
 

@@ -25,8 +25,8 @@ from ..jit import (
     vectors,
     zeros,
 )
-from .lines import contiguous, line_threads, rows
-from .plans import Plan, addresses, dtypes_of, remembered
+from .lines import line_threads, rows
+from .plans import Plan, addresses, contiguous, dtypes_of, remembered
 from .steps import Step
 from .sums import plan_sums
 from .tuning import padded

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from operator import add
 
 import torch
-from torch import Tensor
 
 from ..extents import Extents
 from ..jit import (
@@ -60,11 +59,6 @@ def _step_size() -> int:
 def _deals(dtype: torch.dtype) -> bool:
     """AVX2 widens and narrows bfloat16 in order by shuffles, a third of a norm's time."""
     return dtype is torch.bfloat16 and target().name == "avx2"
-
-
-def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Lines take no strides."""
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def line_threads(extents: Extents) -> int:

@@ -30,6 +30,11 @@ def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
 
+def contiguous(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
+    """For kernels that take no strides."""
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
 def dtypes_of(tensors: Iterable[Tensor | None]) -> tuple[torch.dtype | None, ...]:
     return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import memory
 from ..recurrent import Layer, Weights
-from .plans import addresses, dtypes_of
+from .plans import addresses, contiguous, dtypes_of
 from .recurrence import Steps, with_adjacent_features
 from .rnn_plans import LayerTypes, plan_deltas, plan_forward, plan_input_grad, plan_weight_grads
 from .rnn_weights import readable
@@ -25,10 +25,6 @@ def _describe(layer: Layer) -> tuple[LayerTypes, Tensor, Sequence[Weights]]:
     return LayerTypes(layer.cell, steps, *others), x, weights
 
 
-def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if each is None else each.contiguous() for each in tensors]
-
-
 def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tensor], list[Tensor]]:
     shape = layer.output_shape
     finals = [memory.empty(state.shape, dtype) for state in layer.states]
@@ -37,7 +33,7 @@ def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tens
     if 0 not in shape:
         types, x, weights = _describe(layer)
         plan = plan_forward(types, dtype, save, False)
-        plan(*results, x, *_contiguous(layer.states), *itertools.chain(*weights), *saved)
+        plan(*results, x, *contiguous(layer.states), *itertools.chain(*weights), *saved)
     return results, saved
 
 
@@ -60,7 +56,7 @@ def rnn_backward(
     types, x, weights = _describe(layer)
     saved = [each.contiguous() for each in saved]
     grad_y, strides = (None, (0, 0)) if grads[0] is None else with_adjacent_features(grads[0])
-    *grads, grad_memories = grad_y, *_contiguous((*grads[1:], grad_memories))
+    *grads, grad_memories = grad_y, *contiguous((*grads[1:], grad_memories))
     deltas = memory.empty((len(weights), types.steps.tokens, types.delta_stride), torch.float32)
     groups = grad_initials, (*grads, grad_memories), saved
     plan = plan_deltas(types, strides, *map(dtypes_of, groups))
@@ -144,7 +140,7 @@ def rnn_inference(
     types, inputs, weights = zip(*map(_describe, layers), strict=True)
     x, states = layers[0].x, layers[0].states
     params = [each for layer in weights for own in layer for each in own if each is not None]
-    leading = [inputs[0], *_contiguous(states)]
+    leading = [inputs[0], *contiguous(states)]
     shape = *x.shape[:-1], len(weights[0]) * types[0].hidden
     run = _Stack(types, shape, bool(packed), form).run
     given = x, *states, *(each for layer in layers for each in layer.params)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, routing
+from .. import internals
 from . import _checks as check
+from . import _native as native
 from ._linear import is_for_torch, linear, route_product
 from ._registry import composite, primitive
 
@@ -21,8 +22,7 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
     if (product := route_product.repeat(_NAME, left, right, None)) is not None:
         return product
     if is_for_torch(_NAME, route_product, left, right, None):
-        with internals.without_autocast(), routing.reference_only(""):  # past `accelerate()` too
-            return torch.bmm(left, right)
+        return native.product(left, right)
     backend, _ = route_product(_NAME, left, right, None)
     return backend.matmul(left, right, None)
 

@@ -1,4 +1,4 @@
-"""Linear layers on PyTorch's own product, for dtypes that it gives to a matrix unit."""
+"""Products on PyTorch's own kernels, for dtypes that it gives to a matrix unit."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,19 @@ from torch import Tensor
 from .. import internals, routing
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`addmm` adds the bias before it rounds, which `linear` does not for every layout."""
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Of two matrices, or without a bias of two batches of them.
+
+    `addmm` adds the bias before it rounds, which `linear` does not for every layout.
+    """
     with internals.without_autocast(), routing.reference_only(""):  # past `accelerate()` too
+        if left.dim() == 3:
+            return torch.bmm(left, right)
         return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
 def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows = _product(input.flatten(0, -2), weight.t(), bias)
+    rows = product(input.flatten(0, -2), weight.t(), bias)
     return internals.unshared_view(rows, (*input.shape[:-1], len(weight)))
 
 
@@ -25,6 +30,6 @@ def linear_backward(
     rows = grad.flatten(0, -2)
     return (
         linear_forward(grad, weight.t(), None) if needs[0] else None,
-        _product(rows.t(), input.flatten(0, -2)) if needs[1] else None,
+        product(rows.t(), input.flatten(0, -2)) if needs[1] else None,
         rows.sum(0, dtype=torch.float32).to(grad.dtype) if needs[2] else None,
     )
