@@ -5,6 +5,7 @@ from importlib import metadata
 import torch
 
 from .. import jit, routing
+from ..errors import KernelError
 from .errors import UsageError
 
 
@@ -15,7 +16,7 @@ def _versions(*packages: str) -> str:
 def _cpu_facts() -> dict[str, str]:
     try:
         target = jit.target()
-    except RuntimeError as error:
+    except KernelError as error:
         raise UsageError(error) from None
     name = torch.cpu.get_capabilities().get("cpu_name") or "unknown"
     threads = str(jit.max_threads())

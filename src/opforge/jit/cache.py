@@ -1,4 +1,4 @@
-"""Object code on disk. Any trouble with the cache costs a compilation and nothing else.
+"""Object code on disk. Any trouble with the cache costs compilations and one warning.
 
 An entry is the SHA-256 of its name and its contents, then a line with the symbols that it
 calls, then the object file. Entries are disposable: the name changes with anything they rest on.
@@ -8,11 +8,16 @@ import hashlib
 import os
 import stat
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 _CHECKSUM_BYTES = 32
+_TROUBLE = OSError, RuntimeError, ImportError  # the second is for a home folder that is unknown
+_OPEN_TO_OTHERS = "others can write to it"
+
+_has_warned = False
 
 
 class Entry(NamedTuple):
@@ -25,7 +30,8 @@ def cache_directory() -> Path:
         return Path(chosen).expanduser()
     import platformdirs
 
-    return platformdirs.user_cache_path("opforge")
+    # Without a home folder the "~" is left in place, and must not become a folder's name.
+    return platformdirs.user_cache_path("opforge").expanduser()
 
 
 def is_private(path: Path) -> bool:
@@ -42,8 +48,8 @@ def _checksum(symbol: str, contents: bytes) -> bytes:
 
 
 def read(symbol: str) -> Entry | None:
-    path = cache_directory() / symbol
-    with suppress(OSError):
+    with suppress(*_TROUBLE):
+        path = cache_directory() / symbol
         if is_private(path.parent) and is_private(path):
             stored = path.read_bytes()
             checksum, contents = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
@@ -53,27 +59,44 @@ def read(symbol: str) -> Entry | None:
     return None
 
 
-def write(symbol: str, entry: Entry) -> None:
-    directory = cache_directory()
-    contents = " ".join(entry.callees).encode() + b"\n" + entry.code
-    with suppress(OSError):
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not is_private(directory):
-            return
-        # Renaming is atomic, so readers and racing writers see a whole entry or none.
-        descriptor, draft = tempfile.mkstemp(dir=directory, prefix=".")
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(_checksum(symbol, contents) + contents)
+def _store(directory: Path, symbol: str, contents: bytes) -> None:
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not is_private(directory):
+        raise PermissionError(f"{directory} is not used, since {_OPEN_TO_OTHERS}")
+    # Renaming is atomic, so readers and racing writers see a whole entry or none.
+    descriptor, draft = tempfile.mkstemp(dir=directory, prefix=".")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(_checksum(symbol, contents) + contents)
+        with suppress(PermissionError):  # on Windows, while another process has its own entry open
             os.replace(draft, directory / symbol)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def write(symbol: str, entry: Entry) -> None:
+    global _has_warned
+    try:
+        _store(cache_directory(), symbol, " ".join(entry.callees).encode() + b"\n" + entry.code)
+    except _TROUBLE as error:
+        if not _has_warned:
+            _has_warned = True
+            warnings.warn(
+                f"opforge cannot cache its kernels, so each process compiles them again ({error}). "
+                "Set OPFORGE_CACHE_DIR to a folder of your own.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def describe_cache() -> str:
-    directory = cache_directory()
-    if not directory.is_dir():
-        return f"{directory} (empty)"
-    if not is_private(directory):
-        return f"{directory} (not used: others can write to it)"
-    return f"{directory} ({len(list(directory.glob('[!.]*')))} entries)"
+    try:
+        directory = cache_directory()
+        if not directory.exists():
+            return f"{directory} (empty)"
+        entries = sum(not name.startswith(".") for name in os.listdir(directory))
+        if not is_private(directory):
+            return f"{directory} (not used: {_OPEN_TO_OTHERS})"
+    except _TROUBLE as error:
+        return f"none ({error})"
+    return f"{directory} ({entries} entries)"

@@ -1,5 +1,6 @@
 """LLVM: turns traced IR into object code, and links object code into this process."""
 
+import itertools
 from functools import cache
 
 import llvmlite
@@ -9,6 +10,8 @@ from llvmlite import ir
 from .targets import Target
 
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
+
+_library_numbers = itertools.count()  # even a link that fails uses up its library's name
 
 
 @cache
@@ -64,6 +67,6 @@ def link(code: bytes, symbol: str, imports: dict[str, int]) -> int:
     library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
     for name, address in imports.items():
         library.import_symbol(name, address)
-    tracker = library.link(_linker(), symbol)
+    tracker = library.link(_linker(), f"{symbol}.{next(_library_numbers)}")
     tracker.detach()  # collecting the tracker would unload the code
     return tracker[symbol]

@@ -22,6 +22,7 @@ from llvmlite import ir
 
 from . import cache as disk
 from . import compiler, openmp
+from .failures import attempting
 from .pointers import Pointer
 from .targets import target
 from .teams import joined
@@ -58,7 +59,10 @@ def _link_cached(symbol: str) -> bool:
         entry = disk.read(symbol)
         if entry is None or not all(map(_link_cached, entry.callees)):
             return False
-        _link_entry(symbol, entry)
+        try:
+            _link_entry(symbol, entry)
+        except RuntimeError:  # it is then compiled again, and replaced
+            return False
     return True
 
 
@@ -110,7 +114,7 @@ class _Function(ABC):
 
     def _link(self, dtypes: Dtypes, constants: Constants) -> str:
         """Makes a specialisation callable, from the cache if possible, and returns its symbol."""
-        with _lock:
+        with _lock, attempting(f"build {self.body.__name__}"):
             self.specialisations.add((dtypes, constants))
             symbol = self._symbol(dtypes, constants)
             cacheable = all(self._sources)

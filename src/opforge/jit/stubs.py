@@ -3,10 +3,12 @@
 from llvmlite import ir
 
 from . import compiler
+from .failures import attempting
 from .targets import target
 from .values import INT64
 
 
+@attempting("build a stub")
 def returning_pair(name: str, low_byte: int, above: tuple[int, int] | None = None) -> int:
     """The address of a function that ignores its arguments, and returns two words in registers.
 

@@ -8,6 +8,9 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from ..errors import KernelError
+from .failures import attempting
+
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which each launch can afford
 class Target:
@@ -40,6 +43,7 @@ TARGETS = {
 
 
 @cache
+@attempting("identify this CPU")
 def host_targets() -> dict[str, Target]:
     """The targets that this CPU can execute, best first."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
@@ -71,7 +75,7 @@ def target() -> Target:
         name = os.environ.get("OPFORGE_ISA") or next(iter(available))
         if name not in available:
             problem = "is not supported by this CPU" if name in TARGETS else "is unknown"
-            raise RuntimeError(f"OPFORGE_ISA={name} {problem}; choose from {', '.join(available)}")
+            raise KernelError(f"OPFORGE_ISA={name} {problem}; choose from {', '.join(available)}")
         _current = available[name]
     return _current
 
