@@ -1,17 +1,16 @@
-"""What matrix products do on CPUs other than this one: many cores, pairs, and matrix units."""
+"""What matrix products do on CPUs other than this one: many cores, and pairs of terms."""
 
 import dataclasses
 import math
 
 import pytest
 import torch
-from helpers import assert_close, ran
+from helpers import assert_close
 
 import opforge
 from opforge import jit, ops
 from opforge.cpu import gemm, tuning
 from opforge.cpu.gemm_kernels import gemm_kernel
-from opforge.ops import _linear
 
 SHAPES = [
     (1, 1024, 768, 768),
@@ -76,27 +75,3 @@ def test_pairs_keep_infinity_and_nan_in_their_place(in_pairs):
     x[3, 10], x[4, 11], weight[7, 63] = math.inf, -math.inf, math.nan
     with opforge.backend("cpu"):
         assert_close(ops.npu_linear(x, weight), x.double() @ weight.double().T)
-
-
-@pytest.mark.parametrize("has_pairs", [False, True])
-def test_a_matrix_unit_gets_the_products_that_it_is_faster_at(has_pairs, monkeypatch):
-    monkeypatch.setattr(tuning, "_HOST", {"avx512_bf16": True})
-    for router in _linear._route_forward, _linear.route_product:
-        monkeypatch.setattr(router, "_passed", {})
-    monkeypatch.setattr(_linear, "_break_even", _linear._break_even.__wrapped__)
-    x, weight = torch.randn(2, 200, 200).bfloat16().unbind()
-    leaves = [each.requires_grad_() for each in (x.view(4, 50, 200), weight, weight[0].clone())]
-    wide = [each.detach().double().requires_grad_() for each in leaves]
-    like_avx512 = dataclasses.replace(jit.target(), name="avx512", has_fast_pairs=has_pairs)
-    with jit.use_target(like_avx512), opforge.accelerate(), opforge.explain() as calls:
-        y = ops.npu_linear(*leaves)
-        grads = torch.autograd.grad(y, leaves, y)
-        torch.ones(600, 600).bfloat16() @ torch.ones(600, 600).bfloat16()
-    assert ran(calls, "cpu" if has_pairs else "torch") == {
-        "npu_linear",
-        "npu_linear_backward",
-        "mm",
-    }
-    assert len(calls) == 3
-    exact = torch.nn.functional.linear(*wide)
-    assert_close((y, grads), (exact, torch.autograd.grad(exact, wide, y.double())))

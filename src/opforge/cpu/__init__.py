@@ -41,4 +41,9 @@ from .softmax import (
     softmax_backward,
     softmax_forward,
 )
-from .tuning import loses_to_torch, mkl_holds_back
+from .verdicts import (
+    conditions,
+    loses_to_torch,
+    product_loses_to_torch,
+    recurrence_loses_to_torch,
+)

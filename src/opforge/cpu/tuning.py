@@ -7,32 +7,14 @@ from their register counts.
 import torch
 
 from ..jit import CACHE_LINE, Count, ceil_div, max_threads, target
+from . import machine
 
-_HOST = torch.cpu.get_capabilities()
-L2_BYTES: int = _HOST.get("l2_cache_size") or 512 << 10
-
-# Our products widen 16-bit values to float32. With these instructions, PyTorch's need not.
-_NATIVE = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-}
-
-
-def mkl_holds_back() -> bool:
-    """On AMD's CPUs, which alone have SSE4a, it leaves AVX-512, and so half the peak, unused."""
-    return target().name == "avx512" and bool(_HOST.get("sse4a"))
+L2_BYTES = machine.current.l2_bytes
 
 
 def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
     """Whether a product of this dtype takes two terms in each instruction."""
     return dtype is torch.bfloat16 and target().has_fast_pairs and depth % 2 == 0
-
-
-def loses_to_torch(dtype: torch.dtype, depth: int) -> bool:
-    """Whether PyTorch multiplies with instructions that our product would not use."""
-    is_held_back = target().is_x86 and target().name != "avx512"  # by choice, or lacking them too
-    is_native = any(_HOST.get(feature) for feature in _NATIVE.get(dtype, ()))
-    return is_native and not is_held_back and not in_pairs(dtype, depth)
 
 
 # A product's register tile is `tile_rows()` rows of three vectors. It needs 3 accumulators a row,

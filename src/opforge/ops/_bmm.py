@@ -19,10 +19,10 @@ _NAME = "npu_bmmV2"
 @primitive("_bmm(Tensor left, Tensor right) -> Tensor")
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
     check.rank(3, left=left, right=right)
-    if (product := route_product.repeat(_NAME, left, right, None)) is not None:
-        return product
     if is_for_torch(_NAME, route_product, left, right, None):
         return native.product(left, right)
+    if (product := route_product.repeat(_NAME, left, right, None)) is not None:
+        return product
     backend, _ = route_product(_NAME, left, right, None)
     return backend.matmul(left, right, None)
 

@@ -1,7 +1,6 @@
 """Linear layers."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,26 +12,31 @@ from . import _native as native
 from ._registry import composite, primitive
 from ._router import Router
 
-_FEWEST_MULTIPLY_ADDS = 1 << 18
+# Below these many multiply-adds PyTorch is done first, as a launch costs us 15 us more (Zen 3).
+_LEAST_HALF_WORK = 1 << 18  # stock takes seven times as long as in float32
+_LEAST_SKINNY_WORK, _LEAST_WORK = 1 << 21, 1 << 25
 _MOST_SKINNY_ROWS = 16
+# Our own operators take longer to reach PyTorch's product than to multiply fewer elements.
+_FEWEST_HANDED_OVER = 1 << 14
 
 
-@cache
-def _break_even(dtype: torch.dtype, is_skinny: bool) -> int:
-    """The multiply-adds below which PyTorch is done first, as a launch costs us 15 us more."""
-    if dtype not in routing.KERNEL_DTYPES or routing.cpu().loses_to_torch(dtype, 0):
-        return 1 << 27  # never ours, and up to here too short for keeping the GIL to matter
-    if dtype is not torch.float32:
-        return _FEWEST_MULTIPLY_ADDS  # stock takes seven times as long as in float32
-    return 1 << 21 if is_skinny or routing.cpu().mkl_holds_back() else 1 << 25
+def work(rows: int, right: Tensor) -> int:
+    """In multiply-adds. Fetching the right operand takes as long as four rows' arithmetic on it."""
+    return (rows + 4) * right.numel()
 
 
 def is_small(rows: int, right: Tensor) -> bool:
-    """Fetching the right operand takes as long as four rows' arithmetic on it."""
-    work = (rows + 4) * right.numel()
-    return work < _FEWEST_MULTIPLY_ADDS or work < _break_even(
-        right.dtype, rows <= _MOST_SKINNY_ROWS
-    )
+    if (size := (rows + 4) * right.numel()) < _LEAST_HALF_WORK:
+        return True
+    least = _LEAST_SKINNY_WORK if rows <= _MOST_SKINNY_ROWS else _LEAST_WORK
+    return size < least and right.dtype is torch.float32
+
+
+def leave_to_torch(operand: Tensor) -> str | None:
+    """Why PyTorch's product of tensors like this one is the faster on this machine, if it is."""
+    if operand.is_cpu and operand.dtype in routing.KERNEL_DTYPES and routing.is_automatic():
+        return routing.cpu().product_loses_to_torch(operand.dtype)
+    return None
 
 
 def _check(**tensors: Tensor) -> None:
@@ -67,28 +71,30 @@ def _route_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Any, N
 
 
 def is_for_torch(op: str, route: Callable[..., Any], *tensors: Any) -> bool:
-    """Whether the CPU has a matrix unit that only PyTorch drives. If so, checks the call."""
-    first = tensors[0]
-    if (
-        first is None
-        or first.dtype not in check.HALVES
-        or not routing.prefers_torch(first, first.shape[-1:].numel())
-    ):
+    """Whether PyTorch should multiply these tensors. If so, checks the call."""
+    if not routing.is_automatic():  # as when sizes are symbolic, and comparing would leave a guard
+        return False
+    elements = 0
+    for tensor in tensors:
+        elements += 0 if tensor is None else tensor.numel()
+    if elements < _FEWEST_HANDED_OVER or tensors[0] is None:
+        return False
+    if not (reason := leave_to_torch(tensors[0])):
         return False
     with routing.reference_only(""):
         route(op, *tensors)
     if not routing.may_bypass_dispatcher(*tensors):
         return False
-    routing.record(op, "torch", routing.NATIVE)
+    routing.record(op, "torch", reason)
     return True
 
 
 @primitive("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if (output := _route_forward.repeat("npu_linear", input, weight, bias)) is not None:
-        return output
     if is_for_torch("npu_linear", _route_forward, input, weight, bias):
         return native.linear_forward(input, weight, bias)
+    if (output := _route_forward.repeat("npu_linear", input, weight, bias)) is not None:
+        return output
     backend, _ = _route_forward("npu_linear", input, weight, bias)
     return backend.linear_forward(input, weight, bias)
 
@@ -121,7 +127,7 @@ def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Te
 
 def pack(weight: Tensor) -> list[Tensor]:
     """The weight as `run_packed` takes it, or nothing if PyTorch's own product is the faster."""
-    if weight.dim() != 2 or not weight.numel() or routing.prefers_torch(weight, weight.shape[1]):
+    if weight.dim() != 2 or not weight.numel() or leave_to_torch(weight):
         return []
     return [routing.cpu().pack_linear(weight)]
 

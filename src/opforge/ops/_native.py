@@ -1,4 +1,4 @@
-"""Products on PyTorch's own kernels, for dtypes that it gives to a matrix unit."""
+"""Products on PyTorch's own kernels, for machines and dtypes where those are the faster."""
 
 from collections.abc import Sequence
 

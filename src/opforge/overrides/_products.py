@@ -11,11 +11,16 @@ from ..ops import _linear
 from ._records import CPU_LEAF, Override
 
 _AWKWARD_OUT = "out has to be resized, is strided, or shares memory with an operand"
+# A shorter product that is PyTorch's goes the quickest way there, although that keeps the GIL.
+_LEAST_DETOUR_WORK = 1 << 27  # multiply-adds
 
 
 def _is_small(*operands: Tensor) -> bool:
-    shape = operands[-2].shape
-    return len(shape) < 2 or _linear.is_small(shape[-2], operands[-1])
+    shape, right = operands[-2].shape, operands[-1]
+    if len(shape) < 2 or _linear.is_small(shape[-2], right):
+        return True
+    is_brief = _linear.work(shape[-2], right) < _LEAST_DETOUR_WORK and not routing.watchers
+    return is_brief and _linear.leave_to_torch(right) is not None
 
 
 def _takes_result(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
@@ -28,6 +33,8 @@ def _product(
 ) -> Any:
     if not left.dim() == right.dim() == (3 if name == "bmm" else 2):
         return "an operand has the wrong rank"
+    if reason := _linear.leave_to_torch(right):
+        return routing.leave_to_torch(left, right, bias, out) or reason
     if (
         out is None
         and (result := _linear.route_product.repeat(name, left, right, bias)) is not None
@@ -35,8 +42,6 @@ def _product(
         return result
     if reason := routing.leave_to_torch(left, right, bias, out):
         return reason
-    if routing.prefers_torch(left, left.shape[-1]):
-        return routing.NATIVE
     if out is not None and not _takes_result(out, left, right, bias):
         return _AWKWARD_OUT
     backend, _ = _linear.route_product(name, left, right, bias)
