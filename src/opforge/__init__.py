@@ -6,6 +6,8 @@ from .nn._frozen import freeze
 from .overrides import accelerate, restore
 from .routing import backend, explain
 
+__version__ = "0.1.0"
+
 __all__ = [
     "accelerate",
     "backend",
