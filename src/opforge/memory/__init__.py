@@ -1,0 +1,104 @@
+"""Where the CPU kernels get memory. Fresh pages cost far more than writing to them."""
+
+import atexit
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import torch
+
+from .. import internals
+from .pooling import Pool, Statistics
+from .system import advise_huge_pages
+
+_SMALLEST_POOLED = 512 << 10  # bytes; below this malloc reuses its own memory well enough
+_LARGEST_KEPT_WORKSPACE = 2 << 20  # floats
+
+pool = Pool(limit=4 << 30)
+
+
+def memory_stats() -> Statistics:
+    """The state of the pool that large results come from."""
+    return pool.statistics()
+
+
+def empty_cache() -> None:
+    """Frees the pool's idle memory and the kernels' scratch. Tensors in use are not touched."""
+    global _kept
+    _kept = None
+    pool.clear()
+
+
+def release() -> None:
+    """Holds nothing more: results that are still in use will be freed as PyTorch's own are."""
+    empty_cache()
+    pool.release()
+
+
+# A thread that frees a tensor while the interpreter ends can abort the process.
+atexit.register(release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: pool.reset_in_child())
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(
+        math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))
+    )
+
+
+@lru_cache(maxsize=4096)
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
+) -> Callable[[], torch.Tensor]:
+    """Makes uninitialised CPU tensors of one layout without gaps, by default contiguous."""
+    shape, strides = tuple(shape), strides or dense_strides(shape)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST_POOLED:
+        return partial(internals.empty_strided, shape, strides, dtype)
+    return lambda: internals.empty_strided((0,), (1,), dtype).set_(
+        pool.take(size), 0, shape, strides
+    )
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return allocator(shape, dtype)()
+
+
+def lasting(floats: int) -> torch.Tensor:
+    """Float32 values that will be read again and again: outside the pool, and on huge pages."""
+    tensor = internals.empty_strided((floats,), (1,), torch.float32)
+    advise_huge_pages(tensor.untyped_storage())
+    return tensor
+
+
+class _Workspace:
+    """It is in use for as long as anything else refers to its tensor."""
+
+    def __init__(self, floats: int) -> None:
+        self.floats, self.tensor = floats, lasting(floats)
+        self.references_when_taken = sys.getrefcount(self.tensor) + 1
+
+
+_kept: _Workspace | None = None  # one for all calling threads, however many there are
+
+
+def workspace(floats: int) -> torch.Tensor:
+    """At least this many float32 values, aligned to a cache line.
+
+    They are the caller's for as long as it holds the tensor, so it must until its launch is over.
+    """
+    global _kept
+    if (kept := _kept) and floats <= kept.floats:
+        tensor = kept.tensor  # before the test, so that two threads cannot both pass it
+        if sys.getrefcount(kept.tensor) == kept.references_when_taken:
+            return tensor
+    elif floats <= _LARGEST_KEPT_WORKSPACE:
+        kept = _Workspace(floats)
+        tensor, _kept = kept.tensor, kept
+        return tensor
+    # With only four sizes between powers of two, calls of similar shapes share the pool's blocks.
+    step = 1 << max(floats.bit_length() - 3, 0)
+    return allocator((floats + -floats % step,), torch.float32)()

@@ -1,0 +1,53 @@
+"""What the operating system tells about the process's pages, and can be told about them."""
+
+import ctypes
+import mmap
+import os
+import sys
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _advise(storage: torch.UntypedStorage, advice: str) -> None:
+    """Covers only whole pages, since the allocator's records and other tensors share the rest."""
+    if sys.platform == "linux" and hasattr(mmap, advice):
+        skipped = -storage.data_ptr() % mmap.PAGESIZE
+        length = max(storage.nbytes() - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        _madvise(storage.data_ptr() + skipped, length, getattr(mmap, advice))
+
+
+def advise_huge_pages(storage: torch.UntypedStorage) -> None:
+    """Makes first touch 512 times rarer, where the system grants huge pages on request."""
+    if storage.nbytes() >= 2 * _HUGE_PAGE:
+        _advise(storage, "MADV_HUGEPAGE")
+
+
+def discard_pages(storage: torch.UntypedStorage) -> None:
+    """Loses the contents. Freeing is not enough: glibc keeps blocks of up to 32 MB resident."""
+    _advise(storage, "MADV_DONTNEED")
+
+
+def resident_bytes() -> int:
+    """The process's present size in physical memory. Raises OSError if the system does not say."""
+    if sys.platform == "win32":
+        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS; [2] is WorkingSetSize
+        own_process, size = ctypes.c_void_p(-1), ctypes.sizeof(counters)
+        if not ctypes.windll.kernel32.K32GetProcessMemoryInfo(own_process, counters, size):
+            raise ctypes.WinError()
+        return counters[2]
+    if sys.platform == "darwin":
+        usage = (ctypes.c_uint64 * 12)()  # rusage_info_v0; [8] is ri_resident_size
+        if ctypes.CDLL(None).proc_pid_rusage(os.getpid(), 0, usage):
+            raise OSError("proc_pid_rusage failed")
+        return usage[8]
+    sizes = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        return int(os.read(sizes, 128).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(sizes)
