@@ -1,9 +1,11 @@
 """What the back end refuses, and `opforge check` and `opforge bench` on it."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
+import triton
 
 import opforge
 from opforge import functional, gpu
@@ -14,7 +16,7 @@ from opforge.cli.bench.gru import Layer
 from opforge.contract.entries import ENTRIES, table
 
 TINY = bench.Sizes(
-    [(2, 2, 3, 16)], [(5, 24)], [(2, 5, 8)], [(3, 8, 5)], [Layer(3, 2, 4, 6, directions=2)]
+    [(2, 2, 3, 16)], [(5, 24)], [(2, 5, 8), (3, 7)], [(3, 8, 5)], [Layer(3, 2, 4, 6, directions=2)]
 )
 
 
@@ -26,17 +28,17 @@ TINY = bench.Sizes(
         ({"hip": "6.4"}, "ROCm"),
         ({"triton": "3.5.1+git1234"}, "Triton 3.5.1+git1234 is older than 3.6"),
         ({"triton": "3.10.0"}, None),
-        ({"compiler": None}, "C compiler"),
+        ({"build": FileNotFoundError("Python.h")}, "a C compiler and Python's headers (Python.h)"),
     ],
 )
 def test_refusals(change, reason, monkeypatch):
-    usual = {"capability": (8, 0), "hip": None, "triton": "3.6.0", "compiler": "gcc"}
+    usual = {"capability": (8, 0), "hip": None, "triton": "3.6.0", "build": None}
     machine = SimpleNamespace(**usual | change)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: machine.capability)
     monkeypatch.setattr(torch.version, "hip", machine.hip)
     monkeypatch.setattr(gpu.devices, "TRITON_VERSION", machine.triton)
-    monkeypatch.setattr(gpu.devices, "which", lambda name: machine.compiler)
-    monkeypatch.delenv("CC", raising=False)
+    driver = SimpleNamespace(get_current_target=Mock(side_effect=machine.build))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     found = gpu.refusal.__wrapped__(torch.device("cuda", 0))
     assert reason in found if reason else found is None
 

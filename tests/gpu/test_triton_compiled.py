@@ -36,6 +36,28 @@ def log_softmax(dtype, *shape):
     gpu.log_softmax_backward(x, gpu.log_softmax_forward(x, 1), 1, dtype)
 
 
+def masked_softmax(dtype, *shape):
+    x, mask = torch.empty(shape, dtype=dtype), torch.empty(shape[1:], dtype=torch.bool)
+    gpu.masked_softmax_backward(x, gpu.masked_softmax_forward(x, mask, 0.5, -1e4), mask, 0.5)
+
+
+def cross_entropy(dtype, *shape, smoothing=0.0):
+    x, target = torch.empty(shape, dtype=dtype), torch.empty(shape[0], dtype=torch.int64)
+    others = target, x[0].clone() if smoothing else None, -100, smoothing
+    losses, _, log_prob = gpu.cross_entropy_forward(x, *others, True)
+    gpu.cross_entropy_backward(losses, losses[0], log_prob, *others)
+
+
+def smoothed_cross_entropy(dtype, *shape):
+    cross_entropy(dtype, *shape, smoothing=0.1)
+
+
+def add_rms_norm(dtype, *shape):
+    x = torch.empty(shape, dtype=dtype)
+    _, rstd, _ = gpu.layer_norm_forward(x, 1, weight := x[0].clone(), None, 1e-5, x, False)
+    gpu.layer_norm_backward(x, x, 1, None, rstd, weight, (dtype, dtype, None), x)
+
+
 def dropout(dtype, *shape):
     x = torch.empty(shape, dtype=dtype)
     gpu.dropout_backward(*gpu.dropout_forward(x, torch.empty(16, dtype=torch.uint8), 1.1), 1.1)
@@ -88,6 +110,7 @@ TIGHTEST = (
     (log_softmax, F32, 2, 32768),
     (log_softmax, F16, 2, 32768),
     (log_softmax, BF16, 2, 50257),
+    (cross_entropy, BF16, 2, 32000),
     (dropout, F16, 4096),
     (layer_norm, F32, 2, 8192),
     (layer_norm, BF16, 2, 16392),
@@ -171,10 +194,11 @@ def test_a_persistent_grid_never_outnumbers_the_processors(capability):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_rows_of_any_width_fit(capability, dtype):
     widths = 1, 33, 64, 1000, 1022, 4094, 4095, 8188, 8192, 16380, 16384, 32764, 32768, 50257, 65536
-    rows = fused, fused_with_bytes, softmax, log_softmax, layer_norm
+    lines = fused, fused_with_bytes, softmax, log_softmax
+    rows = *lines, masked_softmax, cross_entropy, smoothed_cross_entropy, layer_norm, add_rms_norm
     strips = (21, 256), (128, 32), (128, 31), (2000, 2), (5000, 64), (5000, 33)
     calls = [(call, dtype, 2, width) for call in rows for width in widths]
-    calls += [(call, dtype, 2, *shape) for call in rows[:-1] for shape in strips]
+    calls += [(call, dtype, 2, *shape) for call in lines for shape in strips]
     assert_they_fit(compile_all(capability, calls), capability)
 
 

@@ -198,3 +198,24 @@ def test_products_do_not_come_back_through_accelerate(device):
     assert [call.backend for call in calls] == ["triton"] * 3
     x, weight = x.double(), weight.double()
     assert_close(found, (x @ weight.T + weight[:, 0], x @ x.mT, x @ weight.T))
+
+
+@forced
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("width", [19, 4099])
+def test_cross_entropy_with_special_rows(device, width, smoothing):
+    x, target = torch.randn(5, width, device=device), torch.tensor([0, 1, 2, -100, 4]).to(device)
+    x[0, 1:], x[1, 1], x[2, 5], x[3, 0] = -math.inf, -math.inf, math.nan, math.inf
+    found = ops.npu_cross_entropy_loss(x, target, None, "none", -100, smoothing)[0]
+    assert_close(
+        found, F.cross_entropy(x.double(), target, reduction="none", label_smoothing=smoothing)
+    )
+
+
+@forced
+def test_a_residual_of_another_dtype(device):
+    x, residual, weight = torch.randn(3, 4, 24, device=device)
+    x, weight = x.bfloat16(), weight[0]
+    y, _, _, summed = ops.npu_add_layer_norm(x, residual, weight, weight)
+    assert torch.equal(summed, x + residual)
+    assert_close(y, F.layer_norm(summed.double(), [24], weight.double(), weight.double()))

@@ -1,5 +1,8 @@
 """What only a GPU can show."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,3 +91,15 @@ def test_a_tensor_on_another_gpu_than_the_current_one(on_triton):
     x = torch.randn(64, 100, device="cuda:1")
     assert_close(functional.layer_norm(x, [100]), F.layer_norm(x.double(), [100]))
     assert torch.cuda.current_device() == 0
+
+
+def test_a_target_out_of_range_stops_the_device():
+    """In a process of its own, since CUDA is of no use afterwards."""
+    program = """
+import torch, opforge
+x, target = torch.randn(2, 5, device="cuda"), torch.tensor([1, 5], device="cuda")
+print(opforge.ops.npu_cross_entropy_loss(x, target)[0].item())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "target must be a class" in done.stdout + done.stderr

@@ -1,10 +1,8 @@
 """Which devices can run the kernels, what they have room for, and how a kernel is launched."""
 
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from shutil import which
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +30,10 @@ def refusal(device: torch.device) -> str | None:
         return "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
     if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
         return "compute capability {}.{} is below {}.{}".format(*capability, *_OLDEST_CAPABILITY)
-    if not (triton.knobs.build.impl or "CC" in os.environ or which("gcc") or which("clang")):
-        return "Triton needs a C compiler for its launcher, and there is none"
+    try:
+        triton.runtime.driver.active.get_current_target()  # the first use builds a C extension
+    except Exception as error:
+        return f"Triton cannot start; it needs a C compiler and Python's headers ({error})"
     return None
 
 
@@ -74,6 +74,7 @@ def launch(
     # Without a stated limit, the assembler sometimes spills to reach a round number of registers.
     registers = min(_PROCESSOR_REGISTERS // (32 * warps * per_processor), _THREAD_REGISTERS)
     options |= {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
+    options["sanitize_overflow"] = False  # or a kernel with an assertion would check every sum
     if programs:
         with _quietly() if IS_INTERPRETED else torch.cuda.device(beside.get_device()):
             kernel[(programs,)](*arguments, **options)

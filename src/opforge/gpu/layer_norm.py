@@ -8,34 +8,42 @@ from torch import Tensor
 from ..extents import Extents
 from . import devices, tuning
 from .devices import dense, launch
-from .language import Block, Blocks, Float, Int, Pointer, Pointers, load, loop, store
+from .language import Block, Blocks, Float, Int, Pointer, Pointers, load, loop, rounded, store
 from .lines import (
     SIZES,
     Lines,
     Tile,
     block_at,
+    features_at,
     launch_over_lines,
     line_sum,
     lines_of,
     per_line,
     tile_for,
+    weights_at,
 )
 from .tuning import FIVE_VALUES, SUM_COLUMNS, SUM_ROWS, SUM_WARPS, TWO_VALUES, ceil_div
 
 
 @triton.jit
-def _features_at(start: Int, lines: Lines, TILE: tl.constexpr) -> Blocks:
-    """The offsets of a block of a (width,) tensor, and which of them exist."""
-    features = start + tl.arange(0, TILE.block)[None, :, None]
-    return features, features < lines.width
+def _input_at(
+    at: Block, inside: Block, input: Pointer, residual: Pointer, summed: Pointer
+) -> Block:
+    """What is normalised: the input, or its sum with the residual, rounded as it is stored."""
+    x = load(input + at, inside)
+    if residual is not None:
+        x = rounded(x + load(residual + at, inside), summed.dtype.element_ty).to(tl.float32)
+    return x
 
 
 @triton.jit(do_not_specialize=SIZES)
 def _layer_norm_forward_kernel(
     input: Pointer,
+    residual: Pointer,
     weight: Pointer,
     bias: Pointer,
     output: Pointer,
+    summed: Pointer,
     means: Pointer,
     rstds: Pointer,
     eps: Float,
@@ -46,19 +54,19 @@ def _layer_norm_forward_kernel(
 ) -> None:
     """Input and output are (outer, width), statistics (outer,) and parameters (width,).
 
-    The parameters and the means may be None.
+    The parameters and the means may be None. So may the residual, with its `summed`.
     """
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     estimate, missed, mean_square = per_line(0, TILE), per_line(0, TILE), per_line(0, TILE)
     if means is not None:
         for start in loop(0, lines.reach, TILE.block):
             at, inside = block_at(start, lines, TILE)
-            estimate += line_sum(load(input + at, inside))
+            estimate += line_sum(_input_at(at, inside, input, residual, summed))
         estimate /= width
     # Far from zero the mean's own rounding shows, so what it missed is summed beside the squares.
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
-        deviation = tl.where(inside, load(input + at, inside) - estimate, 0)
+        deviation = tl.where(inside, _input_at(at, inside, input, residual, summed) - estimate, 0)
         if means is not None:
             missed += line_sum(deviation) / width
         mean_square += line_sum(deviation * deviation) / width
@@ -66,13 +74,14 @@ def _layer_norm_forward_kernel(
     rstd = tl.rsqrt(tl.where(variance < 0, 0, variance) + eps)
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
-        features, exist = _features_at(start, lines, TILE)
-        y = (load(input + at, inside) - estimate - missed) * rstd
-        if weight is not None:
-            y *= load(weight + features, exist)
+        features, exist = features_at(start, lines, TILE)
+        x = _input_at(at, inside, input, residual, summed)
+        y = (x - estimate - missed) * rstd * weights_at(start, weight, lines, TILE)
         if bias is not None:
             y += load(bias + features, exist)
         store(output + at, y, inside)
+        if summed is not None:
+            store(summed + at, x, inside)
     if means is not None:
         store(means + lines.slabs, estimate + missed, lines.slabs < lines.outer)
     store(rstds + lines.slabs, rstd, lines.slabs < lines.outer)
@@ -81,23 +90,12 @@ def _layer_norm_forward_kernel(
 @triton.jit
 def _factors(start: Int, saved: Pointers, lines: Lines, TILE: tl.constexpr) -> Blocks:
     """A block's dy and xh = (x - mean) rstd, and its rows' rstd."""
-    grad_output, input, means, rstds = saved
+    grad_output, input, rstds = saved[:3]
     at, inside = block_at(start, lines, TILE)
-    mean, rstd = (
-        load(means + lines.slabs, lines.slabs < lines.outer),
-        load(rstds + lines.slabs, lines.slabs < lines.outer),
-    )
-    xh = tl.where(inside, (load(input + at, inside) - mean) * rstd, 0)
-    return load(grad_output + at, inside), xh, rstd
-
-
-@triton.jit
-def _weights_at(start: Int, weight: Pointer, lines: Lines, TILE: tl.constexpr) -> Block:
-    if weight is None:
-        return 1.0
-    else:
-        features, exist = _features_at(start, lines, TILE)
-        return load(weight + features, exist)
+    x, rstd = load(input + at, inside), load(rstds + lines.slabs, lines.slabs < lines.outer)
+    if len(saved) == 4:
+        x -= load(saved[3] + lines.slabs, lines.slabs < lines.outer)
+    return load(grad_output + at, inside), tl.where(inside, x * rstd, 0), rstd
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -115,7 +113,7 @@ def _row_sums_kernel(
     sum_q, sum_q_xh = per_line(0, TILE), per_line(0, TILE)
     for start in loop(0, lines.reach, TILE.block):
         dy, xh, _ = _factors(start, saved, lines, TILE)
-        q = dy * _weights_at(start, weight, lines, TILE)
+        q = dy * weights_at(start, weight, lines, TILE)
         sum_q, sum_q_xh = sum_q + line_sum(q), sum_q_xh + line_sum(q * xh)
     store(row_sums + 2 * lines.slabs, sum_q, lines.slabs < lines.outer)
     store(row_sums + 2 * lines.slabs + 1, sum_q_xh, lines.slabs < lines.outer)
@@ -126,6 +124,7 @@ def _layer_norm_backward_kernel(
     saved: Pointers,
     weight: Pointer,
     row_sums: Pointer,
+    grad_summed: Pointer,
     grad_input: Pointer,
     partials: Pointer,
     parts: Int,
@@ -134,20 +133,19 @@ def _layer_norm_backward_kernel(
     inner: Int,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
-    CENTRES: tl.constexpr,
 ) -> None:
     """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
 
-    `saved` has dy and x, (outer, width), and the statistics. A program takes one block of columns
-    in one of `parts` parts of the rows, and `partials`, (parts, 2, width), receives its sums of
-    dy xh and of dy. The weight and either result may be None, and `row_sums` is for whole rows.
-    Unless it `CENTRES`, the means are zeros and mean(q) drops out.
+    `saved` has dy and x, (outer, width), then rstd and the mean. Without the mean, mean(q) drops
+    out. A program takes one block of columns in one of `parts` parts of the rows, and `partials`,
+    (parts, 2, width), receives its sums of dy xh and of dy. `grad_summed` is added to dx. It, the
+    weight and either result may be None, and `row_sums` is None for whole rows.
     """
     part, start = tl.program_id(0) % parts, 0
     if not TILE.is_whole:
         start = (tl.program_id(0) // parts).to(tl.int64) * TILE.block
     first = lines_of(part, outer, width, inner, TILE)
-    w = _weights_at(start, weight, first, TILE)
+    w = weights_at(start, weight, first, TILE)
     weight_sums = tl.full((TILE.slabs, TILE.block, 1), 0, tl.float32)
     bias_sums = weight_sums
     for tile in loop(part.to(tl.int64), (outer - 1) // TILE.slabs + 1, parts, num_stages=STAGES):
@@ -162,11 +160,14 @@ def _layer_norm_backward_kernel(
                 sum_q = load(row_sums + 2 * lines.slabs, lines.slabs < lines.outer)
                 sum_q_xh = load(row_sums + 2 * lines.slabs + 1, lines.slabs < lines.outer)
             at, inside = block_at(start, lines, TILE)
-            if CENTRES:
+            if len(saved) == 4:
                 q -= sum_q / width
-            store(grad_input + at, rstd * (q - xh * (sum_q_xh / width)), inside)
+            dx = rstd * (q - xh * (sum_q_xh / width))
+            if grad_summed is not None:
+                dx += load(grad_summed + at, inside)
+            store(grad_input + at, dx, inside)
     if partials is not None:
-        features, exist = _features_at(start, first, TILE)
+        features, exist = features_at(start, first, TILE)
         own = partials + part.to(tl.int64) * 2 * first.width + features
         store(own, tl.sum(weight_sums, 0, keep_dims=True), exist)
         store(own + first.width, tl.sum(bias_sums, 0, keep_dims=True), exist)
@@ -206,18 +207,17 @@ def layer_norm_forward(
     residual: Tensor | None = None,
     centres: bool = True,
 ) -> tuple[Tensor, ...]:
-    if residual is not None:
-        summed = (input + residual).contiguous()
-        return *layer_norm_forward(summed, axes, weight, bias, eps, centres=centres), summed
-    output = devices.empty(input, input.shape)
+    dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
+    output = devices.empty(input, input.shape, dtype)
+    summed = None if residual is None else devices.empty(input, input.shape, dtype)
     reduced = (*input.shape[: input.dim() - axes], *[1] * axes)
     mean = devices.empty(input, reduced, torch.float32) if centres else None
     rstd = devices.empty(input, reduced, torch.float32)
-    arguments = *dense(input, weight, bias), output, mean, rstd, eps
+    arguments = *dense(input, residual, weight, bias), output, summed, mean, rstd, eps
     launch_over_lines(
         _layer_norm_forward_kernel, Extents.of_rows(input.shape, axes), TWO_VALUES, *arguments
     )
-    return (output, rstd) if mean is None else (output, mean, rstd)
+    return tuple(each for each in (output, mean, rstd, summed) if each is not None)
 
 
 def _row_sums(
@@ -246,18 +246,13 @@ def layer_norm_backward(
     dtypes: tuple[torch.dtype | None, ...],
     grad_summed: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    if grad_summed is not None and dtypes[0] is not None:
-        unrounded = torch.float32, *dtypes[1:]
-        grad_input, *others = layer_norm_backward(grad, input, axes, mean, rstd, weight, unrounded)
-        assert grad_input is not None
-        return grad_input.add_(grad_summed).to(dtypes[0]), *others
     shapes = input.shape, *[input.shape[-axes:]] * 2
     grad_input, grad_weight, grad_bias = (
         None if dtype is None else devices.empty(input, shape, dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     )
-    means = torch.zeros_like(rstd) if mean is None else mean
-    saved, (weight,) = tuple(dense(grad, input, means, rstd)), dense(weight)
+    saved = tuple(dense(grad, input, rstd, *([] if mean is None else [mean])))
+    weight, grad_summed = dense(weight, grad_summed)
     extents, room = Extents.of_rows(input.shape, axes), devices.room_on(input.device)
     tile = tile_for(extents.width, 1, input.itemsize, FIVE_VALUES)
 
@@ -265,7 +260,8 @@ def layer_norm_backward(
     per_processor = (tuning.NORM_WARPS if is_light else tuning.HEAVY_NORM_WARPS) // tile.warps
     blocks = max(ceil_div(extents.width, tile.block), 1)
     parts = min(max(room.processors * per_processor // blocks, 1), tile.count(extents))
-    stage_bytes = per_processor * 2 * tile.slabs * tile.block * input.itemsize
+    streams = [each for each in (grad, input, grad_summed) if each is not None]
+    stage_bytes = per_processor * tile.slabs * tile.block * sum(each.itemsize for each in streams)
     stages = 1 + (room.shared_bytes - tuning.SPARE_SHARED_BYTES) // stage_bytes
 
     partials = None
@@ -280,13 +276,13 @@ def layer_norm_backward(
         saved,
         weight,
         _row_sums(saved, weight, extents, tile) if needs_sums else None,
+        grad_summed,
         grad_input,
         partials,
         parts,
         *extents,
         tile,
         min(stages, tuning.NORM_STAGES),
-        mean is not None,
         per_processor=per_processor,
     )
     if partials is not None:

@@ -16,7 +16,7 @@ import triton.language as tl
 from ..extents import Extents
 from . import tuning
 from .devices import launch
-from .language import Block, Blocks, Int
+from .language import Block, Blocks, Int, Pointer, load
 from .tuning import Budget, ceil_div, power_of_two
 
 SIZES = "outer", "width", "inner"  # no kernel is compiled for their values, only for its `Tile`
@@ -105,6 +105,23 @@ def block_at(
     if slabs is None:
         slabs = lines.slabs
     return (slabs.to(tl.int64) * lines.width + places) * lines.inner + columns, inside
+
+
+@triton.jit
+def features_at(start: Int, lines: Lines, TILE: tl.constexpr) -> Blocks:
+    """The offsets of a block of a (width,) tensor, and which of them exist."""
+    features = start + tl.arange(0, TILE.block)[None, :, None]
+    return features, features < lines.width
+
+
+@triton.jit
+def weights_at(start: Int, weight: Pointer, lines: Lines, TILE: tl.constexpr) -> Block:
+    """A block of a (width,) tensor, or 1 if that is None."""
+    if weight is None:
+        return 1.0
+    else:
+        features, exist = features_at(start, lines, TILE)
+        return load(weight + features, exist)
 
 
 @triton.jit

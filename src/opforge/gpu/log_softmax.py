@@ -20,11 +20,11 @@ def _log_softmax_forward_kernel(
 ) -> None:
     """y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
-    peak, total = peak_and_total(logits, None, None, None, lines, TILE)
+    peak, total = peak_and_total(lines, TILE, logits)
     log_total = tl.log(total)
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
-        x = logits_at(start, logits, None, None, None, lines, TILE)
+        x = logits_at(start, lines, TILE, logits)
         # In this order: beside a large peak, the logarithm would be rounded away.
         store(output + at, x - peak - log_total, inside)
 

@@ -12,13 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import functional, nn
+from ... import functional, nn, ops
 from .building import Shape, beside_eager, compiled, label
 from .gru import Layer
 from .races import Case, Contender, Race
 
 Function = Callable[..., Tensor]
 _SAMPLED = 1 << 20  # elements of a result that are checked, since that is done on the CPU
+
+_TF32 = "cuDNN, TF32"
 
 
 class Sizes(NamedTuple):
@@ -91,7 +93,7 @@ def _rows(
     x, alike = leaves[0], exact is None
     for leaf in leaves:
         leaf.requires_grad_()
-    grad = torch.randn_like(x)
+    grad = torch.randn_like(stock(*leaves))
     contenders = [
         Contender("opforge", partial(ours, *leaves)),
         Contender("eager", partial(stock, *leaves), answers_alike=alike),
@@ -144,6 +146,37 @@ def _layer_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Rac
     return _rows(part, using(functional.layer_norm), using(F.layer_norm), leaves, (2, 3), liger)
 
 
+def _masked_softmax(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+    (scores,) = _random(device, dtype, shape)
+    mask = torch.rand(shape[0], 1, 1, shape[-1], device=device) < 0.2
+
+    def stock(scores: Tensor) -> Tensor:
+        return (scores * 0.125).masked_fill(mask, -10000.0).softmax(-1)
+
+    ours = partial(ops.npu_scaled_masked_softmax, mask=mask, scale=0.125)
+    return _rows(part, ours, stock, [scores], (2, 3))
+
+
+def _rms_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+    def stock(x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, shape[-1:], weight, 1e-6)
+
+    leaves = _random(device, dtype, shape, shape[-1:])
+    liger = _liger("rms_norm", "LigerRMSNormFunction", *leaves, 1e-6, 0.0, "gemma", False)
+    return _rows(part, lambda *each: ops.npu_rms_norm(*each)[0], stock, leaves, (2, 3), liger)
+
+
+def _cross_entropy(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+    (logits,) = _random(device, dtype, shape)
+    target = torch.randint(shape[1], shape[:1], device=device)
+
+    def ours(logits: Tensor) -> Tensor:
+        return ops.npu_cross_entropy_loss(logits, target, None, "none")[0]
+
+    stock = partial(F.cross_entropy, target=target, reduction="none")
+    return _rows(part, ours, lambda logits: stock(logits), [logits], (2, 2))
+
+
 def _linear(device: str, dtype: torch.dtype, shape: Shape) -> Race:
     rows, depth, columns = shape
     inputs = _random(device, dtype, (rows, depth), (columns, depth), (columns,))
@@ -151,7 +184,10 @@ def _linear(device: str, dtype: torch.dtype, shape: Shape) -> Race:
 
 
 def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Race:
-    """cuDNN is held to full float32, as we are. PyTorch does not call it in bfloat16."""
+    """In float32, cuDNN runs as users get it, in TF32, and also held to float32 as we are.
+
+    PyTorch does not call it in bfloat16.
+    """
     stock, ours = (layer.make(kind).to(device, dtype) for kind in (torch.nn.GRU, nn.GRU))
     ours.load_state_dict(stock.state_dict())
     sizes = layer.inputs, layer.directions * layer.hidden
@@ -160,8 +196,8 @@ def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Race:
     def contender(name: str, model: Any, x: Tensor = x, grad: Tensor = grad) -> Contender:
         x = x.detach().requires_grad_(part == "training")
         model.requires_grad_(part == "training").train(part == "training")
-        flags = partial(torch.backends.cudnn.flags, enabled=name == "cuDNN", allow_tf32=False)
-        whole = Contender(name, lambda: model(x)[0], flags)
+        flags = partial(torch.backends.cudnn.flags, enabled=True, allow_tf32=name == _TF32)
+        whole = Contender(name, lambda: model(x)[0], flags, answers_alike=name != _TF32)
         return _timing(part, whole, [x, *model.parameters()], grad)
 
     def expected() -> list[Tensor]:
@@ -169,7 +205,7 @@ def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Race:
         with wide.context():
             return _sampled(wide.run)
 
-    peers = [contender(name, stock) for name in ("eager", "cuDNN")]
+    peers = [contender(name, stock) for name in ("cuDNN", *[_TF32] * (dtype is torch.float32))]
     return Race(contender("opforge", ours), peers, expected, dtype, device=device)
 
 
@@ -177,8 +213,11 @@ def cases(device: str = "cuda", sizes: Sizes = _SIZES) -> Iterator[Case]:
     rows: list[tuple[str, Callable[..., Race], Sequence[Shape]]] = [
         ("add-softmax-dropout", _fused, sizes.attention),
         ("softmax", partial(_softmax, "softmax", -1), sizes.attention),
+        ("masked-softmax", _masked_softmax, sizes.attention),
         ("layer-norm", _layer_norm, sizes.norms),
+        ("rms-norm", _rms_norm, sizes.norms),
         ("log-softmax", partial(_softmax, "log_softmax", 1), sizes.logits),
+        ("cross-entropy", _cross_entropy, [each for each in sizes.logits if len(each) == 2]),
     ]
     groups: list[tuple[str, Callable[..., Race], Sequence[Any], torch.dtype]] = [
         (name + suffix, partial(build, part), shapes, torch.bfloat16)
