@@ -1,11 +1,13 @@
 import math
 
+import machines
 import pytest
 import torch
 from hypothesis import settings
 
 import opforge
 from opforge import memory
+from opforge.cpu import machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -25,6 +27,7 @@ def _ordinary_state(monkeypatch):
     """Outputs and scratch start as NaN, so that a kernel cannot skip or reuse a value unseen."""
     for name in "empty", "workspace":
         monkeypatch.setattr(memory, name, _poisoned(getattr(memory, name)))
+    monkeypatch.setattr(machine, "current", machines.ZEN_3)  # so that every host routes alike
     torch.manual_seed(0)
     torch.set_num_threads(2)
     yield

@@ -1,5 +1,6 @@
 """Every private torch call above the kernels, in one place to check against a new torch."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -83,6 +84,18 @@ def profiler_range(name: str) -> AbstractContextManager[Any]:
     return torch._C._profiler._RecordFunctionFast(name)
 
 
+def has_dispatch_mode() -> bool:
+    return _dispatch_modes() > 0
+
+
+def has_function_mode() -> bool:
+    """Other than the default device's, which changes only the functions that make tensors."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+
+
 def is_observed() -> bool:
     """Whether something follows the operators that run, and would miss a kernel's raw writes."""
     return (
@@ -109,12 +122,12 @@ def hidden_from_dynamo(function: Function) -> Function:
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 
 
-def exempt_from_rnn_ban(module_type: type, builder: Any) -> None:
+def exempt_from_rnn_ban(is_exempt: Callable[[Any], bool], builder: Any) -> None:
     """`builder` is the module `DYNAMO_BUILDER`."""
     wrap = builder.VariableBuilder.wrap_module
 
     def wrap_module(self: Any, value: torch.nn.Module) -> Any:
-        is_allowed = builder.config.allow_rnn or isinstance(value, module_type)
+        is_allowed = builder.config.allow_rnn or is_exempt(value)
         with builder.config.patch(allow_rnn=is_allowed):
             return wrap(self, value)
 
@@ -123,13 +136,6 @@ def exempt_from_rnn_ban(module_type: type, builder: Any) -> None:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
-
-
-def stamp(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
-    """Changes when a tensor does, unless through `.data`. Raises for an inference tensor."""
-    return [
-        (each.data_ptr(), each._version, each.shape, each.stride(), each.dtype) for each in tensors
-    ]
 
 
 def without_autocast() -> AbstractContextManager[Any]:
@@ -159,16 +165,21 @@ def storage_was_freed(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
-def flat_weight_names(module: torch.nn.RNNBase) -> list[str]:
-    return list(module._flat_weights_names)
-
-
 def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:
     """A recurrent module's weights in `aten::gru`'s order, after any hook has replaced them."""
     if torch.compiler.is_compiling():  # which can follow neither weak references nor the update
         return [getattr(module, name) for name in module._flat_weights_names]
-    module._update_flat_weights()
+    current = map(module._parameters.get, module._flat_weights_names)
+    if not all(map(operator.is_, current, module._flat_weights)):
+        module._update_flat_weights()  # which takes a microsecond for each weight
     return module._flat_weights
+
+
+def cell_weights(module: torch.nn.RNNCellBase) -> list[Any]:
+    """A cell's two matrices, and the biases that it has."""
+    names, parameters = ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), module._parameters
+    found = [parameters[name] if name in parameters else getattr(module, name) for name in names]
+    return [each for each in found if each is not None]
 
 
 def schema(overload: Any) -> str:

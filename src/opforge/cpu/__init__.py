@@ -22,16 +22,13 @@ from .layer_norm import (
 from .linear import (
     linear_backward,
     linear_forward,
-    linear_packed,
     matmul,
-    pack_linear,
     prepare_linear,
     prepare_matmul,
 )
 from .log_softmax import log_softmax_backward, log_softmax_forward
 from .masks import draw_mask
 from .rnn import rnn_backward, rnn_forward, rnn_inference
-from .rnn_weights import pack_rnn
 from .rotary import prepare_rotary_product, rotary_product, rotary_table_backward
 from .softmax import (
     add_softmax_dropout_backward,

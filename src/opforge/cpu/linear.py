@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from .. import memory
-from .gemm import matmul_into, pack_right, prepare_product
+from .gemm import matmul_into, prepare_product
 from .sums import sum_rows_into
 
 
@@ -39,15 +39,6 @@ def prepare_linear(
     if input.dim() > 2 and not input.is_contiguous():
         return None
     return prepare_product((*input.shape[:-1], len(weight)), _as_rows(input), weight.t(), bias)
-
-
-def pack_linear(weight: Tensor) -> Tensor:
-    return pack_right(weight.t())
-
-
-def linear_packed(input: Tensor, packed: Tensor, columns: int, bias: Tensor | None) -> Tensor:
-    out = memory.empty((*input.shape[:-1], columns), input.dtype)
-    return matmul_into(out, _as_rows(input), packed, bias, packed=True)
 
 
 def linear_backward(

@@ -32,7 +32,7 @@ def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tens
     saved = [memory.empty(shape, torch.float32) for _ in layer.cell.saved] if save else []
     if 0 not in shape:
         types, x, weights = _describe(layer)
-        plan = plan_forward(types, dtype, save, False)
+        plan = plan_forward(types, dtype, save)
         plan(*results, x, *contiguous(layer.states), *itertools.chain(*weights), *saved)
     return results, saved
 
@@ -80,16 +80,14 @@ def rnn_backward(
 class _Stack:
     """The launches of all layers, given each one's description as if it were the first."""
 
-    def __init__(
-        self, layers: Sequence[LayerTypes], shape: tuple[int, ...], is_frozen: bool, form: str
-    ) -> None:
+    def __init__(self, layers: Sequence[LayerTypes], shape: tuple[int, ...], form: str) -> None:
         first, strides = layers[0], memory.dense_strides(shape)
         batch, width, dtype = first.steps.batch, shape[-1], first.x_dtype
         later = [each._replace(inputs=width, x_strides=(strides[0], width)) for each in layers[1:]]
-        plans = [plan_forward(layer, dtype, False, is_frozen) for layer in (first, *later)]
+        plans = [plan_forward(layer, dtype, False) for layer in (first, *later)]
         self._scratch_floats = max(plan.scratch_floats for plan in plans)
         self._first, self._states = plans[0].run, len(first.cell.states)
-        count = 1 if is_frozen else sum(bool(each) for own in first.weights for each in own.dtypes)
+        count = sum(bool(each) for own in first.weights for each in own.dtypes)
         ends = [1 + self._states + count * (place + 1) for place in range(len(layers))]
         self._first_tensors = ends[0]
         # For each later layer: its launch, its offset in the states, and which weights are its own.
@@ -105,7 +103,7 @@ class _Stack:
         self._new_final = memory.allocator(state_shape[1:] if self._is_cell else state_shape, dtype)
 
     def run(self, *tensors: int) -> Any:
-        """Takes the addresses of the input, the states, and the parameters or packed layers.
+        """Takes the addresses of the input, the states, and the parameters.
 
         A streaming step takes microseconds, so this does as little as it can.
         """
@@ -128,9 +126,7 @@ class _Stack:
         return y, *finals
 
 
-def rnn_inference(
-    layers: Sequence[Layer], packed: Sequence[Tensor], form: str
-) -> tuple[Any, Callable[..., Any] | None]:
+def rnn_inference(layers: Sequence[Layer], form: str) -> tuple[Any, Callable[..., Any] | None]:
     """Runs a stack, in which every layer is given the first one's input and the states of all.
 
     The tensors are not empty and share one dtype. `form` says what the result is: the output,
@@ -142,7 +138,7 @@ def rnn_inference(
     params = [each for layer in weights for own in layer for each in own if each is not None]
     leading = [inputs[0], *contiguous(states)]
     shape = *x.shape[:-1], len(weights[0]) * types[0].hidden
-    run = _Stack(types, shape, bool(packed), form).run
+    run = _Stack(types, shape, form).run
     given = x, *states, *(each for layer in layers for each in layer.params)
     is_repeatable = all(map(operator.is_, given, (*leading, *params)))
-    return run(*addresses((*leading, *(packed or params)))), run if is_repeatable else None
+    return run(*addresses((*leading, *params))), run if is_repeatable else None

@@ -64,12 +64,7 @@ def _in_slots(dtypes: Dtypes, slots: int) -> Dtypes:
 
 
 def _plan_forward(
-    layer: LayerTypes,
-    dtype: torch.dtype,
-    save: bool,
-    is_frozen: bool,
-    as_they_lie: bool,
-    pairs: bool,
+    layer: LayerTypes, dtype: torch.dtype, save: bool, as_they_lie: bool, pairs: bool
 ) -> Plan:
     cell, steps, inputs, hidden, weights, *_ = layer
     directions, layout = len(weights), ForwardLayout.of(cell, inputs, hidden, pairs)
@@ -87,7 +82,7 @@ def _plan_forward(
         (
             *(_FLOAT, dtype, *_in_slots([dtype] * len(cell.states), _STATE_SLOTS)),
             *(layer.x_dtype, *_in_slots(layer.state_dtypes, _STATE_SLOTS)),
-            *([None] * 4 if is_frozen else weights[0].dtypes),
+            *weights[0].dtypes,
             *_in_slots([_FLOAT for _ in cell.saved if save], _SAVED_SLOTS),
             _FLOAT,
         ),
@@ -96,9 +91,6 @@ def _plan_forward(
         pairs=pairs,
     )
     floats = loop.scratch_floats + schedule.threads * stride
-    if is_frozen:
-        return Plan(floats, loop.run)
-
     packers = [
         plan_forward_packing(own, layout, direction, pairs) for direction, own in enumerate(weights)
     ]
@@ -117,13 +109,13 @@ def _plan_forward(
 
 
 @remembered
-def plan_forward(layer: LayerTypes, dtype: torch.dtype, save: bool, is_frozen: bool) -> Plan:
-    """Runs on (y, final states, x, states, weights, values to save). Frozen weights are one."""
+def plan_forward(layer: LayerTypes, dtype: torch.dtype, save: bool) -> Plan:
+    """Runs on (y, final states, x, states, weights, values to save)."""
     _, steps, inputs, hidden, weights, *_ = layer
     pairs = in_pairs(weights, inputs, hidden) and layer.state_dtypes[0] is dtype is torch.bfloat16
-    may_lie = not is_frozen and len(weights) == 1 and weights[0].are_contiguous(inputs, hidden)
+    may_lie = len(weights) == 1 and weights[0].are_contiguous(inputs, hidden)
     as_they_lie = may_lie and steps.tokens < _TOKENS_WORTH_PACKING
-    plan = partial(_plan_forward, layer, dtype, save, is_frozen)
+    plan = partial(_plan_forward, layer, dtype, save)
     if may_lie and pairs:
         # Only here does size pick between two kernels. A later size must not wait for the other.
         plan(not as_they_lie, pairs=as_they_lie)

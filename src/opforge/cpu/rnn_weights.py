@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 import torch
-from torch import Tensor
 
-from .. import memory
 from ..jit import (
     Count,
     Int,
@@ -29,7 +27,7 @@ from .cells import ARITHMETIC, gate_spans
 from .gemm import with_unit_stride
 from .matrices import Matrix, Panels
 from .packing import pack
-from .plans import addresses, dtypes_of
+from .plans import dtypes_of
 from .tuning import ELEMENT_WORK, PANEL_VECTORS, panel_columns, threads_for
 
 
@@ -172,18 +170,6 @@ def plan_forward_packing(
     threads = threads_for(layout.size * ELEMENT_WORK // 4)
     dtypes = *types.dtypes, torch.float32
     return _pack_forward_kernel.prepare(threads, *dtypes, *scalars, gates=layout.gates)
-
-
-def pack_rnn(cell: Cell, directions: Sequence[Weights]) -> Tensor:
-    """A layer's weights, packed to be kept: each direction's `ForwardLayout` in turn."""
-    inputs, hidden = directions[0].input.shape[1], directions[0].hidden.shape[1]
-    weights, types = zip(*map(readable, directions), strict=True)
-    pairs = in_pairs(types, inputs, hidden)
-    layout = ForwardLayout.of(cell, inputs, hidden, pairs)
-    packed = memory.lasting(len(directions) * layout.size)
-    for direction, own in enumerate(weights):
-        plan_forward_packing(types[direction], layout, direction, pairs)(*addresses((*own, packed)))
-    return packed
 
 
 def backward_size(cell: Cell, hidden: Count) -> Count:

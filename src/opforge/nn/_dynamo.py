@@ -1,4 +1,4 @@
-"""Lets Dynamo trace our GRU. It refuses every subclass of `torch.nn.GRU`, whatever its forward."""
+"""Lets Dynamo trace our GRUs. It refuses every instance of `torch.nn.GRU`, whatever its forward."""
 
 import sys
 from collections.abc import Callable
@@ -31,9 +31,9 @@ class _AfterImport:
 
 
 @cache
-def allow(module_type: type) -> None:
-    """Stock recurrent modules go on breaking the graph, and so on reaching `accelerate()`."""
-    step = partial(internals.exempt_from_rnn_ban, module_type)
+def allow(is_exempt: Callable[[Any], bool]) -> None:
+    """Other recurrent modules go on breaking the graph, and so on reaching `accelerate()`."""
+    step = partial(internals.exempt_from_rnn_ban, is_exempt)
     if builder := sys.modules.get(internals.DYNAMO_BUILDER):
         step(builder)
     else:

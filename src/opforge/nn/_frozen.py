@@ -1,182 +1,207 @@
-"""`freeze`: modules that pack their weights once, and again whenever torch changes them."""
+"""`freeze`: runs a model's linear and GRU layers on our kernels, and leaves the model as it is.
+
+Nothing is derived from the weights: every call reads the parameters where they lie, so no way of
+writing to them can go unseen. A module keeps its class too, since tools pick layers by exact type.
+Its forward is replaced through an attribute of the instance.
+"""
 
 import copy
-import copyreg
+import inspect
+import operator
 import weakref
-from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import internals, routing
-from ..ops import _linear, _rnn
-from ..ops._checks import ArgumentError
-from ..ops._rnn_layer import PARAMETER_NAMES, check_params
-from ..recurrent import GRU, grouped
-from . import _dynamo, _modules
+from ..ops import _linear
+from . import _dynamo, _modules, _recurrent
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-
-class _Packed(NamedTuple):
-    weights: Sequence[Tensor]
-    stamp: list[tuple[Any, ...]]
-    sources: list[Tensor]  # aliases, which keep the stamped addresses from being reused
-
-
-class _Frozen(_modules.Scriptable):
-    _thawed: Any  # the class that the module had
-    _names: Any
-    _cache: Any = None
-
-    def _pack(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        raise NotImplementedError
-
-    def _current(self) -> tuple[list[Any], Sequence[Tensor]] | None:
-        """The parameters and their packed form, or None if this call must not use that."""
-        if self.training or torch.compiler.is_compiling():
-            return None
-        parameters, cache, params = self._parameters, self._cache, []
-        try:
-            for name in self._names:
-                if type(param := parameters[name]) is torch.nn.Parameter:
-                    params.append(param)
-                elif param is not None:
-                    return None
-            stamp = internals.stamp(params)
-        except (KeyError, RuntimeError):  # computed by a hook, or with no version to watch
-            return None
-        if cache is None or cache.stamp != stamp:
-            # Weights that are being trained would be packed anew for every call, and never used.
-            if internals.needs_grad(*params) or not routing.may_bypass_dispatcher(*params):
-                return None
-            sources = [param.detach() for param in params]
-            cache = self._cache = _Packed(self._pack(sources), stamp, sources)
-            _watch_optimizers().add(self)
-        return params, cache.weights
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._cache = None  # the stamp would notice too, but the old weights would stay in memory
-        return super()._apply(*args, **kwargs)
-
-    def train(self, mode: bool = True) -> Self:
-        if mode:
-            self._cache = None
-        return super().train(mode)
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__().items()
-        return {name: value for name, value in state if name not in _modules.FROZEN_ATTRIBUTES}
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Packed weights suit one CPU, so a pickle holds the module as it was before freezing."""
-        return copyreg._reconstructor, (self._thawed, object, None), self.__getstate__()  # type: ignore[attr-defined]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(_Frozen.__getstate__(self), memo))
-        twin._thawed, twin._names = self._thawed, self._names
-        return twin
-
-
-@cache
-def _watch_optimizers() -> weakref.WeakSet[_Frozen]:
-    """The modules to unpack after a step that may change them: a fused one bumps no version."""
-    watched: weakref.WeakSet[_Frozen] = weakref.WeakSet()
-
-    def after_step(*_: Any) -> None:
-        for module in list(watched):
-            if any(param.grad is not None for param in module.parameters()):
-                module._cache = None
-
-    register_optimizer_step_post_hook(after_step)
-    return watched
-
-
-def _pack_layers(
-    params: Sequence[Tensor], module: Any, layers: int, directions: int
-) -> list[Tensor]:
-    state = params[0].new_empty(layers * directions, 0, module.hidden_size)
-    has_biases = len(params) == 4 * layers * directions
-    try:
-        check_params(GRU, params, has_biases, state, module.input_size, layers)
-    except ArgumentError:
-        return []  # the call will run unpacked, or say what is wrong
-    return [
-        routing.cpu().pack_rnn(GRU, grouped(own, has_biases))
-        for own in _rnn.by_layer(params, layers)
-    ]
-
-
-class FrozenGRU(_Frozen, _modules.GRU):
-    def _pack(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _pack_layers(params, self, self.num_layers, 1 + self.bidirectional)
-
-    def forward(self, input: Any, hx: Tensor | None = None) -> Any:
-        current = self._current()
-        return self._run(input, hx, *current) if current else super().forward(input, hx)
-
-
-class FrozenGRUCell(_Frozen, _modules.GRUCell):
-    def _pack(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _pack_layers(params, self, 1, 1)
-
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        current = self._current()
-        return self._run(input, hx, *current) if current else super().forward(input, hx)
-
-
-class FrozenLinear(_Frozen, torch.nn.Linear):
-    def _pack(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _linear.pack(params[0])
-
-    def forward(self, input: Tensor) -> Tensor:
-        is_small = type(input) is Tensor and _linear.is_small(
-            input.numel() // max(self.in_features, 1), self.weight
-        )
-        current = None if is_small and not routing.is_forced() else self._current()
-        output = _linear.run_packed(input, *current) if current else None
-        return super().forward(input) if output is None else output
-
-
-_FROZEN: dict[type, type[_Frozen]] = {
-    torch.nn.GRU: FrozenGRU,
-    torch.nn.GRUCell: FrozenGRUCell,
-    torch.nn.Linear: FrozenLinear,
-    _modules.GRU: FrozenGRU,
-    _modules.GRUCell: FrozenGRUCell,
-    _modules.Linear: FrozenLinear,
+# The attributes that a frozen module gains, and the methods of `_Frozen` that they hold. All but
+# the first keep a copy of the module from calling the original's forward.
+_ATTRIBUTES = {
+    "forward": "forward",
+    "__getstate__": "thawed_state",
+    "__deepcopy__": "frozen_copy",
+    "__prepare_scriptable__": "scriptable",
+    "_replicate_for_data_parallel": "replica",
 }
 
 
-def _parameter_names(module: Any) -> list[str]:
-    if isinstance(module, torch.nn.GRU):
-        return internals.flat_weight_names(module)
-    if isinstance(module, torch.nn.GRUCell):
-        return list(PARAMETER_NAMES)
-    return ["weight", "bias"]
+def _is_ours(attribute: Any) -> bool:
+    return isinstance(getattr(attribute, "__self__", None), _Frozen)
+
+
+def _thaw(state: dict[str, Any], *_: Any) -> None:
+    """Another library may have wrapped our forward in its own, which stays."""
+    for name in _ATTRIBUTES:
+        if _is_ours(state.get(name)):
+            del state[name]
+
+
+def _thawed(kind: type, state: dict[str, Any]) -> Any:
+    """An unfrozen module with the same parameters and hooks."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(state)
+    _thaw(vars(twin))
+    return twin
+
+
+class _Frozen:
+    """The owner of a frozen module's forward."""
+
+    forwards: ClassVar[tuple[Any, ...]]  # those that it can stand in for
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._kind, self._state = type(module), vars(module)
+        # A cycle would keep a deleted model's weights until the garbage collector's next full pass.
+        self._reference = weakref.ref(module, partial(_thaw, self._state))
+
+    def attach(self) -> None:
+        for name, method in _ATTRIBUTES.items():
+            self._state.setdefault(name, getattr(self, method))
+
+    def module(self) -> Any:
+        """A caller that kept only `module.forward` gets a twin of the module that it let go."""
+        module = self._reference()
+        return _thawed(self._kind, self._state) if module is None else module
+
+    def thawed(self) -> Any:
+        module = self.module()
+        return _thawed(type(module), vars(module))
+
+    def thawed_state(self) -> dict[str, Any]:
+        """A pickle holds the module as it was before freezing, and so loads without opforge."""
+        return self.thawed().__getstate__()
+
+    def frozen_copy(self, memo: dict[int, Any]) -> Any:
+        module = self.module()
+        twin = memo[id(module)] = object.__new__(type(module))
+        # The unfrozen class's `__getstate__`, since a parametrized one's raises.
+        twin.__setstate__(copy.deepcopy(self._kind.__getstate__(self.thawed()), memo))
+        type(self)(twin).attach()
+        return twin
+
+    def scriptable(self) -> Any:
+        twin = self.thawed()
+        return twin.__prepare_scriptable__() if isinstance(twin, _modules.Scriptable) else twin
+
+    def replica(self) -> Any:
+        return self.thawed()._replicate_for_data_parallel()
+
+    # These two are reached when a wrapper holds our forward, as Hugging Face's hooks do.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Frozen":
+        return type(self)(copy.deepcopy(self.module(), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickles as the module, whose class's forward the wrapper then gets."""
+        return operator.getitem, ([self.module()], 0)
+
+
+def _gains(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `accelerate()` would take this product, and nothing needs to see `F.linear`."""
+    if type(weight) not in routing.PLAIN_TYPES or weight.dim() != 2 or not weight.numel():
+        return False
+    if _linear.is_small(input.numel() // weight.shape[1], weight) and not routing.is_forced():
+        return False
+    return (
+        not internals.needs_grad(input, weight, bias)
+        and not torch.is_autocast_enabled("cpu")
+        and not internals.has_function_mode()
+        and inspect.isbuiltin(F.linear)
+        and routing.may_bypass_dispatcher(input, weight, bias)
+        and input.shape[-1:] == weight.shape[1:]
+        and input.dtype is weight.dtype
+        and (bias is None or (bias.dtype is weight.dtype and bias.shape == weight.shape[:1]))
+        and not _linear.leave_to_torch(weight)
+    )
+
+
+class _FrozenLinear(_Frozen):
+    forwards = torch.nn.Linear.forward, _modules.Linear.forward
+
+    def forward(self, input: Tensor) -> Tensor:
+        module = self.module()
+        own = type(module).forward
+        if torch.compiler.is_compiling() or type(input) is not Tensor or own not in self.forwards:
+            return own(module, input)
+        weight, bias = module.weight, module.bias  # once, as a parametrization computes them
+        if not _gains(input, weight, bias):
+            return F.linear(input, weight, bias)
+        if input.dim() == 1:
+            return _linear.linear.run(input[None], weight, bias)[0]
+        return _linear.linear.run(input, weight, bias)
+
+
+def _is_intercepted() -> bool:
+    """Whether a mode, such as `FlopCounterMode`, would look for PyTorch's operators in vain."""
+    if torch.compiler.is_compiling():
+        return False
+    return internals.has_dispatch_mode() or internals.has_function_mode()
+
+
+class _FrozenGRU(_Frozen):
+    forwards = (torch.nn.GRU.forward,)
+
+    def attach(self) -> None:
+        _dynamo.allow(_is_frozen)
+        super().attach()
+
+    def forward(self, input: Any, hx: Tensor | None = None) -> Any:
+        module = self.module()
+        own = type(module).forward
+        drops = module.training and module.num_layers > 1 and module.dropout  # by stock's masks
+        if drops or own not in self.forwards or _is_intercepted():
+            return own(module, input, hx)
+        return _recurrent.gru(module, input, hx)
+
+
+class _FrozenGRUCell(_Frozen):
+    forwards = (torch.nn.GRUCell.forward,)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        module = self.module()
+        own = type(module).forward
+        if own not in self.forwards or _is_intercepted():
+            return own(module, input, hx)
+        return _recurrent.gru_cell(module, input, hx)
+
+
+# Exact types only: a subclass may have its own idea of the parameters. Our own recurrent modules
+# have nothing to gain.
+_FROZEN: dict[type, type[_Frozen]] = {
+    torch.nn.GRU: _FrozenGRU,
+    torch.nn.GRUCell: _FrozenGRUCell,
+    torch.nn.Linear: _FrozenLinear,
+    _modules.Linear: _FrozenLinear,
+}
+
+
+def _is_frozen(module: torch.nn.Module) -> bool:
+    return _is_ours(vars(module).get("forward"))
+
+
+def _has_original_forward(module: torch.nn.Module) -> bool:
+    """False once anyone has replaced it: on the instance, or on the class before our import."""
+    kind = type(module)
+    defined_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return "forward" not in vars(module) and defined_in.startswith(("torch.nn.", __package__))
 
 
 def freeze(model: Model) -> Model:
-    """Puts `model` in eval mode and packs its GRU, GRUCell and Linear weights, in place.
+    """Puts `model` in eval mode, and its GRU, GRUCell and Linear layers on our kernels, in place.
 
-    Calls that need no gradient then skip the packing. Loading a state dict, `.to`, `.train()`,
-    optimizers and in-place operations lead to a new packing. Writes through `.data` or NumPy cannot
-    be seen: call `freeze` again after them.
+    The layers keep their types and their parameters, which may be changed afterwards in any way.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
     for module in model.eval().modules():
-        # Exact types only: a subclass may have its own idea of `forward`.
-        if (frozen := _FROZEN.get(thawed := type(module))) is not None:
-            _dynamo.allow(_modules.GRU)
-            module.__class__ = frozen
-            module._thawed = thawed  # type: ignore[assignment]
-        if isinstance(module, _Frozen):
-            module._names, module._cache = _parameter_names(module), None
-            with torch.no_grad():
-                module._current()
+        if (frozen := _FROZEN.get(type(module))) and _has_original_forward(module):
+            frozen(module).attach()
     return model

@@ -22,10 +22,10 @@ def as_one_node(
     return gru_packed(input, batch_sizes, hx, params, *flags[:-1])
 
 
-def gru_cell(tensors: Sequence[Tensor], packed: Sequence[Tensor]) -> Tensor:
+def gru_cell(tensors: Sequence[Tensor]) -> Tensor:
     """`run_cell`, in a graph too."""
     if not torch.compiler.is_compiling():
-        return run_cell(GRU, tensors, packed)
+        return run_cell(GRU, tensors)
     input, hx, *params = tensors
     check.rank(2, input=input, hx=hx)
     return gru_padded(input[None], hx[None], params, *cell_options(params))[1][0]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, routing
+from .. import routing
 from . import _checks as check
 from . import _native as native
 from ._registry import composite, primitive
@@ -123,31 +123,6 @@ route_product = Router(check_product, lambda _, *args: routing.cpu().prepare_mat
 @composite("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return _backward(grad, input, weight, True, True, False)[:2]
-
-
-def pack(weight: Tensor) -> list[Tensor]:
-    """The weight as `run_packed` takes it, or nothing if PyTorch's own product is the faster."""
-    if weight.dim() != 2 or not weight.numel() or leave_to_torch(weight):
-        return []
-    return [routing.cpu().pack_linear(weight)]
-
-
-def run_packed(input: Tensor, params: Sequence[Tensor], packed: Sequence[Tensor]) -> Tensor | None:
-    """A frozen layer's output, or None if the call is one for PyTorch."""
-    weight, bias = params[0], params[1] if len(params) > 1 else None
-    if (
-        not packed
-        or not isinstance(input, Tensor)
-        or input.is_nested
-        or input.shape[-1:] != weight.shape[1:]
-        or torch.is_autocast_enabled("cpu")
-        or internals.needs_grad(input, *params)
-        or not routing.may_bypass_dispatcher(input, *params)
-        or any(each.dtype != input.dtype for each in params)
-        or (bias is not None and bias.shape != weight.shape[:1])
-    ):
-        return None
-    return routing.chosen("npu_linear").linear_packed(input, packed[0], weight.shape[0], bias)
 
 
 def _kept_if(needed: bool, tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ strides and dtypes are remembered: every call reads its own tensors, so nothing 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +14,20 @@ from .. import internals, routing
 from ..recurrent import Cell
 from ._router import MOST_REMEMBERED, may_skip_checks
 
-# What the tensors must be like, what to run, and whether that is a bare launch.
-_plans: dict[Hashable, tuple[Callable[..., bool], Callable[..., Any], bool]] = {}
+
+class _Remembered(NamedTuple):
+    is_like: Callable[..., bool]
+    conditions: Hashable  # under which the call was ours
+    run: Callable[..., Any]
+    is_bare: bool
 
 
-def _key(
-    cell: Cell, options: Hashable, tensors: Sequence[Tensor], packed: Sequence[Tensor]
-) -> Hashable:
+_plans: dict[Hashable, _Remembered] = {}
+
+
+def _key(cell: Cell, options: Hashable, tensors: Sequence[Tensor]) -> Hashable:
     """The shape and the identity only tell likely callers apart. The likeness test decides."""
-    state = len(tensors), len(packed), torch.get_num_threads(), torch.is_grad_enabled()
+    state = len(tensors), torch.get_num_threads(), torch.is_grad_enabled()
     return cell, options, tensors[0].shape, id(tensors[-1]), state, torch.get_autocast_dtype("cpu")
 
 
@@ -30,38 +35,31 @@ def remember(
     cell: Cell,
     options: Hashable,
     tensors: Sequence[Tensor],
-    packed: Sequence[Tensor],
     run: Callable[..., Any],
     is_bare: bool = False,
 ) -> None:
-    """`tensors` are (input, states, parameters), and `run` takes them.
-
-    A bare launch takes their addresses instead, with `packed`, if any, for the parameters'.
-    """
+    """`tensors` are (input, states, parameters). `run` takes them, or if bare their addresses."""
     if routing.is_automatic():
         if len(_plans) >= MOST_REMEMBERED:
             _plans.clear()
-        _plans[_key(cell, options, tensors, packed)] = (
-            internals.likeness_test(tensors),
-            run,
-            is_bare,
+        _plans[_key(cell, options, tensors)] = _Remembered(
+            internals.likeness_test(tensors), routing.cpu().conditions(), run, is_bare
         )
 
 
-def attempt(
-    cell: Cell, options: Hashable, tensors: Sequence[Tensor], packed: Sequence[Tensor] = ()
-) -> Any:
+def attempt(cell: Cell, options: Hashable, tensors: Sequence[Tensor]) -> Any:
     """The call's result, or None if it has to take the long way."""
     if torch.compiler.is_compiling() or type(tensors[0]) is not Tensor:
         return None
     try:
-        is_like, run, is_bare = _plans[_key(cell, options, tensors, packed)]
+        is_like, conditions, run, is_bare = _plans[_key(cell, options, tensors)]
     except (LookupError, RuntimeError):  # unknown, or too odd even to have a shape
         return None
-    read = (*tensors[: 1 + len(cell.states)], *packed) if packed and is_bare else tensors
-    if not (is_like(*tensors) and may_skip_checks(read)):
+    if not (is_like(*tensors) and may_skip_checks(tensors)):
+        return None
+    if conditions != routing.cpu().conditions():
         return None
     if not is_bare:
         return run(*tensors)
     routing.record(cell.name, "cpu", "supported")
-    return routing.profiled(cell.name, run)(*map(Tensor.data_ptr, read))
+    return routing.profiled(cell.name, run)(*map(Tensor.data_ptr, tensors))

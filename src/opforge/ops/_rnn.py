@@ -88,9 +88,7 @@ def _one_step(direct: bool, cell: Cell, *tensors: Tensor) -> Any:
     return states[0] if len(states) == 1 else tuple(states)
 
 
-def _run(
-    key: Any, tensors: Sequence[Tensor], stack: Layer, options: Options, packed: Sequence[Tensor]
-) -> Any:
+def _run(key: Any, tensors: Sequence[Tensor], stack: Layer, options: Options) -> Any:
     """`stack` has the caller's `tensors` as a layer takes them, but those of all the layers."""
     cell, batch_sizes, is_cell = stack.cell, stack.batch_sizes, key is None
     _check(stack, options)
@@ -102,9 +100,9 @@ def _run(
     if direct and not options.drops and not internals.needs_grad(*tensors):
         layers = [stack._replace(params=own) for own in by_layer(stack.params, options.num_layers)]
         form = "cell" if is_cell else "batch first" if options.batch_first else "time first"
-        result, launch = routing.chosen(cell.name).rnn_inference(layers, packed, form)
+        result, launch = routing.chosen(cell.name).rnn_inference(layers, form)
         if is_repeatable and launch:
-            _replay.remember(cell, key, tensors, packed, launch, is_bare=True)
+            _replay.remember(cell, key, tensors, launch, is_bare=True)
         return result
     run = (
         partial(_one_step, direct, cell)
@@ -112,30 +110,23 @@ def _run(
         else partial(_layer_by_layer, direct, cell, options, batch_sizes)
     )
     if is_repeatable:
-        _replay.remember(cell, key, tensors, packed, run)
+        _replay.remember(cell, key, tensors, run)
     return run(*tensors)
 
 
 def run_layers(
-    cell: Cell,
-    batch_sizes: Tensor | None,
-    tensors: Sequence[Tensor],
-    flags: tuple[Any, ...],
-    packed: Sequence[Tensor] = (),
+    cell: Cell, batch_sizes: Tensor | None, tensors: Sequence[Tensor], flags: tuple[Any, ...]
 ) -> Any:
-    """Returns the output and the final states.
-
-    `flags` are the `Options`. `packed` has each layer's frozen weights, if there are any.
-    """
+    """Returns the output and the final states. `flags` are the `Options`."""
     options = Options(*flags)
     stack = Layer.of(cell, options.has_biases, batch_sizes, tensors)
     if options.batch_first and isinstance(stack.x, Tensor) and stack.x.dim() == 3:
         stack = stack._replace(x=stack.x.transpose(0, 1))
-    return _run(flags, tensors, stack, options, packed)
+    return _run(flags, tensors, stack, options)
 
 
-def run_cell(cell: Cell, tensors: Sequence[Tensor], packed: Sequence[Tensor] = ()) -> Any:
+def run_cell(cell: Cell, tensors: Sequence[Tensor]) -> Any:
     """Returns the new state, or a tuple if there are two."""
     check.rank(2, input=tensors[0], **dict(zip(cell.states, tensors[1:], strict=False)))
     stack = _as_sequence(cell, tensors)
-    return _run(None, tensors, stack, cell_options(stack.params), packed)
+    return _run(None, tensors, stack, cell_options(stack.params))

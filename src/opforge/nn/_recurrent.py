@@ -1,0 +1,113 @@
+"""The forward passes of a GRU and a GRU cell, for our modules and for frozen stock ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import internals, routing
+from ..ops import _autocast, _gru, _replay, _rnn
+from ..ops._checks import ArgumentError
+from ..recurrent import GRU
+
+
+def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:
+    """PyTorch has its own words for these mistakes, which callers may rely on."""
+    if input.dim() in (batched, batched - 1) and (hx is None or hx.dim() == input.dim()):
+        return None
+    return "the input or the state has an unusual rank"
+
+
+def _as_leaf(module: torch.nn.Module, input: Any, hx: Any) -> Any:
+    """One node for torch.fx, which makes that of the modules in `torch.nn` alone."""
+    path = input.tracer.path_of_module(module)
+    return input.tracer.create_proxy("call_module", path, (input, hx), {})
+
+
+def _for_kernels(
+    op: str, reason: str | None, input: Tensor, hx: Tensor | None, *params: Tensor
+) -> bool:
+    """Whether a recurrent call is ours. Under torch.func it always is: stock has no vmap."""
+    if reason is None and not torch.compiler.is_compiling() and internals.is_transformed():
+        return True
+    return not routing.hands_over(op, input, hx, *params, reason=reason)
+
+
+def gru(module: torch.nn.GRU, input: Any, hx: Tensor | None) -> Any:
+    if isinstance(input, Proxy):
+        return _as_leaf(module, input, hx)
+    return _run_layers(module, input, hx, internals.refresh_flat_weights(module))
+
+
+def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any) -> Any:
+    is_ragged = isinstance(input, PackedSequence)
+    batch_first = module.batch_first and not is_ragged
+    flags = (
+        module.bias,
+        module.num_layers,
+        # Left unread if unused: Dynamo would take it for a symbol, and then start again.
+        module.dropout if module.training and module.num_layers > 1 else 0.0,
+        module.training,
+        module.bidirectional,
+        batch_first,
+    )
+    if (
+        hx is not None
+        and not is_ragged
+        and (done := _replay.attempt(GRU, flags, (input, hx, *params)))
+    ):
+        return done
+
+    data, batch_sizes, order, inverse = input if is_ragged else (input, None, None, None)
+    reason = None if is_ragged else _bad_ranks(data, hx, batched=3)
+    if not _for_kernels("gru", reason, data, hx, *params):
+        return torch.nn.GRU.forward(module, input, hx)
+    if not is_ragged and data.dim() == 2:
+        axis, hx = 0 if batch_first else 1, None if hx is None else hx.unsqueeze(1)
+        y, final = _run_layers(module, data.unsqueeze(axis), hx, params)
+        return y.squeeze(axis), final.squeeze(1)
+    if hx is None:
+        hx = data.new_zeros(module.get_expected_hidden_size(data, batch_sizes))
+        return _run_layers(module, input, hx, params)
+
+    module.check_forward_args(data, hx, batch_sizes)
+    cast = _autocast.recurrent((data, module.permute_hidden(hx, order), *params))
+    if cast is None:
+        routing.record("gru", "torch", routing.AUTOCAST)
+        return torch.nn.GRU.forward(module, input, hx)
+    if torch.compiler.is_compiling():
+        y, final = _gru.as_one_node(cast[0], batch_sizes, cast[1], cast[2:], flags)
+    else:
+        y, final = _rnn.run_layers(GRU, batch_sizes, cast, flags)
+    if is_ragged:
+        return PackedSequence(y, batch_sizes, order, inverse), module.permute_hidden(final, inverse)
+    return y, final
+
+
+def gru_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None) -> Tensor:
+    if isinstance(input, Proxy):
+        return _as_leaf(module, input, hx)
+    return _run_cell(module, input, hx, internals.cell_weights(module))
+
+
+def _run_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None, params: Any) -> Tensor:
+    if hx is not None and (done := _replay.attempt(GRU, None, (input, hx, *params))) is not None:
+        return done
+    reason = "only one bias is given" if len(params) == 3 else _bad_ranks(input, hx, 2)
+    if not _for_kernels("gru_cell", reason, input, hx, *params):
+        return torch.nn.GRUCell.forward(module, input, hx)
+    if hx is None:
+        hx = input.new_zeros(*input.shape[:-1], module.hidden_size)
+        return _run_cell(module, input, hx, params)
+    if input.dim() == 1:
+        return _run_cell(module, input[None], hx[None], params)[0]
+    cast = _autocast.recurrent((input, hx, *params))
+    if cast is None:
+        routing.record("gru_cell", "torch", routing.AUTOCAST)
+        return torch.nn.GRUCell.forward(module, input, hx)
+    try:
+        return _gru.gru_cell(cast)
+    except ArgumentError:  # PyTorch has its own words for it
+        return torch.nn.GRUCell.forward(module, input, hx)
