@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import re
 
+import llvmlite.binding as llvm
 import pytest
 import torch
 
@@ -11,7 +12,7 @@ from opforge import jit
 from opforge.contract.entries import ENTRIES
 from opforge.contract.trials import Trial
 from opforge.cpu import dots, tiles, tuning
-from opforge.jit import openmp
+from opforge.jit import compiler, runtime
 
 TARGETS = {
     **jit.TARGETS,
@@ -55,9 +56,7 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
     assert len(specialisations) >= 20
     for function, specialisation in specialisations:
         assembly, name = function.assembly(*specialisation), function.body.__name__
-        called = set(re.findall(r"^\s+(?:callq?|bl)\s+([\w.]+)", assembly, re.MULTILINE))
-        foreign = {each for each in called if not re.search(r"\.[0-9a-f]{32}$", each)}
-        assert foreign <= set(openmp.SYMBOLS), name
+        assert foreign_calls(assembly) <= set(runtime.names(target)), name
         assert not re.search(MASKED_STORE, assembly), name
         loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
         if "softmax" in name or "norm" in name:
@@ -67,6 +66,43 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
         ):  # which converts float16 with a dozen constants, and its tails by scalars
             assert not [loop for loop in loops if re.search(SCALAR, loop)], name
             assert not [loop for loop in loops if re.search(SPILL, loop)], name
+
+
+def foreign_calls(assembly, prefix=""):
+    """What it calls or jumps to, other than its own labels and our routines."""
+    pattern = r"^\s+(?:callq?|jmpq?|bl?)\s+\*?([A-Za-z_][\w.]*)"
+    called = set(re.findall(pattern, assembly, re.MULTILINE))
+    called -= set(re.findall(r"^([\w.]+):", assembly, re.MULTILINE))
+    return {each.removeprefix(prefix) for each in called if not re.search(r"\.[0-9a-f]{32}$", each)}
+
+
+def on(triple, name):
+    return dataclasses.replace(jit.TARGETS[name], triple=triple)
+
+
+WINDOWS = "x86_64-pc-windows-msvc"
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        on(WINDOWS, "avx2"),
+        on("arm64-apple-darwin23.0.0", "neon"),
+        pytest.param(on(WINDOWS, "avx512"), marks=pytest.mark.slow),
+        pytest.param(on(WINDOWS, "generic"), marks=pytest.mark.slow),
+    ],
+    ids=lambda system: f"{system.triple}-{system.name}",
+)
+def test_every_kernel_needs_only_what_we_supply_on_other_systems(specialisations, system):
+    needed = set()
+    for function, specialisation in specialisations:
+        with jit.use_target(system):
+            assembly = function.assembly(*specialisation)
+        needed |= foreign_calls(assembly, prefix="_" if "apple" in system.triple else "")
+        if system.is_windows and jit.target().is_x86:  # llvmlite has only the host's assembler
+            sections = llvm.ObjectFileRef.from_data(compiler.assembled(assembly, system)).sections()
+            assert [each.name() for each in sections if each.size()] == [b".text"]
+    assert needed | {"__chkstk"} == {*runtime.names(system), "__chkstk"}
 
 
 def innermost_loops(assembly):

@@ -3,20 +3,24 @@
 import errno
 import os
 import tempfile
+import tomllib
 import warnings
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
 import torch
 
-from opforge import jit
+from opforge import jit, sources
 from opforge.errors import KernelError
 from opforge.jit import Pointer, Team, cache, compiler, functions, kernel, routine, targets
+
+STEP = 1.0
 
 
 @routine
 def add_one(x: Pointer):
-    x[0] += 1.0
+    x[0] += STEP
 
 
 def add_two(team: Team, x: Pointer):
@@ -39,6 +43,7 @@ def launch(folder, monkeypatch):
         compiled, object_code, x = [], compiler.object_code, torch.zeros(1)
         with monkeypatch.context() as patch:
             patch.setattr(functions, "_addresses", {})
+            patch.setattr(add_one, "_symbols", {})
             patch.setattr(compiler, "object_code", lambda *a: compiled.append(1) or object_code(*a))
             kernel(body)(1, x)
         return x.item(), len(compiled)
@@ -56,7 +61,7 @@ def raising(error):
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
     [
-        (functions, "tracing", AttributeError("no such instruction")),
+        (functions, "launched", AttributeError("no such instruction")),
         (llvm, "parse_assembly", RuntimeError("bad IR")),
         (llvm.TargetMachine, "emit_object", MemoryError()),
         (llvm.JITLibraryBuilder, "link", RuntimeError("no executable memory")),
@@ -127,3 +132,56 @@ def test_an_unusable_cache_is_one_warning(launch, folder, monkeypatch, trouble):
     assert ["cannot cache" in str(each.message) for each in caught] == [True]
     assert "entries" not in jit.describe_cache().replace("(0 entries)", "")
     assert {each.name for each in folder.parent.rglob("*")} <= {"cache"}
+
+
+def test_a_users_kernel_follows_whatever_it_reads(launch, monkeypatch):
+    assert [launch(), launch()] == [(2, 2), (2, 0)]
+    monkeypatch.setitem(globals(), "STEP", 5.0)  # read by a routine, and no file has changed
+    assert launch() == (10, 2)
+
+
+def test_a_kernel_without_a_file_may_be_defined_again(folder):
+    """As in a notebook."""
+    for value in 1.0, 2.0:
+        cell, x = {"Team": Team, "Pointer": Pointer}, torch.zeros(1)
+        exec(f"def fill(team: Team, x: Pointer): x[0] += {value}", cell)
+        kernel(cell["fill"])(1, x)
+        assert x.item() == value
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """Returns a function that imports a small package anew, as far as its digest goes."""
+    for name in "philox.py", "cpu/rows.py", "cpu/gemm/tiles.py", "jit/values.pyc", "cli/run.py":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("a = 1")
+    monkeypatch.setattr(sources, "_PACKAGE", str(tmp_path))
+
+    def imported():
+        monkeypatch.setattr(sources, "_stamps_at_import", sources._stamps())
+        sources._digest.cache_clear()
+        return lambda name="cpu/rows.py": sources.digest_for(str(tmp_path / name))
+
+    yield imported
+    sources._digest.cache_clear()
+
+
+@pytest.mark.parametrize("name", ["philox.py", "cpu/gemm/tiles.py", "jit/values.pyc", "new.py"])
+@pytest.mark.parametrize("has_compiled", [False, True])
+def test_the_digest_covers_the_package_as_it_was_imported(package, tmp_path, name, has_compiled):
+    before, running = package()(), package()
+    assert before and (not has_compiled or running() == before)
+    (tmp_path / name).write_text("a = 22")
+    assert running() is None
+    assert package()() not in (before, None)
+
+
+def test_the_digest_leaves_out_only_what_kernels_cannot_import(package):
+    assert package()("cli/run.py") is None
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    layers = [
+        line.split(" | ") for line in project["tool"]["importlinter"]["contracts"][0]["layers"]
+    ]
+    ours = next(place for place, names in enumerate(layers) if "cpu" in names)
+    barred = {name for names in layers[: ours + 1] for name in names}
+    assert barred - {"cpu"} >= sources.OUT_OF_REACH

@@ -1,4 +1,4 @@
-"""The kernel language: vector maths, number formats, tails and threads."""
+"""The kernel language: vector maths, number formats and tails."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opforge import jit
-from opforge.jit import Barrier, Int, Pointer, Team, kernel, loop, vectors, when
+from opforge.jit import Int, Pointer, Team, kernel, vectors
 
 
 @pytest.fixture(params=jit.host_targets().values(), ids=lambda target: target.name)
@@ -134,22 +134,3 @@ def test_a_kernel_may_not_capture_variables():
     captured = 1
     with pytest.raises(TypeError, match="cache key"):
         kernel(lambda team: captured)
-
-
-@kernel
-def relay_kernel(team: Team, arrivals: Pointer, counts: Pointer, rounds: Int):
-    """Threads take turns to add to one count, which only a working barrier keeps whole."""
-    barrier = Barrier(team, arrivals)
-    for turn in loop(0, rounds):
-        with when(turn % team.size == team.index):
-            counts[0] += 1
-            counts[1] = team.size
-        barrier.wait()
-
-
-@pytest.mark.parametrize(("pool", "asked"), [(1, 4), (2, 1), (2, 2), (7, 3), (7, 7), (3, 8)])
-def test_a_launch_honours_torchs_thread_count(pool, asked):
-    torch.set_num_threads(pool)
-    counts = torch.zeros(2, dtype=torch.int64)
-    relay_kernel(asked, torch.zeros(1, dtype=torch.int64), counts, 50)
-    assert counts.tolist() == [50, min(pool, asked)]

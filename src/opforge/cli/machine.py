@@ -4,13 +4,14 @@ from importlib import metadata
 
 import torch
 
-from .. import jit, routing
+from .. import __version__, jit, routing
 from ..errors import KernelError
 from .errors import UsageError
 
 
 def _versions(*packages: str) -> str:
-    return ", ".join(f"{each} {metadata.version(each)}" for each in ("opforge", *packages))
+    others = (f"{each} {metadata.version(each)}" for each in packages)
+    return ", ".join([f"opforge {__version__}", *others])
 
 
 def _cpu_facts() -> dict[str, str]:
@@ -21,7 +22,9 @@ def _cpu_facts() -> dict[str, str]:
     name = torch.cpu.get_capabilities().get("cpu_name") or "unknown"
     threads = str(jit.max_threads())
     if jit.max_threads() < torch.get_num_threads():
-        threads += " (this torch has no OpenMP runtime to share)"
+        threads += " (a forked process cannot use torch's pool)"
+    elif jit.max_barrier_threads() < jit.max_threads():
+        threads += f" ({jit.max_barrier_threads()} can run at the same time)"
     return {
         "cpu": f"{name} ({target.cpu})",
         "instruction set": f"{target.name} (this CPU runs {', '.join(jit.host_targets())})",

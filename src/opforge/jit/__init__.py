@@ -1,5 +1,6 @@
 """A small staged language for vector kernels. It knows no operator; see docs/architecture.md."""
 
+from ..threads import max_barrier_threads, max_threads
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
 from .elementwise import in_any_order, parts_evens_from_odds, pipelined
@@ -31,11 +32,10 @@ from .maths import (
     sqrt,
     tanh,
 )
-from .openmp import max_threads
 from .pointers import CACHE_LINE, Pointer
 from .stubs import returning_pair
 from .targets import TARGETS, Target, host_targets, target, use_target
-from .teams import Barrier, Team
+from .teams import Barrier, Team, wait_until
 from .values import (
     FLOAT32,
     FLOAT64,

@@ -1,6 +1,8 @@
 """LLVM: turns traced IR into object code, and links object code into this process."""
 
 import itertools
+import re
+import sys
 from functools import cache
 
 import llvmlite
@@ -18,6 +20,7 @@ _library_numbers = itertools.count()  # even a link that fails uses up its libra
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 @cache
@@ -47,19 +50,34 @@ def _optimise(module: ir.Module, target: Target) -> llvm.ModuleRef:
     return parsed
 
 
-def object_code(module: ir.Module, target: Target) -> bytes:
-    return _machine(target).emit_object(_optimise(module, target))
-
-
 def assembly(module: ir.Module, target: Target) -> str:
     return _machine(target).emit_assembly(_optimise(module, target))
+
+
+def assembled(text: str, target: Target) -> bytes:
+    """Object code from assembly, with the constants and jump tables moved in among the code."""
+    text = re.sub(r"^\s*\.section\s.*$", ".text", text, flags=re.MULTILINE)
+    text = text.replace("@feat.00 = 0", "")  # every module defines this for itself
+    quoted = text.replace("\\", r"\5C").replace('"', r"\22")
+    source = f'target triple = "{target.triple}"\nmodule asm "{quoted}"'
+    return _machine(target).emit_object(llvm.parse_assembly(source, llvm.create_context()))
+
+
+def object_code(module: ir.Module, target: Target) -> bytes:
+    """The small code model needs all of an object within 2 GB.
+
+    JITLink lays sections out together, but llvmlite has it only outside Windows. The older linker
+    puts each section anywhere, and cuts a distance that is too long short without a word.
+    """
+    if target.is_windows:
+        return assembled(assembly(module, target), target)
+    return _machine(target).emit_object(_optimise(module, target))
 
 
 @cache
 def _linker() -> llvm.LLJIT:
     _initialise()
-    # JITLink lays an object's sections out together, as the small code model needs.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def link(code: bytes, symbol: str, imports: dict[str, int]) -> int:

@@ -7,51 +7,53 @@ grouped in a NamedTuple, whose fields the caller passes one by one.
 
 import ctypes
 import hashlib
-import os
 import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
 from llvmlite import ir
 
+from .. import sources
+from .. import threads as pool
 from . import cache as disk
-from . import compiler, openmp
+from . import compiler, runtime
 from .failures import attempting
 from .pointers import Pointer
-from .targets import target
-from .teams import joined
-from .values import ADDRESS, FLOAT32, INT64, VOID, Float, Int, Value, builder, call, tracing, unify
+from .targets import Target, target
+from .teams import launched
+from .values import (
+    ADDRESS,
+    FLOAT32,
+    VOID,
+    Float,
+    Int,
+    Value,
+    builder,
+    call,
+    define,
+    tracing,
+    unify,
+)
 
 Dtypes = tuple[torch.dtype | None, ...]
 Constants = tuple[tuple[str, Any], ...]
 
-_lock = threading.RLock()  # held while tracing, compiling or linking
 _addresses: dict[str, int] = {}
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire,
-        after_in_parent=_lock.release,
-        after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
 
 
 @cache
-def _source_digest(directory: Path) -> str | None:
-    """Covers a whole folder, since a kernel inlines helpers and constants from its neighbours."""
-    sources = [path.read_bytes() for path in sorted(directory.glob("*.py"))]
-    return hashlib.sha256(b"\0".join(sources)).hexdigest() if sources else None
+def _machine_facts() -> tuple[Any, ...]:
+    """All that tracing may read about this machine besides the target, such as cache sizes."""
+    return sorted(torch.cpu.get_capabilities().items()), pool.runs_teams_at_once()
 
 
 def _link_entry(symbol: str, entry: disk.Entry) -> None:
-    imports = openmp.SYMBOLS | {callee: _addresses[callee] for callee in entry.callees}
-    _addresses[symbol] = compiler.link(entry.code, symbol, imports)
+    callees = {callee: _addresses[callee] for callee in entry.callees}
+    _addresses[symbol] = compiler.link(entry.code, symbol, runtime.addresses(target()) | callees)
 
 
 def _link_cached(symbol: str) -> bool:
@@ -84,10 +86,7 @@ class _Function(ABC):
             for kind in self._scalar_kinds
             for field in (kind.__annotations__.values() if _is_group(kind) else [kind])
         ]
-        self._sources = [
-            _source_digest(Path(file).parent) if Path(file).is_file() else None
-            for file in (__file__, body.__code__.co_filename)
-        ]
+        self._symbols: dict[tuple[Target, Dtypes, Constants], str] = {}
         self.specialisations: set[tuple[Dtypes, Constants]] = set()
 
     @abstractmethod
@@ -102,34 +101,41 @@ class _Function(ABC):
         ]
 
     def _symbol(self, dtypes: Dtypes, constants: Constants) -> str:
-        place = self.body.__module__, self.body.__qualname__, self._sources
-        recipe = place, dtypes, constants, target(), compiler.VERSION, bool(openmp.SYMBOLS)
-        return f"{self.body.__name__}.{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}"
+        """A name that changes with anything that the machine code rests on."""
+        key = target(), dtypes, constants
+        if key not in self._symbols:
+            name = self.body.__name__
+            origin: object
+            if digest := sources.digest_for(self.body.__globals__.get("__file__")):
+                origin = digest, self.body.__module__, self.body.__qualname__, _machine_facts()
+            else:  # it may have read anything, so only tracing it tells what it is
+                origin = str(self._module(dtypes, constants, name))
+            recipe = repr((origin, key, compiler.VERSION))
+            self._symbols[key] = f"{name}.{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
+        return self._symbols[key]
 
-    def _module(self, dtypes: Dtypes, constants: Constants) -> ir.Module:
+    def _module(self, dtypes: Dtypes, constants: Constants, symbol: str = "") -> ir.Module:
         module = ir.Module()
         module.callees = {}
-        self._trace(module, self._symbol(dtypes, constants), dtypes, constants)
+        self._trace(module, symbol or self._symbol(dtypes, constants), dtypes, constants)
         return module
 
     def _link(self, dtypes: Dtypes, constants: Constants) -> str:
         """Makes a specialisation callable, from the cache if possible, and returns its symbol."""
-        with _lock, attempting(f"build {self.body.__name__}"):
+        with pool.build_lock, attempting(f"build {self.body.__name__}"):
             self.specialisations.add((dtypes, constants))
             symbol = self._symbol(dtypes, constants)
-            cacheable = all(self._sources)
-            if symbol not in _addresses and not (cacheable and _link_cached(symbol)):
+            if not _link_cached(symbol):
                 module = self._module(dtypes, constants)
                 callees = [routine._link(*variant) for routine, *variant in module.callees]
                 entry = disk.Entry(compiler.object_code(module, target()), callees)
                 _link_entry(symbol, entry)
-                if cacheable:
-                    disk.write(symbol, entry)
+                disk.write(symbol, entry)
             return symbol
 
     def assembly(self, dtypes: Dtypes, constants: Constants = ()) -> str:
         """The machine code of a specialisation for the current target, which need not run here."""
-        with _lock:
+        with pool.build_lock:
             return compiler.assembly(self._module(dtypes, constants), target())
 
 
@@ -149,7 +155,7 @@ class routine(_Function):
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
         types = [ADDRESS for dtype in dtypes if dtype] + self._scalar_types
-        function = _define(module, symbol, types)
+        function = define(module, symbol, VOID, types)
         with tracing(function):
             arguments = iter(function.args)
             pointers = [dtype and Pointer(next(arguments), dtype) for dtype in dtypes]
@@ -184,34 +190,23 @@ class kernel(_Function):
             # Every thread gets one block of 8-byte slots: the thread count, pointers, scalars.
             slots = ["Q" if dtype else "8x" for dtype in dtypes]
             slots += ["f4x" if each == FLOAT32 else "q" for each in self._scalar_types]
-            entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+            # It releases the GIL. Bytes pass as their address, and faster if no type is declared.
+            entry = ctypes.CFUNCTYPE(ctypes.c_int32)(address)
             found = self._entries[key] = entry, struct.Struct("@q" + "".join(slots)).pack
         return found
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
-        function = _define(module, symbol, [ADDRESS])
-        with tracing(function):
-            block = Pointer(function.args[0], torch.int64)
-            types = [INT64, *(ADDRESS for _ in dtypes), *self._scalar_types]
-            slots = (builder().load((block + at).ir, typ=each) for at, each in enumerate(types))
-            threads, *addresses = (next(slots) for _ in range(1 + len(dtypes)))
+        with launched(module, symbol) as (team, block):
+            words = Pointer(block, torch.int64)
+            types = [*(ADDRESS for _ in dtypes), *self._scalar_types]
+            slots = (builder().load((words + at).ir, typ=each) for at, each in enumerate(types, 1))
+            addresses = [next(slots) for _ in dtypes]
             pointers = [
                 each and Pointer(at, each) for at, each in zip(addresses, dtypes, strict=True)
             ]
-            scalars = self._grouped(slots)
-            with joined(Value(threads)) as team:
-                self.body(team, *pointers, *scalars, **dict(constants))
+            self.body(team, *pointers, *self._grouped(slots), **dict(constants))
 
 
 def _launch(entry: Any, pack: Any, threads: int, scalars: Sequence[Any], *addresses: int) -> None:
-    if threads > 1 and (pool := openmp.max_threads()) > 1:
-        # Always the whole pool: GNU's runtime ends the threads that a smaller team leaves out.
-        openmp.run_parallel(entry, pack(threads, *addresses, *scalars), pool, 0)
-    else:
-        entry(pack(1, *addresses, *scalars))
-
-
-def _define(module: ir.Module, symbol: str, parameters: list[ir.Type]) -> ir.Function:
-    function = ir.Function(module, ir.FunctionType(VOID, parameters), symbol)
-    function.attributes.add("nounwind")
-    return function
+    if entry(pack(threads if pool.has_workers else 1, *addresses, *scalars)):
+        raise RuntimeError("PyTorch's thread pool failed to run a kernel")

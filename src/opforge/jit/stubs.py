@@ -2,6 +2,7 @@
 
 from llvmlite import ir
 
+from ..threads import build_lock
 from . import compiler
 from .failures import attempting
 from .targets import target
@@ -22,4 +23,5 @@ def returning_pair(name: str, low_byte: int, above: tuple[int, int] | None = Non
         first = code.or_(code.shl(code.call(read, [INT64(above[1])]), INT64(8)), first)
     code.ret(code.insert_value(pair(None), first, 0))
     imports = {"read": above[0]} if above else {}
-    return compiler.link(compiler.object_code(module, target()), name, imports)
+    with build_lock:
+        return compiler.link(compiler.object_code(module, target()), name, imports)

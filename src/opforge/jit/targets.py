@@ -9,6 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from ..errors import KernelError
+from ..threads import build_lock
 from .failures import attempting
 
 
@@ -28,6 +29,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
 
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = "+avx2,+fma,+f16c"
@@ -46,10 +51,11 @@ TARGETS = {
 @attempting("identify this CPU")
 def host_targets() -> dict[str, Target]:
     """The targets that this CPU can execute, best first."""
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    with build_lock:
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        present = llvm.get_host_cpu_features() if triple.startswith("x86_64") else llvm.FeatureMap()
     found = {}
     if triple.startswith("x86_64"):
-        present = llvm.get_host_cpu_features()
         for name, excluded in ("avx512", ""), ("avx2", ",-avx512f"):
             if all(present.get(flag[1:]) for flag in TARGETS[name].features.split(",")):
                 # The whole list, since a hypervisor may hide features that the CPU's name implies.

@@ -4,16 +4,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from llvmlite import ir
+
+from ..threads import runs_teams_at_once
+from . import runtime
 from .control import repeat_while, when
-from .maths import ceil_div, minimum
-from .openmp import SYMBOLS
+from .maths import ceil_div, maximum, minimum
 from .pointers import Pointer
 from .targets import target
-from .values import INT32, INT64, VOID, Value, Variable, builder, call
+from .values import ADDRESS, INT32, INT64, VOID, Value, Variable, builder, call, define, tracing
 
-# Long enough for a running thread to arrive (some microseconds). After that it is probably
-# waiting for this core.
-_SPINS_BEFORE_YIELDING = 256
+# A waiting thread first spins for long enough that a running one arrives (some microseconds). After
+# that the other is probably waiting for this core. If a few milliseconds of yielding do not bring
+# it either, it has been stopped, and sleeping spares the CPU quota. The yielding must outlast a
+# sleep by far, or one sleeper's delay would put the others to sleep at the next barrier.
+_SPINS = 256
+_YIELDS = 8192
+
+# Torch cuts a range evenly among the threads that it grants, and tells each only its own part. With
+# this many indices for each thread asked, rounding is so slight that a part shows the team's size.
+_INDICES_PER_THREAD = 1 << 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +51,66 @@ class Team:
             yield index, following
 
 
+def _indices(block: ir.Value) -> Value:
+    return maximum(Value(builder().load(block, typ=INT64)), 1) * _INDICES_PER_THREAD
+
+
+def _waits(module: ir.Module) -> bool:
+    """Whether its threads may wait for each other, be it in a routine."""
+    callees = (routine._module(*variant) for routine, *variant in module.callees)
+    return runtime.waits(target()).yields in module.globals or any(map(_waits, callees))
+
+
 @contextmanager
-def joined(wanted: Value) -> Iterator[Team]:
-    """Runs the body on the first `wanted` threads of the parallel region."""
-    index, size = Variable(0), Variable(1)
-    if SYMBOLS:
-        with when(wanted > 1):
-            index.set(Value(call("omp_get_thread_num", INT32)).to(INT64))
-            size.set(minimum(Value(call("omp_get_num_threads", INT32)).to(INT64), wanted))
-    with when(index < size):
-        yield Team(index.get(), size.get())
+def launched(module: ir.Module, symbol: str) -> Iterator[tuple[Team, ir.Value]]:
+    """Defines `symbol`, which runs the body on a team and returns torch's error code.
+
+    Its argument is the address of a block whose first word is the number of threads to ask for.
+    Yields the team and that address.
+    """
+    member = define(module, "member", VOID, [INT64, INT64, ADDRESS])
+    member.linkage = "internal"
+    with tracing(member):
+        start, stop, block = Value(member.args[0]), Value(member.args[1]), member.args[2]
+        part = stop - start
+        yield Team(*((each + part // 2) // part for each in (start, _indices(block)))), block
+
+    entry = define(module, symbol, INT32, [ADDRESS])
+    with tracing(entry):
+        (block,) = entry.args
+        indices = _indices(block)
+        if runs_teams_at_once() or not _waits(module):
+            with when(indices > _INDICES_PER_THREAD):
+                extent = INT64(0), indices.ir, INT64(_INDICES_PER_THREAD)
+                builder().ret(call(runtime.PARALLEL_FOR, INT32, *extent, member, block))
+        builder().call(member, [INT64(0), indices.ir, block])
+        builder().ret(INT32(0))
+
+
+def _pause(rounds: Value) -> None:
+    """Lets others run, the more so the more `rounds` this thread has waited."""
+    if target().is_x86:
+        call("llvm.x86.sse2.pause", VOID)
+    else:  # Arm's own hint, `yield`, takes no time on a core with one thread
+        call("llvm.aarch64.isb", VOID, INT32(15))
+    waits = runtime.waits(target())
+    with when(rounds > _SPINS):
+        call(waits.yields, INT32)
+    with when(rounds > _SPINS + _YIELDS):
+        call(waits.sleeps, VOID, INT32(waits.duration))
+
+
+def wait_until(counter: Pointer, least: Value) -> None:
+    """Waits for another thread to raise an int64 to `least`, and sees what that wrote before."""
+
+    def read() -> Value:
+        return Value(builder().load_atomic(counter.ir, "acquire", 8, typ=INT64))
+
+    seen, rounds = Variable(read()), Variable(0)
+    for _ in repeat_while(seen, least):
+        rounds += 1
+        _pause(rounds)
+        seen.set(read())
 
 
 class Barrier:
@@ -61,17 +121,8 @@ class Barrier:
         self._expected = Variable(0)  # the count only grows, so nobody has to reset it
 
     def wait(self) -> None:
-        if not SYMBOLS:
-            return
         with when(self._size > 1):
             self._expected += self._size
             before = builder().atomic_rmw("add", self._arrivals.ir, INT64(1), "acq_rel")
-            arrived, spins = Variable(Value(before) + 1), Variable(0)
-            for _ in repeat_while(arrived, self._expected):
-                spins += 1
-                if target().is_x86:
-                    call("llvm.x86.sse2.pause", VOID)
-                with when(spins > _SPINS_BEFORE_YIELDING):
-                    call("sched_yield", INT32)
-                seen = builder().load_atomic(self._arrivals.ir, "acquire", 8, typ=INT64)
-                arrived.set(Value(seen))
+            with when(Value(before) + 1 < self._expected):
+                wait_until(self._arrivals, self._expected)

@@ -14,7 +14,7 @@ BOOL, INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 6
 FLOAT16, FLOAT32, FLOAT64 = _FLOATS = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 
-# A stack, since tracing a kernel compiles the routines that it calls. The compile lock guards it.
+# A stack, since tracing a kernel may trace the routines that it calls. The build lock guards it.
 _builders: list[ir.IRBuilder] = []
 
 
@@ -30,9 +30,16 @@ def tracing(function: ir.Function) -> Iterator[None]:
     _builders.append(ir.IRBuilder(body))
     try:
         yield
-        builder().ret_void()
+        if not builder().block.is_terminated:
+            builder().ret_void()
     finally:
         _builders.pop()
+
+
+def define(module: ir.Module, name: str, returns: Type, parameters: Sequence[Type]) -> ir.Function:
+    function = ir.Function(module, ir.FunctionType(returns, parameters), name)
+    function.attributes.add("nounwind")
+    return function
 
 
 def typed(element: Type, lanes: int) -> Type:

@@ -1,0 +1,92 @@
+"""How many threads may work together, given forks and a container's limits.
+
+`import opforge` imports this, since a fork may come long before the first kernel.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+import torch
+
+# With any of these an OpenMP runtime pins the calling thread, whose affinity then says nothing
+# about the rest of the team.
+_PINNING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+
+# Held while a back end is imported or a kernel is built. A fork waits for it, since the child
+# would find the locks of Python's importer and of LLVM taken by a thread that it does not have.
+build_lock = threading.RLock()
+
+# A forked child inherits the records of torch's pool but not its threads, and GNU's OpenMP runtime
+# would wait for those for ever.
+has_workers = True
+
+
+def _enter_child() -> None:
+    global has_workers
+    has_workers = False
+    build_lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=_enter_child
+    )
+
+
+def max_threads() -> int:
+    """How many threads a launch may use now."""
+    return torch.get_num_threads() if has_workers else 1
+
+
+def max_barrier_threads() -> int:
+    """How many of those can run at the same time, as threads that meet often have to."""
+    return min(max_threads(), usable_cores()) if runs_teams_at_once() else 1
+
+
+@cache
+def runs_teams_at_once() -> bool:
+    """OpenMP does. Torch's other pool is a queue, where a task may wait for another's end."""
+    return "parallel backend: OpenMP" in torch.__config__.parallel_info()
+
+
+@cache
+def usable_cores() -> int:
+    """The cores that this process may run on, or fewer if its CPU quota pays for fewer."""
+    is_pinned = any(os.environ.get(name) for name in _PINNING_VARIABLES)
+    has_affinity = hasattr(os, "sched_getaffinity") and not is_pinned
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return max(math.floor(min(cores, cpu_quota())), 1)
+
+
+def cpu_quota(process: Path = Path("/proc/self")) -> float:
+    """The tightest quota, in cores, of a process's control groups and of those above them."""
+    quota = math.inf
+    with suppress(OSError, ValueError):
+        for group in _control_groups(process):
+            for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:  # v2, then v1
+                with suppress(OSError, ValueError):  # no limit is "max" in v2, and -1 in v1
+                    text = " ".join((group / name).read_text() for name in files)
+                    allowed, period = map(int, text.split())
+                    if allowed > 0 and period > 0:
+                        quota = min(quota, allowed / period)
+    return quota
+
+
+def _control_groups(process: Path) -> Iterator[Path]:
+    """The folders of the groups that may limit a process's CPU time. See cgroups(7) and proc(5)."""
+    places = {}
+    for line in (process / "cgroup").read_text().splitlines():
+        _, controllers, place = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            places["cgroup" if controllers else "cgroup2"] = PurePosixPath(place)
+    for line in (process / "mountinfo").read_text(errors="replace").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        if own := places.get(filesystem.partition(" ")[0]):
+            root, folder = mount.split()[3:5]  # a container may have only its own group mounted
+            below = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
+            yield from (Path(folder, each) for each in (below, *below.parents))
