@@ -11,48 +11,13 @@ from torch import Tensor
 
 from .. import memory, philox
 from ..attending import UNLIMITED, Operands, Options, unexpanded
-from ..jit import ceil_div
-from .attention_backward import BackwardRooms, attention_backward_kernel
-from .attention_forward import ForwardRooms, attention_forward_kernel
-from .attention_tasks import Sizes
+from .attention_backward import attention_backward_kernel
+from .attention_forward import attention_forward_kernel, attention_merge_kernel
+from .attention_plans import Shape, Split, plan_backward, plan_forward
 from .axes import with_adjacent_columns
-from .gemm import even_block
-from .plans import contiguous, remembered
-from .sums import plan_sums
-from .tuning import (
-    ATTENTION_CHUNK_ROWS,
-    BACKWARD_BLOCK_KEYS,
-    BACKWARD_STRIP_ROWS,
-    FORWARD_BLOCK_KEYS,
-    FORWARD_STRIP_ROWS,
-    panel_columns,
-    threads_for,
-    tile_rows,
-)
+from .plans import contiguous
 
 _FAR = 1 << 60  # beyond any key, with room left to add positions
-_TASKS_PER_THREAD = 4  # or they would not finish together
-_FEWEST_SHARED_ROWS = 64  # of a chunk that is cut short for another thread's sake
-
-
-@remembered
-def _plan(shape: tuple[int, ...], longest: int, backward: bool) -> tuple[int, int, Any]:
-    """Returns the threads, the scratch of each, and `Sizes`, which begin with `shape`."""
-    sequences, key_heads, group, _, keys, width, value_width = shape
-    slabs, rows = sequences * key_heads, max(group * longest, 1)
-    # Fetching a key takes as long as several rows of arithmetic on it.
-    threads = threads_for(slabs * (rows + 4) * keys * (width + value_width) * (1 + backward))
-    wanted = 1 if threads == 1 else ceil_div(_TASKS_PER_THREAD * threads, slabs)
-    most_rows = min(ATTENTION_CHUNK_ROWS, max(ceil_div(rows, wanted), _FEWEST_SHARED_ROWS))
-    chunk_rows = even_block(rows, most_rows, tile_rows())
-    parts = ceil_div(rows, chunk_rows)
-    most_keys, strip_rows = FORWARD_BLOCK_KEYS, FORWARD_STRIP_ROWS
-    if backward:  # where each part costs a copy of two gradients
-        parts, most_keys, strip_rows = min(parts, wanted), BACKWARD_BLOCK_KEYS, BACKWARD_STRIP_ROWS
-    block_keys = even_block(max(keys, 1), most_keys, panel_columns())
-    numbers: Any = *shape, parts, chunk_rows, block_keys, strip_rows
-    sizes = Sizes(*numbers)
-    return threads, (BackwardRooms if backward else ForwardRooms)(sizes).size, sizes
 
 
 def _mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Sequence[int]]:
@@ -87,10 +52,15 @@ def _settings(options: Options) -> tuple[float, ...]:
     return options.scale, options.bias_scale, *dropout, *band, options.from_end
 
 
-class _Launch:
-    """The arguments that both passes take. An absent tensor is the address 0."""
+def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
+    """An absent tensor is the address 0."""
+    return [0 if each is None else each.data_ptr() for each in tensors]
 
-    def __init__(self, operands: Operands, options: Options, backward: bool) -> None:
+
+class _Launch:
+    """The arguments that both passes take."""
+
+    def __init__(self, operands: Operands, options: Options) -> None:
         query, key, value = map(with_adjacent_columns, operands[:3])
         sequences, heads, queries, width = query.shape
         _, key_heads, keys, value_width = value.shape
@@ -98,8 +68,10 @@ class _Launch:
         if options.query_ends:
             sequences, spans = len(options.query_ends), _spans(options, heads)
             longest, keys = map(max, zip(*options.lengths(), strict=True))
-        shape = sequences, key_heads, heads // key_heads, queries, keys, width, value_width
-        self._threads, self._scratch, self.sizes = _plan(shape, longest, backward)
+        self.shape = Shape(
+            sequences, key_heads, heads // key_heads, queries, keys, width, value_width
+        )
+        self.longest, self.spans = longest, spans
 
         bias, bias_strides = _mask(operands.bias, keys)
         hidden, hidden_strides = _mask(operands.hidden, keys)
@@ -116,19 +88,23 @@ class _Launch:
     def __call__(
         self,
         kernel: Any,
+        split: Split,
         dtypes: Sequence[torch.dtype],
         tensors: Sequence[Tensor | None],
         *scalars: int,
-    ) -> None:
-        scratch, claimed = memory.workspace(self._threads * self._scratch), ctypes.c_int64(0)
+    ) -> Tensor:
+        """Returns the scratch, which begins with the part that threads share."""
+        scratch, claimed = memory.workspace(split.scratch_floats), ctypes.c_int64(0)
         kernel.prepare(
-            *(self._threads, torch.float32, torch.int64, *self._dtypes, *dtypes),
-            *(self._scratch, *self.sizes, *self._scalars, *scalars),
+            *(split.threads, torch.float32, torch.float32, torch.int64, *self._dtypes, *dtypes),
+            *(split.own_floats, *split.sizes, *self._scalars, *scalars),
         )(
+            scratch.data_ptr() + 4 * split.shared_floats,
             scratch.data_ptr(),
             ctypes.addressof(claimed),
-            *[0 if each is None else each.data_ptr() for each in (*self._tensors, *tensors)],
+            *_addresses((*self._tensors, *tensors)),
         )
+        return scratch
 
 
 def attention_forward(
@@ -140,12 +116,19 @@ def attention_forward(
     total = None if as_logarithm else memory.empty(peak.shape, torch.float32)
     if peak.numel():
         sink = None if sink is None else sink.float().contiguous()
-        _Launch(operands, options, backward=False)(
-            attention_forward_kernel,
-            (torch.float32, output.dtype, torch.float32, torch.float32),
-            (sink, output, peak, total),
-            *output.stride()[:3],
+        launch, wide, strides = _Launch(operands, options), torch.float32, output.stride()[:3]
+        split, results = plan_forward(launch.shape, launch.longest), (output, peak, total)
+        dtypes = output.dtype, wide, wide
+        scratch = launch(
+            attention_forward_kernel, split, (wide, *dtypes), (sink, *results), *strides
         )
+        # Whatever the size, so that no later size has to wait for the compiler.
+        merge = attention_merge_kernel.prepare(
+            *(min(split.threads, split.sizes.chunks), wide, torch.int64, *dtypes),
+            *(*split.sizes, philox.boost(options.p), *strides),
+        )
+        if split.sizes.key_parts > 1:
+            merge(*_addresses((scratch, launch.spans, *results)))
     return output, peak, total
 
 
@@ -164,20 +147,17 @@ def attention_backward(
     if not math.prod(scores):
         return grad_query.zero_(), grad_key.zero_(), grad_value.zero_(), grad_scores
 
-    launch = _Launch(operands, options, backward=True)
-    parts = launch.sizes.parts
-    partials = [
-        memory.empty((parts, each.numel()), wide) if parts > 1 else None for each in grads[1:]
-    ]
+    launch = _Launch(operands, options)
+    split = plan_backward(launch.shape, launch.longest, dtype is wide)
+    progress = None
+    if split.sizes.parts > 1:
+        progress = memory.empty((split.sizes.chunks,), torch.int64).zero_()
     rows = [with_adjacent_columns(each) for each in (grad, results[0])]
     launch(
         attention_backward_kernel,
-        (dtype, results[0].dtype, wide, wide, dtype, dtype, dtype, wide, wide, wide),
-        (*rows, *contiguous(results[1:]), *grads, *partials, grad_scores),
+        split,
+        (dtype, results[0].dtype, wide, wide, dtype, dtype, dtype, torch.int64, wide),
+        (*rows, *contiguous(results[1:]), *grads, progress, grad_scores),
         *[stride for each in (*rows, *grads) for stride in each.stride()[:3]],
-        *(grad_key.numel(), grad_value.numel()),
     )
-    for shares, whole in zip(partials, grads[1:], strict=True):
-        if shares is not None and (size := whole.numel()):
-            plan_sums(wide, dtype, parts, size, size)(shares, whole)
     return grad_query, grad_key, grad_value, grad_scores

@@ -1,10 +1,11 @@
 """Attention with an online softmax: each row's sums are rescaled whenever its peak has risen."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..jit import (
     FLOAT32,
+    Float,
     Int,
     Pointer,
     Span,
@@ -37,7 +38,7 @@ from .attention_walk import Masks, Rooms, Settings, Strip, Traffic, Walk, clear
 from .dots import dots
 from .dropout import is_kept
 from .gemm_kernels import right_block
-from .tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS
+from .tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS, padded
 
 
 class ForwardRooms(Rooms):
@@ -47,6 +48,15 @@ class ForwardRooms(Rooms):
         self.risen_peaks = self.floats(sizes.strip_rows)
         self.sums = self.rows(sizes.chunk_rows, sizes.value_width)
         self.values = self.panels(sizes.block_keys, sizes.value_width)
+
+
+def partial_floats(sizes: Sizes) -> Any:
+    """What a task with a part of the keys leaves: each row's peak, its total, then its sums."""
+    return padded(sizes.chunk_rows * (2 + sizes.value_width))
+
+
+def _partial(partials: Pointer, sizes: Sizes, task: Value, row: Value) -> Pointer:
+    return partials + task * partial_floats(sizes) + row * (2 + sizes.value_width)
 
 
 def finite(peak: Value) -> Value:
@@ -96,10 +106,30 @@ def _weigh(
                 sums[Span(column, lanes)] *= fading
 
 
+class _Results(NamedTuple):
+    """Without `totals`, `peaks` receives log-sum-exps."""
+
+    outputs: Heads
+    peaks: Pointer
+    totals: Pointer
+    boost: Value
+
+    def store(self, task: Task, row: Value, peak: Value, total: Value, sums: Pointer) -> None:
+        factor = where(total == 0.0, 0.0, self.boost / total).broadcast(target().lanes)
+        result, place = task.row(self.outputs, task.top + row), task.statistic(task.top + row)
+        for at in vectors(0, self.outputs.width):
+            result[at] = sums[at] * factor
+        with when(self.totals.exists):
+            self.peaks[place], self.totals[place] = peak, total
+        with when(~self.totals.exists):
+            self.peaks[place] = where(total == 0.0, 0.0, peak + log(total))
+
+
 @kernel
 def attention_forward_kernel(
     team: Team,
     scratch: Pointer,
+    partials: Pointer,
     claimed: Pointer,
     spans: Pointer,
     query: Pointer,
@@ -123,22 +153,23 @@ def attention_forward_kernel(
     hidden_strides: Strides,
     output_strides: Strides,
 ) -> None:
-    """`opforge.attending` has the shapes. Without `totals`, `peaks` receives log-sum-exps."""
+    """`opforge.attending` has the shapes. Tasks that share a chunk leave only `partials`."""
     lanes, rooms = target().lanes, ForwardRooms(sizes, scratch + team.index * scratch_stride)
     queries, keys = Heads(query, query_strides, sizes.width), Heads(key, key_strides, sizes.width)
     values = Heads(value, value_strides, sizes.value_width)
     outputs = Heads(output, output_strides, sizes.value_width)
+    results = _Results(outputs, peaks, totals, settings.boost)
     masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
     walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), rooms), rooms.scores
     reads, writes = Traffic([queries], [keys, values]), Traffic([outputs])
 
-    def begin(task: Task, top: Value, rows: Value) -> None:
+    def begin(task: Task, rows: Value) -> None:
         clear(rooms.sums.start, rows * rooms.sums.row_stride)
         clear(rooms.totals, rows * lanes)
         for row in loop(0, rows):
             rooms.peaks[row] = constant(-math.inf, FLOAT32)
-            with when(sink.exists):
-                rooms.peaks[row] = own = sink[task.head(top + row)]
+            with when(sink.exists & (task.key_part == 0)):
+                rooms.peaks[row] = own = sink[task.head(task.top + row)]
                 rooms.totals[row * lanes] = exp_nonpositive(own - finite(own))
 
     def score(task: Task, strip: Strip, is_few: Value) -> None:
@@ -157,31 +188,60 @@ def attention_forward_kernel(
             *(scores.row_stride, rooms.sums.row_stride, strip.height, strip.width, values.width),
         )
 
-    def finish(task: Task, top: Value, rows: Value) -> None:
+    def finish(task: Task, rows: Value) -> None:
         for row in loop(0, rows):
             peak, total = rooms.peaks[row], fold(rooms.totals[Span(row * lanes, lanes)])
-            factor = where(total == 0.0, 0.0, settings.boost / total).broadcast(lanes)
-            result, place = task.row(outputs, top + row), task.statistic(top + row)
-            for at in vectors(0, values.width):
-                result[at] = rooms.sums.row(row)[at.whole] * factor
-            with when(totals.exists):
-                peaks[place], totals[place] = peak, total
-            with when(~totals.exists):
-                peaks[place] = where(total == 0.0, 0.0, peak + log(total))
+            with when(sizes.key_parts == 1):
+                results.store(task, row, peak, total, rooms.sums.row(row))
+            with when(sizes.key_parts > 1):
+                own = _partial(partials, sizes, task.index, row)
+                own[0], own[1] = peak, total
+                for at in vectors(0, values.width):
+                    (own + 2)[at] = rooms.sums.row(row)[at.whole]
 
     for task in walk.tasks(team, claimed, spans):
-        for top, rows in walk.chunks(queries):
-            begin(task, top, rows)
-            # A few rows read the keys and the values where they lie. Their dot products end in a
-            # fold, which only long ones make up for.
-            is_few = rows <= minimum(1 + keys.width // 8, MOST_UNPACKED_QUERIES)
-            for start, size in walk.key_blocks(reads, writes):
-                with when(~is_few):
-                    walk.pack_transposed(keys, rooms.transposed_keys)
-                source = task.matrix(values).corner(start)
-                for block in right_block(source, rooms.values, size, values.width, is_few, False):
-                    for strip in walk.strips():
-                        score(task, strip, is_few)
-                        weigh(strip)
-                        walk.accumulate(strip, scores, block, rooms.sums, values.width)
-            finish(task, top, rows)
+        begin(task, rows := walk.load_chunk(queries))
+        # A few rows read the keys and the values where they lie. Their dot products end in a fold,
+        # which only long ones make up for.
+        is_few = rows <= minimum(1 + keys.width // 8, MOST_UNPACKED_QUERIES)
+        low, high = walk.seen_keys(task.part)
+        share = Team(task.key_part, sizes.key_parts).share(maximum(high - low, 0), lanes)
+        for start, size in walk.key_blocks(low + share[0], low + share[1], reads, writes):
+            with when(~is_few):
+                walk.pack_transposed(keys, rooms.transposed_keys)
+            source = task.matrix(values).corner(start)
+            for block in right_block(source, rooms.values, size, values.width, is_few, False):
+                for strip in walk.strips():
+                    score(task, strip, is_few)
+                    weigh(strip)
+                    walk.accumulate(strip, scores, block, rooms.sums, values.width)
+        finish(task, rows)
+
+
+@kernel
+def attention_merge_kernel(
+    team: Team,
+    partials: Pointer,
+    spans: Pointer,
+    output: Pointer,
+    peaks: Pointer,
+    totals: Pointer,
+    sizes: Sizes,
+    boost: Float,
+    output_strides: Strides,
+) -> None:
+    """Rescales each row's partial results to their highest peak, and adds them up in the first."""
+    results = _Results(Heads(output, output_strides, sizes.value_width), peaks, totals, boost)
+    for chunk in loop(*team.share(sizes.chunks)):
+        task = Task(chunk * sizes.key_parts, sizes, spans, partials)
+        for row in loop(0, task.height):
+            first = _partial(partials, sizes, task.index, row)
+            peak = Variable(first[0])
+            for part in loop(1, sizes.key_parts):
+                peak.set(maximum(peak, _partial(partials, sizes, task.index + part, row)[0]))
+            for part in loop(0, sizes.key_parts):
+                own = _partial(partials, sizes, task.index + part, row)
+                fading = exp_nonpositive(own[0] - finite(peak)).broadcast(target().lanes)
+                for at in vectors(1, 2 + sizes.value_width):
+                    first[at] = fma(own[at], fading, where(part == 0, 0.0, first[at]))
+            results.store(task, row, peak.get(), first[1], first + 2)

@@ -1,14 +1,15 @@
 """How attention is cut into tasks, and where a task's rows lie.
 
-A task is one key head of one sequence, or a part of that. Its rows are the queries of all the heads
-that share the key head, by position first, so that neighbours see nearly the same keys.
+A slab is one key head of one sequence. Its rows are the queries of all the heads that share the key
+head, by position first, so that neighbours see nearly the same keys. A task is one chunk of a
+slab's rows, against all the keys that they see or against a part of those.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from ..jit import Int, Pointer, Value, where
+from ..jit import Int, Pointer, Value, maximum, minimum, where
 from .matrices import Matrix
 
 
@@ -28,10 +29,16 @@ class Sizes(NamedTuple):
     keys: Int  # the most in one sequence
     width: Int  # of a query or a key
     value_width: Int
-    parts: Int  # the tasks that share a key head of a sequence
+    parts: Int  # the chunks of a slab
+    key_parts: Int  # the tasks that share a chunk
+    abreast: Int  # the slabs whose tasks alternate
     chunk_rows: Int
     block_keys: Int  # whole panels
     strip_rows: Int
+
+    @property
+    def chunks(self) -> Value:
+        return self.sequences * self.key_heads * self.parts
 
 
 class Heads(NamedTuple):
@@ -46,16 +53,21 @@ class Task:
     def __init__(self, index: Value, sizes: Sizes, spans: Pointer, spare: Pointer) -> None:
         """`spare` is any memory of six int64 that may be read."""
         self._sizes, is_packed = sizes, spans.exists
+        self.index, self.key_part, chunk = index, index % sizes.key_parts, index // sizes.key_parts
+        first = chunk // (sizes.abreast * sizes.parts) * sizes.abreast
+        abreast = minimum(sizes.sequences * sizes.key_heads - first, sizes.abreast)
+        turn = chunk - first * sizes.parts
         # Under a causal mask the last rows take longest, so they are claimed first.
-        self.part = sizes.parts - 1 - index % sizes.parts
-        slab = index // sizes.parts
-        sequence, self.key_head = slab // sizes.key_heads, slab % sizes.key_heads
+        self.slab, self.part = first + turn % abreast, sizes.parts - 1 - turn // abreast
+        self.top = self.part * sizes.chunk_rows  # past the end, in a shorter packed sequence
+        sequence, self.key_head = self.slab // sizes.key_heads, self.slab % sizes.key_heads
         span = spare.view(torch.int64).unless(is_packed, spans + 3 * sequence)
         self._batch = where(is_packed, 0, sequence)
         self._first_query, self._first_key = (where(is_packed, span[at], 0) for at in (0, 1))
         self.queries = where(is_packed, span[3] - span[0], sizes.queries)
         self.keys = where(is_packed, span[4] - span[1], sizes.keys)
         self.rows = self.queries * sizes.group
+        self.height = minimum(maximum(self.rows - self.top, 0), sizes.chunk_rows)
         scores = sizes.key_heads * self.rows * self.keys
         self._first_score = where(is_packed, span[2], sequence * scores)
 

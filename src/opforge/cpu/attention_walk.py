@@ -17,7 +17,6 @@ import torch
 from ..jit import (
     Float,
     Int,
-    Operand,
     Pointer,
     Span,
     Team,
@@ -122,42 +121,50 @@ class Walk:
         self._table = RowTable.at(rooms.table.view(torch.int64), sizes.chunk_rows)
         clear(rooms.zeros.start, sizes.block_keys)
 
-    def tasks(self, team: Team, claimed: Pointer, spans: Pointer) -> Iterator[Task]:
+    def tasks(
+        self, team: Team, claimed: Pointer, spans: Pointer, is_early: Value | None = None
+    ) -> Iterator[Task]:
         sizes = self._sizes
-        count, spare = sizes.sequences * sizes.key_heads * sizes.parts, self._rooms.zeros.start
-        for index, following in team.claim(count, claimed):
-            self._task = Task(index, sizes, spans, spare)
+        count, spare = sizes.chunks * sizes.key_parts, self._rooms.zeros.start
+        for index, following in team.claim(count, claimed, is_early):
+            self._task = task = Task(index, sizes, spans, spare)
             self._next_task = Task(minimum(following, count - 1), sizes, spans, spare)
-            yield self._task
+            self._shift = where(self._settings.from_end != 0, task.keys - task.queries, 0)
+            yield task
 
-    def chunks(self, query: Heads) -> Iterator[tuple[Value, Value]]:
-        """Yields (first row, rows), with the queries scaled into their room."""
+    def load_chunk(self, query: Heads) -> Value:
+        """Scales the task's queries into their room, and returns how many there are."""
         task, sizes, table, masks = self._task, self._sizes, self._table, self._masks
-        shift = where(self._settings.from_end != 0, task.keys - task.queries, 0)
-        for top in loop(task.part * sizes.chunk_rows, task.rows, sizes.parts * sizes.chunk_rows):
-            self._top, self._rows = top, minimum(task.rows - top, sizes.chunk_rows)
-            for row in loop(0, self._rows):
-                table.diagonal[row] = task.position(top + row) + shift
-                table.bias[row] = task.offset(masks.bias.strides, top + row)
-                table.hidden[row] = task.offset(masks.hidden.strides, top + row)
-                table.score[row] = task.first_score(top + row)
-                source, room = task.row(query, top + row), self._rooms.queries.row(row)
-                for at in vectors(0, sizes.width):
-                    room[at.whole] = at.fill(source[at] * self._settings.scale, 0.0)
-            yield top, self._rows
+        self._rows = task.height
+        for row in loop(0, self._rows):
+            table.diagonal[row] = task.position(task.top + row) + self._shift
+            table.bias[row] = task.offset(masks.bias.strides, task.top + row)
+            table.hidden[row] = task.offset(masks.hidden.strides, task.top + row)
+            table.score[row] = task.first_score(task.top + row)
+            source, room = task.row(query, task.top + row), self._rooms.queries.row(row)
+            for at in vectors(0, sizes.width):
+                room[at.whole] = at.fill(source[at] * self._settings.scale, 0.0)
+        return self._rows
 
-    def _band(self, row: Operand, height: Value) -> tuple[Value, Value]:
-        """The range of keys that these rows of the chunk may see, were there no ends."""
-        first, last = (self._table.diagonal[at] for at in (row, row + height - 1))
+    def _band(self, first: Value, last: Value) -> tuple[Value, Value]:
+        """The range of keys that rows on these diagonals may see, were there no ends."""
         return first - self._settings.before, last + self._settings.after + 1
 
-    def key_blocks(self, reads: Traffic, writes: Traffic) -> Iterator[tuple[Value, Value]]:
+    def seen_keys(self, part: Value) -> tuple[Value, Value]:
+        """The range that a chunk of this slab may see. Past the last row, it is empty."""
+        task, top = self._task, part * self._sizes.chunk_rows
+        bottom = minimum(top + self._sizes.chunk_rows, task.rows) - 1
+        band = self._band(*(task.position(row) + self._shift for row in (top, bottom)))
+        low, high = (minimum(maximum(end, 0), task.keys) for end in band)
+        return where(top < task.rows, low, task.keys), high
+
+    def key_blocks(
+        self, low: Value, high: Value, reads: Traffic, writes: Traffic
+    ) -> Iterator[tuple[Value, Value]]:
         """Yields (first key, keys)."""
-        low, high = self._band(0, self._rows)
-        stop = minimum(high, self._task.keys)
-        for start, size in blocks(maximum(low, 0), stop, self._sizes.block_keys):
+        for start, size in blocks(low, high, self._sizes.block_keys):
             self._block = start, size
-            self._lookahead = Lookahead(self._needed_next(start + size, stop, reads, writes))
+            self._lookahead = Lookahead(self._needed_next(start + size, high, reads, writes))
             yield start, size
 
     def _needed_next(
@@ -165,8 +172,8 @@ class Walk:
     ) -> list[Region]:
         """A head's rows are short and far apart, so the CPU does not fetch them by itself.
 
-        That is the next block of keys, from `start`. After the last, it is the room for this
-        chunk's results, and the beginning of the next task.
+        That is the next block of keys, from `start`, and the room for this block's results. After
+        the last, it is the room for this chunk's results, and the beginning of the next task.
         """
         task, following, sizes, is_last = self._task, self._next_task, self._sizes, start >= stop
         next_keys, regions = where(is_last, following.keys, stop - start), []
@@ -177,22 +184,18 @@ class Walk:
         for each in reads.by_keys:
             first = task.matrix(each).row(start).unless(is_last, following.matrix(each).start)
             fetch(each, first, minimum(next_keys, sizes.block_keys))
-        for owner, top, tensors in (
-            (task, self._top, writes.by_queries),
-            (following, following.part * sizes.chunk_rows, reads.by_queries),
-        ):
-            rows = minimum(owner.queries - owner.position(top), owner.position(sizes.chunk_rows))
-            for each in tensors:
-                fetch(each, owner.row(each, top), where(is_last, rows, 0))
         for each in writes.by_keys:
-            rows = where(is_last, minimum(task.keys, sizes.block_keys), 0)
-            fetch(each, task.matrix(each).start, rows)
+            fetch(each, task.matrix(each).row(self._block[0]), self._block[1])
+        for owner, tensors in (task, writes.by_queries), (following, reads.by_queries):
+            rows = owner.position(owner.height)
+            for each in tensors:
+                fetch(each, owner.row(each, owner.top), where(is_last, rows, 0))
         return regions
 
     def strips(self) -> Iterator[Strip]:
         (start, size), (bias, hidden, *_) = self._block, self._masks
         for row, height in blocks(0, self._rows, self._sizes.strip_rows):
-            low, high = self._band(row, height)
+            low, high = self._band(*(self._table.diagonal[at] for at in (row, row + height - 1)))
             offset = maximum(low - start, 0) // panel_columns() * panel_columns()
             key, table = start + offset, self._table.from_row(row)
             width = minimum(high, start + size) - key
@@ -226,9 +229,9 @@ class Walk:
     def accumulate_by_keys(
         self, strip: Strip, left: Matrix, rows: Matrix, sums: Matrix, width: Value
     ) -> None:
-        """Adds to its keys' rows of `sums` the transposed scores times the strip's `rows`."""
+        """Adds to its keys' rows of the block's `sums` the transposed scores times its `rows`."""
         right = Panels(rows.row(strip.row), rows.row_stride, panel_columns())
-        own, sizes = sums.corner(strip.key), (strip.width, _vectors(width), strip.height)
+        own, sizes = sums.corner(strip.offset), (strip.width, _vectors(width), strip.height)
         multiply(left, right, own, own, sizes, self._upcoming(strip), transposed=True)
 
     def _upcoming(self, strip: Strip) -> Region:

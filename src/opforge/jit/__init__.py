@@ -35,7 +35,7 @@ from .maths import (
 from .pointers import CACHE_LINE, Pointer
 from .stubs import returning_pair
 from .targets import TARGETS, Target, host_targets, target, use_target
-from .teams import Barrier, Team, wait_until
+from .teams import Barrier, Team, publish, wait_until
 from .values import (
     FLOAT32,
     FLOAT64,

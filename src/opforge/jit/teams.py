@@ -39,16 +39,27 @@ class Team:
         start, stop = (granules * (self.index + end) // self.size * granule for end in (0, 1))
         return minimum(start, count), minimum(stop, count)
 
-    def claim(self, count: Value, claimed: Pointer) -> Iterator[tuple[Value, Value]]:
+    def claim(
+        self, count: Value, claimed: Pointer, is_early: Value | None = None
+    ) -> Iterator[tuple[Value, Value]]:
         """Takes tasks of range(count) as they come. `claimed` is an int64 that is 0 at the launch.
 
         Yields each with the one that this thread will do next, which may be `count` or more.
+        Tasks that wait for earlier ones have to start in order. For them `is_early` is false: the
+        next is then claimed only afterwards, and each is yielded with itself.
         """
-        task = Variable(self.index)
-        for index in repeat_while(task, count):
+        task, is_early = Variable(self.index), self.size > 0 if is_early is None else is_early
+
+        def take() -> None:
             before = builder().atomic_rmw("add", claimed.ir, INT64(1), "monotonic")
-            task.set(following := Value(before) + self.size)
-            yield index, following
+            task.set(Value(before) + self.size)
+
+        for index in repeat_while(task, count):
+            with when(is_early):
+                take()
+            yield index, task.get()
+            with when(~is_early):
+                take()
 
 
 def _indices(block: ir.Value) -> Value:
@@ -98,6 +109,11 @@ def _pause(rounds: Value) -> None:
         call(waits.yields, INT32)
     with when(rounds > _SPINS + _YIELDS):
         call(waits.sleeps, VOID, INT32(waits.duration))
+
+
+def publish(counter: Pointer, value: Value) -> None:
+    """Sets an int64 for `wait_until`, after all that this thread has written."""
+    builder().atomic_rmw("xchg", counter.ir, value.ir, "release")
 
 
 def wait_until(counter: Pointer, least: Value) -> None:

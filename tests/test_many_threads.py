@@ -1,0 +1,167 @@
+"""Work that is split among as many threads as a large server has: results, balance and scratch."""
+
+import heapq
+import itertools
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, ran
+
+import opforge
+from opforge import threads
+from opforge.cpu.attention_plans import Shape, plan_backward, plan_forward
+
+MEGABYTE = 1 << 20
+SERVERS = 64, 128
+
+
+@contextmanager
+def server(count):
+    """Threads that wait for each other would otherwise be held to this machine's cores."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threads, "usable_cores", lambda: count)
+        torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(2)
+
+
+def with_grads(function, inputs):
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    output = function(*leaves)
+    grad = torch.arange(output.numel()).remainder(7).sub(3).view(output.shape).to(output.dtype)
+    return output, *torch.autograd.grad(output, leaves, grad)
+
+
+def on_a_server(count, function, inputs):
+    with server(count), opforge.accelerate(), opforge.backend("cpu"), opforge.explain() as calls:
+        found = with_grads(function, inputs)
+    assert ran(calls) and not ran(calls, "reference")
+    return found
+
+
+def attend(query, key, value, hidden):
+    """(heads, rows, width) each. A row that sees nothing is 0."""
+    key, value = (each.repeat_interleave(len(query) // len(key), 0) for each in (key, value))
+    weights = (0.25 * query @ key.mT).exp().masked_fill(hidden, 0)
+    return weights / weights.sum(-1, keepdim=True).clamp(min=1e-300) @ value
+
+
+def outside_band(queries, keys, before, after):
+    distance = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+    return (distance < -before) | (distance > after)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("count", [3, 64])
+@pytest.mark.parametrize(
+    ("lengths", "before", "after"),
+    [
+        ([(400, 400)], 9999, 0),
+        ([(300, 700)], 90, 20),
+        ([(500, 210)], 9999, 0),
+        ([(1, 9000)], 9999, 0),
+        ([(2, 9000)], 700, 0),
+        ([(330, 800), (3, 2), (0, 9), (5, 1), (330, 800), (70, 300), (300, 790)], 9999, 9999),
+        ([(1, 5000), (2, 3), (1, 900)], 9999, 0),
+    ],
+    ids=["causal", "band", "blind rows", "decoding", "window", "packed", "packed decoding"],
+)
+def test_attention_is_right_and_does_not_depend_on_timing(lengths, before, after, count, dtype):
+    queries, keys = zip(*lengths, strict=True)
+    shapes = (sum(queries), 2, 16), (sum(keys), 1, 16), (sum(keys), 1, 24)
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    options = {
+        "actual_seq_qlen": list(itertools.accumulate(queries)),
+        "actual_seq_kvlen": list(itertools.accumulate(keys)),
+        "atten_mask": torch.ones(1, 1).bool(),
+        "sparse_mode": 4,
+        "pre_tockens": before,
+        "next_tockens": after,
+        "scale": 0.25,
+    }
+
+    def ours(*inputs):
+        return opforge.ops.npu_fusion_attention(*inputs, 2, "TND", **options)[0]
+
+    def plain(*inputs):
+        parts = map(partial(torch.split, dim=1), (x.transpose(0, 1) for x in inputs), cuts)
+        hidden = [outside_band(*each, before, after) for each in lengths]
+        return torch.cat(list(map(attend, *parts, hidden)), 1).transpose(0, 1)
+
+    cuts = queries, keys, keys
+    found = on_a_server(count, ours, inputs)
+    assert_close(found, with_grads(plain, [each.double() for each in inputs]))
+    assert all(map(torch.equal, found, on_a_server(count, ours, inputs)))
+
+
+def test_decoding_with_split_keys_keeps_its_sink_its_masks_and_its_dropout():
+    query, (key, value) = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 2, 6000, 16)
+    hidden = torch.arange(6000) >= torch.tensor([1000, 0]).view(2, 1, 1, 1)
+    options = {"atten_mask": hidden, "sparse_mode": 1, "keep_prob": 0.7, "seed": 1, "offset": 4}
+
+    def call(query, key, value, sink):
+        return opforge.ops.npu_fusion_attention(query, key, value, 4, "BNSD", sink=sink, **options)
+
+    inputs = query, key, value, 9 + torch.randn(4)
+    with server(64), opforge.backend("cpu"):
+        assert plan_forward(Shape(2, 2, 2, 1, 6000, 16, 16), 1).sizes.key_parts > 1
+        found = call(*inputs)[:3]
+    with opforge.backend("reference"):
+        assert_close(found, call(*[each.double() for each in inputs])[:3])
+
+
+TRAINING = [
+    Shape(1, 2, 4, 2048, 2048, 64, 64),
+    Shape(1, 1, 8, 4096, 4096, 128, 128),
+    Shape(1, 8, 4, 32768, 32768, 128, 128),
+    Shape(2, 12, 1, 1024, 1024, 64, 64),
+    Shape(65, 1, 1, 512, 512, 64, 64),
+    Shape(32, 12, 1, 128, 128, 32, 32),
+]
+DECODING = [
+    Shape(1, 1, 32, 1, 65536, 128, 128),
+    Shape(1, 8, 4, 1, 32768, 128, 128),
+    Shape(1, 12, 1, 1, 65536, 64, 64),
+    Shape(9, 8, 4, 1, 8192, 128, 128),
+]
+
+
+def busy_share(shape, split, count, is_causal):
+    """Of the threads' time, when each claims the next task and a score takes one unit."""
+    sizes, rows, slabs = split.sizes, shape.group * shape.queries, shape.sequences * shape.key_heads
+    ends = [0.0] * split.threads
+    for first in range(0, slabs, sizes.abreast):
+        for top in reversed(range(0, rows, sizes.chunk_rows)):
+            height = min(sizes.chunk_rows, rows - top)
+            keys = (top + height / 2) / shape.group if is_causal else shape.keys
+            for _ in range(min(sizes.abreast, slabs - first) * sizes.key_parts):
+                heapq.heapreplace(ends, ends[0] + height * keys / sizes.key_parts)
+    return sum(ends) / (count * max(ends))
+
+
+@pytest.mark.parametrize("count", SERVERS)
+@pytest.mark.parametrize("shape", TRAINING + DECODING, ids=lambda shape: str(tuple(shape)))
+def test_attention_keeps_every_thread_busy(shape, count):
+    with server(count):
+        splits = [plan_forward(shape, shape.queries)]
+        if shape in TRAINING:
+            splits += [plan_backward(shape, shape.queries, wide) for wide in (True, False)]
+    for split, is_causal in itertools.product(splits, {False, shape in TRAINING}):
+        assert busy_share(shape, split, count, is_causal) > 2 / 3
+
+
+@pytest.mark.parametrize("count", SERVERS)
+@pytest.mark.parametrize("shape", TRAINING + DECODING, ids=lambda shape: str(tuple(shape)))
+def test_a_thread_of_attention_has_no_scratch_that_grows_with_the_length(shape, count):
+    with server(count):
+        forward = plan_forward(shape, shape.queries)
+        wide, narrow = (plan_backward(shape, shape.queries, each) for each in (True, False))
+    for split in forward, wide:
+        assert 4 * split.scratch_floats < 1.5 * MEGABYTE * count
+    key_grads = shape.sequences * shape.key_heads * shape.keys * (shape.width + shape.value_width)
+    assert narrow.scratch_floats <= wide.scratch_floats + key_grads
