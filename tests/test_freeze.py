@@ -24,7 +24,7 @@ import opforge
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|jit|trace)")
 
 OURS = {"gru", "npu_linear"}
-SIZES = (1, 1), (3, 16), (2, 130)  # (steps, batch): either side of where weights are packed
+SIZES = (1, 1), (6, 8), (2, 130)  # (steps, batch): either side of where weights are packed
 
 
 class Model(nn.Module):

@@ -1,73 +1,192 @@
-"""What matrix products do on CPUs other than this one: many cores, and pairs of terms."""
+"""Matrix products: every route and layout, many cores, and pairs of terms."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
 import torch
-from helpers import assert_close
+import torch.nn.functional as F
+from helpers import DTYPES, assert_close
 
 import opforge
 from opforge import jit, ops
-from opforge.cpu import gemm, tuning
+from opforge.cpu import gemm, splits, tuning, verdicts
 from opforge.cpu.gemm_kernels import gemm_kernel
 
+LAYOUTS = list(itertools.product([False, True], repeat=2))
+
+# All shapes here are (batches, rows, columns, depth).
 SHAPES = [
     (1, 1024, 768, 768),
     (1, 4096, 4096, 4096),
     (1, 32, 30522, 768),
     (1, 100_000, 64, 64),
     (1, 64, 64, 500_000),
+    (1, 768, 768, 32768),
     (96, 128, 128, 64),
+    (65, 512, 512, 64),
     (3, 1000, 1000, 200),
 ]
+THIN_SHAPES = [(1, 1, 4096, 4096), (1, 4, 50257, 768), (1, 1, 41, 1 << 20), (12, 8, 2048, 2048)]
 
 
-@pytest.mark.parametrize("threads", [2, 7, 48, 64])
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_the_split_keeps_every_thread_busy(shape, threads):
-    batches, rows, columns, depth = sizes = gemm.Sizes(*shape)
-    parts = gemm._split(threads, sizes)
-    granules = tuning.tile_rows(), tuning.LINE_FLOATS, 1
+def balance(threads, sizes, parts, granules):
+    """The mean work of a thread over that of the slowest."""
     box = math.prod(
-        math.ceil(size / granule / count) * granule
-        for size, granule, count in zip((rows, columns, depth), granules, parts, strict=True)
+        math.ceil(size / granule / count) * min(granule, size)
+        for size, granule, count in zip(sizes[1:], granules, parts, strict=True)
     )
-    slowest = box * math.ceil(batches * math.prod(parts) / threads)
-    assert math.prod(sizes) / threads / slowest >= 0.85
+    return math.prod(sizes) / threads / (box * math.ceil(sizes[0] * math.prod(parts) / threads))
+
+
+@pytest.mark.parametrize("threads", [2, 7, 48, 64, 128])
+def test_the_split_keeps_every_thread_busy(threads):
+    for sizes in itertools.starmap(gemm.Sizes, SHAPES):
+        granules = tuning.tile_rows(), tuning.LINE_FLOATS, 1
+        assert balance(threads, sizes, gemm._split_tiled(threads, sizes), granules) >= 0.85, sizes
+    for sizes, by_dots in itertools.product(itertools.starmap(gemm.Sizes, THIN_SHAPES), (0, 1)):
+        parts = gemm._split_thin(threads, sizes, by_dots)
+        assert balance(threads, sizes, parts, (1, tuning.LINE_FLOATS, 1)) >= 0.75, sizes
+
+
+@pytest.mark.parametrize("threads", [64, 96, 128])
+def test_the_split_weighs_few_options(threads):
+    def cost(*parts):
+        weighed.append(parts)
+        return 1e12 / math.prod(parts)
+
+    for shape in SHAPES:
+        weighed = []
+        splits.split(threads, gemm.Sizes(*shape), cost)
+        assert len(weighed) <= 40
+
+
+@pytest.mark.parametrize("threads", [64, 128])
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_scratch_is_a_fraction_of_the_operands_and_of_each_cache(dtype, threads):
+    torch.set_num_threads(threads)
+    ragged = (1, 4099, 4099, 4099), (1, 8192, 50257, 16), (1, 2048, 2048, 1 << 17)
+    for shape in *SHAPES, *THIN_SHAPES, *ragged:
+        batches, rows, columns, depth = sizes = gemm.Sizes(*shape)
+        left = rows * depth, depth, 1
+        for right in (depth * columns, columns, 1), (depth * columns, 1, depth):
+            plan = gemm.plan_matmul((dtype, dtype, None, dtype), sizes, left, right)
+            operands = batches * (rows + columns) * depth * dtype.itemsize
+            each = tuning.L2_BYTES * (0.7 if dtype is torch.float32 and columns % 16 == 0 else 0.85)
+            assert 4 * plan.scratch_floats <= 0.15 * operands + threads * each, shape
+
+
+def operands(shape, layout, dtype):
+    """With NaN after each row, which a kernel may read but must not use."""
+    batches, rows, columns, depth = shape
+    for size, is_turned in zip(((rows, depth), (depth, columns)), layout, strict=True):
+        height, width = size[::-1] if is_turned else size
+        room = torch.full((batches, height, width + 1), math.nan, dtype=dtype)
+        matrix = room[..., :width].normal_()
+        yield matrix.mT if is_turned else matrix
+
+
+def check_product(shape, layout, dtype, threads=2):
+    left, right = operands(shape, layout, dtype)
+    bias = torch.randn(shape[2]).to(dtype) * math.sqrt(shape[3])
+    expected = left.double() @ right.double()
+    with opforge.accelerate(), opforge.backend("cpu"), opforge.explain() as calls:
+        torch.set_num_threads(threads)
+        found = torch.bmm(left, right), torch.addmm(bias, left[0], right[0])
+        torch.set_num_threads(2)
+    assert [call.backend for call in calls] == ["cpu", "cpu"]
+    assert_close(found, (expected, expected[0] + bias))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 1, 4200, 23),  # one long row, in two blocks
+        (2, 1, 9, 9000),  # dots in blocks of depth, and parts of it
+        (1, 3, 1100, 70),
+        (1, 7, 33, 5000),
+        (2, 30, 20, 700),  # narrow
+        (1, 4200, 1, 35),  # a few columns
+        (2, 1100, 5, 130),
+        (1, 40, 3, 20_000),
+        (1, 300, 1, 1),
+        (1, 600, 101, 300),  # staged in blocks of rows
+        (1, 70, 1100, 6),  # staged a strip at a time
+    ],
+    ids=str,
+)
+def test_every_route_in_every_layout(shape, dtype):
+    for layout in LAYOUTS:
+        check_product(shape, layout, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 300, 400, 200),
+        (1, 9, 40, 60_000),
+        (5, 70, 130, 500),
+        (1, 2, 3000, 1000),
+        (1, 2000, 3, 1500),
+    ],
+    ids=str,
+)
+def test_sixty_four_threads(shape, dtype):
+    for layout in LAYOUTS[:2]:
+        check_product(shape, layout, dtype, threads=64)
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 300, 400, 200), (1, 9, 40, 60_000), (5, 70, 130, 500)], ids=str
+    ("shape", "layout", "threads", "is_ours"),
+    [
+        ((1, 1, 1024, 1024), (False, True), 2, True),
+        ((1, 1, 1024, 1024), (False, True), 1, False),
+        ((1, 4, 1024, 1024), (False, True), 1, True),
+        ((1, 20_000, 4, 512), (False, True), 1, True),
+        ((1, 8, 20_000, 16), (False, False), 2, False),
+        ((1, 400, 400, 400), (False, False), 2, True),
+        ((1, 400, 400, 400), (True, False), 2, False),
+        ((1, 2048, 2048, 8), (True, False), 2, True),
+    ],
+    ids=str,
 )
-def test_sixty_four_threads(shape):
-    batches, rows, columns, depth = shape
-    left, right = torch.randn(batches, rows, depth), torch.randn(batches, depth, columns)
-    expected = left.double() @ right.double()
-    with opforge.accelerate(), opforge.backend("cpu"):
-        torch.set_num_threads(64)
-        found = torch.bmm(left, right)
-        torch.set_num_threads(2)
-    assert_close(found, expected)
+def test_shapes_that_we_cannot_win_are_left_to_torch(shape, layout, threads, is_ours):
+    left, right = (each[0] for each in operands(shape, layout, torch.float32))
+    bias = torch.randn(shape[2])
+    torch.set_num_threads(threads)
+    with opforge.accelerate(), opforge.explain() as calls:
+        found = F.linear(left, right.T, bias), left @ right
+    expected = ("cpu", "supported") if is_ours else ("torch", verdicts.EVEN)
+    assert [call[1:] for call in calls] == [expected] * 2
+    exact = left.double() @ right.double()
+    assert_close(found, (exact + bias, exact))
 
 
 @pytest.fixture
-def in_pairs():
+def in_pairs(monkeypatch):
+    """The constants of each launch of the tiled kernel, on a target that has pairs."""
+    launches, prepare = [], gemm_kernel.prepare
+
+    def watched(*args, **constants):
+        launch = prepare(*args, **constants)
+        return lambda *addresses: (launches.append(constants), launch(*addresses))
+
+    monkeypatch.setattr(gemm_kernel, "prepare", watched)
     with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
-        yield
-    assert any(dict(constants)["pairs"] for _, constants in gemm_kernel.specialisations)
+        yield launches
 
 
 @pytest.mark.parametrize("depth", [2, 36, 37, 1030])
-def test_pairs_at_odd_addresses_and_frozen(in_pairs, depth):
+def test_pairs_at_odd_addresses(in_pairs, depth):
     room = torch.randn(2, 70, depth + 3).bfloat16()
     room[..., 0] = room[..., depth + 1 :] = math.nan
     x, weight = room[..., 1 : depth + 1]
-    layer = torch.nn.Linear(depth, 70, bias=False)
-    layer.weight = torch.nn.Parameter(weight)
-    with opforge.backend("cpu"), torch.no_grad():
-        for found in ops.npu_linear(x, weight), opforge.freeze(layer)(x):
-            assert_close(found, x.double() @ weight.double().T)
+    with opforge.backend("cpu"):
+        assert_close(ops.npu_linear(x, weight), x.double() @ weight.double().T)
+    assert [each["pairs"] for each in in_pairs] == [depth % 2 == 0]
 
 
 def test_pairs_keep_infinity_and_nan_in_their_place(in_pairs):
@@ -75,3 +194,4 @@ def test_pairs_keep_infinity_and_nan_in_their_place(in_pairs):
     x[3, 10], x[4, 11], weight[7, 63] = math.inf, -math.inf, math.nan
     with opforge.backend("cpu"):
         assert_close(ops.npu_linear(x, weight), x.double() @ weight.double().T)
+    assert in_pairs == [{"pairs": True}]

@@ -43,4 +43,5 @@ from .verdicts import (
     loses_to_torch,
     product_loses_to_torch,
     recurrence_loses_to_torch,
+    shape_loses_to_torch,
 )

@@ -1,12 +1,58 @@
 """Linear layers and plain matrix products."""
 
+import operator
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from .. import memory
-from .gemm import matmul_into, prepare_product
+from .gemm import Sizes, plan_matmul, with_unit_stride
+from .plans import Plan
 from .sums import sum_rows_into
+
+
+def _plan_for(
+    left: Tensor, right: Tensor, bias: Tensor | None, columns: int, dtype: torch.dtype
+) -> tuple[Plan, list[Tensor | None]]:
+    """The plan, and the operands in layouts that it can read."""
+    batches, rows, depth = (1, *left.shape)[-3:]
+    bias = None if bias is None else bias.contiguous()
+    left, left_strides = with_unit_stride(left)
+    right, right_strides = with_unit_stride(right)
+    dtypes = left.dtype, right.dtype, None if bias is None else bias.dtype, dtype
+    sizes = Sizes(batches, rows, columns, depth)
+    return plan_matmul(dtypes, sizes, left_strides, right_strides), [left, right, bias]
+
+
+def _matmul_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """out = left @ right + bias, for two matrices or two equal batches of them.
+
+    `out` is contiguous, and may split its rows over more axes. Each tensor may have its own dtype.
+    """
+    if not (left.numel() and out.numel()):
+        return out.zero_() if bias is None else out.copy_(bias)
+    plan, operands = _plan_for(left, right, bias, out.shape[-1], out.dtype)
+    plan(*operands, out)
+    return out
+
+
+def _prepare(
+    shape: tuple[int, ...], left: Tensor, right: Tensor, bias: Tensor | None
+) -> Callable[..., Tensor] | None:
+    """Makes results of this shape from operands that lie like these. None if they need copying."""
+    if not (left.numel() and right.numel()):
+        return None
+    dtype = left.dtype
+    plan, operands = _plan_for(left, right, bias, shape[-1], dtype)
+    if not all(map(operator.is_, operands, (left, right, bias))):
+        return None
+
+    def run(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        plan(left, right, bias, out := memory.empty(shape, dtype))
+        return out
+
+    return run
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -18,18 +64,18 @@ def _as_rows(tensor: Tensor) -> Tensor:
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     if out is None:
         out = memory.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
-    return matmul_into(out, left, right, bias)
+    return _matmul_into(out, left, right, bias)
 
 
 def linear_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = memory.empty((*input.shape[:-1], weight.shape[0]), input.dtype)
-    return matmul_into(out, _as_rows(input), weight.t(), bias)
+    return _matmul_into(out, _as_rows(input), weight.t(), bias)
 
 
 def prepare_matmul(
     left: Tensor, right: Tensor, bias: Tensor | None
 ) -> Callable[..., Tensor] | None:
-    return prepare_product((*left.shape[:-1], right.shape[-1]), left, right, bias)
+    return _prepare((*left.shape[:-1], right.shape[-1]), left, right, bias)
 
 
 def prepare_linear(
@@ -38,7 +84,7 @@ def prepare_linear(
     """The views that it plans for begin where the tensors do."""
     if input.dim() > 2 and not input.is_contiguous():
         return None
-    return prepare_product((*input.shape[:-1], len(weight)), _as_rows(input), weight.t(), bias)
+    return _prepare((*input.shape[:-1], len(weight)), _as_rows(input), weight.t(), bias)
 
 
 def linear_backward(
@@ -52,9 +98,9 @@ def linear_backward(
         for shape, needed in zip((input.shape, weight.shape, weight.shape[:1]), needs, strict=True)
     )
     if grad_input is not None:
-        matmul_into(grad_input, grad, weight)
+        _matmul_into(grad_input, grad, weight)
     if grad_weight is not None:
-        matmul_into(grad_weight, grad.t(), _as_rows(input))
+        _matmul_into(grad_weight, grad.t(), _as_rows(input))
     if grad_bias is not None:
         sum_rows_into(grad_bias, grad)
     return grad_input, grad_weight, grad_bias

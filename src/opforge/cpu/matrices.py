@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..jit import Operand, Pointer
+from ..jit import Int, Operand, Pointer, Value, where
 
 
 class Matrix(NamedTuple):
@@ -18,6 +18,22 @@ class Matrix(NamedTuple):
     def corner(self, row: Operand, column: Operand = 0) -> "Matrix":
         """The part from this element on."""
         return self._replace(start=self.row(row) + column * self.column_stride)
+
+    def unless(self, condition: Value, other: "Matrix") -> "Matrix":
+        """This matrix, or `other` where `condition` holds."""
+        strides = (where(condition, *pair) for pair in zip(other[1:], self[1:], strict=True))
+        return Matrix(self.start.unless(condition, other.start), *strides)
+
+
+class Strides(NamedTuple):
+    """Those of a batch of matrices, as a kernel takes them."""
+
+    batch: Int
+    row: Int
+    column: Int
+
+    def matrix(self, start: Pointer, index: Value) -> Matrix:
+        return Matrix(start + index * self.batch, self.row, self.column)
 
 
 class Panels(NamedTuple):

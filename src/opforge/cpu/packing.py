@@ -25,6 +25,7 @@ from ..jit import (
     target,
     transpose_groups,
     vectors,
+    where,
 )
 from .matrices import Matrix, Panels
 from .tuning import PANEL_VECTORS, panel_columns
@@ -71,13 +72,14 @@ def _copy(source: _Runs, destination: _Destination, rows: Value, columns: Value)
 
 
 def _transpose(source: _Runs, destination: _Destination, rows: Value, columns: Value) -> None:
-    lanes, whole_rows = target().lanes, rows - rows % _ROWS
+    lanes, whole_rows = target().lanes, where(rows < _ROWS, 0, rows)
     for first in loop(0, columns, lanes):
         packed, exists = destination(first), Span(first, lanes, minimum(columns - first, lanes))
         # Past the last column the loads repeat it, and `exists` zeroes them.
         lines = [source(minimum(first + lane, columns - 1)) for lane in range(lanes)]
         for is_full in either(columns - first >= lanes):
-            for row in loop(0, whole_rows, _ROWS):
+            for start in loop(0, whole_rows, _ROWS):
+                row = minimum(start, rows - _ROWS)  # the last round may overlap the one before
                 # A line lasts four rounds, so each round asks for a quarter of the next columns.
                 for lane in range(0, lanes, 4):
                     source(first + lanes + lane + row // _ROWS % 4).prefetch(row)

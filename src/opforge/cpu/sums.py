@@ -20,9 +20,9 @@ from ..jit import (
     zeros,
 )
 from .plans import Plan, remembered
-from .tuning import ELEMENT_WORK, threads_for
+from .tuning import ELEMENT_WORK, padded, threads_for
 
-_COLUMNS = 1024  # a pass's columns: two float32 rows of them stay in L1
+_COLUMNS = 1024  # the most in a pass: two float32 rows of them stay in L1
 _ROWS = 8  # summed in a register; more rows at once would be more streams than are prefetched
 _BLOCK = 64 * _ROWS  # rows summed apart from the total, which keeps rounding errors small
 
@@ -37,14 +37,15 @@ def _column_sums_kernel(
     columns: Int,
     row_stride: Int,
     parts: Int,
+    pass_columns: Int,
 ) -> None:
     """Sums each of `parts` ranges of rows of (rows, columns) into a row of `sums`."""
     total = scratch + team.index * (2 * _COLUMNS)
     partial = total + _COLUMNS
-    passes = ceil_div(columns, _COLUMNS)
+    passes = ceil_div(columns, pass_columns)
     for task in loop(*team.share(parts * passes)):
-        part, column = task // passes, task % passes * _COLUMNS
-        width = minimum(columns - column, _COLUMNS)
+        part, column = task // passes, task % passes * pass_columns
+        width = minimum(columns - column, pass_columns)
         for at in vectors(0, width):
             total[at.whole] = partial[at.whole] = zeros(at.lanes)
         for block, length in blocks(*Team(part, parts).share(rows), _BLOCK):
@@ -73,10 +74,11 @@ def plan_sums(
     threads = threads_for(rows * columns * ELEMENT_WORK // 8)
     floats = threads * 2 * _COLUMNS
     prepare = partial(_column_sums_kernel.prepare, threads, torch.float32)
+    narrow = min(padded(ceil_div(max(columns, 1), threads)), _COLUMNS)  # a pass for every thread
     # All three whatever the size, so that no later size has to wait for the compiler.
-    at_once = prepare(source, result, rows, columns, row_stride, 1)
-    by_parts = prepare(source, torch.float32, rows, columns, row_stride, threads)
-    add = prepare(torch.float32, result, threads, columns, columns, 1)
+    at_once = prepare(source, result, rows, columns, row_stride, 1, narrow)
+    by_parts = prepare(source, torch.float32, rows, columns, row_stride, threads, _COLUMNS)
+    add = prepare(torch.float32, result, threads, columns, columns, 1, narrow)
     if threads == 1 or rows < 2 * _ROWS * threads:
         return Plan(floats, at_once)
 

@@ -1,7 +1,7 @@
 """The register-tiled product that linear layers and the GRU share."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from ..jit import (
     ceil_div,
     combine_all,
     constant,
+    either,
     fma,
     fma_pairs,
     largest_fit,
@@ -39,6 +40,7 @@ from .tuning import BLOCK_FLOATS, LINE_FLOATS, PANEL_VECTORS, panel_columns, til
 # line every 24 cycles, which is about what one core gets from memory.
 _TERMS_BETWEEN_PREFETCHES = 32
 _PREFETCH_BYTES = 8 * CACHE_LINE
+_LONG_ROW_VECTORS = 32  # from here on, one row is quicker without tiles
 
 
 class Region(NamedTuple):
@@ -97,7 +99,7 @@ def _tile(
     height: int,
     width: int,
     depth: Value,
-    prefetch: Callable[[], None],
+    prefetch: Callable[[], None] | None,
     pairs: bool,
 ) -> list[list[Value]]:
     """Multiplies `height` rows of `left` by `width` vectors of `right`, in registers."""
@@ -122,7 +124,7 @@ def _tile(
     # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill.
     unroll = 4 if height * width <= room else 1
     unrolled = depth - depth % unroll
-    if (height, width) == (tile_rows(), PANEL_VECTORS):
+    if prefetch and (height, width) == (tile_rows(), PANEL_VECTORS):
         for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):
             prefetch()
             accumulate_all(first, first + count)
@@ -131,6 +133,29 @@ def _tile(
     for k in loop(unrolled, depth):
         accumulate(k, 0)
     return [[combine_all(partials) for partials in row_sums] for row_sums in sums]
+
+
+def _heights(rows: Value) -> Iterator[tuple[Value, int]]:
+    """Covers the rows with the tallest tiles that fit. Yields (first row, height)."""
+    next_row = Variable(0)
+    for row in repeat_while(next_row, rows):
+        for height in largest_fit(rows - row, sorted({tile_rows(), 4, 3, 2, 1}, reverse=True)):
+            yield row, height
+            next_row.set(row + height)
+
+
+def _widths(vectors: Value) -> Iterator[tuple[Value, int]]:
+    """Yields each panel, and its number of vectors."""
+    for panel in loop(0, ceil_div(vectors, PANEL_VECTORS)):
+        for width in largest_fit(vectors - panel * PANEL_VECTORS, range(PANEL_VECTORS, 0, -1)):
+            yield panel, width
+
+
+def _store(tile: list[list[Value]], before: Matrix, after: Matrix) -> None:
+    for step, sums in enumerate(tile):
+        for place, total in enumerate(sums):
+            at = Span(place * total.lanes, total.lanes)
+            after.row(step)[at] = before.row(step)[at] + total
 
 
 @routine
@@ -155,32 +180,19 @@ def _multiply(
     pairs: bool,
     transposed: bool = False,
 ) -> None:
-    lanes, next_row = target().lanes, Variable(0)
     prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride)
-    for row in repeat_while(next_row, rows):
-        for height in largest_fit(rows - row, sorted({tile_rows(), 4, 3, 2, 1}, reverse=True)):
-            strip = Matrix(left, *((1, left_stride) if transposed else (left_stride, 1))).corner(
-                row
-            )
-            for panel in loop(0, ceil_div(vectors, PANEL_VECTORS)):
-                columns = Matrix(right + panel * panel_stride, right_stride)
-                before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
-                after = Matrix(product, product_stride).corner(row, panel * panel_columns())
-                for width in largest_fit(
-                    vectors - panel * PANEL_VECTORS, range(PANEL_VECTORS, 0, -1)
+    for row, height in _heights(rows):
+        strip = Matrix(left, *((1, left_stride) if transposed else (left_stride, 1))).corner(row)
+        for panel, width in _widths(vectors):
+            columns = Matrix(right + panel * panel_stride, right_stride)
+            before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
+            after = Matrix(product, product_stride).corner(row, panel * panel_columns())
+            with when(depth >= _TERMS_BETWEEN_PREFETCHES):  # or the lines could not arrive
+                for step, column in itertools.product(
+                    range(height), range(0, width * target().lanes, LINE_FLOATS)
                 ):
-                    with when(depth >= _TERMS_BETWEEN_PREFETCHES):  # or the lines could not arrive
-                        for step, column in itertools.product(
-                            range(height), range(0, width * lanes, LINE_FLOATS)
-                        ):
-                            (after.row(step) + column).prefetch()
-                    for step, sums in enumerate(
-                        _tile(strip, columns, height, width, depth, prefetch, pairs)
-                    ):
-                        for place, total in enumerate(sums):
-                            at = Span(place * lanes, lanes)
-                            after.row(step)[at] = before.row(step)[at] + total
-            next_row.set(row + height)
+                    (after.row(step) + column).prefetch()
+            _store(_tile(strip, columns, height, width, depth, prefetch, pairs), before, after)
 
 
 def multiply(
@@ -213,6 +225,67 @@ def multiply(
         pairs=pairs,
         transposed=transposed,
     )
+
+
+def _sweep(
+    left: Matrix, right: Matrix, addend: Pointer, product: Pointer, vectors: Value, depth: Value
+) -> None:
+    """One row, given as a column. Its factors stay in registers while rows of `right` pass by."""
+    lanes, done = target().lanes, Variable(0)
+    for k in repeat_while(done, depth):
+        before = product.unless(k == 0, addend)
+        for count in largest_fit(depth - k, (8, 4, 2, 1)):
+            factors = [left.row(k + step)[0].broadcast(lanes) for step in range(count)]
+            rows = [right.row(k + step) for step in range(count)]
+            for column in loop(0, vectors * lanes, lanes):
+                total = before[at := Span(column, lanes)]
+                for factor, row in zip(factors, rows, strict=True):
+                    total = fma(factor, row[at], total)
+                product[at] = total
+            done.set(k + count)
+
+
+@routine
+def _multiply_in_place(
+    left: Pointer,
+    right: Pointer,
+    addend: Pointer,
+    product: Pointer,
+    rows: Int,
+    vectors: Int,
+    depth: Int,
+    left_row_stride: Int,
+    left_depth_stride: Int,
+    right_stride: Int,
+    panel_stride: Int,
+    addend_stride: Int,
+    product_stride: Int,
+) -> None:
+    is_long_row = (rows == 1) & (panel_stride == panel_columns()) & (vectors >= _LONG_ROW_VECTORS)
+    for sweeps in either(is_long_row):
+        if sweeps:
+            factors = Matrix(left, left_depth_stride)
+            _sweep(factors, Matrix(right, right_stride), addend, product, vectors, depth)
+            continue
+        for panel, width in _widths(vectors):
+            columns = Matrix(right + panel * panel_stride, right_stride)
+            for row, height in _heights(rows):
+                strip = Matrix(left, left_row_stride, left_depth_stride).corner(row)
+                before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
+                after = Matrix(product, product_stride).corner(row, panel * panel_columns())
+                _store(_tile(strip, columns, height, width, depth, None, False), before, after)
+
+
+def multiply_in_place(
+    left: Matrix, right: Panels, addend: Matrix, product: Matrix, sizes: tuple[Value, Value, Value]
+) -> None:
+    """`multiply` for a few rows with any strides, and a `right` that streams in from memory.
+
+    All the rows use a panel while it is in L1. Asking for lines ahead only hinders the CPU's own
+    prefetcher here.
+    """
+    strides = *left[1:], *right[1:], addend.row_stride, product.row_stride
+    _multiply_in_place(left.start, right.start, addend.start, product.start, *sizes, *strides)
 
 
 class PackedMatrix:

@@ -32,8 +32,9 @@ def panel_columns() -> int:
 
 
 # A strip of the left operand (tile rows x this depth) stays in L1 while a block of the right
-# operand, which fills half of L2, streams past it.
-BLOCK_DEPTH = 256
+# operand, which fills half of L2, streams past it. Twice the depth leaves the block half as wide,
+# which is 2 to 4% slower, since the left operand is fetched again for each block.
+BLOCK_DEPTH = 128
 BLOCK_FLOATS = L2_BYTES // 2 // 4
 
 # A parallel launch costs microseconds, so each thread should get at least about 5 us of work.

@@ -16,6 +16,7 @@ LOWERED = "the precision setting lets PyTorch multiply in fewer bits"
 ACCELERATE = "PyTorch multiplies on Apple's matrix unit"
 FEWER_THREADS = "PyTorch has more threads than our kernels can use"
 UNMEASURED = "our product is not known to match PyTorch's on this CPU"
+EVEN = "PyTorch multiplies this shape as fast as we do"
 
 # Our products widen 16-bit values to float32. With these instructions, oneDNN's need not.
 _NATIVE = {
@@ -25,6 +26,8 @@ _NATIVE = {
 # With these, oneDNN multiplies float32 operands in a format that the precision setting may allow.
 _LOWERING = {"bf16": frozenset(["amx_bf16", "bf16"]), "tf32": frozenset(["amx_fp16"])}
 _ANY_LOWERING = frozenset().union(*_LOWERING.values())
+
+_FEW_ROWS, _SHALLOW, _MANY = 16, 48, 48  # bounds of the classes in `shape_loses_to_torch`
 
 # A recurrent layer gains by its fused steps, until their products outweigh that. A step of stock's
 # costs 12 us and more beside them, which is our time for 2^19 multiply-adds, and up to 2^24 we are
@@ -94,6 +97,22 @@ def _is_unmeasured(dtype: torch.dtype) -> bool:
 def product_loses_to_torch(dtype: torch.dtype) -> str | None:
     """For a product with nothing fused to it."""
     return loses_to_torch(dtype, 0) or (UNMEASURED if _is_unmeasured(dtype) else None)
+
+
+def shape_loses_to_torch(
+    batches: int, rows: int, columns: int, depth: int, is_turned: bool
+) -> str | None:
+    """For a float32 product, whose left operand `is_turned` if its rows are the adjacent axis.
+
+    In these classes we have 0.7 to 1.1 times the speed of MKL, and cannot count on more (Zen 3).
+    """
+    if rows <= _FEW_ROWS and depth < _SHALLOW and columns > rows:
+        return EVEN  # all stores, with too few terms to pay for setting up a tile
+    if rows == 1 or (columns == 1 and not is_turned):
+        # Bound by memory. We gain by using more threads on one matrix than MKL does.
+        return EVEN if batches > 1 or torch.get_num_threads() == 1 else None
+    # Both are near the peak, and we transpose the left operand again for each block of columns.
+    return EVEN if is_turned and min(rows, columns) > _MANY and depth > 2 * _MANY else None
 
 
 def recurrence_loses_to_torch(

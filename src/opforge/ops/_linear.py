@@ -15,7 +15,7 @@ from ._router import Router
 # Below these many multiply-adds PyTorch is done first, as a launch costs us 15 us more (Zen 3).
 _LEAST_HALF_WORK = 1 << 18  # stock takes seven times as long as in float32
 _LEAST_SKINNY_WORK, _LEAST_WORK = 1 << 21, 1 << 25
-_MOST_SKINNY_ROWS = 16
+_MOST_SKINNY_ROWS = 8
 # Our own operators take longer to reach PyTorch's product than to multiply fewer elements.
 _FEWEST_HANDED_OVER = 1 << 14
 
@@ -36,6 +36,17 @@ def leave_to_torch(operand: Tensor) -> str | None:
     """Why PyTorch's product of tensors like this one is the faster on this machine, if it is."""
     if operand.is_cpu and operand.dtype in routing.KERNEL_DTYPES and routing.is_automatic():
         return routing.cpu().product_loses_to_torch(operand.dtype)
+    return None
+
+
+def leave_stock_to_torch(
+    operand: Tensor, batches: int, rows: int, columns: int, depth: int, is_turned: bool
+) -> str | None:
+    """`leave_to_torch` for a call that was made to PyTorch, where its shape counts too."""
+    if reason := leave_to_torch(operand):
+        return reason
+    if operand.dtype is torch.float32 and routing.is_automatic():
+        return routing.cpu().shape_loses_to_torch(batches, rows, columns, depth, is_turned)
     return None
 
 
