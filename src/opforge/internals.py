@@ -1,41 +1,179 @@
-"""Every private torch call above the kernels, in one place to check against a new torch."""
+"""Every private torch call above the kernels, in one place to check against a new torch.
 
+If torch lacks one of these names, `is_transformed()` is always true. That sends every call to
+PyTorch or to the reference, so only the names that those two routes need have a substitute.
+"""
+
+import inspect
 import operator
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad, profiler
+from torch.autograd.function import FunctionCtx
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_functorch_is_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
-has_storage = torch._C._has_storage
+# Those that are looked up when they are used. `_private` adds the rest.
+_names = [
+    "autograd.forward_ad._current_level",
+    "autograd.profiler._is_profiler_enabled",
+    "Tensor._is_zerotensor",
+    "UntypedStorage._cdata",
+    "library.Library._destroy",
+    "library.get_kernel",
+    "nn.RNNBase._update_flat_weights",
+    "_C._functorch.TransformType",
+    "_C._functorch.get_interpreter_stack",
+    "_C._functorch.CVmapInterpreterPtr",
+    "_C._FunctionBase._sequence_nr",
+    "_C._SDPBackend.MATH",
+    "_C.DispatchKey.CPU",
+    "_C.DispatchKey.AutogradCPU",
+    "_C.DispatchKeySet.raw_repr",
+]
 
-_guards: Any = torch._C._dynamo.guards
-empty_strided = _guards._empty_strided_cpu  # (shape, strides, dtype), without the dispatcher
 
-_KEY = torch._C.DispatchKey
-_PLAIN_KEYS = torch._C.DispatchKeySet(_KEY.CPU).add(_KEY.AutogradCPU).raw_repr()
+def _find(name: str, substitute: Any = None) -> Any:
+    with suppress(AttributeError):
+        return operator.attrgetter(name)(torch)
+    return substitute
+
+
+def _private(name: str, substitute: Any = None) -> Any:
+    _names.append(name)
+    return _find(name, substitute)
+
+
+def describe_missing() -> str | None:
+    """What this torch lacks, if anything."""
+    missing = ", ".join(f"torch.{name}" for name in _names if _find(name) is None)
+    return f"torch {torch.__version__} has no {missing}" if missing else None
+
+
+def _requires_grad(*args: Any) -> bool:
+    return any(
+        _requires_grad(*arg) if isinstance(arg, list | tuple) else getattr(arg, "requires_grad", 0)
+        for arg in args
+    )
+
+
+_functorch_is_active = _private("_C._are_functorch_transforms_active")
+_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 0)
+_has_function_modes = _private("_C._is_torch_function_mode_enabled", lambda: False)
+_function_modes = _private("overrides._get_current_function_mode_stack", list)
+_is_tracing = _private("_C._is_tracing", lambda: False)
+_any_requires_grad = _private("_C._any_requires_grad", _requires_grad)
+has_storage = _private("_C._has_storage")
+_is_functional = _private("_is_functional_tensor")
+_use_count = _private("_C._storage_Use_Count")
+_unsafe_view = _private("ops.aten._unsafe_view.default", torch.reshape)
+_attention_choice = _private("_fused_sdp_choice")
+profiler_range = _private("_C._profiler._RecordFunctionFast")
+
+_TensorGuards = _private("_C._dynamo.guards.TensorGuards")
+# Takes (shape, strides, dtype), and skips the dispatcher.
+empty_strided = _private("_C._dynamo.guards._empty_strided_cpu")
+_set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+_FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
+_SKIP_FRAME = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
+
+FUNCTORCH_KEY = "FuncTorchDynamicLayerFrontMode"  # the first that a call under torch.func meets
+_KEY = _private("_C.DispatchKey")
+_KeySet = _private("_C.DispatchKeySet")
+_parse_key = _private("_C._parse_dispatch_key", lambda key: key)
+_BELOW_AUTOGRAD_KEYS = _private("_C._after_autograd_keyset")
+_below_autograd = _private("_C._AutoDispatchBelowAutograd")
+_without_modes = _private("_C._DisableTorchDispatch")
+without_autocast = _private("_C._DisableAutocast", partial(torch.autocast, "cpu", enabled=False))
+
+_keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
+_top_saving_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+_pop_saving_hooks = _private("_C._autograd._pop_saved_tensors_default_hooks")
+_push_saving_hooks = _private("_C._autograd._push_saved_tensors_default_hooks")
+_is_forward_ad_enabled = _private("_C._is_fwd_grad_enabled")
+running_node = _private("_C._current_autograd_node", lambda: None)  # None outside a backward pass
+nodes_made = _private("_C._autograd._get_sequence_nr")  # by this thread, so far
+
+IS_COMPLETE = describe_missing() is None
+if IS_COMPLETE:
+    _PLAIN_KEYS = _KeySet(_KEY.CPU).add(_KEY.AutogradCPU).raw_repr()
+    # (pack, unpack) or None. A hook may keep a saved tensor, or return one that others share.
+    saving_hooks = partial(_top_saving_hooks, True)
+else:
+    _functorch_is_active, has_storage = lambda: True, lambda _: False
+    saving_hooks = partial(lambda: None)
 
 
 def needs_grad(*args: Any) -> bool:
     """Whether autograd has to record a call with these arguments, lists of tensors included."""
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-
-
-def has_saving_hooks() -> bool:
-    """A hook may keep a saved tensor, or hand back one that it shares with others."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return torch.is_grad_enabled() and _any_requires_grad(*args)
 
 
 def is_last_backward() -> bool:
     """Whether autograd frees what the running node saved, once it is done."""
-    return not (torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph())
+    return not (torch.is_grad_enabled() or _keeps_graph())
+
+
+class Region(NamedTuple):
+    """What a non-reentrant `torch.utils.checkpoint` is running now."""
+
+    owner: Any  # the same object in both passes, which lives while it may be recomputed
+    is_recomputed: bool
+    saved: int  # how many tensors this pass has saved so far
+
+
+def _region_of(pack: Any) -> Region | None:
+    if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+        with suppress(AttributeError, KeyError):  # if these have changed, it is like any other hook
+            pack = inspect.unwrap(pack)
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+            if "frame" in cells:
+                return Region(frame := cells["frame"].cell_contents, False, len(frame.weak_holders))
+            frame = cells["target_frame_ref"].cell_contents()
+            return Region(frame, True, frame.recomp_counter[cells["gid"].cell_contents])
+    return None
+
+
+def open_regions() -> list[Region | None]:
+    """One for each pair of saved-tensor hooks, innermost first. None if it is not torch's."""
+    stack = []
+    try:
+        while hooks := saving_hooks():  # only the top of the stack can be read
+            _pop_saving_hooks()
+            stack.append(hooks)
+    finally:
+        for hooks in reversed(stack):
+            _push_saving_hooks(*hooks)
+    return [_region_of(pack) for pack, _ in stack]
+
+
+def open_functions() -> list[FunctionCtx | None]:
+    """The context of each `autograd.Function` whose `forward` is running, innermost first.
+
+    None stands for one that cannot be seen, as when the function has a `setup_context`.
+    """
+    if _is_forward_ad_enabled():  # torch turns it off in there
+        return []
+    found: list[FunctionCtx | None] = []
+    frame = sys._getframe()
+    # Reading a frame's locals keeps them alive, so only the frames that `apply` called are read.
+    while frame and (caller := frame.f_back):
+        if caller.f_code.co_qualname == "Function.apply":
+            names, packed, _, values = inspect.getargvalues(frame)  # a decorator takes `*args`
+            given = [values.get(name) for name in names] or values.get(packed or "") or [None]
+            found.append(given[0] if isinstance(given[0], FunctionCtx) else None)
+        frame = caller
+    return found or [None]
+
+
+def node_number(node: Any) -> int:
+    """What `nodes_made()` was on the thread that made it."""
+    return node._sequence_nr()
 
 
 def has_dual_level() -> bool:
@@ -43,7 +181,7 @@ def has_dual_level() -> bool:
 
 
 def use_count(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
+    return _use_count(storage._cdata)
 
 
 def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -52,7 +190,7 @@ def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     That covers type, dtype, device, shape, strides, requires_grad and dispatch keys, including
     those of the thread: autocast, inference mode, dispatch modes, tracing and torch.func.
     """
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_transformed() -> bool:
@@ -60,9 +198,16 @@ def is_transformed() -> bool:
     return _functorch_is_active() or has_dual_level()
 
 
+def is_only_dual() -> bool:
+    """Whether forward-mode AD is active, and torch.func is not."""
+    return not _functorch_is_active() and has_dual_level()
+
+
 def can_run_functions() -> bool:
     """Whether torch.func is active with only `grad` and `vmap` over something, and not exported."""
-    if not _functorch_is_active() or has_dual_level() or torch.compiler.is_exporting():
+    if not (IS_COMPLETE and _functorch_is_active()):
+        return False
+    if has_dual_level() or torch.compiler.is_exporting():
         return False
     kinds = torch._C._functorch.TransformType
     levels = torch._C._functorch.get_interpreter_stack()
@@ -80,20 +225,15 @@ def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 
 
-def profiler_range(name: str) -> AbstractContextManager[Any]:
-    return torch._C._profiler._RecordFunctionFast(name)
-
-
 def has_dispatch_mode() -> bool:
     return _dispatch_modes() > 0
 
 
 def has_function_mode() -> bool:
     """Other than the default device's, which changes only the functions that make tensors."""
-    if not torch._C._is_torch_function_mode_enabled():
+    if not _has_function_modes():
         return False
-    modes = torch.overrides._get_current_function_mode_stack()
-    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+    return any(type(mode).__module__ != "torch.utils._device" for mode in _function_modes())
 
 
 def is_observed() -> bool:
@@ -105,17 +245,16 @@ def is_observed() -> bool:
 
 def continue_below_autograd(overload: Any, keys: Any, direct: Callable[..., Any], args: Any) -> Any:
     """Goes on with a dispatch, straight to `direct` if only the CPU key is left."""
-    with torch._C._AutoDispatchBelowAutograd():
+    with _below_autograd():
         if keys.raw_repr() == _PLAIN_KEYS:
             return direct(*args)
-        return overload.redispatch(keys & torch._C._after_autograd_keyset, *args)
+        return overload.redispatch(keys & _BELOW_AUTOGRAD_KEYS, *args)
 
 
 def hidden_from_dynamo(function: Function) -> Function:
     """Like `torch.compiler.disable`, without the second that importing Dynamo takes."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if IS_COMPLETE:
+        _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))
     return function
 
 
@@ -123,8 +262,11 @@ DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 
 
 def exempt_from_rnn_ban(is_exempt: Callable[[Any], bool], builder: Any) -> None:
-    """`builder` is the module `DYNAMO_BUILDER`."""
-    wrap = builder.VariableBuilder.wrap_module
+    """`builder` is the module `DYNAMO_BUILDER`. If it has changed, our GRUs break the graph."""
+    try:
+        wrap, _ = builder.VariableBuilder.wrap_module, builder.config.allow_rnn
+    except AttributeError:
+        return
 
     def wrap_module(self: Any, value: torch.nn.Module) -> Any:
         is_allowed = builder.config.allow_rnn or is_exempt(value)
@@ -138,26 +280,22 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def without_autocast() -> AbstractContextManager[Any]:
-    return torch._C._DisableAutocast()
-
-
 def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A view that autograd takes for a tensor of its own. Nobody else may hold `tensor`."""
     if is_exporting_onnx():
         return tensor.reshape(shape)
-    return torch.ops.aten._unsafe_view.default(tensor, shape)
+    return _unsafe_view(tensor, shape)
 
 
 def takes_plain_attention(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would run these arguments without a fused kernel."""
-    with torch._C._DisableTorchDispatch():  # stock asks without a tracer seeing it
-        return torch._fused_sdp_choice(*args, **kwargs) == torch._C._SDPBackend.MATH.value
+    with _without_modes():  # stock asks without a tracer seeing it
+        return _attention_choice(*args, **kwargs) == torch._C._SDPBackend.MATH.value
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:
     """Whether it never had memory, since the dispatcher stands in for that."""
-    return tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
+    return tensor._is_zerotensor() or _is_functional(tensor)
 
 
 def storage_was_freed(tensor: torch.Tensor) -> bool:
@@ -167,7 +305,7 @@ def storage_was_freed(tensor: torch.Tensor) -> bool:
 
 def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:
     """A recurrent module's weights in `aten::gru`'s order, after any hook has replaced them."""
-    if torch.compiler.is_compiling():  # which can follow neither weak references nor the update
+    if torch.compiler.is_compiling() or not IS_COMPLETE:  # Dynamo cannot follow the update
         return [getattr(module, name) for name in module._flat_weights_names]
     current = map(module._parameters.get, module._flat_weights_names)
     if not all(map(operator.is_, current, module._flat_weights)):
@@ -196,9 +334,14 @@ def find_overload(namespace: Any, name: str) -> Any:
     return getattr(getattr(namespace, packet), overload or "default")
 
 
+def known_keys(*keys: str) -> list[str]:
+    """Nothing is dispatched to a key that this torch does not have."""
+    return [key for key in keys if _parse_key(key) is not None]
+
+
 def boxed_kernel(name: str, key: str) -> Callable[..., Any]:
     """The kernel that a key has now. It must not redispatch, and it keeps the GIL while it runs."""
-    keys = torch._C.DispatchKeySet(getattr(_KEY, key))
+    keys = _KeySet(getattr(_KEY, key))
     return partial(torch.library.get_kernel(name, key).call_boxed, keys)
 
 
@@ -210,4 +353,5 @@ def decomposition(name: str) -> Callable[..., Any]:
 def past_backend_select(name: str) -> Callable[..., Any]:
     """Continues the dispatch of an aten operator, given its keys, from the BackendSelect key."""
     redispatch = find_overload(torch.ops.aten, name).redispatch
-    return lambda keys, *args: redispatch(keys.remove(_KEY.BackendSelect), *args)
+    key = _KEY.BackendSelect
+    return lambda keys, *args, **kwargs: redispatch(keys.remove(key), *args, **kwargs)

@@ -1,6 +1,7 @@
 """Which back end runs a call, and why."""
 
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,17 +14,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import internals, reference
+from . import internals, reference, threads
+from .errors import KernelError
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _KERNELS = ("cpu", "triton")
 _BACKENDS = ("auto", *_KERNELS, "reference")
 TOO_SMALL = "too small to gain"
-NATIVE = "PyTorch multiplies this dtype natively on this CPU"
 NO_DERIVATIVE = "this derivative has no kernel"
 UNUSUAL = "the arguments are unusual or wrong"
 AUTOCAST = "autocast picks the dtypes"
+TRANSFORMED = "torch.func or forward-mode AD is active"
+_FAILED = "opforge's kernels cannot be used in this process"
 _UNMEASURED = 'the Triton kernels have not been timed on a GPU; backend("triton") opts in'
 _BATCHED = "autograd is batching gradients"
 _NO_TRITON = "Triton has no kernel for this operator"
@@ -50,21 +53,26 @@ class Calls(list[Call]):
 class _ThreadState(threading.local):
     forced = "auto"
     pinned: str | None = None  # why only the reference will do; "" if that is not worth telling
+    raises = False  # whether a caller further up deals with a `KernelError`
 
 
 _state = _ThreadState()
 _recorders: dict[int, Calls] = {}
-watchers: list[None] = []  # one for each open `explain()` and `backend()`, on any thread
+# One for each open `explain()` and `backend()`, on any thread: None, or the back end's name.
+watchers: list[str | None] = []
 _call = cache(Call)  # a long run repeats a few records, so it costs one pointer a call
+failure: str | None = None  # why no kernel is tried any more, unless a back end is forced
+before_triton: list[Callable[[], None]] = []  # called whenever `backend("triton")` is entered
+MUST_RAISE = "opforge: a back end was forced"  # a key in the metadata of an autograd node
 
 
 @contextmanager
-def _watching() -> Iterator[None]:
-    watchers.append(None)
+def _watching(name: str | None = None) -> Iterator[None]:
+    watchers.append(name)
     try:
         yield
     finally:
-        watchers.pop()
+        watchers.remove(name)
 
 
 @contextmanager
@@ -108,7 +116,10 @@ def backend(name: str) -> AbstractContextManager[None]:
 @contextmanager
 def _forcing(name: str) -> Iterator[None]:
     # A GPU's backward pass would otherwise run on another thread, which knows nothing of this.
-    with _watching(), _setting("forced", name), torch.autograd.set_multithreading_enabled(False):
+    on_this_thread = torch.autograd.set_multithreading_enabled
+    with _watching(name), _setting("forced", name), on_this_thread(False):
+        for prepare in before_triton if name == "triton" else ():
+            prepare()
         yield
 
 
@@ -122,23 +133,68 @@ def is_pinned() -> bool:
 
 
 def is_automatic() -> bool:
-    return _state.forced == "auto" and _state.pinned is None
+    return _state.forced == "auto" and _state.pinned is None and failure is None
 
 
 def is_forced() -> bool:
     return _state.forced != "auto"
 
 
+def forced_backend() -> str:
+    return _state.forced
+
+
+def give_up(cause: object) -> str:
+    """Leaves all later calls to PyTorch, with a warning the first time. Returns what to record."""
+    global failure
+    if failure is None:
+        failure = _FAILED
+        message = f"opforge cannot use its kernels, so PyTorch will run instead: {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return failure
+
+
+def recover(error: KernelError) -> AbstractContextManager[None]:
+    """The context in which to run a call again, on the reference, after its kernel has failed.
+
+    With a forced back end this raises instead. In a backward pass it does so only for the nodes of
+    `opforge.ops`, since it is too late to hand a stock call to PyTorch.
+    """
+    node = internals.running_node()
+    if _state.raises or (is_forced() and (node is None or MUST_RAISE in node.metadata)):
+        raise error
+    return reference_only(give_up(error))
+
+
+def without_recovery(run: Callable[..., Any], *args: Any) -> Any:
+    """For a caller that would rather have a `KernelError` than the reference's result."""
+    previous, _state.raises = _state.raises, True
+    try:
+        return run(*args)
+    finally:
+        _state.raises = previous
+
+
+def _imported(name: str) -> ModuleType:
+    try:
+        with threads.build_lock:
+            return import_module(name, __package__)
+    except Exception as error:  # a broken installation can raise anything
+        raise KernelError(f"the {name[1:]} back end cannot be loaded: {error!r}") from error
+
+
 @cache
 def cpu() -> ModuleType:
     """Imported on first use, since it loads LLVM."""
-    return import_module(".cpu", __package__)
+    module = _imported(".cpu")
+    _imported(".jit").target()  # so that a bad OPFORGE_ISA shows before anything is begun
+    return module
 
 
 @cache
 def gpu() -> ModuleType:
     """Imported on first use, since it loads Triton."""
-    return import_module(".gpu", __package__)
+    return _imported(".gpu")
 
 
 @cache
@@ -146,10 +202,17 @@ def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _verdict(tensors: tuple[Tensor | None, ...], cpu_only: bool = False) -> str:
-    """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none."""
-    if internals.is_transformed():
-        return "torch.func or forward-mode AD is active"
+def _verdict(
+    tensors: tuple[Tensor | None, ...], cpu_only: bool = False, allows_dual: bool = False
+) -> str:
+    """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none.
+
+    `allows_dual` is for a caller that sees to forward-mode AD itself.
+    """
+    if internals.is_transformed() and not (allows_dual and internals.is_only_dual()):
+        if internals.IS_COMPLETE:
+            return TRANSFORMED
+        return failure or give_up(internals.describe_missing())
     on_gpu = False
     for tensor in tensors:
         if tensor is None:
@@ -166,6 +229,8 @@ def _verdict(tensors: tuple[Tensor | None, ...], cpu_only: bool = False) -> str:
             return _BATCHED
         if internals.storage_was_freed(tensor):
             return "a tensor is a placeholder" if internals.is_placeholder(tensor) else _NO_STORAGE
+    if failure and _state.forced == "auto":
+        return failure
     if not on_gpu and _state.forced != "triton":
         return "cpu"
     if _state.forced == "cpu":
@@ -177,11 +242,13 @@ def _verdict(tensors: tuple[Tensor | None, ...], cpu_only: bool = False) -> str:
     return gpu().refusal(next(each.device for each in tensors if each is not None)) or "triton"
 
 
-def choose(op: str, *tensors: Tensor | None, cpu_only: bool = False) -> ModuleType:
+def choose(
+    op: str, *tensors: Tensor | None, cpu_only: bool = False, allows_dual: bool = False
+) -> ModuleType:
     """The back end for one of our operators, given its floating-point tensors on one device."""
     forced, reason = _state.forced, _state.pinned
     if reason is None:
-        reason = _verdict(tensors, cpu_only)
+        reason = _verdict(tensors, cpu_only, allows_dual)
         if reason in _KERNELS and forced != "reference":
             return chosen(op, reason)
         if reason is _NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
@@ -195,8 +262,8 @@ def choose(op: str, *tensors: Tensor | None, cpu_only: bool = False) -> ModuleTy
 
 def chosen(op: str, kernels: str = "cpu") -> Any:
     """Records that these kernels run `op`, and returns their back end."""
-    record(op, kernels, "supported" if _state.forced == "auto" else "forced")
     module = cpu() if kernels == "cpu" else gpu()
+    record(op, kernels, "supported" if _state.forced == "auto" else "forced")
     return _Profiled(module, op, kernels) if internals.is_profiling() else module
 
 
@@ -226,10 +293,18 @@ def _obstacle(verdict: str) -> str | None:
     return None if verdict in _KERNELS or _state.forced == "reference" else verdict
 
 
-def leave_to_torch(*tensors: Tensor | None, cpu_only: bool = False) -> str | None:
+def leave_to_torch(
+    *tensors: Tensor | None, cpu_only: bool = False, allows_dual: bool = False
+) -> str | None:
     """Why a stock call under `accelerate()` should stay with PyTorch, if it should."""
-    verdict = _verdict(tensors, cpu_only)
+    verdict = _verdict(tensors, cpu_only, allows_dual)
     return _UNMEASURED if verdict == "triton" and _state.forced == "auto" else _obstacle(verdict)
+
+
+def _lasting_obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
+    """Goes by the tensors alone, so a checkpoint's two passes save the same ones."""
+    with _setting("forced", "triton" if getattr(tensors[0], "is_cuda", False) else "cpu"):
+        return _obstacle(_verdict(tensors, allows_dual=True))
 
 
 def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> bool:
@@ -244,20 +319,23 @@ def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> b
             for each in tensors
         )
         return reason is not None or not usable
-    if reason := reason or _obstacle(_verdict(tensors)):
+    if reason is None and (verdict := _verdict(tensors)) not in _KERNELS:
+        reason = _lasting_obstacle(tensors) if internals.saving_hooks() else _obstacle(verdict)
+    if reason:
         record(op, "torch", reason)
     return reason is not None
 
 
-def prefers_torch(first: Tensor, depth: int, dtype: torch.dtype | None = None) -> bool:
-    """Whether PyTorch's product of CPU tensors is the faster, in the first's dtype or this one."""
-    dtype = dtype or first.dtype
-    return (
-        dtype is not torch.float32
-        and first.is_cpu
-        and is_automatic()
-        and cpu().loses_to_torch(dtype, depth)
-    )
+def prefers_torch(
+    first: Tensor, depth: int, dtype: torch.dtype | None = None, is_steady: bool = False
+) -> str | None:
+    """Why PyTorch's product of CPU tensors is far ahead, in the first's dtype or this one.
+
+    A steady verdict leaves out the threads and the precision, which a recomputation may change.
+    """
+    if first.is_cpu and is_automatic():
+        return cpu().loses_to_torch(dtype or first.dtype, depth, is_steady)
+    return None
 
 
 def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:

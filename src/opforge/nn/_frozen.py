@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import internals, routing
+from ..errors import KernelError
 from ..ops import _linear
 from . import _dynamo, _modules, _recurrent
 
@@ -132,11 +133,14 @@ class _FrozenLinear(_Frozen):
         if torch.compiler.is_compiling() or type(input) is not Tensor or own not in self.forwards:
             return own(module, input)
         weight, bias = module.weight, module.bias  # once, as a parametrization computes them
-        if not _gains(input, weight, bias):
-            return F.linear(input, weight, bias)
-        if input.dim() == 1:
-            return _linear.linear.run(input[None], weight, bias)[0]
-        return _linear.linear.run(input, weight, bias)
+        try:
+            if _gains(input, weight, bias):
+                if input.dim() == 1:
+                    return _linear.linear.run(input[None], weight, bias)[0]
+                return _linear.linear.run(input, weight, bias)
+        except KernelError as error:
+            routing.give_up(error)
+        return F.linear(input, weight, bias)
 
 
 def _is_intercepted() -> bool:

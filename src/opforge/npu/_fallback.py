@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import routing
+from ..errors import KernelError
 from ..ops._checks import HALVES
 from ..overrides._aten import OVERRIDES
 from ..overrides._records import Override
@@ -58,7 +59,11 @@ def _on_our_kernel(override: Override, stock: Callable[..., Any]) -> Callable[..
     is_small, watchers = override.is_small, routing.watchers
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        small = bool(is_small and is_small(*args))
+        try:
+            small = bool(is_small and is_small(*args))
+        except KernelError as error:
+            routing.give_up(error)
+            small = False
         result = None if small and not watchers else override.attempt(args, kwargs, small)
         return stock(*args, **kwargs) if result is None else result
 

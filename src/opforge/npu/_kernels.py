@@ -155,8 +155,12 @@ def _native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor
     """The CPU's would draw from the CPU's generator."""
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
-    if input.is_floating_point() and input.is_contiguous():
-        return torch.ops.opforge._dropout(input, philox.new_seed(input.device), p)
+    if input.is_floating_point():  # of any strides, since a checkpoint may change those
+        results = torch.ops.opforge._dropout(input, philox.new_seed(input.device), p)
+        if input.is_contiguous():
+            return results
+        output, mask = (torch.empty_like(input, dtype=each.dtype).copy_(each) for each in results)
+        return output, mask
     mask = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
     return input * mask * philox.boost(p), mask
 

@@ -32,6 +32,8 @@ def recurrent(tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
     lowered = torch.get_autocast_dtype("cpu")
     if not all(map(_is_eligible, tensors)):
         return None
-    if not torch.compiler.is_compiling() and routing.prefers_torch(input, 0, lowered):
+    if not torch.compiler.is_compiling() and routing.prefers_torch(
+        input, 0, lowered, is_steady=True
+    ):
         return None
     return [each.to(torch.promote_types(hx.dtype, lowered)) for each in tensors]

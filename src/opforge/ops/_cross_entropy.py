@@ -1,6 +1,7 @@
 """Cross-entropy with class indices for targets."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import internals, routing
+from ..errors import KernelError
 from . import _checks as check
 from ._registry import composite, primitive
 from ._router import Router
@@ -109,6 +111,17 @@ def _backward(*args: Any, overwrites: bool = False) -> Tensor:
     return backend.cross_entropy_backward(*args, overwrites)
 
 
+def _gradient(
+    is_spent: bool, grad: Tensor, divisor: Tensor, log_prob: Tensor, *rest: Any
+) -> Tensor:
+    if is_spent and routing.may_bypass_dispatcher(grad, log_prob) and log_prob.is_contiguous():
+        # If this pass is interrupted, another must raise, and not read the gradient.
+        torch.autograd.graph.increment_version(log_prob)
+        with suppress(KernelError):  # the operator below deals with that
+            return _backward.run(grad, divisor, log_prob, *rest, overwrites=True)
+    return _backward(grad, divisor, log_prob, *rest)
+
+
 class _CrossEntropy(torch.autograd.Function):
     """Like stock, it saves the log-probabilities, so the caller is free to change the logits.
 
@@ -121,7 +134,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, input: Tensor, target: Tensor, weight: Tensor | None, *options: Any
     ) -> Any:
         reduction, ignore_index, smoothing, is_wanted = options
-        ctx.is_shared = is_wanted or internals.has_saving_hooks()
+        ctx.is_shared = is_wanted or internals.saving_hooks() is not None
         ctx.options = ignore_index, smoothing
         loss, log_prob, divisor = cross_entropy(
             input, target, weight, reduction, *ctx.options, True
@@ -140,16 +153,7 @@ class _CrossEntropy(torch.autograd.Function):
         if grad is not None:
             ctx.is_shared |= torch.is_grad_enabled()  # the gradient's own graph now holds them
             is_spent = not ctx.is_shared and internals.is_last_backward()
-            if (
-                is_spent
-                and routing.may_bypass_dispatcher(grad, log_prob)
-                and log_prob.is_contiguous()
-            ):
-                # If this pass is interrupted, another must raise, and not read the gradient.
-                torch.autograd.graph.increment_version(log_prob)
-                shares.append(_backward.run(grad, *saved, *ctx.options, overwrites=True))
-            else:
-                shares.append(_backward(grad, *saved, *ctx.options))
+            shares.append(_gradient(is_spent, grad, *saved, *ctx.options))
         return reduce(torch.add, shares) if shares else None, *[None] * 6
 
 

@@ -1,12 +1,12 @@
 """Gives an operator the form of a Python function."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from .. import internals
+from .. import internals, routing
 from ._checks import ArgumentError
 from ._registry import OPERATORS
 
@@ -31,6 +31,24 @@ def keywords_for_schema(
     return args
 
 
+def _nodes(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _nodes(value)
+        elif isinstance(value, torch.Tensor):
+            yield value.grad_fn
+
+
+def _forbid_recovery(results: Iterable[Any], arguments: Iterable[Any]) -> None:
+    """Marks the nodes that a call made, so that its backward pass raises if a kernel fails."""
+    seen, waiting = {None, *_nodes(arguments)}, list(_nodes(results))
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            node.metadata[routing.MUST_RAISE] = True
+            waiting += [following for following, _ in node.next_functions]
+
+
 def function(name: str) -> Callable[..., Any]:
     packet = getattr(torch.ops.opforge, name)
     schemas = [internals.schema(getattr(packet, overload)) for overload in packet.overloads()]
@@ -46,7 +64,10 @@ def function(name: str) -> Callable[..., Any]:
         if internals.is_exporting_onnx():
             names = internals.parameter_names(usual.overload)[len(args) :]
             return usual(*args, *(kwargs.get(name, defaults.get(name)) for name in names))
-        return packet(*args, **kwargs)
+        result = packet(*args, **kwargs)
+        if not torch.compiler.is_compiling() and routing.watchers and routing.is_forced():
+            _forbid_recovery([result], [*args, *kwargs.values()])
+        return result
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = "\n".join(schemas)

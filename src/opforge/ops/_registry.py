@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import internals, routing
+from ..errors import KernelError
 
 _library = torch.library.Library("opforge", "DEF")
 OPERATORS: dict[str, "Operator"] = {}
@@ -42,15 +44,46 @@ class Operator:
 
     @internals.hidden_from_dynamo
     def _compute(self, *args: Any) -> Any:
-        return self.run(*args)
+        try:
+            return self.run(*args)
+        except KernelError as error:
+            return self._recover(error, args)
+
+    def _recover(self, error: KernelError, args: Sequence[Any]) -> Any:
+        with routing.recover(error):
+            return self.run(*args)
 
     @internals.hidden_from_dynamo
     def _differentiate(self, keys: Any, *args: Any) -> Any:
         if internals.is_transformed():
+            if (
+                internals.saving_hooks()
+                and internals.is_only_dual()
+                and internals.needs_grad(*args)
+            ):
+                return self._with_tangents(args)
             return self.run(*args)  # routed to the reference, which the transform can follow
         if internals.needs_grad(*args):
             return self.with_grad(*args)
-        return internals.continue_below_autograd(self.overload, keys, self.run, args)
+        try:
+            return internals.continue_below_autograd(self.overload, keys, self.run, args)
+        except KernelError as error:
+            return self._recover(error, args)
+
+    def _with_tangents(self, args: Sequence[Any]) -> Any:
+        """Shows saved-tensor hooks what a call without forward-mode AD would, and nothing else.
+
+        A checkpoint may run only one of its two passes under it, and pairs their tensors by order.
+        """
+        self.with_grad(*map(_primal, args))
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
+            return self.run(*args)
+
+
+def _primal(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_primal, value))
+    return forward_ad.unpack_dual(value).primal if isinstance(value, Tensor) else value
 
 
 def primitive(schema: str) -> Callable[[Callable[..., Any]], Operator]:
@@ -58,7 +91,7 @@ def primitive(schema: str) -> Callable[[Callable[..., Any]], Operator]:
 
     def register(run: Callable[..., Any]) -> Operator:
         op = Operator(schema, run)
-        for key in "CompositeExplicitAutograd", "FuncTorchBatched", "Batched":
+        for key in internals.known_keys("CompositeExplicitAutograd", "FuncTorchBatched", "Batched"):
             _library.impl(op.name, op._compute, key)
         _library.impl(op.name, op._differentiate, "Autograd", with_keyset=True)
         torch.library.register_fake(op.overload, lambda *args: op.fake(*args), lib=_library)
@@ -73,7 +106,7 @@ def composite(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., Any]], O
     def register(run: Callable[..., Any]) -> Operator:
         op = Operator(schema, internals.hidden_from_dynamo(run), tags)
         # At the front of torch.func, `run` sees its transforms as a caller in Python would.
-        for key in "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode":
+        for key in internals.known_keys("CompositeImplicitAutograd", internals.FUNCTORCH_KEY):
             _library.impl(op.name, run, key)
         return op
 

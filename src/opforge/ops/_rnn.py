@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import internals, routing
+from ..errors import KernelError
 from ..recurrent import GRU, Cell, Layer
 from . import _checks as check
 from . import _replay
-from ._dropout import dropout
 from ._gru_transforms import run_transformed
 from ._rnn_layer import check_batch_sizes, check_params, check_sequence, run_layer
 
@@ -52,10 +52,15 @@ def by_layer(params: Sequence[Tensor], num_layers: int) -> list[Sequence[Tensor]
     return [params[first : first + size] for first in range(0, len(params), size)]
 
 
-def _layer(direct: bool, layer: Layer) -> Sequence[Tensor]:
+def _layer(direct: bool, layer: Layer, is_first: bool = True) -> Sequence[Tensor]:
     if not direct and layer.cell is GRU and internals.can_run_functions():
         return run_transformed(layer)
-    return run_layer(direct, layer)
+    try:
+        return run_layer(direct, layer)
+    except KernelError as error:
+        # After the first layer masks have been drawn and tensors saved, so nobody can start again.
+        with routing.recover(error) if is_first else routing.reference_only(routing.give_up(error)):
+            return run_layer(False, layer)
 
 
 def _layer_by_layer(
@@ -67,8 +72,9 @@ def _layer_by_layer(
     finals: list[Sequence[Tensor]] = []
     for own, *states in zip(by_layer(stack.params, count), *initials, strict=True):
         if finals and options.drops:
-            x = dropout(x, options.dropout)
-        x, *last = _layer(direct, Layer(cell, options.has_biases, batch_sizes, x, states, own))
+            x = torch.dropout(x, options.dropout, True)  # as stock does, so the masks are the same
+        layer = Layer(cell, options.has_biases, batch_sizes, x, states, own)
+        x, *last = _layer(direct, layer, is_first=not finals)
         finals.append(last)
     if options.batch_first:
         x.transpose_(0, 1)  # in place, as stock's GRU does, since a view would refuse `detach_`
@@ -100,7 +106,11 @@ def _run(key: Any, tensors: Sequence[Tensor], stack: Layer, options: Options) ->
     if direct and not options.drops and not internals.needs_grad(*tensors):
         layers = [stack._replace(params=own) for own in by_layer(stack.params, options.num_layers)]
         form = "cell" if is_cell else "batch first" if options.batch_first else "time first"
-        result, launch = routing.chosen(cell.name).rnn_inference(layers, form)
+        try:
+            result, launch = routing.chosen(cell.name).rnn_inference(layers, form)
+        except KernelError as error:
+            with routing.recover(error):
+                return _run(key, tensors, stack, options)
         if is_repeatable and launch:
             _replay.remember(cell, key, tensors, launch, is_bare=True)
         return result

@@ -1,12 +1,14 @@
 """One recurrent layer in one or both directions: the primitive under every GRU and LSTM."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import internals, routing
+from ..errors import KernelError
 from ..recurrent import CELLS, LSTM, Cell, Layer
 from . import _checks as check
 from ._registry import grads_via_reference, primitive
@@ -180,8 +182,9 @@ class _Differentiable(torch.autograd.Function):
             and routing.may_bypass_dispatcher(*grads, *kept)
             and ctx.signature == _signature(batch_sizes, kept)
         ):
-            backend = routing.chosen(f"{cell.name}_backward")
-            return None, None, *backend.rnn_backward(layer, saved, grads, needs)
+            with suppress(KernelError):  # the operator below deals with that
+                backend = routing.chosen(f"{cell.name}_backward")
+                return None, None, *backend.rnn_backward(layer, saved, grads, needs)
         found = iter(rnn_layer_backward(*as_arguments(layer), saved, grads, needs))
         return None, None, *[next(found) if needed else None for needed in needs]
 

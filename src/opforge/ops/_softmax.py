@@ -1,6 +1,7 @@
 """Softmax and log-softmax."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import internals, routing
+from ..errors import KernelError
 from . import _checks as check
 from ._registry import Operator, composite, primitive
 from ._router import Router
@@ -77,9 +79,10 @@ def log_softmax_backward_out(
         and routing.may_bypass_dispatcher(grad, output, out)
         and check.takes_raw_writes(out, grad, output)
     ):
-        backend = routing.chosen("_log_softmax_backward_data")
         torch.autograd.graph.increment_version(out)
-        return backend.log_softmax_backward(grad, output, dim, dtype, out)
+        with suppress(KernelError):  # the operator below deals with that
+            backend = routing.chosen("_log_softmax_backward_data")
+            return backend.log_softmax_backward(grad, output, dim, dtype, out)
     result = log_softmax_backward(grad, output, dim, input_dtype)
     return (out if fits else out.resize_(result.shape)).copy_(result)
 

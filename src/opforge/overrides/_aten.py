@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import philox, routing
+from .. import internals, philox, routing
 from ..ops import _checks as check
 from ..ops import _dropout, _softmax
 from ._activations import ACTIVATIONS
@@ -15,7 +15,7 @@ from ._elementwise import by_out_form, in_memory_order
 from ._losses import LOSSES
 from ._norms import NORMS
 from ._products import PRODUCTS
-from ._records import TRAINING_COMPOSITE, Override, fewer_than
+from ._records import CPU_COMPOSITE, Override, fewer_than
 from ._recurrent import RECURRENT
 from ._zeros import ZEROS
 
@@ -58,10 +58,19 @@ def _softmax_backward(
 def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if train is False or not 0 <= p <= 1:
         return "nothing is dropped"
-    if reason := routing.leave_to_torch(x):
+    # Autograd, which is above this operator, applies the mask to a tangent.
+    if reason := routing.leave_to_torch(x, allows_dual=True):
         return reason
-    seed = philox.new_seed(x.device)
-    return tuple(in_memory_order(lambda x: _dropout.seeded_dropout.run(x, seed, p), x))
+    backend, boost = routing.choose("native_dropout", x, allows_dual=True), philox.boost(p)
+    bits = backend.draw_mask(philox.new_seed(x.device), x.numel(), p)
+    output, mask = in_memory_order(lambda x: backend.dropout_forward(x, bits, boost), x)
+    if mask.is_contiguous():
+        return output, mask
+    # The bits were used in the order of memory, but must follow the logical index, since a
+    # checkpoint that offloads its inputs changes their strides. Bytes are the cheapest to reorder.
+    mask = torch.empty_like(mask).copy_(mask.as_strided((x.numel(),), (1,)).view(x.shape))
+    apply = backend.dropout_backward
+    return in_memory_order(lambda mask, x: [apply(x, mask, boost)], mask, x)[0], mask
 
 
 def _native_dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Any:
@@ -76,12 +85,20 @@ def _is_trivial_dropout(x: Tensor, p: float, train: bool) -> bool:
     return not train or (type(x) in routing.PLAIN_TYPES and x.numel() < _FEWEST_DROPOUT_ELEMENTS)
 
 
+def _drops(x: Tensor, p: float, train: bool) -> bool:
+    return train and 0 < p < 1 and x.is_cpu  # other devices have a fused operator of their own
+
+
 def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
     """On a CPU, stock dropout is a Bernoulli draw and two products. This makes it the leaf."""
-    if not (train and 0 < p < 1):
+    if not _drops(x, p, train):
         return ""
-    # A dispatch mode is no reason: a checkpoint must draw the same mask with one as without.
-    return routing.leave_to_torch(x) or torch.native_dropout(x, p, True)[0]
+    # Neither a dispatch mode nor forward-mode AD is a reason, since they would change the mask.
+    if reason := routing.leave_to_torch(x, allows_dual=True):
+        return reason
+    if internals.has_dual_level():  # the leaf's backward pass would refuse a tangent
+        return x * torch.native_dropout(x.detach(), p, True)[1] * philox.boost(p)
+    return torch.native_dropout(x, p, True)[0]
 
 
 OVERRIDES = (
@@ -94,9 +111,20 @@ OVERRIDES = (
     _softmax_backward(
         "_log_softmax_backward_data", _softmax.log_softmax_backward.run, _SMALL_SOFTMAX
     ),
-    Override("native_dropout", _native_dropout, _SMALL_DROPOUT),
+    Override(
+        "native_dropout",
+        _native_dropout,
+        _SMALL_DROPOUT,
+        draws=lambda x, p, train: train is not False,
+    ),
     Override("native_dropout_backward", _native_dropout_backward, _SMALL_DROPOUT),
-    Override("dropout", _stock_dropout, _is_trivial_dropout, TRAINING_COMPOSITE),
+    Override(
+        "dropout",
+        _stock_dropout,
+        _is_trivial_dropout,
+        (*CPU_COMPOSITE, internals.FUNCTORCH_KEY),
+        draws=_drops,
+    ),
     *ATTENTION,
     *ZEROS,
     *RECURRENT,

@@ -5,6 +5,7 @@ mask, and returns its weights too, so we step in above it.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from .. import internals, memory, philox, routing
 from ..attending import HEADS_FIRST, UNLIMITED, Operands, Options, unexpanded
 from ..ops import _attention
-from ._records import CPU_LEAF, TRAINING_COMPOSITE, Override
+from ._records import CPU_COMPOSITE, CPU_LEAF, Override
 
 _NAME = "scaled_dot_product_attention"
 _FUSED = "_scaled_dot_product_flash_attention_for_cpu"
@@ -47,7 +48,9 @@ def _is_small_for_fused(query: Tensor, key: Tensor, *_: Any) -> bool:
     work = shape[:-2].numel() * (shape[-2] + 4) * key.shape[-2] * per_score
     if shape[-2] == 1 and query.dtype is not torch.float32:
         work *= _SLOW_DECODING
-    return work < _LEAST_WORK_PER_THREAD * max(torch.get_num_threads(), 2)
+    # Stock gives a thread at least 32 queries of a head, so with few of those the others idle.
+    threads = min(torch.get_num_threads(), shape[:-1].numel() // min(shape[-2] or 1, 32))
+    return work < _LEAST_WORK_PER_THREAD * max(threads, 2)
 
 
 def _options(
@@ -115,16 +118,32 @@ def _plain_path(
     return _copy(output) if is_recorded and output.dtype is torch.float32 else output
 
 
+def _drops(query: Tensor, *others: Any) -> bool:
+    """The dispatcher leaves out the arguments at the end that have their defaults."""
+    return len(others) > 3 and others[3] > 0 and query.is_cpu
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
-    mask = others[0] if others else None
+    mask, drops = others[0] if others else None, _drops(query, key, value, *others)
+    if not query.is_cpu:
+        return ""
     if mask is not None and (type(mask) not in routing.PLAIN_TYPES or not mask.is_cpu):
         return ""
     floats = query, key, value, None if mask is None or mask.dtype is torch.bool else mask
-    if routing.leave_to_torch(*floats, cpu_only=True):
+    if routing.leave_to_torch(*floats, cpu_only=True, allows_dual=drops):
         return ""  # the operators that stock goes on to will say why
     if not internals.takes_plain_attention(query, key, value, *others, **named):
         return ""
-    output = _plain_path(query, key, value, *others, **named)
+    # With dropout, the choice decides the mask, so it follows neither threads nor settings. Stock's
+    # plain path multiplies in float32.
+    if not drops and (reason := routing.prefers_torch(query, 0, torch.float32)):
+        return reason
+    run = partial(_plain_path, query, key, value, *others, **named)
+    if internals.is_transformed():
+        with routing.reference_only(routing.TRANSFORMED):
+            output = run()
+    else:
+        output = routing.without_recovery(run)
     return routing.UNUSUAL if output is None else output
 
 
@@ -139,7 +158,7 @@ def _fused_obstacle(tensors: Sequence[Tensor], p: float, mask: Tensor | None) ->
         return routing.UNUSUAL
     if mask is not None and (mask.dim() not in (2, 4) or mask.dtype not in _bias_dtypes(query)):
         return routing.UNUSUAL
-    return routing.NATIVE if routing.prefers_torch(query, 0) else None
+    return routing.prefers_torch(query, 0)
 
 
 def _laid_out_as_stock(result: Tensor) -> Tensor:
@@ -197,7 +216,7 @@ def _fused_backward(
 
 
 ATTENTION = [
-    Override(_NAME, _attend, _is_small_for_plain, TRAINING_COMPOSITE),
+    Override(_NAME, _attend, _is_small_for_plain, CPU_COMPOSITE, draws=_drops),
     Override(_FUSED, _fused_forward, _is_small_for_fused, CPU_LEAF),
     Override(
         f"{_FUSED}_backward", _fused_backward, lambda _, *args: _is_small_for_fused(*args), CPU_LEAF

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import internals, routing
+from .. import routing
+from ._journal import is_observed
 from ._records import CPU_COMPOSITE, Override
 
 
@@ -17,10 +18,8 @@ def on_cpu(name: str, run: Callable[..., Any], fewest_elements: int) -> Override
         return type(first) in routing.PLAIN_TYPES and first.numel() < fewest_elements
 
     def attempt(first: Tensor, *others: Any) -> Any:
-        if not first.is_cpu or internals.is_observed():
+        if not first.is_cpu or is_observed():
             return ""
-        if is_small(first) and not routing.is_forced():  # inference mode has not asked yet
-            return routing.TOO_SMALL
-        return run(first, *others)
+        return routing.without_recovery(run, first, *others)
 
     return Override(name, attempt, is_small, CPU_COMPOSITE)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import routing
+from ..errors import KernelError
 from ..ops._checks import ArgumentError
 
 LEAF = "CPU", "CUDA"
@@ -16,7 +17,6 @@ CPU_LEAF = ("CPU",)
 # kernel under CPU would stop torch.export from decomposing the operator.
 COMPOSITE = "AutogradCPU", "AutogradCUDA", "BackendSelect"
 CPU_COMPOSITE = "AutogradCPU", "BackendSelect"
-TRAINING_COMPOSITE = ("AutogradCPU",)  # inference has no use for it, and CUDA has its own
 
 
 class Override(NamedTuple):
@@ -29,6 +29,7 @@ class Override(NamedTuple):
     detour: Callable[..., Any] | None = None
     has_unchecked_stock: bool = False  # PyTorch's kernel would read out of bounds where ours raises
     is_explained: bool = True
+    draws: Callable[..., bool] | None = None  # whether we and stock would draw different numbers
 
     def _explain(self, reason: str) -> None:
         if reason and self.is_explained:
@@ -45,6 +46,8 @@ class Override(NamedTuple):
             if self.has_unchecked_stock:
                 raise
             result = routing.UNUSUAL  # PyTorch knows which, and says so
+        except KernelError as error:
+            result = routing.give_up(error)
         if type(result) is not str:
             return result
         self._explain(result)

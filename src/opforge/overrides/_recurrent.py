@@ -1,4 +1,8 @@
-"""Recurrent layers and cells. A call's `tensors` are its input, its states and its parameters."""
+"""Recurrent layers and cells. A call's `tensors` are its input, its states and its parameters.
+
+On a CPU, stock's layers and ours both call `torch.dropout` between them, so no choice that is made
+here changes a mask.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, routing
+from .. import routing
 from ..ops import _autocast, _replay, _rnn
 from ..recurrent import GRU, LSTM, Cell
+from ._journal import is_observed
 from ._records import COMPOSITE, CPU_COMPOSITE, Override
 
 # oneDNN costs more to start than we do, but PyTorch's own steps cost less. Our call takes about as
@@ -18,19 +23,33 @@ _LEAST_PACKED_WORK, _LEAST_CELL_WORK = 1 << 23, 1 << 25  # multiply-adds
 
 
 def _obstacle(cell: Cell, tensors: Sequence[Tensor]) -> str | None:
-    if internals.is_observed():
+    if is_observed():
         return "a transform, a tracer or a dispatch mode is active"
     return routing.leave_to_torch(*tensors, cpu_only=cell.cpu_only)
 
 
+def _loses_to_torch(cell: Cell, sizes: Tensor | None, tensors: Sequence[Tensor]) -> str | None:
+    """Why PyTorch is the faster on this machine, if it is. The arguments are still unchecked."""
+    x, hx, matrices = tensors[0], tensors[1], tensors[1 + len(cell.states) :][:2]
+    if not (x.is_cpu and routing.is_automatic()):
+        return None
+    rows = hx.shape[-2:-1].numel() if sizes is None else x.shape[:1].numel() // (sizes.numel() or 1)
+    weights = sum(each.numel() for each in matrices)
+    return routing.cpu().recurrence_loses_to_torch(cell, x.dtype, rows, weights, False)
+
+
 def _layers(cell: Cell, sizes: Tensor | None, tensors: Sequence[Tensor], flags: Any) -> Any:
-    cast = _autocast.recurrent(tensors)
-    return routing.AUTOCAST if cast is None else _rnn.run_layers(cell, sizes, cast, flags)
+    if (cast := _autocast.recurrent(tensors)) is None:
+        return routing.AUTOCAST
+    return _loses_to_torch(cell, sizes, cast) or routing.without_recovery(
+        _rnn.run_layers, cell, sizes, cast, flags
+    )
 
 
 def _step(cell: Cell, tensors: Sequence[Tensor]) -> Any:
-    cast = _autocast.recurrent(tensors)
-    return routing.AUTOCAST if cast is None else _rnn.run_cell(cell, cast)
+    if (cast := _autocast.recurrent(tensors)) is None:
+        return routing.AUTOCAST
+    return _loses_to_torch(cell, None, cast) or routing.without_recovery(_rnn.run_cell, cell, cast)
 
 
 def _lone_bias(params: Sequence[Tensor | None]) -> str | None:
@@ -70,13 +89,9 @@ def _lstm_obstacle(tensors: Sequence[Tensor]) -> str | None:
     return None if h.dtype is c.dtype else "the dtypes differ"
 
 
-def _left_to_onednn(tensors: Sequence[Tensor]) -> str | None:
-    """Stock gives it rows of one length, packed or not, in the dtypes that it has on this CPU."""
-    if torch.is_autocast_enabled("cpu"):
-        return routing.AUTOCAST
-    # Our backward pass never takes terms in pairs, and so is like a product of odd depth.
-    depth = 1 if internals.needs_grad(*tensors) else 0
-    return routing.NATIVE if routing.prefers_torch(tensors[0], depth) else None
+def _left_to_onednn() -> str | None:
+    """Stock gives it rows of one length, packed or not, and autocast has a rule for it."""
+    return routing.AUTOCAST if torch.is_autocast_enabled("cpu") else None
 
 
 def _step_work(x: Tensor, w_ih: Tensor, w_hh: Tensor) -> int:
@@ -102,7 +117,7 @@ def _lstm_padded(x: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], *fla
     return (
         _replay.attempt(LSTM, flags, tensors)
         or _lstm_obstacle(tensors)
-        or _left_to_onednn(tensors)
+        or _left_to_onednn()
         or _layers(LSTM, None, tensors, flags)
     )
 
@@ -117,7 +132,7 @@ def _lstm_packed(
     tensors = x, *hx, *params
     return (
         _lstm_obstacle(tensors)
-        or (sizes.unique().numel() == 1 and _left_to_onednn(tensors))
+        or (sizes.unique().numel() == 1 and _left_to_onednn())
         or _layers(LSTM, sizes, tensors, flags)
     )
 
@@ -134,9 +149,17 @@ def _lstm_cell(x: Tensor, hx: Sequence[Tensor], *params: Tensor) -> Any:
     )
 
 
+def _drops_on_gpu(x: Tensor, *others: Any) -> bool:
+    """There stock's masks are cuDNN's. The flags follow the last list, which has the parameters."""
+    if not x.is_cuda:
+        return False
+    last_list = max(place for place, each in enumerate(others) if isinstance(each, list))
+    return _rnn.Options(*others[last_list + 1 :]).drops
+
+
 RECURRENT = [
-    Override("gru.input", _gru_padded, keys=COMPOSITE),
-    Override("gru.data", _gru_packed, keys=COMPOSITE),
+    Override("gru.input", _gru_padded, keys=COMPOSITE, draws=_drops_on_gpu),
+    Override("gru.data", _gru_packed, keys=COMPOSITE, draws=_drops_on_gpu),
     Override("gru_cell", _gru_cell, keys=COMPOSITE),
     Override("lstm.input", _lstm_padded, keys=CPU_COMPOSITE),
     Override("lstm.data", _lstm_packed, keys=CPU_COMPOSITE),

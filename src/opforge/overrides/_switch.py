@@ -3,85 +3,72 @@
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
 
 import torch
 
-from .. import internals, routing
+from .. import internals, memory, routing
+from . import _kernels
 from ._aten import OVERRIDES
-from ._records import Override
+from ._journal import Journal
 
-_lock = threading.Lock()
-_library: torch.library.Library | None = None
-_enabled = False
-
-
-def _before_backend_select(override: Override) -> Callable[..., Any]:
-    """Every device passes this key, so a call that is not ours has to go on from it."""
-    onwards = internals.past_backend_select(override.name)
-
-    @internals.hidden_from_dynamo
-    def kernel(keys: Any, *args: Any) -> Any:
-        result = override.attempt(args, {}) if _enabled else None
-        return onwards(keys, *args) if result is None else result
-
-    return kernel
+_lock = threading.RLock()
+_journals = {override.name: Journal(override) for override in OVERRIDES}
+_registered: dict[str, tuple[torch.library.Library, set[str]]] = {}  # with the keys, by operator
 
 
-def _in_place_of_stock(override: Override, key: str) -> Callable[..., Any]:
-    """Must be made before it is registered, while the key still has PyTorch's kernel."""
-    stock = internals.boxed_kernel(f"aten::{override.name}", key)
-    is_small, detour, watchers = override.is_small, override.detour, routing.watchers
-    unlocked = internals.decomposition(override.name) if key.startswith("Autograd") else stock
-
-    @internals.hidden_from_dynamo
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        small = bool(is_small and is_small(*args))
-        if small and not watchers:  # all that a tiny call pays for
-            return stock(*args, **kwargs)
-        if _enabled and (result := override.attempt(args, kwargs, small)) is not None:
-            return result
-        if small:
-            return stock(*args, **kwargs)
-        if detour and key == "CPU":
-            with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
-                return detour(*args, **kwargs)
-        return unlocked(*args, **kwargs)
-
-    return kernel
+def _register(wants: Callable[[str], bool]) -> None:
+    """Adds the kernels that are missing, of the dispatch keys that are wanted."""
+    if missing := internals.describe_missing():
+        routing.give_up(missing)
+        return
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for override in OVERRIDES:
+                if override.name not in _registered:
+                    _registered[override.name] = torch.library.Library("aten", "IMPL"), set()
+                library, keys = _registered[override.name]
+                for key in filter(wants, override.keys):
+                    if key not in keys:
+                        _kernels.register(library, override, _journals[override.name], key)
+                        keys.add(key)
+    except Exception as error:  # a private function or an operator of torch's has changed
+        routing.give_up(f"torch {torch.__version__} refused an override: {error!r}")
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    has_gpu_kernels = torch.backends.cuda.is_built() and routing.has_triton()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for override in OVERRIDES:
-            for key in override.keys:
-                if key == "BackendSelect":
-                    kernel = _before_backend_select(override)
-                    library.impl(override.name, kernel, key, with_keyset=True)
-                elif has_gpu_kernels or not key.endswith("CUDA"):
-                    library.impl(override.name, _in_place_of_stock(override, key), key)
-    return library
+def _is_for_cuda(key: str) -> bool:
+    return key.endswith("CUDA")
+
+
+def _register_for_cuda() -> None:
+    """Only `backend("triton")` takes a CUDA call, so until then none should pass through Python."""
+    with _lock:
+        is_wanted = _kernels.is_enabled and "triton" in routing.watchers
+        if is_wanted and torch.backends.cuda.is_built() and routing.has_triton():
+            _register(_is_for_cuda)
+
+
+routing.before_triton.append(_register_for_cuda)
 
 
 def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
-    """Returns the state before. Other threads are taken to be computing, unless said."""
-    global _enabled, _library
+    """Returns the state before.
+
+    Unless `others_are_idle`, other threads may be computing, and graphs may await a backward pass.
+    """
     with _lock:
-        before, _enabled = _enabled, enabled
-        if enabled and _library is None:
-            _library = _register()
-        # Torch cannot remove a kernel that another thread may be in. Ours then stay, switched off.
-        elif (
-            not enabled
-            and _library is not None
-            and (others_are_idle or threading.active_count() == 1)
-        ):
-            internals.unregister(_library)
-            _library = None
+        before, _kernels.is_enabled = _kernels.is_enabled, enabled
+        if enabled and not before:
+            _register(lambda key: not _is_for_cuda(key))
+            _register_for_cuda()
+        elif not enabled:
+            memory.release()  # first, since that ends a thread
+            # Torch cannot remove a kernel that another thread may be in, and a recomputation needs
+            # those of its first pass. Such kernels stay, switched off.
+            for name in list(_registered):
+                is_in_use = threading.active_count() > 1 or _journals[name].is_needed()
+                if others_are_idle or not is_in_use:
+                    internals.unregister(_registered.pop(name)[0])
     return before
 
 

@@ -1,0 +1,308 @@
+"""When a kernel or a private name of torch's fails us, there is one warning and PyTorch runs."""
+
+import dataclasses
+import gc
+import itertools
+import os
+import warnings
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, ran, run_python, search_path
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import opforge
+from opforge import functional, internals, jit, ops, routing
+from opforge.errors import KernelError
+from opforge.ops import _replay
+from opforge.ops._router import Router
+from opforge.overrides import _journal, _kernels, _switch
+
+
+def forget_history():
+    _switch.switch(False, others_are_idle=True)
+    for name, journal in _switch._journals.items():
+        _switch._journals[name] = _journal.Journal(journal._override)
+    routing.failure = None
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process():
+    forget_history()
+    yield
+    forget_history()
+
+
+@cache
+def routers():
+    return [each for each in gc.get_objects() if type(each) is Router]
+
+
+@contextmanager
+def failing(spared=0):
+    """All kernels but the first few that are asked for cannot be built. Yields those refused."""
+    built, refused, link = set(), [], jit.kernel._link
+
+    def link_or_fail(kernel, *variant):
+        if (kernel, variant) not in built and len(built) >= spared:
+            refused.append(kernel)
+            raise KernelError("no executable memory")
+        built.add((kernel, variant))
+        return link(kernel, *variant)
+
+    for plans in _replay._plans, *(router._passed for router in routers()):
+        plans.clear()
+    # For an equal target, every kernel is asked for again but none has to be compiled.
+    with pytest.MonkeyPatch.context() as patch, jit.use_target(dataclasses.replace(jit.target())):
+        patch.setattr(jit.kernel, "_link", link_or_fail)
+        yield refused
+
+
+@contextmanager
+def our_warnings():
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(each.message) for each in caught if "opforge" in str(each.message)]
+
+
+class Model(nn.Module):
+    """Each part is large enough to be taken over."""
+
+    def __init__(self, parts=nn, p=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gru, self.lstm = parts.GRU(64, 64, 2, dropout=p), nn.LSTM(64, 64)
+        self.cell, self.linear = parts.GRUCell(64, 64), parts.Linear(64, 128)
+        self.norm, self.rms, self.p = parts.LayerNorm(64), nn.RMSNorm(64), p
+
+    def forward(self, x):
+        x = x + self.lstm(self.gru(x)[0])[0] + self.cell(x[0])
+        x = x + F.dropout(self.rms(F.gelu(self.norm(x))), self.p)
+        bias = self.linear.bias * torch.ones(128, 1)
+        x = x + F.scaled_dot_product_attention(*[x[None, :4]] * 3, bias, self.p).mean(1)
+        return F.cross_entropy(self.linear(x).flatten(0, 1), torch.arange(4096) % 128)
+
+
+def batch():
+    return torch.randn(32, 128, 64, generator=torch.Generator().manual_seed(1))
+
+
+def train(model, wrap=lambda model, x: model(x)):
+    x = batch().requires_grad_()
+    torch.manual_seed(2)
+    loss = wrap(model, x)
+    return loss, torch.autograd.grad(loss, [x, *model.parameters()]), x, torch.rand(8)
+
+
+def infer(model):
+    with torch.inference_mode():
+        return [model(batch()) for _ in range(2)]
+
+
+def in_two_checkpoints(model, x):
+    """The first is recomputed after the second's backward pass has failed."""
+    return sum(checkpoint(model, x, use_reentrant=False) for _ in range(2)) / 2
+
+
+WAYS = {
+    "accelerate": (opforge.accelerate, Model),
+    "modules": (nullcontext, partial(Model, opforge.nn)),
+    "frozen": (nullcontext, lambda: opforge.freeze(Model())),
+}
+USES = {"train": train, "infer": infer, "checkpoint": partial(train, wrap=in_two_checkpoints)}
+
+
+@cache
+def exact(use):
+    return USES[use](Model())
+
+
+def assert_survives(way, use, spared, backend="auto"):
+    """Returns whether any kernel was left to fail."""
+    expected, (context, build) = exact(use), WAYS[way]
+    forget_history()
+    with failing(spared) as refused, our_warnings() as messages, context():
+        found = opforge.backend(backend)(USES[use])(build())
+    assert_close(found, expected)
+    assert len(messages) == bool(refused)
+    assert all("no executable memory" in message for message in messages)
+    return bool(refused)
+
+
+# With a forced back end, only stock calls are promised a result.
+CASES = [(way, use, "auto") for way in WAYS for use in USES]
+CASES += [("accelerate", use, "cpu") for use in USES]
+QUICK = ("accelerate", "train", "auto"), ("frozen", "infer", "auto")
+
+
+@pytest.mark.parametrize(("way", "use", "backend"), CASES)
+def test_when_no_kernel_can_be_built(way, use, backend):
+    assert assert_survives(way, use, 0, backend)
+
+
+@pytest.mark.parametrize(
+    ("way", "use", "backend"),
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
+)
+def test_when_each_kernel_in_turn_is_the_first_to_fail(way, use, backend):
+    spared = 1
+    while assert_survives(way, use, spared, backend):
+        spared += 1
+    assert spared > 2 or way != "accelerate"
+
+
+DRAWS = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "native dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    "gru": lambda x: nn.GRU(64, 64, 2, dropout=0.5)(x)[0],
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_that_fails_is_stocks(name):
+    def run():
+        torch.manual_seed(0)
+        return DRAWS[name](batch().requires_grad_()), torch.get_rng_state()
+
+    expected = run()
+    with failing(), opforge.accelerate(), pytest.warns(RuntimeWarning, match="PyTorch will run"):
+        assert all(map(torch.equal, run(), expected))
+
+
+def test_later_calls_go_straight_to_pytorch():
+    with failing() as refused, opforge.accelerate(), pytest.warns(RuntimeWarning):
+        batch().softmax(-1)
+        with opforge.explain() as calls:
+            train(Model(opforge.nn, p=0.1))
+    assert len(refused) == 1
+    assert {call.backend for call in calls} == {"torch"}
+
+
+def test_operators_run_on_the_reference():
+    x = batch()
+    with failing(), opforge.explain() as calls, pytest.warns(RuntimeWarning):
+        out = ops._log_softmax_backward_data(x, -x.abs(), 2, x.dtype, out=torch.empty_like(x))
+        y = functional.add_softmax_dropout(x)
+    wide = x.double()
+    assert_close((out, y), (wide - (-wide.abs()).exp() * wide.sum(2, True), wide.softmax(-1)))
+    assert len(ran(calls, "reference")) == 2
+
+
+def gru_operator(x):
+    return ops.gru(x, x[:1], list(nn.GRU(64, 64).parameters()), True, 1, 0.0, False, False, False)[
+        0
+    ]
+
+
+@pytest.mark.parametrize("operator", [ops.npu_gelu, gru_operator])
+def test_a_forced_operator_raises_in_either_pass(operator):
+    x = batch().requires_grad_()
+    with opforge.backend("cpu"):
+        y = operator(x)
+        for run in partial(operator, x), y.sum().backward:
+            with failing(), pytest.raises(KernelError):
+                run()
+    assert routing.failure is None
+
+
+def test_an_override_that_torch_refuses(monkeypatch):
+    register, count = _kernels.register, itertools.count()
+    monkeypatch.setattr(
+        _kernels, "register", lambda *args: register(*args[: 3 + (next(count) < 9)])
+    )
+    with our_warnings() as messages, opforge.accelerate(), opforge.explain() as calls:
+        found = train(Model())
+    assert_close(found, exact("train"))
+    assert len(messages) == 1 and not ran(calls)
+
+
+def test_a_name_that_went_missing_after_the_import(monkeypatch):
+    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    with our_warnings() as messages, opforge.accelerate(), opforge.explain() as calls:
+        batch().softmax(-1)
+    assert len(messages) == 1 and "torch._C._storage_Use_Count" in messages[0] and not calls
+
+
+IN_CHILDREN = """
+import operator, os, sys, traceback, warnings
+import torch, torch.nn.functional as F
+
+def use_everything():
+    warnings.simplefilter("always")
+    with warnings.catch_warnings(record=True) as caught:
+        import opforge
+        assert not caught, caught
+        x, stock = torch.randn(4, 512, 64), torch.nn.GRU(64, 64)
+        ours = opforge.nn.GRU(64, 64)
+        ours.load_state_dict(stock.state_dict())
+        expected = [stock(x)[0]] * 3 + [x.softmax(-1)] * 2 + [F.gelu(x), x @ x[0].t()]
+        with opforge.accelerate(), opforge.explain() as calls:
+            found = [stock(x)[0], ours(x)[0], torch.no_grad()(opforge.freeze(ours))(x)[0]]
+            found += [x.softmax(-1), opforge.functional.softmax(x, -1), opforge.ops.npu_gelu(x)]
+            found += [opforge.ops.npu_linear(x.requires_grad_(), x[0])]
+            sum(each.sum() for each in found).backward()
+        assert all(torch.allclose(*pair, atol=1e-3) for pair in zip(found, expected))
+        assert not [call for call in calls if call.backend == "cpu"], calls
+        try:
+            with opforge.backend("cpu"):
+                opforge.ops.npu_gelu(x)
+        except RuntimeError:
+            (message,) = [str(each.message) for each in caught if "opforge" in str(each.message)]
+            return message
+
+def remove(name):
+    owner, _, last = f"torch.{name}".rpartition(".")
+    delattr(eval(owner), last)
+
+torch.set_num_threads(1)
+for damage, cause in zip(sys.argv[1::2], sys.argv[2::2]):
+    if not os.fork():
+        try:
+            exec(damage)
+            assert cause in use_everything()
+            os._exit(0)
+        except BaseException:
+            print(damage, traceback.format_exc(), flush=True)
+            os._exit(1)
+    assert os.wait()[1] == 0
+"""
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+def removals(names):
+    return [each for name in names for each in (f"remove({name!r})", f"torch.{name}")]
+
+
+@needs_fork
+def test_a_broken_installation():
+    run_python(
+        *("os.environ['OPFORGE_ISA'] = 'mmx'", "OPFORGE_ISA=mmx"),
+        *("sys.modules['llvmlite'] = None", "llvmlite"),
+        *removals(["_C._dynamo.guards.TensorGuards", "_C._dynamo.eval_frame._FrameAction"]),
+        *removals(["_C._any_requires_grad", "_C._has_storage", "_C._after_autograd_keyset"]),
+        code=IN_CHILDREN,
+    )
+
+
+@needs_fork
+@pytest.mark.slow
+def test_each_private_name_may_be_missing():
+    # Torch's own Python code needs these, or they belong to types that cannot be changed.
+    kept = (
+        "Tensor.",
+        "UntypedStorage.",
+        "_FunctionBase",
+        "nn.RNNBase",
+        "ops.aten",
+        "_C.DispatchKey",
+    )
+    kept += ("_are_functorch", "_is_profiler_enabled", "_current_level")
+    names = [name for name in internals._names if not any(each in name for each in kept)]
+    run_python(*removals(names), code=IN_CHILDREN, PYTHONPATH=search_path())
