@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 import opforge
-from opforge import memory
+from opforge import memory, threads
 from opforge.cpu import machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -28,6 +28,7 @@ def _ordinary_state(monkeypatch):
     for name in "empty", "workspace":
         monkeypatch.setattr(memory, name, _poisoned(getattr(memory, name)))
     monkeypatch.setattr(machine, "current", machines.ZEN_3)  # so that every host routes alike
+    monkeypatch.setattr(threads, "usable_cores", lambda: 1024)  # and forms the same teams
     torch.manual_seed(0)
     torch.set_num_threads(2)
     yield

@@ -107,6 +107,16 @@ def test_an_entry_that_will_not_link_is_rebuilt(launch, folder, damage):
     assert launch() == (2, 0)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
+@pytest.mark.filterwarnings("ignore:opforge cannot cache")
+def test_what_others_could_have_written_is_not_run(launch, folder):
+    assert launch() == (2, 2)
+    next(folder.glob("add_two.*")).chmod(0o666)
+    assert launch() == (2, 1)
+    folder.chmod(0o777)
+    assert launch() == (2, 2)
+
+
 @pytest.mark.parametrize("trouble", ["no user", "no home", "file", "read-only", "full", "open"])
 def test_an_unusable_cache_is_one_warning(launch, folder, monkeypatch, trouble):
     if trouble in ("no user", "no home", "open") and os.name != "posix":

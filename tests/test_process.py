@@ -1,11 +1,19 @@
 """What needs a process of its own: imports, the cache, forks and odd thread pools."""
 
+import compileall
+import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from helpers import run_python, search_path
+
+import opforge
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs forks, file modes or resource limits")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or the GNU C library")
 
 STEP = """
     import torch, opforge
@@ -61,31 +69,55 @@ def test_new_sizes_and_later_processes_compile_nothing(tmp_path):
     assert "compiled 0" in run_python(code=code, OPFORGE_CACHE_DIR=tmp_path)
 
 
-def test_a_damaged_or_open_cache_only_costs_a_compilation(tmp_path):
+def test_a_damaged_cache_only_costs_a_compilation(tmp_path):
     cache = tmp_path / "cache"
     assert "compiled 1" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=cache)
     (entry,) = cache.iterdir()
-    assert cache.stat().st_mode & 0o077 == 0
+    assert os.name != "posix" or cache.stat().st_mode & 0o077 == 0
     whole = entry.read_bytes()
     for damaged in whole[: len(whole) // 2], whole[:200] + bytes(64) + whole[264:-1] + b"x":
         entry.write_bytes(damaged)
         assert "compiled 1" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=cache)
         assert entry.read_bytes() == whole
-    cache.chmod(0o777)
-    assert "compiled 1" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=cache)
-    assert "compiled 1" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=entry / "not a folder")
 
 
-def test_the_cache_key_covers_the_source_and_the_target(tmp_path):
-    import opforge
-
+@pytest.fixture
+def copy(tmp_path):
+    """The variables for a process that runs a copy of the package, with a cache of its own."""
     shutil.copytree(opforge.__path__[0], tmp_path / "opforge")
-    places = {"OPFORGE_CACHE_DIR": tmp_path / "cache", "PYTHONPATH": tmp_path}
-    assert "compiled 1" in run_python(code=SOFTMAX, **places)
-    with (tmp_path / "opforge/cpu/lines.py").open("a") as helper:
-        helper.write("# changed\n")
-    assert "compiled 1" in run_python(code=SOFTMAX, **places)
-    assert "compiled 1" in run_python(code=SOFTMAX, **places, OPFORGE_ISA="generic")
+    return {"OPFORGE_CACHE_DIR": tmp_path / "cache", "PYTHONPATH": tmp_path}
+
+
+def test_the_cache_key_covers_the_source_and_the_machine(tmp_path, copy):
+    """The first process is upgraded between its import and its first kernel."""
+    upgrade = """
+    import opforge
+    with open(opforge.philox.__file__, "a") as source:
+        source.write("# changed\\n")
+    """
+    larger_l2 = """
+    import torch
+    capabilities = {**torch.cpu.get_capabilities(), "l2_cache_size": 1234 << 10}
+    torch.cpu.get_capabilities = lambda: capabilities
+    """
+    assert "compiled 1" in run_python(code=upgrade + SOFTMAX, **copy)
+    assert "compiled 1" in run_python(code=SOFTMAX, **copy)
+    assert "compiled 1" in run_python(code=larger_l2 + SOFTMAX, **copy)
+    with (tmp_path / "opforge/logistic.py").open("a") as source:
+        source.write("# changed\n")
+    assert "compiled 1" in run_python(code=SOFTMAX, **copy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_an_install_without_source_has_a_cache(tmp_path, copy, is_zipped):
+    compileall.compile_dir(tmp_path / "opforge", legacy=True, quiet=1)
+    for source in list(tmp_path.rglob("*.py")):
+        source.unlink()
+    if is_zipped:
+        copy["PYTHONPATH"] = shutil.make_archive(tmp_path / "all", "zip", tmp_path, "opforge")
+    assert "compiled 1" in run_python(code=SOFTMAX, **copy)
+    assert "compiled 0" in run_python(code=SOFTMAX, **copy)
 
 
 @pytest.mark.parametrize("name", ["sse9", "missing"])
@@ -101,6 +133,7 @@ def test_an_impossible_instruction_set_is_a_clear_error(name):
 
 CREW = """
     import os, threading, torch, opforge
+    opforge.threads.usable_cores = lambda: 64  # or a small machine's teams would stay small
     torch.set_num_threads(4)
     model, x = torch.nn.GRU(30, 400), torch.randn(20, 1, 30)  # threads meet at every step
     with torch.no_grad():
@@ -108,25 +141,61 @@ CREW = """
     opforge.accelerate()
 
     def agrees():
-        with torch.no_grad(), opforge.explain() as calls:
+        with torch.no_grad(), opforge.backend("cpu"), opforge.explain() as calls:
             return torch.allclose(model(x)[0], expected, atol=1e-5) and calls[0].backend == "cpu"
 """
 
 
+@posix
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     run_python(
         code=CREW
         + """
-    assert agrees()
-    if (child := os.fork()) == 0:
-        os._exit(0 if agrees() else 1)
-    assert os.waitpid(child, 0)[1] == 0
+    import signal, sys
+
+    def agrees_in_a_child():
+        if (child := os.fork()) == 0:
+            signal.alarm(200)
+            os._exit(0 if agrees() and opforge.threads.max_threads() == 1 else 1)
+        return os.waitpid(child, 0)[1] == 0
+
+    torch.ones(1 << 20).exp()  # starts torch's pool, before any kernel
+    assert "opforge.jit" not in sys.modules and agrees_in_a_child()
+    assert agrees() and agrees_in_a_child()
+    assert opforge.threads.max_threads() == 4
     """
     )
 
 
-def test_a_smaller_team_than_was_asked_for():
-    run_python(code=CREW + "\n    assert agrees()", OMP_THREAD_LIMIT=3)
+@linux
+def test_kernels_keep_to_torchs_pool_under_a_preloaded_runtime(tmp_path):
+    """A copy of torch's OpenMP runtime under another name stands in for Intel's."""
+    maps = Path("/proc/self/maps").read_text().split()
+    if not (runtime := next((Path(each) for each in maps if "/libgomp" in each), None)):
+        pytest.skip("this torch does not use GNU's runtime")
+    (tmp_path / "other.so").write_bytes(runtime.read_bytes().replace(b"libgomp", b"libelse"))
+    run_python(
+        LD_PRELOAD=tmp_path / "other.so",
+        code=CREW
+        + """
+    import test_threads
+    torch.ones(1 << 20).exp()
+    before = set(os.listdir("/proc/self/task"))
+    for asked in 4, 2, 3, 9:  # GNU's runtime would end the threads that a smaller team left out
+        assert test_threads.relayed(asked) == [50, min(asked, 4)] and agrees()
+        assert set(os.listdir("/proc/self/task")) == before
+    """,
+        PYTHONPATH=search_path(),
+    )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"OMP_THREAD_LIMIT": 3}, pytest.param({"OMP_DYNAMIC": "true"}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_a_smaller_team_than_was_asked_for(setting):
+    run_python(code=CREW + "\n    assert agrees()", **setting)
 
 
 def test_eight_python_threads_from_the_first_compilation_on(tmp_path):
@@ -146,6 +215,7 @@ def test_eight_python_threads_from_the_first_compilation_on(tmp_path):
     )
 
 
+@posix
 def test_a_data_loaders_workers_after_the_parent_used_its_threads():
     run_python(
         code=CREW
@@ -163,7 +233,9 @@ def test_a_data_loaders_workers_after_the_parent_used_its_threads():
             torch.set_num_threads(1)
             return y
 
-    loader = torch.utils.data.DataLoader(Checks(), None, num_workers=2, timeout=120)
+    loader = torch.utils.data.DataLoader(
+        Checks(), None, num_workers=2, timeout=120, multiprocessing_context="fork"
+    )
     assert [torch.allclose(y, expected, atol=1e-5) for y in loader] == [True] * 4
     """
     )
@@ -173,7 +245,8 @@ def test_thread_counts_that_change_and_exceed_the_cores():
     run_python(
         code=CREW
         + """
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     for threads in 1, 16, 2, 7, 1, 16:
         torch.set_num_threads(threads)
         assert agrees() and agrees()
@@ -182,21 +255,21 @@ def test_thread_counts_that_change_and_exceed_the_cores():
 
 
 def test_processes_that_race_for_a_cache_and_one_that_dies_writing(tmp_path):
-    dying = "\n    import os\n    os.replace = lambda *_: os.kill(os.getpid(), 9)" + SOFTMAX
-    run_python(code=dying, status=-9, OPFORGE_CACHE_DIR=tmp_path)
+    dying = "\n    import os\n    os.replace = lambda *_: os._exit(9)" + SOFTMAX
+    run_python(code=dying, status=9, OPFORGE_CACHE_DIR=tmp_path)
     assert [each.name[0] for each in tmp_path.iterdir()] == ["."]
     with ThreadPoolExecutor(3) as racers:
         list(racers.map(lambda _: run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path), range(3)))
     assert "compiled 0" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path)
 
 
+@posix
 def test_a_full_disk_leaves_no_broken_entry(tmp_path):
     full = (
         "\n    import resource\n    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))" + SOFTMAX
     )
-    assert "compiled 1" in run_python(
-        code=full, OPFORGE_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1
-    )
+    output = run_python(code=full, OPFORGE_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+    assert "compiled 1" in output and output.count("cannot cache") == 1
     assert not list(tmp_path.iterdir())
 
 
@@ -215,10 +288,12 @@ def test_a_read_only_cache_is_read_and_another_cpus_entries_are_not(tmp_path):
         assert torch.allclose(opforge.functional.softmax(x, 1), x.softmax(1))
     print("then", len(compiled))
     """
-    assert "compiled 0\nthen 1" in run_python(code=SOFTMAX + elsewhere, OPFORGE_CACHE_DIR=tmp_path)
+    output = run_python(code=SOFTMAX + elsewhere, OPFORGE_CACHE_DIR=tmp_path)
+    assert "compiled 0" in output and "then 1" in output
     tmp_path.chmod(0o700)
 
 
+@linux
 def test_ten_thousand_steps_of_changing_shapes_hold_flat_memory():
     run_python(
         code="""

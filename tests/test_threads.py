@@ -1,6 +1,7 @@
 """Teams and barriers on whatever torch's pool grants, and the limits of a container."""
 
 import ctypes
+import dataclasses
 import math
 import os
 import threading
@@ -8,9 +9,12 @@ import time
 
 import pytest
 import torch
+from helpers import assert_close
 
+import opforge
 from opforge import jit, threads
 from opforge.jit import Barrier, Int, Pointer, Team, functions, kernel, loop, runtime, teams, when
+from opforge.threads import usable_cores
 
 
 def relay(team: Team, arrivals: Pointer, counts: Pointer, rounds: Int):
@@ -133,6 +137,19 @@ def test_a_long_wait_yields_and_then_sleeps(supply):
     assert calls == ["yield"] * (teams._YIELDS + 1) + ["sleep"]
 
 
+@pytest.mark.parametrize(
+    ("name", "triple", "hint"),
+    [
+        ("avx2", "x86_64-unknown-linux-gnu", "pause"),
+        ("neon", "aarch64-unknown-linux-gnu", "isb"),
+        ("generic", "arm64-apple-darwin23.0.0", "isb"),
+    ],
+)
+def test_a_spinning_thread_tells_its_core(name, triple, hint):
+    with jit.use_target(dataclasses.replace(jit.TARGETS[name], triple=triple)):
+        assert hint in kernel(relay).assembly((torch.int64, torch.int64)).split()
+
+
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
 
 
@@ -182,6 +199,27 @@ def test_threads_that_meet_fit_the_cores(monkeypatch, affinity, quota, is_pinned
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "environ", {"OMP_PROC_BIND": "true"} if is_pinned else {})
     monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
-    monkeypatch.setattr(threads, "usable_cores", threads.usable_cores.__wrapped__)
+    monkeypatch.setattr(threads, "usable_cores", usable_cores.__wrapped__)
     torch.set_num_threads(16)
     assert (jit.max_threads(), jit.max_barrier_threads()) == (16, team)
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_a_recurrent_layer_keeps_within_its_quota(monkeypatch, cores):
+    """Both passes meet at every step, so one thread that the quota stops would stop them all."""
+    teams_that_wait, prepare = [], kernel.prepare
+
+    def recording(self, asked, *arguments, **constants):
+        dtypes = arguments[: self._pointer_count]
+        if teams._waits(self._module(dtypes, tuple(constants.items()))):
+            teams_that_wait.append(asked)
+        return prepare(self, asked, *arguments, **constants)
+
+    monkeypatch.setattr(kernel, "prepare", recording)
+    monkeypatch.setattr(threads, "usable_cores", lambda: cores)
+    torch.set_num_threads(11)
+    model, x = torch.nn.GRU(29, 510 + cores), torch.randn(6, 2, 29, requires_grad=True)
+    expected = torch.autograd.grad(model(x)[0].sum(), x)
+    with opforge.accelerate(), opforge.backend("cpu"):
+        assert_close(torch.autograd.grad(model(x)[0].sum(), x), expected)
+    assert teams_that_wait == [cores] * 2

@@ -1,6 +1,7 @@
 """Fused PyTorch training operators as SIMD kernels. Importing this changes nothing in torch."""
 
-from . import functional, nn, ops
+# `sources` and `threads` are imported now, since an upgrade or a fork may precede the first kernel.
+from . import functional, nn, ops, sources, threads
 from .memory import empty_cache, memory_stats
 from .nn._frozen import freeze
 from .overrides import accelerate, restore

@@ -26,6 +26,7 @@ from ..jit import (
     ceil_div,
     kernel,
     loop,
+    max_barrier_threads,
     maximum,
     minimum,
     when,
@@ -119,7 +120,7 @@ class Schedule:
             directions * (steps.tokens + 4 * steps.count) * gates * hidden * (inputs + hidden + 64)
         )
         self.threads, self._crew_size, slices = _split(
-            threads_for(work), directions, steps.batch, product
+            min(threads_for(work), max_barrier_threads()), directions, steps.batch, product
         )
         self.slice_rows = ceil_div(steps.batch, slices)  # the most in any slice
         self._timetable = None
