@@ -63,6 +63,7 @@ def test_mistakes_get_one_line(arguments, message, capsys):
 
 def test_check_passes_and_can_fail(monkeypatch, capsys):
     monkeypatch.setattr(table, "ENTRIES", {"softmax": ENTRIES["softmax"]})
+    monkeypatch.setattr("opforge.cli.check.STOCK_ENTRIES", {})
     assert main(["check"]) == 0
     assert "instruction set" in capsys.readouterr().out
     forward = cpu.softmax_forward

@@ -5,14 +5,15 @@ import ctypes
 import dataclasses
 import math
 import mmap
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import DTYPES, assert_close
+from helpers import DTYPES, assert_close, ran, run_python
 
 import opforge
-from opforge import cpu, jit, memory
-from opforge.contract.entries import ENTRIES
+from opforge import cpu, internals, jit, memory
+from opforge.contract.entries import ENTRIES, STOCK_ENTRIES
 from opforge.contract.trials import LAYOUTS, Trial
 from opforge.cpu.rnn_forward import rnn_forward_kernel
 
@@ -58,6 +59,52 @@ def test_layouts(name, backend, dtype, layout):
 def test_thread_counts(name, threads):
     torch.set_num_threads(threads)
     assert not misses(name)
+
+
+@every_entry
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_default_routing_and_repeated_calls(name, layout):
+    entry = ENTRIES[name]
+    for case in entry.cases_for("cpu", large=False):
+        trial = entry.attempt(Trial(torch.float32, LAYOUTS[layout]), case, "auto")
+        assert trial.errors and not trial.misses(), case
+        assert ran(trial.calls)
+
+
+@pytest.mark.parametrize("name", STOCK_ENTRIES)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.float32, "contiguous"), (torch.float32, "padded"), (torch.bfloat16, "contiguous")],
+    ids=str,
+)
+def test_stock_calls_on_either_side_of_the_threshold(name, dtype, layout):
+    entry = STOCK_ENTRIES[name]
+    small, *_, large = trials = [
+        entry.attempt(Trial(dtype, LAYOUTS[layout]), case, "auto") for case in entry.cases
+    ]
+    assert all(trial.errors and not trial.misses() for trial in trials)
+    assert ran(large.calls) >= set(entry.operators)
+    if not name.startswith(("gru", "lstm")):  # which gain at any size
+        assert not ran(small.calls)
+
+
+@pytest.mark.parametrize("name", ["linear", "layer_norm", "gelu", "gru", "lstm", "gru_cell"])
+def test_the_suite_catches_a_fault_in_a_repeated_call(name, monkeypatch):
+    """The likeness test passes only for a repeated call, and this one then spoils the input."""
+
+    def spoiling(tensors):
+        is_like = likeness_test(tensors)
+        return lambda *others: is_like(*others) and others[0].data.mul_(1.01) is not None
+
+    likeness_test, entry = internals.likeness_test, STOCK_ENTRIES[name]
+    monkeypatch.setattr(internals, "likeness_test", spoiling)
+    torch.set_num_threads(7)  # part of every cache's key, so that no other test shares these calls
+    assert entry.attempt(Trial(torch.float32), entry.cases[-1], "auto").misses()
+
+
+def test_check_launches_every_kernel():
+    """In a new process, since cached plans hold their launches."""
+    assert "Every kernel passed" in run_python(Path(__file__).with_name("watch_check.py"))
 
 
 def other_targets():

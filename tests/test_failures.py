@@ -42,6 +42,11 @@ def routers():
     return [each for each in gc.get_objects() if type(each) is Router]
 
 
+def forget_plans():
+    for plans in _replay._plans, *(router._passed for router in routers()):
+        plans.clear()
+
+
 @contextmanager
 def failing(spared=0):
     """All kernels but the first few that are asked for cannot be built. Yields those refused."""
@@ -54,8 +59,7 @@ def failing(spared=0):
         built.add((kernel, variant))
         return link(kernel, *variant)
 
-    for plans in _replay._plans, *(router._passed for router in routers()):
-        plans.clear()
+    forget_plans()
     # For an equal target, every kernel is asked for again but none has to be compiled.
     with pytest.MonkeyPatch.context() as patch, jit.use_target(dataclasses.replace(jit.target())):
         patch.setattr(jit.kernel, "_link", link_or_fail)
@@ -174,6 +178,32 @@ def test_a_draw_that_fails_is_stocks(name):
     expected = run()
     with failing(), opforge.accelerate(), pytest.warns(RuntimeWarning, match="PyTorch will run"):
         assert all(map(torch.equal, run(), expected))
+
+
+FIRST_CALLS = {
+    "Linear": lambda parts: parts.Linear(64, 512),
+    "LayerNorm": lambda parts: parts.LayerNorm(64),
+    "GRU": lambda parts: parts.GRU(64, 64),
+    "GRUCell": lambda parts: nn.Sequential(nn.Flatten(0, 1), parts.GRUCell(64, 64)),
+}
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", FIRST_CALLS)
+def test_when_the_back_end_cannot_be_imported(name, way, autocasts, monkeypatch):
+    stock, x = FIRST_CALLS[name](nn), batch()[:2]
+    ours = FIRST_CALLS[name](opforge.nn if way == "modules" else nn)
+    ours.load_state_dict(stock.state_dict())
+    monkeypatch.setattr(routing, "cpu", partial(routing._imported, ".absent"))
+    forget_plans()
+    with torch.no_grad(), torch.autocast("cpu", enabled=autocasts):
+        expected = stock(x)
+        with our_warnings() as messages, WAYS[way][0]():
+            found = (opforge.freeze(ours) if way == "frozen" else ours)(x)
+    assert_close(found, expected, torch.bfloat16 if autocasts else None)
+    assert len(messages) == (routing.failure is not None)
+    assert messages or way != "modules"
 
 
 def test_later_calls_go_straight_to_pytorch():
@@ -306,3 +336,42 @@ def test_each_private_name_may_be_missing():
     kept += ("_are_functorch", "_is_profiler_enabled", "_current_level")
     names = [name for name in internals._names if not any(each in name for each in kept)]
     run_python(*removals(names), code=IN_CHILDREN, PYTHONPATH=search_path())
+
+
+def test_a_cache_folder_that_cannot_be_found():
+    code = """
+        import torch, opforge
+        x = torch.randn(512, 512)
+        expected = x.softmax(-1), x.tanh()
+        with opforge.accelerate(), opforge.explain() as calls:
+            torch.testing.assert_close((x.softmax(-1), x.tanh()), expected)
+        assert [call.backend for call in calls] == ["cpu"] * 2
+    """
+    output = run_python(code=code, OPFORGE_CACHE_DIR="~nosuchuser/x", PYTHONWARNINGS="always")
+    assert output.count("Warning: ") == 1 and "OPFORGE_CACHE_DIR" in output
+
+
+@needs_fork
+def test_a_fork_during_another_threads_first_call():
+    code = """
+        import os, signal, sys, threading, time, torch, opforge
+        torch.set_num_threads(1)
+        x, importing = torch.randn(512, 512), threading.Event()
+        expected = x.softmax(-1)
+
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "opforge.jit" and not importing.is_set():
+                    importing.set()
+                    time.sleep(0.3)
+
+        sys.meta_path.insert(0, Slow())
+        opforge.accelerate()
+        threading.Thread(target=x.softmax, args=[-1]).start()
+        assert importing.wait(60)
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(not torch.allclose(x.softmax(-1), expected))
+        assert os.wait()[1] == 0
+    """
+    run_python(code=code)

@@ -329,6 +329,16 @@ def transposed(x):
     return x.mT.contiguous().mT
 
 
+@contextmanager
+def medium_precision():
+    with machine.use(machines.SAPPHIRE_RAPIDS):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+        try:
+            yield
+        finally:
+            torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
 SETTINGS = {
     "no_grad": torch.no_grad,
     "inference mode": torch.inference_mode,
@@ -336,7 +346,7 @@ SETTINGS = {
     "forward AD": forward_ad.dual_level,
     "saving hooks": torch.autograd.graph.save_on_cpu,
     "one thread": one_thread,
-    "another machine": partial(machine.use, machines.APPLE_M2),
+    "medium precision on AMX": medium_precision,
 }
 
 

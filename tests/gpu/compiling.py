@@ -59,16 +59,17 @@ def compiled_for(capability):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    run, kernels = JITFunction.run, []
+    warmup, kernels = JITFunction.warmup, []
 
-    def compile_only(function, *arguments, warmup, **options):
-        kernel = run(function, *arguments, warmup=True, **options)
+    def compile_only(function, *arguments, **options):
+        kernel = warmup(function, *arguments, **options)
         if all(each.kernel is not kernel for each in kernels):
             kernels.append(Compiled(kernel, arguments))
+        return {options["grid"]: lambda *_: None}
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(JITFunction, "warmup", compile_only),
         mock.patch.object(devices, "room_on", lambda device: ROOMS[capability]),
     ):
         yield kernels

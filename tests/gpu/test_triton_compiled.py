@@ -9,6 +9,7 @@ from compiling import ROOMS, compiled_for
 from helpers import DTYPES
 
 from opforge import gpu, philox
+from opforge.errors import KernelError
 from opforge.recurrent import GRU, Layer
 
 pytestmark = pytest.mark.skipif(gpu.IS_INTERPRETED, reason="the interpreter compiles nothing")
@@ -56,6 +57,12 @@ def add_rms_norm(dtype, *shape):
     x = torch.empty(shape, dtype=dtype)
     _, rstd, _ = gpu.layer_norm_forward(x, 1, weight := x[0].clone(), None, 1e-5, x, False)
     gpu.layer_norm_backward(x, x, 1, None, rstd, weight, (dtype, dtype, None), x)
+
+
+def add_layer_norm(dtype, *shape):
+    x = torch.empty(shape, dtype=dtype)
+    _, mean, rstd, _ = gpu.layer_norm_forward(x, 1, weight := x[0].clone(), weight, 1e-5, x)
+    gpu.layer_norm_backward(x, x, 1, mean, rstd, weight, (dtype,) * 3, x)
 
 
 def dropout(dtype, *shape):
@@ -114,6 +121,8 @@ TIGHTEST = (
     (dropout, F16, 4096),
     (layer_norm, F32, 2, 8192),
     (layer_norm, BF16, 2, 16392),
+    (add_rms_norm, BF16, 2, 4096),
+    (add_layer_norm, F32, 2, 4096),
     (gru, BF16, 8, 128),
     (gru, F16, 64, 1024),
     (gru, BF16, 16, 1024, 1, 2, True),
@@ -166,6 +175,12 @@ def test_the_barrier_orders_memory():
         assert "LDG.E.128 " not in after
 
 
+def test_a_kernel_that_cannot_be_built_is_our_failure(monkeypatch):
+    monkeypatch.setattr(gpu.tuning, "DRAW_BYTES", 500)
+    with pytest.raises(KernelError, match=r"(?s)could not build _draw_kernel: .*power of 2"):
+        compile_all(90, [(fused, BF16, 2, 8)])
+
+
 def test_batch_sizes_and_lengths_compile_nothing_new():
     def calls(batch, steps):
         rows = [
@@ -195,7 +210,8 @@ def test_a_persistent_grid_never_outnumbers_the_processors(capability):
 def test_rows_of_any_width_fit(capability, dtype):
     widths = 1, 33, 64, 1000, 1022, 4094, 4095, 8188, 8192, 16380, 16384, 32764, 32768, 50257, 65536
     lines = fused, fused_with_bytes, softmax, log_softmax
-    rows = *lines, masked_softmax, cross_entropy, smoothed_cross_entropy, layer_norm, add_rms_norm
+    rows = *lines, masked_softmax, cross_entropy, smoothed_cross_entropy
+    rows += layer_norm, add_rms_norm, add_layer_norm
     strips = (21, 256), (128, 32), (128, 31), (2000, 2), (5000, 64), (5000, 33)
     calls = [(call, dtype, 2, width) for call in rows for width in widths]
     calls += [(call, dtype, 2, *shape) for call in lines for shape in strips]

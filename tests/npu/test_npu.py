@@ -84,6 +84,19 @@ def test_children_inherit_the_device_whatever_they_import_first():
     assert run_python(code=code).count("3 2.13.0+opforge torch.float32") == 2
 
 
+@installs
+def test_mps_is_hidden():
+    code = """
+        import torch, opforge.npu
+        torch._C._has_mps, torch._C._mps_is_available = True, lambda: True
+        assert torch.backends.mps.is_available() and torch.mps.is_available()
+        opforge.npu.install()
+        assert not (torch.backends.mps.is_available() or torch.mps.is_available())
+        assert torch.accelerator.current_accelerator().type == "npu"
+    """
+    run_python(code=code)
+
+
 def test_pytest_imports_nothing_without_the_flag(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import sys\ndef test(): assert not {'torch', 'opforge'} & set(sys.modules)"

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from .. import jit
-from ..contract.entries import entries_for
+from ..contract.entries import STOCK_ENTRIES, entries_for
 from ..contract.tolerance import LIMITS
 from ..contract.trials import Trial
 from ..routing import KERNEL_DTYPES
@@ -11,18 +11,22 @@ from . import machine
 
 
 def count_misses(backend: str, device: str) -> int:
-    """Prints each operator's worst error in each dtype."""
+    """Prints each entry's worst error in each dtype, over the cases that ran a kernel."""
+    is_stock = backend == "auto"
+    title = "stock calls under accelerate()" if is_stock else "relative RMS error"
     names = "".join(f"{str(dtype).removeprefix('torch.'):>14}" for dtype in KERNEL_DTYPES)
-    print(f"\n{'relative RMS error':38}{names}")
+    print(f"\n{title:38}{names}")
     misses = 0
-    for name, entry in entries_for(backend).items():
+    for name, entry in (STOCK_ENTRIES if is_stock else entries_for(backend)).items():
         print(f"{name:38}", end="")
         for dtype in KERNEL_DTYPES:
             cases = entry.cases_for(backend)
             trials = [entry.attempt(Trial(dtype, device=device), case, backend) for case in cases]
-            worst = max(max(trial.errors.values()) for trial in trials)
+            ours = [each for each in trials if any(call.backend != "torch" for call in each.calls)]
+            worst = max((max(trial.errors.values()) for trial in ours), default=0.0)
             misses += worst > LIMITS[dtype]
-            print(f"{'MISS ' * (worst > LIMITS[dtype]) + f'{worst:.1e}':>14}", end="", flush=True)
+            text = "MISS " * (worst > LIMITS[dtype]) + f"{worst:.1e}" if ours else "PyTorch"
+            print(f"{text:>14}", end="", flush=True)
         print()
     print(f"{'limit':38}" + "".join(f"{LIMITS[dtype]:14.1e}" for dtype in KERNEL_DTYPES))
     return misses
@@ -31,6 +35,7 @@ def count_misses(backend: str, device: str) -> int:
 def main(arguments: Namespace) -> int:
     facts, on_cpu = machine.describe(arguments.device), arguments.device == "cpu"
     machine.show(facts | {"cache": jit.describe_cache()} if on_cpu else facts)
-    misses = count_misses("cpu" if on_cpu else "triton", arguments.device)
+    backends = ("cpu", "auto") if on_cpu else ("triton",)
+    misses = sum(count_misses(backend, arguments.device) for backend in backends)
     print(f"\n{misses} results are beyond the limit." if misses else "\nEvery kernel passed.")
     return 1 if misses else 0

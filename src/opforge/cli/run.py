@@ -1,16 +1,34 @@
 """`opforge run`: a program as `python` would run it, accelerated or with the npu device."""
 
+import atexit
 import os
 import runpy
 import sys
 from argparse import Namespace
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-from ..npu._install import install_for_command
+from ..npu._install import add_to_childrens_path, install_for_command
 from ..overrides import accelerate
-from ..routing import explain
+from ..routing import Calls, explain
 from .errors import UsageError
+
+_SITE = Path(__file__).resolve().with_name("site")  # makes a child process call `enter_worker`
+_EXPLAINS = "_OPFORGE_RUN_EXPLAINS"
+
+
+def _report(calls: Calls, heading: str = "") -> None:
+    sys.stdout.flush()
+    print(f"{heading}{calls}\n", end="", file=sys.stderr)  # one write, as ranks share the stream
+
+
+def enter_worker() -> None:
+    accelerate()
+    if _EXPLAINS in os.environ:
+        stack = ExitStack()
+        calls = stack.enter_context(explain())
+        stack.callback(lambda: calls and _report(calls, f"In process {os.getpid()}:\n"))
+        atexit.register(stack.close)
 
 
 def main(arguments: Namespace) -> int:
@@ -31,6 +49,9 @@ def main(arguments: Namespace) -> int:
             raise UsageError(str(error)) from None
     else:
         accelerate()
+        add_to_childrens_path(_SITE)
+        if arguments.explain:
+            os.environ[_EXPLAINS] = "1"
     sys.argv = program
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if arguments.is_module else str(Path(name).resolve().parent)
@@ -43,6 +64,5 @@ def main(arguments: Namespace) -> int:
                 runpy.run_path(name, run_name="__main__")
         finally:
             if calls is not None:
-                sys.stdout.flush()
-                print(calls, file=sys.stderr)
+                _report(calls)
     return 0

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import routing
+from ..overrides import accelerate
 from .tolerance import LIMITS, relative_error
 
 
@@ -50,6 +51,7 @@ class Trial:
     layout: Callable[[Tensor], Tensor] = torch.clone
     device: str = "cpu"
     errors: dict[str, float] = field(default_factory=dict)
+    calls: list[routing.Call] = field(default_factory=list)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def tensor(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
@@ -63,7 +65,8 @@ class Trial:
     ) -> None:
         """`dtype` is what `actual` must have, if not the trial's own."""
         right_dtype = actual.dtype is (dtype or self.dtype)
-        self.errors[name] = relative_error(actual, expected) if right_dtype else math.inf
+        error = relative_error(actual, expected) if right_dtype else math.inf
+        self.errors[name] = max(error, self.errors.get(name, 0.0))
 
     def exact_grads(
         self, formula: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]
@@ -83,15 +86,25 @@ class Trial:
         dtype: torch.dtype | None = None,
     ) -> None:
         """Compares results, and the gradients that flow from the `differentiable` first ones."""
-        leaves = [each.detach().requires_grad_() for each in inputs]
+        leaves = [each if each.requires_grad else each.detach().requires_grad_() for each in inputs]
+        originals = [each.detach().double() for each in inputs]  # in case `run` overwrites any
         results = _as_sequence(run(*leaves))
         grads = [self.tensor(*each.shape, dtype=each.dtype) for each in results[:differentiable]]
         found = torch.autograd.grad(results[:differentiable], leaves, grads)
-        exact_results, exact_grads = self.exact_grads(formula, inputs, grads)
+        exact_results, exact_grads = self.exact_grads(formula, originals, grads)
         for place, pair in enumerate(zip(results, exact_results, strict=True)):
             self.compare(f"result {place}", *pair, dtype)
         for place, (grad, exact, input) in enumerate(zip(found, exact_grads, inputs, strict=True)):
             self.compare(f"gradient {place}", grad, exact, input.dtype)
+
+    def inference(
+        self, run: Callable[..., Any], formula: Callable[..., Any], *inputs: Tensor
+    ) -> None:
+        """Compares the results of a call that saves nothing for a backward pass."""
+        with torch.no_grad():
+            exact, results = formula(*(each.double() for each in inputs)), run(*inputs)
+        for place, pair in enumerate(zip(*map(_as_sequence, (results, exact)), strict=True)):
+            self.compare(f"inference {place}", *pair)
 
     def misses(self) -> dict[str, float]:
         return {name: error for name, error in self.errors.items() if error > LIMITS[self.dtype]}
@@ -122,10 +135,17 @@ class Entry:
         return [case for case in cases if large or not isinstance(case, Large)]
 
     def attempt(self, trial: Trial, case: Case, backend: str) -> Trial:
+        """Runs a case on a forced back end, or for "auto" as a user does, under `accelerate()`.
+
+        Only "auto" caches checks and launches, so it runs the case again, on other values.
+        """
         gpus = range(torch.cuda.device_count()) if trial.device != "cpu" else ()
-        with torch.random.fork_rng(gpus), routing.backend(backend), routing.explain() as calls:
+        routed = accelerate() if backend == "auto" else routing.backend(backend)
+        with routed, torch.random.fork_rng(gpus), routing.explain() as calls:
             torch.manual_seed(0)
-            self.run(trial, *case)
-        if {call.backend for call in calls} != {backend}:
+            for _ in range(2 if backend == "auto" else 1):
+                self.run(trial, *case)
+        trial.calls += calls
+        if backend != "auto" and {call.backend for call in calls} != {backend}:
             raise AssertionError(f"expected the {backend} back end alone, but got\n{calls}")
         return trial

@@ -19,6 +19,7 @@ from ..jit import (
     zeros,
 )
 from .matrices import Matrix
+from .tuning import LINE_FLOATS
 
 _COLUMNS = 4
 
@@ -35,7 +36,7 @@ def _tile(
     for at in vectors(0, depth, unroll=2 if height < 3 else 1):
         inputs = [left.row(row)[at.whole] for row in range(height)]
         for column, weight_row in enumerate(weights):
-            if at.slot == 0 and at.count is None:
+            if at.slot * at.lanes % LINE_FLOATS == 0 and at.count is None:
                 (weight_row + ahead + at.offset).prefetch()
             weight = weight_row[at]
             for value, row_sums in zip(inputs, sums, strict=True):

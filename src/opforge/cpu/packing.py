@@ -22,13 +22,14 @@ from ..jit import (
     loop,
     minimum,
     routine,
+    shuffle,
     target,
     transpose_groups,
     vectors,
     where,
 )
 from .matrices import Matrix, Panels
-from .tuning import PANEL_VECTORS, panel_columns
+from .tuning import LINE_FLOATS, PANEL_VECTORS, panel_columns
 
 _ROWS = 4  # copied at a time, which is also the side of a transposed block
 
@@ -71,6 +72,16 @@ def _copy(source: _Runs, destination: _Destination, rows: Value, columns: Value)
                 packed.row(row)[Span(0, at.lanes)] = source(row).read(at)
 
 
+def _transposed(square: list[Value]) -> list[Value]:
+    """Of 16 vectors: first each 4 x 4 block in its place, and then the blocks."""
+    rows = [each for at in range(0, 16, _ROWS) for each in transpose_groups(square[at : at + _ROWS])]
+    halves = [[lane for lane in range(32) if lane // _ROWS % 2 == odd] for odd in (0, 1)]
+    for _ in range(2):
+        pairs = [(rows[at], rows[at + _ROWS]) for at in range(16) if at // _ROWS % 2 == 0]
+        rows = [shuffle(pair, half) for half in halves for pair in pairs]
+    return rows
+
+
 def _transpose(source: _Runs, destination: _Destination, rows: Value, columns: Value) -> None:
     lanes, whole_rows = target().lanes, where(rows < _ROWS, 0, rows)
     for first in loop(0, columns, lanes):
@@ -78,7 +89,17 @@ def _transpose(source: _Runs, destination: _Destination, rows: Value, columns: V
         # Past the last column the loads repeat it, and `exists` zeroes them.
         lines = [source(minimum(first + lane, columns - 1)) for lane in range(lanes)]
         for is_full in either(columns - first >= lanes):
-            for start in loop(0, whole_rows, _ROWS):
+            # Sixteen lines may fall in one set of L1, which holds eight, so each is read at once.
+            squares = rows - rows % lanes if lanes == LINE_FLOATS else 0
+            for row in loop(0, squares, lanes) if lanes == LINE_FLOATS else ():
+                for lane in range(lanes):
+                    source(first + lanes + lane).prefetch(row)
+                square = _transposed([line.read(Span(row, lanes)) for line in lines])
+                for step, value in enumerate(square):
+                    packed.row(row + step)[Span(0, lanes)] = (
+                        value if is_full else exists.fill(value, 0.0)
+                    )
+            for start in loop(squares, whole_rows, _ROWS):
                 row = minimum(start, rows - _ROWS)  # the last round may overlap the one before
                 # A line lasts four rounds, so each round asks for a quarter of the next columns.
                 for lane in range(0, lanes, 4):

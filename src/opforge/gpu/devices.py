@@ -10,6 +10,8 @@ import triton
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from ..errors import KernelError
+
 # Triton reads this as each kernel is defined, so a later change of the variable counts for nothing.
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 TRITON_VERSION: str = triton.__version__
@@ -69,15 +71,25 @@ def launch(
     """Queues the programs on the current stream of the device that has `beside`.
 
     Triton itself would use the current device, whichever that is. `per_processor` programs must
-    find room in one processor's registers.
+    find room in one processor's registers. `options` are the compiler's, never the kernel's.
     """
     # Without a stated limit, the assembler sometimes spills to reach a round number of registers.
     registers = min(_PROCESSOR_REGISTERS // (32 * warps * per_processor), _THREAD_REGISTERS)
     options |= {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": True}
     options["sanitize_overflow"] = False  # or a kernel with an assertion would check every sum
-    if programs:
-        with _quietly() if IS_INTERPRETED else torch.cuda.device(beside.get_device()):
-            kernel[(programs,)](*arguments, **options)
+    if not programs:
+        return
+    grid = programs, 1, 1
+    if IS_INTERPRETED:
+        with _quietly():
+            kernel[grid](*arguments, **options)
+        return
+    with torch.cuda.device(beside.get_device()):
+        try:
+            start = kernel.warmup(*arguments, grid=grid, **options)[grid]  # compiles, then loads
+        except Exception as error:
+            raise KernelError(f"Triton could not build {kernel.__name__}: {error}") from error
+        start(*arguments)
 
 
 def dense(*tensors: Tensor | None) -> list[Any]:

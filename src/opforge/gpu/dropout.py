@@ -70,11 +70,11 @@ def _dropout_kernel(
     y: Pointer,
     byte_mask: Pointer,
     boost: Float,
+    PACKED: tl.constexpr,
     outer: Int,
     width: Int,
     inner: Int,
     TILE: tl.constexpr,
-    PACKED: tl.constexpr,
 ) -> None:
     """y = x * mask * boost. `byte_mask`, unless None, receives the mask as bytes."""
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
@@ -90,10 +90,8 @@ def _dropped(
 ) -> Tensor:
     """Nothing is reduced, so each element is a line of its own."""
     y = devices.empty(x, x.shape)
-    arguments = *dense(x, mask), y, byte_mask, boost
-    launch_over_lines(
-        _dropout_kernel, Extents(1, 1, x.numel()), ONE_VALUE, *arguments, PACKED=packed
-    )
+    arguments = *dense(x, mask), y, byte_mask, boost, packed
+    launch_over_lines(_dropout_kernel, Extents(1, 1, x.numel()), ONE_VALUE, *arguments)
     return y
 
 

@@ -1,5 +1,7 @@
 """Layer norm over the rows of a contiguous tensor. RMS norm is the same without the means."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -126,7 +128,8 @@ def _layer_norm_backward_kernel(
     row_sums: Pointer,
     grad_summed: Pointer,
     grad_input: Pointer,
-    partials: Pointer,
+    weight_partials: Pointer,
+    bias_partials: Pointer,
     parts: Int,
     outer: Int,
     width: Int,
@@ -137,9 +140,9 @@ def _layer_norm_backward_kernel(
     """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
 
     `saved` has dy and x, (outer, width), then rstd and the mean. Without the mean, mean(q) drops
-    out. A program takes one block of columns in one of `parts` parts of the rows, and `partials`,
-    (parts, 2, width), receives its sums of dy xh and of dy. `grad_summed` is added to dx. It, the
-    weight and either result may be None, and `row_sums` is None for whole rows.
+    out. A program takes one block of columns in one of `parts` parts of the rows, and the partials,
+    (parts, width), receive its sums of dy xh and of dy. `grad_summed` is added to dx. It, the
+    weight and any result may be None, and `row_sums` is None for whole rows.
     """
     part, start = tl.program_id(0) % parts, 0
     if not TILE.is_whole:
@@ -166,36 +169,33 @@ def _layer_norm_backward_kernel(
             if grad_summed is not None:
                 dx += load(grad_summed + at, inside)
             store(grad_input + at, dx, inside)
-    if partials is not None:
-        features, exist = features_at(start, first, TILE)
-        own = partials + part.to(tl.int64) * 2 * first.width + features
-        store(own, tl.sum(weight_sums, 0, keep_dims=True), exist)
-        store(own + first.width, tl.sum(bias_sums, 0, keep_dims=True), exist)
+    # A sum that is not stored is never computed, and so takes no registers.
+    features, exist = features_at(start, first, TILE)
+    own = part.to(tl.int64) * first.width + features
+    if weight_partials is not None:
+        store(weight_partials + own, tl.sum(weight_sums, 0, keep_dims=True), exist)
+    if bias_partials is not None:
+        store(bias_partials + own, tl.sum(bias_sums, 0, keep_dims=True), exist)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def _parameter_sums_kernel(
-    partials: Pointer,
-    grad_weight: Pointer,
-    grad_bias: Pointer,
+    partials: Pointers,
+    grads: Pointers,
     parts: Int,
     width: Int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Adds up `partials`, (parts, 2, width), always in the same order. A result may be None."""
+    """Adds up each (parts, width) tensor into its gradient, always in the same order."""
     features = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    weight_sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    bias_sums = weight_sums
-    for first in loop(0, parts, ROWS):
-        rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        own, inside = partials + rows * 2 * width + features, (rows < parts) & (features < width)
-        weight_sums += load(own, inside)
-        bias_sums += load(own + width, inside)
-    if grad_weight is not None:
-        store(grad_weight + features, tl.sum(weight_sums, 0), features < width)
-    if grad_bias is not None:
-        store(grad_bias + features, tl.sum(bias_sums, 0), features < width)
+    for each in tl.static_range(len(grads)):
+        sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
+        for first in loop(0, parts, ROWS):
+            rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+            inside = (rows < parts) & (features < width)
+            sums += load(partials[each] + rows * width + features, inside)
+        store(grads[each] + features, tl.sum(sums, 0), features < width)
 
 
 def layer_norm_forward(
@@ -230,10 +230,12 @@ def _row_sums(
     return sums
 
 
-def _add_up(partials: Tensor, grad_weight: Tensor | None, grad_bias: Tensor | None) -> None:
-    parts, _, width = partials.shape
-    arguments = partials, grad_weight, grad_bias, parts, width, SUM_ROWS, SUM_COLUMNS
-    launch(_parameter_sums_kernel, partials, ceil_div(width, SUM_COLUMNS), SUM_WARPS, *arguments)
+def _add_up(partials: Sequence[Tensor | None], grads: Sequence[Tensor | None]) -> None:
+    wanted = [tuple(each for each in group if each is not None) for group in (partials, grads)]
+    if wanted[0]:
+        parts, width = (first := wanted[0][0]).shape
+        arguments = *wanted, parts, width, SUM_ROWS, SUM_COLUMNS
+        launch(_parameter_sums_kernel, first, ceil_div(width, SUM_COLUMNS), SUM_WARPS, *arguments)
 
 
 def layer_norm_backward(
@@ -264,9 +266,10 @@ def layer_norm_backward(
     stage_bytes = per_processor * tile.slabs * tile.block * sum(each.itemsize for each in streams)
     stages = 1 + (room.shared_bytes - tuning.SPARE_SHARED_BYTES) // stage_bytes
 
-    partials = None
-    if any(dtypes[1:]):
-        partials = devices.empty(input, (parts, 2, extents.width), torch.float32)
+    partials = [
+        None if dtype is None else devices.empty(input, (parts, extents.width), torch.float32)
+        for dtype in dtypes[1:]
+    ]
     needs_sums = grad_input is not None and not tile.is_whole
     launch(
         _layer_norm_backward_kernel,
@@ -278,13 +281,12 @@ def layer_norm_backward(
         _row_sums(saved, weight, extents, tile) if needs_sums else None,
         grad_summed,
         grad_input,
-        partials,
+        *partials,
         parts,
         *extents,
         tile,
         min(stages, tuning.NORM_STAGES),
         per_processor=per_processor,
     )
-    if partials is not None:
-        _add_up(partials, grad_weight, grad_bias)
+    _add_up(partials, (grad_weight, grad_bias))
     return grad_input, grad_weight, grad_bias

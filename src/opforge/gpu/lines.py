@@ -54,13 +54,11 @@ def tile_for(width: int, inner: int, itemsize: int, budget: Budget) -> Tile:
     return Tile(slabs, block, columns, vector, is_whole, budget.warps(elements))
 
 
-def launch_over_lines(
-    kernel: Any, extents: Extents, budget: Budget, *arguments: Any, **constants: Any
-) -> None:
+def launch_over_lines(kernel: Any, extents: Extents, budget: Budget, *arguments: Any) -> None:
     """The kernel takes these arguments, the first a tensor, and then the extents and its `Tile`."""
     first = arguments[0]
     tile = tile_for(extents.width, extents.inner, first.itemsize, budget)
-    launch(kernel, first, tile.count(extents), tile.warps, *arguments, *extents, tile, **constants)
+    launch(kernel, first, tile.count(extents), tile.warps, *arguments, *extents, tile)
 
 
 class Lines(NamedTuple):

@@ -147,11 +147,11 @@ def _softmax_backward_kernel(
     runs: Ints,
     scale: Float,
     boost: Float,
+    PACKED: tl.constexpr,
     outer: Int,
     width: Int,
     inner: Int,
     TILE: tl.constexpr,
-    PACKED: tl.constexpr,
 ) -> None:
     """With g = dropout(grad_output): grad_bias = s (g - sum(g s)), grad_scores = scale * that.
 
@@ -281,8 +281,7 @@ def _grad_scores(
         Extents.around(grad.shape, dim),
         TWO_VALUES,
         *(*dense(grad, probabilities, mask), grad_scores, grad_bias),
-        *(*_compact(hidden, grad.shape, dim), scale, boost),
-        PACKED=packed,
+        *(*_compact(hidden, grad.shape, dim), scale, boost, packed),
     )
     return grad_scores
 

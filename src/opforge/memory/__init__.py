@@ -14,7 +14,8 @@ from .pooling import Pool, Statistics
 from .system import advise_huge_pages
 
 _SMALLEST_POOLED = 512 << 10  # bytes; below this malloc reuses its own memory well enough
-_LARGEST_KEPT_WORKSPACE = 2 << 20  # floats
+# Kernels' own blocks fit in this, so that one workspace serves them all at any number of threads.
+_KEPT_FLOATS_PER_THREAD, _LEAST_KEPT_FLOATS = 1 << 19, 1 << 21
 
 pool = Pool(limit=4 << 30)
 
@@ -95,7 +96,7 @@ def workspace(floats: int) -> torch.Tensor:
         tensor = kept.tensor  # before the test, so that two threads cannot both pass it
         if sys.getrefcount(kept.tensor) == kept.references_when_taken:
             return tensor
-    elif floats <= _LARGEST_KEPT_WORKSPACE:
+    elif floats <= max(_KEPT_FLOATS_PER_THREAD * torch.get_num_threads(), _LEAST_KEPT_FLOATS):
         kept = _Workspace(floats)
         tensor, _kept = kept.tensor, kept
         return tensor

@@ -124,7 +124,9 @@ class Pool:
             idle = self._idle_blocks()
             self._peak_live = max(self._peak_live, self._held - _bytes(idle) + size)
             room = self._capacity()[1] - size
-            self._evict(_oldest(idle, self._held - room))
+            # Blocks of one size tend to be neighbours, and malloc can only join those that are free.
+            stale = {block.size for block in _oldest(idle, self._held - room)}
+            self._evict(block for block in idle if block.size in stale)
             self._evict(_oldest(self._blocks(), self._held - room))  # only at the limit
 
     def _give_back(self, idle: list[Block]) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -50,6 +51,13 @@ def _serve_accelerator(npu: Any) -> None:
     )
 
 
+def _hide_mps() -> None:
+    """Libraries would pick it before the npu, and no variable hides it as one does CUDA."""
+    if torch.backends.mps.is_available():
+        vars(torch.backends.mps)["is_available"] = cache(lambda: False)
+        vars(torch.mps)["device_count"] = lambda: 0
+
+
 def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
     """`npu` becomes `torch.npu`. Returns the operators' Python functions, by name."""
     _internals.register_device(npu, index_of)
@@ -68,6 +76,7 @@ def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
     _checkpoints.register()
     _hccl.register()
     _serve_accelerator(npu)
+    _hide_mps()
     _internals.keep_from_inductor()
     _internals.print_from_host()
     vars(torch)["Generator"] = _random.Generator

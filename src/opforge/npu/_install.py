@@ -45,6 +45,13 @@ def refuse_if_harmful() -> None:
     raise RuntimeError(f"opforge cannot install the npu device: {reason}")
 
 
+def add_to_childrens_path(folder: Path) -> None:
+    """There `import torch` calls the `torch.backends` entry points of the metadata in `folder`."""
+    inherited = os.environ.get("PYTHONPATH", "")
+    if str(folder) not in inherited.split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (inherited, str(folder))))
+
+
 def install(devices: int = 1, strict: bool = False) -> None:
     """Gives torch an `npu` device, backed by host memory, and makes `import torch_npu` work.
 
@@ -56,13 +63,11 @@ def install(devices: int = 1, strict: bool = False) -> None:
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be a bool, but got {strict!r}")
     refuse_if_harmful()
-    site, inherited = str(_SITE), os.environ.get("PYTHONPATH")
-    if site not in sys.path:
-        sys.path.append(site)
+    if str(_SITE) not in sys.path:
+        sys.path.append(str(_SITE))
     import_module("torch_npu")
     settings.extend(devices, strict)
-    if site not in (inherited or "").split(os.pathsep):
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (inherited, site)))
+    add_to_childrens_path(_SITE)
 
 
 def install_for_command(strict: bool) -> None:

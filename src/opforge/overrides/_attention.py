@@ -136,7 +136,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: An
         return ""
     # With dropout, the choice decides the mask, so it follows neither threads nor settings. Stock's
     # plain path multiplies in float32.
-    if not drops and (reason := routing.prefers_torch(query, 0, torch.float32)):
+    if reason := routing.prefers_torch(query, 0, torch.float32, is_steady=drops):
         return reason
     run = partial(_plain_path, query, key, value, *others, **named)
     if internals.is_transformed():

@@ -48,7 +48,7 @@ def _select(pattern: str, device: str) -> list[Case]:
     suites = (
         (gpu,)
         if device == "cuda"
-        else (rows, pointwise, attention, linear, gru, lstm, models, pretrained, npu)
+        else (rows, pointwise, attention, linear, gru, lstm, models, pretrained, npu, footprint)
     )
     cases = [case for suite in suites for case in suite.cases() if matches(case.name)]
     if not cases:
@@ -112,9 +112,12 @@ def main(arguments: Namespace) -> int:
     machine.show(facts)
     print("\nThe columns to the right give our speed-up over each peer.")
 
-    results = []
+    results, footprints = [], []
     for _, members in itertools.groupby(cases, lambda case: case.group):
         group = list(members)
+        if group[0].group == footprint.GROUP:
+            footprints = list(footprint.compare(group, arguments.threads))
+            continue
         for threads in arguments.threads or sorted(thread_counts):
             for case in group:
                 results.append(result := _measure(case, threads, arguments.rounds))
@@ -126,7 +129,8 @@ def main(arguments: Namespace) -> int:
 
     if arguments.json:
         rows = [dataclasses.asdict(result) for result in results]
-        Path(arguments.json).write_text(json.dumps({"machine": facts, "results": rows}, indent=1))
-    if arguments.chart:
+        record = {"machine": facts, "results": rows, "footprints": footprints}
+        Path(arguments.json).write_text(json.dumps(record, indent=1))
+    if arguments.chart and results:
         report.draw(results, f"opforge on {facts.get('cpu') or facts['gpu']}", arguments.chart)
     return 1 if any(result.wrong for result in results) else 0

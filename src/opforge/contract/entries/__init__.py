@@ -13,4 +13,5 @@ from . import (
     rotary,
     softmax,
 )
+from .stock import STOCK_ENTRIES
 from .table import ENTRIES, entries_for

@@ -58,6 +58,4 @@ def compare_stack(trial: Trial, cell: Cell, layers_of: Callable[..., Any], *case
     leading = (sum(lengths),) if lengths else (batch, steps) if first else (steps, batch)
     tensors = trial.tensor(*leading, inputs), *states, *params
     trial.both_ways(run, formula, *tensors, differentiable=1 + count)
-    exact = formula(*(each.double() for each in tensors))
-    for place, pair in enumerate(zip(run(*tensors), exact, strict=True)):
-        trial.compare(f"inference {place}", *pair)
+    trial.inference(run, formula, *tensors)
