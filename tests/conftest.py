@@ -6,8 +6,7 @@ import torch
 from hypothesis import settings
 
 import opforge
-from opforge import memory, threads
-from opforge.cpu import machine
+from opforge.runtime import machine, memory, threads
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

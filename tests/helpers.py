@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import opforge
-from opforge.contract.tolerance import LIMITS, relative_error
+from opforge.testing.tolerance import LIMITS, relative_error
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

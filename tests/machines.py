@@ -1,6 +1,6 @@
 """Descriptions of machines, from what torch reports on them."""
 
-from opforge.cpu.machine import describe
+from opforge.runtime.machine import describe
 
 _AVX2 = "avx2", "fma3", "f16c"
 _AVX512 = *_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from opforge import jit
-from opforge.contract.entries import ENTRIES
-from opforge.contract.trials import Trial
-from opforge.cpu import dots, tiles, tuning
+from opforge.backends.cpu import tuning
+from opforge.backends.cpu.gemm import dots, tiles
 from opforge.jit import compiler, runtime
+from opforge.testing.entries import ENTRIES
+from opforge.testing.trials import Trial
 
 TARGETS = {
     **jit.TARGETS,
@@ -42,7 +43,7 @@ def specialisations():
     chosen = {
         (kernel, *map(dict(variant[1]).get, ("strips", "cell"))): variant
         for kernel in kernels
-        if kernel.body.__module__.startswith("opforge.cpu")
+        if kernel.body.__module__.startswith("opforge.backends.cpu")
         for variant in sorted(
             kernel.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))
         )

@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import opforge
-from opforge import memory
-from opforge.cpu.biases import distinct_slabs
+from opforge.backends.cpu.rows.biases import distinct_slabs
+from opforge.runtime import memory
 
 R = torch.randn
 HEADS, QUERIES, KEYS = 4, 37, 45

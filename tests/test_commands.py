@@ -10,10 +10,12 @@ import torch
 from helpers import run_python
 
 import opforge
-from opforge import cpu, jit
+from opforge import jit
+from opforge.backends import cpu
+from opforge.bench import benchmarks as races
+from opforge.bench import building
 from opforge.cli import main
-from opforge.cli.bench import building, races
-from opforge.contract.entries import ENTRIES, table
+from opforge.testing.entries import ENTRIES, table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PROGRAM = """

@@ -11,9 +11,10 @@ import llvmlite.binding as llvm
 import pytest
 import torch
 
-from opforge import jit, sources
-from opforge.errors import KernelError
+from opforge import jit
 from opforge.jit import Pointer, Team, cache, compiler, functions, kernel, routine, targets
+from opforge.runtime import sources
+from opforge.runtime.errors import KernelError
 
 STEP = 1.0
 
@@ -192,6 +193,6 @@ def test_the_digest_leaves_out_only_what_kernels_cannot_import(package):
     layers = [
         line.split(" | ") for line in project["tool"]["importlinter"]["contracts"][0]["layers"]
     ]
-    ours = next(place for place, names in enumerate(layers) if "cpu" in names)
+    ours = next(place for place, names in enumerate(layers) if "backends" in names)
     barred = {name for names in layers[: ours + 1] for name in names}
-    assert barred - {"cpu"} >= sources.OUT_OF_REACH
+    assert barred - {"backends"} >= sources.OUT_OF_REACH

@@ -12,10 +12,12 @@ import torch
 from helpers import DTYPES, assert_close, ran, run_python
 
 import opforge
-from opforge import cpu, internals, jit, memory
-from opforge.contract.entries import ENTRIES, STOCK_ENTRIES
-from opforge.contract.trials import LAYOUTS, Trial
-from opforge.cpu.rnn_forward import rnn_forward_kernel
+from opforge import jit
+from opforge.backends import cpu
+from opforge.backends.cpu.rnn.forward import rnn_forward_kernel
+from opforge.runtime import internals, memory
+from opforge.testing.entries import ENTRIES, STOCK_ENTRIES
+from opforge.testing.trials import LAYOUTS, Trial
 
 every_entry = pytest.mark.parametrize("name", ENTRIES)
 

@@ -16,11 +16,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opforge
-from opforge import functional, internals, jit, ops, routing
-from opforge.errors import KernelError
-from opforge.ops import _replay
-from opforge.ops._router import Router
-from opforge.overrides import _journal, _kernels, _switch
+from opforge import functional, jit, ops
+from opforge.aten import _journal, _kernels, _switch
+from opforge.dispatch import replay as _replay
+from opforge.dispatch import routing
+from opforge.dispatch.router import Router
+from opforge.runtime import internals
+from opforge.runtime.errors import KernelError
 
 
 def forget_history():

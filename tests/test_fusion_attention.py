@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opforge
-from opforge import memory, philox
+from opforge.backends.reference.dropout import philox_words
 from opforge.ops import _fusion_attention
-from opforge.reference.dropout import philox_words
+from opforge.runtime import memory
+from opforge.spec import philox
 
 attention = opforge.ops.npu_fusion_attention
 gen_mask = opforge.ops._npu_dropout_gen_mask

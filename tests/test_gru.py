@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import opforge
-from opforge import memory
+from opforge.runtime import memory
 
 
 @pytest.fixture(params=["accelerate", "nn", "freeze"])

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from helpers import assert_close
 
 import opforge
-from opforge import functional, memory, ops, philox
-from opforge.reference.dropout import philox_words
+from opforge import functional, ops
+from opforge.backends.reference.dropout import philox_words
+from opforge.runtime import memory
+from opforge.spec import philox
 
 pytestmark = pytest.mark.slow
 ROWS, WIDTH, LAST = (1 << 21) + 4, 1024, 8  # the last rows lie on both sides of element 2^31

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, ran
+from opforge.bench.building import can_compile
 from torch import nn
 
 import opforge
-from opforge.cli.bench.building import can_compile
 
 
 class Model(nn.Module):

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import opforge
 from opforge import jit
-from opforge.cpu import machine
-from opforge.cpu.verdicts import ACCELERATE, LOWERED, NATIVE
+from opforge.backends.cpu.verdicts import ACCELERATE, LOWERED, NATIVE
+from opforge.runtime import machine
 
 OURS = "supported"
 AMX, APPLE = machines.SAPPHIRE_RAPIDS, machines.APPLE_M2

@@ -10,9 +10,10 @@ from helpers import DTYPES, assert_close
 
 import opforge
 from opforge import jit, ops
-from opforge.cpu import machine, verdicts
-from opforge.cpu.verdicts import ACCELERATE, FEWER_THREADS, LOWERED, NATIVE, UNMEASURED
-from opforge.recurrent import GRU, LSTM
+from opforge.backends.cpu import verdicts
+from opforge.backends.cpu.verdicts import ACCELERATE, FEWER_THREADS, LOWERED, NATIVE, UNMEASURED
+from opforge.runtime import machine
+from opforge.spec.recurrent import GRU, LSTM
 
 OURS = "supported"
 

@@ -10,8 +10,8 @@ import torch
 from helpers import assert_close, ran
 
 import opforge
-from opforge import threads
-from opforge.cpu.attention_plans import Shape, plan_backward, plan_forward
+from opforge.backends.cpu.attention.plans import Shape, plan_backward, plan_forward
+from opforge.runtime import threads
 
 MEGABYTE = 1 << 20
 SERVERS = 64, 128

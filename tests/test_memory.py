@@ -9,7 +9,7 @@ import torch
 from helpers import assert_close
 
 import opforge
-from opforge import memory
+from opforge.runtime import memory
 
 MEGABYTE = 1 << 20
 

@@ -11,7 +11,8 @@ from helpers import assert_close
 from torch import nn
 
 import opforge
-from opforge import cpu, functional, reference
+from opforge import functional
+from opforge.backends import cpu, reference
 
 
 def test_back_ends_have_the_same_signatures():

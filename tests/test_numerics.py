@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opforge
-from opforge import cpu, functional, jit, ops, philox, reference
-from opforge.reference.dropout import philox_words, unpack_mask
+from opforge import functional, jit, ops
+from opforge.backends import cpu, reference
+from opforge.backends.reference.dropout import philox_words, unpack_mask
+from opforge.spec import philox
 
 
 @pytest.mark.parametrize("width", [7, 17, 129, 2000])

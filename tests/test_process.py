@@ -92,7 +92,7 @@ def test_the_cache_key_covers_the_source_and_the_machine(tmp_path, copy):
     """The first process is upgraded between its import and its first kernel."""
     upgrade = """
     import opforge
-    with open(opforge.philox.__file__, "a") as source:
+    with open(opforge.spec.philox.__file__, "a") as source:
         source.write("# changed\\n")
     """
     larger_l2 = """
@@ -103,7 +103,7 @@ def test_the_cache_key_covers_the_source_and_the_machine(tmp_path, copy):
     assert "compiled 1" in run_python(code=upgrade + SOFTMAX, **copy)
     assert "compiled 1" in run_python(code=SOFTMAX, **copy)
     assert "compiled 1" in run_python(code=larger_l2 + SOFTMAX, **copy)
-    with (tmp_path / "opforge/logistic.py").open("a") as source:
+    with (tmp_path / "opforge/spec/logistic.py").open("a") as source:
         source.write("# changed\n")
     assert "compiled 1" in run_python(code=SOFTMAX, **copy)
 
@@ -133,7 +133,7 @@ def test_an_impossible_instruction_set_is_a_clear_error(name):
 
 CREW = """
     import os, threading, torch, opforge
-    opforge.threads.usable_cores = lambda: 64  # or a small machine's teams would stay small
+    opforge.runtime.threads.usable_cores = lambda: 64  # or a small machine's teams would stay small
     torch.set_num_threads(4)
     model, x = torch.nn.GRU(30, 400), torch.randn(20, 1, 30)  # threads meet at every step
     with torch.no_grad():
@@ -156,13 +156,13 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     def agrees_in_a_child():
         if (child := os.fork()) == 0:
             signal.alarm(200)
-            os._exit(0 if agrees() and opforge.threads.max_threads() == 1 else 1)
+            os._exit(0 if agrees() and opforge.runtime.threads.max_threads() == 1 else 1)
         return os.waitpid(child, 0)[1] == 0
 
     torch.ones(1 << 20).exp()  # starts torch's pool, before any kernel
     assert "opforge.jit" not in sys.modules and agrees_in_a_child()
     assert agrees() and agrees_in_a_child()
-    assert opforge.threads.max_threads() == 4
+    assert opforge.runtime.threads.max_threads() == 4
     """
     )
 

@@ -11,8 +11,10 @@ from helpers import DTYPES, assert_close
 
 import opforge
 from opforge import jit, ops
-from opforge.cpu import gemm, splits, tuning, verdicts
-from opforge.cpu.gemm_kernels import gemm_kernel
+from opforge.backends.cpu import tuning, verdicts
+from opforge.backends.cpu.gemm import plans as gemm
+from opforge.backends.cpu.gemm import splits
+from opforge.backends.cpu.gemm.tiled import gemm_kernel
 
 LAYOUTS = list(itertools.product([False, True], repeat=2))
 

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_close
 
-from opforge import ops, philox
-from opforge.contract import oracle
+from opforge import ops
+from opforge.spec import philox
+from opforge.testing import oracle
 
 pytestmark = pytest.mark.usefixtures("backend")
 FLAGS = True, 1, 0.0, False, False, False

@@ -18,9 +18,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import opforge
-from opforge import functional, ops, routing
-from opforge.cpu import machine
-from opforge.overrides import _journal, _switch
+from opforge import functional, ops
+from opforge.aten import _journal, _switch
+from opforge.dispatch import routing
+from opforge.runtime import machine
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WIDTH = 32

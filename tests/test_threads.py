@@ -12,9 +12,10 @@ import torch
 from helpers import assert_close
 
 import opforge
-from opforge import jit, threads
+from opforge import jit
 from opforge.jit import Barrier, Int, Pointer, Team, functions, kernel, loop, runtime, teams, when
-from opforge.threads import usable_cores
+from opforge.runtime import threads
+from opforge.runtime.threads import usable_cores
 
 
 def relay(team: Team, arrivals: Pointer, counts: Pointer, rounds: Int):

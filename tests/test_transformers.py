@@ -11,7 +11,7 @@ import torch
 from helpers import assert_close, ran, run_python
 
 import opforge
-from opforge.contract.tolerance import relative_error
+from opforge.testing.tolerance import relative_error
 
 transformers = pytest.importorskip("transformers")
 

@@ -14,8 +14,8 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import opforge
-from opforge.contract.tolerance import LIMITS, relative_error
-from opforge.routing import KERNEL_DTYPES
+from opforge.dispatch.routing import KERNEL_DTYPES
+from opforge.testing.tolerance import LIMITS, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DROPOUTS = "nn.functional.dropout", "native_dropout_backward"

@@ -6,7 +6,8 @@ import pkgutil
 
 import torch
 
-from opforge import cpu, jit
+from opforge import jit
+from opforge.backends import cpu
 from opforge.cli import check, main
 
 launched = set()  # (kernel, the names of its absent tensors)

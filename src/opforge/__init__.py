@@ -1,11 +1,12 @@
 """Fused PyTorch training operators as SIMD kernels. Importing this changes nothing in torch."""
 
 # `sources` and `threads` are imported now, since an upgrade or a fork may precede the first kernel.
-from . import functional, nn, ops, sources, threads
-from .memory import empty_cache, memory_stats
+from . import functional, nn, ops
+from .aten import accelerate, restore
+from .dispatch.routing import backend, explain
 from .nn._frozen import freeze
-from .overrides import accelerate, restore
-from .routing import backend, explain
+from .runtime import sources, threads
+from .runtime.memory import empty_cache, memory_stats
 
 __version__ = "0.1.0"
 

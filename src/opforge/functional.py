@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
-from . import routing
-from .ops import _add_softmax_dropout, _autocast, _checks, _layer_norm, _linear, _softmax
+from .dispatch import checks as _checks
+from .dispatch import routing
+from .ops import _add_softmax_dropout, _autocast, _layer_norm, _linear, _softmax
 
 __all__ = ["add_softmax_dropout", "layer_norm", "linear", "log_softmax", "softmax"]
 

@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from opforge.gpu import devices
-from opforge.gpu.devices import Room
+from opforge.backends.gpu import devices
+from opforge.backends.gpu.devices import Room
 
 # An A100, an RTX 3090 and an H100.
 ROOMS = {80: Room(108, 163 << 10), 86: Room(82, 99 << 10), 90: Room(132, 227 << 10)}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opforge
-from opforge import routing
+from opforge.dispatch import routing
 
 if find_spec("triton") is None:
     collect_ignore_glob = ["test_*.py"]

@@ -4,11 +4,11 @@ import pytest
 import torch
 from helpers import DTYPES
 
-from opforge import gpu
-from opforge.contract.entries import ENTRIES
-from opforge.contract.trials import Trial
-from opforge.gpu.devices import Room
-from opforge.gpu.tuning import tilings
+from opforge.backends import gpu
+from opforge.backends.gpu.devices import Room
+from opforge.backends.gpu.tuning import tilings
+from opforge.testing.entries import ENTRIES
+from opforge.testing.trials import Trial
 
 H100 = Room(132, 227 << 10)
 

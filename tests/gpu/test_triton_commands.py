@@ -8,12 +8,14 @@ import torch
 import triton
 
 import opforge
-from opforge import functional, gpu
+from opforge import functional
+from opforge.backends import gpu
+from opforge.bench import benchmarks as races
+from opforge.bench import building
+from opforge.bench import gpu as bench
+from opforge.bench.gru import Layer
 from opforge.cli import check, main
-from opforge.cli.bench import building, races
-from opforge.cli.bench import gpu as bench
-from opforge.cli.bench.gru import Layer
-from opforge.contract.entries import ENTRIES, table
+from opforge.testing.entries import ENTRIES, table
 
 TINY = bench.Sizes(
     [(2, 2, 3, 16)], [(5, 24)], [(2, 5, 8), (3, 7)], [(3, 8, 5)], [Layer(3, 2, 4, 6, directions=2)]

@@ -8,9 +8,10 @@ import torch
 from compiling import ROOMS, compiled_for
 from helpers import DTYPES
 
-from opforge import gpu, philox
-from opforge.errors import KernelError
-from opforge.recurrent import GRU, Layer
+from opforge.backends import gpu
+from opforge.runtime.errors import KernelError
+from opforge.spec import philox
+from opforge.spec.recurrent import GRU, Layer
 
 pytestmark = pytest.mark.skipif(gpu.IS_INTERPRETED, reason="the interpreter compiles nothing")
 F32, BF16, F16 = DTYPES

@@ -7,9 +7,9 @@ import pytest
 import torch
 from helpers import DTYPES
 
-from opforge import gpu, reference
-from opforge.contract.entries import ENTRIES, entries_for
-from opforge.contract.trials import LAYOUTS, Large, Trial
+from opforge.backends import gpu, reference
+from opforge.testing.entries import ENTRIES, entries_for
+from opforge.testing.trials import LAYOUTS, Large, Trial
 
 every_entry = pytest.mark.parametrize("name", entries_for("triton"))
 

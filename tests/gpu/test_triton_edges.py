@@ -11,9 +11,11 @@ from helpers import DTYPES, assert_close, ran
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import opforge
-from opforge import cpu, functional, gpu, ops, philox
-from opforge.contract.tolerance import relative_error
-from opforge.reference.dropout import unpack_mask
+from opforge import functional, ops
+from opforge.backends import cpu, gpu
+from opforge.backends.reference.dropout import unpack_mask
+from opforge.spec import philox
+from opforge.testing.tolerance import relative_error
 
 forced = pytest.mark.usefixtures("on_triton")
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from helpers import assert_close, ran
 
 import opforge
-from opforge import functional, gpu
+from opforge import functional
+from opforge.backends import gpu
 
 pytestmark = pytest.mark.skipif(
     gpu.IS_INTERPRETED or not torch.cuda.is_available(), reason="needs a GPU"

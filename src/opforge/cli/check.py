@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from .. import jit
-from ..contract.entries import STOCK_ENTRIES, entries_for
-from ..contract.tolerance import LIMITS
-from ..contract.trials import Trial
-from ..routing import KERNEL_DTYPES
+from ..dispatch.routing import KERNEL_DTYPES
+from ..testing.entries import STOCK_ENTRIES, entries_for
+from ..testing.tolerance import LIMITS
+from ..testing.trials import Trial
 from . import machine
 
 

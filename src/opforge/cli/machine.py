@@ -4,8 +4,9 @@ from importlib import metadata
 
 import torch
 
-from .. import __version__, jit, routing
-from ..errors import KernelError
+from .. import __version__, jit
+from ..dispatch import routing
+from ..runtime.errors import KernelError
 from .errors import UsageError
 
 

@@ -8,9 +8,9 @@ from argparse import Namespace
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
+from ..aten import accelerate
+from ..dispatch.routing import Calls, explain
 from ..npu._install import add_to_childrens_path, install_for_command
-from ..overrides import accelerate
-from ..routing import Calls, explain
 from .errors import UsageError
 
 _SITE = Path(__file__).resolve().with_name("site")  # makes a child process call `enter_worker`

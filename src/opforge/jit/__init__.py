@@ -1,6 +1,6 @@
 """A small staged language for vector kernels. It knows no operator; see docs/architecture.md."""
 
-from ..threads import max_barrier_threads, max_threads
+from ..runtime.threads import max_barrier_threads, max_threads
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
 from .elementwise import in_any_order, parts_evens_from_odds, pipelined

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import KernelError
+from ..runtime.errors import KernelError
 
 
 class _TracingError(KernelError, TypeError):

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from .. import sources
-from .. import threads as pool
+from ..runtime import sources
+from ..runtime import threads as pool
 from . import cache as disk
 from . import compiler, runtime
 from .failures import attempting

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from ..threads import build_lock
+from ..runtime.threads import build_lock
 from . import compiler
 from .failures import attempting
 from .targets import target

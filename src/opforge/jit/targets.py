@@ -8,8 +8,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from ..errors import KernelError
-from ..threads import build_lock
+from ..runtime.errors import KernelError
+from ..runtime.threads import build_lock
 from .failures import attempting
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from ..threads import runs_teams_at_once
+from ..runtime.threads import runs_teams_at_once
 from . import runtime
 from .control import repeat_while, when
 from .maths import ceil_div, maximum, minimum

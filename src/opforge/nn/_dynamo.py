@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from .. import internals
+from ..runtime import internals
 
 
 class _AfterImport:

@@ -16,9 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import internals, routing
-from ..errors import KernelError
+from ..dispatch import routing
 from ..ops import _linear
+from ..runtime import internals
+from ..runtime.errors import KernelError
 from . import _dynamo, _modules, _recurrent
 
 Model = TypeVar("Model", bound=torch.nn.Module)

@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import internals, routing
-from ..ops import _autocast, _gru, _replay, _rnn
-from ..ops._checks import ArgumentError
-from ..recurrent import GRU
+from ..dispatch import replay as _replay
+from ..dispatch import routing
+from ..dispatch.checks import ArgumentError
+from ..ops import _autocast, _gru, _rnn
+from ..runtime import internals
+from ..spec.recurrent import GRU
 
 
 def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:

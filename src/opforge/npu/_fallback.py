@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from .. import routing
-from ..errors import KernelError
-from ..ops._checks import HALVES
-from ..overrides._aten import OVERRIDES
-from ..overrides._records import Override
+from ..aten._aten import OVERRIDES
+from ..aten._records import Override
+from ..dispatch import routing
+from ..dispatch.checks import HALVES
+from ..runtime.errors import KernelError
 from . import _internals
 from ._crossing import kernel_for
 from ._kernels import KERNELS

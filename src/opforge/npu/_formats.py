@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..internals import is_transformed
+from ..runtime.internals import is_transformed
 from . import _internals, _layouts, _storage, _strict
 from ._layouts import Format, Layout
 from ._settings import index_of, settings

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import _device, backend_registration
 
-from ..internals import find_overload, hidden_from_dynamo
+from ..runtime.internals import find_overload, hidden_from_dynamo
 from ._answers import answering
 
 _C: Any = torch._C

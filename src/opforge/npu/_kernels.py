@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import memory, philox
-from ..internals import empty_strided
+from ..runtime import memory
+from ..runtime.internals import empty_strided
+from ..spec import philox
 from . import _internals, _storage, _strict
 from ._ledger import Ledger, ledger_of
 from ._storage import CPU, adopt

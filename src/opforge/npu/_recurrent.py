@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..internals import decomposition, is_transformed
-from ..ops._checks import ArgumentError
+from ..dispatch.checks import ArgumentError
 from ..ops._rnn import run_cell, run_layers
-from ..recurrent import GRU, LSTM, Cell
+from ..runtime.internals import decomposition, is_transformed
+from ..spec.recurrent import GRU, LSTM, Cell
 from . import _internals
 
 

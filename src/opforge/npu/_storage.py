@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..internals import empty_strided
+from ..runtime.internals import empty_strided
 from . import _internals
 from ._internals import relabelled, restrided
 from ._layouts import Layout

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from . import _checks as check
-from ._registry import composite, primitive
-from ._router import Launch, Router
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import composite, primitive
+from ..dispatch.router import Launch, Router
 
 # The back ends' name for each activation, and the operator that is recorded for it.
 _PLAIN = {"gelu": "npu_gelu", "gelu_tanh": "npu_gelu", "fast_gelu": "npu_fast_gelu"}

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, routing
-from ..reference.precision import widened
-from . import _checks as check
-from ._registry import composite
+from ..backends.reference.precision import widened
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import composite
+from ..runtime import internals
 
 _NUMBERS = "beta1_power", "beta2_power", "lr", "weight_decay", "beta1", "beta2", "epsilon"
 _ARGUMENTS = (

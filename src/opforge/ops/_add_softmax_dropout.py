@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import philox
-from . import _checks as check
+from ..dispatch import checks as check
+from ..dispatch.operators import composite, primitive
+from ..dispatch.router import Router
+from ..spec import philox
 from ._dropout import check_seed
-from ._registry import composite, primitive
-from ._router import Router
 
 _BYTE_MASK_ALIGNMENT = 128
 

@@ -1,4 +1,4 @@
-"""Attention on (batch, heads, sequence, features). `opforge.attending` defines the arguments.
+"""Attention on (batch, heads, sequence, features). `opforge.spec.attention` defines the arguments.
 
 Both operators take the name to record, then the fields of `Operands` and of `Options`.
 """
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attending import HEADS_FIRST, Operands, Options
-from . import _checks as check
+from ..dispatch import checks as check
+from ..dispatch.operators import grads_via_reference, primitive
+from ..dispatch.router import Router
+from ..spec.attention import HEADS_FIRST, Operands, Options
 from ._dropout import check_seed
-from ._registry import grads_via_reference, primitive
-from ._router import Router
 
 _PARAMETERS = (
     "str name, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sink, Tensor? hidden,"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
+from ..dispatch import routing
 
 
 def _is_eligible(tensor: Any) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import philox, routing
-from . import _checks as check
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import composite, primitive
+from ..spec import philox
 from ._dropout import check_seed
-from ._registry import composite, primitive
 
 
 def _mask_bytes(numel: int) -> int:

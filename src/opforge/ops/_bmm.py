@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals
-from . import _checks as check
+from ..dispatch import checks as check
+from ..dispatch.operators import composite, primitive
+from ..runtime import internals
 from . import _native as native
 from ._linear import is_for_torch, linear, route_product
-from ._registry import composite, primitive
 
 _NAME = "npu_bmmV2"
 

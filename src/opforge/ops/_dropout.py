@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import philox, routing
-from . import _checks as check
-from ._registry import primitive
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import primitive
+from ..spec import philox
 
 
 def check_seed(seed: Tensor, beside: Tensor) -> None:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import philox, routing
-from ..attending import UNLIMITED, Operands, Options
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import composite
+from ..spec import philox
+from ..spec.attention import UNLIMITED, Operands, Options
 from . import _attention, _stock_attention
-from . import _checks as check
-from ._registry import composite
 
 _NAME = "npu_fusion_attention"
 _LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"

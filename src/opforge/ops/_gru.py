@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals
-from ..recurrent import GRU
-from . import _checks as check
-from ._registry import composite
+from ..dispatch import checks as check
+from ..dispatch.operators import composite
+from ..runtime import internals
+from ..spec.recurrent import GRU
 from ._rnn import cell_options, run_cell, run_layers
 
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, reference, routing
-from ..recurrent import GRU, Layer
+from ..backends import reference
+from ..dispatch import routing
+from ..runtime import internals
+from ..spec.recurrent import GRU, Layer
 from ._rnn_layer import as_arguments, rnn_layer, rnn_layer_backward, with_own_input
 
 Dims = Sequence[Any]  # for each argument, the axis that is mapped, or None

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from . import _checks as check
-from ._registry import primitive
-from ._router import Launch, Router
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import primitive
+from ..dispatch.router import Launch, Router
 
 
 def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from . import _checks as check
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import composite, primitive
+from ..dispatch.router import Router
 from . import _native as native
-from ._registry import composite, primitive
-from ._router import Router
 
 # Below these many multiply-adds PyTorch is done first, as a launch costs us 15 us more (Zen 3).
 _LEAST_HALF_WORK = 1 << 18  # stock takes seven times as long as in float32

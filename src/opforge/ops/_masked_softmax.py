@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
-from . import _checks as check
-from ._registry import primitive
-from ._router import Router
+from ..backends import reference
+from ..dispatch import checks as check
+from ..dispatch.operators import primitive
+from ..dispatch.router import Router
 
 _NAME = "npu_scaled_masked_softmax"
 _FILLER = -10000.0  # finite, so a row that is wholly masked is uniform

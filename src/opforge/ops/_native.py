@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import internals, routing
+from ..dispatch import routing
+from ..runtime import internals
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from ..recurrent import GRU, Layer
-from . import _checks as check
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import grads_via_reference, primitive
+from ..spec.recurrent import GRU, Layer
 from ._npu_layer import INTEGERS, Packing, as_state, before_each_step, check_steps, gradients
-from ._registry import grads_via_reference, primitive
 
 
 def _check(

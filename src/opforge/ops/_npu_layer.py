@@ -10,8 +10,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..recurrent import Layer
-from . import _checks as check
+from ..dispatch import checks as check
+from ..spec.recurrent import Layer
 
 INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from ..recurrent import LSTM, Layer
-from . import _checks as check
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import grads_via_reference, primitive
+from ..spec.recurrent import LSTM, Layer
 from ._npu_layer import INTEGERS, Packing, as_state, before_each_step, check_steps, gradients
-from ._registry import grads_via_reference, primitive
 
 _TENSORS = "Tensor input, Tensor weight, Tensor bias, Tensor seq_mask, Tensor h, Tensor c"
 _COUNT = 6  # of those. In both operators, `flag_seq` and `direction` come last

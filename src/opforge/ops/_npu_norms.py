@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from ..reference.precision import widened
-from . import _checks as check
+from ..backends.reference.precision import widened
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import Operator, primitive
+from ..dispatch.router import Launch, Router
 from ._layer_norm import check_statistics
-from ._registry import Operator, primitive
-from ._router import Launch, Router
 
 _RMS_EPSILON, _LAYER_EPSILON = 1e-6, 1e-5
 

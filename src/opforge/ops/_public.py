@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from .. import internals, routing
-from ._checks import ArgumentError
-from ._registry import OPERATORS
+from ..dispatch import routing
+from ..dispatch.checks import ArgumentError
+from ..dispatch.operators import OPERATORS
+from ..runtime import internals
 
 _APPROXIMATE_AT = {"npu_gelu": 1, "npu_gelu_backward": 2}
 _OUTS = {"npu_apply_adam_w": ("var", "m", "v")}

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import internals, routing
-from ..errors import KernelError
-from ..recurrent import GRU, Cell, Layer
-from . import _checks as check
-from . import _replay
+from ..dispatch import checks as check
+from ..dispatch import replay as _replay
+from ..dispatch import routing
+from ..runtime import internals
+from ..runtime.errors import KernelError
+from ..spec.recurrent import GRU, Cell, Layer
 from ._gru_transforms import run_transformed
 from ._rnn_layer import check_batch_sizes, check_params, check_sequence, run_layer
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, routing
-from ..errors import KernelError
-from ..recurrent import CELLS, LSTM, Cell, Layer
-from . import _checks as check
-from ._registry import grads_via_reference, primitive
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import grads_via_reference, primitive
+from ..runtime import internals
+from ..runtime.errors import KernelError
+from ..spec.recurrent import CELLS, LSTM, Cell, Layer
 
 PARAMETER_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 

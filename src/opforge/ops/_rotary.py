@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from ..reference.precision import rounded, widened
-from . import _checks as check
+from ..backends.reference.precision import rounded, widened
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import primitive
+from ..dispatch.router import Launch, Router
 from ._linear import linear
-from ._registry import primitive
-from ._router import Launch, Router
 
 _MODES = "half", "interleave"
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, routing
-from ..errors import KernelError
-from . import _checks as check
-from ._registry import Operator, composite, primitive
-from ._router import Router
+from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.operators import Operator, composite, primitive
+from ..dispatch.router import Router
+from ..runtime import internals
+from ..runtime.errors import KernelError
 
 
 @Router

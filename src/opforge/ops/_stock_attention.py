@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import internals
-from ..attending import UNLIMITED, Operands, Options
-from ..reference.attention import hidden_keys, joined, probabilities, sequences
+from ..backends.reference.attention import hidden_keys, joined, probabilities, sequences
+from ..runtime import internals
+from ..spec.attention import UNLIMITED, Operands, Options
 
 _STATISTIC_ROWS = 256  # at a time, which bounds the memory
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import internals
-from . import _checks as check
-from ._registry import composite
+from ..dispatch import checks as check
+from ..dispatch.operators import composite
+from ..runtime import internals
 
 
 def _check_permutation(perm: Sequence[int], rank: int) -> None:

@@ -18,7 +18,7 @@ from torch_npu.testing.common_utils import (
 from torch_npu.testing.decorator import Dtypes, Formats, instantiate_tests
 from torch_npu.testing.testcase import TestCase
 
-from opforge.contract.tolerance import LIMITS, relative_error
+from opforge.testing.tolerance import LIMITS, relative_error
 
 FORMATS = 0, 2, 3, 4, 29
 

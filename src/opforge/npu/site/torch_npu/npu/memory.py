@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from opforge import memory
 from opforge.npu._ledger import LEDGERS, TOTAL_BYTES, ledger_of
 from opforge.npu._missing import lacking
 from opforge.npu._settings import Device, index_of
+from opforge.runtime import memory
 
 __all__ = [
     "empty_cache",

@@ -1,0 +1,204 @@
+"""Makes a recomputation take the calls that its first pass took, and no others.
+
+A checkpoint runs its code twice, and in between `accelerate()`, `backend()` or a dispatch mode may
+end or begin, or a kernel may fail. The two passes must still draw the same masks, and those of a
+non-reentrant checkpoint must save the same tensors. Ours and stock's differ in both.
+
+So an override's journal notes who ran each such call. A draw is known by the generator's state,
+which every checkpoint restores. A call that saves tensors is known by how many were saved before
+it. The notes are kept with the checkpoint and end with it. Where the checkpoint cannot be seen,
+as when a hook repeats a pass that ran under `no_grad`, the most recent notes stand in for its own.
+A call that has no note ran before the override was registered, and so on PyTorch.
+"""
+
+import ctypes
+import threading
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from ..dispatch import routing
+from ..runtime import internals
+from ..runtime.internals import Region
+from ._records import Override
+
+_GENERATION = 1 << 14  # between one and two times this many recent notes are kept
+
+# The back end that was forced when we took a call, which may be "auto", or that we did not.
+Choice = str
+_STOCK: Choice = ""
+
+
+class _Note(NamedTuple):
+    choice: Choice
+    thread: int | None  # None if a function whose context is hidden may be the checkpoint
+    nodes_made: int
+
+
+class _ThreadState(threading.local):
+    is_replaying = False
+
+
+_state = _ThreadState()
+
+
+def is_observed() -> bool:
+    """Whether a call is left to whatever follows the operators. One that we took before is not."""
+    return internals.is_observed() and not _state.is_replaying
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
+
+
+def _rewind(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.cuda.set_rng_state(state, device)
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    if type(value) in routing.PLAIN_TYPES and not value.is_nested:
+        return value.shape, value.dtype, value.requires_grad, value.is_contiguous()
+    return type(value) if isinstance(value, Tensor) else value
+
+
+class Journal:
+    def __init__(self, override: Override) -> None:
+        self._override = override
+        self._by_owner: WeakKeyDictionary[Any, dict[Hashable, Choice]] = WeakKeyDictionary()
+        self._recent: dict[Hashable, _Note] = {}
+        self._older: dict[Hashable, _Note] = {}
+        self._last_dropped: _Note | None = None  # stands for all the notes that were dropped
+        self._took_any = False  # of the calls that were ever among the recent ones
+        self.took_small: list[None] = []  # once it is not empty, small calls must come here too
+
+    def is_needed(self) -> bool:
+        """Whether a call that we took may yet be recomputed."""
+        return self._took_any or any(any(each.values()) for each in list(self._by_owner.values()))
+
+    def attempt(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
+        """As `Override.attempt`, for a call that may draw or that saved-tensor hooks will see."""
+        first, draws = args[0], self._override.draws
+        if type(first) in routing.PLAIN_TYPES and not (first.is_nested or routing.is_pinned()):
+            if draws and draws(*args):
+                return self._draw(args, kwargs, is_small, is_enabled)
+            if internals.saving_hooks() and internals.needs_grad(*args):
+                return self._save(args, kwargs, is_small, is_enabled)
+        return self._override.attempt(args, kwargs, is_small) if is_enabled else None
+
+    def _draw(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
+        device, size, nodes_made = args[0].device, args[0].numel(), internals.nodes_made()
+        state = _generator_state(device)
+        key = hash((ctypes.string_at(state.data_ptr(), state.numel()), size))
+        regions, functions = internals.open_regions(), internals.open_functions()
+        # A selective checkpoint skips the draws that it has cached, which leaves the generator
+        # behind. So a draw is also known by its place among the saved tensors.
+        place = (regions[0].saved, size) if regions and regions[0] else None
+
+        earlier = self._recall_draw(key, place, regions, is_small)
+        result, choice = self._run(earlier, args, kwargs, is_small, is_enabled)
+        if result is None and routing.failure:
+            _rewind(device, state)  # the seed of a kernel that failed may have been drawn
+
+        first_passes = [each.owner for each in regions if each and not each.is_recomputed]
+        for owner in (*first_passes, *filter(None, functions)):
+            self._by_owner.setdefault(owner, {})[key] = choice
+        if place:
+            self._note_in(regions[0], place, choice)
+        if earlier is None:
+            thread = None if None in functions else threading.get_ident()
+            self._note_recent(key, _Note(choice, thread, nodes_made))
+        return result
+
+    def _recall_draw(
+        self, key: Hashable, place: Hashable, regions: Sequence[Region | None], is_small: bool
+    ) -> Choice | None:
+        """The first pass's choice, or None if this is a first pass."""
+        for region in regions:
+            if region and region.is_recomputed:
+                own = self._by_owner.get(region.owner, {})
+                return own.get(key, own.get(place, _STOCK) if region is regions[0] else _STOCK)
+        node = internals.running_node()
+        if node is None:
+            # A program may repeat a pass outside autograd. Only a failure can come between the
+            # two without its knowledge.
+            note = self._find_recent(key) if routing.failure else None
+            return note.choice if note else None
+        is_function = isinstance(node, FunctionCtx)
+        if is_function and key in (own := self._by_owner.get(node, {})):
+            return own[key]
+        note = self._find_recent(key) or (None if is_small else self._last_dropped)
+        if note is None:
+            return _STOCK
+        # A draw after the node was made, and outside its forward, only shares a seed with this.
+        is_comparable = is_function and note.thread == threading.get_ident()
+        is_later = is_comparable and note.nodes_made > internals.node_number(node)
+        return _STOCK if is_later else note.choice
+
+    def _save(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
+        if region := internals.open_regions()[0]:  # only the innermost hooks see what is saved
+            own = self._by_owner.get(region.owner, {})
+            earlier = own.get(region.saved, _STOCK) if region.is_recomputed else None
+            result, choice = self._run(earlier, args, kwargs, is_small, is_enabled)
+            self._note_in(region, region.saved, choice)
+            return result
+        # Another library's hooks may be a checkpoint's too, but have no count to go by.
+        key, earlier = hash(_signature(args)), None
+        if internals.running_node() is not None:
+            earlier = note.choice if (note := self._find_recent(key)) else _STOCK
+        result, choice = self._run(earlier, args, kwargs, is_small, is_enabled)
+        if earlier is None:
+            self._note_recent(key, _Note(choice, None, 0))
+        return result
+
+    def _run(
+        self, earlier: Choice | None, args: Any, kwargs: Any, is_small: bool, is_enabled: bool
+    ) -> tuple[Any, Choice]:
+        """Returns our result, or None if the call is PyTorch's, and the choice that was made."""
+        if earlier:
+            return self._replay(earlier, args, kwargs), earlier
+        if earlier is None and is_enabled:
+            result = self._override.attempt(args, kwargs, is_small)
+            if result is not None:
+                if is_small and not self.took_small:
+                    self.took_small.append(None)
+                return result, routing.forced_backend()
+        return None, _STOCK
+
+    def _replay(self, choice: Choice, args: Any, kwargs: Any) -> Any:
+        """The reference draws and saves as the kernels do, and runs where they no longer can."""
+        previous, _state.is_replaying = _state.is_replaying, True
+        try:
+            for name in choice, "reference":
+                with nullcontext() if name == routing.forced_backend() else routing.backend(name):
+                    if (result := self._override.attempt(args, kwargs)) is not None:
+                        return result
+        finally:
+            _state.is_replaying = previous
+        raise RuntimeError(
+            f"opforge ran {self._override.name} in a checkpoint's first pass, but cannot take the "
+            "arguments that it has in the recomputation, so the gradients would be wrong"
+        )
+
+    def _note_in(self, region: Region | None, key: Hashable, choice: Choice) -> None:
+        if region and not region.is_recomputed:
+            self._by_owner.setdefault(region.owner, {})[key] = choice
+
+    def _find_recent(self, key: Hashable) -> _Note | None:
+        return self._recent.get(key) or self._older.get(key)
+
+    def _note_recent(self, key: Hashable, note: _Note) -> None:
+        if len(self._recent) >= _GENERATION:
+            self._last_dropped = next(reversed(self._older.values()), self._last_dropped)
+            self._older, self._recent = self._recent, {}
+        self._recent[key] = note
+        self._took_any |= bool(note.choice)

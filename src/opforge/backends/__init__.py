@@ -1,0 +1,1 @@
+"""The same functions three times: in plain PyTorch, as SIMD kernels, and in Triton."""

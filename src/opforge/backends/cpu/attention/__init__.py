@@ -1,0 +1,1 @@
+"""Attention, without ever storing the scores."""

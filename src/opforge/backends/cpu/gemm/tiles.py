@@ -1,0 +1,324 @@
+"""The register-tiled product that linear layers and the GRU share."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ....jit import (
+    CACHE_LINE,
+    INT64,
+    Int,
+    Operand,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    blocks,
+    ceil_div,
+    combine_all,
+    constant,
+    either,
+    fma,
+    fma_pairs,
+    largest_fit,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    routine,
+    target,
+    when,
+    where,
+    zeros,
+)
+from ..tuning import BLOCK_FLOATS, LINE_FLOATS, PANEL_VECTORS, panel_columns, tile_rows
+from .matrices import Matrix, Panels
+
+# A full tile pauses after this many terms to ask for a few lines of what comes next. That is a
+# line every 24 cycles, which is about what one core gets from memory.
+_TERMS_BETWEEN_PREFETCHES = 32
+_PREFETCH_BYTES = 8 * CACHE_LINE
+_LONG_ROW_VECTORS = 32  # from here on, one row is quicker without tiles
+
+
+class Region(NamedTuple):
+    """Memory that will be needed soon: `runs` runs of `length` bytes, `stride` bytes apart."""
+
+    start: Pointer
+    runs: Operand
+    length: Operand
+    stride: Operand
+
+    @staticmethod
+    def of(matrix: Matrix, rows: Value, columns: Value) -> "Region":
+        by_rows, size = constant(1, INT64) == matrix.column_stride, matrix.start.dtype.itemsize
+        runs, length = where(by_rows, rows, columns), where(by_rows, columns, rows)
+        stride = where(by_rows, matrix.row_stride, matrix.column_stride)
+        return Region(matrix.start, runs, length * size, stride * size)
+
+
+class Lookahead:
+    """Deals several regions out to the products that run before they are needed."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self._regions, self._current, self._done = regions, Variable(0), Variable(0)
+
+    def take(self, runs: Value) -> Region:
+        """At most this many of the runs that are left."""
+        start, sizes = self._regions[0].start.view(torch.uint8), [constant(0, INT64)] * 3
+        for index, region in enumerate(self._regions):
+            is_current = self._current == index
+            start = start.unless(is_current, region.start.view(torch.uint8))
+            sizes = [where(is_current, *pair) for pair in zip(region[1:], sizes, strict=True)]
+        (total, length, stride), done = sizes, self._done.get()
+        is_last = done + runs >= total
+        self._current += is_last.to(INT64)
+        self._done.set(where(is_last, 0, done + runs))
+        return Region(start + done * stride, minimum(total - done, runs), length, stride)
+
+
+def _prefetcher(start: Pointer, runs: Value, length: Value, stride: Value) -> Callable[[], None]:
+    run, offset = Variable(0), Variable(0)
+
+    def advance() -> None:
+        with when(run < runs):
+            for line in range(0, _PREFETCH_BYTES, CACHE_LINE):
+                (start + run * stride + minimum(offset + line, length - 1)).prefetch(level=2)
+            is_done = offset + _PREFETCH_BYTES >= length
+            run.set(run + is_done.to(INT64))
+            offset.set(where(is_done, 0, offset + _PREFETCH_BYTES))
+
+    return advance
+
+
+def _tile(
+    left: Matrix,
+    right: Matrix,
+    height: int,
+    width: int,
+    depth: Value,
+    prefetch: Callable[[], None] | None,
+    pairs: bool,
+) -> list[list[Value]]:
+    """Multiplies `height` rows of `left` by `width` vectors of `right`, in registers."""
+    lanes, rows = target().lanes, [left.row(row) for row in range(height)]
+    # A small tile has too few sums to hide an FMA's latency, so alternate terms get their own.
+    room = 12 if right.start.dtype is torch.float32 else 8  # a converting load takes a register
+    chains = max(n for n in (1, 2, 4) if n == 1 or n * height * width <= room)
+    sums = [[[Variable(zeros(lanes)) for _ in range(chains)] for _ in range(width)] for _ in rows]
+
+    def accumulate(k: Value, chain: int) -> None:
+        columns = [right.row(k)[Span(at * lanes, lanes)] for at in range(width)]
+        for row, row_sums in zip(rows, sums, strict=True):
+            factor = row[k * left.column_stride]
+            for column, partials in zip(columns, row_sums, strict=True):
+                partials[chain].set((fma_pairs if pairs else fma)(factor, column, partials[chain]))
+
+    def accumulate_all(first: Operand, stop: Value) -> None:
+        for k in loop(first, stop, unroll):
+            for step in range(unroll):
+                accumulate(k + step, step % chains)
+
+    # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill.
+    unroll = 4 if height * width <= room else 1
+    unrolled = depth - depth % unroll
+    if prefetch and (height, width) == (tile_rows(), PANEL_VECTORS):
+        for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):
+            prefetch()
+            accumulate_all(first, first + count)
+    else:
+        accumulate_all(0, unrolled)
+    for k in loop(unrolled, depth):
+        accumulate(k, 0)
+    return [[combine_all(partials) for partials in row_sums] for row_sums in sums]
+
+
+def _heights(rows: Value) -> Iterator[tuple[Value, int]]:
+    """Covers the rows with the tallest tiles that fit. Yields (first row, height)."""
+    next_row = Variable(0)
+    for row in repeat_while(next_row, rows):
+        for height in largest_fit(rows - row, sorted({tile_rows(), 4, 3, 2, 1}, reverse=True)):
+            yield row, height
+            next_row.set(row + height)
+
+
+def _widths(vectors: Value) -> Iterator[tuple[Value, int]]:
+    """Yields each panel, and its number of vectors."""
+    for panel in loop(0, ceil_div(vectors, PANEL_VECTORS)):
+        for width in largest_fit(vectors - panel * PANEL_VECTORS, range(PANEL_VECTORS, 0, -1)):
+            yield panel, width
+
+
+def _store(tile: list[list[Value]], before: Matrix, after: Matrix) -> None:
+    for step, sums in enumerate(tile):
+        for place, total in enumerate(sums):
+            at = Span(place * total.lanes, total.lanes)
+            after.row(step)[at] = before.row(step)[at] + total
+
+
+@routine
+def _multiply(
+    left: Pointer,
+    right: Pointer,
+    addend: Pointer,
+    product: Pointer,
+    upcoming: Pointer,
+    rows: Int,
+    vectors: Int,
+    depth: Int,
+    left_stride: Int,
+    right_stride: Int,
+    panel_stride: Int,
+    addend_stride: Int,
+    product_stride: Int,
+    upcoming_runs: Int,
+    upcoming_length: Int,
+    upcoming_stride: Int,
+    *,
+    pairs: bool,
+    transposed: bool = False,
+) -> None:
+    prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride)
+    for row, height in _heights(rows):
+        strip = Matrix(left, *((1, left_stride) if transposed else (left_stride, 1))).corner(row)
+        for panel, width in _widths(vectors):
+            columns = Matrix(right + panel * panel_stride, right_stride)
+            before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
+            after = Matrix(product, product_stride).corner(row, panel * panel_columns())
+            with when(depth >= _TERMS_BETWEEN_PREFETCHES):  # or the lines could not arrive
+                for step, column in itertools.product(
+                    range(height), range(0, width * target().lanes, LINE_FLOATS)
+                ):
+                    (after.row(step) + column).prefetch()
+            _store(_tile(strip, columns, height, width, depth, prefetch, pairs), before, after)
+
+
+def multiply(
+    left: Matrix,
+    right: Panels,
+    addend: Matrix,
+    product: Matrix,
+    sizes: tuple[Value, Value, Value],
+    upcoming: Region,
+    pairs: bool = False,
+    transposed: bool = False,
+) -> None:
+    """product = addend + left @ right. `sizes` are (rows, vectors of columns, depth).
+
+    Every matrix has adjacent columns, and all but `right` are float32. The addend is typically
+    the product itself, or a bias with a row stride of 0. Meanwhile `upcoming` is fetched into L2.
+    With `pairs`, each float32 place in `left` and `right` holds two bfloat16 terms of the sum.
+    If `transposed`, it is the transpose of `left` that is multiplied.
+    """
+    _multiply(
+        *(left.start, right.start, addend.start, product.start, upcoming.start.view(torch.uint8)),
+        *(
+            *sizes,
+            left.row_stride,
+            *right[1:],
+            addend.row_stride,
+            product.row_stride,
+            *upcoming[1:],
+        ),
+        pairs=pairs,
+        transposed=transposed,
+    )
+
+
+def _sweep(
+    left: Matrix, right: Matrix, addend: Pointer, product: Pointer, vectors: Value, depth: Value
+) -> None:
+    """One row, given as a column. Its factors stay in registers while rows of `right` pass by."""
+    lanes, done = target().lanes, Variable(0)
+    for k in repeat_while(done, depth):
+        before = product.unless(k == 0, addend)
+        for count in largest_fit(depth - k, (8, 4, 2, 1)):
+            factors = [left.row(k + step)[0].broadcast(lanes) for step in range(count)]
+            rows = [right.row(k + step) for step in range(count)]
+            for column in loop(0, vectors * lanes, lanes):
+                total = before[at := Span(column, lanes)]
+                for factor, row in zip(factors, rows, strict=True):
+                    total = fma(factor, row[at], total)
+                product[at] = total
+            done.set(k + count)
+
+
+@routine
+def _multiply_in_place(
+    left: Pointer,
+    right: Pointer,
+    addend: Pointer,
+    product: Pointer,
+    rows: Int,
+    vectors: Int,
+    depth: Int,
+    left_row_stride: Int,
+    left_depth_stride: Int,
+    right_stride: Int,
+    panel_stride: Int,
+    addend_stride: Int,
+    product_stride: Int,
+) -> None:
+    is_long_row = (rows == 1) & (panel_stride == panel_columns()) & (vectors >= _LONG_ROW_VECTORS)
+    for sweeps in either(is_long_row):
+        if sweeps:
+            factors = Matrix(left, left_depth_stride)
+            _sweep(factors, Matrix(right, right_stride), addend, product, vectors, depth)
+            continue
+        for panel, width in _widths(vectors):
+            columns = Matrix(right + panel * panel_stride, right_stride)
+            for row, height in _heights(rows):
+                strip = Matrix(left, left_row_stride, left_depth_stride).corner(row)
+                before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
+                after = Matrix(product, product_stride).corner(row, panel * panel_columns())
+                _store(_tile(strip, columns, height, width, depth, None, False), before, after)
+
+
+def multiply_in_place(
+    left: Matrix, right: Panels, addend: Matrix, product: Matrix, sizes: tuple[Value, Value, Value]
+) -> None:
+    """`multiply` for a few rows with any strides, and a `right` that streams in from memory.
+
+    All the rows use a panel while it is in L1. Asking for lines ahead only hinders the CPU's own
+    prefetcher here.
+    """
+    strides = *left[1:], *right[1:], addend.row_stride, product.row_stride
+    _multiply_in_place(left.start, right.start, addend.start, product.start, *sizes, *strides)
+
+
+class PackedMatrix:
+    """A whole right operand, packed as (panels, depth, `panel_columns()`)."""
+
+    def __init__(self, start: Pointer, vectors: Value, depth: Value, pairs: bool = False) -> None:
+        self._start, self._vectors, self._depth, self._pairs = start, vectors, depth, pairs
+        # Two blocks must fit where a GEMM keeps one, since the next is fetched meanwhile.
+        panels = constant(BLOCK_FLOATS // 2 // panel_columns(), INT64) // maximum(depth, 1)
+        self._block = maximum(panels, 1) * PANEL_VECTORS
+
+    def multiply(
+        self, left: Matrix, addend: Matrix, product: Matrix, rows: Value, turn: Value
+    ) -> None:
+        """Odd turns take the blocks backwards, and so start on those that are still cached."""
+        lanes, panel = target().lanes, panel_columns()
+        vectors, depth, size = self._vectors, self._depth, self._block * lanes * self._depth
+        backwards = turn % 2 == 1
+        for done in loop(0, vectors, self._block):
+            # Blocks must begin at a panel either way, so a short last panel counts as a whole one.
+            end = where(
+                backwards,
+                ceil_div(vectors, PANEL_VECTORS) * PANEL_VECTORS - done,
+                done + self._block,
+            )
+            first = maximum(end - self._block, 0)
+            block, has_next = self._start + first * lanes * depth, done + self._block < vectors
+            multiply(
+                left,
+                Panels(block, panel, depth * panel),
+                addend.corner(0, first * lanes),
+                product.corner(0, first * lanes),
+                (rows, minimum(end, vectors) - first, depth),
+                Region(block + where(backwards, -size, size), has_next.to(INT64), 4 * size, 0),
+                self._pairs,
+            )

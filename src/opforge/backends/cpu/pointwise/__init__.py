@@ -1,0 +1,1 @@
+"""Operators that treat each element, or each pair, on its own."""

@@ -1,0 +1,108 @@
+"""Plain dropout, and how kernels read a mask."""
+
+import torch
+from torch import Tensor
+
+from ....jit import (
+    INT8,
+    INT32,
+    Float,
+    Int,
+    Pointer,
+    Span,
+    Team,
+    Value,
+    blocks,
+    constant,
+    either,
+    kernel,
+    shuffle,
+    target,
+    unify,
+    vectors,
+    where,
+)
+from ....runtime import memory
+from ..tuning import ELEMENT_WORK, threads_for
+
+_UNPACKED = 32  # mask bytes at a time
+_WORD = 32  # bits
+
+
+def is_kept(mask: Pointer, start: Value, at: Span, packed: bool) -> Value:
+    """Reads a mask of bytes or of bits, for the elements at `start` + `at`."""
+    if not packed:
+        return (mask + start)[at].to(INT32) != 0
+    # A span may begin inside a byte. The mask is padded so that these eight bytes exist.
+    first = start + at.offset
+    return _flags((mask + (first >> 3)).view(torch.int64)[0] >> (first & 7), at.lanes)
+
+
+def _is_kept_in_word(bits: Pointer, at: Span) -> Value:
+    """For a span within one aligned word of the mask, past which nothing need exist."""
+    (first,) = unify(at.offset)
+    word = bits.view(torch.int32)[first >> 5]
+    return _flags(word if at.lanes == _WORD else word >> (first % _WORD).to(INT32), at.lanes)
+
+
+def _flags(word: Value, lanes: int) -> Value:
+    """Its lowest bits, one in each lane."""
+    lane_bits = constant([1 << lane for lane in range(lanes)], INT32)
+    return word.to(INT32) & lane_bits == lane_bits
+
+
+def noise(kept: Value, boost: Value) -> Value:
+    """Dropout multiplies by this, as stock does, so that dropping NaN or infinity gives NaN."""
+    return where(kept, boost, 0.0)
+
+
+def unpack_mask(team: Team, bits: Pointer, byte_mask: Pointer, numel: Value) -> None:
+    """Writes `numel` bits as a byte each, many more at a time than a vector of floats has."""
+    places = constant([1, 2, 4, 8, 16, 32, 64, -128] * (_UNPACKED // 8), INT8)
+    for first, count in blocks(*team.share(numel, 2 * _UNPACKED), _UNPACKED):
+        packed = bits[Span(first >> 3, _UNPACKED // 8)]
+        kept = shuffle([packed], [lane // 8 for lane in range(_UNPACKED)]) & places == places
+        for whole in either(count == _UNPACKED):
+            byte_mask[Span(first, _UNPACKED, None if whole else count)] = kept
+
+
+@kernel
+def _dropout_kernel(
+    team: Team,
+    x: Pointer,
+    mask: Pointer,
+    y: Pointer,
+    byte_mask: Pointer | None,
+    numel: Int,
+    boost: Float,
+    *,
+    packed: bool,
+) -> None:
+    """y = x * mask * boost, over `numel` elements. `byte_mask` receives the mask as bytes."""
+    for at in vectors(*team.share(numel, 128), joined=_WORD // target().lanes):
+        kept = _is_kept_in_word(mask, at) if packed else mask[at].to(INT32) != 0
+        y[at] = x[at] * noise(kept, boost)
+    if byte_mask:
+        unpack_mask(team, mask, byte_mask, numel)
+
+
+def _dropped(
+    x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool
+) -> Tensor:
+    y, threads = memory.empty(x.shape, x.dtype), threads_for(x.numel() * ELEMENT_WORK // 4)
+    tensors = x.contiguous(), mask.contiguous(), y, byte_mask
+    _dropout_kernel(threads, *tensors, x.numel(), boost, packed=packed)
+    return y
+
+
+def dropout_forward(x: Tensor, bits: Tensor, boost: float) -> tuple[Tensor, Tensor]:
+    mask = memory.empty(x.shape, torch.bool)
+    return _dropped(x, bits, mask, boost, packed=True), mask
+
+
+def dropout_backward(grad: Tensor, mask: Tensor, boost: float) -> Tensor:
+    return _dropped(grad, mask, None, boost, packed=False)
+
+
+def apply_mask(x: Tensor, bits: Tensor, boost: float) -> Tensor:
+    return _dropped(x, bits, None, boost, packed=True)

@@ -1,0 +1,249 @@
+"""Rotary embeddings. Rows lie along three axes, and each tensor has its own strides for them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....jit import (
+    FLOAT32,
+    Int,
+    Pointer,
+    Span,
+    Team,
+    Value,
+    ceil_div,
+    concatenate,
+    constant,
+    fma,
+    in_any_order,
+    kernel,
+    loop,
+    minimum,
+    parts_evens_from_odds,
+    shuffle,
+    split,
+    vectors,
+    zeros,
+)
+from ....runtime import memory
+from ..axes import merged_axes, with_adjacent_columns
+from ..plans import addresses, dtypes_of
+from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
+
+_AXES = 3
+# Rows in a task. Their part of the tables stays in cache while it serves every batch and head.
+_HEIGHT = 64
+# Where heads lie between the rows, as in a transposed view, each row of a task is a stream to read.
+# With 64 of them, Llama's queries take 1.4 to 1.8 times as long on Zen 3.
+_SCATTERED_HEIGHT = 4
+_SUM_BLOCK = 256  # rows that are summed apart, which keeps rounding errors small
+
+
+class _Pairs(NamedTuple):
+    """Places in a row that hold whole pairs (a, b): one span, or one in each half."""
+
+    spans: Sequence[Span]
+
+    def load(self, row: Pointer) -> list[Value]:
+        values = [row[span] for span in self.spans]
+        return split(values[0], 2) if self._is_parted(row) else values
+
+    def store(self, row: Pointer, values: Sequence[Value]) -> None:
+        values = [concatenate(values)] if self._is_parted(row) else values
+        for span, value in zip(self.spans, values, strict=True):
+            row[span] = value
+
+    def _is_parted(self, row: Pointer) -> bool:
+        return len(self.spans) == 1 and parts_evens_from_odds(row, self.spans[0])
+
+
+def _pairs(width: Value, interleaved: bool) -> Iterator[_Pairs]:
+    length = width if interleaved else width >> 1
+    for at in vectors(0, length, joined=STEP_VECTORS):
+        yield _Pairs([at] if interleaved else [at, Span(length + at.offset, at.lanes, at.count)])
+
+
+def _swapped(values: Sequence[Value]) -> list[Value]:
+    """Each pair becomes (b, a)."""
+    if len(values) == 2:
+        return [values[1], values[0]]
+    return [shuffle(values, [lane ^ 1 for lane in range(values[0].lanes)])]
+
+
+def _signed(values: Sequence[Value]) -> list[Value]:
+    """Each pair becomes (-a, b)."""
+    if len(values) == 2:
+        return [-values[0], values[1]]
+    return [values[0] * constant([-1.0, 1.0] * (values[0].lanes // 2), FLOAT32)]
+
+
+def _digits(index: Value, sizes: Sequence[Value]) -> list[Value]:
+    """Where a row-major index lies along each axis. The first axis's size is not needed."""
+    if not sizes:
+        return [index]
+    return [*_digits(index // sizes[-1], sizes[:-1]), index % sizes[-1]]
+
+
+def _row(tensor: Pointer, places: Sequence[Value], strides: Pointer) -> Pointer:
+    for axis, place in enumerate(places):
+        tensor += place * strides[axis]
+    return tensor
+
+
+@kernel
+def _rotary_kernel(
+    team: Team,
+    layout: Pointer,
+    input: Pointer,
+    cosines: Pointer,
+    sines: Pointer,
+    output: Pointer,
+    width: Int,
+    height: Int,
+    *,
+    interleaved: bool,
+    transposed: bool,
+) -> None:
+    """y = x cos + turned(x) sin, where a turn makes (a, b) into (-b, a); or that map's transpose.
+
+    `layout` is (4, 3): the sizes of the axes, then their strides in the input and in each table.
+    A task is `height` rows along the last axis, and the next has the same rows of another head.
+    """
+    outer, middle, inner = (layout[axis] for axis in range(_AXES))
+    tensors = [(each, layout + _AXES * at) for at, each in enumerate((input, cosines, sines), 1)]
+    steps = [strides[_AXES - 1] for _, strides in tensors]
+    for task in loop(*team.share(ceil_div(inner, height) * outer * middle)):
+        tile, *places = _digits(task, [outer, middle])
+        first = tile * height
+        starts = [_row(tensor, [*places, first], strides) for tensor, strides in tensors]
+        results = output + ((places[0] * middle + places[1]) * inner + first) * width
+        for row in loop(0, minimum(inner - first, height)):
+            rows = [start + row * step for start, step in zip(starts, steps, strict=True)]
+            *rows, y = in_any_order(*rows, results + row * width)
+            for at in _pairs(width, interleaved):
+                x, cos, sin = map(at.load, rows)
+                factors = _swapped(_signed(sin)) if transposed else _signed(sin)
+                terms = zip(_swapped(x), factors, x, cos, strict=True)
+                at.store(y, [fma(a, b, c * d) for a, b, c, d in terms])
+
+
+@kernel
+def _rotary_table_kernel(
+    team: Team,
+    layout: Pointer,
+    grad_output: Pointer,
+    input: Pointer,
+    grad_cos: Pointer,
+    grad_sin: Pointer,
+    width: Int,
+    *,
+    interleaved: bool,
+) -> None:
+    """Sums dy x and dy turned(x) over the rows that share a row of the tables, a block at a time.
+
+    `layout` is (6, 3): sizes, strides of dy and strides of x, for the tables' own axes and then for
+    those that they repeat along. The results are float32 (blocks, rows of a table, width).
+    """
+    own, repeated = layout, layout + 3 * _AXES
+    sizes, repeats = ([axes[axis] for axis in range(_AXES)] for axes in (own, repeated))
+    rows, count = (each[0] * each[1] * each[2] for each in (sizes, repeats))
+    tensors = (grad_output, _AXES), (input, 2 * _AXES)
+    for task in loop(*team.share(ceil_div(count, _SUM_BLOCK) * rows)):
+        block, *places = _digits(task, sizes)
+        starts = [(_row(tensor, places, own + skip), repeated + skip) for tensor, skip in tensors]
+        sums = grad_cos + task * width, grad_sin + task * width
+        for span in vectors(0, width):
+            sums[0][span] = sums[1][span] = zeros(span.lanes)
+        for repeat in loop(block * _SUM_BLOCK, minimum((block + 1) * _SUM_BLOCK, count)):
+            places = _digits(repeat, repeats[1:])
+            sources = [_row(start, places, strides) for start, strides in starts]
+            for at in _pairs(width, interleaved):
+                dy, x = map(at.load, sources)
+                for total, factors in zip(sums, (x, _signed(_swapped(x))), strict=True):
+                    at.store(total, list(map(fma, dy, factors, at.load(total))))
+
+
+def _layout(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[int] | None:
+    """The sizes of three axes, then each tensor's strides for them. None if it takes more axes."""
+    axes = merged_axes(shape, strides, _AXES)
+    if len(axes) > _AXES:
+        return None
+    columns = [(axis.size, *axis.strides) for axis in axes]
+    return [each for row in zip(*columns, strict=True) for each in row]
+
+
+def _threads(x: Tensor) -> int:
+    return threads_for(x.numel() * ELEMENT_WORK // 4)
+
+
+def _as_tensor(layout: list[int]) -> Tensor:
+    return torch.tensor(layout, dtype=torch.int64, device="cpu")
+
+
+def prepare_rotary_product(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
+) -> Callable[..., Tensor] | None:
+    """The result takes three tensors that lie like these. None if any is empty or needs a copy."""
+    shape, dtype = x.shape, x.dtype
+    strides = [each.expand(shape).stride() for each in (x, cos, sin)]
+    numbers = _layout(shape[:-1], [each[:-1] for each in strides])
+    if numbers is None or not x.numel() or any(each[-1] != 1 for each in strides):
+        return None
+    layout, dtypes = _as_tensor(numbers), (torch.int64, *dtypes_of((x, cos, sin)), dtype)
+    _, _, rows, _, between_heads, between_rows = numbers[: 2 * _AXES]
+    tallest = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
+    height = ceil_div(rows, ceil_div(rows, tallest))  # even, or one thread would get the slivers
+    launch = _rotary_kernel.prepare(
+        _threads(x), *dtypes, shape[-1], height, interleaved=interleaved, transposed=transposed
+    )
+
+    def run(*tensors: Tensor) -> Tensor:
+        y = memory.empty(shape, dtype)
+        launch(*addresses((layout, *tensors, y)))
+        return y
+
+    return run
+
+
+def rotary_product(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
+) -> Tensor:
+    if not x.numel():
+        return memory.empty(x.shape, x.dtype)
+    x, cos, sin = (with_adjacent_columns(each, x.shape[-1]) for each in (x, cos, sin))
+    if run := prepare_rotary_product(x, cos, sin, interleaved, transposed):
+        return run(x, cos, sin)
+    x, cos, sin = (each.expand(x.shape).contiguous() for each in (x, cos, sin))
+    return rotary_product(x, cos, sin, interleaved, transposed)
+
+
+def _table_sums(grad: Tensor, x: Tensor, table: Sequence[int], interleaved: bool) -> list[Tensor]:
+    """Float32 (blocks, *table, width), where `table` has the sizes of x's other axes, or 1s."""
+    repeats = [size // own for size, own in zip(x.shape[:-1], table, strict=True)]
+    strides = grad.stride()[:-1], x.stride()[:-1]
+    own, repeated = _layout(table, strides), _layout(repeats, strides)
+    if own is None or repeated is None:  # contiguous rows with a table each have just one axis
+        return _table_sums(grad.contiguous(), x.contiguous(), x.shape[:-1], interleaved)
+    shape = ceil_div(math.prod(repeats), _SUM_BLOCK), *table, x.shape[-1]
+    sums = [memory.empty(shape, torch.float32) for _ in range(2)]
+    tensors = _as_tensor(own + repeated), grad, x, *sums
+    _rotary_table_kernel(_threads(x), *tensors, x.shape[-1], interleaved=interleaved)
+    return sums
+
+
+def rotary_table_backward(
+    grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    if not x.numel():
+        return cos.new_zeros(cos.shape), sin.new_zeros(sin.shape)
+    grad, x = (with_adjacent_columns(each, x.shape[-1]) for each in (grad, x))
+    shapes = [(*[1] * (x.dim() - each.dim()), *each.shape)[:-1] for each in (cos, sin)]
+    sums = _table_sums(grad, x, list(map(max, *shapes)), interleaved)
+    grad_cos, grad_sin = (
+        blocks.sum_to_size(table.shape).to(table.dtype)
+        for blocks, table in zip(sums, (cos, sin), strict=True)
+    )
+    return grad_cos, grad_sin

@@ -1,0 +1,1 @@
+"""Operators that reduce along one axis: softmax, norms and cross-entropy."""

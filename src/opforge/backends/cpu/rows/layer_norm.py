@@ -1,0 +1,269 @@
+"""Layer norm over the rows of a contiguous tensor. RMS norm is the same without the means."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ....jit import (
+    FLOAT32,
+    Float,
+    Int,
+    Pointer,
+    Team,
+    Value,
+    blocks,
+    ceil_div,
+    fma,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    sqrt,
+    vectors,
+    zeros,
+)
+from ....runtime import memory
+from ....spec.extents import Extents
+from ..plans import Plan, addresses, contiguous, dtypes_of, remembered
+from ..tuning import padded
+from .lines import line_threads, rows
+from .steps import Step
+from .sums import plan_sums
+
+_BLOCK = 128  # rows summed apart from the parameters' totals, which keeps rounding errors small
+
+
+def _about(value: Value, centre: Value | None) -> Value:
+    return value if centre is None else value - centre
+
+
+def _affine(value: Value, gain: Value | None, shift: Value | None) -> Value:
+    if gain is None:
+        return value if shift is None else value + shift
+    return value * gain if shift is None else fma(value, gain, shift)
+
+
+@kernel
+def _layer_norm_forward_kernel(
+    team: Team,
+    input: Pointer,
+    residual: Pointer | None,
+    weight: Pointer | None,
+    bias: Pointer | None,
+    output: Pointer,
+    means: Pointer | None,
+    rstds: Pointer,
+    summed: Pointer | None,
+    count: Int,
+    width: Int,
+    eps: Float,
+) -> None:
+    """Normalises the input, or else `summed`, which first receives input + residual.
+
+    The parameters are (width,), the statistics (count,), and the others (count, width).
+    """
+    # Moments are taken about the mean of the first eighth of a row. That is at most sqrt(7)
+    # deviations from the true mean, so the variance loses 3 bits at worst, at any offset.
+    sample = minimum(padded(ceil_div(width, 8)), width)
+    per_element, per_sampled = 1.0 / width.to(FLOAT32), 1.0 / sample.to(FLOAT32)
+    for line in rows(*team.share(count), width, output.dtype):
+        x, y = line.of(summed or input), line.of(output)
+        addends = [line.of(input), line.of(residual)] if residual else []
+        gain, shift = weight and line.shared(weight), bias and line.shared(bias)
+
+        def first_read(at: Step) -> Value:
+            if addends:  # and read back, so that every pass sees the sum as it was rounded
+                x[at] = addends[0][at] + addends[1][at]
+            return x[at]
+
+        estimate = line.sum(first_read, sample) * per_sampled if means else None
+
+        def moments(at: Step) -> list[Value]:
+            line.prefetch(at, *addends, x, y, half=0)
+            deviation = _about(first_read(at), estimate)
+            return [deviation * deviation, deviation] if means else [deviation * deviation]
+
+        variance, *missed = (total * per_element for total in line.sums(2 if means else 1, moments))
+        if means and estimate is not None:
+            variance = maximum(variance - missed[0] * missed[0], 0.0)
+            line.write(means, missed[0] + estimate)
+        rstd = 1.0 / sqrt(variance + eps)
+        line.write(rstds, rstd)
+        correction = -missed[0] * rstd if means else None
+        for at in line:
+            line.prefetch(at, *addends, x, y, half=1)
+            xh = _affine(_about(x[at], estimate), rstd, correction)
+            y[at] = _affine(xh, gain[at] if gain else None, shift[at] if shift else None)
+
+
+@kernel
+def _layer_norm_backward_kernel(
+    team: Team,
+    partials: Pointer,
+    grad_output: Pointer,
+    input: Pointer,
+    means: Pointer | None,
+    rstds: Pointer,
+    weight: Pointer | None,
+    grad_summed: Pointer | None,
+    grad_input: Pointer | None,
+    count: Int,
+    width: Int,
+    parts: Int,
+    *,
+    sums: int,
+) -> None:
+    """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
+
+    Without `means`, mean(q) drops out too. `grad_summed` is added to dx.
+
+    The rows are cut into `parts`. `partials` is (parts, 2, sums, padded width): each part's sums
+    of dy xh and, if there are two, of dy; then the same for the block of rows at hand.
+    """
+    stride = padded(width)
+    per_element = 1.0 / width.to(FLOAT32)
+    for part in loop(*team.share(parts)):
+        if sums:
+            totals = partials + part * 2 * sums * stride
+            weight_sums, bias_sums = totals + sums * stride, totals + (sums + 1) * stride
+            for at in vectors(0, 2 * sums * stride):
+                totals[at] = zeros(at.lanes)
+        for block, length in blocks(*Team(part, parts).share(count), _BLOCK):
+            for line in rows(block, block + length, width, input.dtype):
+                dy, x, gain = line.of(grad_output), line.of(input), weight and line.shared(weight)
+                dx = line.of(grad_input) if grad_input else None
+                bypass = line.of(grad_summed) if grad_summed and dx else None
+                mean, rstd = line.read(means) if means else None, line.read(rstds)
+
+                def factors(at: Step) -> tuple[Value, Value, Value]:
+                    grad = dy[at]
+                    return grad, grad * gain[at] if gain else grad, _about(x[at], mean)
+
+                def terms(at: Step) -> list[Value]:
+                    line.prefetch(at, dy, x, bypass, dx, half=0)
+                    grad, q, centred = factors(at)
+                    xh = centred * rstd
+                    if sums:
+                        at.add_to_columns(weight_sums, grad, xh)
+                    if sums == 2:
+                        at.add_to_columns(bias_sums, grad)
+                    return [q * xh, q] if means else [q * xh]
+
+                row_sums = line.sums(2 if means else 1, terms)
+                if dx:
+                    slope = -row_sums[0] * per_element * rstd
+                    mean_q = row_sums[1] * per_element if means else None
+                    for step in line:
+                        line.prefetch(step, dy, x, bypass, dx, half=1)
+                        _, q, centred = factors(step)
+                        unscaled = fma(centred, slope, _about(q, mean_q))
+                        dx[step] = _affine(unscaled, rstd, bypass[step] if bypass else None)
+            if sums:
+                for at in vectors(0, sums * stride):
+                    totals[at] += weight_sums[at]
+                    weight_sums[at] = zeros(at.lanes)
+
+
+def prepare_layer_norm_forward(
+    input: Tensor,
+    axes: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    centres: bool = True,
+) -> Callable[..., tuple[Tensor, ...]]:
+    """The result takes an input, a residual, a weight and a bias like these, or those present."""
+    count, width, _ = extents = Extents.of_rows(input.shape, axes)
+    dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
+    full = input.shape, dtype
+    statistic = (*input.shape[: input.dim() - axes], *[1] * axes), torch.float32
+    layouts = full, statistic if centres else None, statistic, None if residual is None else full
+    dtypes = *dtypes_of((input, residual, weight, bias)), *(each and each[1] for each in layouts)
+    launch = _layer_norm_forward_kernel.prepare(line_threads(extents), *dtypes, count, width, eps)
+    wanted = list(filter(None, layouts))
+
+    def run(*given: Tensor | None) -> tuple[Tensor, ...]:
+        tensors, results = contiguous(given), [memory.empty(*layout) for layout in wanted]
+        launch(*addresses((*tensors, *results)))
+        return tuple(results)
+
+    return run
+
+
+def layer_norm_forward(
+    input: Tensor,
+    axes: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    centres: bool = True,
+) -> tuple[Tensor, ...]:
+    run = prepare_layer_norm_forward(input, axes, weight, bias, eps, residual, centres)
+    return run(input, residual, weight, bias)
+
+
+@remembered
+def _plan_backward(
+    extents: Extents, given: Sequence[torch.dtype | None], wanted: Sequence[torch.dtype | None]
+) -> Plan:
+    """Runs on (grad, input, mean, rstd, weight, grad_summed) and the gradients, where present."""
+    (count, width, _), parts = extents, max(line_threads(extents), 1)
+    # A layer norm takes both sums or neither, which halves the kernels to compile.
+    sums = 0 if not any(wanted[1:]) else 2 if given[2] or wanted[2] else 1
+    stride = 2 * sums * padded(width)
+    adders = [
+        (which * padded(width), plan_sums(torch.float32, dtype, parts, width, stride))
+        for which, dtype in enumerate(wanted[1:])
+        if dtype
+    ]
+    by_rows = _layer_norm_backward_kernel.prepare(
+        parts, torch.float32, *given, wanted[0], count, width, parts, sums=sums
+    )
+
+    def run(scratch: int, *tensors: int) -> None:
+        split = len(tensors) - len(adders)
+        by_rows(scratch, *tensors[:split])
+        for (offset, add), total in zip(adders, tensors[split:], strict=True):
+            add.run(scratch + 4 * parts * stride, scratch + 4 * offset, total)
+
+    return Plan(max((parts * stride + add.scratch_floats for _, add in adders), default=0), run)
+
+
+def prepare_layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    axes: int,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight: Tensor | None,
+    dtypes: tuple[torch.dtype | None, ...],
+    grad_summed: Tensor | None = None,
+) -> Callable[..., tuple[Tensor | None, ...]]:
+    """The result takes tensors of these shapes and dtypes, in this order."""
+    given = dtypes_of((grad, input, mean, rstd, weight, grad_summed))
+    plan = _plan_backward(Extents.of_rows(input.shape, axes), given, dtypes)
+    results = list(zip((input.shape, *[input.shape[-axes:]] * 2), dtypes, strict=True))
+
+    def run(*given: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads = [None if dtype is None else memory.empty(shape, dtype) for shape, dtype in results]
+        plan(*contiguous(given), *grads)
+        return tuple(grads)
+
+    return run
+
+
+def layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    axes: int,
+    mean: Tensor | None,
+    rstd: Tensor,
+    weight: Tensor | None,
+    dtypes: tuple[torch.dtype | None, ...],
+    grad_summed: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    run = prepare_layer_norm_backward(grad, input, axes, mean, rstd, weight, dtypes, grad_summed)
+    return run(grad, input, mean, rstd, weight, grad_summed)

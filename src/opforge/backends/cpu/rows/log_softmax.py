@@ -1,0 +1,91 @@
+"""Log-softmax along any axis."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ....jit import Int, Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
+from ....runtime import memory
+from ....spec.extents import Extents
+from .lines import Line, line_threads, lines
+from .steps import Step, Track
+
+
+def log_softmax_of(line: Line, x: Track, y: Track | None) -> Callable[[Value], Value]:
+    """Passes twice over the logits `x`. The result turns any of them into its log-probability.
+
+    `y` is where the caller will write those.
+    """
+    peak = line.max(lambda at: x[at])
+
+    @line.sum
+    def total(at: Step) -> Value:
+        line.prefetch(at, x, y)
+        return exp_nonpositive(x[at] - peak)
+
+    log_total = log(total)
+    # In this order: beside a large peak, the logarithm would be rounded away.
+    return lambda logit: logit - peak - log_total
+
+
+@kernel
+def _log_softmax_forward_kernel(
+    team: Team,
+    logits: Pointer,
+    output: Pointer,
+    outer: Int,
+    width: Int,
+    inner: Int,
+    *,
+    strips: bool,
+) -> None:
+    """y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
+    for line in lines(team, outer, width, inner, strips, logits.dtype):
+        x, y = line.of(logits), line.of(output)
+        log_probability = log_softmax_of(line, x, y)
+        for at in line:
+            y[at] = log_probability(x[at])
+
+
+@kernel
+def _log_softmax_backward_kernel(
+    team: Team,
+    grad_output: Pointer,
+    output: Pointer,
+    grad_input: Pointer,
+    outer: Int,
+    width: Int,
+    inner: Int,
+    *,
+    strips: bool,
+) -> None:
+    """dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
+    for line in lines(team, outer, width, inner, strips, output.dtype):
+        dy, y, dx = line.of(grad_output), line.of(output), line.of(grad_input)
+        minus_total = -line.sum(lambda at: dy[at])
+        for at in line:
+            # In a row, the hardware follows the two tensors that are passed over once.
+            line.prefetch(at, dy, *((y, dx) if strips else ()))
+            dx[at] = fma(exp(y[at]), minus_total, dy[at])
+
+
+def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
+    extents = Extents.around(logits.shape, dim)
+    output = memory.empty(logits.shape, logits.dtype)
+    _log_softmax_forward_kernel(
+        line_threads(extents), logits.contiguous(), output, *extents, strips=extents.inner != 1
+    )
+    return output
+
+
+def log_softmax_backward(
+    grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
+    extents = Extents.around(grad.shape, dim)
+    grad_input = memory.empty(grad.shape, dtype) if out is None else out
+    tensors = grad.contiguous(), output.contiguous(), grad_input
+    _log_softmax_backward_kernel(
+        line_threads(extents), *tensors, *extents, strips=extents.inner != 1
+    )
+    return grad_input

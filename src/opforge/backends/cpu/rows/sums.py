@@ -1,0 +1,97 @@
+"""Column sums: bias gradients, and the last step of any sum that threads took in parts."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ....jit import (
+    Int,
+    Pointer,
+    Team,
+    blocks,
+    ceil_div,
+    combine_all,
+    either,
+    kernel,
+    loop,
+    minimum,
+    vectors,
+    zeros,
+)
+from ..plans import Plan, remembered
+from ..tuning import ELEMENT_WORK, padded, threads_for
+
+_COLUMNS = 1024  # the most in a pass: two float32 rows of them stay in L1
+_ROWS = 8  # summed in a register; more rows at once would be more streams than are prefetched
+_BLOCK = 64 * _ROWS  # rows summed apart from the total, which keeps rounding errors small
+
+
+@kernel
+def _column_sums_kernel(
+    team: Team,
+    scratch: Pointer,
+    matrix: Pointer,
+    sums: Pointer,
+    rows: Int,
+    columns: Int,
+    row_stride: Int,
+    parts: Int,
+    pass_columns: Int,
+) -> None:
+    """Sums each of `parts` ranges of rows of (rows, columns) into a row of `sums`."""
+    total = scratch + team.index * (2 * _COLUMNS)
+    partial = total + _COLUMNS
+    passes = ceil_div(columns, pass_columns)
+    for task in loop(*team.share(parts * passes)):
+        part, column = task // passes, task % passes * pass_columns
+        width = minimum(columns - column, pass_columns)
+        for at in vectors(0, width):
+            total[at.whole] = partial[at.whole] = zeros(at.lanes)
+        for block, length in blocks(*Team(part, parts).share(rows), _BLOCK):
+            for first, height in blocks(block, block + length, _ROWS):
+                source = matrix + first * row_stride + column
+                for full in either(height == _ROWS):
+                    for at in vectors(0, width):
+                        if full:
+                            terms = [(source + row * row_stride)[at] for row in range(_ROWS)]
+                            partial[at.whole] += combine_all(terms)
+                        else:
+                            for row in loop(0, height):
+                                partial[at.whole] += (source + row * row_stride)[at]
+            for at in vectors(0, width):
+                total[at.whole] += partial[at.whole]
+                partial[at.whole] = zeros(at.lanes)
+        for at in vectors(0, width):
+            (sums + part * columns + column)[at] = total[at.whole]
+
+
+@remembered
+def plan_sums(
+    source: torch.dtype, result: torch.dtype, rows: int, columns: int, row_stride: int
+) -> Plan:
+    """Runs on a (rows, columns) matrix with adjacent columns, and on the sums."""
+    threads = threads_for(rows * columns * ELEMENT_WORK // 8)
+    floats = threads * 2 * _COLUMNS
+    prepare = partial(_column_sums_kernel.prepare, threads, torch.float32)
+    narrow = min(padded(ceil_div(max(columns, 1), threads)), _COLUMNS)  # a pass for every thread
+    # All three whatever the size, so that no later size has to wait for the compiler.
+    at_once = prepare(source, result, rows, columns, row_stride, 1, narrow)
+    by_parts = prepare(source, torch.float32, rows, columns, row_stride, threads, _COLUMNS)
+    add = prepare(torch.float32, result, threads, columns, columns, 1, narrow)
+    if threads == 1 or rows < 2 * _ROWS * threads:
+        return Plan(floats, at_once)
+
+    def run(scratch: int, matrix: int, sums: int) -> None:
+        by_parts(scratch, matrix, scratch + 4 * floats)
+        add(scratch, scratch + 4 * floats, sums)
+
+    return Plan(floats + threads * columns, run)
+
+
+def sum_rows_into(sums: Tensor, matrix: Tensor) -> Tensor:
+    """`matrix` has adjacent columns. `sums` is contiguous, with any shape of a row's size."""
+    plan_sums(matrix.dtype, sums.dtype, len(matrix), matrix.shape[1], matrix.stride(0))(
+        matrix, sums
+    )
+    return sums

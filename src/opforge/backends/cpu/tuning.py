@@ -1,0 +1,69 @@
+"""The numbers that kernels share and that were chosen for speed, with their reasons.
+
+Measurements are from AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2). The tiles for AVX-512 and NEON follow
+from their register counts.
+"""
+
+import torch
+
+from ...jit import CACHE_LINE, Count, ceil_div, max_threads, target
+from ...runtime import machine
+
+L2_BYTES = machine.current.l2_bytes
+
+
+def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
+    """Whether a product of this dtype takes two terms in each instruction."""
+    return dtype is torch.bfloat16 and target().has_fast_pairs and depth % 2 == 0
+
+
+# A product's register tile is `tile_rows()` rows of three vectors. It needs 3 accumulators a row,
+# 3 registers for the right operand and 1 to broadcast the left: 4 rows in 16 registers, 8 in 32.
+# Three vectors also hold a GRU's three gates for the same hidden units.
+PANEL_VECTORS = 3
+
+
+def tile_rows() -> int:
+    return target().registers // 4
+
+
+def panel_columns() -> int:
+    return PANEL_VECTORS * target().lanes
+
+
+# A strip of the left operand (tile rows x this depth) stays in L1 while a block of the right
+# operand, which fills half of L2, streams past it. Twice the depth leaves the block half as wide,
+# which is 2 to 4% slower, since the left operand is fetched again for each block.
+BLOCK_DEPTH = 128
+BLOCK_FLOATS = L2_BYTES // 2 // 4
+
+# A parallel launch costs microseconds, so each thread should get at least about 5 us of work.
+_WORK_PER_THREAD = 1 << 18  # multiply-adds
+ELEMENT_WORK = 32  # an element of a row kernel takes as long as this many multiply-adds
+
+
+def threads_for(work: int) -> int:
+    return 1 if work < 2 * _WORK_PER_THREAD else min(max_threads(), work // _WORK_PER_THREAD)
+
+
+LINE_FLOATS = CACHE_LINE // 4
+
+# Past this a row's own loops outweigh what it costs to start and finish them, and a bundle would
+# only double the streams that memory has to serve.
+WIDEST_BUNDLED = 256
+
+STEP_VECTORS = 2  # in a step of a row kernel. Four spill registers, and on AVX2 lose a tenth
+
+
+def padded(floats: Count) -> Count:
+    """Rounds up to whole cache lines, which are whole vectors on every target."""
+    return ceil_div(floats, LINE_FLOATS) * LINE_FLOATS
+
+
+# Attention packs a block of keys once for a chunk of queries, at the cost of about eight rows, and
+# both stay in L2. Twice or half these sizes are within 3%. Strips are low so that they follow a
+# causal mask closely, but in the backward pass their height is the depth of two products.
+ATTENTION_CHUNK_ROWS = 512
+FORWARD_BLOCK_KEYS, FORWARD_STRIP_ROWS = 384, 8
+BACKWARD_BLOCK_KEYS, BACKWARD_STRIP_ROWS = 192, 32
+MOST_UNPACKED_QUERIES = 16

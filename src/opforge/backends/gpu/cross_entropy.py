@@ -1,0 +1,162 @@
+"""Cross-entropy of (rows, classes) logits. The one-hot labels never exist in memory."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...spec.extents import Extents
+from . import devices
+from .devices import dense
+from .language import Blocks, Float, Int, Pointer, exp, load, loop, store
+from .lines import (
+    SIZES,
+    Lines,
+    block_at,
+    features_at,
+    launch_over_lines,
+    line_sum,
+    lines_of,
+    per_line,
+    weights_at,
+)
+from .softmax import logits_at, peak_and_total
+from .tuning import ONE_VALUE, TWO_VALUES
+
+
+@triton.jit
+def _targets_of(target: Pointer, weight: Pointer, ignore_index: Int, lines: Lines) -> Blocks:
+    """Each row's class, whether the row counts, and its class's weight, which is 0 if it does not.
+
+    The host cannot see the targets without waiting, so one that is out of range stops the device,
+    as it does in stock.
+    """
+    classes = tl.load(target + lines.slabs, lines.slabs < lines.outer, other=0)
+    counts = (lines.slabs < lines.outer) & (classes != ignore_index)
+    is_class = (classes >= 0) & (classes < lines.width)
+    tl.device_assert(is_class | ~counts, "target must be a class or be ignore_index")
+    counts &= is_class
+    shares = counts.to(tl.float32) if weight is None else load(weight + classes, counts)
+    return classes, counts, shares
+
+
+@triton.jit(do_not_specialize=["ignore_index", *SIZES], debug=True)
+def _cross_entropy_forward_kernel(
+    logits: Pointer,
+    target: Pointer,
+    weight: Pointer,
+    losses: Pointer,
+    shares: Pointer,
+    log_prob: Pointer,
+    ignore_index: Int,
+    smoothing: Float,
+    outer: Int,
+    width: Int,
+    inner: Int,
+    TILE: tl.constexpr,
+) -> None:
+    """loss = -(1 - smoothing) w[t] y[t] - smoothing mean(w y), where y = log_softmax(logits).
+
+    The losses and the shares, w[t], are (outer,). The weight, `log_prob` and the smoothing may be
+    None, and without the last two there is no second pass.
+    """
+    lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
+    classes, counts, share = _targets_of(target, weight, ignore_index, lines)
+    picked = load(logits + lines.slabs.to(tl.int64) * width + classes, counts)
+    peak, total = peak_and_total(lines, TILE, logits)
+    log_total, weighted_sum = tl.log(total), per_line(0, TILE)
+    loss = -share * (picked - peak - log_total)
+    if log_prob is not None or smoothing is not None:
+        for start in loop(0, lines.reach, TILE.block):
+            at, inside = block_at(start, lines, TILE)
+            y = logits_at(start, lines, TILE, logits) - peak - log_total
+            if smoothing is not None:
+                w = weights_at(start, weight, lines, TILE)
+                weighted_sum += line_sum(tl.where(inside, w * y, 0))
+            if log_prob is not None:
+                store(log_prob + at, y, inside)
+    if smoothing is not None:
+        loss = (1 - smoothing) * loss - smoothing * weighted_sum / width
+    store(losses + lines.slabs, tl.where(counts, loss, 0), lines.slabs < lines.outer)
+    store(shares + lines.slabs, share, lines.slabs < lines.outer)
+
+
+@triton.jit(do_not_specialize=["grad_stride", "ignore_index", *SIZES], debug=True)
+def _cross_entropy_backward_kernel(
+    log_prob: Pointer,
+    target: Pointer,
+    weight: Pointer,
+    mean_weight: Pointer,
+    grad: Pointer,
+    divisor: Pointer,
+    grad_logits: Pointer,
+    grad_stride: Int,
+    ignore_index: Int,
+    smoothing: Float,
+    outer: Int,
+    width: Int,
+    inner: Int,
+    TILE: tl.constexpr,
+) -> None:
+    """dx = grad / divisor (exp(y) sum(labels) - labels), in one pass.
+
+    The labels are w (smoothing / width), plus (1 - smoothing) w[t] at the target. The weight and
+    the smoothing may be None, and `mean_weight` is None unless there are both.
+    """
+    lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
+    classes, counts, at_target = _targets_of(target, weight, ignore_index, lines)
+    factor = load(grad + lines.slabs.to(tl.int64) * grad_stride, counts)
+    factor = tl.where(counts, factor / tl.load(divisor).to(tl.float32), 0)
+    label_sum = at_target
+    if smoothing is not None:
+        at_target *= 1 - smoothing
+        label_sum = at_target + smoothing * (1.0 if mean_weight is None else tl.load(mean_weight))
+    for start in loop(0, lines.reach, TILE.block):
+        at, inside = block_at(start, lines, TILE)
+        labels = tl.where(features_at(start, lines, TILE)[0] == classes, at_target, 0)
+        if smoothing is not None:
+            labels += weights_at(start, weight, lines, TILE) * (smoothing / width)
+        probabilities = exp(load(log_prob + at, inside))
+        store(grad_logits + at, factor * (probabilities * label_sum - labels), inside)
+
+
+def cross_entropy_forward(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    keeps_log_prob: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    losses, shares = (devices.empty(logits, target.shape, torch.float32) for _ in range(2))
+    log_prob = devices.empty(logits, logits.shape) if keeps_log_prob else None
+    launch_over_lines(
+        _cross_entropy_forward_kernel,
+        Extents.of_rows(logits.shape, 1),
+        TWO_VALUES if smoothing else ONE_VALUE,
+        *(*dense(logits, target, weight), losses, shares, log_prob),
+        *(ignore_index, smoothing or None),
+    )
+    return losses, shares, log_prob
+
+
+def cross_entropy_backward(
+    grad: Tensor,
+    divisor: Tensor,
+    log_prob: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    overwrites: bool = False,
+) -> Tensor:
+    grad_logits = log_prob if overwrites else devices.empty(log_prob, log_prob.shape)
+    mean_weight = weight.mean(dtype=torch.float32) if smoothing and weight is not None else None
+    launch_over_lines(
+        _cross_entropy_backward_kernel,
+        Extents.of_rows(log_prob.shape, 1),
+        TWO_VALUES,
+        *(*dense(log_prob, target, weight, mean_weight, grad, divisor), grad_logits),
+        *(grad.dim(), ignore_index, smoothing or None),
+    )
+    return grad_logits

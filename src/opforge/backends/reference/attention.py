@@ -1,0 +1,134 @@
+"""Attention, with all of its scores in memory. `opforge.spec.attention` defines the arguments."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ...spec import philox
+from ...spec.attention import UNLIMITED, Operands, Options
+from .dropout import draw_mask, dropped, unpack_mask
+from .precision import product, rounded, widened
+
+
+def hidden_keys(operands: Operands, options: Options) -> Tensor | None:
+    """For one sequence, the mask and the band together."""
+    hidden, rows, columns = operands.hidden, operands.query.shape[2], operands.key.shape[2]
+    if min(options.before, options.after) >= UNLIMITED:
+        return hidden
+    shift, device = columns - rows if options.from_end else 0, operands.query.device
+    own = torch.arange(shift, rows + shift, device=device)[:, None]
+    ahead = torch.arange(columns, device=device) - own
+    outside = (ahead > options.after) | (ahead < -options.before)
+    return outside if hidden is None else outside | hidden
+
+
+def sequences(operands: Operands, options: Options) -> list[Operands]:
+    if not options.query_ends:
+        return [operands]
+    query, key, value, _, sink, hidden = operands[:6]
+    return [
+        Operands(
+            *(query[:, :, own], key[:, :, seen], value[:, :, seen], None, sink),
+            None
+            if hidden is None
+            else torch.atleast_2d(hidden)[..., : own.stop - own.start, : seen.stop - seen.start],
+        )
+        for own, seen in options.spans()
+    ]
+
+
+def _with_dropout(operands: Operands, options: Options) -> Iterator[tuple[Operands, Tensor | None]]:
+    """Each sequence, and which of its scores survive."""
+    parts, bits, start = sequences(operands, options), operands.bits, 0
+    shapes = [torch.Size((*part.query.shape[:3], part.key.shape[2])) for part in parts]
+    sizes = [shape[0] * shape[1] * shape[2] * shape[3] for shape in shapes]  # may be symbolic
+    if bits is None and operands.seed is not None:
+        bits = draw_mask(operands.seed, sum(sizes), options.p)
+    kept = None if bits is None else unpack_mask(bits.flatten(), torch.Size([sum(sizes)]))
+    for part, shape, size in zip(parts, shapes, sizes, strict=True):
+        yield part, None if kept is None else kept[start : start + size].view(shape)
+        start += size
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    return widened(shared).repeat_interleave(query.shape[1] // shared.shape[1], 1)
+
+
+def probabilities(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """Of one sequence, with each row's peak and its sum of exp(score - peak)."""
+    query, key, _, bias, sink = operands[:5]
+    scores = product(options.scale * widened(query), _for_each_head(key, query).mT)
+    if bias is not None:
+        scores = scores + options.bias_scale * bias.to(scores.dtype)
+    if (hidden := hidden_keys(operands, options)) is not None:
+        scores = scores.masked_fill(hidden, -torch.inf)
+    # A sink of -inf is none at all.
+    extra = scores.new_full((), -torch.inf) if sink is None else sink.to(scores)[:, None, None]
+    scores = torch.cat([scores, extra.expand(*scores.shape[:-1], 1)], -1)
+    peak = scores.detach().amax(-1, keepdim=True)
+    weights = (scores - peak.masked_fill(peak.isneginf(), 0)).exp()
+    total = weights.sum(-1, keepdim=True)
+    return weights[..., :-1] / total.masked_fill(total == 0, 1), peak, total.detach()
+
+
+def _dropped(value: Tensor, kept: Tensor | None, options: Options) -> Tensor:
+    return value if kept is None else dropped(value, kept, philox.boost(options.p))
+
+
+def joined(parts: Sequence[Tensor], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
+    """The sequences end to end, in a tensor of its own whose axes lie in this order."""
+    laid_out = rounded(torch.cat(list(parts), 2).permute(*order), dtype)
+    return laid_out.permute(*map(order.index, range(4))).clone()
+
+
+def attention_forward(
+    operands: Operands, options: Options, as_logarithm: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the output, and each row's peak and total as (B, N, queries, 1), not rounded.
+
+    A row with nothing visible gives zeros, a peak of -inf and a total of 0. With `as_logarithm`,
+    the peak is the row's log-sum-exp, or 0 for such a row, and there is no total.
+    """
+    results = []
+    for part, kept in _with_dropout(operands, options):
+        weights, peak, total = probabilities(part, options)
+        output = product(_dropped(weights, kept, options), _for_each_head(part.value, part.query))
+        results.append((output, peak, total))
+    outputs, peaks, totals = zip(*results, strict=True)
+    output = joined(outputs, options.output_dtype(operands.query), options.order)
+    peak, total = torch.cat(peaks, 2).contiguous(), torch.cat(totals, 2).contiguous()
+    if as_logarithm:
+        return output, (peak + total.log()).masked_fill(total == 0, 0), None
+    return output, peak, total
+
+
+def attention_backward(
+    grad: Tensor,
+    results: tuple[Tensor, Tensor, Tensor | None],
+    operands: Operands,
+    options: Options,
+    needs_scores: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of the query, the key, the value and, not rounded, the scores.
+
+    The forward pass's `results` spare a kernel work. Here, that work has to be differentiable.
+    """
+    grads, sizes = [], [part.query.shape[2] for part in sequences(operands, options)]
+    for (part, kept), own in zip(
+        _with_dropout(operands, options), grad.split_with_sizes(sizes, 2), strict=True
+    ):
+        query, key, value = part[:3]
+        weights = probabilities(part, options)[0]
+        grad_weights = _dropped(product(own, _for_each_head(value, query).mT), kept, options)
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
+        grad_query = options.scale * product(grad_scores, _for_each_head(key, query))
+        grad_key = options.scale * product(grad_scores.mT, query)
+        grad_value = product(_dropped(weights, kept, options).mT, own)
+        groups = len(key), key.shape[1], query.shape[1] // key.shape[1]
+        shared = [each.reshape(*groups, *each.shape[2:]).sum(2) for each in (grad_key, grad_value)]
+        grads.append([grad_query, *shared])
+    grad_query, grad_key, grad_value = (
+        joined(parts, grad.dtype, options.order) for parts in zip(*grads, strict=True)
+    )
+    return grad_query, grad_key, grad_value, grad_scores.contiguous() if needs_scores else None

@@ -1,0 +1,1 @@
+"""The cases of `opforge bench`, and how they are timed and reported."""

@@ -1,0 +1,92 @@
+"""Unmodified `scaled_dot_product_attention`, on heads that are cut from a projection's output."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..aten import accelerate
+from .benchmarks import Case, Contender, Race
+from .building import random
+
+_P = 0.1
+
+
+class _Shape(NamedTuple):
+    batch: int
+    heads: int
+    length: int
+    width: int
+    masking: str = ""
+    key_heads: int = 0
+    queries: int = 0
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}/{self.key_heads}" if self.key_heads else self.heads
+        return f"B{self.batch} N{heads} S{self.length} D{self.width} {self.masking}".rstrip()
+
+
+def _race(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Race:
+    """Stock draws another mask, so with dropout the answers are checked without it."""
+    batch, heads, length, width, masking = shape[:5]
+    own = batch, shape.queries or length, heads, width
+    shared = batch, length, shape.key_heads or heads, width
+    *inputs, grad = (each.transpose(1, 2) for each in random(own, shared, shared, own, dtype=dtype))
+    ends = torch.linspace(length, 0.75 * length, batch)[:, None, None, None]
+    attend = partial(
+        F.scaled_dot_product_attention,
+        attn_mask=torch.arange(length) < ends if masking == "padded" else None,
+        is_causal=masking == "causal",
+        enable_gqa=bool(shape.key_heads),
+    )
+
+    def run(tensors: list[Tensor], p: float) -> Any:
+        output = attend(*tensors, dropout_p=p)
+        return (
+            [output, *torch.autograd.grad(output, tensors, grad.to(output))] if trains else output
+        )
+
+    leaves = [each.requires_grad_(trains) for each in inputs]
+    exact = [each.detach().double().requires_grad_(trains) for each in inputs]
+    # A rate this low takes the same path, and almost surely drops nothing.
+    steps: dict[str, Any] = {
+        "run": partial(run, leaves, p),
+        "answer": partial(run, leaves, 1e-12 * bool(p)),
+    }
+    scores = batch * heads * own[1] * length / (2 if masking == "causal" else 1)
+    return Race(
+        Contender("opforge", context=accelerate, **steps),
+        [Contender("stock", **steps)],
+        partial(run, exact, 0.0),
+        dtype,
+        flops=0 if p else 2 * scores * width * (7 if trains else 2),
+        weighs_memory=bool(p),
+        weighs_growth=True,
+    )
+
+
+_SHAPES = (
+    _Shape(8, 12, 128, 64, "padded"),
+    _Shape(8, 12, 128, 64, "causal"),
+    _Shape(16, 8, 197, 32),
+    _Shape(2, 12, 512, 64),
+    _Shape(1, 4, 1024, 128),
+    _Shape(1, 8, 1024, 128, "causal", key_heads=2),
+    _Shape(1, 4, 2048, 64),
+)
+_DECODING = _Shape(1, 12, 1024, 64, queries=1), _Shape(4, 32, 2048, 128, key_heads=8, queries=1)
+
+
+def cases() -> Iterator[Case]:
+    for dtype, suffix in (torch.float32, ""), (torch.bfloat16, "-bfloat16"):
+        for group, shapes, p, trains in (
+            ("attention-dropout", _SHAPES, _P, True),
+            ("attention-training", _SHAPES, 0.0, True),
+            ("attention-inference", _SHAPES, 0.0, False),
+            ("attention-decoding", _DECODING, 0.0, False),
+        ):
+            for shape in shapes:
+                yield Case(group + suffix, str(shape), partial(_race, shape, dtype, p, trains))

@@ -1,0 +1,101 @@
+"""How contenders are checked and timed."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..aten._switch import switch
+from ..testing.tolerance import LIMITS, relative_error
+
+_SAMPLE_SECONDS = 0.002  # short calls are timed in batches this long
+_TURN_SECONDS = 0.1
+_SETTLE_SECONDS = 0.03  # for the previous contender's workers to stop spinning
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Several may share a name, as settings of one peer. The fastest then stands for it."""
+
+    name: str
+    run: Callable[[], Any]  # returns a tensor, an array, or a sequence of them
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    answers_alike: bool = True  # False for other maths, or another random stream
+    answer: Callable[[], Any] | None = None  # what is checked, if not the result of `run`
+    share: float = 1.0  # of its time that counts, where it does more work than we do
+
+
+@dataclass(frozen=True)
+class Race:
+    ours: Contender
+    peers: Sequence[Contender]
+    expected: Callable[[], Any]
+    dtype: torch.dtype = torch.float32
+    flops: float = 0
+    moved_bytes: int = 0  # the least that must be read and written, if memory is the limit
+    device: str = "cpu"
+    splits_gain: bool = False  # whether to time ours without the pool too
+    weighs_memory: bool = False  # whether to compare peak memory with the first peer's
+    weighs_growth: bool = False  # whether that leaves out what the process held before
+    tolerance: float = 1.0  # times the policy's, for results that pass through many operators
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    label: str
+    build: Callable[[], Race]
+
+    @property
+    def name(self) -> str:
+        return f"{self.group} {self.label}"
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    results = result if isinstance(result, list | tuple) else [result]
+    return [torch.as_tensor(each) for each in results]
+
+
+def wrong_answers(race: Race) -> list[str]:
+    """Peers get ten times our tolerance: the aim is to catch a different computation."""
+    expected, wrong = _tensors(race.expected()), []
+    for contender in race.ours, *race.peers:
+        if contender.answers_alike:
+            with contender.context():
+                found = _tensors((contender.answer or contender.run)())
+            limit = LIMITS[race.dtype] * race.tolerance * (1 if contender is race.ours else 10)
+            if any(relative_error(*pair) > limit for pair in zip(found, expected, strict=True)):
+                wrong.append(contender.name)
+    return wrong
+
+
+def _best_of_a_turn(contender: Contender, device: str) -> float:
+    # Inductor leaves threads behind, beside which our kernels would stay in every peer's way.
+    switch(False, others_are_idle=True)
+    time.sleep(_SETTLE_SECONDS)
+    run, calls, best, samples = contender.run, 1, float("inf"), 0
+    finish = torch.get_device_module(device).synchronize
+    with contender.context():
+        finish()
+        deadline = time.perf_counter() + _TURN_SECONDS
+        while samples < 2 or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            finish()
+            best = min(best, (time.perf_counter() - start) / calls)
+            calls, samples = max(1, int(_SAMPLE_SECONDS / best)), samples + 1
+    return best
+
+
+def best_seconds(contenders: Sequence[Contender], rounds: int, device: str) -> dict[str, float]:
+    """They take turns, so that a noisy spell hits all. Noise only adds, so the least counts."""
+    best: dict[str, float] = {}
+    for _ in range(rounds):
+        for contender in contenders:
+            seconds = _best_of_a_turn(contender, device) * contender.share
+            best[contender.name] = min(seconds, best.get(contender.name, seconds))
+    return best

@@ -1,0 +1,55 @@
+"""What the races of single operators are made from."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .benchmarks import Contender, Race
+
+Shape = tuple[int, ...]
+
+
+def label(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def random(*shapes: Shape, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def can_compile() -> bool:
+    """On a CPU, Inductor needs a C++ compiler."""
+    return any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))
+
+
+def compiled(function: Callable[..., Any], *inputs: Any, **options: Any) -> list[Contender]:
+    """Inductor's code for these very shapes, if it can be had here."""
+    if not can_compile():
+        return []
+    torch.compiler.reset()  # or an earlier case would count against Dynamo's limit of recompiles
+    run = torch.compile(function, dynamic=False, fullgraph=True)
+    return [Contender("torch.compile", partial(run, *inputs), **options)]
+
+
+def beside_eager(
+    ours: Callable[..., Any],
+    eager: Callable[..., Any],
+    *inputs: Tensor,
+    peers: Sequence[Contender] = (),
+    **options: Any,
+) -> Race:
+    """The expected answer is eager's in float64."""
+
+    def exact() -> Any:
+        return eager(*(each.double() if each.is_floating_point() else each for each in inputs))
+
+    mine, stock = (
+        Contender("opforge", partial(ours, *inputs)),
+        Contender("eager", partial(eager, *inputs)),
+    )
+    return Race(mine, [stock, *peers], exact, inputs[0].dtype, **options)

@@ -1,0 +1,226 @@
+"""What the pool of outputs gains in time, and what a step costs in memory."""
+
+import ctypes
+import gc
+import multiprocessing
+import platform
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..aten import accelerate, restore
+from ..dispatch.routing import backend
+from ..runtime import memory, threads
+from . import pretrained
+from .benchmarks import Case, Contender, Race
+from .building import Shape, random
+
+GROUP = "footprint"
+_THREAD_COUNTS = 2, 16, 64
+_PEAK_RESET = Path("/proc/self/clear_refs")
+UNPOOLED = "unpooled"
+
+
+def unpooled(race: Race) -> list[Contender]:
+    """Our contender on PyTorch's own allocator, unless the race does not ask for that."""
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        limit, memory.pool.limit = memory.pool.limit, 0
+        try:
+            with race.ours.context():
+                yield
+        finally:
+            memory.pool.limit = limit
+
+    return [replace(race.ours, name=UNPOOLED, context=context)] if race.splits_gain else []
+
+
+def _can_measure() -> bool:
+    return _PEAK_RESET.exists() and platform.libc_ver()[0] == "glibc"
+
+
+def _megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+class Footprint(NamedTuple):
+    """Resident sizes in MB."""
+
+    before: float
+    growth: float  # from there to the peak
+    left: float  # of that growth, after `restore()`
+    seconds: float  # of the last call
+
+
+def _footprint(contender: Contender) -> Footprint:
+    """Over two calls, so that the second meets a full pool."""
+    gc.collect()
+    memory.release()
+    ctypes.CDLL(None).malloc_trim(0)
+    _PEAK_RESET.write_text("5")
+    before = _megabytes("VmRSS")
+    with contender.context():
+        contender.run()
+        start = time.perf_counter()
+        contender.run()
+        seconds = time.perf_counter() - start
+    restore()
+    return Footprint(before, _megabytes("VmHWM") - before, _megabytes("VmRSS") - before, seconds)
+
+
+def peak_ratio(race: Race) -> float | None:
+    """None where it cannot be measured."""
+    if not (race.weighs_memory and _can_measure()):
+        return None
+    ours, stock = (
+        max(each.growth + (0 if race.weighs_growth else each.before), 1e-3)
+        for each in map(_footprint, (race.ours, race.peers[0]))
+    )
+    return ours / stock
+
+
+def _measure(case: Case, is_ours: bool, count: int) -> Footprint:
+    """A call on one thread comes first, and loads the code."""
+    torch.set_num_threads(1)
+    race = case.build()
+    contender = race.ours if is_ours else race.peers[0]
+    with contender.context():
+        contender.run()
+    torch.set_num_threads(count)
+    threads.usable_cores = lambda: count  # type: ignore[assignment]  # as on a machine of that size
+    return _footprint(contender)
+
+
+def _in_a_new_process(case: Case, is_ours: bool, count: int) -> Footprint:
+    """MKL and malloc keep buffers for each thread, which a later case would get for nothing."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(_measure, case, is_ours, count).result()
+
+
+def compare(group: Sequence[Case], counts: Sequence[int] | None) -> Iterator[dict[str, Any]]:
+    """Prints a table of this module's cases, and yields its rows."""
+    line = "{:48}" + "{:>10}" * 8
+    titles = "threads", "peak MB", "stock", "ratio", "left MB", "stock", "ms", "stock"
+    print("\n" + line.format(f"{GROUP}: growth, and what restore() leaves", *titles))
+    for case in group:
+        for count in counts or _THREAD_COUNTS[: 1 if "kept" in case.label else None]:
+            ours, stock = both = [_in_a_new_process(case, each, count) for each in (True, False)]
+            cells = [f"{each.growth:.0f}" for each in both]
+            cells += [f"{ours.growth / max(stock.growth, 1):.0%}"]
+            cells += [f"{each.left:.0f}" for each in both]
+            cells += [f"{1e3 * each.seconds:.0f}" for each in both]
+            print(line.format(f"  {case.label}", count, *cells), flush=True)
+            sides = {"ours": ours._asdict(), "stock": stock._asdict()}
+            yield {"label": case.label, "threads": count, **sides}
+
+
+@contextmanager
+def _forced() -> Iterator[None]:
+    """Routing might leave a call to PyTorch here that is ours on another machine."""
+    with accelerate(), backend("cpu"):
+        yield
+
+
+def _race(run: Callable[[], Any]) -> Race:
+    return Race(Contender("opforge", run, _forced), [Contender("stock", run)], run)
+
+
+def _kept(count: int, shape: Shape, *functions: Callable[[Tensor], Tensor]) -> Race:
+    """Each function's results are all kept, and freed before the next one's are made."""
+    x = torch.randn(shape)
+    return _race(lambda: [len([each(x) for _ in range(count)]) for each in functions])
+
+
+def _kept_in_many_sizes() -> Race:
+    x = torch.randn(4096, 1024)
+    return _race(
+        lambda: [len([F.gelu(x[:rows]) for _ in range(20)]) for rows in range(1024, 4096, 400)]
+    )
+
+
+def _inference(function: Callable[..., Tensor], *shapes: Shape, **options: Any) -> Race:
+    return _race(partial(function, *random(*shapes, **options)))
+
+
+def _training(function: Callable[..., Tensor], *shapes: Shape, **options: Any) -> Race:
+    leaves = [each.requires_grad_() for each in random(*shapes, **options)]
+    grad = torch.randn_like(function(*leaves))
+    return _race(lambda: torch.autograd.grad(function(*leaves), leaves, grad))
+
+
+def _recurrent(kind: type[nn.Module]) -> Race:
+    layer, x = kind(256, 256), torch.randn(32, 256, 256)
+    return _race(lambda: torch.autograd.grad(layer(x)[0].sum(), list(layer.parameters())))
+
+
+def _changing_lengths() -> Race:
+    """As with batches that are padded to their longest member."""
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2), torch.randn(16, 160, 256)
+    lengths, weights = (96, 144, 71, 160, 120, 83, 151, 110), list(model.parameters())
+    return _race(
+        lambda: [len(torch.autograd.grad(model(x[:, :n]).sum(), weights)) for n in lengths]
+    )
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias)
+
+
+def _cross_entropy(logits: Tensor) -> Tensor:
+    return F.cross_entropy(logits, torch.arange(len(logits)))
+
+
+_ATTEND = partial(F.scaled_dot_product_attention, enable_gqa=True)
+_CAUSAL = partial(_ATTEND, is_causal=True), (1, 8, 2048, 64), *[(1, 2, 2048, 64)] * 2
+_NARROW = {"dtype": torch.bfloat16}
+_BUILDERS: dict[str, Callable[[], Race]] = {
+    "20 kept of gelu, then of relu 4096x4096": partial(_kept, 20, (4096, 4096), F.gelu, F.relu),
+    "200 kept of gelu, then of relu 1024x1024": partial(_kept, 200, (1024, 1024), F.gelu, F.relu),
+    "5000 kept of gelu 128x1024": partial(_kept, 5000, (128, 1024), F.gelu),
+    "20 kept of gelu, in 8 sizes": _kept_in_many_sizes,
+    "attention N8/2 S2048 D64 causal": partial(_training, *_CAUSAL),
+    "attention N8/2 S2048 D64 causal bfloat16": partial(_training, *_CAUSAL, **_NARROW),
+    "attention N8/2 S2048 D64 causal inference": partial(_inference, *_CAUSAL),
+    "attention B8 N12 S256 D64": partial(_training, _ATTEND, *[(8, 12, 256, 64)] * 3),
+    "decoding N32/8 S8192 D128": partial(
+        _inference, _ATTEND, (1, 32, 1, 128), *[(1, 8, 8192, 128)] * 2
+    ),
+    "linear 2048x1024x2048": partial(_training, F.linear, (2048, 1024), (2048, 1024), (2048,)),
+    "linear 16384x384x384": partial(_training, F.linear, (16384, 384), (384, 384), (384,)),
+    "layer_norm 4096x1024": partial(_training, _layer_norm, (4096, 1024), (1024,), (1024,)),
+    "layer_norm 64x65536": partial(_training, _layer_norm, (64, 65536), (65536,), (65536,)),
+    "softmax 64x131072 bfloat16": partial(
+        _inference, partial(torch.softmax, dim=1), (64, 131072), **_NARROW
+    ),
+    "cross_entropy 256x32768": partial(_training, _cross_entropy, (256, 32768)),
+    "GRU T32 B256 H256": partial(_recurrent, nn.GRU),
+    "LSTM T32 B256 H256": partial(_recurrent, nn.LSTM),
+    "encoder steps of 8 lengths": _changing_lengths,
+}
+_MODELS = {
+    "MiniLM step 16x128": (
+        *("sentence-transformers/all-MiniLM-L6-v2", "SequenceClassification", 16, 128),
+    ),
+    "distilgpt2 step 4x128": pretrained.TRAINED["distilgpt2 4x128"],
+}
+
+
+def cases() -> Iterator[Case]:
+    if _can_measure():
+        yield from (Case(GROUP, *each) for each in _BUILDERS.items())
+        for label, settings in () if pretrained.missing() else _MODELS.items():
+            yield Case(GROUP, label, partial(pretrained.training, *settings))

@@ -1,0 +1,157 @@
+"""GRUs as they are used: deployed, trained, streamed, and on packed batches."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..aten import accelerate
+from ..nn._frozen import freeze
+from . import runtimes
+from .benchmarks import Case, Contender, Race
+from .recurrent import Layer, accelerated_inference, exact_step, output_grad, ragged, training_step
+
+# RNNoise, RMVPE and WaveRNN are shortened in time, which leaves the work of a step as it is.
+MODELS = {
+    "gtcrn-attention": Layer(626, 1, 8, 16),
+    "gtcrn-intra": Layer(33, 626, 8, 4, directions=2),
+    "gtcrn-inter": Layer(626, 33, 8, 8),
+    "deepfilternet": Layer(1000, 1, 256, 256, layers=2),
+    "deepfilternet-frame": Layer(1, 1, 256, 256),
+    "rnnoise": Layer(40, 128, 384, 384),
+    "rnnoise-frame": Layer(1, 1, 384, 384),
+    "rmvpe": Layer(256, 1, 384, 256, directions=2),
+    "mappo-rollout": Layer(1, 384, 64, 64),
+    "mappo-update": Layer(10, 960, 64, 64),
+    "wavernn": Layer(100, 32, 512, 512),
+}
+_OTHERS = (
+    Layer(100, 1, 64, 64),
+    Layer(200, 8, 20, 30),
+    Layer(20, 1000, 12, 22),
+    Layer(100, 4, 100, 100),
+    Layer(128, 16, 128, 128),
+    Layer(64, 3, 200, 300, directions=2),
+    Layer(50, 1, 1024, 1024),
+    Layer(16, 64, 1024, 1024),
+)
+_STREAMS = (
+    Layer(1, 1, 8, 16),
+    Layer(1, 33, 8, 8),
+    Layer(1, 1, 64, 64),
+    Layer(1, 384, 64, 64),
+    Layer(1, 1, 256, 256),
+    Layer(1, 1, 384, 384),
+    Layer(1, 8, 512, 512),
+)
+_RAGGED = Layer(100, 16, 32, 32), Layer(400, 16, 32, 32), Layer(60, 64, 128, 128, 2, 2)
+_LONG = Layer(2000, 1, 64, 64), Layer(1000, 16, 128, 128)
+_SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
+_LARGE = Layer(40, 128, 384, 384), Layer(16, 64, 1024, 1024)
+
+
+def _inference(layer: Layer) -> Race:
+    stock, (x, hx) = layer.make().eval(), layer.tensors()
+    frozen, exact = freeze(copy.deepcopy(stock)), copy.deepcopy(stock).double()
+
+    def last(model: Callable[..., Any], x: Tensor = x, hx: Tensor = hx) -> Callable[[], Tensor]:
+        if layer.layers == 1:
+            return lambda: model(x, hx)[1]
+        return lambda: model(x, hx)[1][-layer.directions :]
+
+    peers = runtimes.contenders(stock, x, [hx])
+    return Race(
+        Contender("opforge", last(frozen), torch.inference_mode),
+        [Contender("nn.GRU", last(stock), torch.inference_mode), *peers],
+        last(exact, x.double(), hx.double()),
+        flops=layer.flops(),
+    )
+
+
+def _training(layer: Layer) -> Race:
+    model, x, grad = layer.make(), layer.tensors()[0], output_grad(layer)
+    step, lstm = training_step(model, x, grad), training_step(layer.make(torch.nn.LSTM), x, grad)
+    return Race(
+        Contender("opforge", step, accelerate),
+        [
+            Contender("nn.GRU", step),
+            Contender("3/4 nn.LSTM", lstm, answers_alike=False, share=0.75),
+        ],
+        partial(exact_step, model, x, grad),
+        flops=3 * layer.flops(),
+    )
+
+
+def _streaming(is_cell: bool, layer: Layer) -> Race:
+    model = torch.nn.GRUCell(layer.inputs, layer.hidden) if is_cell else layer.make()
+    x, hx = (each[0] if is_cell else each for each in layer.tensors())
+    run = partial(model, x, hx)
+    stock = Contender(f"nn.{type(model).__name__}", run, torch.inference_mode)
+    exact = partial(copy.deepcopy(model).double(), x.double(), hx.double())
+    return Race(Contender("opforge", run, accelerated_inference), [stock], exact)
+
+
+def _long(layer: Layer) -> Race:
+    """A training step beside ten of a tenth the length: below 1x, time grows faster than T."""
+    race, short = _training(layer), _training(layer._replace(steps=layer.steps // 10))
+    tenths = Contender("10 of T/10", short.ours.run, accelerate, answers_alike=False, share=10)
+    return replace(race, peers=[tenths])
+
+
+def _bfloat16(layer: Layer) -> Race:
+    model, x = layer.make().bfloat16(), layer.tensors()[0].bfloat16()
+    wide, wide_x = freeze(copy.deepcopy(model).float()), x.float()
+    exact, frozen = copy.deepcopy(model).double(), freeze(model)
+    return Race(
+        Contender("opforge", partial(frozen, x), torch.inference_mode),
+        [Contender("float32", partial(wide, wide_x), torch.inference_mode)],
+        partial(exact, x.double()),
+        torch.bfloat16,
+        layer.flops(),
+    )
+
+
+def _npu_gru(backward: bool, layer: Layer) -> Race:
+    """Beside stock `nn.GRU`, which keeps its gates too when it records for autograd."""
+    stock, (x, hx), grad, flops = layer.make(), layer.tensors(), output_grad(layer), layer.flops()
+    w_ih, w_hh, *biases = (each.detach() for each in stock.parameters())
+    params, lengths = (
+        [w_ih.t().contiguous(), w_hh.t().contiguous(), *biases],
+        torch.tensor([len(x)]),
+    )
+    forward = partial(ops.npu_gru, x, hx, *params, lengths, True, 1, 0.0, True, False, False)
+    if not backward:
+        eager = Contender("eager", lambda: stock(x, hx)[0])
+        return Race(Contender("opforge", lambda: forward()[0]), [eager], eager.run, flops=flops)
+    saved, leaf = forward(), x.clone().requires_grad_()
+    y, leaves = stock(leaf, hx)[0], [leaf, *stock.parameters()]
+    eager = Contender("eager", lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)[0])
+    ours = Contender(
+        "opforge", lambda: ops.npu_gru_backward(grad, None, x, *params, lengths, hx, *saved)[2]
+    )
+    return Race(ours, [eager], eager.run, flops=2 * flops)
+
+
+def cases() -> Iterator[Case]:
+    labelled = {f"{layer} ({name})": layer for name, layer in MODELS.items()}
+    labelled |= {str(layer): layer for layer in _OTHERS}
+    for group, build in ("gru-inference", _inference), ("gru-training", _training):
+        for label, layer in labelled.items():
+            yield Case(group, label, partial(build, layer))
+    others: list[tuple[str, Callable[[Layer], Race], tuple[Layer, ...]]] = [
+        ("gru-streaming", partial(_streaming, False), _STREAMS),
+        ("gru-cell", partial(_streaming, True), _STREAMS),
+        ("gru-packed", partial(ragged, torch.nn.GRU, torch.float32), _RAGGED),
+        ("gru-length", _long, _LONG),
+        ("gru-bfloat16", _bfloat16, _LARGE),
+        ("npu-gru", partial(_npu_gru, False), _SINGLE),
+        ("npu-gru-backward", partial(_npu_gru, True), _SINGLE),
+    ]
+    for group, make, layers in others:
+        for layer in layers:
+            yield Case(group, str(layer), partial(make, layer))

@@ -1,0 +1,93 @@
+"""Stock LSTMs under `accelerate()`, beside themselves without it, which is oneDNN in float32."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..aten import accelerate
+from ..spec.recurrent import LSTM
+from . import runtimes
+from .benchmarks import Case, Contender, Race
+from .recurrent import Layer, accelerated_inference, exact_step, output_grad, ragged, training_step
+
+# EnCodec is shortened in time, which leaves the work of a step as it is.
+_MODELS = {
+    "silero-vad-frame": Layer(1, 1, 128, 128),
+    "dtln": Layer(200, 8, 257, 128, layers=2),
+    "ppo-update": Layer(16, 256, 64, 64),
+    "ptb-small": Layer(20, 20, 200, 200, layers=2),
+    "tagger": Layer(40, 16, 100, 100, directions=2),
+    "crnn": Layer(26, 32, 512, 256, directions=2),
+    "encodec": Layer(50, 1, 512, 512, layers=2),
+    "ptb-medium": Layer(35, 20, 650, 650),
+}
+_RAGGED = Layer(100, 16, 32, 32), Layer(40, 16, 100, 100, 1, 2), Layer(60, 64, 128, 128, 2, 2)
+# Stock takes seconds for a large layer in 16 bits, on a CPU where oneDNN does not have them.
+_NARROW = Layer(16, 256, 64, 64), Layer(40, 16, 100, 100, 1, 2), Layer(20, 20, 200, 200)
+_SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
+
+
+def _inference(layer: Layer) -> Race:
+    model, (x, h) = layer.make(torch.nn.LSTM).eval(), layer.tensors()
+    c = torch.randn_like(h)
+
+    def last(model: Callable[..., Any], x: Tensor, *states: Tensor) -> Tensor:
+        final = model(x, states)[1][0]
+        return final if layer.layers == 1 else final[-layer.directions :]
+
+    run = partial(last, model, x, h, c)
+    return Race(
+        Contender("opforge", run, accelerated_inference),
+        [Contender("nn.LSTM", run, torch.inference_mode), *runtimes.contenders(model, x, (h, c))],
+        partial(last, copy.deepcopy(model).double(), x.double(), h.double(), c.double()),
+        flops=layer.flops(LSTM.gates),
+    )
+
+
+def _training(dtype: torch.dtype, layer: Layer) -> Race:
+    """In 16 bits, stock is also timed in float32, which on some CPUs is much faster."""
+    wide = layer.make(torch.nn.LSTM), layer.tensors()[0], output_grad(layer)
+    given = [copy.deepcopy(each).to(dtype) for each in wide]
+    step = training_step(*given)
+    peers = [Contender("nn.LSTM", step)]
+    if dtype is not torch.float32:
+        peers.append(Contender("in float32", training_step(*wide)))
+    ours, flops = Contender("opforge", step, accelerate), 3 * layer.flops(LSTM.gates)
+    return Race(ours, peers, partial(exact_step, *given), dtype, flops)
+
+
+def _npu_lstm(layer: Layer) -> Race:
+    """A training step, beside stock `nn.LSTM`. The input's gradient is what is compared."""
+    stock, (x, h), grad = layer.make(torch.nn.LSTM), layer.tensors(), output_grad(layer)
+    w_ih, w_hh, b_ih, b_hh = (each.detach() for each in stock.parameters())
+    leaves = [each.requires_grad_() for each in (x, torch.cat([w_ih.T, w_hh.T]), b_ih + b_hh)]
+    others = torch.empty(0), h.zero_(), h.clone(), True, 1, 0.0, True, False, False, False, False
+    step = training_step(stock, x, grad)
+    ours = Contender(
+        "opforge", lambda: torch.autograd.grad(ops.npu_lstm(*leaves, *others)[0], leaves, grad)[0]
+    )
+    eager = Contender("nn.LSTM", lambda: step()[0])
+    return Race(ours, [eager], eager.run, flops=3 * layer.flops(LSTM.gates))
+
+
+def cases() -> Iterator[Case]:
+    for group, build in (
+        ("lstm-inference", _inference),
+        ("lstm-training", partial(_training, torch.float32)),
+    ):
+        for name, layer in _MODELS.items():
+            yield Case(group, f"{layer} ({name})", partial(build, layer))
+    others: list[tuple[str, Callable[[Layer], Race], tuple[Layer, ...]]] = [
+        ("lstm-training-bfloat16", partial(_training, torch.bfloat16), _NARROW),
+        ("lstm-packed", partial(ragged, torch.nn.LSTM, torch.float32), _RAGGED),
+        ("lstm-packed-bfloat16", partial(ragged, torch.nn.LSTM, torch.bfloat16), _RAGGED[:2]),
+        ("npu-lstm", _npu_lstm, _SINGLE),
+    ]
+    for group, make, layers in others:
+        for layer in layers:
+            yield Case(group, str(layer), partial(make, layer))

@@ -1,0 +1,93 @@
+"""Unmodified models from Hugging Face: a training step, and greedy decoding."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from .. import freeze
+from ..aten import accelerate
+from .benchmarks import Case, Contender, Race
+from .models import DEEP_ERROR, training_race
+
+_PROMPT_TOKENS = _NEW_TOKENS = 32
+
+
+def missing() -> list[str]:
+    return [] if find_spec("transformers") else ["transformers"]
+
+
+def load(name: str, task: str) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, dtype=torch.float32)
+
+
+def training(name: str, task: str, batch: int, length: int) -> Race:
+    model = load(name, task)
+    tokens = torch.randint(1000, model.config.vocab_size, (batch, length))
+    # Rows end at different places, as in a padded batch.
+    mask = torch.arange(length) < torch.linspace(length, 0.75 * length, batch)[:, None]
+    labels = torch.randint(2, (batch,))
+    if task.endswith("LM"):
+        scored = torch.rand(mask.shape) < (0.15 if task == "MaskedLM" else 1)
+        labels = tokens.where(mask & scored, -100)
+    return training_race(
+        model, lambda: model(tokens, attention_mask=mask.long(), labels=labels).loss
+    )
+
+
+def _decoding(name: str, batch: int) -> Race:
+    """Checked by the logits of every step, since a near tie may fall either way."""
+    stock = load(name, "CausalLM").eval()
+    frozen = freeze(copy.deepcopy(stock))
+    prompt = torch.randint(1000, stock.config.vocab_size, (batch, _PROMPT_TOKENS))
+
+    @torch.inference_mode()
+    def decode(model: Any) -> torch.Tensor:
+        found = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            min_new_tokens=_NEW_TOKENS,
+            max_new_tokens=_NEW_TOKENS,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.stack(found.logits)
+
+    return Race(
+        Contender("opforge", partial(decode, frozen), accelerate),
+        [Contender("stock", partial(decode, stock))],
+        partial(decode, stock),
+        tolerance=DEEP_ERROR,
+    )
+
+
+_DISTILBERT, _BERT = "distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased"
+_DISTILGPT2 = "distilbert/distilgpt2"
+TRAINED = {
+    "DistilBERT masked words 8x128": (_DISTILBERT, "MaskedLM", 8, 128),
+    "DistilBERT classifier 8x128": (_DISTILBERT, "SequenceClassification", 8, 128),
+    "BERT-base masked words 4x128": (_BERT, "MaskedLM", 4, 128),
+    "BERT-base classifier 1x512": (_BERT, "SequenceClassification", 1, 512),
+    "distilgpt2 4x128": (_DISTILGPT2, "CausalLM", 4, 128),
+    "distilgpt2 1x1024": (_DISTILGPT2, "CausalLM", 1, 1024),
+}
+_DECODED = {"distilgpt2": _DISTILGPT2, "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+
+def cases() -> Iterator[Case]:
+    if missing():
+        return
+    for label, settings in TRAINED.items():
+        yield Case("pretrained-model", label, partial(training, *settings))
+    for (label, name), batch in itertools.product(_DECODED.items(), (1, 8)):
+        yield Case("greedy-decoding", f"{label} B{batch}", partial(_decoding, name, batch))

@@ -1,0 +1,136 @@
+"""`opforge bench`: every operator beside its peers, on this machine."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from .. import jit
+from ..bench import (
+    attention,
+    building,
+    footprint,
+    gpu,
+    gru,
+    limits,
+    linear,
+    lstm,
+    models,
+    npu,
+    pointwise,
+    pretrained,
+    report,
+    rows,
+    runtimes,
+)
+from ..bench.benchmarks import Case, best_seconds, wrong_answers
+from . import machine
+from .errors import UsageError
+
+# ATen, MKL and oneDNN each read their own variable, once.
+_ISA_VARIABLES = "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"
+_HELD_TO = {"avx2": ("avx2", "AVX2", "AVX2"), "generic": ("default", "SSE4_2", "SSE41")}
+
+
+def _select(pattern: str, device: str) -> list[Case]:
+    try:
+        matches = re.compile(pattern).search
+    except re.error as error:
+        raise UsageError(f"bad pattern {pattern!r}: {error}") from None
+    suites = (
+        (gpu,)
+        if device == "cuda"
+        else (rows, pointwise, attention, linear, gru, lstm, models, pretrained, npu, footprint)
+    )
+    cases = [case for suite in suites for case in suite.cases() if matches(case.name)]
+    if not cases:
+        raise UsageError(f"no case matches {pattern!r}; --list shows their names")
+    return cases
+
+
+def _measure(case: Case, threads: int, rounds: int) -> report.Result:
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    race = case.build()
+    wrong = wrong_answers(race)
+    # The limits take turns too, since clock speed and neighbours change them by the minute.
+    aids = [*limits.contenders(race), *footprint.unpooled(race)]
+    seconds = best_seconds([race.ours, *race.peers, *aids], rounds, race.device)
+    ours = seconds.pop(race.ours.name)
+    over_ours = {aid.name: seconds.pop(aid.name) / ours for aid in aids}
+    return report.Result(
+        *(case.group, case.label, threads, ours, seconds, over_ours.get("peak"), wrong),
+        share_of_bandwidth=over_ours.get("bandwidth"),
+        pool_gain=over_ours.get(footprint.UNPOOLED),
+        memory_ratio=footprint.peak_ratio(race),
+    )
+
+
+def _unmet_variables() -> dict[str, str]:
+    """What has to be set to hold PyTorch to the instructions that `OPFORGE_ISA` holds us to."""
+    name = jit.target().name
+    if name == next(iter(jit.host_targets())) or not jit.target().is_x86:
+        return {}
+    wanted = zip(_ISA_VARIABLES, _HELD_TO[name], strict=True)
+    return {variable: value for variable, value in wanted if variable not in os.environ}
+
+
+def _absent_peers() -> str:
+    absent = [f"{name} (in the bench extra)" for name in runtimes.missing() + pretrained.missing()]
+    if not building.can_compile():
+        absent.append("torch.compile (it needs a C++ compiler)")
+    return ", ".join(absent)
+
+
+def main(arguments: Namespace) -> int:
+    cases = _select(arguments.pattern, arguments.device)
+    if arguments.list:
+        print("\n".join(case.name for case in cases))
+        return 0
+    if arguments.chart and find_spec("matplotlib") is None:
+        raise UsageError("--chart needs matplotlib, which the bench extra installs")
+    for path in filter(None, (arguments.json, arguments.chart)):
+        if not Path(path).parent.is_dir():
+            raise UsageError(f"no such folder: {Path(path).parent}")
+    facts, thread_counts = machine.describe(arguments.device), {torch.get_num_threads()}
+    if arguments.device == "cpu":
+        if variables := _unmet_variables():
+            command = [sys.executable, "-m", "opforge", *arguments.argv]
+            return subprocess.call(command, env=os.environ | variables)
+        facts["torch runs"] = torch.backends.cpu.get_cpu_capability()
+        if absent := _absent_peers():
+            facts["absent"] = absent
+        thread_counts.add(1)
+    machine.show(facts)
+    print("\nThe columns to the right give our speed-up over each peer.")
+
+    results, footprints = [], []
+    for _, members in itertools.groupby(cases, lambda case: case.group):
+        group = list(members)
+        if group[0].group == footprint.GROUP:
+            footprints = list(footprint.compare(group, arguments.threads))
+            continue
+        for threads in arguments.threads or sorted(thread_counts):
+            for case in group:
+                results.append(result := _measure(case, threads, arguments.rounds))
+                if case is group[0]:
+                    print(report.heading(result))
+                print(report.row(result), flush=True)
+            for line in report.summary(results[-len(group) :]):
+                print(line)
+
+    if arguments.json:
+        rows = [dataclasses.asdict(result) for result in results]
+        record = {"machine": facts, "results": rows, "footprints": footprints}
+        Path(arguments.json).write_text(json.dumps(record, indent=1))
+    if arguments.chart and results:
+        report.draw(results, f"opforge on {facts.get('cpu') or facts['gpu']}", arguments.chart)
+    return 1 if any(result.wrong for result in results) else 0

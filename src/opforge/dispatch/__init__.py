@@ -1,0 +1,1 @@
+"""How a call finds its back end and its plan."""

@@ -1,0 +1,153 @@
+"""Argument checks. Kernels trust their pointers, so these run before every launch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..runtime import internals
+from . import routing
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+HALVES = (torch.bfloat16, torch.float16)
+
+
+class ArgumentError(RuntimeError):
+    """Raised before anything is launched or changed."""
+
+
+def dense(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"{name} must be a tensor, but got {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ArgumentError(f"{name} must be a dense tensor")
+
+
+def same_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    dense(name, tensor)
+    if not (tensor.is_cpu and first.is_cpu) and tensor.device != first.device:
+        raise ArgumentError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{first.device} ({first_name}) and {tensor.device} ({name})!"
+        )
+
+
+def floats(**tensors: Tensor) -> None:
+    """Each is a dense floating-point tensor, and all are on one device."""
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        same_device(name, tensor, first_name, first)
+        if tensor.dtype not in _FLOATS:
+            raise ArgumentError(
+                f"{name} must be float32, bfloat16, float16 or float64, but got {tensor.dtype}"
+            )
+
+
+def present(**tensors: Tensor | None) -> dict[str, Tensor]:
+    """Leaves out the optional arguments that were not given."""
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def dtype_of(first_name: str, first: Tensor, *, or_float32: bool = False, **others: Tensor) -> None:
+    """The others have the first's dtype. With `or_float32`, beside a 16-bit one, that will do."""
+    widen = or_float32 and first.dtype in HALVES
+    for name, tensor in others.items():
+        if tensor.dtype != first.dtype and not (widen and tensor.dtype is torch.float32):
+            raise ArgumentError(
+                f"{name} must have the dtype of {first_name}, {first.dtype}"
+                f"{' (or torch.float32)' if widen else ''}, but got {tensor.dtype}"
+            )
+
+
+def alike(**tensors: Tensor) -> None:
+    """`floats`, all of one dtype."""
+    floats(**tensors)
+    first_name, first = next(iter(tensors.items()))
+    dtype_of(first_name, first, or_float32=False, **tensors)
+
+
+def shape(expected: Sequence[int], **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.shape != tuple(expected):
+            raise ArgumentError(
+                f"{name} must have shape {tuple(expected)}, but got {tuple(tensor.shape)}"
+            )
+
+
+def covers(shape: Sequence[int], tensor: Tensor) -> bool:
+    """Whether the tensor broadcasts to this shape."""
+    pairs = zip(reversed(shape), reversed(tensor.shape), strict=False)
+    return tensor.dim() <= len(shape) and all(own == size or own == 1 for size, own in pairs)
+
+
+def view(name: str, shape: Sequence[int], numel: int) -> None:
+    """`view` would take this shape for so many elements. One size may be -1."""
+    known = [size for size in shape if size != -1]
+    count, inferred = math.prod(known), len(shape) - len(known)
+    fits = count > 0 and numel % count == 0 if inferred else count == numel
+    if not fits or inferred > 1 or min(known, default=0) < 0:
+        raise ArgumentError(f"{name} must hold {numel} elements, but got {list(shape)}")
+
+
+def rank(expected: int, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dim() != expected:
+            raise ArgumentError(
+                f"{name} must have {expected} dimensions, but got shape {tuple(tensor.shape)}"
+            )
+
+
+def axis(dim: int, tensor: Tensor) -> int:
+    """Returns `dim` counted from the front. A scalar has one axis, as in torch."""
+    count = max(tensor.dim(), 1)
+    if not -count <= dim < count:
+        raise AxisError(f"dim must be in [{-count}, {count - 1}], but got {dim}")
+    return dim % count
+
+
+class AxisError(ArgumentError, IndexError):
+    """Also an IndexError, which is what torch raises for a bad axis."""
+
+
+def real(name: str, scalar: float) -> float:
+    if isinstance(scalar, complex):
+        raise ArgumentError(f"{name} must be real, but got {scalar}")
+    return float(scalar)
+
+
+def probability(name: str, value: float, *, may_be_one: bool = True) -> None:
+    if not (0 <= value < 1 or (may_be_one and value == 1)):
+        raise ArgumentError(f"{name} must be in [0, 1{']' if may_be_one else ')'}, but got {value}")
+
+
+def takes_raw_writes(out: Tensor, *inputs: Tensor | None) -> bool:
+    """Whether a kernel may write straight into `out`. By address: two storages may wrap one."""
+    start = out.data_ptr()
+    storages = [each.untyped_storage() for each in inputs if each is not None]
+    return out.is_contiguous() and all(
+        start + out.nbytes <= each.data_ptr() or each.data_ptr() + each.nbytes() <= start
+        for each in storages
+    )
+
+
+def has_memory(name: str, tensor: Tensor) -> None:
+    """For tensors that routing does not see."""
+    is_plain = type(tensor) in routing.PLAIN_TYPES and internals.has_storage(tensor)
+    if (
+        is_plain
+        and not (tensor.is_meta or internals.is_placeholder(tensor))
+        and internals.storage_was_freed(tensor)
+    ):
+        raise ArgumentError(f"the storage of {name} was freed")
+
+
+def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Tensor) -> None:
+    """A mask or a seed: `size` elements at least, in any shape."""
+    same_device(name, tensor, "the input", beside)
+    has_memory(name, tensor)
+    if tensor.dtype != dtype or tensor.numel() < size:
+        raise ArgumentError(
+            f"{name} must have at least {size} elements of {dtype}, "
+            f"but got {tensor.numel()} of {tensor.dtype}"
+        )

@@ -1,0 +1,115 @@
+"""Attention."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...backends.reference.dropout import draw_mask, unpack_mask
+from ..trials import Trial
+from .table import Shape, entry
+
+_SCALE, _KEEP, _SEED = 0.3, 0.75, (5, 7)
+_LAYOUTS = {
+    "BNSD": lambda x: x,
+    "BSND": lambda x: x.transpose(1, 2),
+    "BSH": lambda x: x.transpose(1, 2).flatten(2),
+    "SBH": lambda x: x.permute(2, 0, 1, 3).flatten(2),
+    "TND": lambda x: x[0].transpose(0, 1),
+}
+
+
+def _formula(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: dict[str, Tensor],
+    hidden: Tensor,
+    noise: Tensor,
+) -> Tensor:
+    owners = torch.arange(query.shape[1]) // (query.shape[1] // key.shape[1])
+    scores = _SCALE * (query @ key[:, owners].mT + extras.get("pse", 0))
+    weights = scores.exp().masked_fill(hidden, 0)
+    total = weights.sum(-1, keepdim=True)
+    if "sink" in extras:
+        total = total + extras["sink"].exp()[:, None, None]
+    return (weights / total.masked_fill(total == 0, 1) * noise) @ value[:, owners]
+
+
+def _lengths(tokens: int, layout: str) -> list[int]:
+    return [tokens // 3, 0, tokens - tokens // 3] if layout == "TND" else [tokens]
+
+
+# (layout, (B, N, key heads), queries, keys, D, E, flags)
+@entry(
+    ("BSH", (2, 4, 2), 37, 45, 20, 12, "mask dropout pse sink"),
+    ("BNSD", (1, 2, 1), 2, 70, 16, 16, ""),  # too few rows to pack for
+    ("BSND", (2, 3, 3), 1, 210, 7, 9, "mask dropout"),
+    ("SBH", (2, 1, 1), 70, 33, 33, 3, "causal dropout"),  # the first rows see nothing
+    ("TND", (1, 4, 2), 50, 77, 8, 49, "causal dropout sink"),
+    ("TND", (1, 2, 2), 20, 31, 3, 8, "mask"),
+    ("BNSD", (1, 2, 1), 290, 410, 5, 4, "band dropout pse"),  # several chunks, blocks and parts
+    ("BNSD", (0, 2, 1), 3, 4, 5, 6, ""),
+    ("BSND", (1, 2, 1), 0, 4, 5, 6, "dropout"),
+    ("BSND", (1, 2, 1), 3, 0, 5, 6, "dropout"),
+    triton=None,
+)
+def npu_fusion_attention(
+    trial: Trial,
+    layout: str,
+    counts: tuple[int, int, int],
+    queries: int,
+    keys: int,
+    width: int,
+    value_width: int,
+    flags: str,
+) -> None:
+    (batch, heads, key_heads), arrange = counts, _LAYOUTS[layout]
+    shapes: dict[str, Shape] = {
+        "query": (batch, heads, queries, width),
+        "key": (batch, key_heads, keys, width),
+        "value": (batch, key_heads, keys, value_width),
+    }
+    extra_shapes = {"pse": (heads, queries, keys), "sink": (heads,)}
+    shapes |= {name: shape for name, shape in extra_shapes.items() if name in flags}
+    rows, columns = _lengths(queries, layout), _lengths(keys, layout)
+    mode = 3 if "causal" in flags else 4 if "band" in flags else 1
+    mask = trial.tensor(batch, 1, queries, keys) > (0.5 if "mask" in flags else math.inf)
+    options = {
+        "atten_mask": mask if flags else None,
+        "scale": _SCALE,
+        "keep_prob": _KEEP if "dropout" in flags else 1.0,
+        "pre_tockens": 230,
+        "next_tockens": 3,
+        "actual_seq_qlen": list(itertools.accumulate(rows)),
+        "actual_seq_kvlen": list(itertools.accumulate(columns)),
+        "sparse_mode": mode,
+        "seed": _SEED[0],
+        "offset": _SEED[1],
+    }
+
+    def run(*tensors: Tensor) -> Tensor:
+        extras = dict(zip(list(shapes)[3:], tensors[3:], strict=True))
+        return ops.npu_fusion_attention(
+            *map(arrange, tensors[:3]), heads, layout, **extras, **options
+        )[0]
+
+    def formula(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Tensor:
+        sizes = [batch * heads * own * seen for own, seen in zip(rows, columns, strict=True)]
+        bits = draw_mask(torch.tensor(_SEED), sum(sizes) * ("dropout" in flags), 1 - _KEEP)
+        noise = torch.ones(sum(sizes), dtype=torch.float64)
+        if "dropout" in flags:
+            noise *= unpack_mask(bits, noise.shape).double() / _KEEP
+        extras, outputs = dict(zip(list(shapes)[3:], others, strict=True)), []
+        parts = query.split(rows, 2), key.split(columns, 2), value.split(columns, 2)
+        for own, seen, values, its_noise in zip(*parts, noise.split(sizes), strict=True):
+            height, length = own.shape[2], seen.shape[2]
+            ahead = torch.arange(length) - torch.arange(length - height, length)[:, None]
+            hidden = {1: mask[..., :height, :length], 3: ahead > 0, 4: (ahead > 3) | (ahead < -230)}
+            its_noise = its_noise.view(batch, heads, height, length)
+            outputs.append(_formula(own, seen, values, extras, hidden[mode], its_noise))
+        return arrange(torch.cat(outputs, 2))
+
+    trial.both_ways(run, formula, *(trial.tensor(*shape) for shape in shapes.values()))
