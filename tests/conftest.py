@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import opforge
+from opforge.dispatch import planning, routing
 from opforge.runtime import machine, memory, threads
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -28,10 +29,13 @@ def _ordinary_state(monkeypatch):
         monkeypatch.setattr(memory, name, _poisoned(getattr(memory, name)))
     monkeypatch.setattr(machine, "current", machines.ZEN_3)  # so that every host routes alike
     monkeypatch.setattr(threads, "usable_cores", lambda: 1024)  # and forms the same teams
+    planning.forget()
     torch.manual_seed(0)
     torch.set_num_threads(2)
     yield
     opforge.restore()
+    failure, routing.failure = routing.failure, None
+    assert not failure, "a kernel failed, and PyTorch ran in its place"
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -1,15 +1,23 @@
+import ctypes
+import math
+import mmap
 import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import opforge
+from opforge import jit
+from opforge.runtime import memory
 from opforge.testing.tolerance import LIMITS, relative_error
 
+ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -51,3 +59,28 @@ def run_python(*arguments, code=None, status=0, **environment):
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def guarded(shape, dtype, strides=(), at_end=True):
+    """A tensor that touches an unreadable page, at its end or at its start."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return torch.empty(shape, dtype=dtype)
+    page = mmap.PAGESIZE
+    inside = -(-size // page) * page
+    region = mmap.mmap(-1, inside + 2 * page)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    for guard in address, address + page + inside:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    start = page + (inside - size if at_end else 0)
+    flat = torch.frombuffer(region, dtype=dtype, count=math.prod(shape), offset=start)
+    return flat.as_strided(shape, strides or memory.dense_strides(shape)).detach()
+
+
+def launch(planner, *args, **constants):
+    """Runs a kernel, or a function of the CPU back end."""
+    return jit.bind(planner, *args, **constants)()
+
+
+def packed(x, lengths, is_sorted=False):
+    return pack_padded_sequence(x, torch.tensor(lengths), enforce_sorted=is_sorted)

@@ -131,7 +131,7 @@ def test_an_impossible_instruction_set_is_a_clear_error(name):
     )
 
 
-CREW = """
+TEAM = """
     import os, threading, torch, opforge
     opforge.runtime.threads.usable_cores = lambda: 64  # or a small machine's teams would stay small
     torch.set_num_threads(4)
@@ -149,7 +149,7 @@ CREW = """
 @posix
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     run_python(
-        code=CREW
+        code=TEAM
         + """
     import signal, sys
 
@@ -176,7 +176,7 @@ def test_kernels_keep_to_torchs_pool_under_a_preloaded_runtime(tmp_path):
     (tmp_path / "other.so").write_bytes(runtime.read_bytes().replace(b"libgomp", b"libelse"))
     run_python(
         LD_PRELOAD=tmp_path / "other.so",
-        code=CREW
+        code=TEAM
         + """
     import test_threads
     torch.ones(1 << 20).exp()
@@ -195,13 +195,13 @@ def test_kernels_keep_to_torchs_pool_under_a_preloaded_runtime(tmp_path):
     ids=str,
 )
 def test_a_smaller_team_than_was_asked_for(setting):
-    run_python(code=CREW + "\n    assert agrees()", **setting)
+    run_python(code=TEAM + "\n    assert agrees()", **setting)
 
 
 def test_eight_python_threads_from_the_first_compilation_on(tmp_path):
     run_python(
         OPFORGE_CACHE_DIR=tmp_path,
-        code=CREW
+        code=TEAM
         + """
     results = []
     work = lambda: results.extend([agrees() for _ in range(5)])
@@ -218,7 +218,7 @@ def test_eight_python_threads_from_the_first_compilation_on(tmp_path):
 @posix
 def test_a_data_loaders_workers_after_the_parent_used_its_threads():
     run_python(
-        code=CREW
+        code=TEAM
         + """
     assert agrees()
 
@@ -243,7 +243,7 @@ def test_a_data_loaders_workers_after_the_parent_used_its_threads():
 
 def test_thread_counts_that_change_and_exceed_the_cores():
     run_python(
-        code=CREW
+        code=TEAM
         + """
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -322,7 +322,7 @@ def test_ten_thousand_steps_of_changing_shapes_hold_flat_memory():
 def test_the_same_seed_and_threads_give_the_same_bits_in_any_process():
     code = """
         import hashlib, torch, opforge
-        from test_accelerate import Model, step
+        from aten.test_accelerate import Model, step
         opforge.accelerate()
         torch.set_num_threads(3)
         for _ in range(3):

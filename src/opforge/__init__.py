@@ -3,7 +3,8 @@
 # `sources` and `threads` are imported now, since an upgrade or a fork may precede the first kernel.
 from . import functional, nn, ops
 from .aten import accelerate, restore
-from .dispatch.routing import backend, explain
+from .dispatch.explaining import explain
+from .dispatch.routing import backend
 from .nn._frozen import freeze
 from .runtime import sources, threads
 from .runtime.memory import empty_cache, memory_stats

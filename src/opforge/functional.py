@@ -9,7 +9,7 @@ from torch.overrides import has_torch_function_variadic
 
 from .dispatch import checks as _checks
 from .dispatch import routing
-from .ops import _add_softmax_dropout, _autocast, _layer_norm, _linear, _softmax
+from .ops import _add_softmax_dropout, _layer_norm, _linear, _softmax
 
 __all__ = ["add_softmax_dropout", "layer_norm", "linear", "log_softmax", "softmax"]
 
@@ -22,10 +22,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     reason = None if is_usual else "the weight is not a matrix, or the bias is not its column"
     if routing.hands_over("linear", input, weight, bias, reason=reason):
         return F.linear(input, weight, bias)
-    input, weight, bias = _autocast.linear(input, weight, bias)
     if input.dim() == 1:
-        return _linear.linear(input[None], weight, bias)[0]
-    return _linear.linear(input, weight, bias)
+        return _linear.linear.as_stock(input[None], weight, bias)[0]
+    return _linear.linear.as_stock(input, weight, bias)
 
 
 def layer_norm(

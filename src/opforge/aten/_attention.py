@@ -5,27 +5,25 @@ mask, and returns its weights too, so we step in above it.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..dispatch import routing
+from ..dispatch import costs, routing
+from ..dispatch.planning import Declined, decline_if
+from ..dispatch.takeovers import CPU_COMPOSITE, CPU_LEAF, TakeOver, take_over
 from ..ops import _attention
 from ..runtime import internals, memory
 from ..spec import philox
 from ..spec.attention import HEADS_FIRST, UNLIMITED, Operands, Options, unexpanded
-from ._records import CPU_COMPOSITE, CPU_LEAF, Override
 
 _NAME = "scaled_dot_product_attention"
 _FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 _SEQUENCE_FIRST = 0, 2, 1, 3
 
-# A call costs us about 80 us more than it does PyTorch, and a recorded one several times that.
-_FEWEST_PLAIN_SCORES = 1 << 15
-_LEAST_WORK_PER_THREAD = 1 << 23  # multiply-adds
-_SLOW_DECODING = 16  # stock's kernel is that much slower for one query in 16 bits, unless native
+_FEWEST_PLAIN_SCORES = costs.PLAIN_ATTENTION.least_work(costs.WITH_AUTOGRAD)
 
 
 def _has_sizes(query: Tensor, key: Tensor) -> bool:
@@ -41,18 +39,7 @@ def _is_small_for_plain(query: Tensor, key: Tensor, *_: Any) -> bool:
 
 
 def _is_small_for_fused(query: Tensor, key: Tensor, *_: Any) -> bool:
-    if not _has_sizes(query, key):
-        return False
-    shape = query.shape
-    # Fetching a key counts as four queries, and a score's softmax as sixteen features. Past 64 of
-    # those, stock's products near the peak, and ever less of the work is there to gain on.
-    per_score = shape[-1] + 16 if shape[-1] <= 64 else 80 * (64 / shape[-1]) ** 2
-    work = shape[:-2].numel() * (shape[-2] + 4) * key.shape[-2] * per_score
-    if shape[-2] == 1 and query.dtype is not torch.float32:
-        work *= _SLOW_DECODING
-    # Stock gives a thread at least 32 queries of a head, so with few of those the others idle.
-    threads = min(torch.get_num_threads(), shape[:-1].numel() // min(shape[-2] or 1, 32))
-    return work < _LEAST_WORK_PER_THREAD * max(threads, 2)
+    return _has_sizes(query, key) and costs.is_small_fused_attention(query, key.shape[-2])
 
 
 def _options(
@@ -88,12 +75,11 @@ def _plain_path(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None = None,
-    p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    mask: Tensor | None,
+    p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
 ) -> Tensor | None:
     """None if the arguments are unusual."""
     rank = max(query.dim(), key.dim(), value.dim())
@@ -125,42 +111,55 @@ def _drops(query: Tensor, *others: Any) -> bool:
     return len(others) > 3 and others[3] > 0 and query.is_cpu
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
-    mask, drops = others[0] if others else None, _drops(query, key, value, *others)
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *others: Any) -> Any:
+    args = query, key, value, mask, *others
     if not query.is_cpu:
         return ""
     if mask is not None and (type(mask) not in routing.PLAIN_TYPES or not mask.is_cpu):
         return ""
     floats = query, key, value, None if mask is None or mask.dtype is torch.bool else mask
-    if routing.leave_to_torch(*floats, cpu_only=True, allows_dual=drops):
+    if routing.leave_to_torch(*floats, cpu_only=True, allows_dual=_drops(*args)):
         return ""  # the operators that stock goes on to will say why
-    if not internals.takes_plain_attention(query, key, value, *others, **named):
+    if not internals.takes_plain_attention(*args[:-2], scale=args[-2], enable_gqa=args[-1]):
         return ""
     # With dropout, the choice decides the mask, so it follows neither threads nor settings. Stock's
     # plain path multiplies in float32.
-    if reason := routing.prefers_torch(query, 0, torch.float32, is_steady=drops):
+    if routing.is_automatic() and (reason := costs.loses_to_torch(torch.float32, 0, _drops(*args))):
         return reason
-    run = partial(_plain_path, query, key, value, *others, **named)
-    if internals.is_transformed():
-        with routing.reference_only(routing.TRANSFORMED):
-            output = run()
-    else:
-        output = routing.without_recovery(run)
+    with (
+        routing.reference_only(routing.TRANSFORMED) if internals.is_transformed() else nullcontext()
+    ):
+        output = _plain_path(*args)
     return routing.UNUSUAL if output is None else output
 
 
-def _fused_obstacle(tensors: Sequence[Tensor], p: float, mask: Tensor | None) -> str | None:
-    """Why the fused kernel's call should stay with PyTorch, if it should."""
+def _has_no_leaf(*args: Any, **kwargs: Any) -> bool:
+    """If stock goes on to its fused kernel, that call has the record."""
+    try:
+        return internals.takes_plain_attention(*args, **kwargs)
+    except RuntimeError:
+        return True
+
+
+TakeOver(
+    _NAME,
+    keys=CPU_COMPOSITE,
+    is_small=_is_small_for_plain,
+    run=_attend,
+    draws=_drops,
+    is_explained=_has_no_leaf,
+)
+
+
+def _check_fused(tensors: Sequence[Tensor], p: float, mask: Tensor | None) -> None:
     query, _, value, *_ = tensors
-    if reason := routing.leave_to_torch(*tensors, mask, cpu_only=True):
-        return reason
-    if p or not all(each.dim() == 4 and each.numel() for each in tensors):
-        return routing.UNUSUAL
-    if query.shape[3] != value.shape[3]:
-        return routing.UNUSUAL
+    is_usual = not p and all(each.dim() == 4 and each.numel() for each in tensors)
+    is_usual = is_usual and query.shape[3] == value.shape[3]
     if mask is not None and (mask.dim() not in (2, 4) or mask.dtype not in _bias_dtypes(query)):
-        return routing.UNUSUAL
-    return routing.prefers_torch(query, 0)
+        is_usual = False
+    if not is_usual:
+        raise Declined(routing.UNUSUAL)
+    decline_if(costs.loses_to_torch, query.dtype, 0)
 
 
 def _laid_out_as_stock(result: Tensor) -> Tensor:
@@ -169,58 +168,34 @@ def _laid_out_as_stock(result: Tensor) -> Tensor:
     return result.as_strided_(result.shape, (rows * heads * width, width, heads * width, 1))
 
 
-def _fused_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> Any:
-    if reason := _fused_obstacle((query, key, value), p, attn_mask):
-        return reason
-    strides = torch.empty_like(query, device="meta").stride()
+@take_over(_FUSED, _NAME, keys=CPU_LEAF, is_small=_is_small_for_fused, cpu_only=True)
+def _fused_forward(backend: Any, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+    p, is_causal, mask, scale = others
+    _check_fused((query, key, value), p, mask)
+    strides = internals.strides_like(query)
     if strides[3] != 1:
-        return routing.UNUSUAL
+        raise Declined(routing.UNUSUAL)
     order = (*sorted(range(3), key=strides.__getitem__, reverse=True), 3)
-    operands = Operands(query, key, value, attn_mask)
-    options = _options(query, 0.0, is_causal, scale, order)
-    backend, _ = _attention.route_forward(_NAME, *operands, *options)
-    output, logarithms, _ = backend.attention_forward(operands, options, True)
-    batch, heads, rows, _ = query.shape
-    laid_out = logarithms.new_empty_strided((batch, heads, rows), (rows * heads, 1, heads))
-    return output.as_strided_(output.shape, strides), laid_out.copy_(logarithms[..., 0])
+    call = Operands(query, key, value, mask), _options(query, 0.0, is_causal, scale, order)
+    _attention.check_forward(*call)
+    output, logarithms, _ = backend.attention_forward(*call, True)
+    _, heads, rows, _ = query.shape
+    laid_out = backend.converted(logarithms[..., 0], logarithms.dtype, (rows * heads, 1, heads))
+    return output.as_strided_(output.shape, strides), laid_out
 
 
-def _fused_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    logarithms: Tensor,
-    p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> Any:
-    if reason := _fused_obstacle((query, key, value, grad, output), p, attn_mask):
-        return reason
-    operands = Operands(query, key, value, attn_mask)
-    results = output, logarithms[..., None], None
+@take_over(
+    f"{_FUSED}_backward",
+    f"{_NAME}_backward",
+    keys=CPU_LEAF,
+    is_small=lambda _, *args: _is_small_for_fused(*args),
+    cpu_only=True,
+)
+def _fused_backward(backend: Any, grad: Tensor, *others: Any) -> Any:
+    query, key, value, output, logarithms, p, is_causal, mask, scale = others
+    _check_fused((query, key, value, grad, output), p, mask)
+    results, operands = (output, logarithms[..., None], None), Operands(query, key, value, mask)
     options = _options(query, 0.0, is_causal, scale, _SEQUENCE_FIRST)
-    backend, _ = _attention.route_backward(f"{_NAME}_backward", grad, *results, *operands, *options)
+    _attention.check_backward(grad, results, operands, options)
     grads = backend.attention_backward(grad, results, operands, options, False)[:3]
     return tuple(map(_laid_out_as_stock, grads))
-
-
-ATTENTION = [
-    Override(_NAME, _attend, _is_small_for_plain, CPU_COMPOSITE, draws=_drops),
-    Override(_FUSED, _fused_forward, _is_small_for_fused, CPU_LEAF),
-    Override(
-        f"{_FUSED}_backward", _fused_backward, lambda _, *args: _is_small_for_fused(*args), CPU_LEAF
-    ),
-]

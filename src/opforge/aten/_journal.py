@@ -4,11 +4,11 @@ A checkpoint runs its code twice, and in between `accelerate()`, `backend()` or 
 end or begin, or a kernel may fail. The two passes must still draw the same masks, and those of a
 non-reentrant checkpoint must save the same tensors. Ours and stock's differ in both.
 
-So an override's journal notes who ran each such call. A draw is known by the generator's state,
+So a take-over's journal notes who ran each such call. A draw is known by the generator's state,
 which every checkpoint restores. A call that saves tensors is known by how many were saved before
 it. The notes are kept with the checkpoint and end with it. Where the checkpoint cannot be seen,
 as when a hook repeats a pass that ran under `no_grad`, the most recent notes stand in for its own.
-A call that has no note ran before the override was registered, and so on PyTorch.
+A call that has no note ran before the take-over was registered, and so on PyTorch.
 """
 
 import ctypes
@@ -22,10 +22,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from .. import native
 from ..dispatch import routing
+from ..dispatch.takeovers import TakeOver
 from ..runtime import internals
 from ..runtime.internals import Region
-from ._records import Override
 
 _GENERATION = 1 << 14  # between one and two times this many recent notes are kept
 
@@ -38,18 +39,6 @@ class _Note(NamedTuple):
     choice: Choice
     thread: int | None  # None if a function whose context is hidden may be the checkpoint
     nodes_made: int
-
-
-class _ThreadState(threading.local):
-    is_replaying = False
-
-
-_state = _ThreadState()
-
-
-def is_observed() -> bool:
-    """Whether a call is left to whatever follows the operators. One that we took before is not."""
-    return internals.is_observed() and not _state.is_replaying
 
 
 def _generator_state(device: torch.device) -> Tensor:
@@ -72,28 +61,30 @@ def _signature(value: Any) -> Hashable:
 
 
 class Journal:
-    def __init__(self, override: Override) -> None:
-        self._override = override
+    def __init__(self, take_over: TakeOver) -> None:
+        self._take_over = take_over
         self._by_owner: WeakKeyDictionary[Any, dict[Hashable, Choice]] = WeakKeyDictionary()
         self._recent: dict[Hashable, _Note] = {}
         self._older: dict[Hashable, _Note] = {}
         self._last_dropped: _Note | None = None  # stands for all the notes that were dropped
         self._took_any = False  # of the calls that were ever among the recent ones
-        self.took_small: list[None] = []  # once it is not empty, small calls must come here too
+        self.took_small = False  # from then on, small calls must come here too
 
     def is_needed(self) -> bool:
         """Whether a call that we took may yet be recomputed."""
         return self._took_any or any(any(each.values()) for each in list(self._by_owner.values()))
 
     def attempt(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
-        """As `Override.attempt`, for a call that may draw or that saved-tensor hooks will see."""
-        first, draws = args[0], self._override.draws
-        if type(first) in routing.PLAIN_TYPES and not (first.is_nested or routing.is_pinned()):
+        """As `TakeOver.attempt`, for a call that may draw or that autograd records."""
+        first, draws = args[0], self._take_over.draws
+        if type(first) in routing.PLAIN_TYPES and not (
+            first.is_nested or routing.is_past_take_overs()
+        ):
             if draws and draws(*args):
                 return self._draw(args, kwargs, is_small, is_enabled)
             if internals.saving_hooks() and internals.needs_grad(*args):
                 return self._save(args, kwargs, is_small, is_enabled)
-        return self._override.attempt(args, kwargs, is_small) if is_enabled else None
+        return self._take_over.attempt(args, kwargs, is_small) if is_enabled else ""
 
     def _draw(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
         device, size, nodes_made = args[0].device, args[0].numel(), internals.nodes_made()
@@ -106,7 +97,7 @@ class Journal:
 
         earlier = self._recall_draw(key, place, regions, is_small)
         result, choice = self._run(earlier, args, kwargs, is_small, is_enabled)
-        if result is None and routing.failure:
+        if type(result) is str and routing.failure:
             _rewind(device, state)  # the seed of a kernel that failed may have been drawn
 
         first_passes = [each.owner for each in regions if each and not each.is_recomputed]
@@ -163,29 +154,27 @@ class Journal:
     def _run(
         self, earlier: Choice | None, args: Any, kwargs: Any, is_small: bool, is_enabled: bool
     ) -> tuple[Any, Choice]:
-        """Returns our result, or None if the call is PyTorch's, and the choice that was made."""
+        """Returns what `attempt` does, and the choice that was made."""
         if earlier:
             return self._replay(earlier, args, kwargs), earlier
-        if earlier is None and is_enabled:
-            result = self._override.attempt(args, kwargs, is_small)
-            if result is not None:
-                if is_small and not self.took_small:
-                    self.took_small.append(None)
-                return result, routing.forced_backend()
-        return None, _STOCK
+        is_open = earlier is None and is_enabled
+        result = self._take_over.attempt(args, kwargs, is_small) if is_open else ""
+        if type(result) is str:
+            return result, _STOCK
+        if is_small and not self.took_small:
+            self.took_small = True
+            native.clear()
+        return result, routing.forced_backend()
 
     def _replay(self, choice: Choice, args: Any, kwargs: Any) -> Any:
         """The reference draws and saves as the kernels do, and runs where they no longer can."""
-        previous, _state.is_replaying = _state.is_replaying, True
-        try:
-            for name in choice, "reference":
-                with nullcontext() if name == routing.forced_backend() else routing.backend(name):
-                    if (result := self._override.attempt(args, kwargs)) is not None:
-                        return result
-        finally:
-            _state.is_replaying = previous
+        for name in choice, "reference":
+            forced = nullcontext() if name == routing.forced_backend() else routing.backend(name)
+            with forced, routing.replaying():
+                if type(result := self._take_over.attempt(args, kwargs)) is not str:
+                    return result
         raise RuntimeError(
-            f"opforge ran {self._override.name} in a checkpoint's first pass, but cannot take the "
+            f"opforge ran {self._take_over.name} in a checkpoint's first pass, but cannot take the "
             "arguments that it has in the recomputation, so the gradients would be wrong"
         )
 

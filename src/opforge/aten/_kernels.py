@@ -2,94 +2,110 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..dispatch import routing
-from ..runtime import internals
+from .. import native
+from ..dispatch import costs, explaining, routing
+from ..dispatch.takeovers import TakeOver
+from ..runtime import gate, internals
 from ..runtime.errors import KernelError
 from ._journal import Journal
-from ._records import Override
-
-is_enabled = False
 
 
-def _before_backend_select(override: Override, journal: Journal) -> Callable[..., Any]:
-    """Every device passes this key, so a call that is not ours has to go on from it."""
-    onwards = internals.past_backend_select(override.name)
-    is_small, draws, watchers = override.is_small, override.draws, routing.watchers
-    took_small = journal.took_small
+def is_small_call(take_over: TakeOver, args: Any) -> bool:
+    try:
+        return bool(take_over.is_small and take_over.is_small(*args))
+    except KernelError as error:  # the size to beat may depend on the kernels
+        routing.give_up(error)
+        return False
+
+
+def on_stock(
+    take_over: TakeOver, reason: str, run: Callable[[], Any], args: Any, kwargs: Any
+) -> Any:
+    """Runs PyTorch's kernel, and records why."""
+    if not explaining.recorders:
+        return run()
+    is_explained = take_over.is_explained
+    if reason and is_explained and not is_explained(*args, **kwargs):
+        reason = ""
+    with explaining.running(take_over.name.partition(".")[0], "torch", reason):
+        return run()
+
+
+def _before_functorch(take_over: TakeOver, journal: Journal) -> Callable[..., Any]:
+    """Takes nothing but the draws that `torch.func.vjp` repeats for a checkpoint."""
+    stock = torch.library.get_kernel(f"aten::{take_over.name}", internals.FUNCTORCH_KEY)
+    own_key = internals.key_set(internals.FUNCTORCH_KEY)
+
+    @internals.hidden_from_dynamo
+    def kernel(_: Any, *args: Any) -> Any:
+        if not torch.compiler.is_compiling():  # where sizes may be symbolic
+            result = journal.attempt(args, {}, is_small_call(take_over, args), False)
+            if type(result) is not str:
+                return result
+        return stock.call_boxed(own_key, *args)
+
+    return kernel
+
+
+def _in_place_of_stock(take_over: TakeOver, journal: Journal, site: native.Site) -> Any:
+    name, key, draws, fallback = take_over.name, site.key, take_over.draws, take_over.fallback
+    is_above_autograd, closers = key.startswith("Autograd"), gate.closers
+    if key == "BackendSelect":  # every device passes this key, so a call has to go on from it
+        brief = unlocked = internals.past_backend_select(name)
+    else:
+        brief = unlocked = internals.boxed(site.stock, key)
+        if is_above_autograd:
+            unlocked = internals.boxed_decomposition(name)
+
+    def stock(reason: str, keys: Any, args: Any, kwargs: Any) -> Any:
+        if reason is costs.TOO_SMALL:
+            return brief(keys, *args, **kwargs)
+        if fallback and key == "CPU":
+            with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
+                if (result := fallback(*args, **kwargs)) is not None:
+                    return result
+        return unlocked(keys, *args, **kwargs)
 
     @internals.hidden_from_dynamo
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        small = bool(is_small and is_small(*args))
-        if small and not watchers and not took_small:
-            result = None
-        elif draws and draws(*args):
-            result = journal.attempt(args, kwargs, small, is_enabled)
+        publish, is_enabled = site.publisher(keys, args, kwargs), explaining.is_accelerated
+        is_small = is_small_call(take_over, args)
+        if is_small and not closers.value and not journal.took_small:  # all that a tiny call pays
+            if publish:
+                publish(None)
+            return brief(keys, *args, **kwargs)
+        if (draws and draws(*args)) or (is_above_autograd and internals.needs_grad(*args)):
+            result = journal.attempt(args, kwargs, is_small, is_enabled)
+        elif is_enabled:
+            result = take_over.attempt(args, kwargs, is_small, publish)
         else:
-            result = override.attempt(args, kwargs, small) if is_enabled else None
-        return onwards(keys, *args, **kwargs) if result is None else result
-
-    return kernel
-
-
-def _before_functorch(override: Override, journal: Journal) -> Callable[..., Any]:
-    """Takes nothing but the draws that `torch.func.vjp` repeats for a checkpoint."""
-    stock = internals.boxed_kernel(f"aten::{override.name}", internals.FUNCTORCH_KEY)
-    is_small = override.is_small
-
-    @internals.hidden_from_dynamo
-    def kernel(*args: Any) -> Any:
-        if torch.compiler.is_compiling():  # sizes may be symbolic
-            return stock(*args)
-        result = journal.attempt(args, {}, bool(is_small and is_small(*args)), False)
-        return stock(*args) if result is None else result
-
-    return kernel
-
-
-def _in_place_of_stock(override: Override, journal: Journal, key: str) -> Callable[..., Any]:
-    stock = internals.boxed_kernel(f"aten::{override.name}", key)
-    is_small, draws, detour = override.is_small, override.draws, override.detour
-    watchers, took_small, hooks = routing.watchers, journal.took_small, internals.saving_hooks
-    is_composite = key.startswith("Autograd")
-    unlocked = internals.decomposition(override.name) if is_composite else stock
-
-    @internals.hidden_from_dynamo
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        try:
-            small = bool(is_small and is_small(*args))
-        except KernelError as error:  # the size to beat may depend on the kernels
-            routing.give_up(error)
-            small = False
-        if small and not watchers and not took_small:  # all that a tiny call pays for
-            return stock(*args, **kwargs)
-        if (draws and draws(*args)) or (is_composite and hooks()):
-            result = journal.attempt(args, kwargs, small, is_enabled)
-        else:
-            result = override.attempt(args, kwargs, small) if is_enabled else None
-        if result is not None:
+            result = ""
+            if publish:
+                publish(None)
+        if type(result) is not str:
             return result
-        if small:
-            return stock(*args, **kwargs)
-        if detour and key == "CPU":
-            with suppress(RuntimeError):  # the plain form may allow it, or else has the usual words
-                return detour(*args, **kwargs)
-        return unlocked(*args, **kwargs)
+        return on_stock(take_over, result, partial(stock, result, keys, args, kwargs), args, kwargs)
 
     return kernel
 
 
-def register(
-    library: torch.library.Library, override: Override, journal: Journal, key: str
-) -> None:
+def register(library: Any, take_over: TakeOver, journal: Journal, key: str) -> None:
     """The key must still have PyTorch's kernel."""
-    if key == "BackendSelect":
-        kernel = _before_backend_select(override, journal)
-    elif key == internals.FUNCTORCH_KEY:
-        kernel = _before_functorch(override, journal)
-    else:
-        kernel = _in_place_of_stock(override, journal, key)
-    library.impl(override.name, kernel, key, with_keyset=key == "BackendSelect")
+    name = f"aten::{take_over.name}"
+    if key == internals.FUNCTORCH_KEY:
+        library.impl(take_over.name, _before_functorch(take_over, journal), key, with_keyset=True)
+        return
+    # After BackendSelect, a call on ordinary CPU tensors would reach the CPU's kernel.
+    site = native.Site(
+        name, key, torch.library.get_kernel(name, key.replace("BackendSelect", "CPU"))
+    )
+    library.impl(
+        take_over.name, _in_place_of_stock(take_over, journal, site), key, with_keyset=True
+    )
+    if not key.endswith("CUDA"):
+        site.registered()

@@ -6,14 +6,15 @@ from collections.abc import Callable
 
 import torch
 
-from ..dispatch import routing
+from .. import native
+from ..dispatch import explaining, routing
+from ..dispatch.takeovers import TAKE_OVERS
 from ..runtime import internals, memory
 from . import _kernels
-from ._aten import OVERRIDES
 from ._journal import Journal
 
 _lock = threading.RLock()
-_journals = {override.name: Journal(override) for override in OVERRIDES}
+_journals: dict[str, Journal] = {}
 _registered: dict[str, tuple[torch.library.Library, set[str]]] = {}  # with the keys, by operator
 
 
@@ -25,16 +26,17 @@ def _register(wants: Callable[[str], bool]) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for override in OVERRIDES:
-                if override.name not in _registered:
-                    _registered[override.name] = torch.library.Library("aten", "IMPL"), set()
-                library, keys = _registered[override.name]
-                for key in filter(wants, override.keys):
+            for name, take_over in TAKE_OVERS.items():
+                if name not in _registered:
+                    _registered[name] = torch.library.Library("aten", "IMPL"), set()
+                library, keys = _registered[name]
+                journal = _journals.setdefault(name, Journal(take_over))
+                for key in filter(wants, take_over.keys):
                     if key not in keys:
-                        _kernels.register(library, override, _journals[override.name], key)
+                        _kernels.register(library, take_over, journal, key)
                         keys.add(key)
     except Exception as error:  # a private function or an operator of torch's has changed
-        routing.give_up(f"torch {torch.__version__} refused an override: {error!r}")
+        routing.give_up(f"torch {torch.__version__} refused a kernel: {error!r}")
 
 
 def _is_for_cuda(key: str) -> bool:
@@ -44,7 +46,7 @@ def _is_for_cuda(key: str) -> bool:
 def _register_for_cuda() -> None:
     """Only `backend("triton")` takes a CUDA call, so until then none should pass through Python."""
     with _lock:
-        is_wanted = _kernels.is_enabled and "triton" in routing.watchers
+        is_wanted = explaining.is_accelerated and "triton" in routing.forcing
         if is_wanted and torch.backends.cuda.is_built() and routing.has_triton():
             _register(_is_for_cuda)
 
@@ -58,7 +60,8 @@ def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
     Unless `others_are_idle`, other threads may be computing, and graphs may await a backward pass.
     """
     with _lock:
-        before, _kernels.is_enabled = _kernels.is_enabled, enabled
+        before = explaining.is_accelerated
+        explaining.set_accelerated(enabled)
         if enabled and not before:
             _register(lambda key: not _is_for_cuda(key))
             _register_for_cuda()
@@ -70,6 +73,8 @@ def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
                 is_in_use = threading.active_count() > 1 or _journals[name].is_needed()
                 if others_are_idle or not is_in_use:
                     internals.unregister(_registered.pop(name)[0])
+        if not (enabled and before):
+            native.clear()
     return before
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import routing
+from ..dispatch import costs, routing
+from ..dispatch.takeovers import CPU_LEAF, TakeOver
 from ..runtime import memory
-from ._records import CPU_LEAF, Override
 
-_FEWEST_ELEMENTS = 1 << 22  # malloc maps fresh pages for each larger tensor, or soon does
+_FEWEST_ELEMENTS = costs.FRESH_PAGES.least_work(costs.IN_PYTHON)
 
 
 def _nll_loss_backward(grad: Tensor, input: Tensor, *others: Any) -> Any:
@@ -48,10 +48,6 @@ def _has_small_table(grad: Tensor, _: Tensor, rows: int, *__: Any) -> bool:
     return rows * grad.shape[-1:].numel() < _FEWEST_ELEMENTS
 
 
-ZEROS = [
-    Override(name, run, is_small, CPU_LEAF, is_explained=False)
-    for name, run, is_small in (
-        ("nll_loss_backward", _nll_loss_backward, _has_few_logits),
-        ("embedding_dense_backward", _embedding_backward, _has_small_table),
-    )
-]
+_SHARED: Any = {"keys": CPU_LEAF, "reads_values": True, "is_explained": lambda *_: False}
+TakeOver("nll_loss_backward", run=_nll_loss_backward, is_small=_has_few_logits, **_SHARED)
+TakeOver("embedding_dense_backward", run=_embedding_backward, is_small=_has_small_table, **_SHARED)

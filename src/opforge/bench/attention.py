@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..aten import accelerate
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import random
 
 _P = 0.1
@@ -29,7 +29,7 @@ class _Shape(NamedTuple):
         return f"B{self.batch} N{heads} S{self.length} D{self.width} {self.masking}".rstrip()
 
 
-def _race(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Race:
+def _benchmark(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Benchmark:
     """Stock draws another mask, so with dropout the answers are checked without it."""
     batch, heads, length, width, masking = shape[:5]
     own = batch, shape.queries or length, heads, width
@@ -57,7 +57,7 @@ def _race(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Race:
         "answer": partial(run, leaves, 1e-12 * bool(p)),
     }
     scores = batch * heads * own[1] * length / (2 if masking == "causal" else 1)
-    return Race(
+    return Benchmark(
         Contender("opforge", context=accelerate, **steps),
         [Contender("stock", **steps)],
         partial(run, exact, 0.0),
@@ -89,4 +89,4 @@ def cases() -> Iterator[Case]:
             ("attention-decoding", _DECODING, 0.0, False),
         ):
             for shape in shapes:
-                yield Case(group + suffix, str(shape), partial(_race, shape, dtype, p, trains))
+                yield Case(group + suffix, str(shape), partial(_benchmark, shape, dtype, p, trains))

@@ -29,7 +29,7 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Race:
+class Benchmark:
     ours: Contender
     peers: Sequence[Contender]
     expected: Callable[[], Any]
@@ -47,7 +47,7 @@ class Race:
 class Case:
     group: str
     label: str
-    build: Callable[[], Race]
+    build: Callable[[], Benchmark]
 
     @property
     def name(self) -> str:
@@ -59,14 +59,18 @@ def _tensors(result: Any) -> list[torch.Tensor]:
     return [torch.as_tensor(each) for each in results]
 
 
-def wrong_answers(race: Race) -> list[str]:
+def wrong_answers(benchmark: Benchmark) -> list[str]:
     """Peers get ten times our tolerance: the aim is to catch a different computation."""
-    expected, wrong = _tensors(race.expected()), []
-    for contender in race.ours, *race.peers:
+    expected, wrong = _tensors(benchmark.expected()), []
+    for contender in benchmark.ours, *benchmark.peers:
         if contender.answers_alike:
             with contender.context():
                 found = _tensors((contender.answer or contender.run)())
-            limit = LIMITS[race.dtype] * race.tolerance * (1 if contender is race.ours else 10)
+            limit = (
+                LIMITS[benchmark.dtype]
+                * benchmark.tolerance
+                * (1 if contender is benchmark.ours else 10)
+            )
             if any(relative_error(*pair) > limit for pair in zip(found, expected, strict=True)):
                 wrong.append(contender.name)
     return wrong

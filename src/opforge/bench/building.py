@@ -1,4 +1,4 @@
-"""What the races of single operators are made from."""
+"""What the benchmarks of single operators are made from."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .benchmarks import Contender, Race
+from .benchmarks import Benchmark, Contender
 
 Shape = tuple[int, ...]
 
@@ -42,7 +42,7 @@ def beside_eager(
     *inputs: Tensor,
     peers: Sequence[Contender] = (),
     **options: Any,
-) -> Race:
+) -> Benchmark:
     """The expected answer is eager's in float64."""
 
     def exact() -> Any:
@@ -52,4 +52,4 @@ def beside_eager(
         Contender("opforge", partial(ours, *inputs)),
         Contender("eager", partial(eager, *inputs)),
     )
-    return Race(mine, [stock, *peers], exact, inputs[0].dtype, **options)
+    return Benchmark(mine, [stock, *peers], exact, inputs[0].dtype, **options)

@@ -22,7 +22,7 @@ from ..aten import accelerate, restore
 from ..dispatch.routing import backend
 from ..runtime import memory, threads
 from . import pretrained
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import Shape, random
 
 GROUP = "footprint"
@@ -31,19 +31,21 @@ _PEAK_RESET = Path("/proc/self/clear_refs")
 UNPOOLED = "unpooled"
 
 
-def unpooled(race: Race) -> list[Contender]:
-    """Our contender on PyTorch's own allocator, unless the race does not ask for that."""
+def unpooled(benchmark: Benchmark) -> list[Contender]:
+    """Our contender on PyTorch's own allocator, unless the benchmark does not ask for that."""
 
     @contextmanager
     def context() -> Iterator[None]:
         limit, memory.pool.limit = memory.pool.limit, 0
         try:
-            with race.ours.context():
+            with benchmark.ours.context():
                 yield
         finally:
             memory.pool.limit = limit
 
-    return [replace(race.ours, name=UNPOOLED, context=context)] if race.splits_gain else []
+    return (
+        [replace(benchmark.ours, name=UNPOOLED, context=context)] if benchmark.splits_gain else []
+    )
 
 
 def _can_measure() -> bool:
@@ -79,13 +81,13 @@ def _footprint(contender: Contender) -> Footprint:
     return Footprint(before, _megabytes("VmHWM") - before, _megabytes("VmRSS") - before, seconds)
 
 
-def peak_ratio(race: Race) -> float | None:
+def peak_ratio(benchmark: Benchmark) -> float | None:
     """None where it cannot be measured."""
-    if not (race.weighs_memory and _can_measure()):
+    if not (benchmark.weighs_memory and _can_measure()):
         return None
     ours, stock = (
-        max(each.growth + (0 if race.weighs_growth else each.before), 1e-3)
-        for each in map(_footprint, (race.ours, race.peers[0]))
+        max(each.growth + (0 if benchmark.weighs_growth else each.before), 1e-3)
+        for each in map(_footprint, (benchmark.ours, benchmark.peers[0]))
     )
     return ours / stock
 
@@ -93,8 +95,8 @@ def peak_ratio(race: Race) -> float | None:
 def _measure(case: Case, is_ours: bool, count: int) -> Footprint:
     """A call on one thread comes first, and loads the code."""
     torch.set_num_threads(1)
-    race = case.build()
-    contender = race.ours if is_ours else race.peers[0]
+    benchmark = case.build()
+    contender = benchmark.ours if is_ours else benchmark.peers[0]
     with contender.context():
         contender.run()
     torch.set_num_threads(count)
@@ -134,44 +136,44 @@ def _forced() -> Iterator[None]:
         yield
 
 
-def _race(run: Callable[[], Any]) -> Race:
-    return Race(Contender("opforge", run, _forced), [Contender("stock", run)], run)
+def _benchmark(run: Callable[[], Any]) -> Benchmark:
+    return Benchmark(Contender("opforge", run, _forced), [Contender("stock", run)], run)
 
 
-def _kept(count: int, shape: Shape, *functions: Callable[[Tensor], Tensor]) -> Race:
+def _kept(count: int, shape: Shape, *functions: Callable[[Tensor], Tensor]) -> Benchmark:
     """Each function's results are all kept, and freed before the next one's are made."""
     x = torch.randn(shape)
-    return _race(lambda: [len([each(x) for _ in range(count)]) for each in functions])
+    return _benchmark(lambda: [len([each(x) for _ in range(count)]) for each in functions])
 
 
-def _kept_in_many_sizes() -> Race:
+def _kept_in_many_sizes() -> Benchmark:
     x = torch.randn(4096, 1024)
-    return _race(
+    return _benchmark(
         lambda: [len([F.gelu(x[:rows]) for _ in range(20)]) for rows in range(1024, 4096, 400)]
     )
 
 
-def _inference(function: Callable[..., Tensor], *shapes: Shape, **options: Any) -> Race:
-    return _race(partial(function, *random(*shapes, **options)))
+def _inference(function: Callable[..., Tensor], *shapes: Shape, **options: Any) -> Benchmark:
+    return _benchmark(partial(function, *random(*shapes, **options)))
 
 
-def _training(function: Callable[..., Tensor], *shapes: Shape, **options: Any) -> Race:
+def _training(function: Callable[..., Tensor], *shapes: Shape, **options: Any) -> Benchmark:
     leaves = [each.requires_grad_() for each in random(*shapes, **options)]
     grad = torch.randn_like(function(*leaves))
-    return _race(lambda: torch.autograd.grad(function(*leaves), leaves, grad))
+    return _benchmark(lambda: torch.autograd.grad(function(*leaves), leaves, grad))
 
 
-def _recurrent(kind: type[nn.Module]) -> Race:
+def _recurrent(kind: type[nn.Module]) -> Benchmark:
     layer, x = kind(256, 256), torch.randn(32, 256, 256)
-    return _race(lambda: torch.autograd.grad(layer(x)[0].sum(), list(layer.parameters())))
+    return _benchmark(lambda: torch.autograd.grad(layer(x)[0].sum(), list(layer.parameters())))
 
 
-def _changing_lengths() -> Race:
+def _changing_lengths() -> Benchmark:
     """As with batches that are padded to their longest member."""
     layer = nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2), torch.randn(16, 160, 256)
     lengths, weights = (96, 144, 71, 160, 120, 83, 151, 110), list(model.parameters())
-    return _race(
+    return _benchmark(
         lambda: [len(torch.autograd.grad(model(x[:, :n]).sum(), weights)) for n in lengths]
     )
 
@@ -187,7 +189,7 @@ def _cross_entropy(logits: Tensor) -> Tensor:
 _ATTEND = partial(F.scaled_dot_product_attention, enable_gqa=True)
 _CAUSAL = partial(_ATTEND, is_causal=True), (1, 8, 2048, 64), *[(1, 2, 2048, 64)] * 2
 _NARROW = {"dtype": torch.bfloat16}
-_BUILDERS: dict[str, Callable[[], Race]] = {
+_BUILDERS: dict[str, Callable[[], Benchmark]] = {
     "20 kept of gelu, then of relu 4096x4096": partial(_kept, 20, (4096, 4096), F.gelu, F.relu),
     "200 kept of gelu, then of relu 1024x1024": partial(_kept, 200, (1024, 1024), F.gelu, F.relu),
     "5000 kept of gelu 128x1024": partial(_kept, 5000, (128, 1024), F.gelu),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import ops
 from ..aten import accelerate
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import Shape, compiled, label, random
 
 Layer = Callable[..., Sequence[Tensor]]  # returns its differentiable results
@@ -68,7 +68,9 @@ def _cross_entropy(shape: Shape, dtype: torch.dtype) -> _Pair:
     return _Pair(None, lambda x, target: [F.cross_entropy(x, target)], inputs, (1, 3))
 
 
-def _race(build: Callable[..., _Pair], shape: Shape, dtype: torch.dtype, trains: bool) -> Race:
+def _benchmark(
+    build: Callable[..., _Pair], shape: Shape, dtype: torch.dtype, trains: bool
+) -> Benchmark:
     ours, stock, inputs, passes = build(shape, dtype)
     grads = [torch.randn_like(each) for each in stock(*inputs)]
 
@@ -88,7 +90,7 @@ def _race(build: Callable[..., _Pair], shape: Shape, dtype: torch.dtype, trains:
         mine = Contender("opforge", step(partial(ours, *inputs)))
     peers = [Contender(peer.name, step(peer.run)) for peer in compiled(stock, *inputs)]
     moved = passes[trains] * inputs[0].nbytes
-    return Race(mine, [Contender("eager", eager), *peers], exact, dtype, moved_bytes=moved)
+    return Benchmark(mine, [Contender("eager", eager), *peers], exact, dtype, moved_bytes=moved)
 
 
 _GROUPS: list[tuple[str, Callable[..., _Pair], Sequence[Shape]]] = [
@@ -104,5 +106,5 @@ def cases() -> Iterator[Case]:
     dtypes = ("", torch.float32), ("-bfloat16", torch.bfloat16)
     for (name, build, shapes), (suffix, dtype), trains in product(_GROUPS, dtypes, (False, True)):
         for shape in shapes:
-            race = partial(_race, build, shape, dtype, trains)
-            yield Case(name + suffix + "-training" * trains, label(shape), race)
+            benchmark = partial(_benchmark, build, shape, dtype, trains)
+            yield Case(name + suffix + "-training" * trains, label(shape), benchmark)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional, nn, ops
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import Shape, beside_eager, compiled, label
 from .gru import Layer
 
@@ -85,7 +85,7 @@ def _rows(
     traffic: tuple[float, float],
     others: Sequence[Contender] = (),
     exact: Function | None = None,
-) -> Race:
+) -> Benchmark:
     """`traffic` is how many tensors like the first leaf must move, forward and backward.
 
     `exact` is our formula, where stock's is another.
@@ -107,10 +107,10 @@ def _rows(
 
     mine, *peers = (_timing(part, each, leaves, grad) for each in contenders)
     moved = int(traffic[part == "backward"] * x.nbytes)
-    return Race(mine, peers, expected, x.dtype, moved_bytes=moved, device=x.device.type)
+    return Benchmark(mine, peers, expected, x.dtype, moved_bytes=moved, device=x.device.type)
 
 
-def _fused(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+def _fused(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
     scores, bias = _random(device, dtype, shape, (shape[0], 1, 1, shape[-1]))
 
     def ours(scores: Tensor) -> Tensor:
@@ -130,14 +130,16 @@ def _fused(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
     )
 
 
-def _softmax(name: str, dim: int, part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+def _softmax(
+    name: str, dim: int, part: str, device: str, dtype: torch.dtype, shape: Shape
+) -> Benchmark:
     (x,) = _random(device, dtype, shape)
     ours, stock = getattr(functional, name), getattr(F, name)
     liger = _liger("softmax", "LigerSoftmaxFunction", x) if name == "softmax" else []
     return _rows(part, lambda x: ours(x, dim), lambda x: stock(x, dim), [x], (2, 3), liger)
 
 
-def _layer_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+def _layer_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
     def using(layer_norm: Function) -> Function:
         return lambda x, weight, bias: layer_norm(x, shape[-1:], weight, bias, 1e-5)
 
@@ -146,7 +148,7 @@ def _layer_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Rac
     return _rows(part, using(functional.layer_norm), using(F.layer_norm), leaves, (2, 3), liger)
 
 
-def _masked_softmax(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+def _masked_softmax(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
     (scores,) = _random(device, dtype, shape)
     mask = torch.rand(shape[0], 1, 1, shape[-1], device=device) < 0.2
 
@@ -157,7 +159,7 @@ def _masked_softmax(part: str, device: str, dtype: torch.dtype, shape: Shape) ->
     return _rows(part, ours, stock, [scores], (2, 3))
 
 
-def _rms_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+def _rms_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
     def stock(x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, shape[-1:], weight, 1e-6)
 
@@ -166,7 +168,7 @@ def _rms_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
     return _rows(part, lambda *each: ops.npu_rms_norm(*each)[0], stock, leaves, (2, 3), liger)
 
 
-def _cross_entropy(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Race:
+def _cross_entropy(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
     (logits,) = _random(device, dtype, shape)
     target = torch.randint(shape[1], shape[:1], device=device)
 
@@ -177,13 +179,13 @@ def _cross_entropy(part: str, device: str, dtype: torch.dtype, shape: Shape) -> 
     return _rows(part, ours, lambda logits: stock(logits), [logits], (2, 2))
 
 
-def _linear(device: str, dtype: torch.dtype, shape: Shape) -> Race:
+def _linear(device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
     rows, depth, columns = shape
     inputs = _random(device, dtype, (rows, depth), (columns, depth), (columns,))
     return beside_eager(functional.linear, F.linear, *inputs, device=device)
 
 
-def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Race:
+def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Benchmark:
     """In float32, cuDNN runs as users get it, in TF32, and also held to float32 as we are.
 
     PyTorch does not call it in bfloat16.
@@ -206,11 +208,11 @@ def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Race:
             return _sampled(wide.run)
 
     peers = [contender(name, stock) for name in ("cuDNN", *[_TF32] * (dtype is torch.float32))]
-    return Race(contender("opforge", ours), peers, expected, dtype, device=device)
+    return Benchmark(contender("opforge", ours), peers, expected, dtype, device=device)
 
 
 def cases(device: str = "cuda", sizes: Sizes = _SIZES) -> Iterator[Case]:
-    rows: list[tuple[str, Callable[..., Race], Sequence[Shape]]] = [
+    rows: list[tuple[str, Callable[..., Benchmark], Sequence[Shape]]] = [
         ("add-softmax-dropout", _fused, sizes.attention),
         ("softmax", partial(_softmax, "softmax", -1), sizes.attention),
         ("masked-softmax", _masked_softmax, sizes.attention),
@@ -219,7 +221,7 @@ def cases(device: str = "cuda", sizes: Sizes = _SIZES) -> Iterator[Case]:
         ("log-softmax", partial(_softmax, "log_softmax", 1), sizes.logits),
         ("cross-entropy", _cross_entropy, [each for each in sizes.logits if len(each) == 2]),
     ]
-    groups: list[tuple[str, Callable[..., Race], Sequence[Any], torch.dtype]] = [
+    groups: list[tuple[str, Callable[..., Benchmark], Sequence[Any], torch.dtype]] = [
         (name + suffix, partial(build, part), shapes, torch.bfloat16)
         for name, build, shapes in rows
         for suffix, part in (("", "forward"), ("-backward", "backward"))

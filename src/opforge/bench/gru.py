@@ -13,7 +13,7 @@ from .. import ops
 from ..aten import accelerate
 from ..nn._frozen import freeze
 from . import runtimes
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .recurrent import Layer, accelerated_inference, exact_step, output_grad, ragged, training_step
 
 # RNNoise, RMVPE and WaveRNN are shortened in time, which leaves the work of a step as it is.
@@ -55,7 +55,7 @@ _SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
 _LARGE = Layer(40, 128, 384, 384), Layer(16, 64, 1024, 1024)
 
 
-def _inference(layer: Layer) -> Race:
+def _inference(layer: Layer) -> Benchmark:
     stock, (x, hx) = layer.make().eval(), layer.tensors()
     frozen, exact = freeze(copy.deepcopy(stock)), copy.deepcopy(stock).double()
 
@@ -65,7 +65,7 @@ def _inference(layer: Layer) -> Race:
         return lambda: model(x, hx)[1][-layer.directions :]
 
     peers = runtimes.contenders(stock, x, [hx])
-    return Race(
+    return Benchmark(
         Contender("opforge", last(frozen), torch.inference_mode),
         [Contender("nn.GRU", last(stock), torch.inference_mode), *peers],
         last(exact, x.double(), hx.double()),
@@ -73,10 +73,10 @@ def _inference(layer: Layer) -> Race:
     )
 
 
-def _training(layer: Layer) -> Race:
+def _training(layer: Layer) -> Benchmark:
     model, x, grad = layer.make(), layer.tensors()[0], output_grad(layer)
     step, lstm = training_step(model, x, grad), training_step(layer.make(torch.nn.LSTM), x, grad)
-    return Race(
+    return Benchmark(
         Contender("opforge", step, accelerate),
         [
             Contender("nn.GRU", step),
@@ -87,27 +87,27 @@ def _training(layer: Layer) -> Race:
     )
 
 
-def _streaming(is_cell: bool, layer: Layer) -> Race:
+def _streaming(is_cell: bool, layer: Layer) -> Benchmark:
     model = torch.nn.GRUCell(layer.inputs, layer.hidden) if is_cell else layer.make()
     x, hx = (each[0] if is_cell else each for each in layer.tensors())
     run = partial(model, x, hx)
     stock = Contender(f"nn.{type(model).__name__}", run, torch.inference_mode)
     exact = partial(copy.deepcopy(model).double(), x.double(), hx.double())
-    return Race(Contender("opforge", run, accelerated_inference), [stock], exact)
+    return Benchmark(Contender("opforge", run, accelerated_inference), [stock], exact)
 
 
-def _long(layer: Layer) -> Race:
+def _long(layer: Layer) -> Benchmark:
     """A training step beside ten of a tenth the length: below 1x, time grows faster than T."""
-    race, short = _training(layer), _training(layer._replace(steps=layer.steps // 10))
+    benchmark, short = _training(layer), _training(layer._replace(steps=layer.steps // 10))
     tenths = Contender("10 of T/10", short.ours.run, accelerate, answers_alike=False, share=10)
-    return replace(race, peers=[tenths])
+    return replace(benchmark, peers=[tenths])
 
 
-def _bfloat16(layer: Layer) -> Race:
+def _bfloat16(layer: Layer) -> Benchmark:
     model, x = layer.make().bfloat16(), layer.tensors()[0].bfloat16()
     wide, wide_x = freeze(copy.deepcopy(model).float()), x.float()
     exact, frozen = copy.deepcopy(model).double(), freeze(model)
-    return Race(
+    return Benchmark(
         Contender("opforge", partial(frozen, x), torch.inference_mode),
         [Contender("float32", partial(wide, wide_x), torch.inference_mode)],
         partial(exact, x.double()),
@@ -116,7 +116,7 @@ def _bfloat16(layer: Layer) -> Race:
     )
 
 
-def _npu_gru(backward: bool, layer: Layer) -> Race:
+def _npu_gru(backward: bool, layer: Layer) -> Benchmark:
     """Beside stock `nn.GRU`, which keeps its gates too when it records for autograd."""
     stock, (x, hx), grad, flops = layer.make(), layer.tensors(), output_grad(layer), layer.flops()
     w_ih, w_hh, *biases = (each.detach() for each in stock.parameters())
@@ -127,14 +127,16 @@ def _npu_gru(backward: bool, layer: Layer) -> Race:
     forward = partial(ops.npu_gru, x, hx, *params, lengths, True, 1, 0.0, True, False, False)
     if not backward:
         eager = Contender("eager", lambda: stock(x, hx)[0])
-        return Race(Contender("opforge", lambda: forward()[0]), [eager], eager.run, flops=flops)
+        return Benchmark(
+            Contender("opforge", lambda: forward()[0]), [eager], eager.run, flops=flops
+        )
     saved, leaf = forward(), x.clone().requires_grad_()
     y, leaves = stock(leaf, hx)[0], [leaf, *stock.parameters()]
     eager = Contender("eager", lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)[0])
     ours = Contender(
         "opforge", lambda: ops.npu_gru_backward(grad, None, x, *params, lengths, hx, *saved)[2]
     )
-    return Race(ours, [eager], eager.run, flops=2 * flops)
+    return Benchmark(ours, [eager], eager.run, flops=2 * flops)
 
 
 def cases() -> Iterator[Case]:
@@ -143,7 +145,7 @@ def cases() -> Iterator[Case]:
     for group, build in ("gru-inference", _inference), ("gru-training", _training):
         for label, layer in labelled.items():
             yield Case(group, label, partial(build, layer))
-    others: list[tuple[str, Callable[[Layer], Race], tuple[Layer, ...]]] = [
+    others: list[tuple[str, Callable[[Layer], Benchmark], tuple[Layer, ...]]] = [
         ("gru-streaming", partial(_streaming, False), _STREAMS),
         ("gru-cell", partial(_streaming, True), _STREAMS),
         ("gru-packed", partial(ragged, torch.nn.GRU, torch.float32), _RAGGED),

@@ -4,7 +4,7 @@ import torch
 
 from .. import jit
 from ..jit import Int, Pointer, Span, Team, Variable, combine_all, fma, kernel, loop, target
-from .benchmarks import Contender, Race
+from .benchmarks import Benchmark, Contender
 
 _CHAINS = 12  # more than any CPU's FMA latency times its ports, and few enough for 16 registers
 _FEWEST_ROUNDS = 1 << 18
@@ -31,7 +31,7 @@ def _peak(flops: float) -> Contender:
     # As long as the work itself, so that a busy neighbour disturbs both alike.
     rounds = max(int(flops / per_round), _FEWEST_ROUNDS)
     share = flops / (per_round * rounds)
-    return Contender("peak", lambda: _fma_kernel(threads, values, rounds), share=share)
+    return Contender("peak", jit.bind(_fma_kernel, threads, values, rounds), share=share)
 
 
 def _bandwidth(moved_bytes: int, device: str) -> Contender:
@@ -40,8 +40,8 @@ def _bandwidth(moved_bytes: int, device: str) -> Contender:
     return Contender("bandwidth", lambda: torch.add(left, right, out=out))
 
 
-def contenders(race: Race) -> list[Contender]:
-    """The limit that applies to a race, if any does."""
-    if race.moved_bytes:
-        return [_bandwidth(race.moved_bytes, race.device)]
-    return [_peak(race.flops)] if race.flops and race.device == "cpu" else []
+def contenders(benchmark: Benchmark) -> list[Contender]:
+    """The limit that applies to a benchmark, if any does."""
+    if benchmark.moved_bytes:
+        return [_bandwidth(benchmark.moved_bytes, benchmark.device)]
+    return [_peak(benchmark.flops)] if benchmark.flops and benchmark.device == "cpu" else []

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import beside_eager, label, random
 
 
@@ -25,7 +25,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _forward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Race:
+def _forward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchmark:
     inputs = random((rows, depth), (columns, depth), (columns,), dtype=dtype)
     peers = [Contender("oneDNN", partial(_onednn, *inputs))] if _has_onednn(dtype) else []
     flops = 2 * rows * depth * columns
@@ -34,7 +34,7 @@ def _forward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Race:
     )
 
 
-def _backward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Race:
+def _backward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchmark:
     def eager(grad: Tensor, x: Tensor, weight: Tensor) -> Any:
         return grad @ weight, grad.t() @ x
 

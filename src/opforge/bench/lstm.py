@@ -12,7 +12,7 @@ from .. import ops
 from ..aten import accelerate
 from ..spec.recurrent import LSTM
 from . import runtimes
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .recurrent import Layer, accelerated_inference, exact_step, output_grad, ragged, training_step
 
 # EnCodec is shortened in time, which leaves the work of a step as it is.
@@ -32,7 +32,7 @@ _NARROW = Layer(16, 256, 64, 64), Layer(40, 16, 100, 100, 1, 2), Layer(20, 20, 2
 _SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
 
 
-def _inference(layer: Layer) -> Race:
+def _inference(layer: Layer) -> Benchmark:
     model, (x, h) = layer.make(torch.nn.LSTM).eval(), layer.tensors()
     c = torch.randn_like(h)
 
@@ -41,7 +41,7 @@ def _inference(layer: Layer) -> Race:
         return final if layer.layers == 1 else final[-layer.directions :]
 
     run = partial(last, model, x, h, c)
-    return Race(
+    return Benchmark(
         Contender("opforge", run, accelerated_inference),
         [Contender("nn.LSTM", run, torch.inference_mode), *runtimes.contenders(model, x, (h, c))],
         partial(last, copy.deepcopy(model).double(), x.double(), h.double(), c.double()),
@@ -49,7 +49,7 @@ def _inference(layer: Layer) -> Race:
     )
 
 
-def _training(dtype: torch.dtype, layer: Layer) -> Race:
+def _training(dtype: torch.dtype, layer: Layer) -> Benchmark:
     """In 16 bits, stock is also timed in float32, which on some CPUs is much faster."""
     wide = layer.make(torch.nn.LSTM), layer.tensors()[0], output_grad(layer)
     given = [copy.deepcopy(each).to(dtype) for each in wide]
@@ -58,10 +58,10 @@ def _training(dtype: torch.dtype, layer: Layer) -> Race:
     if dtype is not torch.float32:
         peers.append(Contender("in float32", training_step(*wide)))
     ours, flops = Contender("opforge", step, accelerate), 3 * layer.flops(LSTM.gates)
-    return Race(ours, peers, partial(exact_step, *given), dtype, flops)
+    return Benchmark(ours, peers, partial(exact_step, *given), dtype, flops)
 
 
-def _npu_lstm(layer: Layer) -> Race:
+def _npu_lstm(layer: Layer) -> Benchmark:
     """A training step, beside stock `nn.LSTM`. The input's gradient is what is compared."""
     stock, (x, h), grad = layer.make(torch.nn.LSTM), layer.tensors(), output_grad(layer)
     w_ih, w_hh, b_ih, b_hh = (each.detach() for each in stock.parameters())
@@ -72,7 +72,7 @@ def _npu_lstm(layer: Layer) -> Race:
         "opforge", lambda: torch.autograd.grad(ops.npu_lstm(*leaves, *others)[0], leaves, grad)[0]
     )
     eager = Contender("nn.LSTM", lambda: step()[0])
-    return Race(ours, [eager], eager.run, flops=3 * layer.flops(LSTM.gates))
+    return Benchmark(ours, [eager], eager.run, flops=3 * layer.flops(LSTM.gates))
 
 
 def cases() -> Iterator[Case]:
@@ -82,7 +82,7 @@ def cases() -> Iterator[Case]:
     ):
         for name, layer in _MODELS.items():
             yield Case(group, f"{layer} ({name})", partial(build, layer))
-    others: list[tuple[str, Callable[[Layer], Race], tuple[Layer, ...]]] = [
+    others: list[tuple[str, Callable[[Layer], Benchmark], tuple[Layer, ...]]] = [
         ("lstm-training-bfloat16", partial(_training, torch.bfloat16), _NARROW),
         ("lstm-packed", partial(ragged, torch.nn.LSTM, torch.float32), _RAGGED),
         ("lstm-packed-bfloat16", partial(ragged, torch.nn.LSTM, torch.bfloat16), _RAGGED[:2]),

@@ -1,4 +1,4 @@
-"""Unmodified code, stock and under `accelerate()`: from one tiny call to a training step."""
+"""Unmodified code, stock and under `accelerate()`: training steps."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -12,34 +12,10 @@ from torch import Tensor, nn
 from .. import functional
 from .. import nn as our_nn
 from ..aten import accelerate
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import can_compile
 
 DEEP_ERROR = 10  # the error of many layers, over that of one operator
-
-
-def _tiny_call(call: Callable[[Tensor, Tensor], Tensor]) -> Race:
-    run = partial(call, torch.randn(16, 16), torch.randn(16))
-
-    def seeded() -> Tensor:
-        torch.manual_seed(0)
-        return run()
-
-    ours = Contender("opforge", run, accelerate, answer=seeded)
-    return Race(ours, [Contender("stock", run, answer=seeded)], seeded)
-
-
-_TINY_CALLS = {
-    "mm": lambda x, _: torch.mm(x, x),
-    "linear": lambda x, row: F.linear(x, x, row),
-    "softmax": lambda x, _: x.softmax(-1),
-    "layer_norm": lambda x, row: torch.layer_norm(x, (16,), row, row),
-    "rms_norm": lambda x, row: torch.rms_norm(x, (16,), row),
-    "gelu": lambda x, _: F.gelu(x),
-    "attention": lambda x, _: F.scaled_dot_product_attention(*[x[None, None]] * 3),
-    "dropout": lambda x, _: torch.dropout(x, 0.1, True),
-    "dropout, not training": lambda x, _: torch.dropout(x, 0.1, False),
-}
 
 
 def training_steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Any]:
@@ -61,9 +37,9 @@ def training_steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, An
     return {"run": run, "answer": gradients_without_dropout}
 
 
-def training_race(model: nn.Module, loss: Callable[[], Tensor]) -> Race:
+def training_benchmark(model: nn.Module, loss: Callable[[], Tensor]) -> Benchmark:
     steps = training_steps(model, loss)
-    return Race(
+    return Benchmark(
         Contender("opforge", context=accelerate, **steps),
         [Contender("stock", **steps)],
         steps["answer"],
@@ -73,9 +49,9 @@ def training_race(model: nn.Module, loss: Callable[[], Tensor]) -> Race:
     )
 
 
-def _classifier(make: Callable[[], nn.Module], *shape: int) -> Race:
+def _classifier(make: Callable[[], nn.Module], *shape: int) -> Benchmark:
     model, x, labels = make(), torch.randn(shape), torch.randint(10, shape[:1])
-    return training_race(model, lambda: F.cross_entropy(model(x).flatten(1), labels))
+    return training_benchmark(model, lambda: F.cross_entropy(model(x).flatten(1), labels))
 
 
 def _perceptron() -> nn.Module:
@@ -109,14 +85,14 @@ class _Tagger(nn.Module):
         return self.linear(weights @ x).square().mean()
 
 
-def _under_compile(batch: int, length: int, width: int) -> Race:
+def _under_compile(batch: int, length: int, width: int) -> Benchmark:
     """Stock's GRU breaks the graph and runs eagerly. Ours is a node in it."""
     torch.compiler.reset()
     stock, ours = _Tagger(nn, width), _Tagger(our_nn, width)
     ours.load_state_dict(stock.state_dict())
     x, exact = torch.randn(batch, length, width), copy.deepcopy(stock).double()
     whole, pieces = torch.compile(ours, fullgraph=True), torch.compile(stock)
-    return Race(
+    return Benchmark(
         Contender("opforge", **training_steps(ours, partial(whole, x))),
         [
             Contender("stock compiled", **training_steps(stock, partial(pieces, x))),
@@ -128,8 +104,6 @@ def _under_compile(batch: int, length: int, width: int) -> Race:
 
 
 def cases() -> Iterator[Case]:
-    for name, call in _TINY_CALLS.items():
-        yield Case("tiny-call", name, partial(_tiny_call, call))
     yield Case("small-model", "perceptron 128x784", partial(_classifier, _perceptron, 128, 784))
     yield Case("small-model", "CNN 64x28x28", partial(_classifier, _convolutions, 64, 1, 28, 28))
     yield Case("small-model", "encoder 16x32x64", partial(_classifier, _encoder, 16, 32, 64))

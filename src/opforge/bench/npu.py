@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..npu import install
 from . import models, pretrained
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 
 _TINY_CALLS: dict[str, Callable[[Tensor], Tensor]] = {
     "add": lambda x: x + x,
@@ -28,15 +28,15 @@ _TINY_CALLS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _tiny_call(call: Callable[[Tensor], Tensor]) -> Race:
+def _tiny_call(call: Callable[[Tensor], Tensor]) -> Benchmark:
     """The difference between the two is the device's overhead for an operator."""
     install()
     x = torch.randn(4, 4)
     stock = Contender("stock", partial(call, x))
-    return Race(Contender("opforge", partial(call, x.to("npu"))), [stock], stock.run)
+    return Benchmark(Contender("opforge", partial(call, x.to("npu"))), [stock], stock.run)
 
 
-def _bert_step(batch: int, length: int) -> Race:
+def _bert_step(batch: int, length: int) -> Benchmark:
     install()  # before transformers looks for it
     import transformers
 
@@ -49,7 +49,7 @@ def _bert_step(batch: int, length: int) -> Race:
 
     stock = steps("cpu")
     ours, peer = Contender("opforge", **steps("npu")), Contender("stock", **stock)
-    return Race(ours, [peer], stock["answer"], tolerance=models.DEEP_ERROR)
+    return Benchmark(ours, [peer], stock["answer"], tolerance=models.DEEP_ERROR)
 
 
 def cases() -> Iterator[Case]:

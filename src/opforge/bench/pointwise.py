@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import Shape, compiled, label, random
 
 Function = Callable[..., Any]
@@ -97,7 +97,7 @@ def _first(results: Any) -> Tensor:
     return results if isinstance(results, Tensor) else results[0]
 
 
-def _race(build: Function, shape: Shape, dtype: torch.dtype, trains: bool) -> Race:
+def _benchmark(build: Function, shape: Shape, dtype: torch.dtype, trains: bool) -> Benchmark:
     ours, stock, inputs, exact = build(shape, dtype)
     x = inputs[0].requires_grad_(trains)
     (grad,) = random(_first(stock(*inputs)).shape, dtype=dtype)
@@ -116,7 +116,7 @@ def _race(build: Function, shape: Shape, dtype: torch.dtype, trains: bool) -> Ra
         *compiled(stock, *inputs, answers_alike=alike),
     ]
     run = partial(step, partial(ours, *inputs))
-    return Race(
+    return Benchmark(
         Contender("opforge", run, answer=partial(_seeded, run)),
         [replace(peer, run=partial(step, peer.run)) for peer in peers],
         expected,
@@ -143,4 +143,4 @@ def cases() -> Iterator[Case]:
     for group, trains in ("pointwise", False), ("pointwise-training", True):
         for (name, build, shape), dtype in product(_OPERATORS, (torch.float32, torch.bfloat16)):
             text = f"{name} {label(shape)} {str(dtype).removeprefix('torch.')}"
-            yield Case(group, text, partial(_race, build, shape, dtype, trains))
+            yield Case(group, text, partial(_benchmark, build, shape, dtype, trains))

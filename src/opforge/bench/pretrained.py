@@ -11,8 +11,8 @@ import torch
 
 from .. import freeze
 from ..aten import accelerate
-from .benchmarks import Case, Contender, Race
-from .models import DEEP_ERROR, training_race
+from .benchmarks import Benchmark, Case, Contender
+from .models import DEEP_ERROR, training_benchmark
 
 _PROMPT_TOKENS = _NEW_TOKENS = 32
 
@@ -29,7 +29,7 @@ def load(name: str, task: str) -> Any:
     return getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, dtype=torch.float32)
 
 
-def training(name: str, task: str, batch: int, length: int) -> Race:
+def training(name: str, task: str, batch: int, length: int) -> Benchmark:
     model = load(name, task)
     tokens = torch.randint(1000, model.config.vocab_size, (batch, length))
     # Rows end at different places, as in a padded batch.
@@ -38,12 +38,12 @@ def training(name: str, task: str, batch: int, length: int) -> Race:
     if task.endswith("LM"):
         scored = torch.rand(mask.shape) < (0.15 if task == "MaskedLM" else 1)
         labels = tokens.where(mask & scored, -100)
-    return training_race(
+    return training_benchmark(
         model, lambda: model(tokens, attention_mask=mask.long(), labels=labels).loss
     )
 
 
-def _decoding(name: str, batch: int) -> Race:
+def _decoding(name: str, batch: int) -> Benchmark:
     """Checked by the logits of every step, since a near tie may fall either way."""
     stock = load(name, "CausalLM").eval()
     frozen = freeze(copy.deepcopy(stock))
@@ -63,7 +63,7 @@ def _decoding(name: str, batch: int) -> Race:
         )
         return torch.stack(found.logits)
 
-    return Race(
+    return Benchmark(
         Contender("opforge", partial(decode, frozen), accelerate),
         [Contender("stock", partial(decode, stock))],
         partial(decode, stock),

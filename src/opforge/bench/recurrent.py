@@ -1,4 +1,4 @@
-"""What the races of GRUs and LSTMs are made from."""
+"""What the benchmarks of GRUs and LSTMs are made from."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from ..aten import accelerate
-from .benchmarks import Contender, Race
+from .benchmarks import Benchmark, Contender
 
 
 class Layer(NamedTuple):
@@ -64,7 +64,7 @@ def output_grad(layer: Layer) -> Tensor:
     return torch.randn(layer.steps, layer.batch, layer.directions * layer.hidden)
 
 
-def ragged(kind: type, dtype: torch.dtype, layer: Layer) -> Race:
+def ragged(kind: type, dtype: torch.dtype, layer: Layer) -> Benchmark:
     """A training step on lengths from half of T to T, unsorted."""
     model, x, grad = (
         each.to(dtype) for each in (layer.make(kind), layer.tensors()[0], output_grad(layer))
@@ -79,4 +79,4 @@ def ragged(kind: type, dtype: torch.dtype, layer: Layer) -> Race:
     padded = Contender("padded", training_step(model, x, grad), accelerate, answers_alike=False)
     exact = partial(exact_step, model, packed, packed_grad.data)
     stock = Contender(f"nn.{kind.__name__}", step)
-    return Race(Contender("opforge", step, accelerate), [padded, stock], exact, dtype)
+    return Benchmark(Contender("opforge", step, accelerate), [padded, stock], exact, dtype)

@@ -12,21 +12,21 @@ from torch import Tensor
 from .. import functional, ops
 from ..aten import accelerate
 from . import fused_rows
-from .benchmarks import Case, Contender, Race
+from .benchmarks import Benchmark, Case, Contender
 from .building import Shape, beside_eager, compiled, label, random
 
 aten = torch.ops.aten
 
 
-def _race(
+def _benchmark(
     ours: Callable[..., Any], stock: Callable[..., Any], *inputs: Tensor, traffic: int
-) -> Race:
+) -> Benchmark:
     """`traffic` is the bytes that have to move for each element of the first input."""
     peers, moved = compiled(stock, *inputs), traffic * inputs[0].numel()
     return beside_eager(ours, stock, *inputs, peers=peers, moved_bytes=moved, splits_gain=True)
 
 
-def _fused_forward(shape: Shape) -> Race:
+def _fused_forward(shape: Shape) -> Benchmark:
     """Each returns what its backward needs. Masks differ, so the probabilities are compared."""
 
     def stock(scores: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
@@ -42,16 +42,16 @@ def _fused_forward(shape: Shape) -> Race:
     def by_probabilities(contender: Contender) -> Contender:
         return replace(contender, answer=lambda: contender.run()[1])
 
-    race = _race(ours, stock, *random(shape, (shape[0], 1, 1, shape[-1])), traffic=13)
+    benchmark = _benchmark(ours, stock, *random(shape, (shape[0], 1, 1, shape[-1])), traffic=13)
     return replace(
-        race,
-        ours=by_probabilities(race.ours),
-        peers=[by_probabilities(peer) for peer in race.peers],
-        expected=lambda: race.expected()[1],
+        benchmark,
+        ours=by_probabilities(benchmark.ours),
+        peers=[by_probabilities(peer) for peer in benchmark.peers],
+        expected=lambda: benchmark.expected()[1],
     )
 
 
-def _fused_backward(shape: Shape) -> Race:
+def _fused_backward(shape: Shape) -> Benchmark:
     grad, scores = random(shape, shape)
     mask, probabilities, _ = ops.npu_dropout_with_add_softmax(scores, scores, 0.125, 0.1, -1)
     kept = mask[: grad.numel()].view(shape).bool()
@@ -73,7 +73,7 @@ def _fused_backward(shape: Shape) -> Race:
     )
 
 
-def _dropout(shape: Shape) -> Race:
+def _dropout(shape: Shape) -> Benchmark:
     """Another stream again, so the check is that survivors are scaled as stock scales them."""
     (x,) = random(shape)
 
@@ -84,7 +84,7 @@ def _dropout(shape: Shape) -> Race:
     with accelerate():
         kept = seeded() != 0
     run = partial(F.dropout, x, 0.1)
-    return Race(
+    return Benchmark(
         Contender("opforge", run, accelerate, answer=seeded),
         [
             Contender("eager", run, answers_alike=False),
@@ -96,30 +96,32 @@ def _dropout(shape: Shape) -> Race:
     )
 
 
-def _softmax(name: str, shape: Shape, dim: int = 1) -> Race:
+def _softmax(name: str, shape: Shape, dim: int = 1) -> Benchmark:
     ours, stock = getattr(functional, name), getattr(F, name)
-    return _race(lambda x: ours(x, dim), lambda x: stock(x, dim), *random(shape), traffic=8)
+    return _benchmark(lambda x: ours(x, dim), lambda x: stock(x, dim), *random(shape), traffic=8)
 
 
-def _softmax_backward(op: Callable[..., Tensor], name: str, shape: Shape, dim: int = 1) -> Race:
+def _softmax_backward(
+    op: Callable[..., Tensor], name: str, shape: Shape, dim: int = 1
+) -> Benchmark:
     grad, logits = random(shape, shape)
 
     def using(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda grad, output: op(grad, output, dim, grad.dtype)
 
     stock = using(getattr(torch, f"_{name}_backward_data"))
-    return _race(using(op), stock, grad, getattr(F, name)(logits, dim), traffic=12)
+    return _benchmark(using(op), stock, grad, getattr(F, name)(logits, dim), traffic=12)
 
 
-def _layer_norm(shape: Shape) -> Race:
+def _layer_norm(shape: Shape) -> Benchmark:
     def using(layer_norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda x, weight, bias: layer_norm(x, shape[-1:], weight, bias)
 
     pair = using(functional.layer_norm), using(F.layer_norm)
-    return _race(*pair, *random(shape, shape[-1:], shape[-1:]), traffic=8)
+    return _benchmark(*pair, *random(shape, shape[-1:], shape[-1:]), traffic=8)
 
 
-def _layer_norm_backward(shape: Shape) -> Race:
+def _layer_norm_backward(shape: Shape) -> Benchmark:
     grad, x, weight = random(shape, shape, shape[-1:])
     _, mean, rstd = torch.native_layer_norm(x, shape[-1:], weight, weight, 1e-5)
 
@@ -127,7 +129,7 @@ def _layer_norm_backward(shape: Shape) -> Race:
         return lambda grad, x, mean, rstd, w: op(grad, x, shape[-1:], mean, rstd, w, w, [True] * 3)
 
     pair = using(ops.native_layer_norm_backward), using(aten.native_layer_norm_backward.default)
-    return _race(*pair, grad, x, mean, rstd, weight, traffic=12)
+    return _benchmark(*pair, grad, x, mean, rstd, weight, traffic=12)
 
 
 _ATTENTION = (16, 8, 77, 77), (8, 12, 128, 128), (2, 12, 512, 512), (8, 12, 512, 512)
@@ -137,7 +139,7 @@ _LOGITS = (65536, 10), (4096, 1000), (8, 21, 128, 128), (128, 50257), (1024, 305
 
 def cases() -> Iterator[Case]:
     softmax_backward = torch.ops.opforge._softmax_backward_data
-    groups: list[tuple[str, Callable[[Shape], Race], Any]] = [
+    groups: list[tuple[str, Callable[[Shape], Benchmark], Any]] = [
         ("add-softmax-dropout", _fused_forward, _ATTENTION),
         ("add-softmax-dropout-backward", _fused_backward, _ATTENTION),
         ("dropout", _dropout, _NORMS[1:3]),

@@ -30,10 +30,17 @@ from ..bench import (
     report,
     rows,
     runtimes,
+    small_models,
+    sweeps,
 )
 from ..bench.benchmarks import Case, best_seconds, wrong_answers
 from . import machine
 from .errors import UsageError
+
+_CPU_SUITES = (
+    *(rows, pointwise, attention, linear, gru, lstm, sweeps),
+    *(small_models, models, pretrained, npu, footprint),
+)
 
 # ATen, MKL and oneDNN each read their own variable, once.
 _ISA_VARIABLES = "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"
@@ -45,11 +52,7 @@ def _select(pattern: str, device: str) -> list[Case]:
         matches = re.compile(pattern).search
     except re.error as error:
         raise UsageError(f"bad pattern {pattern!r}: {error}") from None
-    suites = (
-        (gpu,)
-        if device == "cuda"
-        else (rows, pointwise, attention, linear, gru, lstm, models, pretrained, npu, footprint)
-    )
+    suites = (gpu,) if device == "cuda" else _CPU_SUITES
     cases = [case for suite in suites for case in suite.cases() if matches(case.name)]
     if not cases:
         raise UsageError(f"no case matches {pattern!r}; --list shows their names")
@@ -59,18 +62,18 @@ def _select(pattern: str, device: str) -> list[Case]:
 def _measure(case: Case, threads: int, rounds: int) -> report.Result:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    race = case.build()
-    wrong = wrong_answers(race)
+    benchmark = case.build()
+    wrong = wrong_answers(benchmark)
     # The limits take turns too, since clock speed and neighbours change them by the minute.
-    aids = [*limits.contenders(race), *footprint.unpooled(race)]
-    seconds = best_seconds([race.ours, *race.peers, *aids], rounds, race.device)
-    ours = seconds.pop(race.ours.name)
+    aids = [*limits.contenders(benchmark), *footprint.unpooled(benchmark)]
+    seconds = best_seconds([benchmark.ours, *benchmark.peers, *aids], rounds, benchmark.device)
+    ours = seconds.pop(benchmark.ours.name)
     over_ours = {aid.name: seconds.pop(aid.name) / ours for aid in aids}
     return report.Result(
         *(case.group, case.label, threads, ours, seconds, over_ours.get("peak"), wrong),
         share_of_bandwidth=over_ours.get("bandwidth"),
         pool_gain=over_ours.get(footprint.UNPOOLED),
-        memory_ratio=footprint.peak_ratio(race),
+        memory_ratio=footprint.peak_ratio(benchmark),
     )
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from ..aten import accelerate
-from ..dispatch.routing import Calls, explain
+from ..dispatch.explaining import Calls, explain
 from ..npu._install import add_to_childrens_path, install_for_command
 from .errors import UsageError
 

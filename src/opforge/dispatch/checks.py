@@ -142,6 +142,18 @@ def has_memory(name: str, tensor: Tensor) -> None:
         raise ArgumentError(f"the storage of {name} was freed")
 
 
+def floats_in_memory(**tensors: Tensor) -> None:
+    """For an operator that computes with them before a back end is chosen."""
+    floats(**tensors)
+    for name, tensor in tensors.items():
+        has_memory(name, tensor)
+
+
+def seed(tensor: Tensor, beside: Tensor) -> None:
+    buffer("seed", tensor, torch.int64, 2, beside)
+    shape((2,), seed=tensor)
+
+
 def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Tensor) -> None:
     """A mask or a seed: `size` elements at least, in any shape."""
     same_device(name, tensor, "the input", beside)

@@ -2,27 +2,28 @@
 
 import threading
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import native
 from ..backends import reference
-from ..runtime import internals, threads
+from ..runtime import gate, internals, threads
 from ..runtime.errors import KernelError
+from .explaining import record
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_INDEX_DTYPES = (torch.int64, torch.uint8, torch.bool)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _KERNELS = ("cpu", "triton")
 _BACKENDS = ("auto", *_KERNELS, "reference")
-TOO_SMALL = "too small to gain"
 NO_DERIVATIVE = "this derivative has no kernel"
 UNUSUAL = "the arguments are unusual or wrong"
 AUTOCAST = "autocast picks the dtypes"
@@ -34,68 +35,32 @@ _NO_TRITON = "Triton has no kernel for this operator"
 _NO_STORAGE = "a tensor's storage was freed"
 
 
-class Call(NamedTuple):
-    op: str
-    backend: str
-    reason: str
+class Needs(NamedTuple):
+    """What a call asks of a back end."""
 
-
-class Calls(list[Call]):
-    """The calls made under `explain()`, in order. Prints as a summary table."""
-
-    def __str__(self) -> str:
-        rows = [("operator", "back end", "calls", "reason")]
-        counted = sorted(Counter(self).items())
-        rows += [(call.op, call.backend, str(count), call.reason) for call, count in counted]
-        op, backend, calls = (max(len(row[column]) for row in rows) for column in range(3))
-        return "\n".join(f"{a:{op}}  {b:{backend}}  {c:>{calls}}  {d}" for a, b, c, d in rows)
+    tensors: Sequence[Tensor | None]
+    cpu_only: bool = False  # whether Triton lacks a kernel for it
+    allows_dual: bool = False  # whether the caller sees to forward-mode AD itself
+    has_indices: bool = False  # whether the tensors after the first may be masks, seeds or indices
 
 
 class _ThreadState(threading.local):
     forced = "auto"
     pinned: str | None = None  # why only the reference will do; "" if that is not worth telling
     raises = False  # whether a caller further up deals with a `KernelError`
+    is_past_take_overs = False
+    is_replaying = False
 
 
 _state = _ThreadState()
-_recorders: dict[int, Calls] = {}
-# One for each open `explain()` and `backend()`, on any thread: None, or the back end's name.
-watchers: list[str | None] = []
-_call = cache(Call)  # a long run repeats a few records, so it costs one pointer a call
+forcing: list[str] = []  # the name of each `backend()` that is open, on any thread
 failure: str | None = None  # why no kernel is tried any more, unless a back end is forced
 before_triton: list[Callable[[], None]] = []  # called whenever `backend("triton")` is entered
 MUST_RAISE = "opforge: a back end was forced"  # a key in the metadata of an autograd node
 
 
 @contextmanager
-def _watching(name: str | None = None) -> Iterator[None]:
-    watchers.append(name)
-    try:
-        yield
-    finally:
-        watchers.remove(name)
-
-
-@contextmanager
-def explain() -> Iterator[Calls]:
-    """Records every call that opforge sees, on any thread, with `.op`, `.backend` and `.reason`."""
-    calls = Calls()
-    _recorders[id(calls)] = calls
-    try:
-        with _watching():
-            yield calls
-    finally:
-        del _recorders[id(calls)]
-
-
-def record(op: str, backend: str, reason: str) -> None:
-    if _recorders and not torch.compiler.is_dynamo_compiling():
-        for calls in list(_recorders.values()):
-            calls.append(_call(op, backend, reason))
-
-
-@contextmanager
-def _setting(name: str, value: str) -> Iterator[None]:
+def _setting(name: str, value: object) -> Iterator[None]:
     previous = getattr(_state, name)
     setattr(_state, name, value)
     try:
@@ -118,19 +83,53 @@ def backend(name: str) -> AbstractContextManager[None]:
 def _forcing(name: str) -> Iterator[None]:
     # A GPU's backward pass would otherwise run on another thread, which knows nothing of this.
     on_this_thread = torch.autograd.set_multithreading_enabled
-    with _watching(name), _setting("forced", name), on_this_thread(False):
-        for prepare in before_triton if name == "triton" else ():
-            prepare()
+    forcing.append(name)
+    try:
+        with gate.closed(), _setting("forced", name), on_this_thread(False):
+            for prepare in before_triton if name == "triton" else ():
+                prepare()
+            yield
+    finally:
+        forcing.remove(name)
+
+
+@contextmanager
+def past_take_overs() -> Iterator[None]:
+    """For our own use of PyTorch's operators, which must not come back to us."""
+    with gate.closed(), _setting("is_past_take_overs", True):
         yield
 
 
-def reference_only(reason: str) -> AbstractContextManager[None]:
+@contextmanager
+def reference_only(reason: str) -> Iterator[None]:
     """For work that has to be made of PyTorch's operators. An empty reason is not recorded."""
-    return _setting("pinned", reason)
+    with past_take_overs(), _setting("pinned", reason):
+        yield
 
 
-def is_pinned() -> bool:
-    return _state.pinned is not None
+def is_past_take_overs() -> bool:
+    return _state.is_past_take_overs
+
+
+def replaying() -> AbstractContextManager[None]:
+    """For a recomputation of a call that we took, which must be ours again."""
+    return _setting("is_replaying", True)
+
+
+def is_observed() -> bool:
+    """Whether a composite is left to whatever follows the operators that run."""
+    return internals.is_observed() and not _state.is_replaying
+
+
+def cpu_mode() -> str | None:
+    """ "auto" or "cpu" if the CPU's kernels may run now, on tensors that suit them."""
+    forced = _state.forced
+    is_open = forced == "cpu" or (forced == "auto" and failure is None)
+    return forced if is_open and _state.pinned is None else None
+
+
+def reason_for_kernels() -> str:
+    return "supported" if _state.forced == "auto" else "forced"
 
 
 def is_automatic() -> bool:
@@ -150,6 +149,7 @@ def give_up(cause: object) -> str:
     global failure
     if failure is None:
         failure = _FAILED
+        native.clear()
         message = f"opforge cannot use its kernels, so PyTorch will run instead: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return failure
@@ -167,13 +167,9 @@ def recover(error: KernelError) -> AbstractContextManager[None]:
     return reference_only(give_up(error))
 
 
-def without_recovery(run: Callable[..., Any], *args: Any) -> Any:
+def without_recovery() -> AbstractContextManager[None]:
     """For a caller that would rather have a `KernelError` than the reference's result."""
-    previous, _state.raises = _state.raises, True
-    try:
-        return run(*args)
-    finally:
-        _state.raises = previous
+    return _setting("raises", True)
 
 
 def _imported(name: str) -> ModuleType:
@@ -181,17 +177,21 @@ def _imported(name: str) -> ModuleType:
         with threads.build_lock:
             return import_module(f"..{name}", __package__)
     except Exception as error:  # a broken installation can raise anything
-        raise KernelError(
-            f"the {name.rpartition('.')[2]} back end cannot be loaded: {error!r}"
-        ) from error
+        raise KernelError(f"opforge.{name} cannot be loaded: {error!r}") from error
+
+
+@cache
+def jit() -> ModuleType:
+    """Imported on first use, since it loads LLVM."""
+    module = _imported("jit")
+    module.target()  # so that a bad OPFORGE_ISA shows before anything is begun
+    return module
 
 
 @cache
 def cpu() -> ModuleType:
-    """Imported on first use, since it loads LLVM."""
-    module = _imported("backends.cpu")
-    _imported("jit").target()  # so that a bad OPFORGE_ISA shows before anything is begun
-    return module
+    jit()
+    return _imported("backends.cpu")
 
 
 @cache
@@ -205,13 +205,9 @@ def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
-def _verdict(
-    tensors: tuple[Tensor | None, ...], cpu_only: bool = False, allows_dual: bool = False
-) -> str:
-    """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none.
-
-    `allows_dual` is for a caller that sees to forward-mode AD itself.
-    """
+def verdict(needs: Needs) -> str:
+    """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none."""
+    tensors, cpu_only, allows_dual, has_indices = needs
     if internals.is_transformed() and not (allows_dual and internals.is_only_dual()):
         if internals.IS_COMPLETE:
             return TRANSFORMED
@@ -224,7 +220,8 @@ def _verdict(
             return "a tensor is a subclass"
         if not tensor.is_cpu and not (on_gpu := tensor.is_cuda):
             return f"no kernel for device {tensor.device.type}"
-        if tensor.dtype not in KERNEL_DTYPES:
+        is_index = has_indices and tensor is not tensors[0] and tensor.dtype in _INDEX_DTYPES
+        if tensor.dtype not in KERNEL_DTYPES and not is_index:
             return f"no kernel for {tensor.dtype}"
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
             return "a tensor is sparse, nested or lazily negated"
@@ -245,69 +242,43 @@ def _verdict(
     return gpu().refusal(next(each.device for each in tensors if each is not None)) or "triton"
 
 
-def choose(
-    op: str, *tensors: Tensor | None, cpu_only: bool = False, allows_dual: bool = False
-) -> ModuleType:
-    """The back end for one of our operators, given its floating-point tensors on one device."""
+def choose(op: str, needs: Needs) -> tuple[ModuleType, str, str]:
+    """The back end of a call that the CPU's kernels do not take, its name, and the reason."""
     forced, reason = _state.forced, _state.pinned
     if reason is None:
-        reason = _verdict(tensors, cpu_only, allows_dual)
-        if reason in _KERNELS and forced != "reference":
-            return chosen(op, reason)
+        reason = verdict(needs)
+        if reason == "triton" and forced != "reference":
+            record(op, reason, reason_for_kernels())
+            return gpu(), reason, reason_for_kernels()
         if reason is _NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
             raise RuntimeError(f"{op} cannot run on the {forced} back end: {reason}")
         if forced == "reference":
             reason = "forced"
     if reason:
         record(op, "reference", reason)
-    return reference
+    return reference, "reference", reason
 
 
-def chosen(op: str, kernels: str = "cpu") -> Any:
-    """Records that these kernels run `op`, and returns their back end."""
-    module = cpu() if kernels == "cpu" else gpu()
-    record(op, kernels, "supported" if _state.forced == "auto" else "forced")
-    return _Profiled(module, op, kernels) if internals.is_profiling() else module
+def _obstacle(found: str) -> str | None:
+    if found is _NO_STORAGE:  # some of PyTorch's kernels would crash
+        raise RuntimeError(f"cannot compute: {found}")
+    return None if found in _KERNELS or _state.forced == "reference" else found
 
 
-def profiled(op: str, function: Callable[..., Any], kernels: str = "cpu") -> Callable[..., Any]:
-    """The function, shown to torch's profiler if that is on."""
-    if not internals.is_profiling():
-        return function
-
-    def run(*args: Any) -> Any:
-        with internals.profiler_range(f"opforge::{kernels}::{op}"):
-            return function(*args)
-
-    return run
+def obstacle(needs: Needs) -> str | None:
+    """Why a stock call under `accelerate()` has to stay with PyTorch, if it has to."""
+    found = verdict(needs)
+    return _UNMEASURED if found == "triton" and _state.forced == "auto" else _obstacle(found)
 
 
-class _Profiled:
-    def __init__(self, backend: ModuleType, op: str, kernels: str) -> None:
-        self._backend, self._op, self._kernels = backend, op, kernels
-
-    def __getattr__(self, function: str) -> Callable[..., Any]:
-        return profiled(self._op, getattr(self._backend, function), self._kernels)
-
-
-def _obstacle(verdict: str) -> str | None:
-    if verdict is _NO_STORAGE:  # some of PyTorch's kernels would crash
-        raise RuntimeError(f"cannot compute: {verdict}")
-    return None if verdict in _KERNELS or _state.forced == "reference" else verdict
-
-
-def leave_to_torch(
-    *tensors: Tensor | None, cpu_only: bool = False, allows_dual: bool = False
-) -> str | None:
-    """Why a stock call under `accelerate()` should stay with PyTorch, if it should."""
-    verdict = _verdict(tensors, cpu_only, allows_dual)
-    return _UNMEASURED if verdict == "triton" and _state.forced == "auto" else _obstacle(verdict)
+def leave_to_torch(*tensors: Tensor | None, **needs: bool) -> str | None:
+    return obstacle(Needs(tensors, **needs))
 
 
 def _lasting_obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
     """Goes by the tensors alone, so a checkpoint's two passes save the same ones."""
     with _setting("forced", "triton" if getattr(tensors[0], "is_cuda", False) else "cpu"):
-        return _obstacle(_verdict(tensors, allows_dual=True))
+        return _obstacle(verdict(Needs(tensors, allows_dual=True)))
 
 
 def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> bool:
@@ -322,23 +293,16 @@ def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> b
             for each in tensors
         )
         return reason is not None or not usable
-    if reason is None and (verdict := _verdict(tensors)) not in _KERNELS:
-        reason = _lasting_obstacle(tensors) if internals.saving_hooks() else _obstacle(verdict)
+    if reason is None and (found := verdict(Needs(tensors))) not in _KERNELS:
+        reason = _lasting_obstacle(tensors) if internals.saving_hooks() else _obstacle(found)
     if reason:
         record(op, "torch", reason)
     return reason is not None
 
 
-def prefers_torch(
-    first: Tensor, depth: int, dtype: torch.dtype | None = None, is_steady: bool = False
-) -> str | None:
-    """Why PyTorch's product of CPU tensors is far ahead, in the first's dtype or this one.
-
-    A steady verdict leaves out the threads and the precision, which a recomputation may change.
-    """
-    if first.is_cpu and is_automatic():
-        return cpu().loses_to_torch(dtype or first.dtype, depth, is_steady)
-    return None
+def is_autocast(value: object) -> bool:
+    """Whether the CPU's autocast would cast this argument."""
+    return isinstance(value, Tensor) and value.is_cpu and value.dtype in KERNEL_DTYPES
 
 
 def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:
@@ -347,5 +311,5 @@ def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:
         not internals.is_observed()
         and _state.forced != "reference"
         and _state.pinned is None
-        and _verdict(tensors) == "cpu"
+        and verdict(Needs(tensors)) == "cpu"
     )

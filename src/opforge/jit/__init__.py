@@ -4,7 +4,8 @@ from ..runtime.threads import max_barrier_threads, max_threads
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
 from .elementwise import in_any_order, parts_evens_from_odds, pipelined
-from .functions import kernel, routine
+from .executor import Program, bind
+from .functions import kernel, provide, routine
 from .lanes import (
     Combine,
     combine_all,

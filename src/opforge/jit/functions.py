@@ -5,20 +5,19 @@ pointer, whether it is None, and the keyword arguments select a specialisation. 
 grouped in a NamedTuple, whose fields the caller passes one by one.
 """
 
-import ctypes
 import hashlib
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import islice
 from typing import Any
 
 import torch
 from llvmlite import ir
 
-from ..runtime import sources
+from ..runtime import recording, sources
 from ..runtime import threads as pool
+from ..runtime.plans import Code
 from . import cache as disk
 from . import compiler, runtime
 from .failures import attempting
@@ -28,6 +27,7 @@ from .teams import launched
 from .values import (
     ADDRESS,
     FLOAT32,
+    INT64,
     VOID,
     Float,
     Int,
@@ -43,6 +43,7 @@ Dtypes = tuple[torch.dtype | None, ...]
 Constants = tuple[tuple[str, Any], ...]
 
 _addresses: dict[str, int] = {}
+_provided: dict[str, int] = {}
 
 
 @cache
@@ -51,9 +52,15 @@ def _machine_facts() -> tuple[Any, ...]:
     return sorted(torch.cpu.get_capabilities().items()), pool.runs_teams_at_once()
 
 
+def provide(name: str, address: int) -> None:
+    """Lets functions that are linked from now on refer to this address, by `imported(name)`."""
+    _provided[name] = address
+
+
 def _link_entry(symbol: str, entry: disk.Entry) -> None:
     callees = {callee: _addresses[callee] for callee in entry.callees}
-    _addresses[symbol] = compiler.link(entry.code, symbol, runtime.addresses(target()) | callees)
+    imports = runtime.addresses(target()) | _provided | callees
+    _addresses[symbol] = compiler.link(entry.code, symbol, imports)
 
 
 def _link_cached(symbol: str) -> bool:
@@ -73,7 +80,7 @@ def _is_group(kind: Any) -> bool:
 
 
 class _Function(ABC):
-    def __init__(self, body: Callable[..., None]) -> None:
+    def __init__(self, body: Callable[..., Any]) -> None:
         if body.__closure__:
             raise TypeError("captured variables would escape the cache key; pass them by keyword")
         self.body = body
@@ -140,62 +147,68 @@ class _Function(ABC):
 
 
 class routine(_Function):
-    """Code that kernels call. It is compiled once for all of them, with registers of its own."""
+    """Code that kernels call. It is compiled once for all of them, with registers of its own.
 
-    def __call__(self, *arguments: Any, **constants: Any) -> None:
+    It may return an int64.
+    """
+
+    @property
+    def _result_type(self) -> Any:
+        return VOID if self.body.__annotations__.get("return") is None else INT64
+
+    def __call__(self, *arguments: Any, **constants: Any) -> Value:
         pointers, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
         variant = tuple(pointer and pointer.dtype for pointer in pointers), tuple(constants.items())
         values = [unify(scalar)[0] for scalar in scalars]
         if [value.ir.type for value in values] != self._scalar_types:
             raise TypeError(f"wrong scalar arguments for {self.body.__name__}")
         builder().module.callees[self, *variant] = None
-        call(
-            self._symbol(*variant), VOID, *(each.ir for each in [*filter(None, pointers), *values])
-        )
+        given = [builder().bitcast(each.ir, ADDRESS) for each in pointers if each]
+        symbol = self._symbol(*variant)
+        return Value(call(symbol, self._result_type, *given, *(each.ir for each in values)))
+
+    def address(self, *dtypes: torch.dtype, **constants: Any) -> int:
+        """That of a specialisation, as a C function."""
+        return _addresses[self._link(dtypes, tuple(constants.items()))]
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
         types = [ADDRESS for dtype in dtypes if dtype] + self._scalar_types
-        function = define(module, symbol, VOID, types)
+        function = define(module, symbol, self._result_type, types)
         with tracing(function):
             arguments = iter(function.args)
             pointers = [dtype and Pointer(next(arguments), dtype) for dtype in dtypes]
-            self.body(*pointers, *self._grouped(arguments), **dict(constants))
+            result = self.body(*pointers, *self._grouped(arguments), **dict(constants))
+            if result is not None:
+                builder().ret(result.ir)
 
 
 class kernel(_Function):
-    """Code that Python launches. Its first parameter is the `Team`; callers pass a thread count.
+    """Code that a plan launches. Its first parameter is the `Team`; callers pass a thread count.
 
     Tensors arrive as bare addresses: shapes, strides and devices are the caller's to check.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
         super().__init__(body)
-        self._entries: dict[tuple[Any, ...], tuple[Any, Callable[..., bytes]]] = {}
+        self._codes: dict[tuple[Any, ...], Code] = {}
+        self._conversions = [float if each == FLOAT32 else int for each in self._scalar_types]
 
     def __call__(self, threads: int, *arguments: Any, **constants: Any) -> None:
+        """Adds a launch to the plan that is being recorded."""
         tensors, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
-        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
-        _launch(*self._entry(dtypes, constants), threads, scalars, *addresses)
+        code = self.build(*[None if each is None else each.dtype for each in tensors], **constants)
+        numbers = [kind(each) for kind, each in zip(self._conversions, scalars, strict=True)]
+        recording.launch(code, threads if pool.has_workers else 1, tensors, numbers)
 
-    def prepare(self, threads: int, *arguments: Any, **constants: Any) -> Callable[..., None]:
-        """Takes dtypes for tensors. The result launches on the addresses of those present."""
-        dtypes, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
-        return partial(_launch, *self._entry(dtypes, constants), threads, scalars)
-
-    def _entry(self, dtypes: Sequence[Any], constants: dict[str, Any]) -> tuple[Any, Any]:
+    def build(self, *dtypes: torch.dtype | None, **constants: Any) -> Code:
         key = (target(), *dtypes, *constants.items())
-        if (found := self._entries.get(key)) is None:
-            address = _addresses[self._link(tuple(dtypes), tuple(constants.items()))]
-            # Every thread gets one block of 8-byte slots: the thread count, pointers, scalars.
-            slots = ["Q" if dtype else "8x" for dtype in dtypes]
-            slots += ["f4x" if each == FLOAT32 else "q" for each in self._scalar_types]
-            # It releases the GIL. Bytes pass as their address, and faster if no type is declared.
-            entry = ctypes.CFUNCTYPE(ctypes.c_int32)(address)
-            found = self._entries[key] = entry, struct.Struct("@q" + "".join(slots)).pack
-        return found
+        if (code := self._codes.get(key)) is None:
+            address = _addresses[self._link(dtypes, tuple(constants.items()))]
+            code = self._codes[key] = Code(self.body.__name__.strip("_"), address)
+        return code
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
+        """Every thread gets one block of 8-byte words: the thread count, pointers, scalars."""
         with launched(module, symbol) as (team, block):
             words = Pointer(block, torch.int64)
             types = [*(ADDRESS for _ in dtypes), *self._scalar_types]
@@ -205,8 +218,3 @@ class kernel(_Function):
                 each and Pointer(at, each) for at, each in zip(addresses, dtypes, strict=True)
             ]
             self.body(team, *pointers, *self._grouped(slots), **dict(constants))
-
-
-def _launch(entry: Any, pack: Any, threads: int, scalars: Sequence[Any], *addresses: int) -> None:
-    if entry(pack(threads if pool.has_workers else 1, *addresses, *scalars)):
-        raise RuntimeError("PyTorch's thread pool failed to run a kernel")

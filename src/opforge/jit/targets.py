@@ -8,6 +8,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from ..runtime import machine
 from ..runtime.errors import KernelError
 from ..runtime.threads import build_lock
 from .failures import attempting
@@ -92,6 +93,7 @@ def use_target(chosen: Target) -> Iterator[None]:
     global _current
     previous, _current = _current, chosen
     try:
-        yield
+        with machine.substituted(chosen):
+            yield
     finally:
         _current = previous

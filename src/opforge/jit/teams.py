@@ -9,6 +9,7 @@ from llvmlite import ir
 from ..runtime.threads import runs_teams_at_once
 from . import runtime
 from .control import repeat_while, when
+from .foreign import load_published
 from .maths import ceil_div, maximum, minimum
 from .pointers import Pointer
 from .targets import target
@@ -118,15 +119,11 @@ def publish(counter: Pointer, value: Value) -> None:
 
 def wait_until(counter: Pointer, least: Value) -> None:
     """Waits for another thread to raise an int64 to `least`, and sees what that wrote before."""
-
-    def read() -> Value:
-        return Value(builder().load_atomic(counter.ir, "acquire", 8, typ=INT64))
-
-    seen, rounds = Variable(read()), Variable(0)
+    seen, rounds = Variable(load_published(counter)), Variable(0)
     for _ in repeat_while(seen, least):
         rounds += 1
         _pause(rounds)
-        seen.set(read())
+        seen.set(load_published(counter))
 
 
 class Barrier:

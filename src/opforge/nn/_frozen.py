@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dispatch import routing
+from ..dispatch import costs, explaining, routing
+from ..dispatch.planning import planned
 from ..ops import _linear
 from ..runtime import internals
 from ..runtime.errors import KernelError
@@ -106,23 +107,22 @@ class _Frozen:
         return operator.getitem, ([self.module()], 0)
 
 
-def _gains(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether `accelerate()` would take this product, and nothing needs to see `F.linear`."""
-    if type(weight) not in routing.PLAIN_TYPES or weight.dim() != 2 or not weight.numel():
-        return False
-    if _linear.is_small(input.numel() // weight.shape[1], weight) and not routing.is_forced():
-        return False
-    return (
-        not internals.needs_grad(input, weight, bias)
-        and not torch.is_autocast_enabled("cpu")
-        and not internals.has_function_mode()
-        and inspect.isbuiltin(F.linear)
-        and routing.may_bypass_dispatcher(input, weight, bias)
-        and input.shape[-1:] == weight.shape[1:]
-        and input.dtype is weight.dtype
-        and (bias is None or (bias.dtype is weight.dtype and bias.shape == weight.shape[:1]))
-        and not _linear.leave_to_torch(weight)
-    )
+@planned("npu_linear")
+def _linear_if_it_gains(backend: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if input.dim() == 1:
+        return _linear.linear.body(backend, input[None], weight, bias)[0]
+    return _linear.linear.body(backend, input, weight, bias)
+
+
+def _why_not_ours(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """Unless it is too small, why a linear layer has to call `F.linear`, if it has to."""
+    if internals.needs_grad(input, weight, bias):
+        return "it needs gradients; call the model under torch.no_grad()"
+    if torch.is_autocast_enabled("cpu"):
+        return routing.AUTOCAST
+    if internals.is_observed() or internals.has_function_mode() or not inspect.isbuiltin(F.linear):
+        return "something follows the operators that run"
+    return None
 
 
 class _FrozenLinear(_Frozen):
@@ -133,14 +133,25 @@ class _FrozenLinear(_Frozen):
         own = type(module).forward
         if torch.compiler.is_compiling() or type(input) is not Tensor or own not in self.forwards:
             return own(module, input)
-        weight, bias = module.weight, module.bias  # once, as a parametrization computes them
-        try:
-            if _gains(input, weight, bias):
-                if input.dim() == 1:
-                    return _linear.linear.run(input[None], weight, bias)[0]
-                return _linear.linear.run(input, weight, bias)
-        except KernelError as error:
-            routing.give_up(error)
+        weight, bias = internals.linear_weights(module)
+        # Under `accelerate()`, PyTorch's own call is the quickest way to our kernel.
+        is_taken = explaining.is_accelerated and not routing.forcing
+        if is_taken or type(weight) not in routing.PLAIN_TYPES or input.is_nested:
+            return F.linear(input, weight, bias)
+        rows = input.numel() // (weight.shape[-1:].numel() or 1)
+        if costs.is_small_product(rows, weight, costs.IN_PYTHON) and not routing.is_forced():
+            reason: str | None = costs.TOO_SMALL
+        elif not (reason := _why_not_ours(input, weight, bias)):
+            try:
+                if (output := _linear_if_it_gains.attempt(input, weight, bias)) is not None:
+                    return output
+            except (
+                KernelError
+            ) as error:  # with a forced back end, which must not break a stock call
+                routing.give_up(error)
+            reason = "PyTorch is the faster for its tensors, or our kernels cannot take them"
+        if explaining.recorders:
+            explaining.note(f"A frozen linear layer ran on PyTorch: {reason}.")
         return F.linear(input, weight, bias)
 
 

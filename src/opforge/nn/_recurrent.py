@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from ..dispatch import replay as _replay
-from ..dispatch import routing
+from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
 from ..ops import _autocast, _gru, _rnn
 from ..runtime import internals
@@ -55,11 +54,8 @@ def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any
         module.bidirectional,
         batch_first,
     )
-    if (
-        hx is not None
-        and not is_ragged
-        and (done := _replay.attempt(GRU, flags, (input, hx, *params)))
-    ):
+    is_ready = hx is not None and not is_ragged and not torch.compiler.is_compiling()
+    if is_ready and (done := _rnn.attempt_inference(GRU, (input, hx, *params), flags)):
         return done
 
     data, batch_sizes, order, inverse = input if is_ragged else (input, None, None, None)
@@ -77,12 +73,12 @@ def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any
     module.check_forward_args(data, hx, batch_sizes)
     cast = _autocast.recurrent((data, module.permute_hidden(hx, order), *params))
     if cast is None:
-        routing.record("gru", "torch", routing.AUTOCAST)
+        explaining.record("gru", "torch", routing.AUTOCAST)
         return torch.nn.GRU.forward(module, input, hx)
     if torch.compiler.is_compiling():
         y, final = _gru.as_one_node(cast[0], batch_sizes, cast[1], cast[2:], flags)
     else:
-        y, final = _rnn.run_layers(GRU, batch_sizes, cast, flags)
+        y, final = _rnn.run(GRU, batch_sizes, cast, flags)
     if is_ragged:
         return PackedSequence(y, batch_sizes, order, inverse), module.permute_hidden(final, inverse)
     return y, final
@@ -95,7 +91,8 @@ def gru_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None) -> Tens
 
 
 def _run_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None, params: Any) -> Tensor:
-    if hx is not None and (done := _replay.attempt(GRU, None, (input, hx, *params))) is not None:
+    is_ready = hx is not None and not torch.compiler.is_compiling()
+    if is_ready and (done := _rnn.attempt_inference(GRU, (input, hx, *params), None)) is not None:
         return done
     reason = "only one bias is given" if len(params) == 3 else _bad_ranks(input, hx, 2)
     if not _for_kernels("gru_cell", reason, input, hx, *params):
@@ -107,7 +104,7 @@ def _run_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None, params
         return _run_cell(module, input[None], hx[None], params)[0]
     cast = _autocast.recurrent((input, hx, *params))
     if cast is None:
-        routing.record("gru_cell", "torch", routing.AUTOCAST)
+        explaining.record("gru_cell", "torch", routing.AUTOCAST)
         return torch.nn.GRUCell.forward(module, input, hx)
     try:
         return _gru.gru_cell(cast)

@@ -1,16 +1,14 @@
 """Decides which operators cross to the host whole, and puts our CPU kernels in their way."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from ..aten._aten import OVERRIDES
-from ..aten._records import Override
-from ..dispatch import routing
+from ..aten._kernels import is_small_call, on_stock
 from ..dispatch.checks import HALVES
-from ..runtime.errors import KernelError
+from ..dispatch.takeovers import TAKE_OVERS, TakeOver
 from . import _internals
 from ._crossing import kernel_for
 from ._kernels import KERNELS
@@ -54,18 +52,14 @@ def _crosses_whole(name: str) -> bool:
     )
 
 
-def _on_our_kernel(override: Override, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _on_our_kernel(take_over: TakeOver, stock: Callable[..., Any]) -> Callable[..., Any]:
     """As under `accelerate()`, whether or not that is on."""
-    is_small, watchers = override.is_small, routing.watchers
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            small = bool(is_small and is_small(*args))
-        except KernelError as error:
-            routing.give_up(error)
-            small = False
-        result = None if small and not watchers else override.attempt(args, kwargs, small)
-        return stock(*args, **kwargs) if result is None else result
+        result = take_over.attempt(args, kwargs, is_small_call(take_over, args))
+        if type(result) is not str:
+            return result
+        return on_stock(take_over, result, partial(stock, *args, **kwargs), args, kwargs)
 
     return run
 
@@ -83,9 +77,8 @@ def _by_precision(narrow: Callable[..., Any], wide: Callable[..., Any]) -> Calla
 @cache
 def _kernel(op: Any) -> Callable[..., Any]:
     run, name = _internals.cpu_kernel(op), op.name().removeprefix("aten::")
-    for override in OVERRIDES:
-        if override.name == name and "CPU" in override.keys:
-            run = _on_our_kernel(override, run)
+    if name in TAKE_OVERS and not TAKE_OVERS[name].is_composite:
+        run = _on_our_kernel(TAKE_OVERS[name], run)
     if name in _IN_16_BITS:
         run = _by_precision(_internals.operator(_IN_16_BITS[name]), run)
     return kernel_for(op, run)

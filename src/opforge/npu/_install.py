@@ -47,6 +47,8 @@ def refuse_if_harmful() -> None:
 
 def add_to_childrens_path(folder: Path) -> None:
     """There `import torch` calls the `torch.backends` entry points of the metadata in `folder`."""
+    if str(folder) not in sys.path:  # a spawned child takes this over, in place of its own
+        sys.path.append(str(folder))
     inherited = os.environ.get("PYTHONPATH", "")
     if str(folder) not in inherited.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (inherited, str(folder))))
@@ -63,11 +65,9 @@ def install(devices: int = 1, strict: bool = False) -> None:
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be a bool, but got {strict!r}")
     refuse_if_harmful()
-    if str(_SITE) not in sys.path:
-        sys.path.append(str(_SITE))
+    add_to_childrens_path(_SITE)
     import_module("torch_npu")
     settings.extend(devices, strict)
-    add_to_childrens_path(_SITE)
 
 
 def install_for_command(strict: bool) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.checks import ArgumentError
-from ..ops._rnn import run_cell, run_layers
+from ..ops._rnn import run
 from ..runtime.internals import decomposition, is_transformed
 from ..spec.recurrent import GRU, LSTM, Cell
 from . import _internals
@@ -26,9 +26,9 @@ def _lstm_cell(
     from_input: Tensor, from_hidden: Tensor, cx: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     gates = _biased(from_input, b_ih) + _biased(from_hidden, b_hh)
-    admit, forget, new, show = gates.chunk(4, 1)
-    cy = forget.sigmoid() * cx + admit.sigmoid() * new.tanh()
-    return show.sigmoid() * cy.tanh(), cy, cx.new_empty(0)
+    input_gate, forget, new, output_gate = gates.chunk(4, 1)
+    cy = forget.sigmoid() * cx + input_gate.sigmoid() * new.tanh()
+    return output_gate.sigmoid() * cy.tanh(), cy, cx.new_empty(0)
 
 
 def _gru_cell(
@@ -41,7 +41,7 @@ def _gru_cell(
 
 
 def _one_step(cell: Cell, *tensors: Tensor | None) -> Any:
-    return run_cell(cell, [each for each in tensors if each is not None])
+    return run(cell, None, [each for each in tensors if each is not None], None)
 
 
 def _pair(hx: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -51,13 +51,13 @@ def _pair(hx: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _lstm_padded(x: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], *flags: Any) -> Any:
-    return run_layers(LSTM, None, (x, *_pair(hx), *params), flags)
+    return run(LSTM, None, (x, *_pair(hx), *params), flags)
 
 
 def _lstm_packed(
     x: Tensor, sizes: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], *flags: Any
 ) -> Any:
-    return run_layers(LSTM, sizes, (x, *_pair(hx), *params), flags)
+    return run(LSTM, sizes, (x, *_pair(hx), *params), flags)
 
 
 def _ours_or_stock(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:

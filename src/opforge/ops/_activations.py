@@ -1,16 +1,16 @@
-"""The GELUs and the gated activations."""
+"""The GELUs, the gated activations, and stock's activations."""
 
-from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import composite, primitive
-from ..dispatch.router import Launch, Router
+from ..dispatch import costs
+from ..dispatch.derivatives import Grads
+from ..dispatch.operators import composite, op
+from ..dispatch.planning import Declined
+from ..dispatch.takeovers import CPU_LEAF, by_out_form, take_over
+from ._layouts import in_memory_order
 
 # The back ends' name for each activation, and the operator that is recorded for it.
 _PLAIN = {"gelu": "npu_gelu", "gelu_tanh": "npu_gelu", "fast_gelu": "npu_fast_gelu"}
@@ -18,147 +18,25 @@ _GATED = {"gelu": "npu_geglu", "gelu_tanh": "npu_geglu", "silu": "npu_swiglu"}
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
-def _check_forward(self: Tensor) -> tuple[Sequence[Tensor], None]:
-    check.floats(self=self)
-    return [self], None
-
-
-def _check_backward(grad: Tensor, self: Tensor, name: str = "grad_output") -> tuple[Any, None]:
+def _check_grad(grad: Tensor, self: Tensor, name: str = "grad_output") -> None:
     check.alike(self=self, **{name: grad})
     check.shape(self.shape, **{name: grad})
-    return [grad, self], None
 
 
-def _check_gated(self: Tensor, dim: int, *_: bool) -> tuple[Sequence[Tensor], int]:
+def _gated_axis(self: Tensor, dim: int) -> int:
     check.floats(self=self)
     dim = check.axis(dim, self)
     if not self.dim() or self.shape[dim] % 2:
         raise check.ArgumentError(
             f"self must have an even size along dim {dim}, but got shape {tuple(self.shape)}"
         )
-    return [self], dim
+    return dim
 
 
-def _check_gated_backward(grad: Tensor, self: Tensor, dim: int, *_: bool) -> tuple[Any, int]:
-    check.alike(self=self, grad_output=grad)
-    dim = _check_gated(self, dim)[1]
-    shape = self.shape
-    check.shape((*shape[:dim], shape[dim] // 2, *shape[dim + 1 :]), grad_output=grad)
-    return [grad, self], dim
-
-
-class Activation:
-    """Checks, routes and runs the calls of one activation. `op` is the name to record."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._forward = Router(_check_forward, self._prepare_forward, cpu_only=True)
-        self._backward = Router(_check_backward, self._prepare_backward, cpu_only=True)
-        self._gated = Router(_check_gated, self._prepare_gated, cpu_only=True)
-        self._gated_backward = Router(
-            _check_gated_backward, self._prepare_gated_backward, cpu_only=True
-        )
-
-    def _prepare_forward(self, _: None, x: Tensor) -> Launch:
-        return routing.cpu().prepare_activation_forward(x, self._name)
-
-    def _prepare_backward(self, _: None, grad: Tensor, x: Tensor) -> Launch:
-        return routing.cpu().prepare_activation_backward(x, self._name)
-
-    def _prepare_gated(self, dim: int, x: Tensor, _: int, gate_first: bool, keeps: bool) -> Launch:
-        run = routing.cpu().prepare_gated_forward(x, dim, gate_first, self._name, keeps)
-        return lambda x, *_: run(x)
-
-    def _prepare_gated_backward(
-        self, dim: int, grad: Tensor, x: Tensor, _: int, gate_first: bool
-    ) -> Launch:
-        run = routing.cpu().prepare_gated_backward(x, dim, gate_first, self._name)
-        return lambda grad, x, *_: run(grad, x)
-
-    def forward(self, op: str, x: Tensor) -> Tensor:
-        if (y := self._forward.repeat(op, x)) is not None:
-            return y
-        backend, _ = self._forward(op, x)
-        return backend.activation_forward(x, self._name)
-
-    def backward(self, op: str, grad: Tensor, x: Tensor) -> Tensor:
-        if (grad_input := self._backward.repeat(op, grad, x)) is not None:
-            return grad_input
-        backend, _ = self._backward(op, grad, x)
-        return backend.activation_backward(grad, x, self._name)
-
-    def gated(self, op: str, x: Tensor, dim: int, gate_first: bool, keeps: bool) -> Any:
-        if results := self._gated.repeat(op, x, dim, gate_first, keeps):
-            return results
-        backend, dim = self._gated(op, x, dim, gate_first, keeps)
-        return backend.gated_forward(x, dim, gate_first, self._name, keeps)
-
-    def gated_backward(self, op: str, grad: Tensor, x: Tensor, dim: int, gate_first: bool) -> Any:
-        if (grad_input := self._gated_backward.repeat(op, grad, x, dim, gate_first)) is not None:
-            return grad_input
-        backend, dim = self._gated_backward(op, grad, x, dim, gate_first)
-        return backend.gated_backward(grad, x, dim, gate_first, self._name)
-
-
-named = cache(Activation)
-
-
-@primitive("_activation(Tensor self, str activation) -> Tensor")
-def _activation(self: Tensor, activation: str) -> Tensor:
-    return named(activation).forward(_PLAIN[activation], self)
-
-
-@primitive("_activation_backward(Tensor grad_output, Tensor self, str activation) -> Tensor")
-def _activation_backward(grad: Tensor, self: Tensor, activation: str) -> Tensor:
-    return named(activation).backward(_PLAIN[activation] + "_backward", grad, self)
-
-
-@primitive(
-    "_gated_backward(Tensor grad_output, Tensor self, int dim, bool gate_first, str activation)"
-    " -> Tensor"
-)
-def _gated_backward(grad: Tensor, self: Tensor, dim: int, gate_first: bool, activation: str) -> Any:
-    op = _GATED[activation] + "_backward"
-    return named(activation).gated_backward(op, grad, self, dim, gate_first)
-
-
-def gelu_for(approximate: str) -> str:
+def _gelu_for(approximate: str) -> str:
     if approximate not in _GELUS:
         raise check.ArgumentError(f"approximate must be 'none' or 'tanh', but got {approximate!r}")
     return _GELUS[approximate]
-
-
-@composite("npu_gelu(Tensor self, *, str approximate='none') -> Tensor")
-def gelu(self: Tensor, approximate: str = "none") -> Tensor:
-    return _activation(self, gelu_for(approximate))
-
-
-@composite(
-    "npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor"
-)
-def gelu_backward(grad: Tensor, self: Tensor, approximate: str = "none") -> Tensor:
-    return _activation_backward(grad, self, gelu_for(approximate))
-
-
-@primitive("npu_fast_gelu(Tensor self) -> Tensor")
-def fast_gelu(self: Tensor) -> Tensor:
-    return _activation.run(self, "fast_gelu")
-
-
-@composite("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")
-def fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
-    _check_backward(grad, self, "grad")  # under the name that it has here
-    return _activation_backward(grad, self, "fast_gelu")
-
-
-@primitive("npu_swiglu(Tensor self, int dim=-1) -> Tensor")
-def swiglu(self: Tensor, dim: int = -1) -> Tensor:
-    return named("silu").gated("npu_swiglu", self, dim, True, False)[0]
-
-
-@composite("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
-def swiglu_backward(grad: Tensor, self: Tensor, dim: int = -1) -> Tensor:
-    return _gated_backward(grad, self, dim, True, "silu")
 
 
 def _geglu_for(approximate: int) -> str:
@@ -167,63 +45,127 @@ def _geglu_for(approximate: int) -> str:
     return "gelu_tanh" if approximate else "gelu"
 
 
-@primitive(
-    "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
-    " -> (Tensor, Tensor)"
+@op(
+    "_activation(Tensor self, str activation) -> Tensor",
+    name=lambda _, activation: _PLAIN[activation],
+    cpu_only=True,
 )
-def geglu(
-    self: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
-) -> tuple[Tensor, Tensor]:
-    y, activated = named(_geglu_for(approximate)).gated("npu_geglu", self, dim, activate_left, True)
+def _activation(backend: Any, self: Tensor, activation: str) -> Tensor:
+    check.floats(self=self)
+    return backend.activation_forward(self, activation)
+
+
+@op(
+    "_activation_backward(Tensor grad_output, Tensor self, str activation) -> Tensor",
+    name=lambda *args: _PLAIN[args[-1]] + "_backward",
+    cpu_only=True,
+)
+def _activation_backward(backend: Any, grad: Tensor, self: Tensor, activation: str) -> Tensor:
+    _check_grad(grad, self)
+    return backend.activation_backward(grad, self, activation)
+
+
+@op(
+    "_gated_backward(Tensor grad_output, Tensor self, int dim, bool gate_first, str activation)"
+    " -> Tensor",
+    name=lambda *args: _GATED[args[-1]] + "_backward",
+    cpu_only=True,
+)
+def _gated_backward(backend: Any, grad: Tensor, self: Tensor, dim: int, *options: Any) -> Tensor:
+    check.alike(self=self, grad_output=grad)
+    dim, shape = _gated_axis(self, dim), self.shape
+    check.shape((*shape[:dim], shape[dim] // 2, *shape[dim + 1 :]), grad_output=grad)
+    return backend.gated_backward(grad, self, dim, *options)
+
+
+@composite("npu_gelu(Tensor self, *, str approximate='none') -> Tensor", is_public=True)
+def gelu(self: Tensor, approximate: str) -> Tensor:
+    return _activation(self, _gelu_for(approximate))
+
+
+@composite(
+    "npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor",
+    is_public=True,
+)
+def gelu_backward(grad: Tensor, self: Tensor, approximate: str) -> Tensor:
+    return _activation_backward(grad, self, _gelu_for(approximate))
+
+
+@op("npu_fast_gelu(Tensor self) -> Tensor", is_public=True, cpu_only=True)
+def fast_gelu(backend: Any, self: Tensor) -> Tensor:
+    return _activation.body(backend, self, "fast_gelu")
+
+
+@composite("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", is_public=True)
+def fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
+    _check_grad(grad, self, "grad")  # under the name that it has here
+    return _activation_backward(grad, self, "fast_gelu")
+
+
+@op("npu_swiglu(Tensor self, int dim=-1) -> Tensor", is_public=True, cpu_only=True)
+def swiglu(backend: Any, self: Tensor, dim: int) -> Tensor:
+    return backend.gated_forward(self, _gated_axis(self, dim), True, "silu", False)[0]
+
+
+@composite(
+    "npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor", is_public=True
+)
+def swiglu_backward(grad: Tensor, self: Tensor, dim: int) -> Tensor:
+    return _gated_backward(grad, self, dim, True, "silu")
+
+
+@op(
+    "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
+    " -> (Tensor, Tensor)",
+    is_public=True,
+    cpu_only=True,
+)
+def geglu(backend: Any, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
+    activation, dim = _geglu_for(approximate), _gated_axis(self, dim)
+    y, activated = backend.gated_forward(self, dim, activate_left, activation, True)
     return y, activated.detach()
 
 
-class _Activated(torch.autograd.Function):
-    """Like the two below, it keeps only the input, and its backward computes the rest again."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, activation: str) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.activation = activation
-        return _activation(x, activation)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _activation_backward(grad, *ctx.saved_tensors, ctx.activation), None
+# Each derivative keeps only the input, and computes the rest again.
 
 
-class _SwiGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.dim = dim
-        return swiglu(x, dim)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _gated_backward(grad, *ctx.saved_tensors, ctx.dim, True, "silu"), None
+@_activation.derivative()
+def _activation_grads(grad_output: Tensor, self: Tensor, activation: str) -> Grads:
+    return {"self": _activation_backward(grad_output, self, activation)}
 
 
-class _GeGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
-        y, activated = geglu(x, dim, approximate, activate_left)
-        ctx.save_for_backward(x)
-        ctx.mark_non_differentiable(activated)
-        ctx.set_materialize_grads(False)
-        ctx.options = dim, activate_left, _geglu_for(approximate)
-        return y, activated
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:
-        if grad is not None:
-            grad = _gated_backward(grad, *ctx.saved_tensors, *ctx.options)
-        return grad, None, None, None
+@fast_gelu.derivative()
+def _fast_gelu_grads(grad_output: Tensor, self: Tensor) -> Grads:
+    return _activation_grads(grad_output, self, "fast_gelu")
 
 
-_activation.with_grad = _Activated.apply
-fast_gelu.with_grad = lambda x: _Activated.apply(x, "fast_gelu")
-swiglu.with_grad = lambda x, dim=-1: _SwiGlu.apply(x, dim)
-geglu.with_grad = lambda x, dim=-1, approximate=1, left=False: _GeGlu.apply(
-    x, dim, approximate, left
-)
+@swiglu.derivative()
+def _swiglu_grads(grad_output: Tensor, self: Tensor, dim: int) -> Grads:
+    return {"self": _gated_backward(grad_output, self, dim, True, "silu")}
+
+
+@geglu.derivative("y", "activated")
+def _geglu_grads(
+    grad_y: Tensor, self: Tensor, dim: int, approximate: int, activate_left: bool
+) -> Grads:
+    return {"self": _gated_backward(grad_y, self, dim, activate_left, _geglu_for(approximate))}
+
+
+def _take_over(name: str, gain: costs.Gain) -> None:
+    is_backward, activation = name.endswith("_backward"), name.removesuffix("_backward")
+    run, count = (_activation_backward.body, 2) if is_backward else (_activation.body, 1)
+    fallback = by_out_form(name, "grad_input" if is_backward else "out")
+
+    @take_over(name, keys=CPU_LEAF, is_small=gain.by_size(), fallback=fallback, cpu_only=True)
+    def _stock(backend: Any, *args: Any) -> Tensor:
+        tensors, kind = args[:count], _gelu_for(args[-1]) if activation == "gelu" else activation
+        if len({(each.shape, each.dtype) for each in tensors}) > 1:
+            raise Declined("the shapes or the dtypes differ")
+        return in_memory_order(lambda *each: [run(backend, *each, kind)], *tensors)[0]
+
+
+_take_over("gelu", costs.GELU)
+_take_over("gelu_backward", costs.GELU_BACKWARD)
+_take_over("silu", costs.SILU)
+_take_over("silu_backward", costs.SILU)
+_take_over("tanh", costs.TANH)  # its backward already runs as fast as memory does

@@ -36,11 +36,10 @@ def _has_address(tensor: Tensor) -> bool:
 def _check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
     """All that could stop a step half way, or spoil it."""
     var, tensors = state["var"], state | inputs
-    check.floats(**tensors)
+    check.floats_in_memory(**tensors)
     check.dtype_of("var", var, or_float32=True, **tensors)
     check.shape(var.shape, **tensors)
     for name, tensor in tensors.items():
-        check.has_memory(name, tensor)
         if internals.needs_grad(tensor):
             raise check.ArgumentError(f"out= does not support autograd, but {name} requires grad")
     for name, tensor in state.items():
@@ -55,7 +54,7 @@ def _check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
                 raise check.ArgumentError(f"{name} must not share memory with {other}")
 
 
-@composite(f"npu_apply_adam_w({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+@composite(f"npu_apply_adam_w({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", is_public=True)
 def apply_adam_w(*_: Any) -> Any:
     raise check.ArgumentError("npu_apply_adam_w works in place, and needs out=(var, m, v)")
 
@@ -64,8 +63,8 @@ def apply_adam_w(*_: Any) -> Any:
     f"npu_apply_adam_w.out({_ARGUMENTS}, *, Tensor(a!) var, Tensor(b!) m, Tensor(c!) v)"
     " -> (Tensor(a!), Tensor(b!), Tensor(c!))"
 )
-def apply_adam_w_out(*args: Any, var: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-    *numbers, grad, max_grad_norm, amsgrad, maximize = args
+def apply_adam_w_out(*args: Any) -> tuple[Tensor, ...]:
+    *numbers, grad, max_grad_norm, amsgrad, maximize, var, m, v = args
     beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = map(
         check.real, _NUMBERS, numbers
     )

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch.operators import composite, primitive
-from ..dispatch.router import Router
+from ..dispatch.derivatives import Grads
+from ..dispatch.operators import composite, op
 from ..spec import philox
-from ._dropout import check_seed
 
 _BYTE_MASK_ALIGNMENT = 128
 
@@ -35,35 +34,13 @@ def _broadcast(names: tuple[str, str], scores: Tensor, bias: Tensor) -> Tensor:
         ) from None
 
 
-@Router
-def _route_forward(
-    scores: Tensor, bias: Tensor | None, seed: Tensor | None, dim: int
-) -> tuple[Any, int]:
-    check.floats(scores=scores, **check.present(bias=bias))
-    if bias is not None and not check.covers(scores.shape, bias):
-        check.shape(scores.shape, bias=bias)
-    if seed is not None:
-        check_seed(seed, scores)
-    return [scores, bias], check.axis(dim, scores)
-
-
-@Router
-def _route_backward(
-    grad: Tensor, mask: Tensor | None, softmax_out: Tensor, dim: int, byte_mask: bool
-) -> tuple[Any, int]:
-    check.alike(grad=grad, softmax_out=softmax_out)
-    check.shape(grad.shape, softmax_out=softmax_out)
-    if mask is not None:
-        size = grad.numel() if byte_mask else philox.mask_bytes(grad.numel())
-        check.buffer("mask", mask, torch.uint8, size, grad)
-    return [grad, softmax_out], check.axis(dim, grad)
-
-
-@primitive(
+@op(
     "_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, float scale,"
-    " float p, int dim, bool byte_mask) -> (Tensor, Tensor, Tensor)"
+    " float p, int dim, bool byte_mask) -> (Tensor, Tensor, Tensor)",
+    name=lambda *args: _name(args[-1]),
 )
 def _forward(
+    backend: Any,
     scores: Tensor,
     bias: Tensor | None,
     seed: Tensor | None,
@@ -73,23 +50,29 @@ def _forward(
     byte_mask: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns (mask, probabilities, output). With no seed nothing is dropped, and no bits kept."""
-    backend, dim = _route_forward(_name(byte_mask), scores, bias, seed, dim)
-    numel = scores.numel()
+    check.floats(scores=scores, **check.present(bias=bias))
+    if bias is not None and not check.covers(scores.shape, bias):
+        check.shape(scores.shape, bias=bias)
+    if seed is not None:
+        check.seed(seed, scores)
+    dim, numel = check.axis(dim, scores), scores.numel()
     bits = None if seed is None else backend.draw_mask(seed, numel, p)
     size = (numel + _BYTE_MASK_ALIGNMENT - 1) // _BYTE_MASK_ALIGNMENT * _BYTE_MASK_ALIGNMENT
     probabilities, output, mask = backend.add_softmax_dropout_forward(
         scores, bias, bits, scale, philox.boost(p), dim, size if byte_mask else None
     )
     if not byte_mask:
-        mask = scores.new_empty(0, dtype=torch.uint8) if bits is None else bits
+        mask = backend.zeros_like(scores.new_empty(0, dtype=torch.uint8)) if bits is None else bits
     return mask, probabilities, output
 
 
-@primitive(
+@op(
     "_add_softmax_dropout_backward(Tensor grad, Tensor? mask, Tensor softmax_out, float scale,"
-    " float p, int dim, bool byte_mask, bool needs_bias) -> (Tensor, Tensor)"
+    " float p, int dim, bool byte_mask, bool needs_bias) -> (Tensor, Tensor)",
+    name=lambda *args: _name(args[-2]) + "_backward",
 )
 def _backward(
+    backend: Any,
     grad: Tensor,
     mask: Tensor | None,
     softmax_out: Tensor,
@@ -99,49 +82,35 @@ def _backward(
     byte_mask: bool,
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    name = _name(byte_mask) + "_backward"
-    backend, dim = _route_backward(name, grad, mask, softmax_out, dim, byte_mask)
-    return backend.add_softmax_dropout_backward(
-        grad, softmax_out, mask, not byte_mask, scale, philox.boost(p), dim, needs_bias
-    )
+    check.alike(grad=grad, softmax_out=softmax_out)
+    check.shape(grad.shape, softmax_out=softmax_out)
+    if mask is not None:
+        size = grad.numel() if byte_mask else philox.mask_bytes(grad.numel())
+        check.buffer("mask", mask, torch.uint8, size, grad)
+    options = not byte_mask, scale, philox.boost(p), check.axis(dim, grad), needs_bias
+    return backend.add_softmax_dropout_backward(grad, softmax_out, mask, *options)
 
 
-class _AddSoftmaxDropout(torch.autograd.Function):
-    """The probabilities are differentiable here, since a second derivative flows through them."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        scores: Tensor,
-        bias: Tensor | None,
-        seed: Tensor | None,
-        *options: Any,
-    ) -> Any:
-        mask, probabilities, output = _forward(scores, bias, seed, *options)
-        ctx.save_for_backward(None if seed is None else mask, probabilities)
-        ctx.set_materialize_grads(False)
-        ctx.options, ctx.bias_shape = options, None if bias is None else bias.shape
-        return mask, probabilities, output
-
-    @staticmethod
-    def backward(ctx: Any, _: None, grad_probabilities: Tensor | None, grad: Tensor | None) -> Any:
-        (mask, probabilities), needs_bias = ctx.saved_tensors, ctx.needs_input_grad[1]
-        shares = [
-            _backward(each, its_mask, probabilities, *ctx.options, needs_bias)
-            for each, its_mask in ((grad, mask), (grad_probabilities, None))
-            if each is not None
-        ]
-        grad_scores = grad_bias = None
-        if shares:
-            grad_scores = reduce(torch.add, (share[0] for share in shares))
-        if shares and needs_bias:
-            grad_bias = reduce(torch.add, (share[1] for share in shares)).sum_to_size(
-                ctx.bias_shape
-            )
-        return grad_scores, grad_bias, *[None] * (1 + len(ctx.options))
-
-
-_forward.with_grad = _AddSoftmaxDropout.apply
+@_forward.derivative("mask", "probabilities", "output")
+def _grads(
+    grad_output: Tensor | None,
+    grad_probabilities: Tensor | None,  # a second derivative flows through them
+    mask: Tensor,
+    probabilities: Tensor,
+    seed_shape: Any,
+    bias_shape: Any,
+    scale: float,
+    p: float,
+    dim: int,
+    byte_mask: bool,
+    needs: set[str],
+) -> Grads:
+    options = scale, p, dim, byte_mask, "bias" in needs
+    terms = (grad_output, None if seed_shape is None else mask), (grad_probabilities, None)
+    shares = [_backward(*term, probabilities, *options) for term in terms if term[0] is not None]
+    of_scores, of_bias = zip(*shares, strict=True)
+    grad_bias = reduce(torch.add, of_bias).sum_to_size(bias_shape) if "bias" in needs else None
+    return {"scores": reduce(torch.add, of_scores), "bias": grad_bias}
 
 
 def _seeded(
@@ -162,6 +131,7 @@ def _seeded(
     "npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob, int dim)"
     " -> (Tensor, Tensor, Tensor)",
     torch.Tag.nondeterministic_seeded,
+    is_public=True,
 )
 def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -> Any:
     check.alike(self=self, x1=x1)
@@ -175,7 +145,8 @@ def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -
 
 @composite(
     "npu_dropout_with_add_softmax_backward(Tensor grad, Tensor mask, Tensor softmax_out,"
-    " Scalar alpha, float prob, int dim) -> (Tensor, Tensor)"
+    " Scalar alpha, float prob, int dim) -> (Tensor, Tensor)",
+    is_public=True,
 )
 def npu_backward(
     grad: Tensor, mask: Tensor, softmax_out: Tensor, alpha: float, prob: float, dim: int

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch.operators import grads_via_reference, primitive
-from ..dispatch.router import Router
+from ..dispatch.derivatives import grads_via_reference
+from ..dispatch.operators import op
 from ..spec.attention import HEADS_FIRST, Operands, Options
-from ._dropout import check_seed
 
 _PARAMETERS = (
     "str name, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sink, Tensor? hidden,"
@@ -68,8 +67,8 @@ def check_covers(shapes: Sequence[Sequence[int]], corner: bool, **masks: Tensor)
             )
 
 
-def _check(*args: Any) -> tuple[list[Tensor | None], None]:
-    (query, key, value, bias, sink, hidden, seed, bits), options = _split(args)
+def check_forward(operands: Operands, options: Options) -> None:
+    query, key, value, bias, sink, hidden, seed, bits = operands
     check_heads(query, key, value)
     check.floats(query=query, **check.present(bias=bias, sink=sink))
     check.shape(query.shape[1:2], **check.present(sink=sink))
@@ -86,21 +85,20 @@ def _check(*args: Any) -> tuple[list[Tensor | None], None]:
         check.buffer("hidden", hidden, torch.bool, 0, query)
     check_covers(shapes, is_packed, **check.present(bias=bias, hidden=hidden))
     if seed is not None:
-        check_seed(seed, query)
+        check.seed(seed, query)
     if bits is not None:
         check.buffer("bits", bits, torch.uint8, (count_scores(shapes) + 7) // 8, query)
-    return [query, key, value, bias, sink], None
 
 
 def count_scores(shapes: Sequence[Sequence[int]]) -> int:
     return sum(batch * heads * rows * columns for batch, heads, rows, columns in shapes)
 
 
-def _check_backward(
-    grad: Tensor, output: Tensor, peak: Tensor, total: Tensor | None, *args: Any
-) -> tuple[list[Tensor | None], None]:
-    floats, _ = _check(*args)
-    query, _, value = args[:3]
+def check_backward(
+    grad: Tensor, results: Sequence[Any], operands: Operands, options: Options
+) -> None:
+    check_forward(operands, options)
+    (output, peak, total), (query, _, value) = results, operands[:3]
     statistics = check.present(peak=peak, total=total)
     check.alike(query=query, grad=grad)
     check.floats(query=query, output=output)
@@ -109,39 +107,31 @@ def _check_backward(
     check.shape((*query.shape[:3], 1), **statistics)
     for name, statistic in statistics.items():
         check.buffer(name, statistic, torch.promote_types(query.dtype, torch.float32), 0, query)
-    return [*floats, grad, output, peak, total], None
 
 
-route_forward, route_backward = (
-    Router(_check, cpu_only=True),
-    Router(_check_backward, cpu_only=True),
+@op(
+    f"_attention({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
+    name=lambda *args: args[0],
+    cpu_only=True,
 )
-
-
-@primitive(f"_attention({_PARAMETERS}) -> (Tensor, Tensor, Tensor)")
-def attention(name: str, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def attention(backend: Any, name: str, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, and each row's peak and its sum of exp(score - peak)."""
-    backend, _ = route_forward(name, *args)
+    check_forward(*_split(args))
     return backend.attention_forward(*_split(args))
 
 
-@primitive(
+@op(
     "_attention_backward(Tensor grad, Tensor output, Tensor peak, Tensor total, bool needs_scores,"
-    f" {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)"
+    f" {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    name=lambda *args: f"{args[5]}_backward",
+    cpu_only=True,
 )
-def _backward(
-    grad: Tensor,
-    output: Tensor,
-    peak: Tensor,
-    total: Tensor,
-    needs_scores: bool,
-    name: str,
-    *args: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    if needs_scores and _split(args)[1].query_ends:
+def _backward(backend: Any, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    results, needs_scores, (operands, options) = args[:3], args[3], _split(args[5:])
+    if needs_scores and options.query_ends:
         raise check.ArgumentError("needs_scores must be false for packed sequences")
-    backend, _ = route_backward(f"{name}_backward", grad, output, peak, total, *args)
-    return backend.attention_backward(grad, (output, peak, total), *_split(args), needs_scores)
+    check_backward(grad, results, operands, options)
+    return backend.attention_backward(grad, results, operands, options, needs_scores)
 
 
 def _sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:

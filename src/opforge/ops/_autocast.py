@@ -1,23 +1,11 @@
-"""The casts that give stock's dtypes under autocast. The operators themselves have no rule."""
+"""The casts that give a recurrent layer stock's dtypes under autocast."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..dispatch import routing
-
-
-def _is_eligible(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype in routing.KERNEL_DTYPES
-
-
-def linear(*tensors: Any) -> Sequence[Any]:
-    if not torch.is_autocast_enabled("cpu"):
-        return tensors
-    dtype = torch.get_autocast_dtype("cpu")
-    return [each.to(dtype) if _is_eligible(each) else each for each in tensors]
+from ..dispatch import costs, routing
 
 
 def recurrent(tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
@@ -30,10 +18,9 @@ def recurrent(tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
     if not torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu"):
         return tensors
     lowered = torch.get_autocast_dtype("cpu")
-    if not all(map(_is_eligible, tensors)):
+    if not all(map(routing.is_autocast, tensors)):
         return None
-    if not torch.compiler.is_compiling() and routing.prefers_torch(
-        input, 0, lowered, is_steady=True
-    ):
+    is_weighed = not torch.compiler.is_compiling() and routing.is_automatic()
+    if is_weighed and costs.loses_to_torch(lowered, 0, is_steady=True):
         return None
     return [each.to(torch.promote_types(hx.dtype, lowered)) for each in tensors]

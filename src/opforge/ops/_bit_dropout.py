@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import composite, primitive
+from ..dispatch.derivatives import Grads
+from ..dispatch.operators import composite, op, primitive
+from ..dispatch.planning import planned
 from ..spec import philox
-from ._dropout import check_seed
 
 
 def _mask_bytes(numel: int) -> int:
@@ -21,21 +21,27 @@ def _mask_bytes(numel: int) -> int:
 def _drawn(backend: Any, seed: Tensor, numel: int, p: float) -> Tensor:
     """A caller's mask has none of the room that a back end leaves at the end of its own."""
     bits = backend.draw_mask(seed, numel, p)[: _mask_bytes(numel)]
-    return bits.clone() if p < 1 else torch.zeros_like(bits)
+    return backend.converted(bits, torch.uint8) if p < 1 else backend.zeros_like(bits)
+
+
+@planned("_npu_dropout_gen_mask")
+def _draw_beside(backend: Any, _: Tensor, seed: Tensor, numel: int, p: float) -> Tensor:
+    """The first tensor is there to pick the back end, which goes by floats."""
+    check.seed(seed, seed)
+    return _drawn(backend, seed, numel, p)
 
 
 @primitive("_draw_mask(Tensor seed, int numel, float p) -> Tensor")
 def _draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
-    check_seed(seed, seed)
-    backend = routing.choose("_npu_dropout_gen_mask", seed.new_empty(0, dtype=torch.float32))
-    return _drawn(backend, seed, numel, p)
+    return _draw_beside(seed.new_empty(0, dtype=torch.float32), seed, numel, p)
 
 
 @composite(
     "_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *,"
-    " bool? parallel=True, bool? sync=None) -> Tensor"
+    " bool? parallel=True, bool? sync=None) -> Tensor",
+    is_public=True,
 )
-def gen_mask(self: Tensor, size: Sequence[int], p: float, seed: int, offset: int, **_: Any) -> Any:
+def gen_mask(self: Tensor, size: Sequence[int], p: float, seed: int, offset: int, *_: Any) -> Any:
     check.dense("self", self)
     check.probability("p", p)
     if min(size, default=0) < 0:
@@ -48,61 +54,45 @@ def _check(self: Tensor, p: float) -> None:
     check.probability("p", p)
 
 
-@primitive("_apply_mask(Tensor self, Tensor mask, float p) -> Tensor")
-def _apply_mask(self: Tensor, mask: Tensor, p: float) -> Tensor:
+@op("_apply_mask(Tensor self, Tensor mask, float p) -> Tensor", name="npu_dropout_do_mask")
+def _apply_mask(backend: Any, self: Tensor, mask: Tensor, p: float) -> Tensor:
     _check(self, p)
     check.buffer("mask", mask, torch.uint8, _mask_bytes(self.numel()), self)
-    backend = routing.choose("npu_dropout_do_mask", self)
-    return backend.apply_mask(self, mask.reshape(-1), philox.boost(p))
+    dense = mask if mask.is_contiguous() else backend.converted(mask, torch.uint8)
+    return backend.apply_mask(self, dense.view(-1), philox.boost(p))
 
 
-@primitive("_draw_and_apply_mask(Tensor self, Tensor seed, float p) -> (Tensor, Tensor)")
-def _draw_and_apply_mask(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
+@op(
+    "_draw_and_apply_mask(Tensor self, Tensor seed, float p) -> (Tensor, Tensor)",
+    name="_npu_dropout",
+)
+def _draw_and_apply_mask(backend: Any, self: Tensor, seed: Tensor, p: float) -> Any:
     _check(self, p)
-    check_seed(seed, self)
-    backend = routing.choose("_npu_dropout", self)
+    check.seed(seed, self)
     mask = _drawn(backend, seed, self.numel(), p)
     return backend.apply_mask(self, mask, philox.boost(p)), mask
 
 
-class _Masked(torch.autograd.Function):
+@_apply_mask.derivative()
+@_draw_and_apply_mask.derivative("output", "mask")
+def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
     """Applying a mask is its own derivative, to any order."""
-
-    @staticmethod
-    def forward(ctx: Any, self: Tensor, mask: Tensor, p: float) -> Tensor:
-        output = _apply_mask(self, mask, p)
-        ctx.save_for_backward(mask)
-        ctx.p = p
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Any:
-        return None if grad is None else _apply_mask(grad, *ctx.saved_tensors, ctx.p), None, None
-
-
-class _DrawnAndMasked(_Masked):
-    @staticmethod
-    def forward(ctx: Any, self: Tensor, seed: Tensor, p: float) -> Any:
-        output, mask = _draw_and_apply_mask(self, seed, p)
-        ctx.save_for_backward(mask)
-        ctx.set_materialize_grads(False)
-        ctx.p = p
-        return output, mask
-
-
-_apply_mask.with_grad = _Masked.apply
-_draw_and_apply_mask.with_grad = _DrawnAndMasked.apply
+    return {"self": _apply_mask(grad_output, mask, p)}
 
 
 @composite(
-    "_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)", torch.Tag.nondeterministic_seeded
+    "_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)",
+    torch.Tag.nondeterministic_seeded,
+    is_public=True,
 )
 def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    _check(self, p)  # before the generator moves
-    check.has_memory("self", self)
+    check.floats_in_memory(self=self)  # before the generator moves
+    check.probability("p", p)
     return _draw_and_apply_mask(self, philox.new_seed(self.device), p)
 
 
-@composite("npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)")
+@composite(
+    "npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)", is_public=True
+)
 def do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
     return _apply_mask(self, mask, p), mask.clone()

@@ -1,7 +1,5 @@
 """Cross-entropy with class indices for targets."""
 
-from collections.abc import Sequence
-from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -9,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
+from ..dispatch import costs, routing
 from ..dispatch.operators import composite, primitive
-from ..dispatch.router import Router
+from ..dispatch.planning import planned
+from ..dispatch.takeovers import CPU_COMPOSITE, TakeOver
 from ..runtime import internals
-from ..runtime.errors import KernelError
 from ._softmax import log_softmax_backward
 
 _NAME = "npu_cross_entropy_loss"
@@ -56,21 +54,21 @@ def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
         )
 
 
-@Router
-def _route_forward(input: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> Any:
-    _check(input, target, weight, smoothing)
-    return [input, weight], None
+@planned(_NAME)
+def _by_rows(backend: Any, input: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
+    _check(input, target, weight, options[1])
+    return backend.cross_entropy_forward(input, target, weight, *options)
 
 
-@Router
-def _route_backward(
-    grad: Tensor, divisor: Tensor, log_prob: Tensor, target: Tensor, weight: Tensor | None
-) -> tuple[Sequence[Tensor | None], None]:
+@planned(f"{_NAME}_backward")
+def _by_rows_backward(backend: Any, overwrites: bool, *args: Any) -> Any:
+    grad, divisor, log_prob, target, weight, *_ = args
     _check(log_prob, target, weight, 0.0)
     check.floats(log_prob=log_prob, grad=grad, divisor=divisor)
     check.shape(target.shape if grad.dim() else (), grad=grad)
     check.shape((), divisor=divisor)
-    return [grad, divisor, log_prob, weight], None
+    gradient = backend.cross_entropy_backward(*args, overwrites)
+    return () if overwrites else gradient
 
 
 @primitive(
@@ -92,8 +90,7 @@ def cross_entropy(
     """
     _check_logits(input)
     _check_classes(target, input.shape[1], ignore_index)
-    backend, _ = _route_forward(_NAME, input, target, weight, smoothing)
-    losses, shares, log_prob = backend.cross_entropy_forward(
+    losses, shares, log_prob = _by_rows(
         input, target, weight, ignore_index, smoothing, keeps_log_prob
     )
     divisor = shares.sum() if reduction == MEAN else shares.new_ones(())
@@ -107,19 +104,18 @@ def cross_entropy(
     "_cross_entropy_backward(Tensor grad, Tensor divisor, Tensor log_prob, Tensor target,"
     " Tensor? weight, int ignore_index, float label_smoothing) -> Tensor"
 )
-def _backward(*args: Any, overwrites: bool = False) -> Tensor:
-    backend, _ = _route_backward(f"{_NAME}_backward", *args[:5])
-    return backend.cross_entropy_backward(*args, overwrites)
+def _backward(*args: Any) -> Tensor:
+    return _by_rows_backward(False, *args)
 
 
 def _gradient(
     is_spent: bool, grad: Tensor, divisor: Tensor, log_prob: Tensor, *rest: Any
 ) -> Tensor:
-    if is_spent and routing.may_bypass_dispatcher(grad, log_prob) and log_prob.is_contiguous():
+    if is_spent and not internals.is_observed() and log_prob.is_contiguous():
         # If this pass is interrupted, another must raise, and not read the gradient.
         torch.autograd.graph.increment_version(log_prob)
-        with suppress(KernelError):  # the operator below deals with that
-            return _backward.run(grad, divisor, log_prob, *rest, overwrites=True)
+        if _by_rows_backward.attempt(True, grad, divisor, log_prob, *rest) is not None:
+            return log_prob.detach()
     return _backward(grad, divisor, log_prob, *rest)
 
 
@@ -170,22 +166,55 @@ cross_entropy.with_grad = _with_grad
 @composite(
     f"{_NAME}(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',"
     " int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0,"
-    " bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)"
+    " bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    is_public=True,
 )
 def npu_cross_entropy_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    *_: Any,
+    input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, *others: Any
 ) -> tuple[Tensor, ...]:
     """There is no z-loss: its two arguments have no effect, and its two results are empty."""
     if reduction not in _REDUCTIONS:
         raise check.ArgumentError(f"reduction must be one of {_REDUCTIONS}, but got {reduction!r}")
-    options = _REDUCTIONS.index(reduction), ignore_index, label_smoothing, True
+    options = _REDUCTIONS.index(reduction), *others[:2], True
     loss, log_prob, _divisor = cross_entropy(input, target, weight, *options)
     if reduction != "none":
         loss = internals.unshared_view(loss, (1,))
     return loss, log_prob, input.new_empty(0), input.new_empty(0)
+
+
+def _stock(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
+) -> Any:
+    """What is not taken here becomes a log-softmax, which may still be ours."""
+    if not x.is_cpu or routing.is_observed():
+        return ""
+    if reason := routing.leave_to_torch(x, weight, cpu_only=True):
+        return reason
+    is_plain = type(target) in routing.PLAIN_TYPES and not (target.is_nested or target.is_neg())
+    if not is_plain or target.dtype != torch.int64:
+        return "the targets are not a plain tensor of class indices"
+    places = x.shape[:1] + x.shape[2:]
+    if x.dim() < 2 or not x.numel() or target.shape != places or reduction not in (NONE, MEAN, SUM):
+        return routing.UNUSUAL
+    if weight is not None and (weight.dtype != x.dtype or weight.requires_grad):
+        return routing.UNUSUAL
+    if x.dim() > 2:
+        if x.stride(1) != 1:
+            return "the classes are not adjacent in memory"
+        x, target = x.movedim(1, -1).flatten(0, -2), target.contiguous().flatten()
+    loss = cross_entropy(x, target, weight, reduction, ignore_index, smoothing, False)[0]
+    return internals.unshared_view(loss, places) if reduction == NONE else loss
+
+
+TakeOver(
+    "cross_entropy_loss",
+    keys=CPU_COMPOSITE,
+    is_small=costs.CROSS_ENTROPY.by_size(costs.WITH_AUTOGRAD),
+    run=_stock,
+    reads_values=True,
+)

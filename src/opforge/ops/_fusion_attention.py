@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
+from ..dispatch import explaining, routing
 from ..dispatch.operators import composite
 from ..spec import philox
 from ..spec.attention import UNLIMITED, Operands, Options
@@ -24,25 +24,25 @@ class _Call(NamedTuple):
     value: Tensor
     head_num: int
     input_layout: str
-    pse: Tensor | None = None
-    padding_mask: Tensor | None = None
-    atten_mask: Tensor | None = None
-    scale: float = 1.0
-    keep_prob: float = 1.0
-    pre_tockens: int = UNLIMITED
-    next_tockens: int = UNLIMITED
-    inner_precise: int = 0
-    prefix: Sequence[int] | None = None
-    actual_seq_qlen: Sequence[int] | None = None
-    actual_seq_kvlen: Sequence[int] | None = None
-    sparse_mode: int = 0
-    gen_mask_parallel: bool = True
-    sync: bool = False
-    softmax_layout: str = ""
-    sink: Tensor | None = None
-    dropout_mask: Tensor | None = None
-    seed: int = 0
-    offset: int = 0
+    pse: Tensor | None
+    padding_mask: Tensor | None
+    atten_mask: Tensor | None
+    scale: float
+    keep_prob: float
+    pre_tockens: int
+    next_tockens: int
+    inner_precise: int
+    prefix: Sequence[int] | None
+    actual_seq_qlen: Sequence[int] | None
+    actual_seq_kvlen: Sequence[int] | None
+    sparse_mode: int
+    gen_mask_parallel: bool
+    sync: bool
+    softmax_layout: str
+    sink: Tensor | None
+    dropout_mask: Tensor | None
+    seed: int
+    offset: int
 
 
 def _check_options(call: _Call) -> None:
@@ -147,6 +147,7 @@ def _suits_stock(call: _Call) -> bool:
     ' bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None,'
     " int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
     torch.Tag.nondeterministic_seeded,
+    is_public=True,
 )
 def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
     call = _Call(*args)
@@ -170,7 +171,7 @@ def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
         operands, stream = operands._replace(seed=seed), seed.tolist()
 
     if _suits_stock(call):
-        routing.record(_NAME, "torch", "PyTorch has a fused kernel for this GPU")
+        explaining.record(_NAME, "torch", "PyTorch has a fused kernel for this GPU")
         output, *statistics = _stock_attention.attention(operands, options)
     else:
         output, *statistics = _attention.attention(_NAME, *operands, *options)

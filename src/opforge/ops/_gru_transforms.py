@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..backends import reference
-from ..dispatch import routing
+from ..dispatch import explaining, routing
 from ..runtime import internals
 from ..spec.recurrent import GRU, Layer
-from ._rnn_layer import as_arguments, rnn_layer, rnn_layer_backward, with_own_input
+from ._rnn_layer import as_arguments, rnn_layer, rnn_layer_backward, sizes_of, with_own_input
 
 Dims = Sequence[Any]  # for each argument, the axis that is mapped, or None
 _HEAD = 3  # arguments before the first floating-point tensor
@@ -64,10 +64,11 @@ def _by_reference(
     """`_Backward` without the gates, which cannot carry a derivative of the gradients."""
 
     def run(*tensors: Tensor) -> Any:
-        layer = Layer.of(GRU, has_biases, batch_sizes, tensors)
+        layer = Layer.of(GRU, has_biases, sizes, tensors)
         return tuple(reference.rnn_forward(layer, layer.x.dtype, False)[0])
 
-    routing.record("gru_backward", "reference", routing.NO_DERIVATIVE)
+    sizes = sizes_of(batch_sizes)
+    explaining.record("gru_backward", "reference", routing.NO_DERIVATIVE)
     grads = torch.func.vjp(run, *tensors[2:])[1](tensors[:2])
     return tuple(grad for grad, needed in zip(grads, needs, strict=True) if needed)
 

@@ -1,17 +1,20 @@
 """Layer norm."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import primitive
-from ..dispatch.router import Launch, Router
+from ..dispatch import costs
+from ..dispatch.derivatives import Grads
+from ..dispatch.operators import op, primitive
+from ..dispatch.planning import Declined, Planned
+from ..dispatch.takeovers import take_over
+
+_BIAS = 6  # its place among the backward's arguments, where it is never read
 
 
 def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:
@@ -29,36 +32,6 @@ def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Ten
     check.dtype_of("input", input, or_float32=True, **parameters)
 
 
-def _check_forward(
-    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, _: float
-) -> tuple[Sequence[Tensor | None], None]:
-    _check(input, shape, weight, bias)
-    return [input, weight, bias], None
-
-
-def _prepare_forward(_: None, input: Tensor, shape: Sequence[int], *others: Any) -> Launch:
-    run = routing.cpu().prepare_layer_norm_forward(input, len(shape), *others)
-    return lambda input, _, weight, bias, __: run(input, weight, bias)
-
-
-_route_forward = Router(_check_forward, _prepare_forward)
-repeat_forward = partial(_route_forward.repeat, "native_layer_norm")
-
-
-def forward_anew(input: Tensor, shape: Sequence[int], *others: Any) -> tuple[Tensor, ...]:
-    """The long way, for a call that `repeat_forward` has passed up."""
-    backend, _ = _route_forward("native_layer_norm", input, shape, *others)
-    return backend.layer_norm_forward(input, len(shape), *others)
-
-
-@primitive(
-    "_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-def layer_norm(*args: Any) -> tuple[Tensor, ...]:
-    return repeat_forward(*args) or forward_anew(*args)
-
-
 def check_statistics(input: Tensor, axes: int, **statistics: Tensor) -> None:
     rows = math.prod(input.shape[:-axes])
     for name, statistic in statistics.items():
@@ -69,7 +42,30 @@ def check_statistics(input: Tensor, axes: int, **statistics: Tensor) -> None:
             )
 
 
-def _check_backward(
+@op(
+    "_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
+    " -> (Tensor, Tensor, Tensor)",
+    name="native_layer_norm",
+)
+def layer_norm(
+    backend: Any, input: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    _check(input, shape, weight, bias)
+    return backend.layer_norm_forward(input, len(shape), weight, bias, eps)
+
+
+@op(
+    "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None,"
+    " Tensor? bias=None, float eps=1e-05) -> Tensor",
+    is_public=True,
+    name="native_layer_norm",
+)
+def npu_layer_norm_eval(backend: Any, *args: Any) -> Tensor:
+    return layer_norm.body(backend, *args)[0]
+
+
+def _backward(
+    backend: Any,
     grad_out: Tensor,
     input: Tensor,
     shape: Sequence[int],
@@ -77,9 +73,8 @@ def _check_backward(
     rstd: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    output_mask: Sequence[bool],
-) -> tuple[Sequence[Tensor | None], tuple[torch.dtype | None, ...]]:
-    """Finds the dtype of each gradient that is wanted."""
+    output_mask: Sequence[bool] = (True, True, True),
+) -> Sequence[Tensor | None]:
     _check(input, shape, weight, bias)
     check.floats(input=input, grad_out=grad_out, mean=mean, rstd=rstd)
     check.dtype_of("input", input, grad_out=grad_out)
@@ -91,91 +86,71 @@ def _check_backward(
         (input if owner is None else owner).dtype if wanted else None
         for owner, wanted in zip((input, weight, bias), output_mask, strict=True)
     )
-    # Statistics of any dtype will be cast, so float64 ones do not rule the kernels out.
-    statistics = [each for each in (mean, rstd) if each.dtype is not torch.float64]
-    return [grad_out, input, weight, *statistics], dtypes
-
-
-def _prepare_backward(dtypes: Any, *args: Any) -> Launch | None:
-    grad, input, shape, mean, rstd, weight, *_ = args
-    if not mean.dtype == rstd.dtype == torch.float32:
-        return None
-    prepare = routing.cpu().prepare_layer_norm_backward
-    run = prepare(grad, input, len(shape), mean, rstd, weight, dtypes)
-    return lambda grad, input, _, mean, rstd, weight, *__: run(grad, input, mean, rstd, weight)
-
-
-route_backward = Router(_check_backward, _prepare_backward)
-
-
-def backward_anew(name: str, *args: Any) -> Sequence[Any]:
-    """The long way, for a call that `route_backward.repeat` has passed up."""
-    backend, dtypes = route_backward(name, *args)
-    grad_out, input, shape, mean, rstd, weight, *_ = args
     if input.dtype is not torch.float64 and not mean.dtype == rstd.dtype == torch.float32:
-        mean, rstd = mean.float(), rstd.float()
+        mean, rstd = (backend.converted(each, torch.float32) for each in (mean, rstd))
     return backend.layer_norm_backward(grad_out, input, len(shape), mean, rstd, weight, dtypes)
 
 
-@primitive(
-    "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
-    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-def layer_norm_backward(*args: Any, name: str = "native_layer_norm_backward") -> Sequence[Any]:
-    return route_backward.repeat(name, *args) or backward_anew(name, *args)
+def _with_any_statistics(name: str) -> Any:
+    """Those in float64 are cast first, or they would rule the kernels out."""
+    planned = Planned(name, _backward, unread=_BIAS)
 
-
-@primitive(
-    "npu_layernorm_grad(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean,"
-    " Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)"
-)
-def npu_layernorm_grad(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return layer_norm_backward.run(*args, (True, True, True), name="npu_layernorm_grad")
-
-
-# It has no derivative.
-npu_layernorm_grad.with_grad = torch.no_grad()(npu_layernorm_grad.overload.__call__)
-
-
-class _LayerNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> Any:
-        output, mean, rstd = layer_norm(input, shape, weight, bias, eps)
-        ctx.save_for_backward(input, mean, rstd, weight, bias)
-        ctx.mark_non_differentiable(mean, rstd)
-        ctx.shape = shape
-        return output, mean, rstd
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
-        input, *others = ctx.saved_tensors
-        needs = [ctx.needs_input_grad[place] for place in (0, 2, 3)]
-        grad_input, *grad_parameters = layer_norm_backward(grad, input, ctx.shape, *others, needs)
-        return grad_input, None, *grad_parameters, None
-
-
-layer_norm.with_grad = _LayerNorm.apply
-
-
-def _output_alone(norm: Callable[..., Sequence[Tensor]]) -> Callable[..., Tensor]:
-    def run(
-        input: Tensor,
-        shape: Sequence[int],
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        return norm(input, shape, weight, bias, eps)[0]
+    def run(grad: Tensor, input: Tensor, shape: Any, mean: Any, rstd: Any, *others: Any) -> Any:
+        dtypes = [getattr(each, "dtype", None) for each in (input, mean, rstd)]
+        if torch.float64 in dtypes[1:] and dtypes[0] is not torch.float64:
+            check.floats_in_memory(mean=mean, rstd=rstd)
+            mean, rstd = mean.float(), rstd.float()
+        return planned(grad, input, shape, mean, rstd, *others)
 
     return run
 
 
-npu_layer_norm_eval = primitive(
-    "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None,"
-    " Tensor? bias=None, float eps=1e-05) -> Tensor"
-)(_output_alone(layer_norm.run))
-# Its namesake has no derivative. Dropping the gradient in silence would be worse than having one.
-npu_layer_norm_eval.with_grad = _output_alone(layer_norm.with_grad)
+layer_norm_backward = primitive(
+    "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
+    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
+    " -> (Tensor, Tensor, Tensor)",
+    is_public=True,
+)(_with_any_statistics("native_layer_norm_backward"))
+npu_layernorm_grad = primitive(
+    "npu_layernorm_grad(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean,"
+    " Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)",
+    is_public=True,
+)(_with_any_statistics("npu_layernorm_grad"))
+
+
+@layer_norm.derivative("output", "mean", "rstd")
+def _grads(
+    grad_output: Tensor,
+    input: Tensor,
+    normalized_shape: Any,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    needs: set[str],
+) -> Grads:
+    names, args = ("input", "weight", "bias"), (input, normalized_shape, mean, rstd, weight, bias)
+    grads = layer_norm_backward(grad_output, *args, [name in needs for name in names])
+    return dict(zip(names, grads, strict=True))
+
+
+# Neither namesake has a derivative. For the second, dropping it in silence would be the worse.
+npu_layernorm_grad.with_grad = torch.no_grad()(npu_layernorm_grad.overload.__call__)
+npu_layer_norm_eval.with_grad = lambda *args: layer_norm.with_grad(*args)[0]
+
+
+@take_over("native_layer_norm", is_small=costs.LAYER_NORM.by_size())
+def _stock(backend: Any, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    dtypes = {each.dtype for each in (weight, bias) if each is not None} or {x.dtype}
+    if len(dtypes) > 1 or not x.numel():
+        raise Declined("the input is empty, or the parameters' dtypes differ")
+    output, *statistics = layer_norm.body(backend, x, shape, weight, bias, eps)
+    # On a CPU, stock's statistics have the parameters' dtype, and its backward insists on that.
+    if not x.is_cuda and (dtype := dtypes.pop()) is not statistics[0].dtype:
+        statistics = [backend.converted(each, dtype) for each in statistics]
+    return output, *statistics
+
+
+take_over("native_layer_norm_backward", is_small=costs.LAYER_NORM.by_size(), unread=_BIAS)(
+    _backward
+)

@@ -1,53 +1,19 @@
-"""Linear layers."""
+"""Linear layers, and the broadcasting matrix product."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import composite, primitive
-from ..dispatch.router import Router
-from . import _native as native
-
-# Below these many multiply-adds PyTorch is done first, as a launch costs us 15 us more (Zen 3).
-_LEAST_HALF_WORK = 1 << 18  # stock takes seven times as long as in float32
-_LEAST_SKINNY_WORK, _LEAST_WORK = 1 << 21, 1 << 25
-_MOST_SKINNY_ROWS = 8
-# Our own operators take longer to reach PyTorch's product than to multiply fewer elements.
-_FEWEST_HANDED_OVER = 1 << 14
-
-
-def work(rows: int, right: Tensor) -> int:
-    """In multiply-adds. Fetching the right operand takes as long as four rows' arithmetic on it."""
-    return (rows + 4) * right.numel()
-
-
-def is_small(rows: int, right: Tensor) -> bool:
-    if (size := (rows + 4) * right.numel()) < _LEAST_HALF_WORK:
-        return True
-    least = _LEAST_SKINNY_WORK if rows <= _MOST_SKINNY_ROWS else _LEAST_WORK
-    return size < least and right.dtype is torch.float32
-
-
-def leave_to_torch(operand: Tensor) -> str | None:
-    """Why PyTorch's product of tensors like this one is the faster on this machine, if it is."""
-    if operand.is_cpu and operand.dtype in routing.KERNEL_DTYPES and routing.is_automatic():
-        return routing.cpu().product_loses_to_torch(operand.dtype)
-    return None
-
-
-def leave_stock_to_torch(
-    operand: Tensor, batches: int, rows: int, columns: int, depth: int, is_turned: bool
-) -> str | None:
-    """`leave_to_torch` for a call that was made to PyTorch, where its shape counts too."""
-    if reason := leave_to_torch(operand):
-        return reason
-    if operand.dtype is torch.float32 and routing.is_automatic():
-        return routing.cpu().shape_loses_to_torch(batches, rows, columns, depth, is_turned)
-    return None
+from ..dispatch import costs, routing
+from ..dispatch.derivatives import Grads
+from ..dispatch.operators import composite, op
+from ..dispatch.planning import decline_if
+from ..runtime import internals
+from ._products import check_product
 
 
 def _check(**tensors: Tensor) -> None:
@@ -64,94 +30,120 @@ def _check(**tensors: Tensor) -> None:
         )
 
 
-def _check_forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, None]:
+def _torchs_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For machines and dtypes where PyTorch's own kernels are the faster.
+
+    `addmm` adds the bias before it rounds, which `linear` does not for every layout.
+    """
+    with internals.without_autocast(), routing.past_take_overs():
+        if left.dim() == 3:
+            return torch.bmm(left, right)
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+def _torchs_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = _torchs_product(input.flatten(0, -2), weight.t(), bias)
+    return internals.unshared_view(rows, (*input.shape[:-1], len(weight)))
+
+
+def _torchs_linear_backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Any:
+    rows = grad.flatten(0, -2)
+    return (
+        _torchs_linear(grad, weight.t(), None) if needs[0] else None,
+        _torchs_product(rows.t(), input.flatten(0, -2)) if needs[1] else None,
+        rows.sum(0, dtype=torch.float32).to(grad.dtype) if needs[2] else None,
+    )
+
+
+@op(
+    "npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
+    is_public=True,
+    autocasts=True,
+    otherwise=_torchs_linear,
+)
+def linear(backend: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     given = check.present(bias=bias)
     _check(input=input, weight=weight, **given)
     check.shape(weight.shape[:1], **given)
-    return [input, weight, bias], None
-
-
-_route_forward = Router(_check_forward, lambda _, *args: routing.cpu().prepare_linear(*args))
-
-
-@Router
-def _route_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Any, None]:
-    _check(input=input, weight=weight, grad=grad)
-    check.shape((*input.shape[:-1], weight.shape[0]), grad=grad)
-    return [grad, input, weight], None
-
-
-def is_for_torch(op: str, route: Callable[..., Any], *tensors: Any) -> bool:
-    """Whether PyTorch should multiply these tensors. If so, checks the call."""
-    if not routing.is_automatic():  # as when sizes are symbolic, and comparing would leave a guard
-        return False
-    elements = 0
-    for tensor in tensors:
-        elements += 0 if tensor is None else tensor.numel()
-    if elements < _FEWEST_HANDED_OVER or tensors[0] is None:
-        return False
-    if not (reason := leave_to_torch(tensors[0])):
-        return False
-    with routing.reference_only(""):
-        route(op, *tensors)
-    if not routing.may_bypass_dispatcher(*tensors):
-        return False
-    routing.record(op, "torch", reason)
-    return True
-
-
-@primitive("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if is_for_torch("npu_linear", _route_forward, input, weight, bias):
-        return native.linear_forward(input, weight, bias)
-    if (output := _route_forward.repeat("npu_linear", input, weight, bias)) is not None:
-        return output
-    backend, _ = _route_forward("npu_linear", input, weight, bias)
+    decline_if(costs.own_product_loses, input, weight)
     return backend.linear_forward(input, weight, bias)
 
 
-@primitive(
+@op(
     "_linear_backward(Tensor grad, Tensor input, Tensor weight, bool needs_input,"
-    " bool needs_weight, bool needs_bias) -> (Tensor, Tensor, Tensor)"
+    " bool needs_weight, bool needs_bias) -> (Tensor, Tensor, Tensor)",
+    name="npu_linear_backward",
+    otherwise=_torchs_linear_backward,
 )
-def _backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Sequence[Tensor | None]:
-    if is_for_torch("npu_linear_backward", _route_backward, grad, input, weight):
-        return native.linear_backward(grad, input, weight, needs)
-    backend, _ = _route_backward("npu_linear_backward", grad, input, weight)
+def _backward(backend: Any, grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Any:
+    _check(input=input, weight=weight, grad=grad)
+    check.shape((*input.shape[:-1], weight.shape[0]), grad=grad)
+    decline_if(costs.own_product_loses, grad, input, weight)
     return backend.linear_backward(grad, input, weight, needs)
 
 
-def check_product(left: Tensor, right: Tensor, bias: Tensor | None) -> tuple[Any, None]:
-    """For two matrices or two batches of them. Checks neither rank nor the bias's shape."""
-    check.alike(left=left, right=right, **check.present(bias=bias))
-    check.shape((*left.shape[:-2], left.shape[-1], right.shape[-1]), right=right)
-    return [left, right, bias], None
+@linear.derivative(saves_for={"input": ["weight"], "weight": ["input"]})
+def _linear_grads(
+    grad_output: Tensor, input: Any, weight: Any, input_shape: Any, weight_shape: Any, needs: Any
+) -> Grads:
+    if input is None:  # a stand-in that holds no memory
+        input = grad_output.new_zeros(()).expand(input_shape)
+    if weight is None:
+        weight = grad_output.new_zeros(()).expand(weight_shape)
+    names = "input", "weight", "bias"
+    grads = _backward(grad_output, input, weight, *[name in needs for name in names])
+    return dict(zip(names, grads, strict=True))
 
 
-route_product = Router(check_product, lambda _, *args: routing.cpu().prepare_matmul(*args))
-
-
-@composite("npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")
+@composite(
+    "npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)",
+    is_public=True,
+)
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return _backward(grad, input, weight, True, True, False)[:2]
 
 
-def _kept_if(needed: bool, tensor: Tensor) -> Tensor:
-    """The tensor, or a stand-in of its shape that holds no memory and minds no in-place write."""
-    return tensor if needed else tensor.new_zeros(()).expand(tensor.shape)
+@op("_bmm(Tensor left, Tensor right) -> Tensor", name="npu_bmmV2", otherwise=_torchs_product)
+def _bmm(backend: Any, left: Tensor, right: Tensor) -> Tensor:
+    check_product(3, left, right, None)
+    decline_if(costs.own_product_loses, left, right)
+    return backend.matmul(left, right, None)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = linear(input, weight, bias)
-        needs_input, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(_kept_if(needs_weight, input), _kept_if(needs_input, weight))
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _backward(grad, *ctx.saved_tensors, *ctx.needs_input_grad)
+@_bmm.derivative(saves_for={"left": ["right"], "right": ["left"]})
+def _bmm_grads(grad_output: Tensor, left: Tensor | None, right: Tensor | None) -> Grads:
+    return {
+        "left": None if right is None else _bmm(grad_output, right.mT),
+        "right": None if left is None else _bmm(left.mT, grad_output),
+    }
 
 
-linear.with_grad = lambda input, weight, bias=None: _Linear.apply(input, weight, bias)
+def _batch_of(left: Tensor, right: Tensor) -> torch.Size | None:
+    """The leading axes of the product, or None if there is no product."""
+    try:  # `broadcast_shapes` would take a second to import SymPy
+        batch = torch.broadcast_tensors(left[..., :0, :0], right[..., :0, :0])[0].shape[:-2]
+    except RuntimeError:
+        return None
+    return batch if left.shape[-1] == right.shape[-2] else None
+
+
+@composite("npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor", is_public=True)
+def bmm_v2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
+    check.alike(self=self, mat2=mat2)
+    # As in `matmul`, a vector is a row on the left and a column on the right.
+    left = self[None] if self.dim() == 1 else self
+    right = mat2[:, None] if mat2.dim() == 1 else mat2
+    if not (self.dim() and mat2.dim()) or (batch := _batch_of(left, right)) is None:
+        raise check.ArgumentError(
+            f"self of shape {tuple(self.shape)} cannot be multiplied by "
+            f"mat2 of shape {tuple(mat2.shape)}"
+        )
+    shape = *batch, *self.shape[-2:-1], *(mat2.shape[-1:] if mat2.dim() > 1 else ())
+    if output_sizes:
+        check.view("output_sizes", output_sizes, math.prod(shape))
+    if math.prod(right.shape[:-2]) == 1:  # one product, which also sums mat2's gradient unrounded
+        product = linear(left, right.reshape(right.shape[-2:]).t())
+    else:
+        operands = (each.expand(*batch, -1, -1).flatten(0, -3) for each in (left, right))
+        product = _bmm(*operands)
+    return internals.unshared_view(product, output_sizes or shape)

@@ -1,29 +1,25 @@
 """Softmax of scaled scores, some of which a boolean mask replaces."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import reference
 from ..dispatch import checks as check
+from ..dispatch import routing
+from ..dispatch.derivatives import Grads
 from ..dispatch.operators import primitive
-from ..dispatch.router import Router
+from ..dispatch.planning import planned
 
 _NAME = "npu_scaled_masked_softmax"
 _FILLER = -10000.0  # finite, so a row that is wholly masked is uniform
 
 
-def _check_mask(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> None:
-    if x.dim() < 1 + fixed_triu_mask:
-        raise check.ArgumentError(
-            f"x must have at least {1 + fixed_triu_mask} dimensions, but got shape {tuple(x.shape)}"
-        )
+def _check_mask(x: Tensor, mask: Tensor) -> None:
+    if not x.dim():
+        raise check.ArgumentError("x must have at least 1 dimensions, but got shape ()")
     check.same_device("mask", mask, "x", x)
-    if fixed_triu_mask:  # its mask is never read
-        return
     check.buffer("mask", mask, torch.bool, 0, x)
     if not check.covers(x.shape, mask):
         raise check.ArgumentError(
@@ -38,40 +34,41 @@ def _above_diagonal(shape: torch.Size, device: torch.device) -> Tensor:
 _kept_above_diagonal = lru_cache(maxsize=2)(_above_diagonal)
 
 
-def _hidden(backend: Any, x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
+def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
     """A kept mask is for the CPU's kernels alone, which no graph or other stream can see into."""
     if not fixed_triu_mask:
         return mask
-    is_private = x.is_cpu and backend is not reference
+    check.same_device("mask", mask, "x", x)  # although it is never read
+    check.floats(x=x)
+    if x.dim() < 2:
+        raise check.ArgumentError(
+            f"x must have at least 2 dimensions, but got shape {tuple(x.shape)}"
+        )
+    is_private = routing.may_bypass_dispatcher(x)
     return (_kept_above_diagonal if is_private else _above_diagonal)(x.shape[-2:], x.device)
 
 
-@Router
-def _route_forward(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> tuple[Sequence[Tensor], None]:
+@planned(_NAME)
+def _forward(backend: Any, x: Tensor, mask: Tensor, scale: float) -> Tensor:
     check.floats(x=x)
-    _check_mask(x, mask, fixed_triu_mask)
-    return [x], None
+    _check_mask(x, mask)
+    return backend.masked_softmax_forward(x, mask, scale, _FILLER)
 
 
-@Router
-def _route_backward(
-    grad: Tensor, y: Tensor, mask: Tensor, fixed_triu_mask: bool
-) -> tuple[Any, None]:
+@planned(f"{_NAME}_backward")
+def _gradient(backend: Any, grad: Tensor, y: Tensor, mask: Tensor, scale: float) -> Tensor:
     check.alike(grad=grad, y=y)
     check.shape(y.shape, grad=grad)
-    _check_mask(y, mask, fixed_triu_mask)
-    return [grad, y], None
+    _check_mask(y, mask)
+    return backend.masked_softmax_backward(grad, y, mask, scale)
 
 
-@primitive(f"{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor")
-def masked_softmax(
-    x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False
-) -> Tensor:
-    scale = check.real("scale", scale)
-    backend, _ = _route_forward(_NAME, x, mask, fixed_triu_mask)
-    return backend.masked_softmax_forward(
-        x, _hidden(backend, x, mask, fixed_triu_mask), scale, _FILLER
-    )
+@primitive(
+    f"{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor",
+    is_public=True,
+)
+def masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
+    return _forward(x, _hidden(x, mask, fixed_triu_mask), check.real("scale", scale))
 
 
 @primitive(
@@ -79,29 +76,10 @@ def masked_softmax(
     " bool fixed_triu_mask) -> Tensor"
 )
 def _backward(grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
-    backend, _ = _route_backward(f"{_NAME}_backward", grad, y, mask, fixed_triu_mask)
-    return backend.masked_softmax_backward(
-        grad, y, _hidden(backend, y, mask, fixed_triu_mask), scale
-    )
+    return _gradient(grad, y, _hidden(y, mask, fixed_triu_mask), scale)
 
 
-class _MaskedSoftmax(torch.autograd.Function):
+@masked_softmax.derivative("y")
+def _grads(grad_y: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Grads:
     """The mask is saved too: a probability under it need not be 0."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
-        y = masked_softmax(x, mask, scale, fixed_triu_mask)
-        ctx.save_for_backward(y, mask)
-        ctx.options = float(scale), fixed_triu_mask
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _backward(grad, *ctx.saved_tensors, *ctx.options), None, None, None
-
-
-def _with_grad(x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False) -> Tensor:
-    return _MaskedSoftmax.apply(x, mask, scale, fixed_triu_mask)
-
-
-masked_softmax.with_grad = _with_grad
+    return {"x": _backward(grad_y, y, mask, float(scale), fixed_triu_mask)}

@@ -7,10 +7,23 @@ import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import grads_via_reference, primitive
+from ..dispatch.derivatives import grads_via_reference
+from ..dispatch.operators import primitive
+from ..dispatch.planning import Planned
 from ..spec.recurrent import GRU, Layer
-from ._npu_layer import INTEGERS, Packing, as_state, before_each_step, check_steps, gradients
+from ._npu_layer import (
+    INTEGERS,
+    Packing,
+    as_state,
+    backward_body,
+    before_each_step,
+    check_steps,
+    forward_body,
+    gradients,
+)
+
+_run_forward = Planned("npu_gru", forward_body)
+_run_backward = Planned("npu_gru_backward", backward_body)
 
 
 def _check(
@@ -24,7 +37,7 @@ def _check(
     """Returns (T, B, H)."""
     matrices = {"weight_input": weight_input, "weight_hidden": weight_hidden}
     biases = {"bias_input": bias_input, "bias_hidden": bias_hidden}
-    check.floats(input=input, hx=hx, **matrices, **biases)
+    check.floats_in_memory(input=input, hx=hx, **matrices, **biases)
     check.dtype_of("input", input, or_float32=False, **matrices)
     check.dtype_of("input", input, or_float32=True, hx=hx, **biases)
     check.rank(3, input=input)
@@ -53,17 +66,15 @@ def _layer(input: Tensor, hx: Tensor, params: Sequence[Tensor]) -> Layer:
     "npu_gru(Tensor input, Tensor hx, Tensor weight_input, Tensor weight_hidden, Tensor bias_input,"
     " Tensor bias_hidden, Tensor seq_length, bool has_biases, int num_layers, float dropout,"
     " bool train, bool bidirectional, bool batch_first)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    is_public=True,
 )
 def npu_gru(input: Tensor, hx: Tensor, *others: Any) -> tuple[Tensor, ...]:
     params, seq_length = others[:4], others[4]
     _check(input, hx, *params)
     packing = _packing(seq_length, input)
-    backend = routing.choose("npu_gru", input, hx, *params)
     layer, dtype = _layer(input, hx, params), params[2].dtype
-    (y, _), saved = backend.rnn_forward(
-        packing.pack_layer(layer) if packing else layer, dtype, True
-    )
+    y, *saved = _run_forward(packing.pack_layer(layer) if packing else layer, dtype)
     gates = [gate.to(dtype) for gate in saved[:4]]
     if packing is None:
         return y, y.clone(), *gates
@@ -85,7 +96,7 @@ def _check_backward(
     params, hx, outputs = others[:4], others[5], others[6:]
     shape = _check(input, hx, *params)
     per_step = check.present(grady=grady, gradh=gradh) | dict(zip(_OUTPUTS, outputs, strict=True))
-    check.floats(input=input, **per_step)
+    check.floats_in_memory(input=input, **per_step)
     check.dtype_of("input", input, or_float32=True, **per_step)
     check.shape(shape, **per_step)
 
@@ -94,7 +105,8 @@ def _check_backward(
     "npu_gru_backward(Tensor? grady, Tensor? gradh, Tensor input, Tensor weight_input,"
     " Tensor weight_hidden, Tensor bias_input, Tensor bias_hidden, Tensor seq_length, Tensor hx,"
     f" {', '.join(f'Tensor {name}' for name in _OUTPUTS)})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    is_public=True,
 )
 def npu_gru_backward(
     grady: Tensor | None, gradh: Tensor | None, input: Tensor, *others: Any
@@ -102,10 +114,11 @@ def npu_gru_backward(
     _check_backward(grady, gradh, input, *others)
     params, (seq_length, hx, _, states, *gates) = others[:4], others[4:]
     packing = _packing(seq_length, input)
-    backend = routing.choose("npu_gru_backward", grady, gradh, input, *params, hx, states, *gates)
     layer = _layer(input, hx, params)
     saved = *gates, before_each_step(states, layer.states[0], False)
-    grad_x, grad_hx, *grads = gradients(backend, layer, packing, saved, (grady, gradh), [True] * 4)
+    grad_x, grad_hx, *grads = gradients(
+        _run_backward, layer, packing, saved, (grady, gradh), [True] * 4
+    )
     transposed = (each.t().contiguous() for each in grads[:2])
     return *transposed, grad_x, *grads[2:], grad_hx.view(hx.shape).clone()
 

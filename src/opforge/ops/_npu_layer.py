@@ -5,15 +5,26 @@ Rows may have lengths. Outside its length a row's states stay as they are, and a
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
+from ..dispatch.planning import Planned
 from ..spec.recurrent import Layer
 
 INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
+
+
+def forward_body(backend: Any, layer: Layer, dtype: torch.dtype) -> Sequence[Tensor]:
+    """For a layer that has been checked. Returns the output, and then the saved values."""
+    (y, *_), saved = backend.rnn_forward(layer, dtype, True)
+    return y, *saved
+
+
+def backward_body(backend: Any, *args: Any) -> Sequence[Tensor | None]:
+    return backend.rnn_backward(*args)
 
 
 def check_steps(input: Tensor, hidden: int, **states: Tensor) -> tuple[int, int, int]:
@@ -39,7 +50,7 @@ class Packing:
     rows: Tensor  # those that are not empty, longest first
     times: Tensor  # of each token
     token_rows: Tensor
-    batch_sizes: Tensor
+    batch_sizes: torch.Size
 
     @staticmethod
     def of(name: str, lengths: Tensor, input: Tensor) -> "Packing | None":
@@ -54,7 +65,7 @@ class Packing:
         times, places = running.nonzero(as_tuple=True)
         indices = lengths, order[longest_first > 0], times, order[places]
         lengths, rows, times, token_rows = (each.to(input.device) for each in indices)
-        return Packing(lengths, rows, times, token_rows, running.sum(1))
+        return Packing(lengths, rows, times, token_rows, torch.Size(running.sum(1).tolist()))
 
     def pack(self, sequence: Tensor) -> Tensor:
         return sequence[self.times, self.token_rows]
@@ -87,7 +98,7 @@ def before_each_step(states: Tensor, initial: Tensor, is_reversed: bool) -> Tens
 
 
 def gradients(
-    backend: ModuleType,
+    backward: Planned,
     layer: Layer,
     packing: Packing | None,
     saved: Sequence[Tensor],
@@ -102,7 +113,7 @@ def gradients(
     wide, needs = torch.promote_types(layer.x.dtype, torch.float32), [*[True] * (1 + count), *needs]
     grad = grad_h if grad_y is None else grad_y if grad_h is None else grad_y.to(wide) + grad_h
     if packing is None:
-        return backend.rnn_backward(layer, saved, [grad, *[None] * count], needs, *grad_memories)
+        return backward(layer, saved, [grad, *[None] * count], needs, *grad_memories)
 
     # Past its length a row repeats a state, so those gradients all belong to that one.
     resting = [
@@ -117,7 +128,7 @@ def gradients(
     )
     # Wide states get wide gradients, which are rounded when all has been added.
     packed = packing.pack_layer(layer._replace(states=[each.to(wide) for each in layer.states]))
-    grad_x, *others = backend.rnn_backward(
+    grad_x, *others = backward(
         packed, [*map(packing.pack, saved)], [grad, *grad_finals], needs, *grad_memories
     )
     join = Tensor.index_add if layer.is_reversed else Tensor.index_copy

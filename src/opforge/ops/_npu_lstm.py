@@ -7,10 +7,23 @@ import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import grads_via_reference, primitive
+from ..dispatch.derivatives import grads_via_reference
+from ..dispatch.operators import primitive
+from ..dispatch.planning import Planned
 from ..spec.recurrent import LSTM, Layer
-from ._npu_layer import INTEGERS, Packing, as_state, before_each_step, check_steps, gradients
+from ._npu_layer import (
+    INTEGERS,
+    Packing,
+    as_state,
+    backward_body,
+    before_each_step,
+    check_steps,
+    forward_body,
+    gradients,
+)
+
+_run_forward = Planned("npu_lstm", forward_body, cpu_only=True)
+_run_backward = Planned("npu_lstm_backward", backward_body, cpu_only=True)
 
 _TENSORS = "Tensor input, Tensor weight, Tensor bias, Tensor seq_mask, Tensor h, Tensor c"
 _COUNT = 6  # of those. In both operators, `flag_seq` and `direction` come last
@@ -19,7 +32,7 @@ _COUNT = 6  # of those. In both operators, `flag_seq` and `direction` come last
 def _check(*args: Any) -> tuple[int, int, int]:
     """Returns (T, B, H)."""
     (input, weight, bias, seq_mask, h, c), flag_seq = args[:_COUNT], args[-2]
-    check.floats(input=input, weight=weight, bias=bias, h=h, c=c)
+    check.floats_in_memory(input=input, weight=weight, bias=bias, h=h, c=c)
     check.dtype_of("input", input, or_float32=False, weight=weight)
     check.dtype_of("input", input, or_float32=True, bias=bias, h=h, c=c)
     check.rank(2, weight=weight)
@@ -62,15 +75,13 @@ def _layer(*args: Any) -> tuple[Layer, Packing | None]:
 @primitive(
     f"npu_lstm({_TENSORS}, bool has_biases, int num_layers, float dropout, bool train,"
     " bool bidirectional, bool batch_first, bool flag_seq, bool direction)"
-    f" -> ({', '.join(['Tensor'] * 8)})"
+    f" -> ({', '.join(['Tensor'] * 8)})",
+    is_public=True,
 )
 def npu_lstm(*args: Any) -> tuple[Tensor, ...]:
     _check(*args)
     (layer, packing), dtype = _layer(*args), args[2].dtype
-    backend = routing.choose("npu_lstm", *layer.tensors, cpu_only=True)
-    (y, *_), (i, f, j, o, kept, _) = backend.rnn_forward(
-        packing.pack_layer(layer) if packing else layer, dtype, True
-    )
+    y, i, f, j, o, kept, _ = _run_forward(packing.pack_layer(layer) if packing else layer, dtype)
     memory = torch.addcmul(kept, i, j)
     results = [each.to(dtype) for each in (y, memory, i, j, f, o, memory.tanh())]
     if packing is None:
@@ -97,7 +108,7 @@ def _check_backward(*args: Any) -> None:
     if (len(saved), len(grads)) != (len(_SAVED), len(_GRADS)):
         raise check.ArgumentError("saved or grads has the wrong length")
     per_step = check.present(**dict(zip(_SAVED + _GRADS, (*saved, *grads), strict=True)))
-    check.floats(input=input, **per_step)
+    check.floats_in_memory(input=input, **per_step)
     check.dtype_of("input", input, or_float32=True, **per_step)
     check.shape(shape, **per_step)
 
@@ -110,14 +121,13 @@ def _backward(*args: Any) -> list[Tensor]:
     """Returns the gradients of the input, h, c and, if needed, the weight and the bias."""
     _check_backward(*args)
     (layer, packing), (outputs, grads, needs_params) = _layer(*args), args[_COUNT:-2]
-    backend = routing.choose("npu_lstm_backward", *layer.tensors, *outputs, *grads, cpu_only=True)
     *states, i, j, f, o = outputs
     previous, memory = (
         before_each_step(steps, initial, layer.is_reversed)
         for steps, initial in zip(states, layer.states, strict=True)
     )
     saved, needs = (i, f, j, o, f * memory, previous), [*[needs_params] * 3, False]
-    grad_x, grad_h, grad_c, *params = gradients(backend, layer, packing, saved, grads, needs)
+    grad_x, grad_h, grad_c, *params = gradients(_run_backward, layer, packing, saved, grads, needs)
     found = [grad_x, grad_h.view(args[4].shape).clone(), grad_c.view(args[5].shape).clone()]
     if needs_params:
         found += torch.cat([params[0].t(), params[1].t()]).contiguous(), params[2]

@@ -1,7 +1,6 @@
 """RMS norm, and the norms of a sum. Each acts on the trailing axes that `gamma` spans."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +8,15 @@ from torch import Tensor
 
 from ..backends.reference.precision import widened
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import Operator, primitive
-from ..dispatch.router import Launch, Router
+from ..dispatch import costs, routing
+from ..dispatch.derivatives import Grads
+from ..dispatch.operators import op, primitive
+from ..dispatch.planning import Declined, Planned, Unplanned
+from ..dispatch.takeovers import CPU_COMPOSITE, take_over
+from ..runtime import internals
 from ._layer_norm import check_statistics
 
-_RMS_EPSILON, _LAYER_EPSILON = 1e-6, 1e-5
+_FLOAT32_EPSILON = torch.finfo(torch.float32).eps  # stock's default, for 16-bit inputs too
 
 
 def _check_span(name: str, input: Tensor, gamma: Tensor) -> None:
@@ -25,190 +27,175 @@ def _check_span(name: str, input: Tensor, gamma: Tensor) -> None:
         )
 
 
-def _check_rms(self: Tensor, gamma: Tensor, _: float) -> tuple[Sequence[Tensor], None]:
-    check.floats(self=self, gamma=gamma)
+def _check_gamma(name: str, input: Tensor, gamma: Tensor) -> None:
+    check.floats(**{name: input}, gamma=gamma)
+    check.dtype_of(name, input, or_float32=True, gamma=gamma)
+    _check_span(name, input, gamma)
+
+
+@op(
+    "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    is_public=True,
+)
+def rms_norm(backend: Any, self: Tensor, gamma: Tensor, epsilon: float) -> Any:
+    _check_gamma("self", self, gamma)
+    return backend.layer_norm_forward(self, gamma.dim(), gamma, None, epsilon, None, False)
+
+
+def _plus_one(self: Tensor, gamma: Tensor) -> Tensor:
+    """In 16 bits, the sum would lose a small gamma."""
+    check.floats_in_memory(self=self, gamma=gamma)
     check.dtype_of("self", self, or_float32=True, gamma=gamma)
-    _check_span("self", self, gamma)
-    return [self, gamma], None
+    return widened(gamma) + 1
 
 
-def _check_add_rms(x1: Tensor, x2: Tensor, gamma: Tensor, _: float) -> tuple[Any, None]:
-    check.floats(x1=x1, x2=x2, gamma=gamma)
-    check.dtype_of("x1", x1, x2=x2)
-    check.dtype_of("x1", x1, or_float32=True, gamma=gamma)
+_gemma = Planned("npu_gemma_rms_norm", rms_norm.body)
+
+
+@primitive(
+    "npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    is_public=True,
+)
+def gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> Any:
+    return _gemma(self, _plus_one(self, gamma), epsilon)
+
+
+@op(
+    "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
+    " -> (Tensor, Tensor, Tensor)",
+    is_public=True,
+)
+def add_rms_norm(backend: Any, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Any:
+    check.alike(x1=x1, x2=x2)
     check.shape(x1.shape, x2=x2)
-    _check_span("x1", x1, gamma)
-    return [x1, x2, gamma], None
+    _check_gamma("x1", x1, gamma)
+    return backend.layer_norm_forward(x1, gamma.dim(), gamma, None, epsilon, x2, False)
 
 
-def _check_add_layer(
-    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, _: float
-) -> tuple[Sequence[Tensor], None]:
+@op(
+    "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05,"
+    " bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    is_public=True,
+)
+def add_layer_norm(
+    backend: Any, x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, _: bool
+) -> Any:
+    """The sum is returned whether or not it is asked for, since the backward pass reads it."""
     check.floats(x1=x1, x2=x2, gamma=gamma, beta=beta)
     check.shape(x1.shape, x2=x2)
     _check_span("x1", x1, gamma)
     check.shape(gamma.shape, beta=beta)
-    return [x1, x2, gamma, beta], None
+    return backend.layer_norm_forward(x1, gamma.dim(), gamma, beta, epsilon, x2, True)
 
 
-def _arranged(*args: Any) -> tuple[Any, ...]:
-    """Takes what the checks above take, and gives the arguments of `layer_norm_forward`."""
-    match args:
-        case input, gamma, eps:
-            return input, gamma.dim(), gamma, None, eps, None, False
-        case x1, x2, gamma, eps:
-            return x1, gamma.dim(), gamma, None, eps, x2, False
-    x1, x2, gamma, beta, eps = args
-    return x1, gamma.dim(), gamma, beta, eps, x2, True
-
-
-def _prepare_forward(_: None, *args: Any) -> Launch:
-    run = routing.cpu().prepare_layer_norm_forward(*_arranged(*args))
-    return lambda *args: run(*args[:-1])
-
-
-_route_rms, _route_add_rms, _route_add_layer = (
-    Router(each, _prepare_forward) for each in (_check_rms, _check_add_rms, _check_add_layer)
+@op(
+    "_norm_backward(Tensor dy, Tensor self, Tensor? mean, Tensor rstd, Tensor gamma, Tensor? dx,"
+    " ScalarType? self_dtype, ScalarType? gamma_dtype, ScalarType? beta_dtype)"
+    " -> (Tensor, Tensor, Tensor)",
+    name=lambda *args: f"npu_{'rms' if args[2] is None else 'add_layer'}_norm_backward",
 )
-
-
-def _forward(name: str, route: Router[None], *args: Any) -> tuple[Tensor, ...]:
-    return route.repeat(name, *args) or route(name, *args)[0].layer_norm_forward(*_arranged(*args))
-
-
-@primitive("npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
-def rms_norm(self: Tensor, gamma: Tensor, epsilon: float = _RMS_EPSILON) -> Any:
-    return _forward("npu_rms_norm", _route_rms, self, gamma, epsilon)
-
-
-def _plus_one(gamma: Tensor) -> Tensor:
-    """In 16 bits, the sum would lose a small gamma."""
-    return widened(gamma) + 1
-
-
-def _prepare_gemma(_: None, self: Tensor, gamma: Tensor, epsilon: float) -> Launch:
-    run = _prepare_forward(None, self, _plus_one(gamma), epsilon)
-    return lambda self, gamma, epsilon: run(self, _plus_one(gamma), epsilon)
-
-
-_route_gemma = Router(_check_rms, _prepare_gemma)
-
-
-@primitive("npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
-def gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = _RMS_EPSILON) -> Any:
-    if results := _route_gemma.repeat("npu_gemma_rms_norm", self, gamma, epsilon):
-        return results
-    backend, _ = _route_gemma("npu_gemma_rms_norm", self, gamma, epsilon)
-    return backend.layer_norm_forward(*_arranged(self, _plus_one(gamma), epsilon))
-
-
-@primitive(
-    "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = _RMS_EPSILON) -> Any:
-    return _forward("npu_add_rms_norm", _route_add_rms, x1, x2, gamma, epsilon)
-
-
-@primitive(
-    "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05,"
-    " bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-def add_layer_norm(
-    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float = _LAYER_EPSILON, *_: bool
-) -> Any:
-    """The sum is returned whether or not it is asked for, since the backward pass reads it."""
-    return _forward("npu_add_layer_norm", _route_add_layer, x1, x2, gamma, beta, epsilon)
-
-
-def _check_backward(
+def _backward(
+    backend: Any,
     dy: Tensor,
     self: Tensor,
     mean: Tensor | None,
     rstd: Tensor,
     gamma: Tensor,
     dx: Tensor | None,
-    _: Any,
-) -> tuple[Sequence[Tensor | None], None]:
+    *dtypes: torch.dtype | None,
+) -> Sequence[Any]:
+    """`dx` is what reaches a sum past its norm. A gradient without a dtype is not computed."""
     grads, statistics = check.present(dx=dx) | {"dy": dy}, check.present(mean=mean) | {"rstd": rstd}
     check.floats(self=self, gamma=gamma, **grads, **statistics)
     check.dtype_of("self", self, or_float32=False, **grads)
     _check_span("self", self, gamma)
     check.shape(self.shape, **grads)
     check_statistics(self, gamma.dim(), **statistics)
-    return [dy, self, mean, rstd, gamma, dx], None
-
-
-def _prepare_backward(_: None, *args: Any) -> Launch:
-    dy, self, mean, rstd, gamma, dx, dtypes = args
-    prepare = routing.cpu().prepare_layer_norm_backward
-    run = prepare(dy, self, gamma.dim(), mean, rstd, gamma, dtypes, dx)
-    return lambda *args: run(*args[:-1])
-
-
-_route_backward = Router(_check_backward, _prepare_backward)
-
-
-@primitive(
-    "_norm_backward(Tensor dy, Tensor self, Tensor? mean, Tensor rstd, Tensor gamma, Tensor? dx,"
-    " ScalarType? self_dtype, ScalarType? gamma_dtype, ScalarType? beta_dtype)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-def _backward(*args: Any) -> Sequence[Any]:
-    """`dx` is what reaches a sum past its norm. A gradient without a dtype is not computed."""
-    dy, self, mean, rstd, gamma, dx = tensors = args[:6]
-    name = "npu_rms_norm_backward" if mean is None else "npu_add_layer_norm_backward"
-    if grads := _route_backward.repeat(name, *tensors, dtypes := args[6:]):
-        return grads
-    backend, _ = _route_backward(name, *tensors, dtypes)
     return backend.layer_norm_backward(dy, self, gamma.dim(), mean, rstd, gamma, dtypes, dx)
 
 
-@primitive(
-    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)"
+@op(
+    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
+    is_public=True,
 )
-def rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> Sequence[Tensor]:
-    check.floats(self=self, gamma=gamma)
-    check.dtype_of("self", self, or_float32=True, gamma=gamma)
+def rms_norm_backward(backend: Any, dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> Any:
+    _check_gamma("self", self, gamma)
     wide = torch.promote_types(self.dtype, torch.float32)
-    return _backward.run(dy, self, None, rstd, gamma, None, self.dtype, wide, None)[:2]
+    return _backward.body(backend, dy, self, None, rstd, gamma, None, self.dtype, wide, None)[:2]
 
 
-class _Norm(torch.autograd.Function):
-    """The operator takes one or two `addends`, then gamma, and beta if it has a mean."""
-
-    @staticmethod
-    def forward(ctx: Any, op: Operator, addends: int, *args: Any) -> Any:
-        results = op(*args)
-        x, statistics = (args[0], results[1:]) if addends == 1 else (results[-1], results[1:-1])
-        ctx.save_for_backward(x, args[addends], *statistics)
-        ctx.mark_non_differentiable(*statistics)
-        ctx.set_materialize_grads(False)
-        ctx.addends, ctx.beta_dtype = addends, args[3].dtype if len(statistics) == 2 else None
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *others: Tensor | None) -> Any:
-        addends, needs = ctx.addends, ctx.needs_input_grad[2:]
-        dx, dgamma, dbeta = others[-1] if addends == 2 else None, None, None
-        if dy is not None:
-            x, gamma, *means, rstd = ctx.saved_tensors
-            dx, dgamma, dbeta = _backward(
-                *(dy, x, means[0] if means else None, rstd, gamma, dx),
-                x.dtype if any(needs[:addends]) else None,
-                gamma.dtype if needs[addends] else None,
-                ctx.beta_dtype if means and needs[3] else None,
-            )
-        return None, None, *(*[dx] * addends, dgamma, dbeta, None, None)[: len(needs)]
+def _grads(
+    dy: Any, x: Tensor, mean: Any, rstd: Tensor, gamma: Tensor, dx: Any, beta: Any, needs: set[str]
+) -> Grads:
+    """`x` is what was normalised, and `beta` that parameter's dtype."""
+    dgamma = dbeta = None
+    if dy is not None:
+        dx, dgamma, dbeta = _backward(
+            *(dy, x, mean, rstd, gamma, dx),
+            x.dtype if needs & {"self", "x1", "x2"} else None,
+            gamma.dtype if "gamma" in needs else None,
+            beta if "beta" in needs else None,
+        )
+    return {"self": dx, "x1": dx, "x2": dx, "gamma": dgamma, "beta": dbeta}
 
 
-def _gemma_with_grad(self: Tensor, gamma: Tensor, epsilon: float = _RMS_EPSILON) -> Any:
-    _check_rms(self, gamma, epsilon)
-    check.has_memory("gamma", gamma)
-    return rms_norm.with_grad(self, _plus_one(gamma), epsilon)
+@rms_norm.derivative("y", "rstd")
+def _rms_grads(grad_y: Tensor, self: Tensor, rstd: Tensor, gamma: Tensor, needs: Any) -> Grads:
+    return _grads(grad_y, self, None, rstd, gamma, None, None, needs)
 
 
-rms_norm.with_grad = partial(_Norm.apply, rms_norm, 1)
-gemma_rms_norm.with_grad = _gemma_with_grad
-add_rms_norm.with_grad = partial(_Norm.apply, add_rms_norm, 2)
-add_layer_norm.with_grad = partial(_Norm.apply, add_layer_norm, 2)
+@add_rms_norm.derivative("y", "rstd", "x")
+def _add_rms_grads(grad_y: Any, grad_x: Any, x: Any, rstd: Any, gamma: Any, needs: Any) -> Grads:
+    return _grads(grad_y, x, None, rstd, gamma, grad_x, None, needs)
+
+
+@add_layer_norm.derivative("y", "mean", "rstd", "x")
+def _add_layer_grads(
+    grad_y: Any, grad_x: Any, x: Any, mean: Any, rstd: Any, gamma: Any, beta_dtype: Any, needs: Any
+) -> Grads:
+    return _grads(grad_y, x, mean, rstd, gamma, grad_x, beta_dtype, needs)
+
+
+gemma_rms_norm.with_grad = lambda x, gamma, eps: rms_norm.with_grad(x, _plus_one(x, gamma), eps)
+
+
+def _check_stock(x: Tensor, shape: Sequence[int], weight: Tensor | None) -> None:
+    if not x.is_contiguous() and x.dim() > 3 and x.stride(1) <= x.stride(-1):
+        raise Declined("the result would have its channels last")
+    if (x.shape[-len(shape) :] if weight is None else weight.shape) != tuple(shape):
+        raise Declined(routing.UNUSUAL)
+
+
+_has_few_for_python = costs.RMS_NORM.by_size(costs.WITH_AUTOGRAD)
+_has_few = costs.RMS_NORM.by_size()
+
+
+def _is_small(x: Tensor, _: Any, weight: Tensor | None = None, *__: Any) -> bool:
+    is_planned = weight is not None and not internals.is_more_than_arithmetic(x, weight)
+    return _has_few(x) if is_planned else _has_few_for_python(x)
+
+
+def _stock_in_python(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: Any) -> Any:
+    if not x.is_cpu or routing.is_observed():  # which then gets stock's pieces
+        return ""
+    if reason := routing.leave_to_torch(x, weight, cpu_only=True):
+        return reason
+    _check_stock(x, shape, weight)
+    gamma = x.new_ones(shape) if weight is None else weight
+    eps = _FLOAT32_EPSILON if eps is None else eps
+    if not internals.needs_grad(x, gamma):
+        return rms_norm.run(x, gamma, eps)[0]
+    if not (x.is_contiguous() and x.requires_grad and x.dtype is torch.float32):
+        # Here stock's backward pass does not read the input, so the caller is free to change it.
+        x = x.clone(memory_format=torch.contiguous_format)
+    if not x.requires_grad:  # nor then the weight
+        gamma = gamma.clone()
+    return rms_norm.with_grad(x, gamma, eps)[0]
+
+
+@take_over("rms_norm", "npu_rms_norm", keys=CPU_COMPOSITE, is_small=_is_small, run=_stock_in_python)
+def _stock(backend: Any, x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: Any) -> Any:
+    if weight is None:
+        raise Unplanned
+    _check_stock(x, shape, weight)
+    return rms_norm.body(backend, x, weight, _FLOAT32_EPSILON if eps is None else eps)[0]

@@ -1,14 +1,15 @@
 """Gives an operator the form of a Python function."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 import torch
 
 from ..dispatch import routing
 from ..dispatch.checks import ArgumentError
-from ..dispatch.operators import OPERATORS
+from ..dispatch.operators import OPERATORS, Operator
 from ..runtime import internals
 
 _APPROXIMATE_AT = {"npu_gelu": 1, "npu_gelu_backward": 2}
@@ -50,26 +51,30 @@ def _forbid_recovery(results: Iterable[Any], arguments: Iterable[Any]) -> None:
             waiting += [following for following, _ in node.next_functions]
 
 
-def function(name: str) -> Callable[..., Any]:
+def _function(name: str, usual: Operator) -> Callable[..., Any]:
     packet = getattr(torch.ops.opforge, name)
     schemas = [internals.schema(getattr(packet, overload)) for overload in packet.overloads()]
-    usual = next(op for key, op in OPERATORS.items() if key.partition(".")[0] == name)
     takes_self = "(Tensor self" in schemas[0]
-    parameters = inspect.signature(usual.run).parameters.values()
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if takes_self and "input" in kwargs and "self" not in kwargs:
             kwargs["self"] = kwargs.pop("input")
         args = keywords_for_schema(name, args, kwargs)
         if internals.is_exporting_onnx():
-            names = internals.parameter_names(usual.overload)[len(args) :]
-            return usual(*args, *(kwargs.get(name, defaults.get(name)) for name in names))
+            return usual(*args, **kwargs)
         result = packet(*args, **kwargs)
-        if not torch.compiler.is_compiling() and routing.watchers and routing.is_forced():
+        if not torch.compiler.is_compiling() and routing.forcing and routing.is_forced():
             _forbid_recovery([result], [*args, *kwargs.values()])
         return result
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = "\n".join(schemas)
     return call
+
+
+def public_functions(package: str) -> dict[str, Callable[..., Any]]:
+    """Imports every module of the package, each of which declares its operators."""
+    for module in iter_modules(import_module(package).__path__):
+        import_module(f"{package}.{module.name}")
+    public = {name.partition(".")[0]: op for name, op in OPERATORS.items() if op.is_public}
+    return {name: _function(name, op) for name, op in public.items()}

@@ -4,20 +4,19 @@ A call's `tensors` are its input, its states and its parameters.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import replay as _replay
 from ..dispatch import routing
+from ..dispatch.planning import Unplanned, planned
 from ..runtime import internals
 from ..runtime.errors import KernelError
 from ..spec.recurrent import GRU, Cell, Layer
 from ._gru_transforms import run_transformed
-from ._rnn_layer import check_batch_sizes, check_params, check_sequence, run_layer
+from ._rnn_layer import check_batch_sizes, check_params, check_sequence, run_layer, sizes_of
 
 
 class Options(NamedTuple):
@@ -95,49 +94,72 @@ def _one_step(direct: bool, cell: Cell, *tensors: Tensor) -> Any:
     return states[0] if len(states) == 1 else tuple(states)
 
 
-def _run(key: Any, tensors: Sequence[Tensor], stack: Layer, options: Options) -> Any:
-    """`stack` has the caller's `tensors` as a layer takes them, but those of all the layers."""
-    cell, batch_sizes, is_cell = stack.cell, stack.batch_sizes, key is None
+def _as_stack(
+    cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any
+) -> tuple[Layer, Options]:
+    """The caller's tensors as a layer takes them, checked. A single step has no `flags`."""
+    if flags is None:
+        check.floats(input=tensors[0], **dict(zip(cell.states, tensors[1:], strict=False)))
+        check.rank(2, input=tensors[0], **dict(zip(cell.states, tensors[1:], strict=False)))
+        stack = _as_sequence(cell, tensors)
+        options = cell_options(stack.params)
+    else:
+        options = Options(*flags)
+        stack = Layer.of(cell, options.has_biases, sizes, tensors)
+        if options.batch_first and isinstance(stack.x, Tensor) and stack.x.dim() == 3:
+            stack = stack._replace(x=stack.x.transpose(0, 1))
     _check(stack, options)
-    is_empty = stack.x.numel() == 0 or stack.states[0].numel() == 0
-    direct = routing.may_bypass_dispatcher(*tensors) and not is_empty
-    if direct:
-        check_batch_sizes(stack)
-    is_repeatable = direct and batch_sizes is None
-    if direct and not options.drops and not internals.needs_grad(*tensors):
-        layers = [stack._replace(params=own) for own in by_layer(stack.params, options.num_layers)]
-        form = "cell" if is_cell else "batch first" if options.batch_first else "time first"
-        try:
-            result, launch = routing.chosen(cell.name).rnn_inference(layers, form)
-        except KernelError as error:
-            with routing.recover(error):
-                return _run(key, tensors, stack, options)
-        if is_repeatable and launch:
-            _replay.remember(cell, key, tensors, launch, is_bare=True)
-        return result
-    run = (
-        partial(_one_step, direct, cell)
-        if is_cell
-        else partial(_layer_by_layer, direct, cell, options, batch_sizes)
-    )
-    if is_repeatable:
-        _replay.remember(cell, key, tensors, run)
-    return run(*tensors)
+    return stack, options
 
 
-def run_layers(
-    cell: Cell, batch_sizes: Tensor | None, tensors: Sequence[Tensor], flags: tuple[Any, ...]
-) -> Any:
-    """Returns the output and the final states. `flags` are the `Options`."""
-    options = Options(*flags)
-    stack = Layer.of(cell, options.has_biases, batch_sizes, tensors)
-    if options.batch_first and isinstance(stack.x, Tensor) and stack.x.dim() == 3:
-        stack = stack._replace(x=stack.x.transpose(0, 1))
-    return _run(flags, tensors, stack, options)
+def _with_work(*call: Any) -> tuple[Layer, Options]:
+    stack, options = _as_stack(*call)
+    check_batch_sizes(stack)
+    if not (stack.x.numel() and stack.states[0].numel()):
+        raise Unplanned
+    return stack, options
 
 
-def run_cell(cell: Cell, tensors: Sequence[Tensor]) -> Any:
-    """Returns the new state, or a tuple if there are two."""
-    check.rank(2, input=tensors[0], **dict(zip(cell.states, tensors[1:], strict=False)))
-    stack = _as_sequence(cell, tensors)
-    return _run(None, tensors, stack, cell_options(stack.params))
+@planned(lambda cell, *_: cell.name)
+def infer(backend: Any, cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any) -> Any:
+    """All the layers as one plan. Only the CPU has this, so it is only ever attempted."""
+    stack, options = _with_work(cell, sizes, tensors, flags)
+    if options.drops:
+        raise Unplanned
+    params = by_layer(stack.params, options.num_layers)
+    y, *finals = backend.rnn_inference(stack, params, flags is not None)
+    if flags is None:
+        return finals[0][0] if len(finals) == 1 else [final[0] for final in finals]
+    return y.transpose(0, 1) if options.batch_first else y, *finals
+
+
+@planned("")
+def _suits_the_kernels(_: Any, *call: Any) -> tuple[()]:
+    """Launches nothing. It is here so that a repeated call skips the checks."""
+    _with_work(*call)
+    return ()
+
+
+def attempt_inference(cell: Cell, tensors: Sequence[Tensor], flags: Any) -> Any:
+    """The result, or None if the call has to take the long way."""
+    if internals.is_more_than_arithmetic(*tensors):
+        return None
+    return infer.attempt(cell, None, tensors, flags)
+
+
+def run(cell: Cell, sizes: Tensor | None, tensors: Sequence[Tensor], flags: Any) -> Any:
+    """Returns the output and the final states. `flags` are the `Options`.
+
+    Without them it takes a single step, and returns the new state, or a tuple if there are two.
+    """
+    direct = False
+    if not internals.is_observed():
+        call = cell, sizes_of(sizes), tensors, flags
+        if not internals.needs_grad(*tensors) and (result := infer.attempt(*call)) is not None:
+            return result
+        direct = _suits_the_kernels.has_plan(*call)
+    if not direct:
+        _as_stack(cell, sizes, tensors, flags)
+    if flags is None:
+        return _one_step(direct, cell, *tensors)
+    return _layer_by_layer(direct, cell, Options(*flags), sizes, *tensors)

@@ -1,17 +1,16 @@
 """One recurrent layer in one or both directions: the primitive under every GRU and LSTM."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import grads_via_reference, primitive
+from ..dispatch.derivatives import grads_via_reference
+from ..dispatch.operators import primitive
+from ..dispatch.planning import Planned
 from ..runtime import internals
-from ..runtime.errors import KernelError
 from ..spec.recurrent import CELLS, LSTM, Cell, Layer
 
 PARAMETER_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
@@ -55,14 +54,19 @@ def check_params(
             check.shape(shape, **named)
 
 
-def check_batch_sizes(layer: Layer) -> None:
+def sizes_of(batch_sizes: Tensor | None) -> torch.Size | None:
     """Reads the values, so fake kernels leave this out."""
-    batch_sizes, input, hx = layer.batch_sizes, layer.x, layer.states[0]
     if batch_sizes is None:
-        return
+        return None
     if batch_sizes.dtype is not torch.int64 or batch_sizes.dim() != 1 or not batch_sizes.is_cpu:
         raise check.ArgumentError("batch_sizes must be a one-dimensional int64 tensor on the CPU")
-    sizes = batch_sizes.tolist()
+    return torch.Size(batch_sizes.tolist())
+
+
+def check_batch_sizes(layer: Layer) -> None:
+    if layer.batch_sizes is None:
+        return
+    sizes, input, hx = list(layer.batch_sizes), layer.x, layer.states[0]
     if sum(sizes) != input.shape[0] or sizes != sorted(sizes, reverse=True) or sizes[-1] < 0:
         raise check.ArgumentError(
             f"batch_sizes must never grow, and must sum to the {input.shape[0]} rows of input"
@@ -80,11 +84,19 @@ def as_arguments(layer: Layer) -> tuple[Any, ...]:
     return layer.cell.name, layer.has_biases, layer.batch_sizes, layer.x, layer.states, layer.params
 
 
-def _checked(name: str, *fields: Any) -> Layer:
-    """The layer that these arguments stand for."""
+def _of_arguments(name: str, *fields: Any) -> Layer:
     if name not in CELLS:
         raise check.ArgumentError(f"cell must be one of {', '.join(CELLS)}, but got {name!r}")
-    layer = Layer(CELLS[name], *fields)
+    return Layer(CELLS[name], *fields)
+
+
+def with_values(layer: Layer) -> Layer:
+    """As the back ends take it."""
+    sizes = layer.batch_sizes
+    return layer if sizes is None else layer._replace(batch_sizes=sizes_of(sizes))
+
+
+def _checked(layer: Layer) -> Layer:
     check_sequence(layer)
     if (hx := layer.states[0]).shape[0] not in (1, 2):
         raise check.ArgumentError(f"hx must have 1 or 2 directions, but got {hx.shape[0]}")
@@ -92,31 +104,14 @@ def _checked(name: str, *fields: Any) -> Layer:
     return layer
 
 
-@primitive(f"_rnn_layer({_LAYER}, bool save) -> Tensor[]")
-def rnn_layer(*arguments: Any) -> list[Tensor]:
-    """Returns the output, the final states and, with `save`, the saved values."""
-    layer, save = _checked(*arguments[:-1]), arguments[-1]
-    check_batch_sizes(layer)
-    backend = routing.choose(layer.cell.name, *layer.tensors, cpu_only=layer.cell.cpu_only)
+def _forward(backend: Any, layer: Layer, save: bool) -> Sequence[Tensor]:
+    check_batch_sizes(_checked(layer))
     results, saved = backend.rnn_forward(layer, layer.x.dtype, save)
-    return [*results, *saved]
+    return *results, *saved
 
 
-def _fake_layer(*arguments: Any) -> list[Tensor]:
-    layer, save = _checked(*arguments[:-1]), arguments[-1]
-    x, shape = layer.x, layer.output_shape
-    wide = torch.promote_types(x.dtype, torch.float32)
-    saved = [x.new_empty(shape, dtype=wide) for _ in layer.cell.saved if save]
-    return [x.new_empty(shape), *(x.new_empty(state.shape) for state in layer.states), *saved]
-
-
-@primitive(
-    f"_rnn_layer_backward({_LAYER}, Tensor[] saved, Tensor?[] grads, bool[] needs) -> Tensor[]"
-)
-def rnn_layer_backward(*arguments: Any) -> list[Tensor]:
-    """`grads` are of the output and the final states. Returns only the needed gradients."""
-    layer, (saved, grads, needs) = _checked(*arguments[:-3]), arguments[-3:]
-    check_batch_sizes(layer)
+def _backward(backend: Any, layer: Layer, saved: Any, grads: Any, needs: Any) -> Sequence[Any]:
+    check_batch_sizes(_checked(layer))
     cell, tensors = layer.cell, layer.tensors
     if [*map(len, (saved, grads, needs))] != [len(cell.saved), 1 + len(cell.states), len(tensors)]:
         raise check.ArgumentError("saved, grads or needs has the wrong length")
@@ -128,45 +123,65 @@ def rnn_layer_backward(*arguments: Any) -> list[Tensor]:
     check.dtype_of("input", layer.x, or_float32=True, **per_step, **finals)
     check.shape(layer.output_shape, **per_step)
     check.shape(layer.states[0].shape, **finals)
-    op = f"{cell.name}_backward"
-    backend = routing.choose(op, *grads, *tensors, *saved, cpu_only=cell.cpu_only)
-    return [grad for grad in backend.rnn_backward(layer, saved, grads, needs) if grad is not None]
+    return backend.rnn_backward(layer, saved, grads, needs)
+
+
+_FORWARD, _BACKWARD = (
+    {cell: Planned(cell.name + suffix, body, cpu_only=cell.cpu_only) for cell in CELLS.values()}
+    for suffix, body in (("", _forward), ("_backward", _backward))
+)
+
+
+@primitive(f"_rnn_layer({_LAYER}, bool save) -> Tensor[]")
+def rnn_layer(*arguments: Any) -> list[Tensor]:
+    """Returns the output, the final states and, with `save`, the saved values."""
+    layer = with_values(_of_arguments(*arguments[:-1]))
+    return list(_FORWARD[layer.cell](layer, arguments[-1]))
+
+
+def _fake_layer(*arguments: Any) -> list[Tensor]:
+    layer, save = _checked(_of_arguments(*arguments[:-1])), arguments[-1]
+    x, shape = layer.x, layer.output_shape
+    wide = torch.promote_types(x.dtype, torch.float32)
+    saved = [x.new_empty(shape, dtype=wide) for _ in layer.cell.saved if save]
+    return [x.new_empty(shape), *(x.new_empty(state.shape) for state in layer.states), *saved]
+
+
+@primitive(
+    f"_rnn_layer_backward({_LAYER}, Tensor[] saved, Tensor?[] grads, bool[] needs) -> Tensor[]"
+)
+def rnn_layer_backward(*arguments: Any) -> list[Tensor]:
+    """`grads` are of the output and the final states. Returns only the needed gradients."""
+    layer = with_values(_of_arguments(*arguments[:-3]))
+    return [grad for grad in _BACKWARD[layer.cell](layer, *arguments[-3:]) if grad is not None]
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    wanted = zip(_checked(*arguments[:-3]).tensors, arguments[-1], strict=True)
+    wanted = zip(_checked(_of_arguments(*arguments[:-3])).tensors, arguments[-1], strict=True)
     return [tensor.new_empty(tensor.shape) for tensor, needed in wanted if needed]
 
 
-def _signature(batch_sizes: Tensor | None, tensors: Sequence[Tensor]) -> list[Any]:
-    """All that the checks looked at."""
-    sizes = None if batch_sizes is None else batch_sizes.tolist()
-    return [sizes, *[(each.shape, each.dtype) for each in tensors]]
-
-
 class _Differentiable(torch.autograd.Function):
-    """A `direct` call has been checked and routed to the CPU, and skips doing both again.
+    """A `direct` call is on ordinary CPU tensors that nothing observes, and skips the dispatcher.
 
     The layer's tensors come a second time, since autograd does not look inside a record.
     """
 
     @staticmethod
     def forward(ctx: Any, direct: bool, layer: Layer, *tensors: Tensor) -> Any:
-        cell = layer.cell
+        cell, end = layer.cell, 1 + len(layer.states)
         if direct:
-            results, saved = routing.chosen(cell.name).rnn_forward(layer, layer.x.dtype, True)
+            outputs = _FORWARD[cell](with_values(layer), True)
         else:
-            outputs, end = rnn_layer(*as_arguments(layer), True), 1 + len(cell.states)
-            results, saved = outputs[:end], outputs[end:]
-        ctx.save_for_backward(layer.batch_sizes, *tensors, *saved)
+            outputs = rnn_layer(*as_arguments(layer), True)
+        ctx.save_for_backward(layer.batch_sizes, *tensors, *outputs[end:])
         ctx.set_materialize_grads(False)
-        ctx.kind = cell, layer.has_biases
-        ctx.signature = direct and _signature(layer.batch_sizes, (*tensors, *saved))
-        return tuple(results)
+        ctx.kind = cell, layer.has_biases, direct
+        return tuple(outputs[:end])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        needs, (cell, has_biases) = ctx.needs_input_grad[2:], ctx.kind
+        needs, (cell, has_biases, direct) = ctx.needs_input_grad[2:], ctx.kind
         batch_sizes, *kept = ctx.saved_tensors
         tensors, saved = kept[: len(needs)], kept[len(needs) :]
         if torch.is_grad_enabled():  # a second derivative, which saved values cannot carry
@@ -177,15 +192,10 @@ class _Differentiable(torch.autograd.Function):
 
             return None, None, *grads_via_reference(again, tensors, needs, grads)
         layer = Layer.of(cell, has_biases, batch_sizes, tensors)
-        # Hooks and `.data` can swap a saved tensor for anything.
-        if (
-            ctx.signature
-            and routing.may_bypass_dispatcher(*grads, *kept)
-            and ctx.signature == _signature(batch_sizes, kept)
-        ):
-            with suppress(KernelError):  # the operator below deals with that
-                backend = routing.chosen(f"{cell.name}_backward")
-                return None, None, *backend.rnn_backward(layer, saved, grads, needs)
+        if direct and not internals.is_observed():
+            planned = _BACKWARD[cell].attempt(with_values(layer), saved, grads, needs)
+            if planned is not None:
+                return None, None, *planned
         found = iter(rnn_layer_backward(*as_arguments(layer), saved, grads, needs))
         return None, None, *[next(found) if needed else None for needed in needs]
 
@@ -208,7 +218,7 @@ def run_layer(direct: bool, layer: Layer) -> Sequence[Tensor]:
 
 
 def _with_grad(*arguments: Any) -> list[Tensor]:
-    layer, save = _checked(*arguments[:-1]), arguments[-1]
+    layer, save = _checked(_of_arguments(*arguments[:-1])), arguments[-1]
     results = _Differentiable.apply(False, layer, *layer.tensors)
     with torch.no_grad():  # only a graph that was traced through torch.func wants both
         saved = rnn_layer(*arguments)[len(results) :] if save else []

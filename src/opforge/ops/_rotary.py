@@ -1,17 +1,14 @@
 """Rotary embeddings."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..backends.reference.precision import rounded, widened
 from ..dispatch import checks as check
-from ..dispatch import routing
-from ..dispatch.operators import primitive
-from ..dispatch.router import Launch, Router
+from ..dispatch.derivatives import Grads
+from ..dispatch.operators import op, primitive
+from ..dispatch.planning import Declined, planned
 from ._linear import linear
 
 _MODES = "half", "interleave"
@@ -30,71 +27,70 @@ def _check_tables(self: Tensor, r1: Tensor, r2: Tensor) -> None:
             )
 
 
-def _check(self: Tensor, r1: Tensor, r2: Tensor, *_: bool) -> tuple[Sequence[Tensor], None]:
+def _check(self: Tensor, r1: Tensor, r2: Tensor) -> None:
     _check_tables(self, r1, r2)
     if self.shape[-1] % 2:
         raise check.ArgumentError(
             f"self must have an even last size, but got shape {tuple(self.shape)}"
         )
-    return [self, r1, r2], None
 
 
-def _prepare(_: None, *args: Any) -> Launch | None:
-    run = routing.cpu().prepare_rotary_product(*args)
-    return run and (lambda x, cos, sin, *_: run(x, cos, sin))
-
-
-_route = Router(_check, _prepare, cpu_only=True)
-
-
-@primitive(
-    "_rotary(Tensor self, Tensor r1, Tensor r2, bool interleaved, bool transposed) -> Tensor"
+@op(
+    "_rotary(Tensor self, Tensor r1, Tensor r2, bool interleaved, bool transposed) -> Tensor",
+    name=lambda *args: "npu_rotary_mul_backward" if args[-1] else "npu_rotary_mul",
+    cpu_only=True,
 )
-def _rotary(*args: Any) -> Tensor:
-    op = "npu_rotary_mul_backward" if args[-1] else "npu_rotary_mul"
-    if (y := _route.repeat(op, *args)) is not None:
-        return y
-    backend, _ = _route(op, *args)
-    return backend.rotary_product(*args)
+def _rotary(backend: Any, self: Tensor, r1: Tensor, r2: Tensor, *options: bool) -> Tensor:
+    _check(self, r1, r2)
+    return backend.rotary_product(self, r1, r2, *options)
+
+
+@planned("npu_rotary_mul_backward", cpu_only=True)
+def _table_terms(
+    backend: Any, grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, *mode: bool
+) -> Any:
+    _check(self, r1, r2)
+    check.alike(self=self, grad=grad)
+    check.shape(self.shape, grad=grad)
+    return backend.rotary_table_terms(grad, self, r1, r2, *mode)
 
 
 @primitive(
     "_rotary_table_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, bool interleaved)"
     " -> (Tensor, Tensor)"
 )
-def _table_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, interleaved: bool) -> Any:
-    _check(self, r1, r2)
-    check.alike(self=self, grad=grad)
-    check.shape(self.shape, grad=grad)
-    backend = routing.choose("npu_rotary_mul_backward", grad, self, r1, r2, cpu_only=True)
-    return backend.rotary_table_backward(grad, self, r1, r2, interleaved)
+def _table_backward(*args: Any) -> Any:
+    pairs = zip(_table_terms(*args), args[2:4], strict=True)
+    return tuple(rounded(terms.sum_to_size(table.shape), table.dtype) for terms, table in pairs)
 
 
-class _Rotary(torch.autograd.Function):
+@_rotary.derivative("y", saves_for={"self": ["r1", "r2"]})
+def _grads(
+    grad_y: Tensor, self: Any, r1: Any, r2: Any, interleaved: bool, transposed: bool, needs: Any
+) -> Grads:
     """The map and its transpose are each other's derivative, to any order."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, *options: bool) -> Tensor:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, cos, sin)
-        ctx.options = options
-        return _rotary(x, cos, sin, *options)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, *tables), (interleaved, transposed) = ctx.saved_tensors, ctx.options
-        grad_x, grad_tables = None, (None, None)
-        if ctx.needs_input_grad[0]:
-            grad_x = _rotary(grad, *tables, interleaved, not transposed)
-        if x is not None:
-            sides = (x, grad) if transposed else (grad, x)
-            grad_tables = _table_backward(*sides, *tables, interleaved)
-        return grad_x, *grad_tables, None, None
+    grads = {}
+    if "self" in needs:
+        grads["self"] = _rotary(grad_y, r1, r2, interleaved, not transposed)
+    if self is not None:
+        sides = (self, grad_y) if transposed else (grad_y, self)
+        grads["r1"], grads["r2"] = _table_backward(*sides, r1, r2, interleaved)
+    return grads
 
 
-_rotary.with_grad = _Rotary.apply
+def _is_interleaved(rotary_mode: str) -> bool:
+    if rotary_mode not in _MODES:
+        raise check.ArgumentError(
+            f"rotary_mode must be 'half' or 'interleave', but got {rotary_mode!r}"
+        )
+    return rotary_mode == "interleave"
 
 
-def _by_matrix(self: Tensor, r1: Tensor, r2: Tensor, rotate: Tensor) -> Tensor:
+def _of_others(self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
+    """`npu_rotary_mul` as other operators, which have derivatives."""
+    is_interleaved = _is_interleaved(mode)
+    if rotate is None:
+        return _rotary(self, r1, r2, is_interleaved, False)
     _check_tables(self, r1, r2)
     check.alike(self=self, rotate=rotate)
     check.shape((self.shape[-1],) * 2, rotate=rotate)
@@ -103,25 +99,19 @@ def _by_matrix(self: Tensor, r1: Tensor, r2: Tensor, rotate: Tensor) -> Tensor:
     return rounded(x * r1 + turned * r2, self.dtype)
 
 
-def _by_mode(
-    rotary: Callable[..., Tensor],
-    self: Tensor,
-    r1: Tensor,
-    r2: Tensor,
-    rotary_mode: str = "half",
-    rotate: Tensor | None = None,
-) -> Tensor:
-    if rotary_mode not in _MODES:
-        raise check.ArgumentError(
-            f"rotary_mode must be 'half' or 'interleave', but got {rotary_mode!r}"
-        )
-    if rotate is not None:
-        return _by_matrix(self, r1, r2, rotate)
-    return rotary(self, r1, r2, rotary_mode == "interleave", False)
-
-
-rotary_mul = primitive(
+@op(
     "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
-    " Tensor? rotate=None) -> Tensor"
-)(partial(_by_mode, _rotary.run))
-rotary_mul.with_grad = partial(_by_mode, _Rotary.apply)
+    " Tensor? rotate=None) -> Tensor",
+    is_public=True,
+    cpu_only=True,
+    otherwise=_of_others,
+)
+def rotary_mul(
+    backend: Any, self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Any
+) -> Tensor:
+    if rotate is not None:
+        raise Declined
+    return _rotary.body(backend, self, r1, r2, _is_interleaved(mode), False)
+
+
+rotary_mul.with_grad = _of_others

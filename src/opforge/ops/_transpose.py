@@ -16,7 +16,8 @@ def _check_permutation(perm: Sequence[int], rank: int) -> None:
 
 
 @composite(
-    "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first) -> Tensor"
+    "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first) -> Tensor",
+    is_public=True,
 )
 def confusion_transpose(
     self: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool

@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -75,7 +75,9 @@ _unsafe_view = _private("ops.aten._unsafe_view.default", torch.reshape)
 _attention_choice = _private("_fused_sdp_choice")
 profiler_range = _private("_C._profiler._RecordFunctionFast")
 
-_TensorGuards = _private("_C._dynamo.guards.TensorGuards")
+# Takes ("mkldnn", operation). `set_float32_matmul_precision` and every wider setting show in it.
+float32_precision = _private("_C._get_fp32_precision_getter")
+is_onednn_enabled = _private("_C._get_mkldnn_enabled")
 # Takes (shape, strides, dtype), and skips the dispatcher.
 empty_strided = _private("_C._dynamo.guards._empty_strided_cpu")
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
@@ -85,10 +87,13 @@ _SKIP_FRAME = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
 FUNCTORCH_KEY = "FuncTorchDynamicLayerFrontMode"  # the first that a call under torch.func meets
 _KEY = _private("_C.DispatchKey")
 _KeySet = _private("_C.DispatchKeySet")
+_dispatch_keys = _private("_C._dispatch_keys")
+_find_schema = _private("_C._dispatch_find_schema_or_throw")
 _parse_key = _private("_C._parse_dispatch_key", lambda key: key)
 _BELOW_AUTOGRAD_KEYS = _private("_C._after_autograd_keyset")
 _below_autograd = _private("_C._AutoDispatchBelowAutograd")
-_without_modes = _private("_C._DisableTorchDispatch")
+without_dispatch_modes = _private("_C._DisableTorchDispatch")
+without_function_modes = _private("_C.DisableTorchFunction")
 without_autocast = _private("_C._DisableAutocast", partial(torch.autocast, "cpu", enabled=False))
 
 _keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
@@ -184,15 +189,6 @@ def use_count(storage: torch.UntypedStorage) -> int:
     return _use_count(storage._cdata)
 
 
-def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Tests, in one C call, whether other tensors are like these and would dispatch alike.
-
-    That covers type, dtype, device, shape, strides, requires_grad and dispatch keys, including
-    those of the thread: autocast, inference mode, dispatch modes, tracing and torch.func.
-    """
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is differentiating or batching this code."""
     return _functorch_is_active() or has_dual_level()
@@ -243,11 +239,16 @@ def is_observed() -> bool:
     )
 
 
-def continue_below_autograd(overload: Any, keys: Any, direct: Callable[..., Any], args: Any) -> Any:
+def is_more_than_arithmetic(*args: Any) -> bool:
+    """Whether autograd, autocast or an observer would have a part in this call."""
+    return needs_grad(*args) or torch.is_autocast_enabled("cpu") or is_observed()
+
+
+def continue_below_autograd(overload: Any, keys: Any, direct: Callable[[], Any], args: Any) -> Any:
     """Goes on with a dispatch, straight to `direct` if only the CPU key is left."""
     with _below_autograd():
         if keys.raw_repr() == _PLAIN_KEYS:
-            return direct(*args)
+            return direct()
         return overload.redispatch(keys & _BELOW_AUTOGRAD_KEYS, *args)
 
 
@@ -287,9 +288,15 @@ def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return _unsafe_view(tensor, shape)
 
 
+def strides_like(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Those that `empty_like` gives, by its C++ body. That for meta tensors imports SymPy."""
+    like = torch.ops.aten.empty_like.default._op_dk
+    return like(_KEY.CompositeExplicitAutograd, tensor, device="meta").stride()
+
+
 def takes_plain_attention(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would run these arguments without a fused kernel."""
-    with _without_modes():  # stock asks without a tracer seeing it
+    with without_dispatch_modes():  # stock asks without a tracer seeing it
         return _attention_choice(*args, **kwargs) == torch._C._SDPBackend.MATH.value
 
 
@@ -313,6 +320,14 @@ def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:
     return module._flat_weights
 
 
+def linear_weights(module: torch.nn.Linear) -> tuple[Any, Any]:
+    """Each is read once, since a parametrization computes it. Attributes take a microsecond."""
+    found = module._parameters
+    if "weight" in found and "bias" in found:
+        return found["weight"], found["bias"]
+    return module.weight, module.bias
+
+
 def cell_weights(module: torch.nn.RNNCellBase) -> list[Any]:
     """A cell's two matrices, and the biases that it has."""
     names, parameters = ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), module._parameters
@@ -324,8 +339,9 @@ def schema(overload: Any) -> str:
     return str(overload._schema)
 
 
-def parameter_names(overload: Any) -> list[str]:
-    return [argument.name for argument in overload._schema.arguments]
+def parameter_defaults(overload: Any) -> dict[str, Any]:
+    """Every parameter, in order. Those without a default have None."""
+    return {each.name: each.default_value for each in overload._schema.arguments}
 
 
 def find_overload(namespace: Any, name: str) -> Any:
@@ -339,10 +355,38 @@ def known_keys(*keys: str) -> list[str]:
     return [key for key in keys if _parse_key(key) is not None]
 
 
-def boxed_kernel(name: str, key: str) -> Callable[..., Any]:
-    """The kernel that a key has now. It must not redispatch, and it keeps the GIL while it runs."""
-    keys = _KeySet(getattr(_KEY, key))
-    return partial(torch.library.get_kernel(name, key).call_boxed, keys)
+def key_set(*names: str) -> Any:
+    return reduce(_KeySet.__or__, [_KeySet(getattr(_KEY, name)) for name in names])
+
+
+def keys_of(tensor: torch.Tensor) -> int:
+    return _dispatch_keys(tensor).raw_repr()
+
+
+def tensor_address(tensor: torch.Tensor) -> int:
+    return tensor._cdata
+
+
+def operator_handle(name: str) -> Any:
+    """Takes a qualified name, such as "aten::gru.input"."""
+    packet, _, overload = name.partition(".")
+    return _find_schema(packet, overload)
+
+
+@cache
+def count_arguments(name: str) -> int:
+    return len(operator_handle(name).schema().arguments)
+
+
+def boxed(kernel: Any, key: str) -> Callable[..., Any]:
+    """A kernel from `get_kernel` that does not redispatch. It keeps the GIL while it runs."""
+    call, own = kernel.call_boxed, key_set(key)
+    return lambda keys, *args, **kwargs: call(own, *args, **kwargs)
+
+
+def boxed_decomposition(name: str) -> Callable[..., Any]:
+    run = decomposition(name)
+    return lambda keys, *args, **kwargs: run(*args, **kwargs)
 
 
 def decomposition(name: str) -> Callable[..., Any]:

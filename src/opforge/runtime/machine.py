@@ -1,12 +1,13 @@
 """The description of this machine that tuning and routing go by. Tests put others in its place."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
+from . import gate
 from .threads import max_threads
 
 _USUAL_L2_BYTES = 512 << 10
@@ -42,12 +43,28 @@ current = describe(
 )
 
 
+substitutes: tuple[Hashable, ...] = ()  # which plans and verdicts depend on, like all of `current`
+
+
+@contextmanager
+def substituted(part: Hashable) -> Iterator[None]:
+    """Keeps what is decided meanwhile apart from what holds for the real machine."""
+    global substitutes
+    previous, substitutes = substitutes, (*substitutes, part)
+    try:
+        with gate.closed():
+            yield
+    finally:
+        substitutes = previous
+
+
 @contextmanager
 def use(other: Machine) -> Iterator[None]:
     """Routes the whole process as on another machine. Kernels keep their target and blocks."""
     global current
     previous, current = current, other
     try:
-        yield
+        with substituted(other):
+            yield
     finally:
         current = previous

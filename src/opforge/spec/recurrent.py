@@ -7,7 +7,7 @@ direction reads time backwards, and outputs join the directions on their last ax
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -28,10 +28,14 @@ class Cell:
 
 # Blocks: reset, update, new. `hidden_new` is the hidden half of the new gate, before the reset.
 GRU = Cell("gru", 3, ("hx",), ("update", "reset", "new", "hidden_new", "previous"), cpu_only=False)
-# Blocks: admit (i), forget (f), new (j), show (o). The second state is the *memory*, and `kept` is
-# what the forget gate left of it.
+# Blocks: input (i), forget (f), new (j), output (o). The second state is the *memory*, and `kept`
+# is what the forget gate left of it.
 LSTM = Cell(
-    "lstm", 4, ("hx", "cx"), ("admit", "forget", "new", "show", "kept", "previous"), cpu_only=True
+    "lstm",
+    4,
+    ("hx", "cx"),
+    ("input_gate", "forget", "new", "output_gate", "kept", "previous"),
+    cpu_only=True,
 )
 CELLS = {cell.name: cell for cell in (GRU, LSTM)}
 
@@ -55,16 +59,14 @@ class Layer(NamedTuple):
 
     cell: Cell
     has_biases: bool
-    batch_sizes: Tensor | None
+    batch_sizes: Any  # None, or as the back ends take them, a `torch.Size`; operators have a tensor
     x: Tensor
     states: Sequence[Tensor]  # before the first step
     params: Sequence[Tensor]  # each direction's `Weights` in turn
     is_reversed: bool = False  # whether a lone direction reads time backwards; not on a GPU
 
     @staticmethod
-    def of(
-        cell: Cell, has_biases: bool, batch_sizes: Tensor | None, tensors: Sequence[Tensor]
-    ) -> "Layer":
+    def of(cell: Cell, has_biases: bool, batch_sizes: Any, tensors: Sequence[Tensor]) -> "Layer":
         """The layer that has these `tensors`."""
         end = 1 + len(cell.states)
         return Layer(cell, has_biases, batch_sizes, tensors[0], tensors[1:end], tensors[end:])

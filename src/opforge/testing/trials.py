@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..aten import accelerate
 from ..dispatch import routing
+from ..dispatch.explaining import Call, explain
 from .tolerance import LIMITS, relative_error
 
 
@@ -51,7 +52,7 @@ class Trial:
     layout: Callable[[Tensor], Tensor] = torch.clone
     device: str = "cpu"
     errors: dict[str, float] = field(default_factory=dict)
-    calls: list[routing.Call] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def tensor(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
@@ -141,7 +142,7 @@ class Entry:
         """
         gpus = range(torch.cuda.device_count()) if trial.device != "cpu" else ()
         routed = accelerate() if backend == "auto" else routing.backend(backend)
-        with routed, torch.random.fork_rng(gpus), routing.explain() as calls:
+        with routed, torch.random.fork_rng(gpus), explain() as calls:
             torch.manual_seed(0)
             for _ in range(2 if backend == "auto" else 1):
                 self.run(trial, *case)

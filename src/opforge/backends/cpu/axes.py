@@ -1,9 +1,10 @@
 """The axes of tensors that a kernel walks together, each with strides of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from ...jit import Team, Value, ceil_div, loop, maximum, minimum
+from .tuning import LINE_FLOATS
 
 
 class Axis(NamedTuple):
@@ -22,8 +23,8 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], count: i
     return [Axis(1, (0,) * len(strides))] * (count - len(axes)) + axes
 
 
-def with_adjacent_columns(tensor: Tensor, width: int | None = None) -> Tensor:
-    """Copied only if need be. With a `width`, its last axis is broadcast to that."""
-    if width is not None and tensor.shape[-1:] != (width,):
-        tensor = tensor.expand(*tensor.shape[:-1], width)
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+def own_runs(team: Team, rows: Value, width: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """This thread's even part of (rows, width), as (row, start, stop)."""
+    start, stop = team.share(rows * width, LINE_FLOATS)
+    for row in loop(start // width, ceil_div(stop, width)):
+        yield row, maximum(start - row * width, 0), minimum(stop - row * width, width)

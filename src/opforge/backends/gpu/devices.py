@@ -39,17 +39,17 @@ def refusal(device: torch.device) -> str | None:
     return None
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     processors: int  # so many programs are sure to run at once
     shared_bytes: int  # for each of them
 
 
 @cache
-def room_on(device: torch.device) -> Room:
+def capacity_of(device: torch.device) -> Capacity:
     if IS_INTERPRETED:  # which runs one program after another, and plans here as for an H100
-        return Room(1, 227 << 10)
+        return Capacity(1, 227 << 10)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Room(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Capacity(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
 def _quietly() -> AbstractContextManager[Any]:

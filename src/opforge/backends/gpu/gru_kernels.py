@@ -74,7 +74,7 @@ def gru_forward_kernel(
         r, z = sigmoid(ar + cr), sigmoid(az + cz)
         n = tanh(an + r * cn)
         previous, h = h, tl.where(running, n + z * (h - n), h)
-        # The crew is waiting for this, and a release would wait for any store before it.
+        # The team is waiting for this, and a release would wait for any store before it.
         publish((h,), step + 1, board, arrivals, share, LAYER)
 
         at = tokens * LAYER.hidden + share.units

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import devices, tuning
-from .devices import Room, launch
+from .devices import Capacity, launch
 from .tuning import ceil_div
 
 _PITCH_MULTIPLE = 16  # so that the operands of products are read in vectors at any hidden size
@@ -22,7 +22,7 @@ class Layer(NamedTuple):
     directions: int
     hidden: int
     pitch: int  # the hidden size, padded
-    members: int  # of a crew
+    members: int  # of a team
     is_resident: bool  # the weights stay in shared memory
     rows: int
     units: int
@@ -30,22 +30,22 @@ class Layer(NamedTuple):
     split: int
     warps: int
 
-    def crews(self, batch: int) -> int:
+    def teams(self, batch: int) -> int:
         return self.directions * ceil_div(batch, self.rows)
 
-    def fits(self, batch: int, room: Room) -> bool:
+    def fits(self, batch: int, capacity: Capacity) -> bool:
         """Whether no program would wait for one that cannot start until it has ended."""
-        return self.members == 1 or self.crews(batch) * self.members <= room.processors
+        return self.members == 1 or self.teams(batch) * self.members <= capacity.processors
 
 
 @lru_cache(maxsize=256)
-def plan(is_backward: bool, states: tuple[int, ...], itemsize: int, room: Room) -> Layer:
+def plan(is_backward: bool, states: tuple[int, ...], itemsize: int, capacity: Capacity) -> Layer:
     directions, batch, hidden = states
     pitch = ceil_div(hidden, _PITCH_MULTIPLE) * _PITCH_MULTIPLE
-    for tiling in tuning.tilings(hidden, itemsize, room.shared_bytes):
+    for tiling in tuning.tilings(hidden, itemsize, capacity.shared_bytes):
         members, is_resident = ceil_div(hidden, tiling.units), tiling.depth >= hidden
         layer = Layer(is_backward, directions, hidden, pitch, members, is_resident, *tiling)
-        if layer.fits(batch, room):
+        if layer.fits(batch, capacity):
             break
     return layer
 
@@ -58,12 +58,14 @@ def _padded(matrix: Tensor, layer: Layer) -> Tensor:
     return F.pad(matrix.detach().unflatten(0, (3, -1)), (0, padding, 0, padding)).contiguous()
 
 
-def _starts(batch_sizes: Tensor, beside: Tensor) -> Tensor:
+def _starts(batch_sizes: Sequence[int], beside: Tensor) -> Tensor:
     if beside.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "a CUDA graph cannot capture a packed sequence: its lengths are on the CPU"
         )
-    return F.pad(batch_sizes.cumsum(0), (1, 0)).to(beside.device, non_blocking=True)
+    return (
+        torch.tensor([0, *batch_sizes], device="cpu").cumsum(0).to(beside.device, non_blocking=True)
+    )
 
 
 def run_steps(
@@ -71,15 +73,15 @@ def run_steps(
     tensors: Sequence[Any],
     states: Tensor,
     matrices: Sequence[Tensor],
-    batch_sizes: Tensor | None,
+    batch_sizes: Sequence[int] | None,
     steps: int,
     *,
     is_backward: bool,
     extra_steps: int = 0,
 ) -> None:
     """Runs a kernel of `gru_kernels` on its own `tensors`. `states` is float32, and is updated."""
-    room, dtype, batch = devices.room_on(states.device), matrices[0].dtype, states.shape[1]
-    layer, count = plan(is_backward, states.shape, dtype.itemsize, room), steps + extra_steps
+    capacity, dtype, batch = devices.capacity_of(states.device), matrices[0].dtype, states.shape[1]
+    layer, count = plan(is_backward, states.shape, dtype.itemsize, capacity), steps + extra_steps
     board = None
     if layer.members > 1:
         shape = 2, layer.directions, batch, 3 if is_backward else 1, layer.pitch
@@ -93,7 +95,7 @@ def run_steps(
         launch(
             kernel,
             states,
-            layer.crews(batch) * layer.members,
+            layer.teams(batch) * layer.members,
             layer.warps,
             *(*tensors, states, weights, board, starts, steps, batch, layer.pitch, layer),
             *(arrivals, first_step, last_step),
@@ -103,9 +105,9 @@ def run_steps(
 
     if layer.members == 1:
         return run(None, 0, count)
-    if layer.fits(batch, room):
+    if layer.fits(batch, capacity):
         try:
-            counters = layer.crews(batch), tuning.COUNTER_STRIDE
+            counters = layer.teams(batch), tuning.COUNTER_STRIDE
             return run(states.new_zeros(counters, dtype=torch.int64), 0, count)
         except RuntimeError as error:
             # The driver refuses, and starts nothing, if this process has only a part of the GPU.

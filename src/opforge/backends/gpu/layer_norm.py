@@ -255,16 +255,16 @@ def layer_norm_backward(
     )
     saved = tuple(dense(grad, input, rstd, *([] if mean is None else [mean])))
     weight, grad_summed = dense(weight, grad_summed)
-    extents, room = Extents.of_rows(input.shape, axes), devices.room_on(input.device)
+    extents, capacity = Extents.of_rows(input.shape, axes), devices.capacity_of(input.device)
     tile = tile_for(extents.width, 1, input.itemsize, FIVE_VALUES)
 
     is_light = tile.is_whole and tile.vector >= tuning.NARROW_VECTOR
     per_processor = (tuning.NORM_WARPS if is_light else tuning.HEAVY_NORM_WARPS) // tile.warps
     blocks = max(ceil_div(extents.width, tile.block), 1)
-    parts = min(max(room.processors * per_processor // blocks, 1), tile.count(extents))
+    parts = min(max(capacity.processors * per_processor // blocks, 1), tile.count(extents))
     streams = [each for each in (grad, input, grad_summed) if each is not None]
     stage_bytes = per_processor * tile.slabs * tile.block * sum(each.itemsize for each in streams)
-    stages = 1 + (room.shared_bytes - tuning.SPARE_SHARED_BYTES) // stage_bytes
+    stages = 1 + (capacity.shared_bytes - tuning.SPARE_SHARED_BYTES) // stage_bytes
 
     partials = [
         None if dtype is None else devices.empty(input, (parts, extents.width), torch.float32)

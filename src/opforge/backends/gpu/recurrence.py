@@ -1,9 +1,9 @@
 """What the two passes of a recurrent layer share: who owns what, and how programs meet.
 
 A program owns some hidden units of some rows of the batch, in one direction, and keeps their state
-in registers. The programs with the same rows and direction are a crew. Each step ends with every
+in registers. The programs with the same rows and direction are a team. Each step ends with every
 member publishing its units on a board, and the next begins with a product over those of the whole
-crew. Crews never hear from each other, and a crew of one needs neither board nor barrier.
+team. Teams never hear from each other, and a team of one needs neither board nor barrier.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _COUNTER_STRIDE = tl.constexpr(tuning.COUNTER_STRIDE)
 class Share(NamedTuple):
     """A program's part of the layer."""
 
-    crew: Int
+    team: Int
     direction: Int
     batch: Int
     # The pitch again. Given a constant, the compiler unrolls the loop over streamed weights and
@@ -35,13 +35,13 @@ class Share(NamedTuple):
 
 @triton.jit
 def share_of(program: Int, batch: Int, reach: Int, LAYER: tl.constexpr) -> Share:
-    crew, member = program // LAYER.members, program % LAYER.members
-    direction = crew % LAYER.directions
-    rows = crew // LAYER.directions * LAYER.rows + tl.arange(0, LAYER.rows)[:, None]
+    team, member = program // LAYER.members, program % LAYER.members
+    direction = team % LAYER.directions
+    rows = team // LAYER.directions * LAYER.rows + tl.arange(0, LAYER.rows)[:, None]
     units = member * LAYER.units + tl.arange(0, LAYER.units)[None, :]
     states = (direction.to(tl.int64) * batch + rows) * LAYER.hidden + units
     exists = (rows < batch) & (units < LAYER.hidden)
-    return Share(crew, direction, batch, reach, rows, units, exists, states)
+    return Share(team, direction, batch, reach, rows, units, exists, states)
 
 
 @triton.jit
@@ -85,9 +85,9 @@ def _on_board(
 def publish(
     values: Blocks, step: Int, board: Pointer, arrivals: Pointer, share: Share, LAYER: tl.constexpr
 ) -> None:
-    """Writes (rows, units) blocks for the crew to read at `step`, and counts this member in.
+    """Writes (rows, units) blocks for the team to read at `step`, and counts this member in.
 
-    `arrivals` has a counter for each crew, which only grows. It is None if a launch takes one step.
+    `arrivals` has a counter for each team, which only grows. It is None if a launch takes one step.
     """
     if board is not None:
         for part in tl.static_range(len(values)):
@@ -96,7 +96,7 @@ def publish(
     if arrivals is not None:
         # One thread makes the release. The block barrier puts all threads' accesses before it.
         tl.debug_barrier()
-        tl.atomic_add(arrivals + share.crew * _COUNTER_STRIDE, 1, sem="release", scope="gpu")
+        tl.atomic_add(arrivals + share.team * _COUNTER_STRIDE, 1, sem="release", scope="gpu")
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def _wait(step: Int, arrivals: Pointer, share: Share, LAYER: tl.constexpr) -> No
     One thread polls. Its acquire drops the processor's L1, which may hold an older step's board,
     and the block barrier holds the other threads back until then.
     """
-    counter, expected = arrivals + share.crew * _COUNTER_STRIDE, step.to(tl.int64) * LAYER.members
+    counter, expected = arrivals + share.team * _COUNTER_STRIDE, step.to(tl.int64) * LAYER.members
     while tl.atomic_add(counter, 0, sem="acquire", scope="gpu") < expected:
         pass
     tl.debug_barrier()
@@ -130,7 +130,7 @@ def weights_at(start: Int, matrices: Pointers, share: Share, LAYER: tl.constexpr
 def _published(
     step: Int, start: Int, board: Pointer, PARTS: tl.constexpr, share: Share, LAYER: tl.constexpr
 ) -> Blocks:
-    """The whole crew's blocks, as left operands. Each is read once, so L1 need not keep it."""
+    """The whole team's blocks, as left operands. Each is read once, so L1 need not keep it."""
     depths = start + tl.arange(0, LAYER.depth)[None, :]
     blocks: Blocks = ()
     inside = (share.rows < share.batch) & (depths < LAYER.pitch)
@@ -188,7 +188,7 @@ def products(
     share: Share,
     LAYER: tl.constexpr,
 ) -> Blocks:
-    """The crew's values for this step times the hidden weights, as (rows, units) blocks.
+    """The team's values for this step times the hidden weights, as (rows, units) blocks.
 
     `values` are this member's. `resident` has its weights, or is None if they are too many.
     """

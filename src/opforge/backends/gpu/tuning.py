@@ -63,7 +63,7 @@ NORM_STAGES = 3  # two tiles are on their way into shared memory while one is wo
 SUM_ROWS, SUM_COLUMNS, SUM_WARPS = 128, 16, 4  # narrow, so that even 768 columns make 48 programs
 
 STREAM_STAGES = 3  # for recurrent weights that come from L2, as for any product
-COUNTER_STRIDE = 16  # a 128-byte line for each crew, so that its polling delays no other's
+COUNTER_STRIDE = 16  # a 128-byte line for each team, so that its polling delays no other's
 SPARE_SHARED_BYTES = 2048  # for reductions and changes of layout
 
 

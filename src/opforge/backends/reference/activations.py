@@ -1,6 +1,6 @@
 """Activations, alone and as gates. Each is x times a weight that rises from 0 to 1.
 
-The exception is "tanh", which has only a forward.
+The exceptions are "tanh" and "relu", which have only a forward.
 """
 
 import math
@@ -11,6 +11,8 @@ from torch import Tensor
 from ...runtime import internals
 from ...spec.logistic import LOGISTIC
 from .precision import rounded, widened
+
+__all__ = ["activation_backward", "activation_forward", "gated_backward", "gated_forward"]
 
 _SATURATED = 1e3  # every weight is 0 or 1 by here, even in float64, and no power overflows yet
 
@@ -24,9 +26,11 @@ def _weight(x: Tensor, activation: str) -> Tensor:
     return (x * (linear + cubic * x * x)).sigmoid()
 
 
-def _activated(x: Tensor, activation: str) -> Tensor:
+def activated(x: Tensor, activation: str) -> Tensor:
     if activation == "tanh":
-        return x.clone().tanh_()  # `accelerate()` would send the plain form back here
+        return x.tanh()
+    if activation == "relu":
+        return x.relu()
     return x * _weight(x, activation)
 
 
@@ -39,7 +43,7 @@ def _slope(x: Tensor, activation: str) -> Tensor:
 
 
 def activation_forward(x: Tensor, activation: str) -> Tensor:
-    return rounded(_activated(widened(x), activation), x.dtype)
+    return rounded(activated(widened(x), activation), x.dtype)
 
 
 def activation_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
@@ -57,12 +61,12 @@ def gated_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """One half of `dim`, activated, times the other. Returns that factor too, if it is kept."""
     gate, other = _gate_and_other(x, dim, gate_first)
-    activated = _activated(gate, activation)
-    kept = rounded(activated, x.dtype) if keeps_activated else None
-    return rounded(activated * other, x.dtype), kept
+    factor = activated(gate, activation)
+    kept = rounded(factor, x.dtype) if keeps_activated else None
+    return rounded(factor * other, x.dtype), kept
 
 
 def gated_backward(grad: Tensor, x: Tensor, dim: int, gate_first: bool, activation: str) -> Tensor:
     grad, (gate, other) = widened(grad), _gate_and_other(x, dim, gate_first)
-    halves = [grad * other * _slope(gate, activation), grad * _activated(gate, activation)]
+    halves = [grad * other * _slope(gate, activation), grad * activated(gate, activation)]
     return rounded(torch.cat(halves if gate_first else halves[::-1], dim), x.dtype)

@@ -10,6 +10,8 @@ from ...spec.attention import UNLIMITED, Operands, Options
 from .dropout import draw_mask, dropped, unpack_mask
 from .precision import product, rounded, widened
 
+__all__ = ["attention_backward", "attention_forward"]
+
 
 def hidden_keys(operands: Operands, options: Options) -> Tensor | None:
     """For one sequence, the mask and the band together."""

@@ -6,6 +6,8 @@ from torch import Tensor
 from .log_softmax import log_softmax_forward
 from .precision import rounded, widened
 
+__all__ = ["cross_entropy_backward", "cross_entropy_forward"]
+
 
 def _class_weights(like: Tensor, weight: Tensor | None) -> Tensor:
     return like.new_ones(like.shape[1]) if weight is None else widened(weight)

@@ -8,6 +8,8 @@ from torch import Tensor
 from ...spec import philox
 from .precision import rounded, widened
 
+__all__ = ["apply_mask", "draw_mask", "dropout_backward", "dropout_forward"]
+
 _WORD = 0xFFFFFFFF
 
 

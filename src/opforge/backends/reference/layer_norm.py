@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .precision import rounded, widened
 
+__all__ = ["layer_norm_backward", "layer_norm_forward"]
+
 
 def _row_mean(tensor: Tensor, axes: int) -> Tensor:
     return tensor.mean(tuple(range(-axes, 0)), keepdim=True)

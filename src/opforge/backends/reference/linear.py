@@ -5,19 +5,33 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...spec.epilogues import RESIDUAL, Epilogue
+from .activations import activated
 from .precision import product, rounded, widened
+
+__all__ = ["linear_backward", "linear_forward", "matmul"]
 
 
 def affine(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return product(left, right) if bias is None else product(left, right) + widened(bias)
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-    """left @ right + bias, for two matrices or two equal batches of them. `bias` is one row.
+def matmul(
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None = None,
+    epilogue: Epilogue = (),
+    residual: Tensor | None = None,
+) -> Tensor:
+    """epilogue(left @ right + bias), for two matrices or two equal batches. `bias` is one row.
 
     `out` is contiguous, and shares no memory with the others.
     """
     result = affine(left, right, bias)
+    for step in epilogue:
+        is_added = residual is not None and step == RESIDUAL
+        result = result + residual if is_added else activated(result, step)
     return rounded(result, left.dtype) if out is None else out.copy_(result)
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 from .precision import rounded, widened
 from .softmax import below_peak
 
+__all__ = ["log_softmax_backward", "log_softmax_forward"]
+
 
 def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
     shifted = below_peak(widened(logits), dim)

@@ -1,9 +1,15 @@
 """Sixteen-bit values are widened on the way in, and rounded once on the way out."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ...runtime import internals
+
+__all__ = ["converted", "zeros_like"]
+
+zeros_like = torch.zeros_like
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -13,6 +19,13 @@ def widened(tensor: Tensor) -> Tensor:
 def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous tensor of its own."""
     return tensor.to(dtype).clone(memory_format=torch.contiguous_format)
+
+
+def converted(tensor: Tensor, dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+    """A copy in a layout without gaps, by default contiguous."""
+    if not strides:
+        return rounded(tensor, dtype)
+    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

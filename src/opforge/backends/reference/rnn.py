@@ -10,12 +10,14 @@ from .cells import STEP, STEP_BACK
 from .linear import affine
 from .precision import product, rounded, widened
 
-
-def _steps(sequence: Tensor, batch_sizes: Tensor | None) -> Sequence[Tensor]:
-    return sequence.unbind() if batch_sizes is None else sequence.split(batch_sizes.tolist())
+__all__ = ["rnn_backward", "rnn_forward"]
 
 
-def _joined(steps: Sequence[Tensor], batch_sizes: Tensor | None) -> Tensor:
+def _steps(sequence: Tensor, batch_sizes: Sequence[int] | None) -> Sequence[Tensor]:
+    return sequence.unbind() if batch_sizes is None else sequence.split(list(batch_sizes))
+
+
+def _joined(steps: Sequence[Tensor], batch_sizes: Sequence[int] | None) -> Tensor:
     return torch.stack(list(steps)) if batch_sizes is None else torch.cat(list(steps))
 
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from .precision import rounded, widened
 
+__all__ = ["rotary_product", "rotary_table_terms"]
+
 
 def _turned(x: Tensor, interleaved: bool) -> Tensor:
     """Each pair becomes (-b, a)."""
@@ -23,12 +25,9 @@ def rotary_product(
     return rounded(wide * cos + crossed, x.dtype)
 
 
-def rotary_table_backward(
+def rotary_table_terms(
     grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `cos` and `sin`, of which only the shapes and dtypes count."""
+    """What becomes the gradients of `cos` and `sin`, when it is summed to their shapes."""
     grad, x = widened(grad), widened(x)
-    return (
-        rounded((grad * x).sum_to_size(cos.shape), cos.dtype),
-        rounded((grad * _turned(x, interleaved)).sum_to_size(sin.shape), sin.dtype),
-    )
+    return grad * x, grad * _turned(x, interleaved)

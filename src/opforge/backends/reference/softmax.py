@@ -6,6 +6,15 @@ from torch import Tensor
 from .dropout import dropped, unpack_mask
 from .precision import rounded, widened
 
+__all__ = [
+    "add_softmax_dropout_backward",
+    "add_softmax_dropout_forward",
+    "masked_softmax_backward",
+    "masked_softmax_forward",
+    "softmax_backward",
+    "softmax_forward",
+]
+
 
 def below_peak(logits: Tensor, dim: int) -> Tensor:
     return logits - logits.detach().amax(dim, keepdim=True) if logits.numel() else logits

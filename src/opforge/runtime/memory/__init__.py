@@ -4,10 +4,10 @@ import atexit
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from .. import internals
 from .pooling import Pool, Statistics
@@ -45,30 +45,26 @@ if hasattr(os, "register_at_fork"):
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(
-        math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))
-    )
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(reversed(strides))
 
 
-@lru_cache(maxsize=4096)
-def allocator(
-    shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
-) -> Callable[[], torch.Tensor]:
-    """Makes uninitialised CPU tensors of one layout without gaps, by default contiguous."""
-    shape, strides = tuple(shape), strides or dense_strides(shape)
-    size = math.prod(shape) * dtype.itemsize
+def is_pooled(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    return math.prod(shape) * dtype.itemsize >= _SMALLEST_POOLED
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] = ()) -> Tensor:
+    """An uninitialised CPU tensor in a layout without gaps, by default contiguous."""
+    strides, size = strides or dense_strides(shape), math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_POOLED:
-        return partial(internals.empty_strided, shape, strides, dtype)
-    return lambda: internals.empty_strided((0,), (1,), dtype).set_(
-        pool.take(size), 0, shape, strides
-    )
+        return internals.empty_strided(tuple(shape), strides, dtype)
+    return internals.empty_strided((0,), (1,), dtype).set_(pool.take(size), 0, shape, strides)
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return allocator(shape, dtype)()
-
-
-def lasting(floats: int) -> torch.Tensor:
+def lasting(floats: int) -> Tensor:
     """Float32 values that will be read again and again: outside the pool, and on huge pages."""
     tensor = internals.empty_strided((floats,), (1,), torch.float32)
     advise_huge_pages(tensor.untyped_storage())
@@ -86,7 +82,7 @@ class _Workspace:
 _kept: _Workspace | None = None  # one for all calling threads, however many there are
 
 
-def workspace(floats: int) -> torch.Tensor:
+def workspace(floats: int) -> Tensor:
     """At least this many float32 values, aligned to a cache line.
 
     They are the caller's for as long as it holds the tensor, so it must until its launch is over.
@@ -102,4 +98,4 @@ def workspace(floats: int) -> torch.Tensor:
         return tensor
     # With only four sizes between powers of two, calls of similar shapes share the pool's blocks.
     step = 1 << max(floats.bit_length() - 3, 0)
-    return allocator((floats + -floats % step,), torch.float32)()
+    return empty((floats + -floats % step,), torch.float32)

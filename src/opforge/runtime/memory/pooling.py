@@ -123,11 +123,11 @@ class Pool:
         if self._held + size > self._capacity()[0] and size <= self.limit:
             idle = self._idle_blocks()
             self._peak_live = max(self._peak_live, self._held - _bytes(idle) + size)
-            room = self._capacity()[1] - size
+            capacity = self._capacity()[1] - size
             # Blocks of one size tend to be neighbours, and malloc only joins those that are free.
-            stale = {block.size for block in _oldest(idle, self._held - room)}
+            stale = {block.size for block in _oldest(idle, self._held - capacity)}
             self._evict(block for block in idle if block.size in stale)
-            self._evict(_oldest(self._blocks(), self._held - room))  # only at the limit
+            self._evict(_oldest(self._blocks(), self._held - capacity))  # only at the limit
 
     def _give_back(self, idle: list[Block]) -> None:
         self._evict(idle)

@@ -51,6 +51,7 @@ def _lengths(tokens: int, layout: str) -> list[int]:
     ("TND", (1, 4, 2), 50, 77, 8, 49, "causal dropout sink"),
     ("TND", (1, 2, 2), 20, 31, 3, 8, "mask"),
     ("BNSD", (1, 2, 1), 290, 410, 5, 4, "band dropout pse"),  # several chunks, blocks and parts
+    ("BNSD", (1, 2, 1), 1, 3100, 16, 16, "mask"),  # threads share the keys
     ("BNSD", (0, 2, 1), 3, 4, 5, 6, ""),
     ("BSND", (1, 2, 1), 0, 4, 5, 6, "dropout"),
     ("BSND", (1, 2, 1), 3, 0, 5, 6, "dropout"),

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops import _dropout
+from ...spec import philox
 from ..trials import Trial
 from .table import WIDTHS, Shape, entry
 
@@ -14,7 +15,7 @@ def dropout(trial: Trial, *shape: int) -> None:
     kept = torch.empty(shape, device=trial.device)
 
     def run(x: Tensor) -> Tensor:
-        out = _dropout.dropout(x, 0.25)
+        out = _dropout.seeded_dropout(x, philox.new_seed(x.device), 0.25)[0]
         kept.copy_(out.detach() != 0)
         return out
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops._rnn import run_layers
+from ...ops import _rnn
 from ...spec.recurrent import LSTM
 from .. import oracle
 from ..trials import Trial
@@ -27,7 +27,7 @@ from .table import entry
 )
 def lstm(trial: Trial, *case: Any) -> None:
     """What `aten::lstm` runs under `accelerate()` and on the npu."""
-    compare_stack(trial, LSTM, partial(run_layers, LSTM), *case)
+    compare_stack(trial, LSTM, partial(_rnn.run, LSTM), *case)
 
 
 @entry(

@@ -79,8 +79,8 @@ STOCK_ENTRIES = {
     "cross_entropy": _entry(_cross_entropy, "npu_cross_entropy_loss", ((3, 50),), ((270, 2001),)),
     "scaled_dot_product_attention": _entry(
         partial(F.scaled_dot_product_attention, is_causal=True),
-        "scaled_dot_product_attention",
-        *(((1, 2, 3, 8),) * 3, ((2, 4, 200, 32),) * 3),
+        "scaled_dot_product_attention scaled_dot_product_attention_backward",
+        *(((1, 2, 3, 8),) * 3, ((2, 4, 300, 32),) * 3),
     ),
     **{
         cell.name + suffix: Entry(partial(_recurrent, cell), cases, None, [cell.name])

@@ -47,10 +47,10 @@ from ..tuning import padded
 from .forward import finite
 from .masks import step_floats
 from .tasks import Heads, Sizes, Strides, Task
-from .walk import Masks, Rooms, Settings, Strip, Traffic, Walk, clear, packed
+from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear, packed
 
 
-class BackwardRooms(Rooms):
+class BackwardBuffers(Buffers):
     def __init__(self, sizes: Sizes, start: Any = 0) -> None:
         super().__init__(sizes, start)
         self.means = self.floats(sizes.chunk_rows)
@@ -198,7 +198,7 @@ def attention_backward_kernel(
     If a slab has several chunks, `progress` exists and starts as zeros. Unless the gradients are
     float32, `running` then has sums for each of the slabs that are abreast.
     """
-    lanes, rooms = target().lanes, BackwardRooms(sizes, scratch + team.index * scratch_stride)
+    lanes, buffers = target().lanes, BackwardBuffers(sizes, scratch + team.index * scratch_stride)
     width, value_width = sizes.width, sizes.value_width
     queries, keys = Heads(query, query_strides, width), Heads(key, key_strides, width)
     values, grads = Heads(value, value_strides, value_width), Heads(grad, grad_strides, value_width)
@@ -207,15 +207,18 @@ def attention_backward_kernel(
     grad_keys = Heads(grad_key, grad_key_strides, width)
     grad_values = Heads(grad_value, grad_value_strides, value_width)
     masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
-    walk = Walk(sizes, settings, Masks(*masks, seed, bits), rooms)
+    walk = Walk(sizes, settings, Masks(*masks, seed, bits), buffers)
     reads = Traffic([queries, grads, outputs], [keys, values])
     writes = Traffic([grad_queries], [grad_keys, grad_values])
-    weights, slopes = rooms.scores, rooms.grad_scores
-    block_sums, is_float32 = (rooms.grad_keys, rooms.grad_values), grad_key.dtype is torch.float32
+    weights, slopes = buffers.scores, buffers.grad_scores
+    block_sums, is_float32 = (
+        (buffers.grad_keys, buffers.grad_values),
+        grad_key.dtype is torch.float32,
+    )
 
     def begin(task: Task, rows: Value) -> None:
         top = task.top
-        clear(rooms.grad_queries.start, rows * rooms.grad_queries.row_stride)
+        clear(buffers.grad_queries.start, rows * buffers.grad_queries.row_stride)
         for row in loop(0, rows):
             place, share = task.statistic(top + row), Variable(1.0)
             with when(totals.exists):
@@ -224,20 +227,20 @@ def attention_backward_kernel(
             factor, mean = (share * settings.boost).broadcast(lanes), Variable(zeros(lanes))
             for at in vectors(0, value_width):
                 mean.set(fma(own[at], result[at], mean))
-                rooms.grads.row(row)[at.whole] = own[at] * factor
-            rooms.peaks[row], rooms.means[row] = finite(peaks[place]), fold(mean) * share
+                buffers.grads.row(row)[at.whole] = own[at] * factor
+            buffers.peaks[row], buffers.means[row] = finite(peaks[place]), fold(mean) * share
 
     def step(strip: Strip, block: Panels) -> None:
-        walk.multiply_by_keys(strip, rooms.queries, rooms.transposed_keys, width, weights)
+        walk.multiply_by_keys(strip, buffers.queries, buffers.transposed_keys, width, weights)
         walk.mask(strip)
-        walk.multiply_by_keys(strip, rooms.grads, rooms.transposed_values, value_width, slopes)
+        walk.multiply_by_keys(strip, buffers.grads, buffers.transposed_values, value_width, slopes)
         _differentiate(
-            *(weights.start, slopes.start, rooms.peaks + strip.row, rooms.means + strip.row),
+            *(weights.start, slopes.start, buffers.peaks + strip.row, buffers.means + strip.row),
             *(*walk.kept(strip), weights.row_stride, strip.height, strip.width),
         )
-        walk.accumulate(strip, slopes, block, rooms.grad_queries, width)
-        walk.accumulate_by_keys(strip, slopes, rooms.queries, rooms.grad_keys, width)
-        walk.accumulate_by_keys(strip, weights, rooms.grads, rooms.grad_values, value_width)
+        walk.accumulate(strip, slopes, block, buffers.grad_queries, width)
+        walk.accumulate_by_keys(strip, slopes, buffers.queries, buffers.grad_keys, width)
+        walk.accumulate_by_keys(strip, weights, buffers.grads, buffers.grad_values, value_width)
 
     def store_scores(task: Task, strip: Strip) -> None:
         for row in loop(0, strip.height):
@@ -255,10 +258,10 @@ def attention_backward_kernel(
         begin(task, rows := walk.load_chunk(queries))
         turn = _Turn(task, sizes, walk, progress, reuses_sums=not is_float32)
         for start, size in walk.key_blocks(turn.low, turn.high, reads, writes):
-            block = packed(rooms.keys, size)
+            block = packed(buffers.keys, size)
             pack(task.matrix(keys).corner(start), block, size, width)
-            walk.pack_transposed(keys, rooms.transposed_keys)
-            walk.pack_transposed(values, rooms.transposed_values)
+            walk.pack_transposed(keys, buffers.transposed_keys)
+            walk.pack_transposed(values, buffers.transposed_values)
             for sums in block_sums:
                 clear(sums.start, size * sums.row_stride)
             for strip in walk.strips():
@@ -273,4 +276,4 @@ def attention_backward_kernel(
         for row in loop(0, rows):
             result = task.row(grad_queries, task.top + row)
             for at in vectors(0, width):
-                result[at] = rooms.grad_queries.row(row)[at.whole] * settings.scale
+                result[at] = buffers.grad_queries.row(row)[at.whole] * settings.scale

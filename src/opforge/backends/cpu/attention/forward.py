@@ -33,15 +33,15 @@ from ....jit import (
     zeros,
 )
 from ..gemm.dots import dots
-from ..gemm.tiled import right_block
+from ..gemm.sources import Right
 from ..pointwise.dropout import is_kept
 from ..tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS, padded
 from .masks import step_floats
 from .tasks import Heads, Sizes, Strides, Task
-from .walk import Masks, Rooms, Settings, Strip, Traffic, Walk, clear
+from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear
 
 
-class ForwardRooms(Rooms):
+class ForwardBuffers(Buffers):
     def __init__(self, sizes: Sizes, start: Any = 0) -> None:
         super().__init__(sizes, start)
         self.totals = self.floats(sizes.chunk_rows * target().lanes)  # folded at the very end
@@ -154,50 +154,52 @@ def attention_forward_kernel(
     output_strides: Strides,
 ) -> None:
     """`opforge.spec.attention` has the shapes. Tasks that share a chunk leave only `partials`."""
-    lanes, rooms = target().lanes, ForwardRooms(sizes, scratch + team.index * scratch_stride)
+    lanes, buffers = target().lanes, ForwardBuffers(sizes, scratch + team.index * scratch_stride)
     queries, keys = Heads(query, query_strides, sizes.width), Heads(key, key_strides, sizes.width)
     values = Heads(value, value_strides, sizes.value_width)
     outputs = Heads(output, output_strides, sizes.value_width)
     results = _Results(outputs, peaks, totals, settings.boost)
     masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
-    walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), rooms), rooms.scores
+    walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), buffers), buffers.scores
     reads, writes = Traffic([queries], [keys, values]), Traffic([outputs])
 
     def begin(task: Task, rows: Value) -> None:
-        clear(rooms.sums.start, rows * rooms.sums.row_stride)
-        clear(rooms.totals, rows * lanes)
+        clear(buffers.sums.start, rows * buffers.sums.row_stride)
+        clear(buffers.totals, rows * lanes)
         for row in loop(0, rows):
-            rooms.peaks[row] = constant(-math.inf, FLOAT32)
+            buffers.peaks[row] = constant(-math.inf, FLOAT32)
             with when(sink.exists & (task.key_part == 0)):
-                rooms.peaks[row] = own = sink[task.head(task.top + row)]
-                rooms.totals[row * lanes] = exp_nonpositive(own - finite(own))
+                buffers.peaks[row] = own = sink[task.head(task.top + row)]
+                buffers.totals[row * lanes] = exp_nonpositive(own - finite(own))
 
     def score(task: Task, strip: Strip, is_few: Value) -> None:
         with when(is_few):
             clear(scores.start, strip.height * scores.row_stride)
-            own, seen = rooms.queries.corner(strip.row), task.matrix(keys).corner(strip.key)
+            own, seen = buffers.queries.corner(strip.row), task.matrix(keys).corner(strip.key)
             dots(own, seen, scores, (strip.height, strip.width, keys.width), lanes)
         with when(~is_few):
-            walk.multiply_by_keys(strip, rooms.queries, rooms.transposed_keys, keys.width, scores)
+            walk.multiply_by_keys(
+                strip, buffers.queries, buffers.transposed_keys, keys.width, scores
+            )
         walk.mask(strip)
 
     def weigh(strip: Strip) -> None:
         _weigh(
-            *(scores.start, rooms.peaks + strip.row, rooms.risen_peaks),
-            *(rooms.totals + strip.row * lanes, rooms.sums.row(strip.row), *walk.kept(strip)),
-            *(scores.row_stride, rooms.sums.row_stride, strip.height, strip.width, values.width),
+            *(scores.start, buffers.peaks + strip.row, buffers.risen_peaks),
+            *(buffers.totals + strip.row * lanes, buffers.sums.row(strip.row), *walk.kept(strip)),
+            *(scores.row_stride, buffers.sums.row_stride, strip.height, strip.width, values.width),
         )
 
     def finish(task: Task, rows: Value) -> None:
         for row in loop(0, rows):
-            peak, total = rooms.peaks[row], fold(rooms.totals[Span(row * lanes, lanes)])
+            peak, total = buffers.peaks[row], fold(buffers.totals[Span(row * lanes, lanes)])
             with when(sizes.key_parts == 1):
-                results.store(task, row, peak, total, rooms.sums.row(row))
+                results.store(task, row, peak, total, buffers.sums.row(row))
             with when(sizes.key_parts > 1):
                 own = _partial(partials, sizes, task.index, row)
                 own[0], own[1] = peak, total
                 for at in vectors(0, values.width):
-                    (own + 2)[at] = rooms.sums.row(row)[at.whole]
+                    (own + 2)[at] = buffers.sums.row(row)[at.whole]
 
     for task in walk.tasks(team, claimed, spans):
         begin(task, rows := walk.load_chunk(queries))
@@ -208,13 +210,13 @@ def attention_forward_kernel(
         share = Team(task.key_part, sizes.key_parts).share(maximum(high - low, 0), lanes)
         for start, size in walk.key_blocks(low + share[0], low + share[1], reads, writes):
             with when(~is_few):
-                walk.pack_transposed(keys, rooms.transposed_keys)
-            source = task.matrix(values).corner(start)
-            for block in right_block(source, rooms.values, size, values.width, is_few, False):
+                walk.pack_transposed(keys, buffers.transposed_keys)
+            source = Right(task.matrix(values), buffers.values)
+            for block in source.block(start, 0, size, values.width, is_few):
                 for strip in walk.strips():
                     score(task, strip, is_few)
                     weigh(strip)
-                    walk.accumulate(strip, scores, block, rooms.sums, values.width)
+                    walk.accumulate(strip, scores, block, buffers.sums, values.width)
         finish(task, rows)
 
 

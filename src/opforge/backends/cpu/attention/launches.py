@@ -1,6 +1,5 @@
 """Launches attention. `opforge.spec.attention` defines the arguments."""
 
-import ctypes
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,14 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....runtime import memory
+from ....runtime.memory import dense_strides
+from ....runtime.recording import View, empty, scratch, table
 from ....spec import philox
 from ....spec.attention import UNLIMITED, Operands, Options, unexpanded
-from ..axes import with_adjacent_columns
-from ..plans import contiguous
+from ..copies import (
+    all_contiguous,
+    converted,
+    copy_into,
+    fill,
+    with_adjacent_columns,
+    zeroed,
+)
 from .backward import attention_backward_kernel
 from .forward import attention_forward_kernel, attention_merge_kernel
 from .plans import Shape, Split, plan_backward, plan_forward
+
+__all__ = ["attention_backward", "attention_forward"]
 
 _FAR = 1 << 60  # beyond any key, with room left to add positions
 
@@ -34,16 +42,15 @@ def _mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Sequence[int]]
 
 def _empty(like: Tensor, width: int, order: Sequence[int], dtype: torch.dtype) -> Tensor:
     shape = (*like.shape[:3], width)
-    result = memory.empty(tuple([shape[axis] for axis in order]), dtype)
-    strides = result.stride()
-    return result.as_strided_(shape, [strides[order.index(axis)] for axis in range(4)])
+    strides = dense_strides([shape[axis] for axis in order])
+    return empty(shape, dtype, [strides[order.index(axis)] for axis in range(4)])
 
 
 def _spans(options: Options, heads: int) -> Tensor:
     """The query, the key and the score at which each packed sequence starts, and the last ends."""
     scores = itertools.accumulate(heads * rows * columns for rows, columns in options.lengths())
     ends = zip(options.query_ends, options.key_ends, scores, strict=True)
-    return torch.tensor([(0, 0, 0), *ends], device="cpu")
+    return table([0, 0, 0, *itertools.chain(*ends)])
 
 
 def _settings(options: Options) -> tuple[float, ...]:
@@ -51,11 +58,6 @@ def _settings(options: Options) -> tuple[float, ...]:
     reaches = options.before, options.after
     band = [max(-_FAR, reach) if reach < UNLIMITED else _FAR for reach in reaches]
     return options.scale, options.bias_scale, *dropout, *band, options.from_end
-
-
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    """An absent tensor is the address 0."""
-    return [0 if each is None else each.data_ptr() for each in tensors]
 
 
 class _Launch:
@@ -72,64 +74,52 @@ class _Launch:
         self.shape = Shape(
             sequences, key_heads, heads // key_heads, queries, keys, width, value_width
         )
-        self.longest, self.spans = longest, spans
+        self.longest, self.spans = longest, View(spans, torch.int64)
 
         bias, bias_strides = _mask(operands.bias, keys)
         hidden, hidden_strides = _mask(operands.hidden, keys)
-        seed, bits = operands.seed, operands.bits
+        seed, bits = all_contiguous((operands.seed, operands.bits))
         if bits is not None:  # kernels read a little past the last score
-            seed, bits = None, torch.cat([bits.flatten(), bits.new_zeros(philox.MASK_ALIGNMENT)])
-        seed = None if seed is None else seed.contiguous()
-        self._tensors = spans, query, key, value, bias, hidden, seed, bits
-        floats = query.dtype, key.dtype, value.dtype, query.dtype if bias is None else bias.dtype
-        self._dtypes = torch.int64, *floats, torch.bool, torch.int64, torch.uint8
+            padded = zeroed((bits.numel() + philox.MASK_ALIGNMENT,), torch.uint8)
+            copy_into(padded[: bits.numel()], bits.view(-1))
+            seed, bits = None, padded
+        # An absent tensor is the address 0, so these need no specialisations.
+        masks = View(bias, query.dtype if bias is None else bias.dtype), View(hidden, torch.bool)
+        dropout = View(seed, torch.int64), View(bits, torch.uint8)
+        self._tensors = self.spans, query, key, value, *masks, *dropout
         strides = *query.stride()[:3], *key.stride()[:3], *value.stride()[:3]
         self._scalars = *_settings(options), *strides, *bias_strides, *hidden_strides
 
-    def __call__(
-        self,
-        kernel: Any,
-        split: Split,
-        dtypes: Sequence[torch.dtype],
-        tensors: Sequence[Tensor | None],
-        *scalars: int,
-    ) -> Tensor:
-        """Returns the scratch, which begins with the part that threads share."""
-        scratch, claimed = memory.workspace(split.scratch_floats), ctypes.c_int64(0)
-        kernel.prepare(
-            *(split.threads, torch.float32, torch.float32, torch.int64, *self._dtypes, *dtypes),
+    def __call__(self, kernel: Any, split: Split, tensors: Sequence[Any], *scalars: int) -> Tensor:
+        """Returns the scratch that threads share."""
+        own, shared = scratch(split.threads * split.own_floats), scratch(split.shared_floats)
+        kernel(
+            *(split.threads, own, shared, zeroed((1,), torch.int64), *self._tensors, *tensors),
             *(split.own_floats, *split.sizes, *self._scalars, *scalars),
-        )(
-            scratch.data_ptr() + 4 * split.shared_floats,
-            scratch.data_ptr(),
-            ctypes.addressof(claimed),
-            *_addresses((*self._tensors, *tensors)),
         )
-        return scratch
+        return shared
 
 
 def attention_forward(
     operands: Operands, options: Options, as_logarithm: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    query, sink = operands.query, operands.sink
+    query, sink, wide = operands.query, operands.sink, torch.float32
     output = _empty(query, operands.value.shape[3], options.order, options.output_dtype(query))
-    peak = memory.empty((*query.shape[:3], 1), torch.float32)
-    total = None if as_logarithm else memory.empty(peak.shape, torch.float32)
+    peak = empty((*query.shape[:3], 1), wide)
+    total = None if as_logarithm else empty(peak.shape, wide)
     if peak.numel():
-        sink = None if sink is None else sink.float().contiguous()
-        launch, wide, strides = _Launch(operands, options), torch.float32, output.stride()[:3]
-        split, results = plan_forward(launch.shape, launch.longest), (output, peak, total)
-        dtypes = output.dtype, wide, wide
-        scratch = launch(
-            attention_forward_kernel, split, (wide, *dtypes), (sink, *results), *strides
-        )
+        sink = None if sink is None else converted(sink, wide)
+        launch, strides = _Launch(operands, options), output.stride()[:3]
+        split = plan_forward(launch.shape, launch.longest)
+        results = output, peak, View(total, wide)
+        partials = launch(attention_forward_kernel, split, (View(sink, wide), *results), *strides)
         # Whatever the size, so that no later size has to wait for the compiler.
-        merge = attention_merge_kernel.prepare(
-            *(min(split.threads, split.sizes.chunks), wide, torch.int64, *dtypes),
-            *(*split.sizes, philox.boost(options.p), *strides),
-        )
+        attention_merge_kernel.build(wide, torch.int64, output.dtype, wide, wide)
         if split.sizes.key_parts > 1:
-            merge(*_addresses((scratch, launch.spans, *results)))
+            attention_merge_kernel(
+                *(min(split.threads, split.sizes.chunks), partials, launch.spans, *results),
+                *(*split.sizes, philox.boost(options.p), *strides),
+            )
     return output, peak, total
 
 
@@ -139,26 +129,23 @@ def attention_backward(
     operands: Operands,
     options: Options,
     needs_scores: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     dtype, wide = grad.dtype, torch.float32
     grads = [_empty(each, each.shape[3], options.order, dtype) for each in operands[:3]]
-    grad_query, grad_key, grad_value = grads
-    scores = (*grad.shape[:3], grad_key.shape[2])
-    grad_scores = memory.empty(scores, wide).zero_() if needs_scores else None
+    scores = (*grad.shape[:3], operands.key.shape[2])
+    grad_scores = zeroed(scores, wide) if needs_scores else None
     if not math.prod(scores):
-        return grad_query.zero_(), grad_key.zero_(), grad_value.zero_(), grad_scores
+        return *map(fill, grads), grad_scores
 
     launch = _Launch(operands, options)
     split = plan_backward(launch.shape, launch.longest, dtype is wide)
-    progress = None
-    if split.sizes.parts > 1:
-        progress = memory.empty((split.sizes.chunks,), torch.int64).zero_()
+    progress = zeroed((split.sizes.chunks,), torch.int64) if split.sizes.parts > 1 else None
     rows = [with_adjacent_columns(each) for each in (grad, results[0])]
+    statistics = [View(each, wide) for each in all_contiguous(results[1:])]
     launch(
         attention_backward_kernel,
         split,
-        (dtype, results[0].dtype, wide, wide, dtype, dtype, dtype, torch.int64, wide),
-        (*rows, *contiguous(results[1:]), *grads, progress, grad_scores),
+        (*rows, *statistics, *grads, View(progress, torch.int64), View(grad_scores, wide)),
         *[stride for each in (*rows, *grads) for stride in each.stride()[:3]],
     )
-    return grad_query, grad_key, grad_value, grad_scores
+    return *grads, grad_scores

@@ -46,8 +46,8 @@ class RowTable(NamedTuple):
     score: Pointer  # the number of its first score
 
     @staticmethod
-    def at(room: Pointer, rows: Value) -> "RowTable":
-        return RowTable(*(room + field * rows for field in range(len(RowTable._fields))))
+    def at(buffer: Pointer, rows: Value) -> "RowTable":
+        return RowTable(*(buffer + field * rows for field in range(len(RowTable._fields))))
 
     def from_row(self, row: Value) -> "RowTable":
         return RowTable(*(field + row for field in self))

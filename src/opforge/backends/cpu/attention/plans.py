@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from ....jit import ceil_div, max_barrier_threads
 from ..gemm.plans import even_block
-from ..plans import remembered
 from ..tuning import (
     ATTENTION_CHUNK_ROWS,
     BACKWARD_BLOCK_KEYS,
@@ -16,8 +15,8 @@ from ..tuning import (
     threads_for,
     tile_rows,
 )
-from .backward import BackwardRooms, running_floats
-from .forward import ForwardRooms, partial_floats
+from .backward import BackwardBuffers, running_floats
+from .forward import ForwardBuffers, partial_floats
 from .tasks import Sizes
 
 _TASKS_PER_THREAD = 4  # or they would not finish together
@@ -64,7 +63,6 @@ def _block_keys(keys: int, most: int) -> int:
     return even_block(max(keys, 1), most, panel_columns())
 
 
-@remembered
 def plan_forward(shape: Shape, longest: int) -> Split:
     """`longest` is the most queries in one sequence."""
     slabs, rows = shape.sequences * shape.key_heads, max(shape.group * longest, 1)
@@ -82,10 +80,9 @@ def plan_forward(shape: Shape, longest: int) -> Split:
     numbers: Any = *shape, parts, key_parts, 1, chunk_rows, block_keys, FORWARD_STRIP_ROWS
     sizes, tasks = Sizes(*numbers), chunks * key_parts
     partials = tasks * partial_floats(sizes) if key_parts > 1 else 0
-    return Split(min(threads, tasks), sizes, ForwardRooms(sizes).size, partials)
+    return Split(min(threads, tasks), sizes, ForwardBuffers(sizes).size, partials)
 
 
-@remembered
 def plan_backward(shape: Shape, longest: int, is_float32: bool) -> Split:
     """Gradients in float32 hold their own running sums. Others need scratch for those."""
     slabs, rows = shape.sequences * shape.key_heads, max(shape.group * longest, 1)
@@ -100,4 +97,4 @@ def plan_backward(shape: Shape, longest: int, is_float32: bool) -> Split:
     numbers: Any = *shape, parts, 1, abreast, chunk_rows, block_keys, BACKWARD_STRIP_ROWS
     sizes = Sizes(*numbers)
     running = 0 if is_float32 or parts == 1 else abreast * running_floats(sizes)
-    return Split(min(threads, slabs * parts), sizes, BackwardRooms(sizes).size, running)
+    return Split(min(threads, slabs * parts), sizes, BackwardBuffers(sizes).size, running)

@@ -34,7 +34,7 @@ from ....jit import (
 )
 from ..gemm.matrices import Matrix, Panels
 from ..gemm.packing import pack
-from ..gemm.tiled import strip_stride
+from ..gemm.sources import strip_stride
 from ..gemm.tiles import Lookahead, Region, multiply
 from ..tuning import LINE_FLOATS, padded, panel_columns
 from .masks import MASK_ROW_BYTES, RowTable, add_bias, draw_rows, hide, hide_outside, seen_width
@@ -79,7 +79,7 @@ def _vectors(floats: Value) -> Value:
     return ceil_div(floats, target().lanes)
 
 
-class Rooms:
+class Buffers:
     """Cuts a thread's scratch into matrices. Planning runs this too, on numbers, for the size."""
 
     def __init__(self, sizes: Sizes, start: Any = 0) -> None:
@@ -108,16 +108,16 @@ class Rooms:
 class Walk:
     """One thread's way through its tasks. Its generators nest, in the order in which they stand."""
 
-    def __init__(self, sizes: Sizes, settings: Settings, masks: Masks, rooms: Rooms) -> None:
-        self._sizes, self._settings, self._masks, self._rooms = sizes, settings, masks, rooms
-        self._table = RowTable.at(rooms.table.view(torch.int64), sizes.chunk_rows)
-        clear(rooms.zeros.start, sizes.block_keys)
+    def __init__(self, sizes: Sizes, settings: Settings, masks: Masks, buffers: Buffers) -> None:
+        self._sizes, self._settings, self._masks, self._buffers = sizes, settings, masks, buffers
+        self._table = RowTable.at(buffers.table.view(torch.int64), sizes.chunk_rows)
+        clear(buffers.zeros.start, sizes.block_keys)
 
     def tasks(
         self, team: Team, claimed: Pointer, spans: Pointer, is_early: Value | None = None
     ) -> Iterator[Task]:
         sizes = self._sizes
-        count, spare = sizes.chunks * sizes.key_parts, self._rooms.zeros.start
+        count, spare = sizes.chunks * sizes.key_parts, self._buffers.zeros.start
         for index, following in team.claim(count, claimed, is_early):
             self._task = task = Task(index, sizes, spans, spare)
             self._next_task = Task(minimum(following, count - 1), sizes, spans, spare)
@@ -125,7 +125,7 @@ class Walk:
             yield task
 
     def load_chunk(self, query: Heads) -> Value:
-        """Scales the task's queries into their room, and returns how many there are."""
+        """Scales the task's queries into their buffer, and returns how many there are."""
         task, sizes, table, masks = self._task, self._sizes, self._table, self._masks
         self._rows = task.height
         for row in loop(0, self._rows):
@@ -133,9 +133,9 @@ class Walk:
             table.bias[row] = task.offset(masks.bias.strides, task.top + row)
             table.hidden[row] = task.offset(masks.hidden.strides, task.top + row)
             table.score[row] = task.first_score(task.top + row)
-            source, room = task.row(query, task.top + row), self._rooms.queries.row(row)
+            source, buffer = task.row(query, task.top + row), self._buffers.queries.row(row)
             for at in vectors(0, sizes.width):
-                room[at.whole] = at.fill(source[at] * self._settings.scale, 0.0)
+                buffer[at.whole] = at.fill(source[at] * self._settings.scale, 0.0)
         return self._rows
 
     def _band(self, first: Value, last: Value) -> tuple[Value, Value]:
@@ -164,8 +164,8 @@ class Walk:
     ) -> list[Region]:
         """A head's rows are short and far apart, so the CPU does not fetch them by itself.
 
-        That is the next block of keys, from `start`, and the room for this block's results. After
-        the last, it is the room for this chunk's results, and the beginning of the next task.
+        That is the next block of keys, from `start`, and the buffer for this block's results. After
+        the last, it is the buffer for this chunk's results, and the beginning of the next task.
         """
         task, following, sizes, is_last = self._task, self._next_task, self._sizes, start >= stop
         next_keys, regions = where(is_last, following.keys, stop - start), []
@@ -192,23 +192,25 @@ class Walk:
             key, table = start + offset, self._table.from_row(row)
             width = minimum(high, start + size) - key
             for mask, offsets in (hidden, table.hidden), (bias, table.bias):
-                width = seen_width(mask.start, offsets, key, height, width, self._rooms.bit_starts)
+                width = seen_width(
+                    mask.start, offsets, key, height, width, self._buffers.bit_starts
+                )
             with when(width > 0):
                 yield Strip(row, height, key, offset, width)
 
-    def pack_transposed(self, tensor: Heads, room: Pointer) -> None:
+    def pack_transposed(self, tensor: Heads, buffer: Pointer) -> None:
         """The block's rows of the tensor, as the right operand of `multiply_by_keys`."""
         (start, size), source = self._block, self._task.matrix(tensor)
         transposed = Matrix(source.row(start), 1, source.row_stride)
-        pack(transposed, packed(room, tensor.width), tensor.width, size)
+        pack(transposed, packed(buffer, tensor.width), tensor.width, size)
 
     def multiply_by_keys(
-        self, strip: Strip, left: Matrix, room: Pointer, width: Value, product: Matrix
+        self, strip: Strip, left: Matrix, buffer: Pointer, width: Value, product: Matrix
     ) -> None:
-        """The strip's rows of `left` times its keys' rows of what `room` holds."""
-        right = packed(room + strip.offset * width, width)
+        """The strip's rows of `left` times its keys' rows of what `buffer` holds."""
+        right = packed(buffer + strip.offset * width, width)
         own, sizes = left.corner(strip.row), (strip.height, _vectors(strip.width), width)
-        multiply(own, right, self._rooms.zeros, product, sizes, self._upcoming(strip))
+        multiply(own, right, self._buffers.zeros, product, sizes, self._upcoming(strip))
 
     def accumulate(
         self, strip: Strip, left: Matrix, block: Panels, sums: Matrix, width: Value
@@ -232,7 +234,7 @@ class Walk:
 
     def mask(self, strip: Strip) -> None:
         """Finishes the strip's scores, and pads their rows with -inf to whole steps."""
-        scores, table = self._rooms.scores, self._table.from_row(strip.row)
+        scores, table = self._buffers.scores, self._table.from_row(strip.row)
         (bias, hidden, *_), settings = self._masks, self._settings
         box = scores.row_stride, strip.height, strip.width
         with when(bias.start.exists):
@@ -244,8 +246,8 @@ class Walk:
 
     def kept(self, strip: Strip) -> tuple[Pointer, Pointer]:
         """A dropout mask, at address 0 if there is none, and each row's first bit in it."""
-        (*_, seed, given), rooms = self._masks, self._rooms
-        drawn, starts = rooms.bits.view(torch.uint8), rooms.bit_starts.view(torch.int64)
+        (*_, seed, given), buffers = self._masks, self._buffers
+        drawn, starts = buffers.bits.view(torch.uint8), buffers.bit_starts.view(torch.int64)
         firsts = self._table.score + strip.row
         with when(seed.exists):
             box = strip.key, strip.height, strip.width
@@ -256,8 +258,8 @@ class Walk:
         return given.unless(seed.exists, drawn), starts
 
 
-def packed(room: Pointer, depth: Value) -> Panels:
-    return Panels(room, panel_columns(), depth * panel_columns())
+def packed(buffer: Pointer, depth: Value) -> Panels:
+    return Panels(buffer, panel_columns(), depth * panel_columns())
 
 
 def clear(start: Pointer, floats: Value) -> None:

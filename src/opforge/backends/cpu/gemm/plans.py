@@ -1,16 +1,19 @@
 """Matrix products of any shape and layout: which kernel, which blocks, and which threads."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....jit import ceil_div, target
-from ..plans import Plan, remembered
-from ..rows.sums import plan_sums
+from ....runtime.recording import empty, scratch
+from ....spec.epilogues import Epilogue
+from ..copies import all_contiguous, contiguous
 from ..tuning import (
     BLOCK_DEPTH,
     BLOCK_FLOATS,
+    ELEMENT_WORK,
     LINE_FLOATS,
     in_pairs,
     padded,
@@ -18,9 +21,11 @@ from ..tuning import (
     threads_for,
     tile_rows,
 )
+from .sinks import PART_FLOATS, parts_kernel
+from .sources import strip_stride
 from .splits import Sizes, split
 from .thin import outer_kernel, thin_kernel
-from .tiled import STRIP_ROWS, gemm_kernel, strip_stride
+from .tiled import STRIP_ROWS, gemm_kernel
 
 # Packing an operand costs as much as using it for about eight rows, so fewer read it as it lies.
 # More do if little of it is live at once: with a modest depth, or with rows of a few lines.
@@ -39,8 +44,33 @@ _STAGED_ROWS = 8 * STRIP_ROWS  # the right operand is packed anew for this many,
 _MOST_THREADS_IN_FULL_BLOCKS = 16  # staging triples the scratch, which more threads cannot afford
 
 Strides = tuple[int, ...]  # (batch, row, column), with one of the last two 1
-# Those of (left, right, bias, out).
-Dtypes = tuple[torch.dtype | None, torch.dtype | None, torch.dtype | None, torch.dtype]
+
+
+class _Operand(NamedTuple):
+    tensor: Tensor
+    strides: Strides
+
+    def transposed(self) -> "_Operand":
+        return _Operand(self.tensor, (self.strides[0], self.strides[2], self.strides[1]))
+
+
+class _Result(NamedTuple):
+    """The arguments that a kernel makes its `Sink` of."""
+
+    bias: Tensor | None
+    residual: Tensor | None
+    out: Tensor
+    epilogue: Epilogue = ()
+
+    def in_parts(self, count: int) -> "_Result":
+        """Room for plain sums over this many parts of the depth."""
+        return _Result(None, None, empty((count, self.out.numel()), torch.float32))
+
+    def add_up(self, parts: "_Result", columns: int) -> None:
+        count, size = parts.out.shape
+        threads = threads_for(max(count, 1) * size * ELEMENT_WORK // 8)
+        tensors = scratch(threads * PART_FLOATS), parts.out, *self[:3]
+        parts_kernel(threads, *tensors, count, size // columns, columns, epilogue=self.epilogue)
 
 
 def even_block(total: int, limit: int, granule: int) -> int:
@@ -73,31 +103,16 @@ def _split_thin(threads: int, sizes: Sizes, by_dots: bool) -> tuple[int, int, in
     return split(threads, sizes, cost)
 
 
-def _summed(multiply: Plan, parts: int, size: int, dtype: torch.dtype) -> Plan:
-    """Adds up the results of `size` elements that `multiply` leaves for parts of the depth."""
-    if parts == 1:
-        return multiply
-    add = plan_sums(torch.float32, dtype, parts, size, size)
-    working = max(multiply.scratch_floats, add.scratch_floats)
-
-    def run(scratch: int, *tensors: int) -> None:
-        partials = scratch + 4 * working
-        multiply.run(scratch, *tensors[:-1], partials)
-        add.run(scratch, partials, tensors[-1])
-
-    return Plan(working + parts * size, run)
-
-
-def _plan_tiled(threads: int, dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides) -> Plan:
-    batches, rows, columns, depth = sizes
-    pairs = in_pairs(dtypes[0], depth) and dtypes[1] is dtypes[0]
+def _tiled(threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: _Result) -> None:
+    _, rows, columns, depth = sizes
+    pairs = in_pairs(left.tensor.dtype, depth) and right.tensor.dtype is left.tensor.dtype
     sizes = sizes._replace(depth=(depth := depth // (1 + pairs)))
     row_parts, column_parts, depth_parts = parts = _split_tiled(threads, sizes)
-    out = dtypes[3] if depth_parts == 1 else torch.float32
+    own = result if depth_parts == 1 else result.in_parts(depth_parts)
     own_depth = ceil_div(depth, depth_parts)
     block_depth = even_block(own_depth, BLOCK_DEPTH, 4)
     granule = math.lcm(panel_columns(), LINE_FLOATS)
-    is_staged = out is not torch.float32 or columns % target().lanes != 0
+    is_staged = own.out.dtype is not torch.float32 or columns % target().lanes != 0
     floats = BLOCK_FLOATS // (2 if is_staged and threads > _MOST_THREADS_IN_FULL_BLOCKS else 1)
     widest = max(min(floats // block_depth, _WIDEST_BLOCK) // granule, 1) * granule
     block_columns = even_block(padded(ceil_div(columns, column_parts)), widest, granule)
@@ -108,18 +123,17 @@ def _plan_tiled(threads: int, dtypes: Dtypes, sizes: Sizes, left: Strides, right
         block_rows = staged_rows = even_block(own_rows, _STAGED_ROWS, STRIP_ROWS)
     if not is_staged:
         staged_rows = 0
-    stride = (1 + block_depth + staged_rows) * block_columns + STRIP_ROWS * strip_stride(
-        block_depth
-    )
-    multiply = gemm_kernel.prepare(
-        threads,
-        *(torch.float32, *dtypes[:3], out),
-        *(*sizes, *parts, *left, *right, block_rows, block_columns, block_depth, stride),
+    stride = (1 + block_depth + staged_rows) * block_columns
+    stride += STRIP_ROWS * strip_stride(block_depth)
+    gemm_kernel(
+        *(threads, scratch(threads * stride), left.tensor, right.tensor, *own[:3]),
+        *(*sizes, *parts, *left.strides, *right.strides),
+        *(block_rows, block_columns, block_depth, stride),
         pairs=pairs,
+        epilogue=own.epilogue,
     )
-    return _summed(
-        Plan(threads * stride, multiply), depth_parts, batches * rows * columns, dtypes[3]
-    )
+    if own is not result:
+        result.add_up(own, columns)
 
 
 def _takes_dots(sizes: Sizes, right: Strides) -> bool:
@@ -134,71 +148,85 @@ def _is_thin(sizes: Sizes, right: Strides) -> bool:
     return rows <= (_MOST_NARROW_ROWS if right[1] <= _NARROW_COLUMNS else _MOST_THIN_ROWS)
 
 
-def _plan_thin(
-    threads: int, dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides, is_transposed: bool
-) -> Plan:
-    batches, rows, columns, depth = sizes
-    by_dots = _takes_dots(sizes, right)
+def _thin(
+    threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: _Result, is_turned: bool
+) -> None:
+    _, rows, columns, depth = sizes
+    by_dots = _takes_dots(sizes, right.strides)
     _, column_parts, depth_parts = parts = _split_thin(threads, sizes, by_dots)
+    is_whole = depth_parts == 1 and not (is_turned and result.epilogue)
+    own = result if is_whole else result.in_parts(depth_parts)
     own_columns, own_depth = padded(ceil_div(columns, column_parts)), ceil_div(depth, depth_parts)
     granule = math.lcm(panel_columns(), LINE_FLOATS)
     block_columns = even_block(own_columns, _WIDEST_BLOCK if by_dots else _LONGEST_RUN, granule)
     if by_dots:
         block_depth = even_block(own_depth, min(_L1_FLOATS // rows, _LONGEST_RUN), LINE_FLOATS)
     else:  # short rows that follow one another are a single stream
-        deepest = max(_STREAMS, _L1_FLOATS // 2 // max(own_columns, right[1]))
+        deepest = max(_STREAMS, _L1_FLOATS // 2 // max(own_columns, right.strides[1]))
         block_depth = even_block(own_depth, deepest, _STREAMS)
     stride = block_columns + rows * (strip_stride(block_columns) + strip_stride(block_depth))
     stride += 0 if by_dots else block_depth * block_columns
-    multiply = thin_kernel.prepare(
-        threads,
-        *(torch.float32, *dtypes[:3], dtypes[3] if depth_parts == 1 else torch.float32),
-        *(*sizes, *parts, *left, *right, block_columns, block_depth),
-        *(by_dots, is_transposed, stride),
+    thin_kernel(
+        *(threads, scratch(threads * stride), left.tensor, right.tensor, *own[:3]),
+        *(*sizes, *parts, *left.strides, *right.strides),
+        *(block_columns, block_depth, by_dots, is_turned, stride),
+        epilogue=own.epilogue,
     )
-    return _summed(
-        Plan(threads * stride, multiply), depth_parts, batches * rows * columns, dtypes[3]
-    )
+    if not is_whole:
+        result.add_up(own, rows if is_turned else columns)
 
 
-@remembered
-def _compile_every_route(dtypes: Dtypes) -> None:
+def _build_every_route(left: torch.dtype, right: torch.dtype, result: _Result) -> None:
     """Sizes pick among these, and a new size must never have to wait for the compiler."""
-    left, right, bias, result = dtypes
-    for out in result, torch.float32:
+    wide, whole = torch.float32, [None if each is None else each.dtype for each in result[:3]]
+    for sink, epilogue in (whole, result.epilogue), ((None, None, wide), ()):
         for pairs in {False, in_pairs(left, 2) and right is left}:
-            gemm_kernel.prepare(1, torch.float32, left, right, bias, out, pairs=pairs)
+            gemm_kernel.build(wide, left, right, *sink, pairs=pairs, epilogue=epilogue)
         for operands in (left, right), (right, left):
-            thin_kernel.prepare(1, torch.float32, *operands, bias, out)
-    outer_kernel.prepare(1, torch.float32, left, right, result)
-    plan_sums(torch.float32, result, 1, 1, 1)
+            thin_kernel.build(wide, *operands, *sink, epilogue=epilogue)
+    outer_kernel.build(left, right, result.out.dtype)
+    parts_kernel.build(wide, wide, *whole, epilogue=result.epilogue)
 
 
-def _transposed(strides: Strides) -> Strides:
-    return strides[0], strides[2], strides[1]
+def multiply_into(
+    out: Tensor,
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = (),
+    residual: Tensor | None = None,
+) -> Tensor:
+    """out = epilogue(left @ right + bias), for two matrices or two equal batches of them.
 
+    `out` is contiguous, and may split its rows over more axes. Each tensor may have its own dtype.
+    """
+    batches, rows, depth = (1, *left.shape)[-3:]
+    sizes = Sizes(batches, rows, columns := right.shape[-1], depth)
+    if not out.numel():
+        return out
+    bias, residual = all_contiguous((bias, residual))
+    result = _Result(bias, residual, out, epilogue)
+    _build_every_route(left.dtype, right.dtype, result)
+    if not depth:
+        result.add_up(result.in_parts(0), columns)
+        return out
 
-@remembered
-def plan_matmul(dtypes: Dtypes, sizes: Sizes, left: Strides, right: Strides) -> Plan:
-    """Runs on (left, right, bias if any, out). No size is 0."""
-    batches, rows, columns, depth = sizes
+    a, b = _Operand(*with_unit_stride(left)), _Operand(*with_unit_stride(right))
     # Fetching an operand takes as long as several rows of arithmetic on it.
     threads = threads_for(batches * ((rows + 4) * (columns + 4) - 16) * depth)
-    _compile_every_route(dtypes)
-    if batches == depth == 1 and right[2] == 1 and dtypes[2] is None and columns > 1:
-        tensors = torch.float32, *dtypes[:2], dtypes[3]
-        return Plan(0, outer_kernel.prepare(threads, *tensors, rows, columns, left[1]))
-
     # A few columns are a few rows of the transpose.
-    other = Sizes(batches, columns, rows, depth), _transposed(right), _transposed(left)
-    is_thin = _is_thin(sizes, right)
-    may_turn = _is_thin(other[0], other[2]) and (columns == 1 or depth >= _LEAST_THIN_DEPTH)
-    if may_turn and (columns < rows or not is_thin):
-        plan = _plan_thin(threads, (dtypes[1], dtypes[0], *dtypes[2:]), *other, True)
-        return plan._replace(run=lambda scratch, a, b, *others: plan.run(scratch, b, a, *others))
-    if is_thin:
-        return _plan_thin(threads, dtypes, sizes, left, right, False)
-    return _plan_tiled(threads, dtypes, sizes, left, right)
+    turned, is_thin = Sizes(batches, columns, rows, depth), _is_thin(sizes, b.strides)
+    may_turn = _is_thin(turned, a.transposed().strides)
+    may_turn &= columns == 1 or depth >= _LEAST_THIN_DEPTH
+    if batches == depth == 1 < columns and b.strides[2] == 1 and bias is None and not epilogue:
+        outer_kernel(threads, a.tensor, b.tensor, out, rows, columns, a.strides[1])
+    elif may_turn and (columns < rows or not is_thin):
+        _thin(threads, turned, b.transposed(), a.transposed(), result, True)
+    elif is_thin:
+        _thin(threads, sizes, a, b, result, False)
+    else:
+        _tiled(threads, sizes, a, b, result)
+    return out
 
 
 def with_unit_stride(matrix: Tensor) -> tuple[Tensor, Strides]:
@@ -206,6 +234,6 @@ def with_unit_stride(matrix: Tensor) -> tuple[Tensor, Strides]:
     strides = (0, *matrix.stride())[-3:]
     if strides[2] != 1 and strides[1] != 1:
         if matrix.shape[-1] != 1:
-            matrix = matrix.contiguous()
+            matrix = contiguous(matrix)
         strides = (0, *matrix.stride()[:-1], 1)[-3:]
     return matrix, strides

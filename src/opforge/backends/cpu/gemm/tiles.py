@@ -105,8 +105,8 @@ def _tile(
     """Multiplies `height` rows of `left` by `width` vectors of `right`, in registers."""
     lanes, rows = target().lanes, [left.row(row) for row in range(height)]
     # A small tile has too few sums to hide an FMA's latency, so alternate terms get their own.
-    room = 12 if right.start.dtype is torch.float32 else 8  # a converting load takes a register
-    chains = max(n for n in (1, 2, 4) if n == 1 or n * height * width <= room)
+    capacity = 12 if right.start.dtype is torch.float32 else 8  # a converting load takes a register
+    chains = max(n for n in (1, 2, 4) if n == 1 or n * height * width <= capacity)
     sums = [[[Variable(zeros(lanes)) for _ in range(chains)] for _ in range(width)] for _ in rows]
 
     def accumulate(k: Value, chain: int) -> None:
@@ -122,7 +122,7 @@ def _tile(
                 accumulate(k + step, step % chains)
 
     # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill.
-    unroll = 4 if height * width <= room else 1
+    unroll = 4 if height * width <= capacity else 1
     unrolled = depth - depth % unroll
     if prefetch and (height, width) == (tile_rows(), PANEL_VECTORS):
         for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):

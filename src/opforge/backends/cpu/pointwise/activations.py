@@ -1,9 +1,8 @@
 """Activations, alone and as gates. The input is rows of adjacent elements, any distance apart."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ....jit import (
@@ -12,12 +11,9 @@ from ....jit import (
     Span,
     Team,
     Value,
-    ceil_div,
     fma,
     in_any_order,
     kernel,
-    loop,
-    maximum,
     minimum,
     normal_cdf,
     normal_pdf,
@@ -26,10 +22,13 @@ from ....jit import (
     tanh,
     where,
 )
-from ....runtime import memory
+from ....runtime.recording import empty
 from ....spec.logistic import LOGISTIC
-from ..axes import merged_axes
-from ..tuning import ELEMENT_WORK, LINE_FLOATS, threads_for
+from ..axes import merged_axes, own_runs
+from ..copies import contiguous
+from ..tuning import ELEMENT_WORK, threads_for
+
+__all__ = ["activation_backward", "activation_forward", "gated_backward", "gated_forward"]
 
 # Vectors in a step. On AVX2 the longest formulas spill a few, yet two are 4 to 30% slower (Zen 3).
 _JOINED = 4
@@ -60,11 +59,10 @@ def _slope(x: Value, parts: Sequence[Value], activation: str) -> Value:
     return fma(x * weight, (1.0 - weight) * steepness, weight)
 
 
-def _runs(team: Team, rows: Value, width: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """This thread's even part of (rows, width), as (row, start, stop)."""
-    start, stop = team.share(rows * width, LINE_FLOATS)
-    for row in loop(start // width, ceil_div(stop, width)):
-        yield row, maximum(start - row * width, 0), minimum(stop - row * width, width)
+def activated(x: Value, activation: str) -> Value:
+    if activation == "relu":
+        return where(x < 0.0, 0.0, x)
+    return _value(x, _transcendental(x, activation)[0], activation)
 
 
 def _steps(
@@ -96,16 +94,16 @@ def _activation_forward_kernel(
 
     Results are (rows, width). A gated row has two such widths, and x starts at `gate_at` in it.
     """
-    for row, start, stop in _runs(team, rows, width):
+    for row, start, stop in own_runs(team, rows, width):
         x, other, y, factor = in_any_order(
             *_halves(input + row * stride, width, gate_at),
             *(each + row * width for each in (output, kept or output)),
         )
         for at, (weight, *_) in _steps(x, start, stop, activation):
-            activated = _value(x[at], weight, activation)
-            y[at] = activated * other[at] if gated else activated
+            value = _value(x[at], weight, activation)
+            y[at] = value * other[at] if gated else value
             if kept:
-                factor[at] = activated
+                factor[at] = value
 
 
 @kernel
@@ -123,7 +121,7 @@ def _activation_backward_kernel(
     gated: bool,
 ) -> None:
     """Sizes are as in the forward kernel, and both gradients are contiguous."""
-    for row, start, stop in _runs(team, rows, width):
+    for row, start, stop in own_runs(team, rows, width):
         dy, x, other, dx, d_other = in_any_order(
             grad_output + row * width,
             *_halves(input + row * stride, width, gate_at),
@@ -138,117 +136,70 @@ def _activation_backward_kernel(
 
 
 class _Rows(NamedTuple):
-    """How the kernels read an input, and whether it must be copied first."""
+    """An input, as the kernels read it."""
 
-    scalars: tuple[int, int, int, int]  # rows, width, stride, gate_at
-    needs_copy: bool
+    x: Tensor
+    count: int  # type: ignore[assignment]
+    width: int  # never 0, since the kernels divide by it
+    stride: int
+    gate_at: int = 0
 
     @property
     def threads(self) -> int:
-        return threads_for(self.scalars[0] * self.scalars[1] * ELEMENT_WORK)
-
-    def readable(self, x: Tensor) -> Tensor:
-        return x.contiguous() if self.needs_copy else x
-
-
-_NO_ROWS = _Rows((0, 1, 0, 0), needs_copy=False)  # the kernels divide by the width
+        return threads_for(self.count * self.width * ELEMENT_WORK)
 
 
 def _plain_rows(x: Tensor) -> _Rows:
     if not x.numel():
-        return _NO_ROWS
+        return _Rows(x, 0, 1, 0)
     *others, rows, columns = merged_axes(x.shape, [x.stride()], 2)
     if others or columns.strides != (1,):
-        return _Rows((1, x.numel(), 0, 0), needs_copy=True)
-    return _Rows((rows.size, columns.size, rows.strides[0], 0), needs_copy=False)
+        return _Rows(contiguous(x), 1, x.numel(), 0)
+    return _Rows(x, rows.size, columns.size, rows.strides[0])
 
 
 def _gated_rows(x: Tensor, dim: int, gate_first: bool) -> _Rows:
     if not x.numel():
-        return _NO_ROWS
+        return _Rows(x, 0, 1, 0)
     *others, rows = merged_axes(x.shape[:dim], [x.stride()[:dim]], 1)
-    width = x.shape[dim:].numel() // 2
-    columns = merged_axes(x.shape[dim:], [x.stride()[dim:]], 1)
-    needs_copy = bool(others) or columns != [(2 * width, (1,))]
-    stride = 2 * width if needs_copy else rows.strides[0]
-    return _Rows((x.shape[:dim].numel(), width, stride, 0 if gate_first else width), needs_copy)
-
-
-def _prepare_forward(
-    x: Tensor, rows: _Rows, shape: torch.Size, keeps: bool, activation: str, gated: bool
-) -> Callable[[Tensor], list[Tensor]]:
-    dtype, dtypes = x.dtype, (x.dtype, x.dtype, x.dtype if keeps else None)
-    launch = _activation_forward_kernel.prepare(
-        rows.threads, *dtypes, *rows.scalars, activation=activation, gated=gated
-    )
-
-    def run(x: Tensor) -> list[Tensor]:
-        x, results = rows.readable(x), [memory.empty(shape, dtype) for _ in range(1 + keeps)]
-        launch(x.data_ptr(), *map(Tensor.data_ptr, results))
-        return results
-
-    return run
-
-
-def _prepare_backward(
-    x: Tensor, rows: _Rows, activation: str, gated: bool
-) -> Callable[[Tensor, Tensor], Tensor]:
-    shape, dtype = x.shape, x.dtype
-    launch = _activation_backward_kernel.prepare(
-        rows.threads, *[dtype] * 3, *rows.scalars, activation=activation, gated=gated
-    )
-
-    def run(grad: Tensor, x: Tensor) -> Tensor:
-        grad, x, grad_input = grad.contiguous(), rows.readable(x), memory.empty(shape, dtype)
-        launch(grad.data_ptr(), x.data_ptr(), grad_input.data_ptr())
-        return grad_input
-
-    return run
-
-
-def prepare_activation_forward(x: Tensor, activation: str) -> Callable[[Tensor], Tensor]:
-    """The result takes an input that lies like this one, as do those of the functions below."""
-    run = _prepare_forward(x, _plain_rows(x), x.shape, False, activation, gated=False)
-    return lambda x: run(x)[0]
-
-
-def prepare_activation_backward(x: Tensor, activation: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return _prepare_backward(x, _plain_rows(x), activation, gated=False)
-
-
-def prepare_gated_forward(
-    x: Tensor, dim: int, gate_first: bool, activation: str, keeps_activated: bool
-) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
-    shape = torch.Size([*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :]])
-    rows = _gated_rows(x, dim, gate_first)
-    launch = _prepare_forward(x, rows, shape, keeps_activated, activation, gated=True)
-
-    def run(x: Tensor) -> tuple[Tensor, Tensor | None]:
-        results = launch(x)
-        return results[0], results[1] if keeps_activated else None
-
-    return run
-
-
-def prepare_gated_backward(
-    x: Tensor, dim: int, gate_first: bool, activation: str
-) -> Callable[[Tensor, Tensor], Tensor]:
-    return _prepare_backward(x, _gated_rows(x, dim, gate_first), activation, gated=True)
+    width, stride = x.shape[dim:].numel() // 2, rows.strides[0]
+    if others or merged_axes(x.shape[dim:], [x.stride()[dim:]], 1) != [(2 * width, (1,))]:
+        x, stride = contiguous(x), 2 * width
+    return _Rows(x, x.shape[:dim].numel(), width, stride, 0 if gate_first else width)
 
 
 def activation_forward(x: Tensor, activation: str) -> Tensor:
-    return prepare_activation_forward(x, activation)(x)
-
-
-def activation_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
-    return prepare_activation_backward(x, activation)(grad, x)
+    rows, y = _plain_rows(x), empty(x.shape, x.dtype)
+    _activation_forward_kernel(
+        rows.threads, rows.x, y, None, *rows[1:], activation=activation, gated=False
+    )
+    return y
 
 
 def gated_forward(
     x: Tensor, dim: int, gate_first: bool, activation: str, keeps_activated: bool
 ) -> tuple[Tensor, Tensor | None]:
-    return prepare_gated_forward(x, dim, gate_first, activation, keeps_activated)(x)
+    rows = _gated_rows(x, dim, gate_first)
+    y = empty((*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :]), x.dtype)
+    kept = empty(y.shape, x.dtype) if keeps_activated else None
+    _activation_forward_kernel(
+        rows.threads, rows.x, y, kept, *rows[1:], activation=activation, gated=True
+    )
+    return y, kept
+
+
+def _backward(grad: Tensor, rows: _Rows, activation: str, gated: bool) -> Tensor:
+    grad_input = empty(rows.x.shape, grad.dtype)
+    tensors = contiguous(grad), rows.x, grad_input
+    _activation_backward_kernel(
+        rows.threads, *tensors, *rows[1:], activation=activation, gated=gated
+    )
+    return grad_input
+
+
+def activation_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
+    return _backward(grad, _plain_rows(x), activation, gated=False)
 
 
 def gated_backward(grad: Tensor, x: Tensor, dim: int, gate_first: bool, activation: str) -> Tensor:
-    return prepare_gated_backward(x, dim, gate_first, activation)(grad, x)
+    return _backward(grad, _gated_rows(x, dim, gate_first), activation, gated=True)

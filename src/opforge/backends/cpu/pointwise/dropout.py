@@ -22,8 +22,13 @@ from ....jit import (
     vectors,
     where,
 )
-from ....runtime import memory
+from ....runtime.recording import empty
+from ..copies import (
+    contiguous,
+)
 from ..tuning import ELEMENT_WORK, threads_for
+
+__all__ = ["apply_mask", "dropout_backward", "dropout_forward"]
 
 _UNPACKED = 32  # mask bytes at a time
 _WORD = 32  # bits
@@ -89,14 +94,14 @@ def _dropout_kernel(
 def _dropped(
     x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool
 ) -> Tensor:
-    y, threads = memory.empty(x.shape, x.dtype), threads_for(x.numel() * ELEMENT_WORK // 4)
-    tensors = x.contiguous(), mask.contiguous(), y, byte_mask
+    y, threads = empty(x.shape, x.dtype), threads_for(x.numel() * ELEMENT_WORK // 4)
+    tensors = contiguous(x), contiguous(mask), y, byte_mask
     _dropout_kernel(threads, *tensors, x.numel(), boost, packed=packed)
     return y
 
 
 def dropout_forward(x: Tensor, bits: Tensor, boost: float) -> tuple[Tensor, Tensor]:
-    mask = memory.empty(x.shape, torch.bool)
+    mask = empty(x.shape, torch.bool)
     return _dropped(x, bits, mask, boost, packed=True), mask
 
 

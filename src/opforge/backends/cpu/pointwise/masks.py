@@ -21,9 +21,14 @@ from ....jit import (
     shuffle,
     target,
 )
-from ....runtime import memory
+from ....runtime.recording import empty
 from ....spec import philox
+from ..copies import (
+    contiguous,
+)
 from ..tuning import ELEMENT_WORK, threads_for
+
+__all__ = ["draw_mask"]
 
 _CHAINS = 2  # Philox is one long dependency chain, so several vectors of counters run at once
 _WORD = 0xFFFFFFFF
@@ -84,7 +89,7 @@ def _draw_kernel(team: Team, seed: Pointer, bits: Pointer, size: Int, threshold:
 
 
 def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
-    bits = memory.empty((philox.mask_bytes(numel),), torch.uint8)
+    bits = empty((philox.mask_bytes(numel),), torch.uint8)
     threads = threads_for(numel * ELEMENT_WORK // 2)
-    _draw_kernel(threads, seed.contiguous(), bits, bits.numel(), philox.threshold(p))
+    _draw_kernel(threads, contiguous(seed), bits, bits.numel(), philox.threshold(p))
     return bits

@@ -1,7 +1,7 @@
 """Rotary embeddings. Rows lie along three axes, and each tensor has its own strides for them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,10 +28,15 @@ from ....jit import (
     vectors,
     zeros,
 )
-from ....runtime import memory
-from ..axes import merged_axes, with_adjacent_columns
-from ..plans import addresses, dtypes_of
+from ....runtime.recording import empty, table
+from ..axes import merged_axes
+from ..copies import (
+    contiguous,
+    with_adjacent_columns,
+)
 from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
+
+__all__ = ["rotary_product", "rotary_table_terms"]
 
 _AXES = 3
 # Rows in a task. Their part of the tables stays in cache while it serves every batch and head.
@@ -179,71 +184,47 @@ def _threads(x: Tensor) -> int:
     return threads_for(x.numel() * ELEMENT_WORK // 4)
 
 
-def _as_tensor(layout: list[int]) -> Tensor:
-    return torch.tensor(layout, dtype=torch.int64, device="cpu")
-
-
-def prepare_rotary_product(
-    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
-) -> Callable[..., Tensor] | None:
-    """The result takes three tensors that lie like these. None if any is empty or needs a copy."""
-    shape, dtype = x.shape, x.dtype
-    strides = [each.expand(shape).stride() for each in (x, cos, sin)]
-    numbers = _layout(shape[:-1], [each[:-1] for each in strides])
-    if numbers is None or not x.numel() or any(each[-1] != 1 for each in strides):
-        return None
-    layout, dtypes = _as_tensor(numbers), (torch.int64, *dtypes_of((x, cos, sin)), dtype)
-    _, _, rows, _, between_heads, between_rows = numbers[: 2 * _AXES]
-    tallest = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
-    height = ceil_div(rows, ceil_div(rows, tallest))  # even, or one thread would get the slivers
-    launch = _rotary_kernel.prepare(
-        _threads(x), *dtypes, shape[-1], height, interleaved=interleaved, transposed=transposed
-    )
-
-    def run(*tensors: Tensor) -> Tensor:
-        y = memory.empty(shape, dtype)
-        launch(*addresses((layout, *tensors, y)))
-        return y
-
-    return run
-
-
 def rotary_product(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
 ) -> Tensor:
+    shape, y = x.shape, empty(x.shape, x.dtype)
     if not x.numel():
-        return memory.empty(x.shape, x.dtype)
-    x, cos, sin = (with_adjacent_columns(each, x.shape[-1]) for each in (x, cos, sin))
-    if run := prepare_rotary_product(x, cos, sin, interleaved, transposed):
-        return run(x, cos, sin)
-    x, cos, sin = (each.expand(x.shape).contiguous() for each in (x, cos, sin))
-    return rotary_product(x, cos, sin, interleaved, transposed)
+        return y
+    tensors = [with_adjacent_columns(each, shape[-1]).expand(shape) for each in (x, cos, sin)]
+    layout = _layout(shape[:-1], [each.stride()[:-1] for each in tensors])
+    if layout is None:
+        x, cos, sin = map(contiguous, tensors)
+        return rotary_product(x, cos, sin, interleaved, transposed)
+    _, _, rows, _, between_heads, between_rows = layout[: 2 * _AXES]
+    tallest = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
+    height = ceil_div(rows, ceil_div(rows, tallest))  # even, or one thread would get the slivers
+    _rotary_kernel(
+        *(_threads(x), table(layout), *tensors, y, shape[-1], height),
+        interleaved=interleaved,
+        transposed=transposed,
+    )
+    return y
 
 
-def _table_sums(grad: Tensor, x: Tensor, table: Sequence[int], interleaved: bool) -> list[Tensor]:
-    """Float32 (blocks, *table, width), where `table` has the sizes of x's other axes, or 1s."""
-    repeats = [size // own for size, own in zip(x.shape[:-1], table, strict=True)]
+def _table_sums(grad: Tensor, x: Tensor, sizes: Sequence[int], interleaved: bool) -> list[Tensor]:
+    """Float32 (blocks, *sizes, width), where `sizes` are those of x's other axes, or 1s."""
+    repeats = [size // own for size, own in zip(x.shape[:-1], sizes, strict=True)]
     strides = grad.stride()[:-1], x.stride()[:-1]
-    own, repeated = _layout(table, strides), _layout(repeats, strides)
+    own, repeated = _layout(sizes, strides), _layout(repeats, strides)
     if own is None or repeated is None:  # contiguous rows with a table each have just one axis
-        return _table_sums(grad.contiguous(), x.contiguous(), x.shape[:-1], interleaved)
-    shape = ceil_div(math.prod(repeats), _SUM_BLOCK), *table, x.shape[-1]
-    sums = [memory.empty(shape, torch.float32) for _ in range(2)]
-    tensors = _as_tensor(own + repeated), grad, x, *sums
+        return _table_sums(contiguous(grad), contiguous(x), x.shape[:-1], interleaved)
+    shape = ceil_div(math.prod(repeats), _SUM_BLOCK), *sizes, x.shape[-1]
+    sums = [empty(shape, torch.float32) for _ in range(2)]
+    tensors = table(own + repeated), grad, x, *sums
     _rotary_table_kernel(_threads(x), *tensors, x.shape[-1], interleaved=interleaved)
     return sums
 
 
-def rotary_table_backward(
+def rotary_table_terms(
     grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
-) -> tuple[Tensor, Tensor]:
+) -> Sequence[Tensor]:
     if not x.numel():
-        return cos.new_zeros(cos.shape), sin.new_zeros(sin.shape)
+        return [empty(x.shape, torch.float32) for _ in range(2)]
     grad, x = (with_adjacent_columns(each, x.shape[-1]) for each in (grad, x))
     shapes = [(*[1] * (x.dim() - each.dim()), *each.shape)[:-1] for each in (cos, sin)]
-    sums = _table_sums(grad, x, list(map(max, *shapes)), interleaved)
-    grad_cos, grad_sin = (
-        blocks.sum_to_size(table.shape).to(table.dtype)
-        for blocks, table in zip(sums, (cos, sin), strict=True)
-    )
-    return grad_cos, grad_sin
+    return _table_sums(grad, x, list(map(max, *shapes)), interleaved)

@@ -30,7 +30,7 @@ def rnn_backward_kernel(
     saved_5: Pointer | None,
     timetable: Pointer | None,
     arrivals: Pointer,
-    crew_size: Int,
+    subteam_size: Int,
     slices: Int,
     slice_rows: Int,
     directions: Int,
@@ -58,9 +58,9 @@ def rnn_backward_kernel(
     saved = [*filter(None, (saved_0, saved_1, saved_2, saved_3, saved_4, saved_5))]
 
     for run in runs(
-        team, timetable, arrivals, crew_size, slices, directions, is_reversed, steps, batch
+        team, timetable, arrivals, subteam_size, slices, directions, is_reversed, steps, batch
     ):
-        first, stop = run.crew.share(hidden, panel_columns())
+        first, stop = run.subteam.share(hidden, panel_columns())
         own_weights = packed + run.direction * backward_size(cell, hidden) + first * depth
         weights = PackedMatrix(own_weights, ceil_div(stop - first, target().lanes), depth)
         for carry, grad in zip(carries, (grad_final, grad_final_memory), strict=False):

@@ -61,8 +61,8 @@ def _lstm_activate(a: Pointer, c: Pointer, floats: Value) -> None:
     """i, f and o are sigmoids of a + c, and j is its tanh."""
     size = LSTM.gates * target().lanes
     for cell in loop(0, floats, size):
-        admit, forget, _, show = gate_spans(cell, LSTM.gates)
-        for gate in admit, forget, show:
+        input_gate, forget, _, output_gate = gate_spans(cell, LSTM.gates)
+        for gate in input_gate, forget, output_gate:
             a[gate] = sigmoid(a[gate] + c[gate])
     for cell in loop(0, floats, size):
         _, _, new, _ = gate_spans(cell, LSTM.gates)

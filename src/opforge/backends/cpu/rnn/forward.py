@@ -82,7 +82,7 @@ def _one_of(condition: Value, if_true: _Affine, if_false: _Affine) -> _Affine:
 class States:
     """A run's states in float32, and for products in pairs the first also rounded to bfloat16.
 
-    The first has two copies of each form, so that a member of a crew may write one while another
+    The first has two copies of each form, so that a member of a subteam may write one while another
     reads the other. Of a second state, each member reads only its own units.
     """
 
@@ -155,7 +155,7 @@ def rnn_forward_kernel(
     packed: Pointer,
     timetable: Pointer | None,
     arrivals: Pointer,
-    crew_size: Int,
+    subteam_size: Int,
     slices: Int,
     slice_rows: Int,
     directions: Int,
@@ -188,9 +188,9 @@ def rnn_forward_kernel(
     outputs = [*filter(None, (y, saved_0, saved_1, saved_2, saved_3, saved_4, saved_5))]
 
     for run in runs(
-        team, timetable, arrivals, crew_size, slices, directions, is_reversed, steps, batch
+        team, timetable, arrivals, subteam_size, slices, directions, is_reversed, steps, batch
     ):
-        first, stop = units = run.crew.share(hidden, layout.granule)
+        first, stop = units = run.subteam.share(hidden, layout.granule)
         width = (
             ceil_div(stop - first, lanes) * cell.gates * lanes
         )  # of this thread's cells in a row

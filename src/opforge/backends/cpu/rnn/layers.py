@@ -1,40 +1,151 @@
-"""Recurrent layers on tensors: finds the plan for their layouts, allocates results, and runs it."""
+"""The launches of a recurrent layer, forward and backward."""
 
-import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....runtime import memory
+from ....jit import ceil_div
+from ....runtime.recording import empty, record, scratch
 from ....spec.recurrent import Layer, Weights
-from ..plans import addresses, contiguous, dtypes_of
-from .plans import LayerTypes, plan_deltas, plan_forward, plan_input_grad, plan_weight_grads
-from .recurrence import Steps, with_adjacent_features
-from .weights import readable
+from ..copies import all_contiguous, as_rows, contiguous, fill, with_adjacent_columns
+from ..gemm.plans import multiply_into
+from ..rows.sums import sum_rows_into
+from ..tuning import L2_BYTES, LINE_FLOATS, padded, panel_columns
+from .backward import bias_kernel, rnn_backward_kernel
+from .cells import ARITHMETIC
+from .forward import States, rnn_forward_kernel
+from .recurrence import Product, Schedule, Steps
+from .weights import ForwardLayout, in_pairs, pack_backward, pack_forward
+
+__all__ = ["rnn_backward", "rnn_forward", "rnn_inference"]
+
+# Inputs are projected for several steps at once, so that the product runs at full speed, with a
+# fixed amount of scratch however long the sequence. Weights from beyond L2 need more rows.
+_CHUNK_ROWS, _CHUNK_ROWS_OF_LARGE_LAYERS = 64, 256
+# With fewer tokens than this, packing the weights costs more than it saves.
+_TOKENS_WORTH_PACKING = 12
+
+_STATE_SLOTS, _SAVED_SLOTS = 2, 6  # among the kernels' arguments
 
 
-def _describe(layer: Layer) -> tuple[LayerTypes, Tensor, Sequence[Weights]]:
-    """The layer's description, and the input and the weights in layouts that kernels can read."""
-    (x, strides), (_, batch, hidden) = with_adjacent_features(layer.x), layer.states[0].shape
-    weights, types = zip(*map(readable, layer.weights), strict=True)
-    steps = Steps.of(x, layer.batch_sizes, batch, layer.is_reversed)
-    others = x.shape[-1], hidden, types, x.dtype, strides, dtypes_of(layer.states)
-    return LayerTypes(layer.cell, steps, *others), x, weights
+def _in_slots(tensors: Sequence[Tensor | None], slots: int) -> list[Tensor | None]:
+    return all_contiguous(tensors) + [None] * (slots - len(tensors))
+
+
+def _time_and_row(sequence: Tensor | None) -> tuple[int, int]:
+    """The strides of a sequence, padded or packed."""
+    return (0, 0) if sequence is None else (sequence.stride(0), sequence.stride(-2))
+
+
+def _time_loop(
+    layer: Layer, results: Sequence[Tensor], saved: Sequence[Tensor], as_they_lie: bool, pairs: bool
+) -> tuple[()]:
+    cell, steps, weights = layer.cell, Steps.of(layer), layer.weights
+    x, inputs, hidden = with_adjacent_columns(layer.x), layer.x.shape[-1], layer.states[0].shape[2]
+    layout = ForwardLayout.of(cell, inputs, hidden, pairs)
+    schedule = Schedule(steps, len(weights), Product(cell.gates, inputs, hidden, layout.granule))
+    chunk_rows = _CHUNK_ROWS if 4 * layout.size < L2_BYTES else _CHUNK_ROWS_OF_LARGE_LAYERS
+    chunk_steps = min(steps.count, ceil_div(chunk_rows, schedule.slice_rows))
+    per_row = States.copies(cell) * padded(hidden) + layout.columns
+    per_row += chunk_steps * (padded(inputs) + layout.columns)
+    stride = padded(schedule.slice_rows * per_row)
+    tensors = (
+        *(scratch(schedule.threads * stride), results[0], *_in_slots(results[1:], _STATE_SLOTS)),
+        *(x, *_in_slots(layer.states, _STATE_SLOTS), *weights[0], *_in_slots(saved, _SAVED_SLOTS)),
+        scratch(0) if as_they_lie else pack_forward(weights, layout, pairs),
+    )
+    scalars = inputs, hidden, *_time_and_row(x), chunk_steps, stride, as_they_lie
+    schedule.launch(rnn_forward_kernel, tensors, scalars, cell=cell, pairs=pairs)
+    return ()
+
+
+def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tensor] = ()) -> None:
+    """`results` are the output and the final states, all contiguous."""
+    pairs = in_pairs(layer.weights) and layer.states[0].dtype is results[0].dtype is torch.bfloat16
+    may_lie = len(layer.weights) == 1 and all(each.is_contiguous() for each in layer.params)
+    as_they_lie = may_lie and Steps.of(layer).tokens < _TOKENS_WORTH_PACKING
+    # Size picks the route. A later size must not wait for the other's kernels, so plan that too.
+    if may_lie and (as_they_lie or pairs):
+        record(_time_loop, layer, results, saved, not as_they_lie, pairs and as_they_lie)
+    _time_loop(layer, results, saved, as_they_lie, pairs and not as_they_lie)
 
 
 def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tensor], list[Tensor]]:
     shape = layer.output_shape
-    finals = [memory.empty(state.shape, dtype) for state in layer.states]
-    results = [memory.empty(shape, dtype), *finals]
-    saved = [memory.empty(shape, torch.float32) for _ in layer.cell.saved] if save else []
+    results = [empty(shape, dtype), *(empty(state.shape, dtype) for state in layer.states)]
+    saved = [empty(shape, torch.float32) for _ in layer.cell.saved if save]
     if 0 not in shape:
-        types, x, weights = _describe(layer)
-        plan = plan_forward(types, dtype, save)
-        plan(*results, x, *contiguous(layer.states), *itertools.chain(*weights), *saved)
+        _forward_into(results, layer, saved)
     return results, saved
+
+
+def rnn_inference(stack: Layer, params: Sequence[Sequence[Tensor]], keeps_output: bool) -> Any:
+    """Runs a layer for each of `params`, where `stack` has the states of all. Nothing is empty.
+
+    Returns the last output and the final states. Only a single step can do without the output.
+    """
+    x, finals = stack.x, [empty(state.shape, state.dtype) for state in stack.states]
+    directions = len(finals[0]) // len(params)
+    for place, own in enumerate(params):
+        rows = slice(place * directions, (place + 1) * directions)
+        layer = stack._replace(x=x, states=[each[rows] for each in stack.states], params=own)
+        x = empty(layer.output_shape, x.dtype) if keeps_output else finals[0]
+        _forward_into([x, *(each[rows] for each in finals)], layer)
+    return x, *finals
+
+
+def _deltas(
+    layer: Layer,
+    saved: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    grad_memories: Tensor | None,
+    grad_initials: Sequence[Tensor | None],
+) -> Tensor:
+    """Takes every step back. Returns the gates' gradients, (directions, tokens, columns)."""
+    cell, steps, (directions, _, hidden) = layer.cell, Steps.of(layer), layer.states[0].shape
+    columns = (ARITHMETIC[cell].lead + cell.gates) * hidden
+    # Rows a multiple of 1 KB apart would compete for a few sets of the L1 cache.
+    stride = columns + (LINE_FLOATS if columns % 256 == 0 else 0)
+    deltas = empty((directions, steps.tokens, stride), torch.float32)
+    grad_y = None if grads[0] is None else with_adjacent_columns(grads[0])
+    schedule = Schedule(steps, directions, Product(cell.gates, 0, hidden, panel_columns()))
+    carries = scratch(schedule.threads * len(cell.states) * schedule.slice_rows * padded(hidden))
+    is_carried = steps.count > 1 or grad_initials[0] is not None
+    tensors = (
+        *(carries, pack_backward(cell, layer.weights, is_carried), deltas),
+        *(*_in_slots(grad_initials, _STATE_SLOTS), grad_y, *_in_slots(grads[1:], _STATE_SLOTS)),
+        *(*_in_slots([grad_memories], 1), *_in_slots(saved, _SAVED_SLOTS)),
+    )
+    scalars = hidden, *_time_and_row(grad_y), steps.tokens, stride
+    schedule.launch(rnn_backward_kernel, tensors, scalars, cell=cell)
+    return deltas[..., :columns]
+
+
+def _weight_grads(layer: Layer, deltas: Tensor, previous: Tensor, grads: Sequence[Any]) -> None:
+    """For one direction, whose `deltas` and `previous` states have a row for each token."""
+    cell, hidden, (of_input, of_hidden, *biases) = layer.cell, previous.shape[1], Weights(*grads)
+    lead = ARITHMETIC[cell].lead * hidden
+    if of_input is not None:
+        multiply_into(of_input, deltas[:, lead:].t(), as_rows(layer.x))
+    if of_hidden is not None:
+        shared = cell.gates * hidden - lead  # rows whose gradient is that of the input's gates
+        multiply_into(of_hidden[:shared], deltas[:, lead : lead + shared].t(), previous)
+        multiply_into(of_hidden[shared:], deltas[:, :lead].t(), previous)
+    if any(each is not None for each in biases):
+        bias_kernel(1, sum_rows_into(scratch(deltas.shape[1]), deltas), *biases, hidden, cell=cell)
+
+
+def _input_grad(layer: Layer, deltas: Tensor, grad_x: Tensor) -> None:
+    deltas = deltas[..., ARITHMETIC[layer.cell].lead * layer.states[0].shape[2] :]
+    if len(layer.weights) == 1:
+        multiply_into(grad_x, deltas[0], layer.weights[0].input)
+        return
+    shares = empty((2, grad_x.numel()), torch.float32)  # so that their sum is rounded once
+    for direction, own in enumerate(layer.weights):
+        multiply_into(shares[direction], deltas[direction], own.input)
+    sum_rows_into(grad_x, shares)
 
 
 def rnn_backward(
@@ -44,101 +155,17 @@ def rnn_backward(
     needs: Sequence[bool],
     grad_memories: Tensor | None = None,
 ) -> list[Tensor | None]:
-    found = [
-        memory.empty(tensor.shape, tensor.dtype) if needed else None
-        for tensor, needed in zip(layer.tensors, needs, strict=True)
-    ]
+    wanted = zip(layer.tensors, needs, strict=True)
+    found = [empty(tensor.shape, tensor.dtype) if needed else None for tensor, needed in wanted]
     if not saved[0].numel():
-        return [None if grad is None else grad.zero_() for grad in found]
-    end = 1 + len(layer.states)
-    grad_x, grad_initials, grad_params = found[0], found[1:end], found[end:]
-
-    types, x, weights = _describe(layer)
-    saved = [each.contiguous() for each in saved]
-    grad_y, strides = (None, (0, 0)) if grads[0] is None else with_adjacent_features(grads[0])
-    *grads, grad_memories = grad_y, *contiguous((*grads[1:], grad_memories))
-    deltas = memory.empty((len(weights), types.steps.tokens, types.delta_stride), torch.float32)
-    groups = grad_initials, (*grads, grad_memories), saved
-    plan = plan_deltas(types, strides, *map(dtypes_of, groups))
-    plan(*[own.hidden for own in weights], deltas, *itertools.chain(*groups))
-
-    # The products do not care which step a token is from, so batches of other lengths share plans.
-    by_tokens = types._replace(steps=types.steps._replace(batch_sizes=None))
-    size = len(grad_params) // len(weights)
-    # A view if the tokens are evenly spaced, and else a copy, which only one gradient needs.
-    rows = x.flatten(0, -2) if any(needs[end::size]) else x
-    for direction in range(len(weights)):
-        own = grad_params[direction * size : (direction + 1) * size]
-        if any(dtypes := dtypes_of(own)):
-            plan = plan_weight_grads(by_tokens, direction, dtypes, rows.stride(0), saved[-1].dtype)
-            plan(deltas, rows, saved[-1], *own)
-    if grad_x is not None and types.inputs:
-        plan_input_grad(by_tokens)(deltas, *[own.input for own in weights], grad_x)
+        return [None if grad is None else fill(grad) for grad in found]
+    end, (directions, _, hidden) = 1 + len(layer.states), layer.states[0].shape
+    saved, size = [contiguous(each) for each in saved], len(layer.params) // directions
+    deltas = _deltas(layer, saved, grads, grad_memories, found[1:end])
+    previous = saved[-1].view(-1, directions, hidden)
+    for direction in range(directions):
+        own = found[end + direction * size :][:size]
+        _weight_grads(layer, deltas[direction], previous[:, direction], own)
+    if found[0] is not None:
+        _input_grad(layer, deltas, found[0])
     return found
-
-
-class _Stack:
-    """The launches of all layers, given each one's description as if it were the first."""
-
-    def __init__(self, layers: Sequence[LayerTypes], shape: tuple[int, ...], form: str) -> None:
-        first, strides = layers[0], memory.dense_strides(shape)
-        batch, width, dtype = first.steps.batch, shape[-1], first.x_dtype
-        later = [each._replace(inputs=width, x_strides=(strides[0], width)) for each in layers[1:]]
-        plans = [plan_forward(layer, dtype, False) for layer in (first, *later)]
-        self._scratch_floats = max(plan.scratch_floats for plan in plans)
-        self._first, self._states = plans[0].run, len(first.cell.states)
-        count = sum(bool(each) for own in first.weights for each in own.dtypes)
-        ends = [1 + self._states + count * (place + 1) for place in range(len(layers))]
-        self._first_tensors = ends[0]
-        # For each later layer: its launch, its offset in the states, and which weights are its own.
-        self._later = [
-            (plan.run, place * batch * width * dtype.itemsize, slice(*ends[place - 1 : place + 1]))
-            for place, plan in enumerate(plans[1:], 1)
-        ]
-
-        state_shape = len(layers) * len(first.weights), batch, first.hidden
-        if form == "batch first":
-            shape, strides = (batch, shape[0], width), (width, batch * width, 1)
-        self._is_cell, self._new_output = form == "cell", memory.allocator(shape, dtype, strides)
-        self._new_final = memory.allocator(state_shape[1:] if self._is_cell else state_shape, dtype)
-
-    def run(self, *tensors: int) -> Any:
-        """Takes the addresses of the input, the states, and the parameters.
-
-        A streaming step takes microseconds, so this does as little as it can.
-        """
-        workspace, h = memory.workspace(self._scratch_floats), self._new_final()
-        finals: tuple[Tensor, ...] = (h,)
-        places: tuple[int, ...] = (h.data_ptr(),)
-        if self._states > 1:
-            c = self._new_final()
-            finals, places = (h, c), (*places, c.data_ptr())
-        if self._is_cell:  # whose output is its first state
-            self._first(workspace.data_ptr(), places[0], *places, *tensors)
-            return finals if self._states > 1 else h
-        scratch, y, end = workspace.data_ptr(), self._new_output(), self._first_tensors
-        self._first(scratch, y.data_ptr(), *places, *tensors[:end])
-        for launch, offset, weights in self._later:
-            below, y = y, self._new_output()
-            own = [each + offset for each in (*places, *tensors[1 : 1 + self._states])]
-            own.insert(self._states, below.data_ptr())  # between the final and the initial states
-            launch(scratch, y.data_ptr(), *own, *tensors[weights])
-        return y, *finals
-
-
-def rnn_inference(layers: Sequence[Layer], form: str) -> tuple[Any, Callable[..., Any] | None]:
-    """Runs a stack, in which every layer is given the first one's input and the states of all.
-
-    The tensors are not empty and share one dtype. `form` says what the result is: the output,
-    "time first" or viewed "batch first", and the final states; or for a "cell" the new states
-    alone. With it comes `_Stack.run` for other tensors like these, unless some had to be copied.
-    """
-    types, inputs, weights = zip(*map(_describe, layers), strict=True)
-    x, states = layers[0].x, layers[0].states
-    params = [each for layer in weights for own in layer for each in own if each is not None]
-    leading = [inputs[0], *contiguous(states)]
-    shape = *x.shape[:-1], len(weights[0]) * types[0].hidden
-    run = _Stack(types, shape, form).run
-    given = x, *states, *(each for layer in layers for each in layer.params)
-    is_repeatable = all(map(operator.is_, given, (*leading, *params)))
-    return run(*addresses((*leading, *params))), run if is_repeatable else None

@@ -2,20 +2,17 @@
 
 A *run* is one direction over one slice of the batch. Runs are independent, so the best split
 gives each thread its own. With too few rows for that, or weights too large for one core's cache,
-a *crew* of threads shares a run: each member takes some hidden units, and all meet at every step.
+a *subteam* of threads shares a run: each takes some hidden units, and all meet at every step.
 """
 
 import bisect
-import ctypes
 import itertools
 import math
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ....jit import (
     CACHE_LINE,
@@ -32,8 +29,10 @@ from ....jit import (
     when,
     where,
 )
+from ....runtime.recording import table
+from ....spec.recurrent import Layer
+from ..copies import zeroed
 from ..gemm.matrices import Matrix
-from ..plans import Plan
 from ..tuning import L2_BYTES, threads_for
 
 _SLICE_ROWS = 64  # enough to hide fetching weights from L3, and few enough for gates to stay in L2
@@ -44,28 +43,19 @@ class Steps(NamedTuple):
     count: int  # type: ignore[assignment]
     batch: int
     tokens: int
-    batch_sizes: tuple[int, ...] | None  # if the sequence is packed
+    batch_sizes: Sequence[int] | None  # if the sequence is packed
     is_reversed: bool  # whether the first direction is the one that reads time backwards
 
     @staticmethod
-    def of(sequence: Tensor, batch_sizes: Tensor | None, batch: int, is_reversed: bool) -> "Steps":
-        if batch_sizes is None:
-            return Steps(sequence.shape[0], batch, sequence.shape[0] * batch, None, is_reversed)
-        sizes = tuple(batch_sizes.tolist())
-        return Steps(len(sizes), batch, sequence.shape[0], sizes, is_reversed)
-
-
-def with_adjacent_features(sequence: Tensor) -> tuple[Tensor, tuple[int, int]]:
-    """A sequence, padded or packed, and its (time, row) strides. Copied only if it has to be."""
-    if sequence.stride(-1) != 1 and sequence.shape[-1] > 1:
-        sequence = sequence.contiguous()
-    strides = sequence.stride()
-    return sequence, (strides[0], strides[-2])
+    def of(layer: Layer) -> "Steps":
+        length, batch, sizes = len(layer.x), layer.states[0].shape[1], layer.batch_sizes
+        count, tokens = (length, length * batch) if sizes is None else (len(sizes), length)
+        return Steps(count, batch, tokens, sizes, layer.is_reversed)
 
 
 class _Split(NamedTuple):
     threads: int
-    crew_size: int
+    subteam_size: int
     slices: int
 
 
@@ -75,32 +65,34 @@ class Product(NamedTuple):
     gates: int
     inputs: int
     hidden: int
-    granule: int  # a crew shares the hidden units in multiples of this
+    granule: int  # a subteam shares the hidden units in multiples of this
 
 
 def _split(threads: int, directions: int, batch: int, product: Product) -> _Split:
-    """Picks the crew size that makes a step shortest."""
+    """Picks the subteam size that makes a step shortest."""
     gates, inputs, hidden, granule = product
 
-    def with_crews_of(size: int) -> _Split:
-        crews = threads // size
-        fewest = crews // math.gcd(crews, directions)  # that give each crew as many runs
+    def with_subteams_of(size: int) -> _Split:
+        subteams = threads // size
+        fewest = subteams // math.gcd(subteams, directions)  # that give each subteam as many runs
         slices = min(batch, fewest * ceil_div(batch, fewest * _SLICE_ROWS))
-        return _Split(min(crews, directions * slices) * size, size, slices)
+        return _Split(min(subteams, directions * slices) * size, size, slices)
 
     def step_time(option: _Split) -> float:
         """In multiply-adds. A weight arrives from L2 as slowly as 2 rows use it, from L3 as 5."""
         rows = ceil_div(batch, option.slices)
-        columns = gates * min(hidden, ceil_div(hidden, option.crew_size * granule) * granule)
+        columns = gates * min(hidden, ceil_div(hidden, option.subteam_size * granule) * granule)
         is_cached = 4 * columns * hidden < 0.8 * L2_BYTES
         # Prefetching hides most of a fetch from L3 behind the arithmetic, but not all.
         per_weight = max(rows, 2) if is_cached else max(rows + 2, 5)
         # The barrier, and each row of the state crossing between cores, as measured on Zen 3.
-        meeting = 0 if option.crew_size == 1 else 18_000 + (16 + 64 * (rows - 1)) * hidden
-        turns = ceil_div(directions * option.slices, option.threads // option.crew_size)
+        meeting = 0 if option.subteam_size == 1 else 18_000 + (16 + 64 * (rows - 1)) * hidden
+        turns = ceil_div(directions * option.slices, option.threads // option.subteam_size)
         return turns * (columns * (per_weight * hidden + rows * (inputs + 32)) + meeting)
 
-    return min(map(with_crews_of, range(1, min(threads, ceil_div(hidden, 32)) + 1)), key=step_time)
+    return min(
+        map(with_subteams_of, range(1, min(threads, ceil_div(hidden, 32)) + 1)), key=step_time
+    )
 
 
 def _balanced_cuts(batch_sizes: Sequence[int], slices: int) -> list[int]:
@@ -119,7 +111,7 @@ class Schedule:
         work = (
             directions * (steps.tokens + 4 * steps.count) * gates * hidden * (inputs + hidden + 64)
         )
-        self.threads, self._crew_size, slices = _split(
+        self.threads, self._subteam_size, slices = _split(
             min(threads_for(work), max_barrier_threads()), directions, steps.batch, product
         )
         self.slice_rows = ceil_div(steps.batch, slices)  # the most in any slice
@@ -127,11 +119,9 @@ class Schedule:
         if steps.batch_sizes is not None:
             cuts = _balanced_cuts(steps.batch_sizes, slices)
             self.slice_rows = max(stop - start for start, stop in itertools.pairwise(cuts))
-            self._timetable = array(
-                "q", [*itertools.accumulate(steps.batch_sizes, initial=0), *cuts]
-            )
+            self._timetable = table([*itertools.accumulate(steps.batch_sizes, initial=0), *cuts])
         self._scalars = (
-            self._crew_size,
+            self._subteam_size,
             slices,
             self.slice_rows,
             directions,
@@ -140,29 +130,14 @@ class Schedule:
             steps.batch,
         )
 
-    def prepare(
-        self,
-        time_loop: kernel,
-        dtypes: Sequence[torch.dtype | None],
-        scalars: Sequence[int],
-        **constants: object,
-    ) -> Plan:
-        """Adds the arguments for `runs` to a kernel's own. The plan counts only their scratch."""
-        timetable, meets = self._timetable, self._crew_size > 1
-        ours = None if timetable is None else torch.int64, torch.uint8
-        launch = time_loop.prepare(
-            self.threads, *dtypes, *ours, *self._scalars, *scalars, **constants
+    def launch(
+        self, time_loop: kernel, tensors: Sequence[Any], scalars: Sequence[int], **constants: object
+    ) -> None:
+        """Adds the arguments for `runs` to a kernel's own."""
+        arrivals = zeroed((self.threads * _COUNTER_BYTES,), torch.uint8)
+        time_loop(
+            self.threads, *tensors, self._timetable, arrivals, *self._scalars, *scalars, **constants
         )
-        counters = self.threads * _COUNTER_BYTES if meets else 0
-
-        def run(scratch: int, *tensors: int) -> None:
-            if timetable:
-                tensors += (timetable.buffer_info()[0],)
-            if meets:
-                ctypes.memset(scratch, 0, counters)
-            launch(scratch + counters, *tensors, scratch)
-
-        return Plan(counters // 4, run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,8 +152,8 @@ class Run:
     direction: Value
     first_row: Value
     rows: Value
-    crew: Team
-    leader: Value  # the crew's first thread, whose scratch holds what the members share
+    subteam: Team
+    leader: Value  # the subteam's first thread, whose scratch holds what the members share
     barrier: Barrier
     _is_forward: Value
     _steps: Value
@@ -215,28 +190,28 @@ def runs(
     team: Team,
     timetable: Pointer | None,
     arrivals: Pointer,
-    crew_size: Value,
+    subteam_size: Value,
     slices: Value,
     directions: Value,
     is_reversed: Value,
     steps: Value,
     batch: Value,
 ) -> Iterator[Run]:
-    """This thread's runs. Crews form from the threads granted, so none waits for an absent one.
+    """This thread's runs. Subteams form from the threads granted, so none waits for an absent one.
 
     A packed sequence's `timetable` has the first token of each step and the end of the last, then
     the first row of each slice and the end of the last.
     """
     bounds = timetable and timetable + steps + 1
-    size = minimum(crew_size, team.size)
-    crews, crew = Team(team.index // size, team.size // size), Team(team.index % size, size)
-    barrier = Barrier(crew, arrivals + crews.index * _COUNTER_BYTES)
-    with when(crews.index < crews.size):
-        for run in loop(*crews.share(directions * slices)):
+    size = minimum(subteam_size, team.size)
+    subteams, subteam = Team(team.index // size, team.size // size), Team(team.index % size, size)
+    barrier = Barrier(subteam, arrivals + subteams.index * _COUNTER_BYTES)
+    with when(subteams.index < subteams.size):
+        for run in loop(*subteams.share(directions * slices)):
             part = run % slices
             first, stop = (
                 (bounds[part], bounds[part + 1]) if bounds else Team(part, slices).share(batch)
             )
-            direction, leader = run // slices, crews.index * size
+            direction, leader = run // slices, subteams.index * size
             time = direction == is_reversed, steps, batch, timetable
-            yield Run(direction, first, stop - first, crew, leader, barrier, *time)
+            yield Run(direction, first, stop - first, subteam, leader, barrier, *time)

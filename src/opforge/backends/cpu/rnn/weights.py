@@ -1,11 +1,12 @@
 """Recurrent weights in the layouts that the time loops multiply by."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import Generic
 
 import torch
+from torch import Tensor
 
 from ....jit import (
     Count,
@@ -21,12 +22,13 @@ from ....jit import (
     vectors,
     zeros,
 )
+from ....runtime.recording import View, scratch
 from ....spec.recurrent import Cell, Weights
 from .. import tuning
+from ..copies import all_contiguous
 from ..gemm.matrices import Matrix, Panels
 from ..gemm.packing import pack
 from ..gemm.plans import with_unit_stride
-from ..plans import dtypes_of
 from ..tuning import ELEMENT_WORK, PANEL_VECTORS, panel_columns, threads_for
 from .cells import ARITHMETIC, gate_spans
 
@@ -124,52 +126,29 @@ def _pack_forward_kernel(
                 pack(units, cells, depth, count, vector_stride=next_place - place)
 
 
-class WeightTypes(NamedTuple):
-    """All that a plan needs to know of one direction's `Weights`."""
-
-    dtypes: tuple[torch.dtype | None, ...]
-    input_strides: tuple[int, ...]
-    hidden_strides: tuple[int, ...]
-
-    def are_contiguous(self, inputs: int, hidden: int) -> bool:
-        return self.input_strides == (inputs, 1) and self.hidden_strides == (hidden, 1)
-
-
-def readable(weights: Weights) -> tuple[Weights, WeightTypes]:
-    """The same weights, copied only where the packing kernels could not follow their strides."""
-    (input, input_strides), (hidden, hidden_strides) = map(with_unit_stride, weights[:2])
-    weights = Weights(
-        input, hidden, *[bias.contiguous() for bias in weights[2:] if bias is not None]
-    )
-    return weights, WeightTypes(dtypes_of(weights), input_strides[1:], hidden_strides[1:])
-
-
-def in_pairs(directions: Sequence[WeightTypes], inputs: int, hidden: int) -> bool:
+def in_pairs(directions: Sequence[Weights]) -> bool:
     """Whether to multiply these weights as they are, two bfloat16 terms at a time.
 
     Two adjacent terms fill the place of one float32, so they are packed as if they were one.
     """
-    return all(
-        tuning.in_pairs(own.dtypes[0], inputs)
-        and tuning.in_pairs(own.dtypes[1], hidden)
-        and own.are_contiguous(inputs, hidden)
-        for own in directions
-    )
+    matrices = [each for own in directions for each in own[:2]]
+    return all(tuning.in_pairs(it.dtype, it.shape[1]) and it.is_contiguous() for it in matrices)
 
 
-def plan_forward_packing(
-    types: WeightTypes, layout: ForwardLayout[int], direction: int, pairs: bool
-) -> Callable[..., None]:
-    """Runs on the addresses of one direction's weights, and of the room for all directions."""
+def pack_forward(directions: Sequence[Weights], layout: ForwardLayout[int], pairs: bool) -> Tensor:
+    packed = scratch(len(directions) * layout.size)
     depths = layout.input_depth, layout.hidden_depth
-    if pairs:
-        types = WeightTypes(
-            (torch.float32, torch.float32, *types.dtypes[2:]), (depths[0], 1), (depths[1], 1)
+    for direction, own in enumerate(directions):
+        matrices, strides = zip(*map(with_unit_stride, own[:2]), strict=True)
+        if pairs:
+            matrices = tuple(View(each, torch.float32) for each in matrices)
+            strides = tuple((0, depth, 1) for depth in depths)
+        _pack_forward_kernel(
+            *(threads_for(layout.size * ELEMENT_WORK // 4), *matrices, *all_contiguous(own[2:])),
+            *(packed, direction, layout.hidden, *depths, *strides[0][1:], *strides[1][1:]),
+            gates=layout.gates,
         )
-    scalars = direction, layout.hidden, *depths, *types.input_strides, *types.hidden_strides
-    threads = threads_for(layout.size * ELEMENT_WORK // 4)
-    dtypes = *types.dtypes, torch.float32
-    return _pack_forward_kernel.prepare(threads, *dtypes, *scalars, gates=layout.gates)
+    return packed
 
 
 def backward_size(cell: Cell, hidden: Count) -> Count:
@@ -200,10 +179,12 @@ def _pack_backward_kernel(
         )
 
 
-def plan_backward_packing(
-    cell: Cell, types: WeightTypes, hidden: int, direction: int
-) -> Callable[..., None]:
-    """Runs on the addresses of one direction's hidden weights, and of the room for all."""
+def pack_backward(cell: Cell, directions: Sequence[Weights], is_read: bool) -> Tensor:
+    hidden = directions[0].hidden.shape[1]
     threads = threads_for(cell.gates * hidden * hidden * ELEMENT_WORK // 4)
-    arguments = types.dtypes[1], torch.float32, direction, hidden, *types.hidden_strides
-    return _pack_backward_kernel.prepare(threads, *arguments, cell=cell)
+    packed = scratch(len(directions) * backward_size(cell, hidden) * is_read)
+    _pack_backward_kernel.build(directions[0].hidden.dtype, torch.float32, cell=cell)
+    for direction, own in enumerate(directions if is_read else ()):
+        matrix, strides = with_unit_stride(own.hidden)
+        _pack_backward_kernel(threads, matrix, packed, direction, hidden, *strides[1:], cell=cell)
+    return packed

@@ -1,14 +1,19 @@
 """A bias that broadcasts to an (outer, width, inner) tensor, read where it lies."""
 
 import math
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....jit import Pointer, Span, Value
+from ....jit import INT64, Int, Pointer, Span, Team, Value, Variable, kernel, loop, zeros
+from ....runtime.memory import dense_strides
+from ....runtime.recording import empty, table
+from ..axes import merged_axes
+from ..copies import (
+    contiguous,
+)
 from .lines import Line, Strip
 from .steps import Step, Track
 
@@ -20,9 +25,24 @@ class Spread(NamedTuple):
     inner: bool = True
 
 
-@lru_cache(maxsize=16)
-def _slab_table(bias: tuple[int, ...], full: tuple[int, ...]) -> Tensor:
-    return torch.arange(math.prod(bias), device="cpu").view(bias).expand(full).contiguous()
+@kernel
+def _slabs_kernel(team: Team, axes: Pointer, slabs: Pointer, count: Int) -> None:
+    """Lists the offset at each index. `axes` has each one's size and stride, innermost first."""
+    slabs[0], known = zeros(1, INT64), Variable(1)
+    for axis in loop(0, 2 * count, 2):
+        for index in loop(1, axes[axis]):
+            for earlier in loop(0, known):
+                slabs[index * known + earlier] = slabs[earlier] + index * axes[axis + 1]
+        known.set(known * axes[axis])
+
+
+def _slab_table(bias: Sequence[int], full: Sequence[int]) -> Tensor:
+    strides = [step * (size > 1) for size, step in zip(bias, dense_strides(bias), strict=True)]
+    axes = merged_axes(full, [strides], 0) if math.prod(full) else []
+    numbers = [number for axis in reversed(axes) for number in (axis.size, *axis.strides)]
+    slabs = empty((max(math.prod(full), 1),), torch.int64)
+    _slabs_kernel(1, table(numbers), slabs, len(axes))
+    return slabs
 
 
 def distinct_slabs(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, Tensor, Spread]:
@@ -37,7 +57,7 @@ def distinct_slabs(bias: Tensor, shape: torch.Size, dim: int) -> tuple[Tensor, T
         if bias.stride(axis) == 0 and shape[axis] > 1:
             bias = bias.narrow(axis, 0, 1)
     spread = Spread(bias.shape[dim] == shape[dim], bias.shape[dim + 1 :] == shape[dim + 1 :])
-    return bias.contiguous(), _slab_table(bias.shape[:dim], shape[:dim]), spread
+    return contiguous(bias), _slab_table(bias.shape[:dim], shape[:dim]), spread
 
 
 def bias_along(

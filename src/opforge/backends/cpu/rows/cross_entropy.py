@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from ....jit import FLOAT32, Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, where
-from ....runtime import memory
+from ....runtime.recording import empty
 from ....spec.extents import Extents
-from ..plans import contiguous
+from ..copies import (
+    all_contiguous,
+)
 from .lines import Row, line_threads, rows
 from .log_softmax import log_softmax_of
 from .steps import Step
+
+__all__ = ["cross_entropy_backward", "cross_entropy_forward"]
 
 
 class _Targets(NamedTuple):
@@ -133,11 +137,11 @@ def cross_entropy_forward(
     smoothing: float,
     keeps_log_prob: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    losses, shares = (memory.empty(target.shape, torch.float32) for _ in range(2))
-    log_prob = memory.empty(logits.shape, logits.dtype) if keeps_log_prob else None
+    losses, shares = (empty(target.shape, torch.float32) for _ in range(2))
+    log_prob = empty(logits.shape, logits.dtype) if keeps_log_prob else None
     _cross_entropy_forward_kernel(
         line_threads(Extents.around(logits.shape, 1)),
-        *contiguous((logits, target, weight)),
+        *all_contiguous((logits, target, weight)),
         losses,
         shares,
         log_prob,
@@ -159,12 +163,12 @@ def cross_entropy_backward(
     smoothing: float,
     overwrites: bool = False,
 ) -> Tensor:
-    grad_logits = log_prob.detach() if overwrites else memory.empty(log_prob.shape, log_prob.dtype)
+    grad_logits = log_prob if overwrites else empty(log_prob.shape, log_prob.dtype)
     _cross_entropy_backward_kernel(
         line_threads(Extents.around(log_prob.shape, 1)),
         grad,
         divisor,
-        *contiguous((log_prob, target, weight)),
+        *all_contiguous((log_prob, target, weight)),
         grad_logits,
         *log_prob.shape,
         grad.stride(0) if grad.numel() > 1 else 0,

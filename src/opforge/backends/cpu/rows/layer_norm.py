@@ -1,7 +1,5 @@
 """Layer norm over the rows of a contiguous tensor. RMS norm is the same without the means."""
 
-from collections.abc import Callable, Sequence
-
 import torch
 from torch import Tensor
 
@@ -23,13 +21,15 @@ from ....jit import (
     vectors,
     zeros,
 )
-from ....runtime import memory
+from ....runtime.recording import empty
 from ....spec.extents import Extents
-from ..plans import Plan, addresses, contiguous, dtypes_of, remembered
+from ..copies import all_contiguous
 from ..tuning import padded
 from .lines import line_threads, rows
 from .steps import Step
-from .sums import plan_sums
+from .sums import sum_rows_into
+
+__all__ = ["layer_norm_backward", "layer_norm_forward"]
 
 _BLOCK = 128  # rows summed apart from the parameters' totals, which keeps rounding errors small
 
@@ -165,33 +165,6 @@ def _layer_norm_backward_kernel(
                     weight_sums[at] = zeros(at.lanes)
 
 
-def prepare_layer_norm_forward(
-    input: Tensor,
-    axes: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    residual: Tensor | None = None,
-    centres: bool = True,
-) -> Callable[..., tuple[Tensor, ...]]:
-    """The result takes an input, a residual, a weight and a bias like these, or those present."""
-    count, width, _ = extents = Extents.of_rows(input.shape, axes)
-    dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
-    full = input.shape, dtype
-    statistic = (*input.shape[: input.dim() - axes], *[1] * axes), torch.float32
-    layouts = full, statistic if centres else None, statistic, None if residual is None else full
-    dtypes = *dtypes_of((input, residual, weight, bias)), *(each and each[1] for each in layouts)
-    launch = _layer_norm_forward_kernel.prepare(line_threads(extents), *dtypes, count, width, eps)
-    wanted = list(filter(None, layouts))
-
-    def run(*given: Tensor | None) -> tuple[Tensor, ...]:
-        tensors, results = contiguous(given), [memory.empty(*layout) for layout in wanted]
-        launch(*addresses((*tensors, *results)))
-        return tuple(results)
-
-    return run
-
-
 def layer_norm_forward(
     input: Tensor,
     axes: int,
@@ -201,58 +174,18 @@ def layer_norm_forward(
     residual: Tensor | None = None,
     centres: bool = True,
 ) -> tuple[Tensor, ...]:
-    run = prepare_layer_norm_forward(input, axes, weight, bias, eps, residual, centres)
-    return run(input, residual, weight, bias)
-
-
-@remembered
-def _plan_backward(
-    extents: Extents, given: Sequence[torch.dtype | None], wanted: Sequence[torch.dtype | None]
-) -> Plan:
-    """Runs on (grad, input, mean, rstd, weight, grad_summed) and the gradients, where present."""
-    (count, width, _), parts = extents, max(line_threads(extents), 1)
-    # A layer norm takes both sums or neither, which halves the kernels to compile.
-    sums = 0 if not any(wanted[1:]) else 2 if given[2] or wanted[2] else 1
-    stride = 2 * sums * padded(width)
-    adders = [
-        (which * padded(width), plan_sums(torch.float32, dtype, parts, width, stride))
-        for which, dtype in enumerate(wanted[1:])
-        if dtype
-    ]
-    by_rows = _layer_norm_backward_kernel.prepare(
-        parts, torch.float32, *given, wanted[0], count, width, parts, sums=sums
+    extents = Extents.of_rows(input.shape, axes)
+    dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
+    per_row = *input.shape[: input.dim() - axes], *[1] * axes
+    results = (
+        empty(input.shape, dtype),
+        empty(per_row, torch.float32) if centres else None,
+        empty(per_row, torch.float32),
+        None if residual is None else empty(input.shape, dtype),
     )
-
-    def run(scratch: int, *tensors: int) -> None:
-        split = len(tensors) - len(adders)
-        by_rows(scratch, *tensors[:split])
-        for (offset, add), total in zip(adders, tensors[split:], strict=True):
-            add.run(scratch + 4 * parts * stride, scratch + 4 * offset, total)
-
-    return Plan(max((parts * stride + add.scratch_floats for _, add in adders), default=0), run)
-
-
-def prepare_layer_norm_backward(
-    grad: Tensor,
-    input: Tensor,
-    axes: int,
-    mean: Tensor | None,
-    rstd: Tensor,
-    weight: Tensor | None,
-    dtypes: tuple[torch.dtype | None, ...],
-    grad_summed: Tensor | None = None,
-) -> Callable[..., tuple[Tensor | None, ...]]:
-    """The result takes tensors of these shapes and dtypes, in this order."""
-    given = dtypes_of((grad, input, mean, rstd, weight, grad_summed))
-    plan = _plan_backward(Extents.of_rows(input.shape, axes), given, dtypes)
-    results = list(zip((input.shape, *[input.shape[-axes:]] * 2), dtypes, strict=True))
-
-    def run(*given: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = [None if dtype is None else memory.empty(shape, dtype) for shape, dtype in results]
-        plan(*contiguous(given), *grads)
-        return tuple(grads)
-
-    return run
+    given = all_contiguous((input, residual, weight, bias))
+    _layer_norm_forward_kernel(line_threads(extents), *given, *results, *extents[:2], eps)
+    return tuple(each for each in results if each is not None)
 
 
 def layer_norm_backward(
@@ -265,5 +198,15 @@ def layer_norm_backward(
     dtypes: tuple[torch.dtype | None, ...],
     grad_summed: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    run = prepare_layer_norm_backward(grad, input, axes, mean, rstd, weight, dtypes, grad_summed)
-    return run(grad, input, mean, rstd, weight, grad_summed)
+    count, width, _ = extents = Extents.of_rows(input.shape, axes)
+    shapes, parts = (input.shape, *[input.shape[-axes:]] * 2), max(line_threads(extents), 1)
+    grads = [dtype and empty(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    # A layer norm takes both sums or neither, which halves the kernels to compile.
+    sums = 0 if not any(dtypes[1:]) else 2 if mean is not None or dtypes[2] else 1
+    partials = empty((parts, 2 * sums, padded(width)), torch.float32)
+    given = all_contiguous((grad, input, mean, rstd, weight, grad_summed))
+    _layer_norm_backward_kernel(parts, partials, *given, grads[0], count, width, parts, sums=sums)
+    for which, total in enumerate(grads[1:]):
+        if total is not None:
+            sum_rows_into(total, partials[:, which, :width])
+    return tuple(grads)

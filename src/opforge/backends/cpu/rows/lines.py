@@ -45,7 +45,7 @@ from ..tuning import ELEMENT_WORK, STEP_VECTORS, WIDEST_BUNDLED, threads_for
 from .steps import Step, Track
 
 _PANEL = 256  # columns that are prefetched together, in runs long enough to suit memory
-_WIDEST_UNDEALT = 64  # a bundle cannot be dealt, which longer rows gain more from (Zen 3)
+_WIDEST_UNSPLIT = 64  # a bundle cannot be split, which longer rows gain more from (Zen 3)
 
 # Sums are taken in blocks of this many steps, so that rounding errors grow with the number of
 # blocks and not with the width.
@@ -56,7 +56,7 @@ def _step_size() -> int:
     return STEP_VECTORS * target().lanes
 
 
-def _deals(dtype: torch.dtype) -> bool:
+def _splits(dtype: torch.dtype) -> bool:
     """AVX2 widens and narrows bfloat16 in order by shuffles, a third of a norm's time."""
     return dtype is torch.bfloat16 and target().name == "avx2"
 
@@ -155,7 +155,7 @@ def _merged(accumulators: dict[int, Variable], combine: Combine) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Row(Line):
-    deals: bool = False  # whether its longest steps are dealt
+    splits: bool = False  # whether its longest steps are split
 
     def shared(self, vector: Pointer) -> Track:
         """For a (width,) tensor that every row reads."""
@@ -180,8 +180,8 @@ class Row(Line):
     def _steps(self, first: Operand, stop: Value) -> Iterator[Step]:
         lanes, height = target().lanes, len(self.outers)
         for span in vectors(first, stop, joined=STEP_VECTORS // height):
-            if self.deals and span.lanes > lanes:
-                yield Step([(0, span)], span.offset, is_dealt=True)
+            if self.splits and span.lanes > lanes:
+                yield Step([(0, span)], span.offset, is_split=True)
                 continue
             offsets = [span.offset + skip for skip in range(0, span.lanes, lanes)]
             spans = [replace(span, offset=offset, lanes=lanes) for offset in offsets]
@@ -250,12 +250,12 @@ def rows(
     first: Value, stop: Value, width: Value, dtype: torch.dtype = torch.float32
 ) -> Iterator[Row]:
     """`dtype` is that of most of the tensors. It changes the speed, and the order of sums."""
-    widest = _WIDEST_UNDEALT if _deals(dtype) else WIDEST_BUNDLED
+    widest = _WIDEST_UNSPLIT if _splits(dtype) else WIDEST_BUNDLED
     bundled = where(width <= widest, stop - (stop - first) % STEP_VECTORS, first)
     for row in loop(first, bundled, STEP_VECTORS):
         yield Bundle([row + below for below in range(STEP_VECTORS)], width)
     for row in loop(bundled, stop):
-        yield Row([row], width, _deals(dtype))
+        yield Row([row], width, _splits(dtype))
 
 
 def lines(

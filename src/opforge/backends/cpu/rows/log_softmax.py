@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 
 from ....jit import Int, Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
-from ....runtime import memory
+from ....runtime.recording import empty
 from ....spec.extents import Extents
+from ..copies import (
+    contiguous,
+)
 from .lines import Line, line_threads, lines
 from .steps import Step, Track
+
+__all__ = ["log_softmax_backward", "log_softmax_forward"]
 
 
 def log_softmax_of(line: Line, x: Track, y: Track | None) -> Callable[[Value], Value]:
@@ -72,9 +77,9 @@ def _log_softmax_backward_kernel(
 
 def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
     extents = Extents.around(logits.shape, dim)
-    output = memory.empty(logits.shape, logits.dtype)
+    output = empty(logits.shape, logits.dtype)
     _log_softmax_forward_kernel(
-        line_threads(extents), logits.contiguous(), output, *extents, strips=extents.inner != 1
+        line_threads(extents), contiguous(logits), output, *extents, strips=extents.inner != 1
     )
     return output
 
@@ -83,8 +88,8 @@ def log_softmax_backward(
     grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     extents = Extents.around(grad.shape, dim)
-    grad_input = memory.empty(grad.shape, dtype) if out is None else out
-    tensors = grad.contiguous(), output.contiguous(), grad_input
+    grad_input = empty(grad.shape, dtype) if out is None else out
+    tensors = contiguous(grad), contiguous(output), grad_input
     _log_softmax_backward_kernel(
         line_threads(extents), *tensors, *extents, strips=extents.inner != 1
     )

@@ -4,13 +4,27 @@ import torch
 from torch import Tensor
 
 from ....jit import Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, where
-from ....runtime import memory
+from ....runtime import recording
+from ....runtime.recording import empty
 from ....spec.extents import Extents
+from ..copies import (
+    contiguous,
+    fill,
+)
 from ..pointwise.dropout import is_kept, noise, unpack_mask
 from ..tuning import STEP_VECTORS, padded
 from .biases import Spread, bias_along, distinct_slabs
 from .lines import Line, line_threads, lines
 from .steps import Scratch, Step
+
+__all__ = [
+    "add_softmax_dropout_backward",
+    "add_softmax_dropout_forward",
+    "masked_softmax_backward",
+    "masked_softmax_forward",
+    "softmax_backward",
+    "softmax_forward",
+]
 
 
 def _dropped(
@@ -161,14 +175,14 @@ def _launch_forward(
         bias, slabs, spread = distinct_slabs(bias, scores.shape, dim)
     _softmax_forward_kernel(
         threads,
-        scores.contiguous(),
+        contiguous(scores),
         bias,
         slabs,
         bits,
         probabilities,
         output,
         byte_mask,
-        memory.workspace(threads * stride) if needs_scratch else None,
+        recording.scratch(threads * stride) if needs_scratch else None,
         *extents,
         stride,
         scale,
@@ -198,9 +212,9 @@ def _launch_backward(
         filled, slabs, spread = distinct_slabs(filled, grad.shape, dim)
     _softmax_backward_kernel(
         line_threads(extents),
-        grad.contiguous(),
-        probabilities.contiguous(),
-        None if mask is None else mask.contiguous(),
+        contiguous(grad),
+        contiguous(probabilities),
+        None if mask is None else contiguous(mask),
         filled,
         slabs,
         grad_scores,
@@ -215,19 +229,19 @@ def _launch_backward(
 
 
 def softmax_forward(logits: Tensor, dim: int) -> Tensor:
-    probabilities = memory.empty(logits.shape, logits.dtype)
+    probabilities = empty(logits.shape, logits.dtype)
     _launch_forward(logits, dim, probabilities)
     return probabilities
 
 
 def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    grad_input = memory.empty(grad.shape, dtype)
+    grad_input = empty(grad.shape, dtype)
     _launch_backward(grad, probabilities, dim, grad_input)
     return grad_input
 
 
 def masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float, filler: float) -> Tensor:
-    probabilities = memory.empty(scores.shape, scores.dtype)
+    probabilities = empty(scores.shape, scores.dtype)
     _launch_forward(scores, scores.dim() - 1, probabilities, bias=mask, scale=scale, filler=filler)
     return probabilities
 
@@ -235,7 +249,7 @@ def masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float, filler: f
 def masked_softmax_backward(
     grad: Tensor, probabilities: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
-    grad_scores = memory.empty(grad.shape, grad.dtype)
+    grad_scores = empty(grad.shape, grad.dtype)
     _launch_backward(grad, probabilities, grad.dim() - 1, grad_scores, scale=scale, filled=mask)
     return grad_scores
 
@@ -249,14 +263,13 @@ def add_softmax_dropout_forward(
     dim: int,
     byte_mask_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    probabilities, output = (memory.empty(scores.shape, scores.dtype) for _ in range(2))
+    probabilities, output = (empty(scores.shape, scores.dtype) for _ in range(2))
     byte_mask = None
     if byte_mask_size is not None:
-        byte_mask = memory.empty((byte_mask_size,), torch.uint8)
-        if byte_mask_size > scores.numel():
-            byte_mask[scores.numel() :] = 0
+        byte_mask = empty((byte_mask_size,), torch.uint8)
+        fill(byte_mask[scores.numel() :], 0)
         if bits is None:
-            byte_mask[: scores.numel()] = 1
+            fill(byte_mask[: scores.numel()], 1)
     _launch_forward(
         scores,
         dim,
@@ -281,8 +294,8 @@ def add_softmax_dropout_backward(
     dim: int,
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    grad_scores = memory.empty(grad.shape, grad.dtype)
-    grad_bias = memory.empty(grad.shape, grad.dtype) if needs_bias else None
+    grad_scores = empty(grad.shape, grad.dtype)
+    grad_bias = empty(grad.shape, grad.dtype) if needs_bias else None
     _launch_backward(
         grad,
         probabilities,

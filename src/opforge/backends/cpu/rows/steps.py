@@ -21,7 +21,7 @@ class Step:
     position: Operand  # along the axis that is walked
     # Whether it is one whole span of two vectors, with the even elements in the first and the odd
     # in the second. Bfloat16 then moves without shuffles, and everything else with some more.
-    is_dealt: bool = False
+    is_split: bool = False
 
     @property
     def lanes(self) -> int:
@@ -29,7 +29,7 @@ class Step:
 
     def join(self, part: Callable[[int, Span], Value]) -> Value:
         joined = concatenate([part(row, span) for row, span in self.parts])
-        return shuffle([joined], self._dealt_order()) if self.is_dealt else joined
+        return shuffle([joined], self._split_order()) if self.is_split else joined
 
     def split(self, value: Value) -> Iterator[tuple[int, Span, Value]]:
         pieces = split(self._in_order(value), len(self.parts))
@@ -37,13 +37,13 @@ class Step:
 
     def fill(self, value: Value, neutral: float) -> Value:
         """Replaces the lanes that do not exist, so that they drop out of a reduction."""
-        if self.is_dealt:
+        if self.is_split:
             return value
         return concatenate([span.fill(piece, neutral) for _, span, piece in self.split(value)])
 
     def add_to_columns(self, sums: Pointer, value: Value, factor: Value | None = None) -> None:
         """Adds value * factor, for every row, to one row that is padded to whole vectors."""
-        if self.is_dealt:
+        if self.is_split:
             value, factor = self._in_order(value if factor is None else value * factor), None
         height = self.parts[-1][0] + 1
         at = Span(self.position, self.lanes // height)
@@ -52,13 +52,13 @@ class Step:
             total = total + term if factor is None else fma(term, split(factor, height)[row], total)
         sums[at] = total
 
-    def _dealt_order(self) -> list[int]:
+    def _split_order(self) -> list[int]:
         return [*range(0, self.lanes, 2), *range(1, self.lanes, 2)]
 
     def _in_order(self, value: Value) -> Value:
-        if not self.is_dealt:
+        if not self.is_split:
             return value
-        return shuffle([value], [self._dealt_order().index(at) for at in range(self.lanes)])
+        return shuffle([value], [self._split_order().index(at) for at in range(self.lanes)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +81,8 @@ class Track:
                 self.rows[row][span] = piece
 
     def _words(self, at: Step) -> Pointer | None:
-        """Where a dealt step of bfloat16 lies, as words of an even and an odd element each."""
-        if at.is_dealt and self.rows[0].dtype is torch.bfloat16:
+        """Where a split step of bfloat16 lies, as words of an even and an odd element each."""
+        if at.is_split and self.rows[0].dtype is torch.bfloat16:
             return (self.rows[0] + at.position).view(torch.int32)
         return None
 
@@ -91,7 +91,7 @@ class Scratch(Track):
     """Is read only by steps like those that wrote it, so its lanes can lie in any order."""
 
     def __getitem__(self, at: Step) -> Value:
-        return super().__getitem__(replace(at, is_dealt=False))
+        return super().__getitem__(replace(at, is_split=False))
 
     def __setitem__(self, at: Step, value: Value) -> None:
-        super().__setitem__(replace(at, is_dealt=False), value)
+        super().__setitem__(replace(at, is_split=False), value)

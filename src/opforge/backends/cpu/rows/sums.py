@@ -19,7 +19,7 @@ from ....jit import (
     vectors,
     zeros,
 )
-from ..plans import Plan, remembered
+from ....runtime import recording
 from ..tuning import ELEMENT_WORK, padded, threads_for
 
 _COLUMNS = 1024  # the most in a pass: two float32 rows of them stay in L1
@@ -66,32 +66,18 @@ def _column_sums_kernel(
             (sums + part * columns + column)[at] = total[at.whole]
 
 
-@remembered
-def plan_sums(
-    source: torch.dtype, result: torch.dtype, rows: int, columns: int, row_stride: int
-) -> Plan:
-    """Runs on a (rows, columns) matrix with adjacent columns, and on the sums."""
-    threads = threads_for(rows * columns * ELEMENT_WORK // 8)
-    floats = threads * 2 * _COLUMNS
-    prepare = partial(_column_sums_kernel.prepare, threads, torch.float32)
-    narrow = min(padded(ceil_div(max(columns, 1), threads)), _COLUMNS)  # a pass for every thread
-    # All three whatever the size, so that no later size has to wait for the compiler.
-    at_once = prepare(source, result, rows, columns, row_stride, 1, narrow)
-    by_parts = prepare(source, torch.float32, rows, columns, row_stride, threads, _COLUMNS)
-    add = prepare(torch.float32, result, threads, columns, columns, 1, narrow)
-    if threads == 1 or rows < 2 * _ROWS * threads:
-        return Plan(floats, at_once)
-
-    def run(scratch: int, matrix: int, sums: int) -> None:
-        by_parts(scratch, matrix, scratch + 4 * floats)
-        add(scratch, scratch + 4 * floats, sums)
-
-    return Plan(floats + threads * columns, run)
-
-
 def sum_rows_into(sums: Tensor, matrix: Tensor) -> Tensor:
     """`matrix` has adjacent columns. `sums` is contiguous, with any shape of a row's size."""
-    plan_sums(matrix.dtype, sums.dtype, len(matrix), matrix.shape[1], matrix.stride(0))(
-        matrix, sums
-    )
+    (rows, columns), wide = matrix.shape, torch.float32
+    threads = threads_for(rows * columns * ELEMENT_WORK // 8)
+    add = partial(_column_sums_kernel, threads, recording.scratch(threads * 2 * _COLUMNS))
+    # Whatever the size, so that no later size has to wait for the compiler.
+    for dtypes in (matrix.dtype, sums.dtype), (matrix.dtype, wide), (wide, sums.dtype):
+        _column_sums_kernel.build(wide, *dtypes)
+    if threads > 1 and rows >= 2 * _ROWS * threads:
+        parts = recording.empty((threads, columns), wide)
+        add(matrix, parts, rows, columns, matrix.stride(0), threads, _COLUMNS)
+        matrix = parts
+    narrow = min(padded(ceil_div(max(columns, 1), threads)), _COLUMNS)  # a pass for every thread
+    add(matrix, sums, len(matrix), columns, matrix.stride(0), 1, narrow)
     return sums

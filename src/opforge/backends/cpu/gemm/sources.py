@@ -1,0 +1,75 @@
+"""How an operand reaches the tiles: where it lies, or packed for them.
+
+Tiles read float32 places. With `pairs`, a place holds two bfloat16 terms, and depths count places.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ....jit import Count, Operand, Pointer, Value, either, target, when
+from ..tuning import LINE_FLOATS, padded, panel_columns
+from .matrices import Matrix, Panels
+from .packing import pack, pack_rows
+from .tiles import Region
+
+
+def strip_stride(block_depth: Count) -> Count:
+    """One more cache line keeps the rows of a strip in different sets of the L1 cache."""
+    return padded(block_depth) + LINE_FLOATS
+
+
+class Left(NamedTuple):
+    """(rows, depth). It is read a strip of rows at a time, and copied to `buffer` if need be."""
+
+    matrix: Matrix
+    buffer: Matrix
+    pairs: bool = False
+
+    def _corner(self, row: Value, k: Value) -> Matrix:
+        return self.matrix.corner(row, k * (1 + self.pairs))
+
+    def strip(self, row: Value, k: Value, rows: Value, depth: Value, moves: Value) -> Matrix:
+        """In place, unless it `moves` or has to be widened."""
+        source, buffer, terms = self._corner(row, k), self.buffer, 1 + self.pairs
+        if source.start.dtype is not torch.float32 and not self.pairs:
+            pack_rows(source, buffer, rows, depth)
+            return buffer
+        assert isinstance(source.row_stride, Value)
+        moves |= source.row_stride % terms != 0
+        with when(moves):
+            pack_rows(source, buffer, rows, depth, self.pairs)
+        places = source.start.view(torch.float32), source.row_stride // terms, source.column_stride
+        return Matrix(*places).unless(moves, buffer)
+
+    def region(self, row: Value, k: Value, rows: Value, depth: Value) -> Region:
+        return Region.of(self._corner(row, k), rows, depth * (1 + self.pairs))
+
+
+class Right(NamedTuple):
+    """(depth, columns). It is read a block at a time, in panels."""
+
+    matrix: Matrix
+    buffer: Pointer
+    pairs: bool = False
+
+    def packed(self, k: Value, column: Operand, depth: Value, columns: Value) -> Panels:
+        panels = Panels(self.buffer, panel_columns(), depth * panel_columns())
+        source = self.matrix.corner(k * (1 + self.pairs), column)
+        pack(source, panels, depth, columns, pairs="rows" if self.pairs else None)
+        return panels
+
+    def block(
+        self, k: Value, column: Operand, depth: Value, columns: Value, may_stay: Value
+    ) -> Iterator[Panels]:
+        """Where it lies if it `may_stay`, which takes adjacent columns, and fills whole vectors.
+
+        The caller's body is traced for both cases, since the block's dtype may differ between them.
+        """
+        source = self.matrix.corner(k, column)
+        for stays in either(may_stay & (columns % target().lanes == 0)):
+            if stays:
+                yield Panels(source.start, source.row_stride, panel_columns())
+            else:
+                yield self.packed(k, column, depth, columns)

@@ -1,0 +1,218 @@
+"""The cost model: which calls gain by running on our kernels, given this machine's description.
+
+A verdict is the reason to leave a call to PyTorch, or None. It goes by the call's guard alone, so
+the same call always runs on the same code.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import native
+from ..runtime import internals, machine, threads
+from ..runtime.errors import KernelError
+from ..spec.recurrent import LSTM, Cell
+from . import routing
+
+TOO_SMALL = "too small to gain"
+NATIVE = "PyTorch multiplies this dtype natively on this CPU"
+LOWERED = "the precision setting lets PyTorch multiply in fewer bits"
+ACCELERATE = "PyTorch multiplies on Apple's matrix unit"
+FEWER_THREADS = "PyTorch has more threads than our kernels can use"
+UNMEASURED = "our product is not known to match PyTorch's on this CPU"
+EVEN = "PyTorch multiplies this shape as fast as we do"
+
+# What a call costs beyond its kernel and beyond PyTorch's own start, in nanoseconds.
+IN_PYTHON = 15_000
+WITH_AUTOGRAD = 60_000  # or with a draw, which the journal has to note
+WHEN_REPEATED = 700 if native.IS_SUPPORTED else IN_PYTHON
+
+
+class Gain(NamedTuple):
+    """The nanoseconds that a kernel saves over PyTorch's, on the slowest machine measured."""
+
+    per_unit: float  # for an element, or for a product's multiply-add
+    fixed: float = 0.0  # where PyTorch takes longer to start
+
+    def least_work(self, cost: float = WHEN_REPEATED) -> float:
+        return max((cost - self.fixed) / self.per_unit, 1)
+
+    def by_size(self, cost: float = WHEN_REPEATED) -> Callable[..., bool]:
+        """An `is_small` that goes by the first argument. A subclass's sizes may be symbolic."""
+        least = self.least_work(cost)
+        return lambda first, *_: type(first) in routing.PLAIN_TYPES and first.numel() < least
+
+
+# From the sizes at which we drew level with PyTorch on Zen 3, at a cost of `IN_PYTHON`.
+GELU, GELU_BACKWARD, SILU, TANH = Gain(0.23), Gain(0.46), Gain(0.11), Gain(0.46)
+SOFTMAX, SOFTMAX_BACKWARD = Gain(0.23), Gain(0.0036)
+LAYER_NORM, RMS_NORM = Gain(0.057), Gain(1.84)
+CROSS_ENTROPY = Gain(0.1145)  # beside PyTorch's two operators on our log-softmax
+DROPOUT, DROPOUT_BACKWARD = Gain(14.65), Gain(3.66)
+PLAIN_ATTENTION, FUSED_ATTENTION = Gain(1.832), Gain(0.0018)  # by scores, and by work
+NARROW_PRODUCT, SKINNY_PRODUCT, PRODUCT = Gain(0.057), Gain(0.0072), Gain(0.00045)
+FRESH_PAGES = Gain(0.0036)  # malloc maps fresh pages for a large tensor, or soon does
+
+_MOST_SKINNY_ROWS = 8
+_FEWEST_HANDED_OVER = 1 << 14  # elements: we multiply fewer before a call could reach PyTorch
+_SLOW_DECODING = 16  # stock's attention is that much slower for one query in 16 bits, unless native
+
+# Our products widen 16-bit values to float32. With these instructions, oneDNN's need not.
+_NATIVE = {
+    torch.bfloat16: frozenset(["avx512_bf16", "amx_bf16", "bf16"]),
+    torch.float16: frozenset(["avx512_fp16", "amx_fp16", "fp16_arith"]),
+}
+# With these, oneDNN multiplies float32 operands in a format that the precision setting may allow.
+_LOWERING = {"bf16": frozenset(["amx_bf16", "bf16"]), "tf32": frozenset(["amx_fp16"])}
+
+_FEW_ROWS, _SHALLOW, _MANY = 16, 48, 48  # bounds of the classes in `_shape_loses`
+
+# A recurrent layer gains by its fused steps, until their products outweigh that. A step of stock's
+# costs 12 us and more beside them, which is our time for 2^19 multiply-adds, and up to 2^24 we are
+# 1.25 times as fast or more when the two products are equally fast (Zen 3).
+_LARGEST_STEP_BESIDE_FASTER, _LARGEST_STEP_BESIDE_UNMEASURED = 1 << 19, 1 << 24
+
+
+def _onednn_has(features: frozenset[str]) -> bool:
+    host = machine.current
+    is_present = host.has_onednn and not features.isdisjoint(host.features)
+    return is_present and internals.is_onednn_enabled()
+
+
+def _is_native(dtype: torch.dtype) -> bool:
+    return dtype in _NATIVE and _onednn_has(_NATIVE[dtype])
+
+
+def _is_lowered(operation: str) -> bool:
+    precision = internals.float32_precision("mkldnn", operation)
+    return _onednn_has(_LOWERING.get(precision, frozenset()))
+
+
+def _takes_pairs(dtype: torch.dtype, depth: int) -> bool:
+    """If the kernels cannot even be loaded, PyTorch runs whatever this says."""
+    try:
+        return routing.cpu().in_pairs(dtype, depth)
+    except KernelError as error:
+        return not routing.give_up(error)
+
+
+def _has_fewer_threads() -> bool:
+    return machine.current.kernel_threads() < torch.get_num_threads()
+
+
+def is_small_product(rows: int, right: Tensor, cost: float = WHEN_REPEATED) -> bool:
+    """Fetching the right operand takes as long as four rows' arithmetic on it."""
+    wide = SKINNY_PRODUCT if rows <= _MOST_SKINNY_ROWS else PRODUCT
+    gain = wide if right.dtype is torch.float32 else NARROW_PRODUCT
+    return (rows + 4) * right.numel() < gain.least_work(cost)
+
+
+def is_small_fused_attention(query: Tensor, keys: int) -> bool:
+    *_, queries, width = shape = query.shape
+    # Fetching a key counts as four queries, and a score's softmax as sixteen features. Past 64 of
+    # those, stock's products near the peak, and ever less of the work is there to gain on.
+    per_score = width + 16 if width <= 64 else 80 * (64 / width) ** 2
+    work = shape[:-2].numel() * (queries + 4) * keys * per_score
+    if queries == 1 and query.dtype is not torch.float32:
+        work *= _SLOW_DECODING
+    # Stock gives a thread at least 32 queries of a head, so with few of those the others idle.
+    busy = min(torch.get_num_threads(), shape[:-1].numel() // min(queries or 1, 32))
+    return work < FUSED_ATTENTION.least_work() * max(busy, 2)
+
+
+def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> str | None:
+    """Why PyTorch's product is so far ahead that fusing other work with ours cannot make up for it.
+
+    A steady verdict leaves out the threads and the precision, which may differ in a recomputation.
+    """
+    if dtype is torch.float32:
+        if machine.current.blas == "accelerate":
+            return ACCELERATE
+        if not is_steady and _is_lowered("matmul"):
+            return LOWERED
+    elif _is_native(dtype) and not _takes_pairs(dtype, depth):
+        return NATIVE
+    return FEWER_THREADS if not is_steady and _has_fewer_threads() else None
+
+
+def _is_unmeasured(dtype: torch.dtype) -> bool:
+    """Whether PyTorch has the instructions that we have, on a CPU that we are not tuned for.
+
+    We are tuned on AMD's AVX2 cores, beside MKL. On Ice Lake our float32 products have 0.87 to 0.98
+    times the speed of PyTorch's, and nothing else has been timed.
+    """
+    if dtype is not torch.float32:
+        return _is_native(dtype)
+    host = machine.current
+    is_avx2 = "avx2" in host.features and "avx512_f" not in host.features
+    return not (host.vendor == "AMD" and is_avx2 and host.blas == "mkl")
+
+
+def product_loses_to_torch(dtype: torch.dtype) -> str | None:
+    """For a product with nothing fused to it."""
+    return loses_to_torch(dtype, 0) or (UNMEASURED if _is_unmeasured(dtype) else None)
+
+
+def own_product_loses(*tensors: Tensor) -> str | None:
+    """For one of our operators, which reach PyTorch's product only through Python."""
+    if sum(each.numel() for each in tensors) < _FEWEST_HANDED_OVER:
+        return None
+    # In a forked child, PyTorch's pool may wait for ever for the threads of its parent.
+    reason = product_loses_to_torch(tensors[0].dtype)
+    return None if reason is FEWER_THREADS and not threads.has_workers else reason
+
+
+def stock_product_loses(left: Tensor, right: Tensor) -> str | None:
+    """For a call that was made to PyTorch, where the shape counts too."""
+    reason = product_loses_to_torch(left.dtype)
+    if reason or left.dtype is not torch.float32:
+        return reason
+    batches, rows, depth = (1, *left.shape)[-3:]
+    return _shape_loses(batches, rows, right.shape[-1], depth, left.stride(-1) != 1)
+
+
+def _shape_loses(batches: int, rows: int, columns: int, depth: int, is_turned: bool) -> str | None:
+    """For a float32 product, whose left operand `is_turned` if its rows are the adjacent axis.
+
+    In these classes we have 0.7 to 1.1 times the speed of MKL, and cannot count on more (Zen 3).
+    """
+    if rows <= _FEW_ROWS and depth < _SHALLOW and columns > rows:
+        return EVEN  # all stores, with too few terms to pay for setting up a tile
+    if rows == 1 or (columns == 1 and not is_turned):
+        # Bound by memory. We gain by using more threads on one matrix than MKL does.
+        return EVEN if batches > 1 or torch.get_num_threads() == 1 else None
+    # Both are near the peak, and we transpose the left operand again for each block of columns.
+    return EVEN if is_turned and min(rows, columns) > _MANY and depth > 2 * _MANY else None
+
+
+def _step_work(x: Tensor, w_ih: Tensor, w_hh: Tensor) -> int:
+    """Stock takes as long to pass over the weights as to use them for 16 rows."""
+    return (x.shape[:-1].numel() + 16) * (w_ih.numel() + w_hh.numel())
+
+
+def is_small_lstm_step(x: Tensor, *matrices: Tensor) -> bool:
+    """With its backward pass, our call takes 150 us longer than PyTorch's own step."""
+    return _step_work(x, *matrices) < 1 << 25
+
+
+def is_small_packed_lstm(x: Tensor, batch_sizes: Tensor, *matrices: Tensor) -> bool:
+    """In inference, our call takes about as long as ten of PyTorch's own steps."""
+    return batch_sizes.numel() < 10 and _step_work(x, *matrices) < 1 << 23
+
+
+def recurrence_loses_to_torch(
+    cell: Cell, dtype: torch.dtype, rows: int, weights: int
+) -> str | None:
+    """For a layer with this many rows in a mean step, and elements in a direction's matrices."""
+    # Stock's LSTM is oneDNN's in both passes, and our backward pass never takes terms in pairs.
+    reason = loses_to_torch(dtype, 1 if cell is LSTM else 0)
+    if reason in (NATIVE, LOWERED):
+        return reason
+    if cell is LSTM and dtype is torch.float32 and _is_lowered("rnn"):
+        return LOWERED
+    work = (rows + 4) * weights  # fetching a weight takes as long as four rows' arithmetic on it
+    if reason is ACCELERATE and work > _LARGEST_STEP_BESIDE_FASTER:
+        return reason
+    return UNMEASURED if work > _LARGEST_STEP_BESIDE_UNMEASURED and _is_unmeasured(dtype) else None

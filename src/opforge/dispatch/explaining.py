@@ -1,0 +1,185 @@
+"""`explain()`: a record of each call, and with `timed`, of where the time went."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ..runtime import gate, internals
+
+NOT_COVERED = "not covered"
+_OURS = "cpu", "triton"
+_IS_OFF = "accelerate() is off, so stock PyTorch operators did not reach opforge."
+_NONE_COVERED = "Nothing ran on opforge's kernels."
+_SHOWN_SHARE = 0.002  # operators that we do not cover share one row below this
+
+
+class Call(NamedTuple):
+    op: str
+    backend: str
+    reason: str
+
+
+class Calls(list[Call]):
+    """The calls made under `explain()`, in order. Prints as a summary table."""
+
+    def __init__(self, calls: Iterable[Call] = ()) -> None:
+        super().__init__(calls)
+        self._notes: dict[str, None] = {}
+        self._seconds: dict[Call, float] = {}
+        self._elapsed = 0.0
+        self._was_accelerated = is_accelerated
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        counted = sorted(Counter(self).items())
+        if not self._elapsed:
+            yield "operator", "back end", "calls", "reason"
+            yield from ((op, backend, str(count), why) for (op, backend, why), count in counted)
+            return
+        rows: dict[Call, tuple[int, float]] = {}
+        for call, count in counted:
+            seconds = self._seconds.get(call, 0.0)
+            if call.reason == NOT_COVERED and seconds < _SHOWN_SHARE * self._elapsed:
+                call = call._replace(op="(others)")
+            before = rows.get(call, (0, 0.0))
+            rows[call] = before[0] + count, before[1] + seconds
+        yield "operator", "back end", "calls", "ms", "share", "reason"
+        for (op, backend, why), (count, seconds) in sorted(rows.items(), key=lambda it: -it[1][1]):
+            times = f"{1e3 * seconds:.2f}", f"{seconds / self._elapsed:.0%}"
+            yield op, backend, str(count), *times, why
+
+    def _summary(self) -> Iterator[str]:
+        if self._elapsed:
+            ours = sum(time for call, time in self._seconds.items() if call.backend in _OURS)
+            between = max(self._elapsed - sum(self._seconds.values()), 0)
+            yield (
+                f"Of {1e3 * self._elapsed:.1f} ms, {ours / self._elapsed:.0%} ran on opforge's "
+                f"kernels, and {between / self._elapsed:.0%} was spent outside any operator."
+            )
+        if not self._was_accelerated:
+            yield _IS_OFF
+        if not any(call.backend in _OURS for call in self):
+            yield _NONE_COVERED
+        yield from self._notes
+
+    def __str__(self) -> str:
+        rows = list(self._rows())
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        formats = [f"{'<' if at < 2 else '>'}{width}" for at, width in enumerate(widths[:-1])]
+        lines = ["  ".join([*map(format, row, formats), row[-1]]) for row in rows]
+        return "\n".join([*lines, *self._summary()])
+
+
+class _ThreadState(threading.local):
+    is_in_stock = False  # within a call that was recorded as PyTorch's
+
+
+_state = _ThreadState()
+recorders: dict[int, Calls] = {}
+_timed_ranges: dict[str, Call] | None = None  # by their names in the profiler
+_call = cache(Call)  # a long run repeats a few records, so it costs one pointer a call
+is_accelerated = False
+
+
+def set_accelerated(is_on: bool) -> None:
+    global is_accelerated
+    is_accelerated = is_on
+    for calls in list(recorders.values()):
+        calls._was_accelerated |= is_on
+
+
+def record(op: str, backend: str, reason: str) -> None:
+    """A call that is left to PyTorch has one record, and none for the pieces that PyTorch runs."""
+    is_piece = backend == "torch" and _state.is_in_stock
+    if recorders and not is_piece and not torch.compiler.is_dynamo_compiling():
+        for calls in list(recorders.values()):
+            calls.append(_call(op, backend, reason))
+
+
+def note(sentence: str) -> None:
+    for calls in list(recorders.values()):
+        calls._notes[sentence] = None
+
+
+def profiled(op: str, backend: str, reason: str) -> AbstractContextManager[Any]:
+    """Shows the work within to torch's profiler, if that is on."""
+    name = f"opforge::{backend}::{op}"
+    if (ranges := _timed_ranges) is not None:
+        ranges[name := f"{name} ({reason})"] = _call(op, backend, reason)
+    elif backend not in _OURS or not internals.is_profiling():
+        return nullcontext()
+    return internals.profiler_range(name)
+
+
+@contextmanager
+def running(op: str, backend: str, reason: str) -> Iterator[None]:
+    """Records a call, and runs it. Without a reason, there is nothing to tell."""
+    if not reason or (backend == "torch" and _state.is_in_stock):
+        yield
+        return
+    record(op, backend, reason)
+    before, _state.is_in_stock = _state.is_in_stock, backend == "torch"
+    try:
+        with profiled(op, backend, reason):
+            yield
+    finally:
+        _state.is_in_stock = before
+
+
+def _attribute(event: Any, calls: Calls, ranges: dict[str, Call]) -> float:
+    """Adds the time of an event and its children to their calls. Returns how much that was."""
+
+    def has_range(each: Any) -> bool:
+        return each.name in ranges or any(map(has_range, each.cpu_children))
+
+    seconds, call = event.cpu_time_total * 1e-6, ranges.get(event.name)
+    if call is None and event.name.startswith("aten::") and not has_range(event):
+        calls.append(call := _call(event.name.removeprefix("aten::"), "torch", NOT_COVERED))
+    elif call is None:
+        return sum(_attribute(child, calls, ranges) for child in event.cpu_children)
+    within = sum(
+        _attribute(child, calls, ranges) for child in event.cpu_children if has_range(child)
+    )
+    calls._seconds[call] = calls._seconds.get(call, 0.0) + seconds - within
+    return seconds
+
+
+@contextmanager
+def _timing(calls: Calls) -> Iterator[None]:
+    global _timed_ranges
+    if internals.is_profiling():
+        raise RuntimeError("timed=True uses torch's profiler, which is already running")
+    _timed_ranges = ranges = {}
+    try:
+        with torch.autograd.profiler.profile() as profile:
+            start = time.perf_counter()
+            yield
+            elapsed = time.perf_counter() - start
+    finally:
+        _timed_ranges = None
+    calls._elapsed = elapsed
+    for event in profile.function_events:
+        if event.cpu_parent is None:
+            _attribute(event, calls, ranges)
+
+
+@contextmanager
+def explain(*, timed: bool = False) -> Iterator[Calls]:
+    """Records every call that opforge sees, on any thread, with `.op`, `.backend` and `.reason`.
+
+    With `timed`, the printed table also has the time of each operator on this thread, and at the
+    end the list gains the operators that opforge does not cover.
+    """
+    calls = Calls()
+    with ExitStack() as stack:
+        stack.enter_context(gate.closed())
+        recorders[id(calls)] = calls
+        stack.callback(recorders.pop, id(calls))
+        if timed:
+            stack.enter_context(_timing(calls))
+        yield calls

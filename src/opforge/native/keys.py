@@ -1,0 +1,132 @@
+"""The key of a boxed call: all that its plan, or the choice of PyTorch, may depend on."""
+
+import torch
+
+from ..jit import INT64, Int, Pointer, Value, Variable, loop, routine, when, where
+from ..jit.foreign import Word, at_address, leave, load_published, on_stack, word
+from .abi import CPU_DEVICE, MATMUL, OBJECT_HEADER_WORDS, ONEDNN, RNN, VALUE_WORDS, Abi
+from .state import MOST_KEY_WORDS, MOST_TENSORS, SLOTS, WORKSPACES, field, torch_call
+
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)  # 2^64 over the golden ratio, which mixes bits upwards
+_BYTE, _INT32 = 0xFF, 0xFFFFFFFF
+
+
+def tag_of(value: Pointer) -> Value:
+    return value[1] & _INT32
+
+
+def _refuse_if(condition: Value) -> None:
+    with when(condition):
+        leave(0)
+
+
+@routine
+def build_key(
+    key: Pointer,
+    tensors: Pointer,
+    values: Pointer,
+    count: Int,
+    functor: Int,
+    keys: Int,
+    *,
+    abi: Abi,
+) -> Value:
+    """Describes `count` boxed values. Returns the key's length, or 0 for a call that is unusual.
+
+    `tensors` receives their number, and then a handle for each, in the order of a plan's inputs.
+    """
+    length, found, answer = Variable(0), Variable(0), on_stack(1)
+
+    def add(*parts: Word) -> None:
+        _refuse_if(length + len(parts) > MOST_KEY_WORDS)
+        for at, part in enumerate(parts):
+            key[length + at] = word(part)
+        length.set(length + len(parts))
+
+    def ask(function: str, *arguments: Word) -> Value:
+        answer[0] = word(0)
+        _refuse_if(torch_call(function, *arguments, answer) & _INT32 != 0)
+        return answer[0]
+
+    def add_tensor(value: Pointer) -> None:
+        tensor = at_address(value[0])
+        _refuse_if((tensor[abi.keys_word] & ~abi.plain_keys != 0) | (found == MOST_TENSORS))
+        _refuse_if(at_address(torch_call("tangent", tensor, 0, value))[0] != field("undefined")[0])
+        rank, has_memory = ask("get_dim", value), ask("get_storage_size", value) != 0
+        flags = (torch_call("requires_grad", tensor) & 1) * 2 + has_memory.to(INT64)
+        add(rank, ask("get_dtype", value) * 4 + flags)
+        sizes, strides = (at_address(ask(each, value)) for each in ("get_sizes", "get_strides"))
+        for axis in loop(0, rank):
+            add(sizes[axis], strides[axis])
+        found.set(found + 1)
+        tensors[found] = word(value)
+
+    def add_value(value: Pointer) -> None:
+        is_undefined = (tag_of(value) == abi.tensor) & (value[0] == field("undefined")[0])
+        add(tag := where(is_undefined, abi.none, tag_of(value)))
+        is_number = (tag == abi.integer) | (tag == abi.floating) | (tag == abi.boolean)
+        _refuse_if(~(is_number | (tag == abi.tensor) | (tag == abi.none) | (tag == abi.string)))
+        with when(is_number):
+            add(where(tag == abi.boolean, value[0] & _BYTE, value[0]))
+        with when(tag == abi.tensor):
+            add_tensor(value)
+        with when(tag == abi.string):
+            text = at_address(value[0]) + OBJECT_HEADER_WORDS
+            add(text[1])
+            for at in loop(0, text[1]):
+                add(at_address(text[0], torch.uint8)[at])
+
+    _refuse_if(keys & ~abi.plain_keys != 0)
+    context = torch_call("context")
+    settings = (
+        torch_call("grad_mode_is_enabled"),
+        torch_call("is_autocast_enabled", CPU_DEVICE),
+        torch_call("is_onednn_enabled", context),
+        *(torch_call("precision", context, ONEDNN, operation) for operation in (MATMUL, RNN)),
+    )
+    add(functor, keys, ask("get_num_threads"))
+    add(sum((each & _BYTE) << 8 * at for at, each in enumerate(settings)))
+    for at in loop(0, count * VALUE_WORDS, VALUE_WORDS):
+        items, size = Variable(word(values + at)), Variable(VALUE_WORDS)
+        with when(tag_of(values + at) == abi.sequence):
+            bounds = at_address(values[at]) + OBJECT_HEADER_WORDS
+            items.set(bounds[0])
+            size.set((bounds[1] - bounds[0]) // 8)
+            add(abi.sequence, size)
+        for item in loop(0, size, VALUE_WORDS):
+            add_value(at_address(items) + item)
+    tensors[0] = found
+    return length.get()
+
+
+@routine
+def find_slot(table: Pointer, key: Pointer, length: Int) -> Value:
+    """The address of the slot that has this key, or of the empty one where it belongs.
+
+    A writer may fill an empty slot at any moment, and so `lookup` reports that as 0 instead.
+    """
+    return _search(table, key, length, wants_slot=True)
+
+
+@routine
+def lookup(table: Pointer, key: Pointer, length: Int) -> Value:
+    """The address of what follows this key in its entry, or 0."""
+    return _search(table, key, length, wants_slot=False)
+
+
+def _search(table: Pointer, key: Pointer, length: Value, wants_slot: bool) -> Value:
+    mixed = Variable(0)
+    for at in loop(0, length):
+        mixed.set((mixed + key[at] + (mixed >> 32)) * _GOLDEN)
+    for step in loop(0, SLOTS):
+        slot = table + WORKSPACES + ((mixed >> 40) + step) % SLOTS
+        entry = at_address(load_published(slot))
+        with when(~entry.exists):
+            leave(slot if wants_slot else 0)
+        with when(entry[0] == length):
+            difference = Variable(0)
+            for at in loop(0, length):
+                difference.set(difference | (entry[1 + at] ^ key[at]))
+            with when(difference == 0):
+                leave(slot if wants_slot else entry + 1 + length)
+    return word(0)

@@ -1,0 +1,153 @@
+"""The functions that the dispatcher calls, in the form of its boxed kernels.
+
+The key of a site is its functor alone, and its entry has the operator's number of arguments. After
+the key of a call comes one of:
+
+    0, PyTorch's functor and its boxed function
+    a program, whether it needs scratch, and the number of results. Each of those is -1 if it is
+    absent and else its dtype, then its rank, its sizes and its strides.
+"""
+
+from ..jit import Int, Pointer, Value, Variable, loop, routine, when, where
+from ..jit.executor import run_launches
+from ..jit.foreign import at_address, atomic, jump, leave, load_published, on_stack, word
+from .abi import CPU_DEVICE, VALUE_WORDS, Abi
+from .keys import build_key, lookup, tag_of
+from .state import (
+    FIRST_WORKSPACE,
+    MOST_KEY_WORDS,
+    MOST_TENSORS,
+    WORKSPACE_BYTES,
+    WORKSPACES,
+    field,
+    torch_call,
+)
+
+
+def _arguments(table: Pointer, functor: Value, stack: Pointer) -> tuple[Pointer, Value]:
+    """Where a call's own values begin on the stack, and their number. Leaves if it is not known."""
+    key = on_stack(1)
+    key[0] = functor
+    site = at_address(lookup(table, key, 1))
+    with when(~site.exists):
+        leave(0)
+    return at_address(stack[1]) + -VALUE_WORDS * site[0], site[0]
+
+
+def _take_workspace(table: Pointer, is_needed: Value) -> Value:
+    """The number of a workspace for scratch, or -1. Leaves if all are taken."""
+    workspace = Variable(-1)
+    with when(is_needed):
+        for each in loop(0, WORKSPACES):
+            with when(workspace < 0):
+                workspace.set(where(atomic("xchg", table + each, 1) == 0, each, -1))
+        with when(workspace < 0):
+            leave(0)
+    return workspace.get()
+
+
+@routine
+def _run(table: Pointer, action: Pointer, tensors: Pointer, results: Pointer) -> Value:
+    """Gives each result a new handle, or 0 if it is absent. Returns whether all went well."""
+    slots, errors, count = on_stack(2 + 2 * MOST_TENSORS), Variable(0), action[2]
+    workspace = _take_workspace(table, action[1] != 0)
+    slots[0], slots[1] = word(0), word(table) + FIRST_WORKSPACE + workspace * WORKSPACE_BYTES
+
+    def check(code: Value) -> None:
+        errors.set(errors | (code & 0xFFFFFFFF))
+
+    for at in loop(0, tensors[0]):
+        check(torch_call("get_data_ptr", tensors[1 + at], slots + 2 + at))
+    slot, position = Variable(2 + tensors[0]), Variable(3)
+    for at in loop(0, count):
+        dtype, rank, sizes = action[position], action[position + 1], action + position + 2
+        results[at] = word(0)
+        with when(dtype >= 0):
+            layout = rank, sizes, sizes + rank, dtype, CPU_DEVICE, 0
+            check(torch_call("empty_strided", *layout, results + at))
+        with when(results[at] != 0):
+            check(torch_call("get_data_ptr", results[at], slots + slot))
+            slot += 1
+        position += 2 + 2 * rank
+    with when(errors == 0):
+        check(run_launches(at_address(action[0]), slots))
+    with when(workspace >= 0):
+        atomic("xchg", table + workspace, 0)
+    with when(errors != 0):
+        for at in loop(0, count):
+            torch_call("delete_tensor_object", results[at])
+    return word(errors == 0)
+
+
+def _replace(values: Pointer, count: Value, results: Pointer, returns: Value, abi: Abi) -> None:
+    """Puts the results in the place of the arguments, of which there are at least as many."""
+    box, undefined = on_stack(1), field("undefined")[0]
+    for at in loop(0, count * VALUE_WORDS, VALUE_WORDS):
+        tag = tag_of(values + at)
+        with when((tag == abi.tensor) | (tag == abi.sequence) | (tag == abi.string)):
+            # The C interface can destroy only the values that it made, so this one moves into one.
+            box[0] = word(0)
+            torch_call("int64_to_ivalue", 0, box)
+            with when(box[0] != 0):
+                at_address(box[0])[0], at_address(box[0])[1] = values[at], values[at + 1]
+                torch_call("delete_c10_value_object", box[0])
+    for at in loop(0, returns):
+        value, handle = values + at * VALUE_WORDS, at_address(results[at])
+        value[0], value[1] = undefined, word(abi.tensor)
+        with when(handle.exists):
+            value[0], handle[0] = handle[0], undefined
+            torch_call("delete_tensor_object", handle)
+
+
+@routine
+def _serve(table: Pointer, stack: Pointer, onwards: Pointer, keys: Int, *, abi: Abi) -> Value:
+    """Returns whether the call is done. If not, `onwards` has the kernel to go on to."""
+    key, tensors, results = (on_stack(size) for size in (MOST_KEY_WORDS, *[MOST_TENSORS + 1] * 2))
+    values, count = _arguments(table, onwards[0], stack)
+    length = build_key(key, tensors, values, count, onwards[0], keys, abi=abi)
+    action = at_address(lookup(table, key, length))
+    with when(~action.exists):
+        leave(0)
+    with when(action[0] == 0):
+        onwards[0], onwards[1] = action[1], action[2]
+        leave(0)
+    with when(torch_call("is_profiled") & 1 != 0):  # in Python, the profiler learns our name
+        leave(0)
+    with when(_run(table, action, tensors, results) == 0):  # Python will say what went wrong
+        leave(0)
+    _replace(values, count, results, action[2], abi)
+    stack[1] = word(values + action[2] * VALUE_WORDS)
+    return word(1)
+
+
+@routine
+def enter(functor: Int, operator: Int, keys: Int, stack: Int, *, abi: Abi) -> Value:
+    """Stands in for the boxed function of a Python kernel."""
+    onwards = on_stack(2)
+    onwards[0], onwards[1] = functor, field("python_kernel")[0]
+    with when(load_published(at_address(field("gate")[0])) == 0):
+        atomic("add", field("readers"), 1)
+        table = at_address(load_published(field("table")))
+        is_done = _serve(table, at_address(stack), onwards, keys, abi=abi)
+        atomic("add", field("readers"), -1)
+        with when(is_done != 0):
+            leave(0)
+    return jump(onwards[1], onwards[0], operator, keys, stack)
+
+
+@routine
+def describe(functor: Int, operator: Int, keys: Int, stack: Int, *, abi: Abi) -> Value:
+    """Leaves a call's key, after its length, for Python to publish. So keys have one maker."""
+    described, table = at_address(field("described")[0]), at_address(field("table")[0])
+    described[0] = word(0)
+    values, count = _arguments(table, functor, at_address(stack))
+    tensors = on_stack(MOST_TENSORS + 1)
+    described[0] = build_key(described + 1, tensors, values, count, functor, keys, abi=abi)
+    return word(0)
+
+
+@routine
+def swap_table(table: Int) -> Value:
+    """Returns how many threads may still be reading an earlier one."""
+    atomic("xchg", field("table"), table)
+    return load_published(field("readers"))

@@ -1,0 +1,24 @@
+"""Whether repeated calls may be served natively, without a word to Python.
+
+Native code sees torch's state but none of ours. So whatever changes or watches our routing for a
+while, on any thread, closes this gate meanwhile.
+"""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+closers = ctypes.c_int64(0)  # native code reads this word
+_lock = threading.RLock()
+
+
+@contextmanager
+def closed() -> Iterator[None]:
+    with _lock:
+        closers.value += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            closers.value -= 1

@@ -1,0 +1,36 @@
+"""The architecture guide's example works as it is printed."""
+
+import re
+import shutil
+from pathlib import Path
+
+from helpers import ROOT, run_python
+
+import opforge
+
+PROGRAM = """
+    import torch, opforge
+    from opforge.testing.entries import ENTRIES
+    from opforge.testing.trials import LAYOUTS, Trial
+
+    entry = ENTRIES["normalize"]
+    for backend in "cpu", "reference":
+        for case in entry.cases:
+            trial = entry.attempt(Trial(torch.float32, LAYOUTS["transposed"]), case, backend)
+            assert trial.errors and not trial.misses()
+    x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(opforge.ops.normalize, x)
+    assert opforge.ops.normalize(x.to("meta")).shape == x.shape
+    assert torch.allclose(torch.vmap(opforge.ops.normalize)(x), opforge.ops.normalize(x))
+"""
+
+
+def test_a_new_operator_takes_three_files_and_a_test_case(tmp_path):
+    guide = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    files = dict(re.findall(r"```python\n# (\S+\.py)\n(.*?)```", guide, re.DOTALL))
+    assert len(files) == 4
+    package = shutil.copytree(Path(opforge.__file__).parent, tmp_path / "opforge")
+    for name, source in files.items():
+        assert not (package / name).exists()
+        (package / name).write_text(source)
+    run_python(code=PROGRAM, PYTHONPATH=tmp_path, OPFORGE_CACHE_DIR=tmp_path / "cache")

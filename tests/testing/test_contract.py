@@ -1,0 +1,228 @@
+"""Every operator, back end, dtype and layout against float64."""
+
+import copy
+import dataclasses
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import DTYPES, assert_close, guarded, ran, run_python
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+import opforge
+from opforge import jit
+from opforge.backends import cpu
+from opforge.backends.cpu import copies
+from opforge.backends.cpu.rnn.forward import rnn_forward_kernel
+from opforge.dispatch import planning
+from opforge.runtime import memory, recording
+from opforge.testing.entries import ENTRIES, STOCK_ENTRIES
+from opforge.testing.trials import LAYOUTS, Trial
+
+every_entry = pytest.mark.parametrize("name", ENTRIES)
+
+
+def misses(name, backend="cpu", dtype=torch.float32, layout=torch.clone):
+    entry = ENTRIES[name]
+    trials = {case: entry.attempt(Trial(dtype, layout), case, backend) for case in entry.cases}
+    assert all(trial.errors for trial in trials.values())
+    return {case: trial.misses() for case, trial in trials.items() if trial.misses()}
+
+
+def test_every_public_operator_has_an_entry():
+    assert set(opforge.ops.__all__) <= {op for each in ENTRIES.values() for op in each.operators}
+
+
+@every_entry
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_dtypes(name, backend, dtype):
+    assert not misses(name, backend, dtype)
+
+
+@every_entry
+def test_float64_on_the_reference(name):
+    assert not misses(name, "reference", torch.float64)
+
+
+@every_entry
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "contiguous"])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", torch.float32), ("cpu", torch.float16), ("reference", torch.float32)],
+    ids=str,
+)
+def test_layouts(name, backend, dtype, layout):
+    assert not misses(name, backend, dtype, LAYOUTS[layout])
+
+
+@every_entry
+@pytest.mark.parametrize("threads", [1, 5])
+def test_thread_counts(name, threads):
+    torch.set_num_threads(threads)
+    assert not misses(name)
+
+
+@every_entry
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_default_routing_and_repeated_calls(name, layout):
+    entry = ENTRIES[name]
+    for case in entry.cases_for("cpu", large=False):
+        trial = entry.attempt(Trial(torch.float32, LAYOUTS[layout]), case, "auto")
+        assert trial.errors and not trial.misses(), case
+        assert ran(trial.calls)
+
+
+@pytest.mark.parametrize("name", STOCK_ENTRIES)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.float32, "contiguous"), (torch.float32, "padded"), (torch.bfloat16, "contiguous")],
+    ids=str,
+)
+def test_stock_calls_on_either_side_of_the_threshold(name, dtype, layout):
+    entry = STOCK_ENTRIES[name]
+    small, *_, large = trials = [
+        entry.attempt(Trial(dtype, LAYOUTS[layout]), case, "auto") for case in entry.cases
+    ]
+    assert all(trial.errors and not trial.misses() for trial in trials)
+    assert ran(large.calls) >= set(entry.operators)
+    if not name.startswith(("gru", "lstm")):  # which gain at any size
+        assert not ran(small.calls)
+
+
+@pytest.mark.parametrize("name", ["linear", "layer_norm", "gelu", "gru", "lstm", "gru_cell"])
+def test_the_suite_catches_a_fault_in_a_repeated_call(name, monkeypatch):
+
+    class Spoiling(dict):
+        """A plan that is found again negates its results."""
+
+        def __getitem__(self, key):
+            outcome = super().__getitem__(key)
+            if type(outcome) is not planning.Ready or not outcome.program.plan.launches:
+                return outcome
+            return outcome._replace(
+                program=lambda given: tree_map_only(Tensor, torch.neg, outcome.program(given))
+            )
+
+    entry = STOCK_ENTRIES[name]
+    monkeypatch.setattr(planning, "_cache", Spoiling())
+    assert entry.attempt(Trial(torch.float32), entry.cases[-1], "auto").misses()
+
+
+def test_check_launches_every_kernel():
+    """In a new process, since cached plans hold their launches."""
+    assert "Every kernel passed" in run_python(Path(__file__).with_name("watch_check.py"))
+
+
+def other_targets():
+    """The host's other instruction sets, and the missing ones' shapes on its own instructions."""
+    host = jit.host_targets()
+    stand_in = host.get("avx2") or next(iter(host.values()))
+    for name, target in jit.TARGETS.items():
+        if name not in host:
+            shaped = dataclasses.replace(
+                stand_in,
+                name=name,
+                lanes=target.lanes,
+                registers=target.registers,
+                has_fast_pairs=False,
+            )
+            yield pytest.param(shaped, id=f"{name}-shaped")
+        elif host[name] is not jit.target():
+            yield pytest.param(host[name], id=name)
+
+
+@every_entry
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("target", list(other_targets()))
+def test_targets(name, target, dtype):
+    with jit.use_target(target):
+        assert not misses(name, dtype=dtype)
+
+
+@pytest.mark.parametrize("layout", ["padded", "transposed", "guarded"])
+def test_bfloat16_products_in_pairs(layout, monkeypatch):
+    monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
+    arrange = LAYOUTS.get(layout) or (lambda x: guarded(x.shape, x.dtype).copy_(x))
+    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
+        assert not misses("npu_linear", dtype=torch.bfloat16, layout=arrange)
+
+
+@pytest.mark.parametrize("name", ["gru", "lstm"])
+def test_bfloat16_recurrent_layers_in_pairs(name, monkeypatch):
+    """Without the instruction, `fma_pairs` is two multiply-adds on the same layout."""
+    monkeypatch.setattr(memory, "empty", guarded)
+    monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
+    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
+        assert not misses(
+            name, dtype=torch.bfloat16, layout=lambda x: guarded(x.shape, x.dtype).copy_(x)
+        )
+    variants = [dict(constants) for _, constants in rnn_forward_kernel.specialisations]
+    assert any(each["pairs"] and each["cell"].name == name for each in variants)
+
+
+def test_a_frozen_bfloat16_gru_in_pairs(monkeypatch):
+    monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
+    model = torch.nn.GRU(6, 10, 2, bidirectional=True).bfloat16()
+    x = torch.randn(5, 7, 6).bfloat16()
+    expected = copy.deepcopy(model).double()(x.double())
+    in_pairs = jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True))
+    with in_pairs, torch.no_grad(), opforge.backend("cpu"):
+        assert_close(opforge.freeze(model)(x), expected)
+
+
+@every_entry
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_guard_pages(name, dtype, at_end, monkeypatch):
+    monkeypatch.setattr(memory, "empty", partial(guarded, at_end=at_end))
+    monkeypatch.setattr(
+        memory, "workspace", lambda size: guarded([size], torch.float32, at_end=at_end)
+    )
+    assert not misses(
+        name, dtype=dtype, layout=lambda x: guarded(x.shape, x.dtype, at_end=at_end).copy_(x)
+    )
+
+
+def swap_gates(forward):
+    def faulty(layer, *others):
+        first, second, *rest = layer.params[1].chunk(layer.cell.gates)
+        swapped = recording.empty(layer.params[1].shape, first.dtype)
+        for place, block in zip(
+            swapped.chunk(layer.cell.gates), [second, first, *rest], strict=True
+        ):
+            copies.copy_into(place, block)
+        params = [layer.params[0], swapped, *layer.params[2:]]
+        return forward(layer._replace(params=params), *others)
+
+    return faulty
+
+
+def drop_tail(forward):
+    return lambda x, weight, bias: forward(x[..., :-1], weight[:, :-1], bias)
+
+
+def zero_gradient(backward):
+    def faulty(*args):
+        grad_scores, grad_bias = backward(*args)
+        return copies.fill(grad_scores), grad_bias
+
+    return faulty
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "function", "fault"),
+    [
+        ("gru", "rnn_forward", swap_gates),
+        ("lstm", "rnn_forward", swap_gates),
+        ("npu_linear", "linear_forward", drop_tail),
+        ("npu_dropout_with_add_softmax", "add_softmax_dropout_backward", zero_gradient),
+    ],
+)
+def test_the_suite_catches_a_fault(name, function, fault, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, function, fault(getattr(cpu, function)))
+    entry = ENTRIES[name]
+    assert entry.attempt(Trial(dtype), entry.cases[0], "cpu").misses()

@@ -1,0 +1,36 @@
+"""Runs `opforge check` in float32, and fails if any CPU kernel was in no plan."""
+
+import gc
+import importlib
+import pkgutil
+
+import torch
+
+from opforge import jit
+from opforge.backends import cpu
+from opforge.cli import check, main
+
+launched = set()  # (kernel, the names of its absent tensors)
+call = jit.kernel.__call__
+
+
+def watched(kernel, threads, *arguments, **constants):
+    names = kernel.body.__code__.co_varnames[1:]
+    absent = {name for name, value in zip(names, arguments, strict=False) if value is None}
+    launched.add((kernel, frozenset(absent)))
+    call(kernel, threads, *arguments, **constants)
+
+
+jit.kernel.__call__ = watched
+check.KERNEL_DTYPES = [torch.float32]
+assert main(["check"]) == 0
+
+for module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
+    importlib.import_module(module.name)
+kernels = {each for each in gc.get_objects() if type(each) is jit.kernel}
+missed = kernels - {kernel for kernel, _ in launched}
+assert len(kernels) > 20 and not missed, [kernel.body.__name__ for kernel in missed]
+
+# The time loop runs for training and for inference, with a second state (an LSTM's) and without.
+loops = [absent for kernel, absent in launched if kernel.body.__name__ == "rnn_forward_kernel"]
+assert len({("saved_0" in absent, "initial_memory" in absent) for absent in loops}) == 4
