@@ -23,7 +23,7 @@ _NAME = "scaled_dot_product_attention"
 _FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 _SEQUENCE_FIRST = 0, 2, 1, 3
 
-_FEWEST_PLAIN_SCORES = costs.PLAIN_ATTENTION.least_work(costs.WITH_AUTOGRAD)
+_FEWEST_PLAIN_SCORES = costs.PLAIN_ATTENTION.least(costs.WITH_AUTOGRAD)
 
 
 def _has_sizes(query: Tensor, key: Tensor) -> bool:

@@ -14,7 +14,7 @@ from ..dispatch import costs, routing
 from ..dispatch.takeovers import CPU_LEAF, TakeOver
 from ..runtime import memory
 
-_FEWEST_ELEMENTS = costs.FRESH_PAGES.least_work(costs.IN_PYTHON)
+_FEWEST_ELEMENTS = costs.FRESH_PAGES.least(costs.IN_PYTHON)
 
 
 def _nll_loss_backward(grad: Tensor, input: Tensor, *others: Any) -> Any:

@@ -1,7 +1,7 @@
 """The cost model: which calls gain by running on our kernels, given this machine's description.
 
 A verdict is the reason to leave a call to PyTorch, or None. It goes by the call's guard alone, so
-the same call always runs on the same code.
+the same call always runs on the same code. Times are in nanoseconds, and work in multiply-adds.
 """
 
 from collections.abc import Callable
@@ -24,40 +24,39 @@ FEWER_THREADS = "PyTorch has more threads than our kernels can use"
 UNMEASURED = "our product is not known to match PyTorch's on this CPU"
 EVEN = "PyTorch multiplies this shape as fast as we do"
 
-# What a call costs beyond its kernel and beyond PyTorch's own start, in nanoseconds.
+# What it costs to reach a kernel. A native call starts sooner than PyTorch's own kernels do, but
+# has to repay its planning, of about 200 us, within a few hundred repeats.
 IN_PYTHON = 15_000
-WITH_AUTOGRAD = 60_000  # or with a draw, which the journal has to note
-WHEN_REPEATED = 700 if native.IS_SUPPORTED else IN_PYTHON
+WITH_AUTOGRAD = 60_000  # for an `autograd.Function`, or for a draw that the journal notes
+WHEN_REPEATED = 500 if native.IS_SUPPORTED else IN_PYTHON
 
 
 class Gain(NamedTuple):
-    """The nanoseconds that a kernel saves over PyTorch's, on the slowest machine measured."""
+    """The time that a kernel saves over PyTorch's."""
 
-    per_unit: float  # for an element, or for a product's multiply-add
-    fixed: float = 0.0  # where PyTorch takes longer to start
+    per_unit: float  # of an element, unless said
+    fixed: float = 0.0  # where PyTorch takes far longer to start
 
-    def least_work(self, cost: float = WHEN_REPEATED) -> float:
+    def least(self, cost: float = WHEN_REPEATED) -> float:
         return max((cost - self.fixed) / self.per_unit, 1)
 
     def by_size(self, cost: float = WHEN_REPEATED) -> Callable[..., bool]:
         """An `is_small` that goes by the first argument. A subclass's sizes may be symbolic."""
-        least = self.least_work(cost)
+        least = self.least(cost)
         return lambda first, *_: type(first) in routing.PLAIN_TYPES and first.numel() < least
 
 
-# From the sizes at which we drew level with PyTorch on Zen 3, at a cost of `IN_PYTHON`.
-GELU, GELU_BACKWARD, SILU, TANH = Gain(0.23), Gain(0.46), Gain(0.11), Gain(0.46)
+# Each is the less of what Zen 3 and Sapphire Rapids showed.
+GELU, GELU_BACKWARD = Gain(0.23, 450), Gain(0.46, 450)  # PyTorch calls oneDNN
+SILU, TANH = Gain(0.11), Gain(0.1)
 SOFTMAX, SOFTMAX_BACKWARD = Gain(0.23), Gain(0.0036)
-LAYER_NORM, RMS_NORM = Gain(0.057), Gain(1.84)
-CROSS_ENTROPY = Gain(0.1145)  # beside PyTorch's two operators on our log-softmax
-DROPOUT, DROPOUT_BACKWARD = Gain(14.65), Gain(3.66)
-PLAIN_ATTENTION, FUSED_ATTENTION = Gain(1.832), Gain(0.0018)  # by scores, and by work
-NARROW_PRODUCT, SKINNY_PRODUCT, PRODUCT = Gain(0.057), Gain(0.0072), Gain(0.00045)
-FRESH_PAGES = Gain(0.0036)  # malloc maps fresh pages for a large tensor, or soon does
-
-_MOST_SKINNY_ROWS = 8
-_FEWEST_HANDED_OVER = 1 << 14  # elements: we multiply fewer before a call could reach PyTorch
-_SLOW_DECODING = 16  # stock's attention is that much slower for one query in 16 bits, unless native
+LAYER_NORM, RMS_NORM = Gain(0.057, 470), Gain(1.84, 450)
+CROSS_ENTROPY = Gain(0.115)  # beside PyTorch's two operators, of which one is our log-softmax
+DROPOUT, DROPOUT_BACKWARD = Gain(3.7), Gain(1.0)
+PLAIN_ATTENTION = Gain(1.84)  # for a score
+FUSED_ATTENTION = Gain(0.0018, 470)  # for its work
+NARROW_PRODUCT, SKINNY_PRODUCT, PRODUCT = Gain(0.057), Gain(0.0072), Gain(0.00045)  # likewise
+FRESH_PAGES = Gain(0.0036)  # malloc maps them for each large tensor, or soon does
 
 # Our products widen 16-bit values to float32. With these instructions, oneDNN's need not.
 _NATIVE = {
@@ -67,7 +66,12 @@ _NATIVE = {
 # With these, oneDNN multiplies float32 operands in a format that the precision setting may allow.
 _LOWERING = {"bf16": frozenset(["amx_bf16", "bf16"]), "tf32": frozenset(["amx_fp16"])}
 
-_FEW_ROWS, _SHALLOW, _MANY = 16, 48, 48  # bounds of the classes in `_shape_loses`
+_SKINNY_ROWS, _FEW_ROWS, _SOME_ROWS, _SHALLOW, _MANY = 8, 16, 32, 48, 48  # classes of shapes
+# Within this work, `addmm` spends most of its time on its bias and on reaching the library.
+_LEAST_BRIEF, _MOST_BRIEF = 1 << 11, 1 << 19
+_LEAST_IN_PYTHON = NARROW_PRODUCT.least(IN_PYTHON)
+_FEWEST_HANDED_OVER = 1 << 14  # elements: we multiply fewer before a call could reach PyTorch
+_SLOW_DECODING = 16  # stock's attention is that much slower for one query in 16 bits, unless native
 
 # A recurrent layer gains by its fused steps, until their products outweigh that. A step of stock's
 # costs 12 us and more beside them, which is our time for 2^19 multiply-adds, and up to 2^24 we are
@@ -86,8 +90,7 @@ def _is_native(dtype: torch.dtype) -> bool:
 
 
 def _is_lowered(operation: str) -> bool:
-    precision = internals.float32_precision("mkldnn", operation)
-    return _onednn_has(_LOWERING.get(precision, frozenset()))
+    return _onednn_has(_LOWERING.get(internals.float32_precision("mkldnn", operation), frozenset()))
 
 
 def _takes_pairs(dtype: torch.dtype, depth: int) -> bool:
@@ -96,30 +99,6 @@ def _takes_pairs(dtype: torch.dtype, depth: int) -> bool:
         return routing.cpu().in_pairs(dtype, depth)
     except KernelError as error:
         return not routing.give_up(error)
-
-
-def _has_fewer_threads() -> bool:
-    return machine.current.kernel_threads() < torch.get_num_threads()
-
-
-def is_small_product(rows: int, right: Tensor, cost: float = WHEN_REPEATED) -> bool:
-    """Fetching the right operand takes as long as four rows' arithmetic on it."""
-    wide = SKINNY_PRODUCT if rows <= _MOST_SKINNY_ROWS else PRODUCT
-    gain = wide if right.dtype is torch.float32 else NARROW_PRODUCT
-    return (rows + 4) * right.numel() < gain.least_work(cost)
-
-
-def is_small_fused_attention(query: Tensor, keys: int) -> bool:
-    *_, queries, width = shape = query.shape
-    # Fetching a key counts as four queries, and a score's softmax as sixteen features. Past 64 of
-    # those, stock's products near the peak, and ever less of the work is there to gain on.
-    per_score = width + 16 if width <= 64 else 80 * (64 / width) ** 2
-    work = shape[:-2].numel() * (queries + 4) * keys * per_score
-    if queries == 1 and query.dtype is not torch.float32:
-        work *= _SLOW_DECODING
-    # Stock gives a thread at least 32 queries of a head, so with few of those the others idle.
-    busy = min(torch.get_num_threads(), shape[:-1].numel() // min(queries or 1, 32))
-    return work < FUSED_ATTENTION.least_work() * max(busy, 2)
 
 
 def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> str | None:
@@ -134,20 +113,45 @@ def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> s
             return LOWERED
     elif _is_native(dtype) and not _takes_pairs(dtype, depth):
         return NATIVE
-    return FEWER_THREADS if not is_steady and _has_fewer_threads() else None
+    has_fewer = machine.current.kernel_threads() < torch.get_num_threads()
+    return FEWER_THREADS if has_fewer and not is_steady else None
 
 
 def _is_unmeasured(dtype: torch.dtype) -> bool:
     """Whether PyTorch has the instructions that we have, on a CPU that we are not tuned for.
 
-    We are tuned on AMD's AVX2 cores, beside MKL. On Ice Lake our float32 products have 0.87 to 0.98
-    times the speed of PyTorch's, and nothing else has been timed.
+    We are tuned beside MKL: on AMD with AVX2, and on Intel with AVX-512. AMD with AVX-512 counts
+    too, since MKL does no better there than on Intel's own.
     """
     if dtype is not torch.float32:
         return _is_native(dtype)
     host = machine.current
-    is_avx2 = "avx2" in host.features and "avx512_f" not in host.features
-    return not (host.vendor == "AMD" and is_avx2 and host.blas == "mkl")
+    needed = {"AMD": "avx2", "Intel": "avx512_f"}.get(host.vendor)
+    return host.blas != "mkl" or needed not in host.features
+
+
+def product_work(rows: int, right: Tensor) -> int:
+    """Fetching the right operand takes as long as four rows' arithmetic on it."""
+    return (rows + 4) * right.numel()
+
+
+def _gains_on(work: int, rows: int, dtype: torch.dtype) -> bool:
+    """By arithmetic alone, at Python's cost: that is how far these gains were measured."""
+    wide = SKINNY_PRODUCT if rows <= _SKINNY_ROWS else PRODUCT
+    return work >= (wide if dtype is torch.float32 else NARROW_PRODUCT).least(IN_PYTHON)
+
+
+def is_small_product(rows: int, right: Tensor) -> bool:
+    work = product_work(rows, right)
+    return work < _LEAST_BRIEF if native.IS_SUPPORTED else not _gains_on(work, rows, right.dtype)
+
+
+def is_small_linear(input: Tensor, weight: Tensor) -> bool:
+    """For a call from Python. The first test is all that most calls pay for."""
+    if input.numel() * weight.numel() < _LEAST_IN_PYTHON or weight.dim() != 2:
+        return True
+    rows = input.numel() // weight.shape[1]
+    return not _gains_on(product_work(rows, weight), rows, weight.dtype)
 
 
 def product_loses_to_torch(dtype: torch.dtype) -> str | None:
@@ -164,27 +168,52 @@ def own_product_loses(*tensors: Tensor) -> str | None:
     return None if reason is FEWER_THREADS and not threads.has_workers else reason
 
 
-def stock_product_loses(left: Tensor, right: Tensor) -> str | None:
+def stock_product_loses(left: Tensor, right: Tensor, has_addend: bool) -> str | None:
     """For a call that was made to PyTorch, where the shape counts too."""
-    reason = product_loses_to_torch(left.dtype)
-    if reason or left.dtype is not torch.float32:
+    (batches, rows, depth), columns = (1, *left.shape)[-3:], right.shape[-1]
+    reason, work = product_loses_to_torch(left.dtype), product_work(rows, right)
+    if left.dtype is not torch.float32:
+        return reason or (TOO_SMALL if work < NARROW_PRODUCT.least() else None)
+    is_linear = batches == 1 and left.stride(-1) == right.stride(-2) == 1  # as `nn.Linear` has it
+    if is_linear and has_addend and work < _MOST_BRIEF and reason in (None, UNMEASURED):
+        return None
+    if reason:
         return reason
-    batches, rows, depth = (1, *left.shape)[-3:]
-    return _shape_loses(batches, rows, right.shape[-1], depth, left.stride(-1) != 1)
+    if machine.current.vendor == "Intel":
+        # MKL multiplies other layouts without packing, and we have 0.6 to 1.2 times its speed. For
+        # this one it packs, and PyTorch copies the bias into the result first.
+        gains = is_linear and depth >= _SHALLOW and (has_addend or 1 < rows <= _SOME_ROWS)
+        return None if gains else EVEN
+    if not _gains_on(work, rows, left.dtype):
+        return TOO_SMALL
+    return EVEN if _is_even_on_amd(batches, rows, columns, depth, left.stride(-1) != 1) else None
 
 
-def _shape_loses(batches: int, rows: int, columns: int, depth: int, is_turned: bool) -> str | None:
-    """For a float32 product, whose left operand `is_turned` if its rows are the adjacent axis.
+def _is_even_on_amd(batches: int, rows: int, columns: int, depth: int, is_turned: bool) -> bool:
+    """The classes in which we have 0.7 to 1.1 times the speed of MKL, and cannot count on more.
 
-    In these classes we have 0.7 to 1.1 times the speed of MKL, and cannot count on more (Zen 3).
+    The left operand `is_turned` if its rows are the adjacent axis.
     """
     if rows <= _FEW_ROWS and depth < _SHALLOW and columns > rows:
-        return EVEN  # all stores, with too few terms to pay for setting up a tile
+        return True  # all stores, with too few terms to pay for setting up a tile
     if rows == 1 or (columns == 1 and not is_turned):
         # Bound by memory. We gain by using more threads on one matrix than MKL does.
-        return EVEN if batches > 1 or torch.get_num_threads() == 1 else None
+        return batches > 1 or torch.get_num_threads() == 1
     # Both are near the peak, and we transpose the left operand again for each block of columns.
-    return EVEN if is_turned and min(rows, columns) > _MANY and depth > 2 * _MANY else None
+    return is_turned and min(rows, columns) > _MANY and depth > 2 * _MANY
+
+
+def is_small_fused_attention(query: Tensor, keys: int) -> bool:
+    *_, queries, width = shape = query.shape
+    # Fetching a key counts as four queries, and a score's softmax as sixteen features. Past 64 of
+    # those, stock's products near the peak, and ever less of the work is there to gain on.
+    per_score = width + 16 if width <= 64 else 80 * (64 / width) ** 2
+    work = shape[:-2].numel() * (queries + 4) * keys * per_score
+    if queries == 1 and query.dtype is not torch.float32:
+        work *= _SLOW_DECODING
+    # Stock gives a thread at least 32 queries of a head, so with few of those the others idle.
+    busy = min(torch.get_num_threads(), shape[:-1].numel() // min(queries or 1, 32))
+    return work < FUSED_ATTENTION.least() * max(busy, 2)
 
 
 def _step_work(x: Tensor, w_ih: Tensor, w_hh: Tensor) -> int:
@@ -212,7 +241,7 @@ def recurrence_loses_to_torch(
         return reason
     if cell is LSTM and dtype is torch.float32 and _is_lowered("rnn"):
         return LOWERED
-    work = (rows + 4) * weights  # fetching a weight takes as long as four rows' arithmetic on it
+    work = (rows + 4) * weights
     if reason is ACCELERATE and work > _LARGEST_STEP_BESIDE_FASTER:
         return reason
     return UNMEASURED if work > _LARGEST_STEP_BESIDE_UNMEASURED and _is_unmeasured(dtype) else None

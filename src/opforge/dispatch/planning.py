@@ -186,7 +186,7 @@ class Planned:
         addresses: list[int] = []
         outcome = self.lookup(args, addresses)
         if type(outcome) is Ready:
-            if publish:
+            if publish and not outcome.program.needs_python:
                 publish(outcome.program)
             return outcome.run(addresses)
         if isinstance(outcome, Declined):

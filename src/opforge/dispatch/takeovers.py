@@ -64,7 +64,7 @@ class TakeOver:
             addresses: list[int] = []
             outcome = planned.lookup(args, addresses)
             if type(outcome) is Ready:
-                if publish:
+                if publish and not outcome.program.needs_python:
                     publish(outcome.program)
                 return outcome.run(addresses)
             if type(outcome) is Declined:

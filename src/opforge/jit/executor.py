@@ -60,6 +60,8 @@ def _encoded(argument: Argument, constants: int) -> tuple[int, int]:
 class Program:
     """A plan in the form that `run_launches` reads."""
 
+    needs_python = False  # set once the native path has turned it down
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self._constants = plan, array("q", plan.constants)
         constants, words = self._constants.buffer_info()[0], [len(plan.launches)]

@@ -1,6 +1,7 @@
 """Python's side of the table: it adds entries, and keeps alive what they point to."""
 
 import ctypes
+import math
 import mmap
 import threading
 from array import array
@@ -10,11 +11,14 @@ from typing import Any
 import torch
 
 from .. import jit
-from ..runtime import gate, internals, memory
+from ..runtime import gate, internals
 from ..runtime.plans import Plan
 from . import abi, keys, serving, state
 
 _CAPACITY = state.SLOTS // 2  # so that a search stays short
+# From here on a result should come from the pool, which only Python can reach. Below, the time that
+# Python takes outweighs the fresh pages that the pool might save.
+_LARGE = 2 << 20
 _WORD = ctypes.c_int64
 
 
@@ -32,10 +36,9 @@ class _Table:
 
 
 def _suits(plan: Plan, arguments: int) -> bool:
-    """Large results come from the pool, which only Python can reach."""
-    is_pooled = any(memory.is_pooled(each.shape, each.dtype) for each in plan.outputs)
+    is_large = any(math.prod(each.shape) * each.dtype.itemsize >= _LARGE for each in plan.outputs)
     fits = plan.scratch_bytes <= state.WORKSPACE_BYTES and len(plan.results) <= arguments
-    return fits and not is_pooled
+    return fits and not is_large
 
 
 def _action(program: jit.Program) -> list[int]:
@@ -115,6 +118,7 @@ class Server:
     ) -> None:
         """Has calls like this one run the program, or without one, PyTorch's kernel."""
         if program and not _suits(program.plan, internals.count_arguments(site.name)):
+            program.needs_python = True
             return
         with self._lock:
             if len(table.kept) >= _CAPACITY and table is self.table:

@@ -138,8 +138,7 @@ class _FrozenLinear(_Frozen):
         is_taken = explaining.is_accelerated and not routing.forcing
         if is_taken or type(weight) not in routing.PLAIN_TYPES or input.is_nested:
             return F.linear(input, weight, bias)
-        rows = input.numel() // (weight.shape[-1:].numel() or 1)
-        if costs.is_small_product(rows, weight, costs.IN_PYTHON) and not routing.is_forced():
+        if costs.is_small_linear(input, weight) and not (routing.forcing and routing.is_forced()):
             reason: str | None = costs.TOO_SMALL
         elif not (reason := _why_not_ours(input, weight, bias)):
             try:

@@ -45,7 +45,7 @@ def gru(module: torch.nn.GRU, input: Any, hx: Tensor | None) -> Any:
 def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any) -> Any:
     is_ragged = isinstance(input, PackedSequence)
     batch_first = module.batch_first and not is_ragged
-    flags = (
+    flags = _rnn.Options(
         module.bias,
         module.num_layers,
         # Left unread if unused: Dynamo would take it for a symbol, and then start again.
@@ -55,7 +55,7 @@ def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any
         batch_first,
     )
     is_ready = hx is not None and not is_ragged and not torch.compiler.is_compiling()
-    if is_ready and (done := _rnn.attempt_inference(GRU, (input, hx, *params), flags)):
+    if is_ready and (done := _gru.attempt_inference((input, hx, *params), flags)):
         return done
 
     data, batch_sizes, order, inverse = input if is_ragged else (input, None, None, None)
@@ -92,7 +92,7 @@ def gru_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None) -> Tens
 
 def _run_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None, params: Any) -> Tensor:
     is_ready = hx is not None and not torch.compiler.is_compiling()
-    if is_ready and (done := _rnn.attempt_inference(GRU, (input, hx, *params), None)) is not None:
+    if is_ready and (done := _gru.attempt_inference((input, hx, *params), None)) is not None:
         return done
     reason = "only one bias is given" if len(params) == 3 else _bad_ranks(input, hx, 2)
     if not _for_kernels("gru_cell", reason, input, hx, *params):

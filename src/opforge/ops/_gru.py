@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
+from .. import native
 from ..dispatch import checks as check
-from ..dispatch.operators import composite
-from ..runtime import internals
+from ..dispatch import routing
+from ..dispatch.operators import composite, op
+from ..dispatch.planning import Declined
+from ..runtime import internals, recording
 from ..spec.recurrent import GRU
-from ._rnn import cell_options, run
+from ._rnn import Options, cell_options, infer, run
 
 
 def as_one_node(
@@ -19,7 +23,7 @@ def as_one_node(
     """`run` for a graph, where sizes may be symbolic and tensors have no addresses."""
     if batch_sizes is None:
         return gru_padded(input, hx, params, *flags)
-    return gru_packed(input, batch_sizes, hx, params, *flags[:-1])
+    return gru_packed(input, batch_sizes, hx, params, *tuple(flags)[:-1])
 
 
 def gru_cell(tensors: Sequence[Tensor]) -> Tensor:
@@ -29,6 +33,37 @@ def gru_cell(tensors: Sequence[Tensor]) -> Tensor:
     input, hx, *params = tensors
     check.rank(2, input=input, hx=hx)
     return gru_padded(input[None], hx[None], params, *cell_options(params))[1][0]
+
+
+@op(
+    "_gru_inference(Tensor[] tensors, int[] flags) -> (Tensor, Tensor)",
+    name="gru",
+    otherwise=lambda *_: (None, None),
+)
+def _inference(backend: Any, tensors: Sequence[Tensor], flags: Sequence[int]) -> Any:
+    """Here for the dispatcher's sake, which can serve a repeated call natively. No graph has it."""
+    if not recording.is_recording():
+        raise Declined
+    if not flags:
+        return infer.body(backend, GRU, None, tensors, None), None
+    has_biases, layers, bidirectional, batch_first = flags
+    options = bool(has_biases), layers, 0.0, False, bool(bidirectional), bool(batch_first)
+    return infer.body(backend, GRU, None, tensors, options)
+
+
+def attempt_inference(tensors: Sequence[Tensor], options: Options | None) -> Any:
+    """What `run` would give, or None if the call has to take the long way."""
+    if internals.is_more_than_arithmetic(*tensors) or has_torch_function(tensors):
+        return None
+    if not native.IS_SUPPORTED or routing.forcing:
+        return infer.attempt(GRU, None, tensors, options)
+    if options and options.drops:
+        return None
+    try:
+        y, final = _inference.overload(tensors, (*options[:2], *options[4:]) if options else ())
+    except RuntimeError:  # the long way has better words for a mistake
+        return None
+    return y if final is None else (y, final)
 
 
 _OPTIONS = (

@@ -50,7 +50,7 @@ def _multiply(
     if factors != (1, 1) or not (is_bias or is_residual):
         raise Declined(_SCALED)
     try:
-        decline_if(costs.stock_product_loses, left, right)
+        decline_if(costs.stock_product_loses, left, right, addend is not None)
     except Declined as declined:
         is_large = out is None and memory.is_pooled(_result_shape(left, right), left.dtype)
         if is_large and not _is_brief(left, right):
@@ -62,7 +62,7 @@ def _multiply(
 
 
 def _is_brief(left: Tensor, right: Tensor) -> bool:
-    return (left.shape[-2] + 4) * right.numel() < _LEAST_FALLBACK_WORK
+    return costs.product_work(left.shape[-2], right) < _LEAST_FALLBACK_WORK
 
 
 def _by_torch(out: Tensor, left: Tensor, right: Tensor, addend: Any, **factors: Any) -> Tensor:
@@ -100,7 +100,8 @@ def _take_over(name: str, rank: int) -> None:
     def in_the_pool(*args: Any) -> Tensor:
         """PyTorch's product, in memory of ours: fresh pages can cost more than the arithmetic."""
         left, right, addend, _ = _operands(args)
-        with explaining.running(name, "torch", costs.stock_product_loses(left, right) or ""):
+        reason = costs.stock_product_loses(left, right, addend is not None)
+        with explaining.running(name, "torch", reason or ""):
             return _by_torch(
                 memory.empty(_result_shape(left, right), left.dtype), left, right, addend
             )
@@ -139,5 +140,5 @@ def _addmm_activation(
     check_product(2, left, right, bias)
     if (beta, alpha) != (1, 1) or bias.shape != right.shape[1:]:
         raise Declined(_SCALED)
-    decline_if(costs.stock_product_loses, left, right)
+    decline_if(costs.stock_product_loses, left, right, True)
     return backend.matmul(left, right, bias, None, ("gelu" if use_gelu else "relu",))

@@ -140,13 +140,6 @@ def _suits_the_kernels(_: Any, *call: Any) -> tuple[()]:
     return ()
 
 
-def attempt_inference(cell: Cell, tensors: Sequence[Tensor], flags: Any) -> Any:
-    """The result, or None if the call has to take the long way."""
-    if internals.is_more_than_arithmetic(*tensors):
-        return None
-    return infer.attempt(cell, None, tensors, flags)
-
-
 def run(cell: Cell, sizes: Tensor | None, tensors: Sequence[Tensor], flags: Any) -> Any:
     """Returns the output and the final states. `flags` are the `Options`.
 

@@ -1,5 +1,6 @@
 """Softmax and log-softmax."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -76,9 +77,8 @@ def log_softmax_backward_out(
     return (out if fits else out.resize_(result.shape)).copy_(result)
 
 
-def _connect(forward: Operator, backward: Operator, backward_gain: costs.Gain) -> None:
+def _connect(forward: Operator, backward: Operator, has_few: Callable[..., bool]) -> None:
     """Both pairs have the names and the derivative of their aten namesakes."""
-    has_few = backward_gain.by_size()
 
     @forward.derivative()
     def _(grad_output: Tensor, output: Tensor, dim: int) -> Grads:
@@ -103,5 +103,6 @@ def _connect(forward: Operator, backward: Operator, backward_gain: costs.Gain) -
         return backward.body(backend, grad, output, dim, dtype)
 
 
-_connect(softmax, softmax_backward, costs.SOFTMAX_BACKWARD)
-_connect(log_softmax, log_softmax_backward, costs.SOFTMAX)
+# PyTorch keeps up with the first in all that stays in cache, and larger results go through Python.
+_connect(softmax, softmax_backward, costs.SOFTMAX_BACKWARD.by_size(costs.IN_PYTHON))
+_connect(log_softmax, log_softmax_backward, costs.SOFTMAX.by_size())

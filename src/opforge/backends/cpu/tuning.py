@@ -1,7 +1,7 @@
 """The numbers that kernels share and that were chosen for speed, with their reasons.
 
-Measurements are from AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2). The tiles for AVX-512 and NEON follow
-from their register counts.
+Measurements are from AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2) unless they name Sapphire Rapids
+(AVX-512, 48 KB L1, 2 MB L2). The tiles for NEON follow from its register count.
 """
 
 import torch
@@ -31,11 +31,18 @@ def panel_columns() -> int:
     return PANEL_VECTORS * target().lanes
 
 
-# A strip of the left operand (tile rows x this depth) stays in L1 while a block of the right
-# operand, which fills half of L2, streams past it. Twice the depth leaves the block half as wide,
-# which is 2 to 4% slower, since the left operand is fetched again for each block.
-BLOCK_DEPTH = 128
-BLOCK_FLOATS = L2_BYTES // 2 // 4
+BLOCK_FLOATS = min(L2_BYTES // 2, 768 << 10) // 4  # of the right operand, which stay in L2
+
+
+def deepest_block() -> int:
+    """A strip of the left operand of this depth stays in L1, while a block of the right passes it.
+
+    A deeper block loads and stores the sums less often, but is narrower, so the left operand is
+    fetched more often. On Zen 3, 256 is 2 to 4% slower than 128. On Sapphire Rapids, whose tile is
+    four times as large, 128 is 5% slower than 384.
+    """
+    return 384 if target().lanes == 16 else 128
+
 
 # A parallel launch costs microseconds, so each thread should get at least about 5 us of work.
 _WORK_PER_THREAD = 1 << 18  # multiply-adds

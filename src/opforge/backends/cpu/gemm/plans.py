@@ -11,10 +11,10 @@ from ....runtime.recording import empty, scratch
 from ....spec.epilogues import Epilogue
 from ..copies import all_contiguous, contiguous
 from ..tuning import (
-    BLOCK_DEPTH,
     BLOCK_FLOATS,
     ELEMENT_WORK,
     LINE_FLOATS,
+    deepest_block,
     in_pairs,
     padded,
     panel_columns,
@@ -80,7 +80,7 @@ def even_block(total: int, limit: int, granule: int) -> int:
 
 def _split_tiled(threads: int, sizes: Sizes) -> tuple[int, int, int]:
     _, rows, columns, depth = sizes
-    height, widest = tile_rows(), BLOCK_FLOATS // BLOCK_DEPTH
+    height, widest = tile_rows(), BLOCK_FLOATS // deepest_block()
     tiles, lines = ceil_div(rows, height), ceil_div(columns, LINE_FLOATS)
 
     def cost(row_parts: int, column_parts: int, depth_parts: int) -> float:
@@ -110,7 +110,7 @@ def _tiled(threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: 
     row_parts, column_parts, depth_parts = parts = _split_tiled(threads, sizes)
     own = result if depth_parts == 1 else result.in_parts(depth_parts)
     own_depth = ceil_div(depth, depth_parts)
-    block_depth = even_block(own_depth, BLOCK_DEPTH, 4)
+    block_depth = even_block(own_depth, deepest_block(), 4)
     granule = math.lcm(panel_columns(), LINE_FLOATS)
     is_staged = own.out.dtype is not torch.float32 or columns % target().lanes != 0
     floats = BLOCK_FLOATS // (2 if is_staged and threads > _MOST_THREADS_IN_FULL_BLOCKS else 1)
