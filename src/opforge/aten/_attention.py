@@ -112,7 +112,7 @@ def _drops(query: Tensor, *others: Any) -> bool:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *others: Any) -> Any:
-    args = query, key, value, mask, *others
+    args: tuple[Any, ...] = query, key, value, mask, *others
     if not query.is_cpu:
         return ""
     if mask is not None and (type(mask) not in routing.PLAIN_TYPES or not mask.is_cpu):

@@ -28,7 +28,8 @@ class _Call(NamedTuple):
 
 def _parsed(cell: Cell, form: str, x: Tensor, *others: Any) -> _Call:
     """From the arguments of the overload "input" or "data", or of a "cell"."""
-    sizes, hx, *rest = others if form == "data" else (None, *others)
+    given: tuple[Any, ...] = others if form == "data" else (None, *others)
+    sizes, hx, *rest = given
     states = [hx] if cell is GRU else hx
     if len(states) != len(cell.states):
         raise Declined(routing.UNUSUAL)

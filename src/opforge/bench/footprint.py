@@ -187,8 +187,8 @@ def _cross_entropy(logits: Tensor) -> Tensor:
 
 
 _ATTEND = partial(F.scaled_dot_product_attention, enable_gqa=True)
-_CAUSAL = partial(_ATTEND, is_causal=True), (1, 8, 2048, 64), *[(1, 2, 2048, 64)] * 2
-_NARROW = {"dtype": torch.bfloat16}
+_CAUSAL: Any = partial(_ATTEND, is_causal=True), (1, 8, 2048, 64), *[(1, 2, 2048, 64)] * 2
+_NARROW: Any = {"dtype": torch.bfloat16}
 _BUILDERS: dict[str, Callable[[], Benchmark]] = {
     "20 kept of gelu, then of relu 4096x4096": partial(_kept, 20, (4096, 4096), F.gelu, F.relu),
     "200 kept of gelu, then of relu 1024x1024": partial(_kept, 200, (1024, 1024), F.gelu, F.relu),

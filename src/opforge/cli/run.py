@@ -27,7 +27,7 @@ def enter_worker() -> None:
     if _EXPLAINS in os.environ:
         stack = ExitStack()
         calls = stack.enter_context(explain())
-        stack.callback(lambda: calls and _report(calls, f"In process {os.getpid()}:\n"))
+        stack.callback(lambda: _report(calls, f"In process {os.getpid()}:\n") if calls else None)
         atexit.register(stack.close)
 
 

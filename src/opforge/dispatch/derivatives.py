@@ -47,7 +47,7 @@ def from_formula(
         values = (*args, output) if len(results) == 1 else (*args, *output)
         ctx.needs = {each for each, need in zip(arguments, ctx.needs_input_grad) if need}  # noqa: B905
         ctx.given = given = {key: getattr(args[at], fact, None) for key, at, fact in facts}
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for key, at in kept:
             value = (
                 None if key in saves_for and ctx.needs.isdisjoint(saves_for[key]) else values[at]

@@ -154,7 +154,8 @@ def _timing(calls: Calls) -> Iterator[None]:
     global _timed_ranges
     if internals.is_profiling():
         raise RuntimeError("timed=True uses torch's profiler, which is already running")
-    _timed_ranges = ranges = {}
+    ranges: dict[str, Call] = {}
+    _timed_ranges = ranges
     try:
         with torch.autograd.profiler.profile() as profile:
             start = time.perf_counter()

@@ -97,7 +97,7 @@ class Operator:
 
     @internals.hidden_from_dynamo
     def _compute(self, site: native.Site | None, keys: Any, *args: Any) -> Any:
-        publish = site and site.publisher(keys, args, {})
+        publish = site.publisher(keys, args, {}) if site else None
         return self._run_or_recover(self.signature.complete(args, {}), publish)
 
     @internals.hidden_from_dynamo
@@ -110,7 +110,7 @@ class Operator:
             return self.run(*args)  # routed to the reference, which the transform can follow
         if internals.needs_grad(*args):
             return self.with_grad(*args)
-        publish = site and site.publisher(keys, args, {})
+        publish = site.publisher(keys, args, {}) if site else None
         direct = partial(self._run_or_recover, args, publish)
         return internals.continue_below_autograd(self.overload, keys, direct, args)
 

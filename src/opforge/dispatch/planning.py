@@ -165,7 +165,7 @@ class Planned:
         except KeyError:
             pass
         except (TypeError, RuntimeError):  # too odd to describe, or unhashable
-            key = None  # type: ignore[assignment]
+            key = None
         outcome = self._decide(args)
         if key is None:
             addresses[:] = [each.data_ptr() for each in tensors_in(args)] if outcome else ()

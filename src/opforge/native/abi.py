@@ -132,6 +132,5 @@ def probe() -> Findings:
     fields = words(internals.tensor_address(tensor))[:_MOST_TENSOR_WORDS]
     _expect(internals.keys_of(tensor) in fields, "tensors")
     plain = internals.key_set(*KEYS, "ADInplaceOrView", "AutocastCPU").raw_repr()
-    return Findings(
-        Abi(*tags, fields.index(internals.keys_of(tensor)), plain), pair[1], table_words
-    )
+    layout = Abi._make([*tags, fields.index(internals.keys_of(tensor)), plain])
+    return Findings(layout, pair[1], table_words)

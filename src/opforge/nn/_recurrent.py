@@ -54,8 +54,12 @@ def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any
         module.bidirectional,
         batch_first,
     )
-    is_ready = hx is not None and not is_ragged and not torch.compiler.is_compiling()
-    if is_ready and (done := _gru.attempt_inference((input, hx, *params), flags)):
+    is_eager = not is_ragged and not torch.compiler.is_compiling()
+    if (
+        is_eager
+        and hx is not None
+        and (done := _gru.attempt_inference((input, hx, *params), flags))
+    ):
         return done
 
     data, batch_sizes, order, inverse = input if is_ragged else (input, None, None, None)
@@ -91,9 +95,10 @@ def gru_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None) -> Tens
 
 
 def _run_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None, params: Any) -> Tensor:
-    is_ready = hx is not None and not torch.compiler.is_compiling()
-    if is_ready and (done := _gru.attempt_inference((input, hx, *params), None)) is not None:
-        return done
+    if hx is not None and not torch.compiler.is_compiling():
+        done = _gru.attempt_inference((input, hx, *params), None)
+        if done is not None:
+            return done
     reason = "only one bias is given" if len(params) == 3 else _bad_ranks(input, hx, 2)
     if not _for_kernels("gru_cell", reason, input, hx, *params):
         return torch.nn.GRUCell.forward(module, input, hx)

@@ -15,4 +15,5 @@ __all__ = sorted(_functions)
 
 if _TYPE_CHECKING:
 
-    def __getattr__(name: str) -> _Callable[..., _Any]: ...
+    def __getattr__(name: str) -> _Callable[..., _Any]:
+        return _functions[name]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import reference
+from ..backends.reference.rnn import rnn_forward
 from ..dispatch import explaining, routing
 from ..runtime import internals
 from ..spec.recurrent import GRU, Layer
@@ -65,7 +65,7 @@ def _by_reference(
 
     def run(*tensors: Tensor) -> Any:
         layer = Layer.of(GRU, has_biases, sizes, tensors)
-        return tuple(reference.rnn_forward(layer, layer.x.dtype, False)[0])
+        return tuple(rnn_forward(layer, layer.x.dtype, False)[0])
 
     sizes = sizes_of(batch_sizes)
     explaining.record("gru_backward", "reference", routing.NO_DERIVATIVE)

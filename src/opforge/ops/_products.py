@@ -77,9 +77,11 @@ def _takes_result(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | Non
     return fits and out.is_cpu and check.takes_raw_writes(out, left, right, addend)
 
 
-def _operands(args: Any) -> tuple[Any, ...]:
+def _operands(args: Any) -> tuple[Any, Any, Any, Any]:
     """(left, right, addend, factors), from the arguments of `addmm` or of the other two."""
-    return (*args[1:3], args[0], args[3:]) if len(args) > 2 else (*args, None, (1, 1))
+    return (
+        (args[1], args[2], args[0], args[3:]) if len(args) > 2 else (args[0], args[1], None, (1, 1))
+    )
 
 
 def _fallback(rank: int, *operands: Tensor, out: Tensor | None = None, **factors: Any) -> Any:
@@ -111,7 +113,7 @@ def _take_over(name: str, rank: int) -> None:
         return _multiply(backend, rank, *_operands(args))
 
     def _stock_into(backend: Any, *args: Any) -> tuple[()]:
-        _multiply(backend, rank, *_operands(args[:-1]), args[-1])
+        _multiply(backend, rank, *_operands(args[:-1]), out=args[-1])
         return ()
 
     def into(*args: Any) -> Any:

@@ -85,9 +85,9 @@ def copy_into(out: Tensor, source: Tensor) -> Tensor:
     """`out` has no gaps, and `source` broadcasts to it."""
     if not out.numel():
         return out
-    strides = source.expand(out.shape).stride(), out.stride()
-    order = sorted(range(out.dim()), key=strides[1].__getitem__, reverse=True)
-    shape, *strides = ([each[axis] for axis in order] for each in (out.shape, *strides))
+    layout = out.shape, source.expand(out.shape).stride(), out.stride()
+    order = sorted(range(out.dim()), key=out.stride, reverse=True)
+    shape, *strides = ([each[axis] for axis in order] for each in layout)
     *outer, columns = merged_axes(shape, strides, 2)
     is_transposed = columns.strides[0] > 1
     rows = min(outer, key=lambda axis: axis.strides[0] or math.inf) if is_transposed else outer[-1]

@@ -30,8 +30,10 @@ def matmul(
     """
     result = affine(left, right, bias)
     for step in epilogue:
-        is_added = residual is not None and step == RESIDUAL
-        result = result + residual if is_added else activated(result, step)
+        if residual is not None and step == RESIDUAL:
+            result = result + residual
+        else:
+            result = activated(result, step)
     return rounded(result, left.dtype) if out is None else out.copy_(result)
 
 

@@ -199,7 +199,8 @@ def rotary_product(
     tallest = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
     height = ceil_div(rows, ceil_div(rows, tallest))  # even, or one thread would get the slivers
     _rotary_kernel(
-        *(_threads(x), table(layout), *tensors, y, shape[-1], height),
+        _threads(x),
+        *(table(layout), *tensors, y, shape[-1], height),
         interleaved=interleaved,
         transposed=transposed,
     )

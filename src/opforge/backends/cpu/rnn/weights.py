@@ -144,7 +144,8 @@ def pack_forward(directions: Sequence[Weights], layout: ForwardLayout[int], pair
             matrices = tuple(View(each, torch.float32) for each in matrices)
             strides = tuple((0, depth, 1) for depth in depths)
         _pack_forward_kernel(
-            *(threads_for(layout.size * ELEMENT_WORK // 4), *matrices, *all_contiguous(own[2:])),
+            threads_for(layout.size * ELEMENT_WORK // 4),
+            *(*matrices, *all_contiguous(own[2:])),
             *(packed, direction, layout.hidden, *depths, *strides[0][1:], *strides[1][1:]),
             gates=layout.gates,
         )

@@ -200,7 +200,8 @@ def layer_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     count, width, _ = extents = Extents.of_rows(input.shape, axes)
     shapes, parts = (input.shape, *[input.shape[-axes:]] * 2), max(line_threads(extents), 1)
-    grads = [dtype and empty(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    wanted = zip(shapes, dtypes, strict=True)
+    grads = [empty(shape, dtype) if dtype else None for shape, dtype in wanted]
     # A layer norm takes both sums or neither, which halves the kernels to compile.
     sums = 0 if not any(dtypes[1:]) else 2 if mean is not None or dtypes[2] else 1
     partials = empty((parts, 2 * sums, padded(width)), torch.float32)
