@@ -119,11 +119,15 @@ def test_explain_says_why_a_call_stayed_with_pytorch(x):
     with opforge.accelerate(), opforge.explain() as calls:
         x[0, 0].softmax(-1)
         x.double().softmax(-1)
-        torch.addmm(*torch.randn(3, 400, 400))
+        torch.addmm(*torch.randn(3, 400, 400), alpha=2)
     assert [(call.op, call.backend, call.reason) for call in calls] == [
         ("_softmax", "torch", "too small to gain"),
         ("_softmax", "torch", "no kernel for torch.float64"),
-        ("addmm", "torch", "the addend is scaled, or is not a bias"),
+        (
+            "addmm",
+            "torch",
+            "the addend is scaled, or is neither a bias nor a matrix like the result",
+        ),
     ]
     assert str(calls).splitlines()[1].split()[:3] == ["_softmax", "torch", "1"]
 
@@ -156,7 +160,7 @@ def test_a_backward_with_mismatched_shapes_raises():
 
 
 def test_dropout_keeps_the_layout_and_uses_its_own_mask_backward():
-    x = torch.rand(4, 9, 16, 16).add(1).to(memory_format=torch.channels_last).requires_grad_()
+    x = torch.rand(4, 9, 48, 48).add(1).to(memory_format=torch.channels_last).requires_grad_()
     with opforge.accelerate(), opforge.explain() as calls:
         y = F.dropout(x, 0.25)
         y.backward(grad := torch.randn(x.shape))

@@ -233,7 +233,7 @@ def test_a_trace_holds_no_memory_of_the_pool():
 
 
 def test_small_calls_stay_with_pytorch_and_large_ones_do_not():
-    for length, backend in (32, "torch"), (512, "cpu"):
+    for length, backend in (2, "torch"), (512, "cpu"):
         x = R(2, HEADS, length, 8)
         with opforge.accelerate(), opforge.explain() as calls, torch.inference_mode():
             F.scaled_dot_product_attention(x, x, x)

@@ -20,10 +20,10 @@ OURS = "supported"
 # For float32, bfloat16 and float16.
 PRODUCTS = {
     "ZEN_3": (OURS, OURS, OURS),
-    "ZEN_4": (UNMEASURED, NATIVE, OURS),
+    "ZEN_4": (OURS, NATIVE, OURS),
     "ALDER_LAKE": (UNMEASURED, OURS, OURS),
-    "ICE_LAKE": (UNMEASURED, OURS, OURS),
-    "SAPPHIRE_RAPIDS": (UNMEASURED, NATIVE, NATIVE),
+    "ICE_LAKE": (OURS, OURS, OURS),
+    "SAPPHIRE_RAPIDS": (OURS, NATIVE, NATIVE),
     "APPLE_M2": (ACCELERATE, OURS, OURS),
     "GRAVITON_3": (UNMEASURED, NATIVE, NATIVE),
     "SERIAL_ZEN_3": (FEWER_THREADS,) * 3,
@@ -81,6 +81,20 @@ def test_products(name, dtype):
         assert [call.backend for call in calls] == ["cpu"]
 
 
+def test_bfloat16_beside_onednn_on_amd():
+    def verdict(rows, depth, columns):
+        left, right = (torch.empty(each).bfloat16() for each in ((rows, depth), (depth, columns)))
+        return costs.stock_product_loses(left, right, False)
+
+    in_pairs = dataclasses.replace(jit.target(), has_fast_pairs=True)
+    with jit.use_target(in_pairs), machine.use(machines.ZEN_4):
+        assert verdict(1, 768, 3072) is verdict(64, 64, 64) is None
+        assert (verdict(512, 768, 768), verdict(1, 767, 768)) == (costs.EVEN, NATIVE)
+        layer = LSTM, torch.bfloat16, 16, 1 << 14
+        assert costs.recurrence_loses_to_torch(*layer, is_fused=False) is None
+        assert costs.recurrence_loses_to_torch(*layer, is_fused=True) == NATIVE
+
+
 def test_a_product_that_is_left_to_torch_is_stock_bit_for_bit():
     x, weight = torch.randn(8, 1024), torch.randn(1024, 1024)
     expected = F.linear(x, weight)
@@ -97,7 +111,7 @@ def test_one_thread_of_ours_matches_one_of_torchs():
 def test_without_onednn_nothing_is_native(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     with machine.use(machines.SAPPHIRE_RAPIDS):
-        assert costs.product_loses_to_torch(torch.bfloat16) is None
+        assert costs.product_loses_to_torch(torch.bfloat16, 64) is None
 
 
 LOWERINGS = {
@@ -130,4 +144,4 @@ def test_a_recurrent_layer_stays_ours_on_fewer_threads():
     """In a forked child, PyTorch's own threads may never start."""
     with machine.use(machines.SERIAL_ZEN_3):
         for cell in GRU, LSTM:
-            assert costs.recurrence_loses_to_torch(cell, torch.float32, 64, 1 << 20) is None
+            assert costs.recurrence_loses_to_torch(cell, torch.float32, 64, 1 << 20, False) is None

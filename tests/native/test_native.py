@@ -1,9 +1,9 @@
 """Repeated calls that the dispatcher serves without entering Python."""
 
-import gc
 import os
 import sys
 import threading
+import time
 import weakref
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import opforge
 from opforge import native
+from opforge.aten import _switch
 from opforge.dispatch import planning
 from opforge.native import publishing
 from opforge.runtime import machine
@@ -31,7 +32,9 @@ R = torch.randn
 
 
 @pytest.fixture(autouse=True)
-def _accelerated():
+def _accelerated(monkeypatch):
+    for journal in _switch._journals.values():  # or an earlier test's forced draws would count
+        monkeypatch.setattr(journal, "took_small", False)
     native.load()
     assert native.server
     opforge.accelerate()
@@ -73,7 +76,7 @@ def add_rms_norm(x):
 
 CALLS = {
     "linear": (lambda x: F.linear(x, x, x[0]), (120, 120)),
-    "bmm": (lambda x: x @ x.mT, (9, 64, 70)),
+    "bmm": (lambda x: x @ x.mT, (5, 120, 110)),
     "softmax": (lambda x: x.softmax(1), (70, 300)),
     "gelu": (partial(F.gelu, approximate="tanh"), (70, 300)),
     "layer_norm": (lambda x: F.layer_norm(x, (300,), x[0]), (200, 300)),
@@ -269,7 +272,7 @@ def test_many_threads_while_the_table_overflows(monkeypatch):
 
     def work(seed):
         for step in range(150):
-            x = R(100 + (seed + step) % 9, 130)
+            x = R(100 + (seed + step) % 9, 230)
             if not torch.allclose(x @ x.T, (x.double() @ x.double().T).float(), atol=1e-3):
                 wrong.append(step)
 
@@ -278,7 +281,7 @@ def test_many_threads_while_the_table_overflows(monkeypatch):
         worker.start()
     while any(worker.is_alive() for worker in workers):
         planning.forget()
-        gc.collect()
+        time.sleep(0.01)
     native.clear()
     assert not wrong and not native.server._retired
 

@@ -28,7 +28,8 @@ def test_every_schema_is_as_released():
 
 
 def test_the_public_names_and_signatures_are_as_released():
-    assert surface.names() == listed("names")
+    gained = {"opforge.explain()": "opforge.explain(*, timed=False)"}
+    assert surface.names() == sorted(gained.get(each, each) for each in listed("names"))
 
 
 @pytest.mark.parametrize("name", _KERNELS)

@@ -88,7 +88,7 @@ def test_stock_calls_on_either_side_of_the_threshold(name, dtype, layout):
     ]
     assert all(trial.errors and not trial.misses() for trial in trials)
     assert ran(large.calls) >= set(entry.operators)
-    if not name.startswith(("gru", "lstm")):  # which gain at any size
+    if not name.startswith(("gru", "lstm", "gelu", "rms_norm")):  # which gain at the least sizes
         assert not ran(small.calls)
 
 

@@ -49,25 +49,25 @@ def _check_states(call: _Call) -> None:
             raise Declined("the dtypes differ")
 
 
+def _is_onednns(call: _Call) -> bool:
+    """Stock gives it an LSTM's rows of one length, packed or not."""
+    if call.cell is not LSTM or call.flags is None:
+        return False
+    return call.sizes is None or call.sizes.unique().numel() == 1
+
+
 def _loses_to_torch(call: _Call) -> str | None:
     """The arguments are still unchecked."""
     cell, sizes, (x, hx, *_), _ = call
     rows = hx.shape[-2:-1].numel() if sizes is None else x.shape[:1].numel() // (sizes.numel() or 1)
     weights = sum(each.numel() for each in call.tensors[1 + len(cell.states) :][:2])
-    return costs.recurrence_loses_to_torch(cell, x.dtype, rows, weights)
+    return costs.recurrence_loses_to_torch(cell, x.dtype, rows, weights, _is_onednns(call))
 
 
 def _inference(cell: Cell, form: str, backend: Any, *args: Any) -> Any:
     _check_states(call := _parsed(cell, form, *args))
     decline_if(_loses_to_torch, call)
     return _rnn.infer.body(backend, *call)
-
-
-def _is_onednns_under_autocast(call: _Call) -> bool:
-    """Stock gives it an LSTM's rows of one length, packed or not. Autocast has a rule for it."""
-    if call.cell is not LSTM or call.flags is None or not torch.is_autocast_enabled("cpu"):
-        return False
-    return call.sizes is None or call.sizes.unique().numel() == 1
 
 
 def _in_python(cell: Cell, form: str, *args: Any) -> Any:
@@ -77,7 +77,8 @@ def _in_python(cell: Cell, form: str, *args: Any) -> Any:
     if reason := routing.leave_to_torch(*call.tensors, cpu_only=cell.cpu_only):
         return reason
     _check_states(call)
-    if _is_onednns_under_autocast(call) or (cast := _autocast.recurrent(call.tensors)) is None:
+    has_own_rule = torch.is_autocast_enabled("cpu") and _is_onednns(call)
+    if has_own_rule or (cast := _autocast.recurrent(call.tensors)) is None:
         return routing.AUTOCAST
     call = call._replace(tensors=cast)
     is_weighed = cast[0].is_cpu and routing.is_automatic()
@@ -88,7 +89,7 @@ def _is_small_cell(x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any)
     is_training = type(x) in routing.PLAIN_TYPES and internals.needs_grad(
         x, hx, w_ih, w_hh, *biases
     )
-    return is_training and costs.is_small_lstm_step(x, w_ih, w_hh)
+    return is_training and costs.is_small_training_step(x, w_ih, w_hh)
 
 
 def _is_small_packed(x: Tensor, sizes: Tensor, _: Any, params: Sequence[Tensor], *__: Any) -> bool:
@@ -118,7 +119,7 @@ def _take_over(cell: Cell, form: str, **options: Any) -> None:
 
 _take_over(GRU, "input", draws=_drops_on_gpu)
 _take_over(GRU, "data", draws=_drops_on_gpu)
-_take_over(GRU, "cell")
+_take_over(GRU, "cell", is_small=_is_small_cell)
 _take_over(LSTM, "input")
 _take_over(LSTM, "data", is_small=_is_small_packed)
 _take_over(LSTM, "cell", is_small=_is_small_cell)

@@ -69,6 +69,7 @@ _LOWERING = {"bf16": frozenset(["amx_bf16", "bf16"]), "tf32": frozenset(["amx_fp
 _SKINNY_ROWS, _FEW_ROWS, _SOME_ROWS, _SHALLOW, _MANY = 8, 16, 32, 48, 48  # classes of shapes
 # Within this work, `addmm` spends most of its time on its bias and on reaching the library.
 _LEAST_BRIEF, _MOST_BRIEF = 1 << 11, 1 << 19
+_MOST_BRIEF_IN_PAIRS = 1 << 22
 _LEAST_IN_PYTHON = NARROW_PRODUCT.least(IN_PYTHON)
 _FEWEST_HANDED_OVER = 1 << 14  # elements: we multiply fewer before a call could reach PyTorch
 _SLOW_DECODING = 16  # stock's attention is that much slower for one query in 16 bits, unless native
@@ -117,14 +118,8 @@ def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> s
     return FEWER_THREADS if has_fewer and not is_steady else None
 
 
-def _is_unmeasured(dtype: torch.dtype) -> bool:
-    """Whether PyTorch has the instructions that we have, on a CPU that we are not tuned for.
-
-    We are tuned beside MKL: on AMD with AVX2, and on Intel with AVX-512. AMD with AVX-512 counts
-    too, since MKL does no better there than on Intel's own.
-    """
-    if dtype is not torch.float32:
-        return _is_native(dtype)
+def _is_unmeasured() -> bool:
+    """Our float32 is tuned beside MKL: on AMD from AVX2 on, and on Intel with AVX-512."""
     host = machine.current
     needed = {"AMD": "avx2", "Intel": "avx512_f"}.get(host.vendor)
     return host.blas != "mkl" or needed not in host.features
@@ -135,28 +130,30 @@ def product_work(rows: int, right: Tensor) -> int:
     return (rows + 4) * right.numel()
 
 
-def _gains_on(work: int, rows: int, dtype: torch.dtype) -> bool:
-    """By arithmetic alone, at Python's cost: that is how far these gains were measured."""
+def _gains_on(rows: int, right: Tensor, cost: float) -> bool:
+    """Whether our arithmetic alone repays the cost."""
     wide = SKINNY_PRODUCT if rows <= _SKINNY_ROWS else PRODUCT
-    return work >= (wide if dtype is torch.float32 else NARROW_PRODUCT).least(IN_PYTHON)
+    gain = wide if right.dtype is torch.float32 else NARROW_PRODUCT
+    return product_work(rows, right) >= gain.least(cost)
 
 
-def is_small_product(rows: int, right: Tensor) -> bool:
-    work = product_work(rows, right)
-    return work < _LEAST_BRIEF if native.IS_SUPPORTED else not _gains_on(work, rows, right.dtype)
+def is_small_product(rows: int, right: Tensor, in_python: bool = not native.IS_SUPPORTED) -> bool:
+    if in_python:
+        return not _gains_on(rows, right, IN_PYTHON)
+    return product_work(rows, right) < _LEAST_BRIEF
 
 
 def is_small_linear(input: Tensor, weight: Tensor) -> bool:
     """For a call from Python. The first test is all that most calls pay for."""
     if input.numel() * weight.numel() < _LEAST_IN_PYTHON or weight.dim() != 2:
         return True
-    rows = input.numel() // weight.shape[1]
-    return not _gains_on(product_work(rows, weight), rows, weight.dtype)
+    return is_small_product(input.numel() // weight.shape[1], weight, in_python=True)
 
 
-def product_loses_to_torch(dtype: torch.dtype) -> str | None:
+def product_loses_to_torch(dtype: torch.dtype, depth: int) -> str | None:
     """For a product with nothing fused to it."""
-    return loses_to_torch(dtype, 0) or (UNMEASURED if _is_unmeasured(dtype) else None)
+    is_unmeasured = dtype is torch.float32 and _is_unmeasured()
+    return loses_to_torch(dtype, depth) or (UNMEASURED if is_unmeasured else None)
 
 
 def own_product_loses(*tensors: Tensor) -> str | None:
@@ -164,16 +161,22 @@ def own_product_loses(*tensors: Tensor) -> str | None:
     if sum(each.numel() for each in tensors) < _FEWEST_HANDED_OVER:
         return None
     # In a forked child, PyTorch's pool may wait for ever for the threads of its parent.
-    reason = product_loses_to_torch(tensors[0].dtype)
+    reason = product_loses_to_torch(tensors[0].dtype, tensors[0].shape[-1])
     return None if reason is FEWER_THREADS and not threads.has_workers else reason
 
 
 def stock_product_loses(left: Tensor, right: Tensor, has_addend: bool) -> str | None:
     """For a call that was made to PyTorch, where the shape counts too."""
     (batches, rows, depth), columns = (1, *left.shape)[-3:], right.shape[-1]
-    reason, work = product_loses_to_torch(left.dtype), product_work(rows, right)
+    reason, work = product_loses_to_torch(left.dtype, depth), product_work(rows, right)
+    gains = _gains_on(rows, right, WHEN_REPEATED)
     if left.dtype is not torch.float32:
-        return reason or (TOO_SMALL if work < NARROW_PRODUCT.least() else None)
+        if not reason and _is_native(left.dtype):
+            # Both take terms in pairs, and run level. But oneDNN needs 15 us to start, and is slow
+            # on a few rows (Zen 4).
+            is_brief = batches * (work + 32 * rows * columns) < _MOST_BRIEF_IN_PAIRS
+            return None if is_brief or (rows <= _SKINNY_ROWS and depth >= _SHALLOW) else EVEN
+        return reason or (None if gains else TOO_SMALL)
     is_linear = batches == 1 and left.stride(-1) == right.stride(-2) == 1  # as `nn.Linear` has it
     if is_linear and has_addend and work < _MOST_BRIEF and reason in (None, UNMEASURED):
         return None
@@ -184,7 +187,7 @@ def stock_product_loses(left: Tensor, right: Tensor, has_addend: bool) -> str | 
         # this one it packs, and PyTorch copies the bias into the result first.
         gains = is_linear and depth >= _SHALLOW and (has_addend or 1 < rows <= _SOME_ROWS)
         return None if gains else EVEN
-    if not _gains_on(work, rows, left.dtype):
+    if not gains:
         return TOO_SMALL
     return EVEN if _is_even_on_amd(batches, rows, columns, depth, left.stride(-1) != 1) else None
 
@@ -199,8 +202,10 @@ def _is_even_on_amd(batches: int, rows: int, columns: int, depth: int, is_turned
     if rows == 1 or (columns == 1 and not is_turned):
         # Bound by memory. We gain by using more threads on one matrix than MKL does.
         return batches > 1 or torch.get_num_threads() == 1
-    # Both are near the peak, and we transpose the left operand again for each block of columns.
-    return is_turned and min(rows, columns) > _MANY and depth > 2 * _MANY
+    # With AVX2, both are near the peak, and we transpose the left operand again for each block of
+    # columns. With AVX-512 we stay 5 to 20% ahead.
+    is_large = min(rows, columns) > _MANY and depth > 2 * _MANY
+    return is_turned and is_large and "avx512_f" not in machine.current.features
 
 
 def is_small_fused_attention(query: Tensor, keys: int) -> bool:
@@ -221,8 +226,8 @@ def _step_work(x: Tensor, w_ih: Tensor, w_hh: Tensor) -> int:
     return (x.shape[:-1].numel() + 16) * (w_ih.numel() + w_hh.numel())
 
 
-def is_small_lstm_step(x: Tensor, *matrices: Tensor) -> bool:
-    """With its backward pass, our call takes 150 us longer than PyTorch's own step."""
+def is_small_training_step(x: Tensor, *matrices: Tensor) -> bool:
+    """With its backward pass, a cell of ours takes 50 to 150 us longer to reach than PyTorch's."""
     return _step_work(x, *matrices) < 1 << 25
 
 
@@ -232,11 +237,14 @@ def is_small_packed_lstm(x: Tensor, batch_sizes: Tensor, *matrices: Tensor) -> b
 
 
 def recurrence_loses_to_torch(
-    cell: Cell, dtype: torch.dtype, rows: int, weights: int
+    cell: Cell, dtype: torch.dtype, rows: int, weights: int, is_fused: bool
 ) -> str | None:
-    """For a layer with this many rows in a mean step, and elements in a direction's matrices."""
-    # Stock's LSTM is oneDNN's in both passes, and our backward pass never takes terms in pairs.
-    reason = loses_to_torch(dtype, 1 if cell is LSTM else 0)
+    """For a layer with this many rows in a mean step, and elements in a direction's matrices.
+
+    Stock `is_fused` if oneDNN runs the whole layer, as it does an LSTM whose rows have one length.
+    """
+    # oneDNN takes terms in pairs in both passes, and our backward pass never does.
+    reason = loses_to_torch(dtype, 1 if is_fused else 0)
     if reason in (NATIVE, LOWERED):
         return reason
     if cell is LSTM and dtype is torch.float32 and _is_lowered("rnn"):
@@ -244,4 +252,5 @@ def recurrence_loses_to_torch(
     work = (rows + 4) * weights
     if reason is ACCELERATE and work > _LARGEST_STEP_BESIDE_FASTER:
         return reason
-    return UNMEASURED if work > _LARGEST_STEP_BESIDE_UNMEASURED and _is_unmeasured(dtype) else None
+    is_unmeasured = _is_unmeasured() if dtype is torch.float32 else _is_native(dtype)
+    return UNMEASURED if is_unmeasured and work > _LARGEST_STEP_BESIDE_UNMEASURED else None

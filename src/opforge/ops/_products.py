@@ -28,9 +28,9 @@ def _result_shape(left: Tensor, right: Tensor) -> tuple[int, ...]:
     return *left.shape[:-1], *right.shape[-1:]
 
 
-def _is_small(*operands: Tensor) -> bool:
+def _is_small(*operands: Tensor, **how: bool) -> bool:
     left, right = operands[-2:]
-    return left.dim() < 2 or costs.is_small_product(left.shape[-2], right)
+    return left.dim() < 2 or costs.is_small_product(left.shape[-2], right, **how)
 
 
 def _multiply(
@@ -97,7 +97,7 @@ def _fallback(rank: int, *operands: Tensor, out: Tensor | None = None, **factors
 
 
 def _take_over(name: str, rank: int) -> None:
-    shared: Any = {"keys": CPU_LEAF, "is_small": _is_small, "fallback": partial(_fallback, rank)}
+    shared: Any = {"keys": CPU_LEAF, "fallback": partial(_fallback, rank)}
 
     def in_the_pool(*args: Any) -> Tensor:
         """PyTorch's product, in memory of ours: fresh pages can cost more than the arithmetic."""
@@ -108,7 +108,7 @@ def _take_over(name: str, rank: int) -> None:
                 memory.empty(_result_shape(left, right), left.dtype), left, right, addend
             )
 
-    @take_over(name, run=in_the_pool, **shared)
+    @take_over(name, run=in_the_pool, is_small=_is_small, **shared)
     def _stock(backend: Any, *args: Any) -> Tensor:
         return _multiply(backend, rank, *_operands(args))
 
@@ -126,7 +126,8 @@ def _take_over(name: str, rank: int) -> None:
         return args[-1]
 
     planned = Planned(name, _stock_into)
-    TakeOver(f"{name}.out", run=into, reads_values=True, **shared)
+    is_small = partial(_is_small, in_python=True)
+    TakeOver(f"{name}.out", run=into, reads_values=True, is_small=is_small, **shared)
 
 
 _take_over("mm", 2)

@@ -33,8 +33,9 @@ def test_the_back_end_has_the_signatures_of_the_reference():
     for name, function in inspect.getmembers(gpu, inspect.isfunction):
         if function is not gpu.refusal:
             own, usual = (inspect.signature(each) for each in (function, getattr(reference, name)))
-            # The last argument of `rnn_backward` is the LSTM's, which has no kernel here.
-            shared = [each for each in usual.parameters.values() if each.name != "grad_memories"]
+            # The LSTM and the product's epilogues have no kernel here.
+            cpu_only = "grad_memories", "epilogue", "residual" if name == "matmul" else None
+            shared = [each for each in usual.parameters.values() if each.name not in cpu_only]
             assert usual.replace(parameters=shared) == own
 
 

@@ -145,7 +145,7 @@ def _packed(x):
         (lambda: nn.GRU(4, 6, 2, bidirectional=True), (5, 3, 4), None, {"gru", "gru_backward"}),
         (lambda: nn.GRU(4, 6), (5, 3, 4), _packed, {"gru", "gru_backward"}),
         (lambda: nn.GRUCell(4, 6), (3, 4), None, {"gru", "gru_backward"}),
-        (lambda: nn.Linear(512, 512), (512, 512), None, {"addmm", "mm"}),
+        (lambda: nn.Linear(512, 40), (512, 512), None, {"addmm", "mm"}),
         (
             lambda: nn.Sequential(nn.LayerNorm(512), nn.LogSoftmax(1)),
             (4096, 512),

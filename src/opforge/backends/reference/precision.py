@@ -21,11 +21,11 @@ def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype).clone(memory_format=torch.contiguous_format)
 
 
-def converted(tensor: Tensor, dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+def converted(x: Tensor, dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
     """A copy in a layout without gaps, by default contiguous."""
     if not strides:
-        return rounded(tensor, dtype)
-    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
+        return rounded(x, dtype)
+    return x.new_empty_strided(x.shape, strides, dtype=dtype).copy_(x)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

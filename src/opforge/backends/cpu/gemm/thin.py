@@ -15,7 +15,6 @@ from ....jit import (
     vectors,
     when,
     where,
-    zeros,
 )
 from ....spec.epilogues import Epilogue
 from ..tuning import LINE_FLOATS
@@ -107,17 +106,18 @@ def thin_kernel(
 def _store_transposed(
     sums: Matrix, bias: Pointer | None, out: Pointer, rows: Value, columns: Value
 ) -> None:
-    def shift(row: Value | int) -> Value:
-        return bias[row] if bias else zeros(1)
-
+    if bias:
+        for row in loop(0, rows):
+            for at in vectors(0, columns):
+                sums.row(row)[at.whole] += bias[row]
     for is_vector in either(rows == 1):
         if is_vector:
             for at in vectors(0, columns):
-                out[at] = sums.start[at.whole] + shift(0)
+                out[at] = sums.start[at.whole]
             continue
         for column in loop(0, columns):
             for row in loop(0, rows):
-                out[column * rows + row] = sums.row(row)[column] + shift(row)
+                out[column * rows + row] = sums.row(row)[column]
 
 
 @kernel
