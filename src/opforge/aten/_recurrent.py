@@ -85,15 +85,18 @@ def _in_python(cell: Cell, form: str, *args: Any) -> Any:
     return (is_weighed and _loses_to_torch(call)) or _rnn.run(*call)
 
 
+def _may_be_sized(x: Tensor) -> bool:
+    """A tracer would record the question, and its check runs again without gradients."""
+    return type(x) in routing.PLAIN_TYPES and not torch.jit.is_tracing()
+
+
 def _is_small_cell(x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> bool:
-    is_training = type(x) in routing.PLAIN_TYPES and internals.needs_grad(
-        x, hx, w_ih, w_hh, *biases
-    )
-    return is_training and costs.is_small_training_step(x, w_ih, w_hh)
+    is_training = internals.needs_grad(x, hx, w_ih, w_hh, *biases)
+    return is_training and _may_be_sized(x) and costs.is_small_training_step(x, w_ih, w_hh)
 
 
 def _is_small_packed(x: Tensor, sizes: Tensor, _: Any, params: Sequence[Tensor], *__: Any) -> bool:
-    is_inference = type(x) in routing.PLAIN_TYPES and not torch.is_grad_enabled()
+    is_inference = not torch.is_grad_enabled() and _may_be_sized(x)
     return is_inference and len(params) > 1 and costs.is_small_packed_lstm(x, sizes, *params[:2])
 
 

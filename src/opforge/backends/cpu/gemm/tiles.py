@@ -101,6 +101,7 @@ def _tile(
     depth: Value,
     prefetch: Callable[[], None] | None,
     pairs: bool,
+    is_strided: bool = False,
 ) -> list[list[Value]]:
     """Multiplies `height` rows of `left` by `width` vectors of `right`, in registers."""
     lanes, rows = target().lanes, [left.row(row) for row in range(height)]
@@ -121,8 +122,9 @@ def _tile(
             for step in range(unroll):
                 accumulate(k + step, step % chains)
 
-    # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill.
-    unroll = 4 if height * width <= capacity else 1
+    # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill. It does
+    # so sooner where the terms lie a run-time stride apart.
+    unroll = 4 if height * width <= capacity and not is_strided else chains
     unrolled = depth - depth % unroll
     if prefetch and (height, width) == (tile_rows(), PANEL_VECTORS):
         for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):
@@ -273,7 +275,8 @@ def _multiply_in_place(
                 strip = Matrix(left, left_row_stride, left_depth_stride).corner(row)
                 before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
                 after = Matrix(product, product_stride).corner(row, panel * panel_columns())
-                _store(_tile(strip, columns, height, width, depth, None, False), before, after)
+                tile = _tile(strip, columns, height, width, depth, None, False, is_strided=True)
+                _store(tile, before, after)
 
 
 def multiply_in_place(
