@@ -21,6 +21,13 @@ ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
+def torchscript():
+    """`torch.jit`, unless this torch has dropped it."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit
+
+
 def assert_close(actual, expected, dtype=None):
     """Nested results agree, by the suite's policy for `dtype` or for their own."""
     for found, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DTYPES, assert_close, ran
+from helpers import DTYPES, assert_close, ran, torchscript
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -214,8 +214,8 @@ def dual(model, x):
         ),
         lambda model, x: torch.func.grad(lambda x: model(x).sin().sum())(x),
         lambda model, x: torch.inference_mode()(model)(x),
-        lambda model, x: torch.jit.trace(model, x)(2 * x),
-        lambda model, x: torch.jit.script(model)(x),
+        lambda model, x: torchscript().trace(model, x)(2 * x),
+        lambda model, x: torchscript().script(model)(x),
         lambda model, x: torch.export.export(model, (x,)).module()(2 * x),
         lambda model, x: torch.compile(model, backend="aot_eager")(x),
     ],

@@ -6,7 +6,7 @@ import io
 
 import pytest
 import torch
-from helpers import assert_close, ran, run_python, search_path
+from helpers import assert_close, ran, run_python, search_path, torchscript
 from models import WAYS, batch, entered
 from torch import nn
 from torch.autograd import forward_ad
@@ -177,7 +177,7 @@ def exported(model, x):
 
 @use
 def traced(model, x):
-    torch.jit.save(torch.jit.trace(model, x), file := io.BytesIO())
+    torchscript().save(torchscript().trace(model, x), file := io.BytesIO())
     file.seek(0)
     return with_grads(loaded := torch.jit.load(file), 2 * x), loaded(batch(steps=9))
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, ran
+from helpers import assert_close, ran, torchscript
 from torch.utils.checkpoint import checkpoint
 
 import opforge
@@ -136,7 +136,7 @@ def test_transforms_and_graphs_see_stock():
         with context(), opforge.backend("cpu"):
             exported = torch.export.export(Model(), given).run_decompositions()
             graphs.append([str(node.target) for node in exported.graph.nodes])
-            assert "opforge" not in str(torch.jit.trace(loss_of, given).graph)
+            assert "opforge" not in str(torchscript().trace(loss_of, given).graph)
     assert graphs[0] == graphs[1]
 
 

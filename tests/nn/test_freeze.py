@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch._dynamo.testing
 import torch.nn.functional as F
-from helpers import DTYPES, assert_close, ran
+from helpers import DTYPES, assert_close, ran, torchscript
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim.sgd import sgd
@@ -401,10 +401,13 @@ def test_symbolic_trace(frozen):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("convert", [lambda model, _: torch.jit.script(model), torch.jit.trace])
+@pytest.mark.parametrize(
+    "convert",
+    [lambda model, _: torchscript().script(model), lambda *args: torchscript().trace(*args)],
+)
 def test_torchscript(frozen, convert):
     frozen.linear = opforge.freeze(opforge.nn.Linear(64, 7000))
-    torch.jit.save(convert(frozen, torch.randn(3, 16, 6)), file := io.BytesIO())
+    torchscript().save(convert(frozen, torch.randn(3, 16, 6)), file := io.BytesIO())
     loaded, x = torch.jit.load(io.BytesIO(file.getvalue())), torch.randn(3, 16, 6)
     assert "opforge::" not in str(loaded.inlined_graph)
     assert_close(loaded(x), frozen(x))

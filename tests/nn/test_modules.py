@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close
+from helpers import assert_close, torchscript
 from torch import nn
 
 import opforge
@@ -70,7 +70,7 @@ def test_module_tooling():
     x = torch.randn(4, 3, 6)
     model = nn.Sequential(opforge.nn.Linear(6, 7), opforge.nn.LayerNorm(7))
     assert_close(torch.fx.symbolic_trace(model)(x), model(x))
-    assert_close(torch.jit.script(copy.deepcopy(model))(x), model(x))
+    assert_close(torchscript().script(copy.deepcopy(model))(x), model(x))
 
 
 def test_a_subclass_that_keeps_our_forward_can_be_scripted():
@@ -78,4 +78,4 @@ def test_a_subclass_that_keeps_our_forward_can_be_scripted():
         pass
 
     model, x = Named(3, 4), torch.randn(2, 3)
-    assert_close(torch.jit.script(model)(x), model(x))
+    assert_close(torchscript().script(model)(x), model(x))

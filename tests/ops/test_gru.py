@@ -9,12 +9,14 @@ from helpers import assert_close, packed, ran
 from torch import nn
 
 import opforge
+from opforge.dispatch import costs
 from opforge.runtime import memory
 
 
 @pytest.fixture(params=["accelerate", "nn", "freeze"])
-def ours(request):
+def ours(request, monkeypatch):
     """Turns a stock module into a callable on our kernels that shares its parameters."""
+    monkeypatch.setattr(costs, "is_small_training_step", lambda *_: False)
 
     def convert(stock):
         def call(*args):

@@ -22,7 +22,7 @@ from ..runtime import gate, internals, threads
 
 IS_SUPPORTED = (
     (sys.platform, platform.machine()) == ("linux", "x86_64")
-    and torch.__version__.split(".")[:2] in (["2", "13"], ["2", "14"])
+    and torch.__version__.startswith(("2.13.", "2.14.", "2.15.", "2.16."))
     and internals.IS_COMPLETE
 )
 _CALLS_BEFORE_LOADING = 32  # LLVM takes a moment to load, which a few small calls do not repay

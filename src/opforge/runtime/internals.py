@@ -167,8 +167,11 @@ def open_functions() -> list[FunctionCtx | None]:
     found: list[FunctionCtx | None] = []
     frame = sys._getframe()
     # Reading a frame's locals keeps them alive, so only the frames that `apply` called are read.
+    # From torch 2.15 it has no frame itself, and they are known as a `forward` that is no method.
     while frame and (caller := frame.f_back):
-        if caller.f_code.co_qualname == "Function.apply":
+        code = frame.f_code
+        is_static = code.co_name == "forward" and code.co_varnames[:1] != ("self",)
+        if is_static or caller.f_code.co_qualname == "Function.apply":
             names, packed, _, values = inspect.getargvalues(frame)  # a decorator takes `*args`
             given = [values.get(name) for name in names] or values.get(packed or "") or [None]
             found.append(given[0] if isinstance(given[0], FunctionCtx) else None)

@@ -51,7 +51,7 @@ def _entry(function: Callable[..., Any], operators: str, *cases: tuple[Shape, ..
     return Entry(partial(_plain, function), cases, None, operators.split())
 
 
-_ROWS = ((3, 50),), ((270, 501),)
+_ROWS = ((3, 50),), ((320, 501),)
 _LAYERS, _CELLS = ((1, 1), (5, 9)), ((1,), (200,))
 
 STOCK_ENTRIES = {
