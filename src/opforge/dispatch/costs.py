@@ -73,6 +73,9 @@ _MOST_BRIEF_IN_PAIRS = 1 << 22
 _LEAST_IN_PYTHON = NARROW_PRODUCT.least(IN_PYTHON)
 _FEWEST_HANDED_OVER = 1 << 14  # elements: we multiply fewer before a call could reach PyTorch
 _SLOW_DECODING = 16  # stock's attention is that much slower for one query in 16 bits, unless native
+# In decoding, each token has one more key than the last, so only the layers share a plan. From this
+# many times the usual work, a dozen layers repay its making.
+_SELDOM_REPEATED = 64 if native.IS_SUPPORTED else 1
 
 # A recurrent layer gains by its fused steps, until their products outweigh that. A step of stock's
 # costs 12 us and more beside them, which is our time for 2^19 multiply-adds, and up to 2^24 we are
@@ -137,8 +140,8 @@ def _gains_on(rows: int, right: Tensor, cost: float) -> bool:
     return product_work(rows, right) >= gain.least(cost)
 
 
-def is_small_product(rows: int, right: Tensor, in_python: bool = not native.IS_SUPPORTED) -> bool:
-    if in_python:
+def is_small_product(rows: int, right: Tensor, in_python: bool) -> bool:
+    if in_python or not native.IS_SUPPORTED:
         return not _gains_on(rows, right, IN_PYTHON)
     return product_work(rows, right) < _LEAST_BRIEF
 
@@ -214,8 +217,8 @@ def is_small_fused_attention(query: Tensor, keys: int) -> bool:
     # those, stock's products near the peak, and ever less of the work is there to gain on.
     per_score = width + 16 if width <= 64 else 80 * (64 / width) ** 2
     work = shape[:-2].numel() * (queries + 4) * keys * per_score
-    if queries == 1 and query.dtype is not torch.float32:
-        work *= _SLOW_DECODING
+    if queries == 1:
+        work *= (1 if query.dtype is torch.float32 else _SLOW_DECODING) / _SELDOM_REPEATED
     # Stock gives a thread at least 32 queries of a head, so with few of those the others idle.
     busy = min(torch.get_num_threads(), shape[:-1].numel() // min(queries or 1, 32))
     return work < FUSED_ATTENTION.least() * max(busy, 2)

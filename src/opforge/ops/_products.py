@@ -28,9 +28,13 @@ def _result_shape(left: Tensor, right: Tensor) -> tuple[int, ...]:
     return *left.shape[:-1], *right.shape[-1:]
 
 
-def _is_small(*operands: Tensor, **how: bool) -> bool:
+def _is_small(*operands: Tensor, in_python: bool = False) -> bool:
     left, right = operands[-2:]
-    return left.dim() < 2 or costs.is_small_product(left.shape[-2], right, **how)
+    if left.dim() < 2:
+        return True
+    # Batches of one row are attention in decoding, whose sizes change with every token.
+    rows = left.shape[-2]
+    return costs.is_small_product(rows, right, in_python or (rows == 1 and left.dim() == 3))
 
 
 def _multiply(
