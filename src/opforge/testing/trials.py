@@ -16,8 +16,8 @@ from .tolerance import LIMITS, relative_error
 
 def _stepped(tensor: Tensor) -> Tensor:
     """Every other element on every axis, from an odd address, with NaN between."""
-    room = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
-    return room[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+    padded = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
+    return padded[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
 
 
 def _padded(tensor: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def npu_gru_backward(trial: Trial, *case: Any) -> None:
     (3, 4, 0, 5, 1, "bias"),
     triton=(
         Large((3, 9, 5, 128, 1, "bias both")),  # the most that one program holds
-        Large((60, 20, 8, 256, 1, "bias both packed")),  # many meetings, to catch a race
+        Large((60, 20, 8, 256, 1, "bias both packed")),  # many barriers, to catch a race
         # On an H100, each way to tile a team, and then more programs than can run at once.
         *(Large((3, batch, 8, 512, 1, "bias both")) for batch in (16, 64, 250, 300)),
         *(Large((3, batch, 8, 1024, 1, "bias")) for batch in (16, 64)),

@@ -60,7 +60,7 @@ class Region(NamedTuple):
 
 
 class Lookahead:
-    """Deals several regions out to the products that run before they are needed."""
+    """Shares several regions among the products that run before they are needed."""
 
     def __init__(self, regions: Sequence[Region]) -> None:
         self._regions, self._current, self._done = regions, Variable(0), Variable(0)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....jit import ceil_div
+from ....jit import ceil_div, target
 from ....runtime.recording import empty, record, scratch
 from ....spec.recurrent import Layer, Weights
 from ..copies import all_contiguous, as_rows, contiguous, fill, with_adjacent_columns
@@ -24,8 +24,6 @@ __all__ = ["rnn_backward", "rnn_forward", "rnn_inference"]
 # Inputs are projected for several steps at once, so that the product runs at full speed, with a
 # fixed amount of scratch however long the sequence. Weights from beyond L2 need more rows.
 _CHUNK_ROWS, _CHUNK_ROWS_OF_LARGE_LAYERS = 64, 256
-# With fewer tokens than this, packing the weights costs more than it saves.
-_TOKENS_WORTH_PACKING = 12
 
 _STATE_SLOTS, _SAVED_SLOTS = 2, 6  # among the kernels' arguments
 
@@ -61,11 +59,20 @@ def _time_loop(
     return ()
 
 
+def _tokens_worth_packing(hidden: int) -> int:
+    """With fewer, packing the weights costs more than it saves (Zen 3 and Zen 4).
+
+    Unpacked, each dot product ends in a sum across lanes, which counts less the longer it is.
+    """
+    return max(12, min(hidden // 4, 3 * target().lanes))
+
+
 def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tensor] = ()) -> None:
     """`results` are the output and the final states, all contiguous."""
     pairs = in_pairs(layer.weights) and layer.states[0].dtype is results[0].dtype is torch.bfloat16
     may_lie = len(layer.weights) == 1 and all(each.is_contiguous() for each in layer.params)
-    as_they_lie = may_lie and Steps.of(layer).tokens < _TOKENS_WORTH_PACKING
+    is_brief = Steps.of(layer).tokens < _tokens_worth_packing(layer.states[0].shape[2])
+    as_they_lie = may_lie and is_brief
     # Size picks the route. A later size must not wait for the other's kernels, so plan that too.
     if may_lie and (as_they_lie or pairs):
         record(_time_loop, layer, results, saved, not as_they_lie, pairs and as_they_lie)
