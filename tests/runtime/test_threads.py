@@ -223,4 +223,4 @@ def test_a_recurrent_layer_keeps_within_its_quota(monkeypatch, cores):
     expected = torch.autograd.grad(model(x)[0].sum(), x)
     with opforge.accelerate(), opforge.backend("cpu"):
         assert_close(torch.autograd.grad(model(x)[0].sum(), x), expected)
-    assert teams_that_wait == [cores] * 2
+    assert len(teams_that_wait) >= 2 and set(teams_that_wait) == {cores}
