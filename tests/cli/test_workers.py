@@ -10,6 +10,7 @@ import sys, torch
 
 def work(*_):
     torch.ones(512, 512).softmax(1)
+    print("precision", torch.get_float32_matmul_precision())
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(work) if "spawn" in sys.argv else work()
@@ -22,5 +23,7 @@ def test_workers_are_accelerated(tmp_path, launcher):
     # Under torchrun the worker's `import torch` comes in the middle of `import opforge`.
     first, before = ("import opforge", TORCHRUN) if launcher == "torchrun" else ("", ())
     (program := tmp_path / "program.py").write_text(first + PROGRAM)
-    output = run_python("-m", "opforge", "run", "--explain", *before, program, launcher)
+    options = "--explain", "--precision", "high"
+    output = run_python("-m", "opforge", "run", *options, *before, program, launcher)
+    assert "precision high\n" in output
     assert re.search(r"In process \d+:\noperator.*\n_softmax +cpu +1", output)

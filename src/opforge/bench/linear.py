@@ -1,6 +1,7 @@
 """Linear layers, packing included, beside MKL (through eager PyTorch) and oneDNN."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
+from ..testing.rounding import precision
+from ..testing.tolerance import LIMITS, TF32_ERROR
 from .benchmarks import Benchmark, Case, Contender
 from .building import beside_eager, label, random
 
@@ -50,6 +53,15 @@ def _backward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchm
     )
 
 
+def _rounded(build: Callable[..., Benchmark], *shape: int) -> Benchmark:
+    """The peers keep full float32, which is all that they have on a CPU without AMX."""
+    plain = build(torch.float32, *shape)
+    peers = [*plain.peers, replace(plain.ours, name="our float32")]
+    ours = replace(plain.ours, context=partial(precision, "high"))
+    tolerance = TF32_ERROR / LIMITS[torch.float32]
+    return replace(plain, ours=ours, peers=peers, tolerance=tolerance, splits_gain=False)
+
+
 # (rows, K, N)
 _SHAPES = (
     (1, 768, 3072),
@@ -64,6 +76,7 @@ _SHAPES = (
     (4096, 128, 384),
     (4096, 1024, 1024),
 )
+_ROUNDED_SHAPES = (256, 768, 768), (512, 768, 3072), (2048, 384, 1536), *_SHAPES[6:]
 # Without instructions for a 16-bit dtype, stock takes many seconds on anything larger.
 _HALF_SHAPES = (1, 768, 3072), (16, 768, 3072), (128, 768, 768), (1024, 256, 256)
 
@@ -79,3 +92,6 @@ def cases() -> Iterator[Case]:
                 yield Case(
                     f"linear{suffix}{direction}", label(shape), partial(build, dtype, *shape)
                 )
+    for direction, build in ("", _forward), ("-backward", _backward):
+        for shape in _ROUNDED_SHAPES:
+            yield Case(f"linear-high{direction}", label(shape), partial(_rounded, build, *shape))

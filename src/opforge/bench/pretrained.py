@@ -3,6 +3,8 @@
 import copy
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -11,6 +13,8 @@ import torch
 
 from .. import freeze
 from ..aten import accelerate
+from ..testing.rounding import precision
+from ..testing.tolerance import LIMITS, TF32_ERROR
 from .benchmarks import Benchmark, Case, Contender
 from .models import DEEP_ERROR, training_benchmark
 
@@ -40,6 +44,25 @@ def training(name: str, task: str, batch: int, length: int) -> Benchmark:
         labels = tokens.where(mask & scored, -100)
     return training_benchmark(
         model, lambda: model(tokens, attention_mask=mask.long(), labels=labels).loss
+    )
+
+
+def _rounded_training(*settings: Any) -> Benchmark:
+    """Stock keeps full float32, which is all that it has on a CPU without AMX."""
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        with accelerate(), precision("high"):
+            yield
+
+    plain = training(*settings)
+    return replace(
+        plain,
+        ours=replace(plain.ours, context=context),
+        peers=[*plain.peers, replace(plain.ours, name="our float32")],
+        weighs_memory=False,
+        splits_gain=False,
+        tolerance=2 * DEEP_ERROR * TF32_ERROR / LIMITS[torch.float32],
     )
 
 
@@ -81,6 +104,10 @@ TRAINED = {
     "distilgpt2 4x128": (_DISTILGPT2, "CausalLM", 4, 128),
     "distilgpt2 1x1024": (_DISTILGPT2, "CausalLM", 1, 1024),
 }
+_ROUNDED = {
+    "MiniLM 16x128": ("sentence-transformers/all-MiniLM-L6-v2", "SequenceClassification", 16, 128),
+    **{label: TRAINED[label] for label in ("BERT-base classifier 1x512", "distilgpt2 4x128")},
+}
 _DECODED = {"distilgpt2": _DISTILGPT2, "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
@@ -89,5 +116,7 @@ def cases() -> Iterator[Case]:
         return
     for label, settings in TRAINED.items():
         yield Case("pretrained-model", label, partial(training, *settings))
+    for label, settings in _ROUNDED.items():
+        yield Case("pretrained-high", label, partial(_rounded_training, *settings))
     for (label, name), batch in itertools.product(_DECODED.items(), (1, 8)):
         yield Case("greedy-decoding", f"{label} B{batch}", partial(_decoding, name, batch))

@@ -21,11 +21,17 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run an unmodified program, accelerated",
-        usage="opforge run [--npu [--strict]] [--explain] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="opforge run [--npu [--strict]] [--explain] [--precision NAME]"
+        " (SCRIPT | -m MODULE) [ARGS ...]",
     )
     run.add_argument("--npu", action="store_true", help="install the npu device and torch_npu")
     run.add_argument("--strict", action="store_true", help="with --npu, enforce the chip's limits")
     run.add_argument("--explain", action="store_true", help="print what ran where, at the end")
+    run.add_argument(
+        "--precision",
+        choices=("highest", "high", "medium"),
+        help="that of float32 products, as torch.set_float32_matmul_precision takes it",
+    )
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, not a script")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
 

@@ -5,7 +5,8 @@ from argparse import Namespace
 from .. import jit
 from ..dispatch.routing import KERNEL_DTYPES
 from ..testing.entries import STOCK_ENTRIES, entries_for
-from ..testing.tolerance import LIMITS
+from ..testing.rounding import HAZARDS, error_under
+from ..testing.tolerance import LIMITS, ROUNDED_ROW_LIMIT
 from ..testing.trials import Trial
 from . import machine
 
@@ -32,10 +33,21 @@ def count_misses(backend: str, device: str) -> int:
     return misses
 
 
+def count_rounding_misses() -> int:
+    title = 'products at "high" precision'
+    print(f"\n{title:38}{'worst row':>14}")
+    errors = {hazard: error_under(hazard) for hazard in HAZARDS}
+    for hazard, error in errors.items():
+        print(f"{hazard:38}{'MISS ' * (error > ROUNDED_ROW_LIMIT) + f'{error:.1e}':>14}")
+    print(f"{'limit':38}{ROUNDED_ROW_LIMIT:14.1e}")
+    return sum(error > ROUNDED_ROW_LIMIT for error in errors.values())
+
+
 def main(arguments: Namespace) -> int:
     facts, on_cpu = machine.describe(arguments.device), arguments.device == "cpu"
     machine.show(facts | {"cache": jit.describe_cache()} if on_cpu else facts)
     backends = ("cpu", "auto") if on_cpu else ("triton",)
     misses = sum(count_misses(backend, arguments.device) for backend in backends)
+    misses += count_rounding_misses() if on_cpu else 0
     print(f"\n{misses} results are beyond the limit." if misses else "\nEvery kernel passed.")
     return 1 if misses else 0

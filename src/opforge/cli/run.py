@@ -8,13 +8,16 @@ from argparse import Namespace
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
+import torch
+
 from ..aten import accelerate
 from ..dispatch.explaining import Calls, explain
 from ..npu._install import add_to_childrens_path, install_for_command
 from .errors import UsageError
 
 _SITE = Path(__file__).resolve().with_name("site")  # makes a child process call `enter_worker`
-_EXPLAINS = "_OPFORGE_RUN_EXPLAINS"
+_EXPLAINS, _PRECISION = "_OPFORGE_RUN_EXPLAINS", "_OPFORGE_RUN_PRECISION"
+_ON_NPU = "_OPFORGE_RUN_ON_NPU"
 
 
 def _report(calls: Calls, heading: str = "") -> None:
@@ -22,7 +25,15 @@ def _report(calls: Calls, heading: str = "") -> None:
     print(f"{heading}{calls}\n", end="", file=sys.stderr)  # one write, as ranks share the stream
 
 
+def _set_precision() -> None:
+    if _PRECISION in os.environ:
+        torch.set_float32_matmul_precision(os.environ[_PRECISION])
+
+
 def enter_worker() -> None:
+    _set_precision()
+    if os.environ.get(_ON_NPU):  # which has its own way into children
+        return
     accelerate()
     if _EXPLAINS in os.environ:
         stack = ExitStack()
@@ -42,6 +53,9 @@ def main(arguments: Namespace) -> int:
         raise UsageError("--strict needs --npu")
     # Torch reads this at its first allocation, and then asks for huge pages for large tensors.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if arguments.precision:
+        os.environ[_PRECISION] = arguments.precision
+        _set_precision()
     if arguments.npu:
         try:
             install_for_command(arguments.strict)
@@ -49,9 +63,11 @@ def main(arguments: Namespace) -> int:
             raise UsageError(str(error)) from None
     else:
         accelerate()
-        add_to_childrens_path(_SITE)
         if arguments.explain:
             os.environ[_EXPLAINS] = "1"
+    if arguments.precision or not arguments.npu:
+        os.environ[_ON_NPU] = "1" if arguments.npu else ""
+        add_to_childrens_path(_SITE)
     sys.argv = program
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if arguments.is_module else str(Path(name).resolve().parent)

@@ -105,6 +105,13 @@ def _takes_pairs(dtype: torch.dtype, depth: int) -> bool:
         return not routing.give_up(error)
 
 
+def _takes_integers(left: Tensor, right: Tensor) -> bool:
+    try:
+        return internals.allows_rounding() and routing.cpu().in_integers(left, right)
+    except KernelError as error:
+        return not routing.give_up(error)
+
+
 def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> str | None:
     """Why PyTorch's product is so far ahead that fusing other work with ours cannot make up for it.
 
@@ -180,6 +187,8 @@ def stock_product_loses(left: Tensor, right: Tensor, has_addend: bool) -> str | 
             is_brief = batches * (work + 32 * rows * columns) < _MOST_BRIEF_IN_PAIRS
             return None if is_brief or (rows <= _SKINNY_ROWS and depth >= _SHALLOW) else EVEN
         return reason or (None if gains else TOO_SMALL)
+    if reason in (None, UNMEASURED) and _takes_integers(left, right):
+        return None
     is_linear = batches == 1 and left.stride(-1) == right.stride(-2) == 1  # as `nn.Linear` has it
     if is_linear and has_addend and work < _MOST_BRIEF and reason in (None, UNMEASURED):
         return None

@@ -23,6 +23,7 @@ from .maths import (
     exp,
     exp_nonpositive,
     fma,
+    fma_int16,
     fma_pairs,
     log,
     maximum,

@@ -8,6 +8,7 @@ from .formats import widen_pairs
 from .targets import target
 from .values import (
     FLOAT32,
+    INT16,
     INT32,
     Operand,
     Value,
@@ -42,6 +43,17 @@ def fma_pairs(left: Value, right: Value, addend: Value) -> Value:
         return Value(call(name, addend.ir.type, addend.ir, left.ir, right.ir))
     low, high = zip(widen_pairs(left), widen_pairs(right), strict=True)
     return fma(*low, fma(*high, addend))
+
+
+def fma_int16(left: Value, right: Value, addend: Value) -> Value:
+    """Like `fma_pairs`, for two int16 in each lane and an int32 addend. It wraps on overflow."""
+    lanes, sums = addend.lanes, addend.ir.type
+    halves = [each.view(INT16, 2 * lanes) for each in unify(left, right)]
+    if target().has_int16_dots:
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}"
+        return Value(call(name, sums, addend.ir, *(each.ir for each in halves)))
+    name = {"avx512": "avx512.pmaddw.d.512", "avx2": "avx2.pmadd.wd"}[target().name]
+    return addend + Value(call(f"llvm.x86.{name}", sums, *(each.ir for each in halves)))
 
 
 def sqrt(x: Value) -> Value:

@@ -27,6 +27,12 @@ class Target:
     has_fast_pairs: bool = False  # whether `fma_pairs` does more in a cycle than `fma`
 
     @property
+    def has_int16_dots(self) -> bool:
+        """Whether `fma_int16` is one instruction, where it is otherwise two."""
+        needed = {"avx512": "+avx512vnni", "avx2": "+avxvnni"}.get(self.name)
+        return needed in self.features.split(",")
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
@@ -60,7 +66,8 @@ def host_targets() -> dict[str, Target]:
         for name, excluded in ("avx512", ""), ("avx2", ",-avx512f"):
             if all(present.get(flag[1:]) for flag in TARGETS[name].features.split(",")):
                 # The whole list, since a hypervisor may hide features that the CPU's name implies.
-                features = present.flatten() + excluded
+                # Without the last one, LLVM splits the int16 dot product in two.
+                features = present.flatten() + excluded + ",+fast-dpwssd"
                 # Intel has the bfloat16 dot product too, but at no gain over its two FMA units.
                 pairs = name == "avx512" and bool(present.get("avx512bf16")) and "znver" in cpu
                 found[name] = replace(

@@ -184,6 +184,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def allows_rounding() -> bool:
+    """Whether the user has set the precision of the CPU's products to "high" or to "medium"."""
+    return float32_precision("mkldnn", "matmul") in ("tf32", "bf16")
+
+
 def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

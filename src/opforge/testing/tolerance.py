@@ -7,6 +7,10 @@ from torch import Tensor
 
 LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
+# At "high" precision. Operands that are rounded to TF32 give the first, on ordinary values.
+TF32_ERROR = 2.9e-4
+ROUNDED_ROW_LIMIT = 4 * TF32_ERROR
+
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """RMS error over the RMS of `expected`. Infinite if shapes, NaNs or infinities disagree."""
@@ -20,3 +24,11 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if error == 0:
         return 0.0
     return error / size if size and math.isfinite(error) else math.inf
+
+
+def worst_row_error(product: Tensor, left: Tensor, right: Tensor) -> float:
+    """Each row's error over the size of its terms, which is what any rounding scales with."""
+    left, right = left.double(), right.double()
+    errors = (product - left @ right).norm(dim=1).nan_to_num(math.inf)
+    sizes = (left.square() @ right.square().sum(1)).sqrt()
+    return float(torch.where(errors == 0, 0, errors / sizes).max())

@@ -7,7 +7,7 @@ Measurements are from AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2) unless they name Sap
 import torch
 
 from ...jit import CACHE_LINE, Count, ceil_div, max_threads, target
-from ...runtime import machine
+from ...runtime import internals, machine
 
 L2_BYTES = machine.current.l2_bytes
 
@@ -17,14 +17,33 @@ def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
     return dtype is torch.bfloat16 and target().has_fast_pairs and depth % 2 == 0
 
 
+def may_round(left: torch.dtype, right: torch.dtype) -> bool:
+    """Whether a product of these dtypes may use int16, which only x86's vectors are faster in.
+
+    It is finer than either 16-bit format, and float32 needs the user's leave.
+    """
+    is_narrow = torch.float32 not in (left, right)
+    is_allowed = is_narrow or internals.allows_rounding()
+    return is_allowed and target().name in ("avx512", "avx2")
+
+
+def repays_rounding(rows: int, columns: int, depth: int) -> bool:
+    """For one thread's part of a product. Each element has to be used many times (Zen 4)."""
+    least_rows, least = (64, 32) if target().has_int16_dots else (256, 128)
+    is_ample = rows >= least_rows and min(columns, depth) >= least
+    return is_ample and rows * columns * depth >= least_rows << 15
+
+
 # A product's register tile is `tile_rows()` rows of three vectors. It needs 3 accumulators a row,
 # 3 registers for the right operand and 1 to broadcast the left: 4 rows in 16 registers, 8 in 32.
 # Three vectors also hold a GRU's three gates for the same hidden units.
 PANEL_VECTORS = 3
 
 
-def tile_rows() -> int:
-    return target().registers // 4
+def tile_rows(in_integers: bool = False) -> int:
+    """Without a dot product, integers need one more register, which sixteen do not have."""
+    needs_spare = in_integers and not target().has_int16_dots
+    return target().registers // 4 - (needs_spare and target().registers == 16)
 
 
 def panel_columns() -> int:
@@ -32,6 +51,11 @@ def panel_columns() -> int:
 
 
 BLOCK_FLOATS = min(L2_BYTES // 2, 768 << 10) // 4  # of the right operand, which stay in L2
+
+
+def deepest_rounded_block() -> int:
+    """Rounding errs by 9e-6 times the root of this, which has to stay below TF32's 2.9e-4."""
+    return 384 if target().lanes == 16 else 256
 
 
 def deepest_block() -> int:

@@ -15,17 +15,23 @@ from ..tuning import (
     ELEMENT_WORK,
     LINE_FLOATS,
     deepest_block,
+    deepest_rounded_block,
     in_pairs,
+    may_round,
     padded,
     panel_columns,
+    repays_rounding,
     threads_for,
     tile_rows,
 )
+from .quantising import Quantised
 from .sinks import PART_FLOATS, parts_kernel
 from .sources import strip_stride
 from .splits import Sizes, split
 from .thin import outer_kernel, thin_kernel
 from .tiled import STRIP_ROWS, gemm_kernel
+
+__all__ = ["in_integers"]
 
 # Packing an operand costs as much as using it for about eight rows, so fewer read it as it lies.
 # More do if little of it is live at once: with a modest depth, or with rows of a few lines.
@@ -78,17 +84,42 @@ def even_block(total: int, limit: int, granule: int) -> int:
     return ceil_div(ceil_div(total, ceil_div(total, limit)), granule) * granule
 
 
-def _split_tiled(threads: int, sizes: Sizes) -> tuple[int, int, int]:
+def _split_tiled(threads: int, sizes: Sizes, integers: bool = False) -> tuple[int, int, int]:
     _, rows, columns, depth = sizes
     height, widest = tile_rows(), BLOCK_FLOATS // deepest_block()
     tiles, lines = ceil_div(rows, height), ceil_div(columns, LINE_FLOATS)
+    # Packing an element of the right operand, and fetching one of the left, in multiply-adds.
+    packing, fetching = (64, 24) if integers else (8, 8)
 
     def cost(row_parts: int, column_parts: int, depth_parts: int) -> float:
-        """Fetching or packing an element takes as long as about eight multiply-adds."""
         m, n = -(-tiles // row_parts) * height, -(-lines // column_parts) * LINE_FLOATS
-        return depth / depth_parts * (m * n + 8 * (n + m * max(n / widest, 1)))
+        return depth / depth_parts * (m * n + packing * n + fetching * m * max(n / widest, 1))
 
     return split(threads, sizes, cost)
+
+
+def _sizes(left: Tensor, right: Tensor) -> Sizes:
+    batches, rows, depth = (1, *left.shape)[-3:]
+    return Sizes(batches, rows, right.shape[-1], depth)
+
+
+def _threads(sizes: Sizes) -> int:
+    """Fetching an operand takes as long as several rows of arithmetic on it."""
+    batches, rows, columns, depth = sizes
+    return threads_for(batches * ((rows + 4) * (columns + 4) - 16) * depth)
+
+
+def in_integers(left: Tensor, right: Tensor) -> bool:
+    """Whether this product is rounded to int16."""
+    sizes = _sizes(left, right)
+    if 0 in sizes or _in_pairs(left, right) or not may_round(left.dtype, right.dtype):
+        return False
+    parts = _split_tiled(_threads(sizes), sizes, integers=True)
+    return repays_rounding(*map(ceil_div, sizes[1:], parts))
+
+
+def _in_pairs(left: Tensor, right: Tensor) -> bool:
+    return in_pairs(left.dtype, left.shape[-1]) and right.dtype is left.dtype
 
 
 def _split_thin(threads: int, sizes: Sizes, by_dots: bool) -> tuple[int, int, int]:
@@ -105,12 +136,13 @@ def _split_thin(threads: int, sizes: Sizes, by_dots: bool) -> tuple[int, int, in
 
 def _tiled(threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: _Result) -> None:
     _, rows, columns, depth = sizes
-    pairs = in_pairs(left.tensor.dtype, depth) and right.tensor.dtype is left.tensor.dtype
+    pairs, integers = (each(left.tensor, right.tensor) for each in (_in_pairs, in_integers))
     sizes = sizes._replace(depth=(depth := depth // (1 + pairs)))
-    row_parts, column_parts, depth_parts = parts = _split_tiled(threads, sizes)
+    row_parts, column_parts, depth_parts = parts = _split_tiled(threads, sizes, integers)
     own = result if depth_parts == 1 else result.in_parts(depth_parts)
     own_depth = ceil_div(depth, depth_parts)
-    block_depth = even_block(own_depth, deepest_block(), 4)
+    limits = (deepest_rounded_block(), 2 * LINE_FLOATS) if integers else (deepest_block(), 4)
+    block_depth = even_block(own_depth, *limits)
     granule = math.lcm(panel_columns(), LINE_FLOATS)
     is_staged = own.out.dtype is not torch.float32 or columns % target().lanes != 0
     floats = BLOCK_FLOATS // (2 if is_staged and threads > _MOST_THREADS_IN_FULL_BLOCKS else 1)
@@ -125,11 +157,13 @@ def _tiled(threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: 
         staged_rows = 0
     stride = (1 + block_depth + staged_rows) * block_columns
     stride += STRIP_ROWS * strip_stride(block_depth)
+    stride += sum(Quantised.sizes(STRIP_ROWS, block_depth, block_columns)) if integers else 0
     gemm_kernel(
         *(threads, scratch(threads * stride), left.tensor, right.tensor, *own[:3]),
         *(*sizes, *parts, *left.strides, *right.strides),
         *(block_rows, block_columns, block_depth, stride),
         pairs=pairs,
+        integers=integers,
         epilogue=own.epilogue,
     )
     if own is not result:
@@ -180,8 +214,15 @@ def _build_every_route(left: torch.dtype, right: torch.dtype, result: _Result) -
     """Sizes pick among these, and a new size must never have to wait for the compiler."""
     wide, whole = torch.float32, [None if each is None else each.dtype for each in result[:3]]
     for sink, epilogue in (whole, result.epilogue), ((None, None, wide), ()):
-        for pairs in {False, in_pairs(left, 2) and right is left}:
-            gemm_kernel.build(wide, left, right, *sink, pairs=pairs, epilogue=epilogue)
+        routes = (
+            (False, False),
+            (in_pairs(left, 2) and right is left, False),
+            (False, may_round(left, right)),
+        )
+        for pairs, integers in set(routes):
+            gemm_kernel.build(
+                wide, left, right, *sink, pairs=pairs, integers=integers, epilogue=epilogue
+            )
         for operands in (left, right), (right, left):
             thin_kernel.build(wide, *operands, *sink, epilogue=epilogue)
     outer_kernel.build(left, right, result.out.dtype)
@@ -200,8 +241,7 @@ def multiply_into(
 
     `out` is contiguous, and may split its rows over more axes. Each tensor may have its own dtype.
     """
-    batches, rows, depth = (1, *left.shape)[-3:]
-    sizes = Sizes(batches, rows, columns := right.shape[-1], depth)
+    batches, rows, columns, depth = sizes = _sizes(left, right)
     if not out.numel():
         return out
     bias, residual = all_contiguous((bias, residual))
@@ -212,8 +252,7 @@ def multiply_into(
         return out
 
     a, b = _Operand(*with_unit_stride(left)), _Operand(*with_unit_stride(right))
-    # Fetching an operand takes as long as several rows of arithmetic on it.
-    threads = threads_for(batches * ((rows + 4) * (columns + 4) - 16) * depth)
+    threads = _threads(sizes)
     # A few columns are a few rows of the transpose.
     turned, is_thin = Sizes(batches, columns, rows, depth), _is_thin(sizes, b.strides)
     may_turn = _is_thin(turned, a.transposed().strides)

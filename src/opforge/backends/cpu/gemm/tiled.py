@@ -1,9 +1,22 @@
 """The product that is bound by arithmetic: register tiles, in blocks that fit the caches."""
 
-from ....jit import Int, Pointer, Team, blocks, ceil_div, kernel, minimum, target, when, where
+from ....jit import (
+    Int,
+    Pointer,
+    Team,
+    blocks,
+    ceil_div,
+    either,
+    kernel,
+    minimum,
+    target,
+    when,
+    where,
+)
 from ....spec.epilogues import Epilogue
 from ..tuning import LINE_FLOATS, tile_rows
 from .matrices import Matrix, Strides
+from .quantising import Quantised
 from .sinks import Sink
 from .sources import Left, Right, strip_stride
 from .splits import Boxes, own_boxes
@@ -30,6 +43,7 @@ def gemm_kernel(
     scratch_stride: Int,
     *,
     pairs: bool,
+    integers: bool,
     epilogue: Epilogue,
 ) -> None:
     """out = epilogue(left @ right + bias), for batches of (rows, depth) and (depth, columns).
@@ -39,10 +53,15 @@ def gemm_kernel(
 
     Sums that the result cannot hold are *staged* in scratch until they are complete. That takes
     room for `block_rows` rows, or if one block covers the depth, for a strip.
+
+    With `integers`, blocks and strips are rounded to int16, except those that are unfit for it.
     """
     lanes, sink = target().lanes, Sink(bias, residual, out, boxes.columns, epilogue)
     addend = scratch + team.index * scratch_stride
-    strip_buffer = Matrix(addend + block_columns, strip_stride(block_depth))
+    rest = addend + block_columns
+    if integers:
+        quantised, rest = Quantised.at(rest, STRIP_ROWS, block_depth, block_columns)
+    strip_buffer = Matrix(rest, strip_stride(block_depth))
     block_buffer = strip_buffer.row(STRIP_ROWS)
     staging = Matrix(block_buffer + block_depth * block_columns, block_columns)
     is_turned = left_strides.column != 1
@@ -57,6 +76,8 @@ def gemm_kernel(
             for top, extent in blocks(*box.rows, where(is_staged, block_rows, boxes.rows)):
                 for k, depth in blocks(*box.depth, block_depth):
                     block = b.packed(k, column, depth, width)
+                    vectors = ceil_div(width, lanes)
+                    is_fit = quantised.take_right(block, depth, vectors) if integers else None
                     is_first, is_last = k == box.depth[0], k + depth == box.depth[1]
                     for row, height in blocks(top, top + extent, STRIP_ROWS):
                         staged = staging.corner(where(is_first & is_last, 0, row - top))
@@ -65,7 +86,15 @@ def gemm_kernel(
                         strip = a.strip(row, k, height, depth, is_turned)
                         rows_below = minimum(top + extent - row - height, STRIP_ROWS)
                         below = a.region(row + height, k, rows_below, depth)
-                        sizes = height, ceil_div(width, lanes), depth
-                        multiply(strip, block, before, sums, sizes, below, pairs)
+                        sizes = height, vectors, depth
+                        for rounds in (
+                            (False,)
+                            if is_fit is None
+                            else either(quantised.take_left(strip, height, depth, is_fit))
+                        ):
+                            if rounds:
+                                quantised.multiply(before, sums, sizes, below)
+                            else:
+                                multiply(strip, block, before, sums, sizes, below, pairs)
                         with when(is_last & (is_staged | bool(epilogue))):
                             sink.finish(sums, above + row, column, height, width)

@@ -8,6 +8,8 @@ import torch
 
 from ....jit import (
     CACHE_LINE,
+    FLOAT32,
+    INT32,
     INT64,
     Int,
     Operand,
@@ -21,6 +23,7 @@ from ....jit import (
     constant,
     either,
     fma,
+    fma_int16,
     fma_pairs,
     largest_fit,
     loop,
@@ -100,22 +103,24 @@ def _tile(
     width: int,
     depth: Value,
     prefetch: Callable[[], None] | None,
-    pairs: bool,
+    multiply_add: Callable[[Value, Value, Value], Value],
     is_strided: bool = False,
 ) -> list[list[Value]]:
     """Multiplies `height` rows of `left` by `width` vectors of `right`, in registers."""
     lanes, rows = target().lanes, [left.row(row) for row in range(height)]
     # A small tile has too few sums to hide an FMA's latency, so alternate terms get their own.
-    capacity = 12 if right.start.dtype is torch.float32 else 8  # a converting load takes a register
+    # A converting load takes a register, and so may a product of integers.
+    capacity = 12 if right.start.dtype is torch.float32 and multiply_add is not fma_int16 else 8
     chains = max(n for n in (1, 2, 4) if n == 1 or n * height * width <= capacity)
-    sums = [[[Variable(zeros(lanes)) for _ in range(chains)] for _ in range(width)] for _ in rows]
+    zero = zeros(lanes, INT32 if multiply_add is fma_int16 else FLOAT32)
+    sums = [[[Variable(zero) for _ in range(chains)] for _ in range(width)] for _ in rows]
 
     def accumulate(k: Value, chain: int) -> None:
         columns = [right.row(k)[Span(at * lanes, lanes)] for at in range(width)]
         for row, row_sums in zip(rows, sums, strict=True):
             factor = row[k * left.column_stride]
             for column, partials in zip(columns, row_sums, strict=True):
-                partials[chain].set((fma_pairs if pairs else fma)(factor, column, partials[chain]))
+                partials[chain].set(multiply_add(factor, column, partials[chain]))
 
     def accumulate_all(first: Operand, stop: Value) -> None:
         for k in loop(first, stop, unroll):
@@ -126,7 +131,7 @@ def _tile(
     # so sooner where the terms lie a run-time stride apart.
     unroll = 4 if height * width <= capacity and not is_strided else chains
     unrolled = depth - depth % unroll
-    if prefetch and (height, width) == (tile_rows(), PANEL_VECTORS):
+    if prefetch and (height, width) == (tile_rows(multiply_add is fma_int16), PANEL_VECTORS):
         for first, count in blocks(0, unrolled, _TERMS_BETWEEN_PREFETCHES):
             prefetch()
             accumulate_all(first, first + count)
@@ -137,11 +142,11 @@ def _tile(
     return [[combine_all(partials) for partials in row_sums] for row_sums in sums]
 
 
-def _heights(rows: Value) -> Iterator[tuple[Value, int]]:
+def _heights(rows: Value, tallest: int) -> Iterator[tuple[Value, int]]:
     """Covers the rows with the tallest tiles that fit. Yields (first row, height)."""
     next_row = Variable(0)
     for row in repeat_while(next_row, rows):
-        for height in largest_fit(rows - row, sorted({tile_rows(), 4, 3, 2, 1}, reverse=True)):
+        for height in largest_fit(rows - row, [tallest, *range(min(tallest - 1, 4), 0, -1)]):
             yield row, height
             next_row.set(row + height)
 
@@ -160,12 +165,25 @@ def _store(tile: list[list[Value]], before: Matrix, after: Matrix) -> None:
             after.row(step)[at] = before.row(step)[at] + total
 
 
+def _store_scaled(
+    tile: list[list[Value]], rows: Pointer, columns: Pointer, before: Matrix, after: Matrix
+) -> None:
+    """One scale after the other, since their product may underflow where the result does not."""
+    for step, sums in enumerate(tile):
+        for place, total in enumerate(sums):
+            at = Span(place * total.lanes, total.lanes)
+            scaled = total.to(FLOAT32) * columns[at]
+            after.row(step)[at] = fma(scaled, rows[step], before.row(step)[at])
+
+
 @routine
 def _multiply(
     left: Pointer,
     right: Pointer,
     addend: Pointer,
     product: Pointer,
+    row_scales: Pointer | None,
+    column_scales: Pointer | None,
     upcoming: Pointer,
     rows: Int,
     vectors: Int,
@@ -183,7 +201,8 @@ def _multiply(
     transposed: bool = False,
 ) -> None:
     prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride)
-    for row, height in _heights(rows):
+    multiply_add = fma_int16 if row_scales else fma_pairs if pairs else fma
+    for row, height in _heights(rows, tile_rows(multiply_add is fma_int16)):
         strip = Matrix(left, *((1, left_stride) if transposed else (left_stride, 1))).corner(row)
         for panel, width in _widths(vectors):
             columns = Matrix(right + panel * panel_stride, right_stride)
@@ -194,7 +213,13 @@ def _multiply(
                     range(height), range(0, width * target().lanes, LINE_FLOATS)
                 ):
                     (after.row(step) + column).prefetch()
-            _store(_tile(strip, columns, height, width, depth, prefetch, pairs), before, after)
+            tile = _tile(strip, columns, height, width, depth, prefetch, multiply_add)
+            if row_scales and column_scales:
+                _store_scaled(
+                    tile, row_scales + row, column_scales + panel * panel_columns(), before, after
+                )
+            else:
+                _store(tile, before, after)
 
 
 def multiply(
@@ -206,6 +231,7 @@ def multiply(
     upcoming: Region,
     pairs: bool = False,
     transposed: bool = False,
+    scales: tuple[Pointer, Pointer] | None = None,
 ) -> None:
     """product = addend + left @ right. `sizes` are (rows, vectors of columns, depth).
 
@@ -213,9 +239,11 @@ def multiply(
     the product itself, or a bias with a row stride of 0. Meanwhile `upcoming` is fetched into L2.
     With `pairs`, each float32 place in `left` and `right` holds two bfloat16 terms of the sum.
     If `transposed`, it is the transpose of `left` that is multiplied.
+    With `scales`, for the rows and for the columns, each place holds two int16 terms.
     """
     _multiply(
-        *(left.start, right.start, addend.start, product.start, upcoming.start.view(torch.uint8)),
+        *(left.start, right.start, addend.start, product.start, *(scales or (None, None))),
+        upcoming.start.view(torch.uint8),
         *(
             *sizes,
             left.row_stride,
@@ -271,11 +299,11 @@ def _multiply_in_place(
             continue
         for panel, width in _widths(vectors):
             columns = Matrix(right + panel * panel_stride, right_stride)
-            for row, height in _heights(rows):
+            for row, height in _heights(rows, tile_rows()):
                 strip = Matrix(left, left_row_stride, left_depth_stride).corner(row)
                 before = Matrix(addend, addend_stride).corner(row, panel * panel_columns())
                 after = Matrix(product, product_stride).corner(row, panel * panel_columns())
-                tile = _tile(strip, columns, height, width, depth, None, False, is_strided=True)
+                tile = _tile(strip, columns, height, width, depth, None, fma, is_strided=True)
                 _store(tile, before, after)
 
 

@@ -1,0 +1,297 @@
+"""Rounds blocks of the operands to int16, with an error that is bounded in each row of a result.
+
+A scale that a row or a column shares is blind to small terms beside large ones, which matter if the
+other operand is large where they are. So the right block's rows are first brought to one length:
+
+    left @ right = (left * lengths) @ (right / lengths[:, None]),    lengths[k] = |right[k, :]|
+
+A term of the new left operand then counts for a row of the result by its own size alone, whatever
+the data, and rounding it costs that row no more than its share.
+
+Each row of the left and each column of the right is then scaled to a length of at most `_LENGTH`.
+By Cauchy-Schwarz, no int32 sum of their products can overflow.
+
+A float32 place holds two int16 terms, which lie a vector apart in the depth.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+from operator import add
+from typing import Any, NamedTuple
+
+from ....jit import (
+    FLOAT32,
+    INT32,
+    INT64,
+    Count,
+    Int,
+    Pointer,
+    Span,
+    Value,
+    Variable,
+    ceil_div,
+    combine_all,
+    fma,
+    fold,
+    loop,
+    maximum,
+    minimum,
+    routine,
+    sqrt,
+    target,
+    vectors,
+    when,
+    where,
+    zeros,
+)
+from ..tuning import PANEL_VECTORS, padded, panel_columns
+from .matrices import Matrix, Panels
+from .sources import strip_stride
+from .tiles import Region, multiply
+
+# (46000 + the length of the rounding errors)^2 < 2^31, for a depth of up to 400,000.
+_LENGTH, _LARGEST = 46000.0, 32767.0
+# Between these, a sum of squares has neither overflowed nor lost terms that count.
+_LEAST_SQUARE, _MOST_SQUARE = 2.0**-100, 2.0**100
+_ROUNDER = 1.5 * 2.0**23  # floats are 1 apart here, so adding it leaves an integer in the low bits
+# A row of the right block that has all its length in a few columns would leave too few bits for the
+# others. It shows by a share of the columns' bits that is this far below the mean.
+_LEAST_SHARE = 1 / 8
+
+
+def places(depth: Count) -> Count:
+    """How many hold this many terms, with zeros up to whole vectors."""
+    return ceil_div(depth, 2 * target().lanes) * target().lanes
+
+
+def _magnitude(x: Value) -> Value:
+    return (x.view(INT32) & 0x7FFFFFFF).view(FLOAT32)
+
+
+def _is_unfit(square: Value, peak: Value) -> Value:
+    """From a sum of squares, and the largest magnitude. True for NaN and infinity too."""
+    return ~(((square >= _LEAST_SQUARE) & (square <= _MOST_SQUARE)) | (square + peak == 0.0))
+
+
+def _scale(square: Value, peak: Value) -> Value:
+    return maximum(sqrt(square) * (1 / _LENGTH), peak * (1 / _LARGEST))
+
+
+def _inverse(x: Value) -> Value:
+    return where(x > 0.0, 1.0 / x, 0.0)
+
+
+def _paired(low: Value, high: Value) -> Value:
+    low, high = ((each + _ROUNDER).view(INT32) for each in (low, high))
+    return (low & 0xFFFF | high << 16).view(FLOAT32)
+
+
+class _Extent:
+    """The sum of squares and the largest magnitude of some vectors, in chains that overlap."""
+
+    def __init__(self, chains: int) -> None:
+        lanes = target().lanes
+        self._chains = [(Variable(zeros(lanes)), Variable(zeros(lanes))) for _ in range(chains)]
+
+    def add(self, x: Value, chain: int) -> None:
+        square, peak = self._chains[chain]
+        square.set(fma(x, x, square))
+        peak.set(maximum(peak, _magnitude(x)))
+
+    def total(self) -> tuple[Value, Value]:
+        squares, peaks = zip(*self._chains, strict=True)
+        return fold(combine_all(squares)), fold(combine_all(peaks, maximum), maximum)
+
+
+@routine
+def _quantise_right(
+    block: Pointer,
+    words: Pointer,
+    lengths: Pointer,
+    scales: Pointer,
+    spare: Pointer,
+    depth: Int,
+    vector_count: Int,
+) -> Value:
+    """`block` and `words` are in panels. Returns whether the block is fit for int16."""
+    lanes, panel, stop = target().lanes, panel_columns(), 2 * places(depth)
+    inverses, factors = spare, spare + stop  # of the rows' lengths, and of the columns' scales
+    squares, peaks = scales, factors  # of the columns, until they are complete
+    unfit = Variable(zeros(lanes))
+
+    def each_vector() -> Iterator[tuple[int, Value, Span, Span]]:
+        """Yields its place in its panel, the panel, and its span there and among all columns."""
+        for index in loop(0, ceil_div(vector_count, PANEL_VECTORS)):
+            for slot in range(PANEL_VECTORS):
+                with when(index * PANEL_VECTORS + slot < vector_count):
+                    yield (
+                        slot,
+                        index,
+                        Span(slot * lanes, lanes),
+                        Span(index * panel + slot * lanes, lanes),
+                    )
+
+    def row(index: Value, k: Value) -> Pointer:
+        return block + (index * depth + k) * panel
+
+    for at in vectors(0, vector_count * lanes):
+        squares[at.whole] = peaks[at.whole] = zeros(lanes)
+    for k in loop(0, depth):
+        chains = [Variable(zeros(lanes)) for _ in range(PANEL_VECTORS)]
+        for slot, index, at, _ in each_vector():
+            x = row(index, k)[at]
+            chains[slot].set(fma(x, x, chains[slot]))
+        lengths[k] = square = fold(combine_all(chains))
+        with when(square == 0.0):  # which tiny values give too
+            for _, index, at, _ in each_vector():
+                unfit += _magnitude(row(index, k)[at])
+    for k in loop(depth, stop):
+        lengths[k] = zeros(1)
+    used_rows = Variable(zeros(lanes))
+    for k in loop(0, stop, lanes):
+        square = lengths[at := Span(k, lanes)]
+        unfit += _is_unfit(square, square).to(FLOAT32)
+        lengths[at] = length = sqrt(square)
+        inverses[at] = _inverse(length)
+        used_rows += (length > 0.0).to(FLOAT32)
+    used = fold(used_rows)
+    for k in loop(0, depth):
+        inverse = inverses[k]
+        for _, index, at, column in each_vector():
+            x = row(index, k)[at] * inverse
+            squares[column] = fma(x, x, squares[column])
+            peaks[column] = maximum(peaks[column], _magnitude(x))
+    for column in loop(0, vector_count * lanes, lanes):
+        square, peak = squares[at := Span(column, lanes)], peaks[at]
+        unfit += _is_unfit(square, peak).to(FLOAT32)
+        scales[at] = scale = _scale(square, peak)
+        factors[at] = _inverse(scale)
+
+    typical = _LENGTH / sqrt(maximum(used, 1.0))  # the size of a term, if a column's are all alike
+    least, total = Variable(math.inf), Variable(0.0)
+    for place in loop(0, places(depth)):
+        terms = [place + place // lanes * lanes + half * lanes for half in (0, 1)]
+        # A term past the end is the last one times zero.
+        sources, weights = [minimum(k, depth - 1) for k in terms], [inverses[k] for k in terms]
+        shares = [Variable(zeros(lanes)) for _ in terms]
+        for _, index, at, column in each_vector():
+            halves = [
+                row(index, k)[at] * it * factors[column]
+                for k, it in zip(sources, weights, strict=True)
+            ]
+            (words + (index * places(depth) + place) * panel)[at] = _paired(*halves)
+            for share, half in zip(shares, halves, strict=True):
+                share += minimum(_magnitude(half), typical)
+        for share, weight in zip(map(fold, shares), weights, strict=True):
+            least.set(where(weight > 0.0, minimum(least, share), least))
+            total += share
+    return ((fold(unfit) == 0.0) & ~(least * used < total * _LEAST_SHARE)).to(INT64)
+
+
+@routine
+def _quantise_left(
+    strip: Pointer,
+    words: Pointer,
+    lengths: Pointer,
+    scales: Pointer,
+    rows: Int,
+    depth: Int,
+    strip_stride: Int,
+    words_stride: Int,
+) -> Value:
+    """Returns whether the strip is fit for int16."""
+    lanes, unfit = target().lanes, Variable(0)
+    for row in loop(0, rows):
+        extent, x = _Extent(2), strip + row * strip_stride
+        for at in vectors(0, depth, unroll=2):
+            extent.add(x[at] * lengths[at.whole], at.slot)
+        square, peak = extent.total()
+        unfit += _is_unfit(square, peak).to(INT64)
+        scales[row] = _scale(square, peak)
+    whole = depth - depth % (2 * lanes)
+    for row in loop(0, rows):
+        x, out, factor = (
+            strip + row * strip_stride,
+            words + row * words_stride,
+            _inverse(scales[row]),
+        )
+
+        def term(at: Span) -> Value:
+            return x[at] * lengths[at.whole] * factor
+
+        for k in loop(0, whole, 2 * lanes):
+            out[Span(k // 2, lanes)] = _paired(term(Span(k, lanes)), term(Span(k + lanes, lanes)))
+        with when(whole < depth):
+            halves = [Variable(zeros(lanes)) for _ in range(2)]
+            for at in vectors(whole, depth):
+                value, is_low = term(at), (at.offset == whole).broadcast(lanes)
+                halves[0].set(where(is_low, value, halves[0]))
+                halves[1].set(where(is_low, 0.0, value))
+            out[Span(whole // 2, lanes)] = _paired(*halves)
+    return (unfit == 0).to(INT64)
+
+
+class Quantised(NamedTuple):
+    """One thread's buffers: a block of the right operand, and a strip of the left."""
+
+    right: Pointer
+    left: Matrix
+    lengths: Pointer
+    column_scales: Pointer
+    row_scales: Pointer
+    spare: Pointer
+
+    @staticmethod
+    def sizes(rows: int, depth: Count, columns: Count) -> list[Any]:
+        """Those of the buffers, in floats, for a strip and a block of at most these extents."""
+        terms = padded(2 * places(depth))
+        stride = strip_stride(places(depth))
+        return [
+            places(depth) * columns,
+            rows * stride,
+            terms,
+            columns,
+            padded(rows),
+            terms + columns,
+        ]
+
+    @staticmethod
+    def at(start: Pointer, rows: int, depth: Value, columns: Value) -> tuple["Quantised", Pointer]:
+        """Also returns where they end."""
+        right, left, *others, end = accumulate(
+            Quantised.sizes(rows, depth, columns), add, initial=start
+        )
+        return Quantised(right, Matrix(left, strip_stride(places(depth))), *others), end
+
+    def take_right(self, block: Panels, depth: Value, vector_count: Value) -> Value:
+        """`block` is from `Right.packed`. False if it has to be multiplied as it is."""
+        buffers = self.right, self.lengths, self.column_scales, self.spare
+        return _quantise_right(block.start, *buffers, depth, vector_count) != 0
+
+    def take_left(self, strip: Matrix, rows: Value, depth: Value, is_fit: Value) -> Value:
+        """For the block that was taken last, if it `is_fit`. False unless both are."""
+        buffers, strides = (
+            (self.left.start, self.lengths, self.row_scales),
+            (strip.row_stride, self.left.row_stride),
+        )
+        return is_fit & (
+            _quantise_left(strip.start, *buffers, where(is_fit, rows, 0), depth, *strides) != 0
+        )
+
+    def multiply(
+        self, addend: Matrix, product: Matrix, sizes: tuple[Value, Value, Value], upcoming: Region
+    ) -> None:
+        """As `tiles.multiply`, for the two that were taken."""
+        rows, vector_count, depth = sizes
+        right = Panels(self.right, panel_columns(), places(depth) * panel_columns())
+        scales = self.row_scales, self.column_scales
+        multiply(
+            self.left,
+            right,
+            addend,
+            product,
+            (rows, vector_count, places(depth)),
+            upcoming,
+            scales=scales,
+        )

@@ -1,0 +1,82 @@
+"""Products at "high" precision, on the kinds of data that a shared scale is blind to."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..dispatch import routing
+from .tolerance import worst_row_error
+
+
+@contextmanager
+def precision(name: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(name)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _decades(count: int, most: float) -> Tensor:
+    return 10 ** torch.linspace(-most, most, count)[torch.randperm(count)]
+
+
+def _spread_features(left: Tensor, right: Tensor) -> None:
+    """As in a table that is not normalised, with weights that undo the difference."""
+    left *= (sizes := _decades(len(right), 3))
+    right /= sizes[:, None]
+
+
+def _spread_rows_and_columns(left: Tensor, right: Tensor) -> None:
+    left *= _decades(len(left), 6)[:, None]
+    right *= _decades(right.shape[1], 2)
+
+
+def _outliers(left: Tensor, right: Tensor) -> None:
+    for each in left, right:
+        each *= torch.where(torch.rand(each.shape) < 3 / each.numel(), 1e7, 1)
+
+
+def _ignored_feature(left: Tensor, right: Tensor) -> None:
+    left[:, 0], right[0] = 1e12, 0
+
+
+def _sparse(left: Tensor, right: Tensor) -> None:
+    left *= torch.rand(left.shape) < 0.05
+    right.relu_()
+
+
+def _extreme(factor: float, left: Tensor, right: Tensor) -> None:
+    """Their squares leave float32's range, although no term of the product does."""
+    left[::50] *= factor
+    right[:, ::50] /= factor
+
+
+HAZARDS: dict[str, Callable[[Tensor, Tensor], None]] = {
+    "ordinary values": lambda left, right: None,
+    "features of many sizes": _spread_features,
+    "rows and columns of many sizes": _spread_rows_and_columns,
+    "lone outliers": _outliers,
+    "a huge feature with no weight": _ignored_feature,
+    "mostly zeros": _sparse,
+    "very large rows": partial(_extreme, 1e25),
+    "very small rows": partial(_extreme, 1e-25),
+}
+
+
+def error_under(hazard: str) -> float:
+    """On one thread, whose part of the product is then large enough to be rounded."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.random.fork_rng(devices=[]), precision("high"), routing.backend("cpu"):
+            torch.manual_seed(0)
+            HAZARDS[hazard](left := torch.randn(301, 777), right := torch.randn(777, 403))
+            return worst_row_error(ops.npu_linear(left, right.T), left, right)
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,155 @@
+"""Products in int16, at "high" precision and for the 16-bit dtypes."""
+
+import dataclasses
+import math
+
+import machines
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, guarded, ran
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import opforge
+from opforge import jit, ops
+from opforge.backends import cpu
+from opforge.backends.cpu.gemm import plans
+from opforge.runtime import machine
+from opforge.testing.rounding import HAZARDS, precision
+from opforge.testing.tolerance import (
+    LIMITS,
+    ROUNDED_ROW_LIMIT,
+    TF32_ERROR,
+    relative_error,
+    worst_row_error,
+)
+
+R = torch.randn
+TARGETS = {name: each for name, each in jit.host_targets().items() if name in ("avx512", "avx2")}
+if "avx512" in TARGETS:
+    features = TARGETS["avx512"].features.replace("+avx512vnni", "-avx512vnni")
+    TARGETS["avx512 without VNNI"] = dataclasses.replace(TARGETS["avx512"], features=features)
+pytestmark = pytest.mark.skipif(not TARGETS, reason="integers are no faster on this CPU")
+
+
+@pytest.fixture(params=TARGETS, scope="module")
+def _at_any_size(request):
+    with jit.use_target(TARGETS[request.param]), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plans, "repays_rounding", lambda *_: True)
+        yield
+
+
+at_any_size = pytest.mark.usefixtures("_at_any_size")
+
+
+def multiply(left, right, bias=None):
+    with precision("high"):
+        assert cpu.in_integers(left, right)
+        return jit.bind(cpu.matmul, left, right, bias)()
+
+
+def is_rounded(found, exact):
+    return LIMITS[torch.float32] < relative_error(found, exact) < TF32_ERROR
+
+
+def laid_out(matrix, is_turned):
+    """It ends at an unreadable page."""
+    source = matrix.mT if is_turned else matrix
+    copy = guarded(source.shape, source.dtype).copy_(source)
+    return copy.mT if is_turned else copy
+
+
+SIZES = st.tuples(st.integers(33, 150), st.integers(40, 900), st.integers(33, 500))
+TURNS = st.tuples(st.booleans(), st.booleans())
+
+
+@at_any_size
+@given(SIZES, TURNS, st.integers(1, 5), st.sampled_from([(), (3,)]))
+def test_ordinary_input_is_finer_than_tf32(sizes, turns, threads, batch):
+    (rows, depth, columns), _ = sizes, torch.set_num_threads(threads)
+    left, right = map(laid_out, (R(*batch, rows, depth), R(*batch, depth, columns)), turns)
+    bias = None if batch else R(columns)
+    exact = left.double() @ right.double() + (0 if batch else bias)
+    assert is_rounded(multiply(left, right, bias), exact)
+
+
+@at_any_size
+@settings(max_examples=100)
+@given(SIZES, TURNS, st.lists(st.sampled_from(list(HAZARDS)), max_size=3, unique=True))
+def test_each_row_keeps_its_bound(sizes, turns, hazards):
+    torch.manual_seed(sum(sizes))
+    left, right = R(sizes[:2]), R(sizes[1:])
+    for hazard in hazards:
+        HAZARDS[hazard](left, right)
+    if (left.double().abs() @ right.double().abs()).max() < 1e37:  # or float32 may overflow too
+        found = multiply(*map(laid_out, (left, right), turns))
+        assert worst_row_error(found, left, right) < ROUNDED_ROW_LIMIT
+
+
+@at_any_size
+def test_features_of_many_sizes_need_no_float32():
+    HAZARDS["features of many sizes"](left := R(300, 1024), right := R(1024, 400))
+    assert is_rounded(multiply(left, right), left.double() @ right.double())
+
+
+@at_any_size
+@pytest.mark.parametrize("size", [1e2, 1e3, 1e5, 1e12])
+@pytest.mark.parametrize("columns", [48, 400])
+def test_an_outlier_spares_the_other_rows_and_columns(size, columns):
+    left, right = R(100, 300), R(300, columns)
+    left[0, 7], right[9, 0] = size, size
+    exact = (left.double() @ right.double())[1:, 1:]
+    assert relative_error(multiply(left, right)[1:, 1:], exact) < ROUNDED_ROW_LIMIT
+
+
+@at_any_size
+@pytest.mark.parametrize("depth", [1, 2, 3, 384])
+def test_the_largest_sums_do_not_overflow(depth):
+    left, right = torch.zeros(40, 384), torch.zeros(384, 50)
+    left[:, :depth], right[:depth] = -1, -1
+    assert relative_error(multiply(left, right), torch.full((40, 50), depth)) < ROUNDED_ROW_LIMIT
+
+
+@at_any_size
+@given(SIZES, TURNS, st.lists(st.sampled_from([math.nan, math.inf, -math.inf, 0.0]), min_size=1))
+def test_nan_and_infinity_land_where_float32_puts_them(sizes, turns, specials):
+    torch.manual_seed(sum(sizes))
+    left, right = operands = R(sizes[:2]), R(sizes[1:])
+    right[3] = 0
+    for special in specials:
+        operand = operands[torch.randint(2, ())].view(-1)
+        operand[torch.randint(len(operand), ())] = special
+    left[5, 3] = specials[0]
+    found = multiply(*map(laid_out, operands, turns))
+    assert relative_error(found, (left.double()[..., None] * right).sum(1)) < TF32_ERROR
+
+
+@at_any_size
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_narrow_dtypes_need_no_switch(dtype):
+    left, right = R(70, 301).to(dtype), R(301, 90).to(dtype)
+    assert cpu.in_integers(left, right)
+    assert_close(jit.bind(cpu.matmul, left, right, None)(), left.double() @ right.double())
+
+
+@pytest.mark.skipif(jit.target().name not in TARGETS, reason="OPFORGE_ISA names another target")
+@pytest.mark.parametrize("host", ["ZEN_3", "ALDER_LAKE", "ICE_LAKE"])
+def test_stock_calls_follow_the_switch_in_both_passes(host):
+    x, weight, grad = R(600, 520).requires_grad_(), R(640, 520).requires_grad_(), R(600, 640)
+    wide = [each.detach().double() for each in (x, weight, grad)]
+    exact = wide[0] @ wide[1].T, wide[2] @ wide[1], wide[2].T @ wide[0]
+
+    def step(linear=F.linear):
+        return (y := linear(x, weight)), *torch.autograd.grad(y, (x, weight), grad)
+
+    with machine.use(getattr(machines, host)), opforge.accelerate():
+        for _ in range(2):  # the second time, the calls are repeated ones
+            assert_close(step(), exact)
+            for name in "high", "medium":
+                with precision(name):
+                    assert all(map(is_rounded, step(), exact))
+        with precision("high"), opforge.explain() as calls:
+            step()
+            assert all(map(is_rounded, step(ops.npu_linear), exact)) or host == "ALDER_LAKE"
+        assert ran(calls) >= {"mm"}
