@@ -13,6 +13,7 @@ from .values import (
     Operand,
     Value,
     call,
+    shuffle,
     type_suffix,
     typed,
     unify,
@@ -52,8 +53,11 @@ def fma_int16(left: Value, right: Value, addend: Value) -> Value:
     if target().has_int16_dots:
         name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}"
         return Value(call(name, sums, addend.ir, *(each.ir for each in halves)))
-    name = {"avx512": "avx512.pmaddw.d.512", "avx2": "avx2.pmadd.wd"}[target().name]
-    return addend + Value(call(f"llvm.x86.{name}", sums, *(each.ir for each in halves)))
+    if pairs := {"avx512": "avx512.pmaddw.d.512", "avx2": "avx2.pmadd.wd"}.get(target().name):
+        return addend + Value(call(f"llvm.x86.{pairs}", sums, *(each.ir for each in halves)))
+    first, second = ((each.to(INT32) ^ 0x8000) - 0x8000 for each in halves)  # with their signs
+    terms = [shuffle([first * second], range(half, 2 * lanes, 2)) for half in (0, 1)]
+    return addend + terms[0] + terms[1]
 
 
 def sqrt(x: Value) -> Value:

@@ -69,6 +69,26 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
             assert not [loop for loop in loops if re.search(SPILL, loop)], name
 
 
+@pytest.mark.parametrize(
+    ("name", "cpu", "extra", "instruction", "count"),
+    [
+        ("avx2", "znver3", "", "vpmaddwd", 9),
+        ("avx2", "alderlake", ",+avxvnni,+fast-dpwssd", "vpdpwssd", 12),
+        ("avx512", "skylake-avx512", "", "vpmaddwd", 24),
+        ("avx512", "icelake-server", ",+avx512vnni,+fast-dpwssd", "vpdpwssd", 24),
+    ],
+)
+def test_the_integer_tile(name, cpu, extra, instruction, count):
+    plain = jit.TARGETS[name]
+    with jit.use_target(dataclasses.replace(plain, cpu=cpu, features=plain.features + extra)):
+        assembly = tiles._multiply.assembly(
+            (*[torch.float32] * 6, torch.uint8), (("pairs", False),)
+        )
+    loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
+    assert count in [loop.count(instruction) for loop in loops]
+    assert not [loop for loop in loops if re.search(SPILL, loop)]
+
+
 def foreign_calls(assembly, prefix=""):
     """What it calls or jumps to, other than its own labels and our routines."""
     pattern = r"^\s+(?:callq?|jmpq?|bl?)\s+\*?([A-Za-z_][\w.]*)"

@@ -7,7 +7,7 @@ import machines
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, guarded, ran
+from helpers import assert_close, guarded, launch, ran
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,6 +30,15 @@ TARGETS = {name: each for name, each in jit.host_targets().items() if name in ("
 if "avx512" in TARGETS:
     features = TARGETS["avx512"].features.replace("+avx512vnni", "-avx512vnni")
     TARGETS["avx512 without VNNI"] = dataclasses.replace(TARGETS["avx512"], features=features)
+if "avx512" in TARGETS and TARGETS["avx512"].has_int16_dots:
+
+    class AsIfAvxVnni(jit.Target):
+        """Its tiles, on AVX-512's encoding of the same instruction."""
+
+        has_int16_dots = True
+
+    host = dataclasses.replace(TARGETS["avx512"], name="avx2", lanes=8, registers=16)
+    TARGETS["as if AVX-VNNI"] = AsIfAvxVnni(*dataclasses.astuple(host))
 pytestmark = pytest.mark.skipif(not TARGETS, reason="integers are no faster on this CPU")
 
 
@@ -104,6 +113,25 @@ def test_an_outlier_spares_the_other_rows_and_columns(size, columns):
 
 
 @at_any_size
+def test_many_tiny_terms_are_not_dropped():
+    """As in the gradient of a softmax, times embeddings that have a common part."""
+    left = torch.full((64, 256), 1e-5)
+    left[:, 0] = -1
+    sums = multiply(left, torch.ones(256, 48))
+    assert relative_error(sums, left.double().sum(1, True).expand(64, 48)) < TF32_ERROR
+
+
+@at_any_size
+def test_a_huge_feature_leaves_bits_for_the_others():
+    """It adds the same to every column, which a softmax would take away."""
+    left, right = R(64, 256), R(256, 96)
+    left[:, 7], right[7] = 1000, 1
+    found, exact = multiply(left, right).double(), left.double() @ right.double()
+    centred = [each - each.mean(1, True) for each in (found, exact)]
+    assert relative_error(*centred) < 4 * TF32_ERROR
+
+
+@at_any_size
 @pytest.mark.parametrize("depth", [1, 2, 3, 384])
 def test_the_largest_sums_do_not_overflow(depth):
     left, right = torch.zeros(40, 384), torch.zeros(384, 50)
@@ -153,3 +181,20 @@ def test_stock_calls_follow_the_switch_in_both_passes(host):
             step()
             assert all(map(is_rounded, step(ops.npu_linear), exact)) or host == "ALDER_LAKE"
         assert ran(calls) >= {"mm"}
+
+
+@pytest.mark.parametrize("name", jit.host_targets())
+def test_the_dot_product_on_every_target(name):
+    left, right = torch.randint(-32767, 32768, (2, 16, 2), dtype=torch.int16)
+    sums = torch.zeros(16, dtype=torch.int32)
+    with jit.use_target(jit.host_targets()[name]):
+        launch(dot_kernel, 1, sums, left.view(torch.int32), right.view(torch.int32), 16)
+    assert torch.equal(sums, (left.long() * right).sum(1).int())
+
+
+@jit.kernel
+def dot_kernel(
+    team: jit.Team, sums: jit.Pointer, left: jit.Pointer, right: jit.Pointer, count: jit.Int
+):
+    for at in jit.vectors(0, count):
+        sums[at] = jit.fma_int16(left[at], right[at], sums[at])

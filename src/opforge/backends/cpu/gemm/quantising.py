@@ -8,6 +8,12 @@ other operand is large where they are. So the right block's rows are first broug
 A term of the new left operand then counts for a row of the result by its own size alone, whatever
 the data, and rounding it costs that row no more than its share.
 
+Real activations have a few huge features, whose sum often cancels later, as in a softmax. So each
+length is also divided by sqrt(1 + m[k] / mean(m)), where m[k] is the size of term k in a sample of
+the left operand's rows. That moves part of a huge term to the right operand, and leaves more bits
+for all others. However wrong the sample is, it costs a row at most a factor of sqrt(2), since no
+left term grows and the right block's sum of squares only doubles.
+
 Each row of the left and each column of the right is then scaled to a length of at most `_LENGTH`.
 By Cauchy-Schwarz, no int32 sum of their products can overflow.
 
@@ -32,6 +38,7 @@ from ....jit import (
     Variable,
     ceil_div,
     combine_all,
+    constant,
     fma,
     fold,
     loop,
@@ -50,7 +57,7 @@ from .matrices import Matrix, Panels
 from .sources import strip_stride
 from .tiles import Region, multiply
 
-# (46000 + the length of the rounding errors)^2 < 2^31, for a depth of up to 400,000.
+# (46000 + the length of the rounding errors)^2 < 2^31, for a depth of up to 100,000.
 _LENGTH, _LARGEST = 46000.0, 32767.0
 # Between these, a sum of squares has neither overflowed nor lost terms that count.
 _LEAST_SQUARE, _MOST_SQUARE = 2.0**-100, 2.0**100
@@ -58,6 +65,8 @@ _ROUNDER = 1.5 * 2.0**23  # floats are 1 apart here, so adding it leaves an inte
 # A row of the right block that has all its length in a few columns would leave too few bits for the
 # others. It shows by a share of the columns' bits that is this far below the mean.
 _LEAST_SHARE = 1 / 8
+_GOLDEN = 0x61C88647  # 2^32 over the square of the golden ratio
+_FEW_STEPS = 4.0
 
 
 def places(depth: Count) -> Count:
@@ -87,6 +96,23 @@ def _paired(low: Value, high: Value) -> Value:
     return (low & 0xFFFF | high << 16).view(FLOAT32)
 
 
+class _Dither:
+    """Noise that makes rounding unbiased, for the terms that are within a few steps of zero.
+
+    A softmax's gradient has thousands of tiny positive terms that cancel one large one. Rounding to
+    nearest would drop them all. The noise is a fixed sequence that covers (-1/2, 1/2) evenly.
+    """
+
+    def __init__(self) -> None:
+        lanes = constant(range(target().lanes), INT32)
+        self._phases, self._step = Variable(lanes * _GOLDEN), constant(lanes.lanes, INT32) * _GOLDEN
+
+    def __call__(self, x: Value) -> Value:
+        self._phases += self._step
+        noisy = fma(self._phases.to(FLOAT32), 2.0**-32, x)
+        return where(_magnitude(x) < _FEW_STEPS, noisy, x)
+
+
 class _Extent:
     """The sum of squares and the largest magnitude of some vectors, in chains that overlap."""
 
@@ -104,15 +130,37 @@ class _Extent:
         return fold(combine_all(squares)), fold(combine_all(peaks, maximum), maximum)
 
 
+def _temper(
+    lengths: Pointer, inverses: Pointer, sample: Matrix, rows: Value, depth: Value, used: Value
+) -> None:
+    """Shortens the lengths of large terms, and inverts them all. `used` of them are not zero."""
+    total = Variable(zeros(target().lanes))
+    for at in vectors(0, depth):
+        size = Variable(zeros(at.lanes))
+        for row in loop(0, rows):
+            size += _magnitude(sample.row(row)[at])
+        inverses[at.whole] = weight = size * lengths[at.whole]
+        total += weight
+    mean = fold(total) / used
+    is_telling = (mean >= _LEAST_SQUARE) & (mean <= _MOST_SQUARE)
+    for at in vectors(0, depth):
+        excess = where(is_telling, inverses[at.whole] / mean, 0.0)
+        lengths[at.whole] = length = lengths[at.whole] / sqrt(1.0 + excess)
+        inverses[at.whole] = _inverse(length)
+
+
 @routine
 def _quantise_right(
     block: Pointer,
+    sample: Pointer,
     words: Pointer,
     lengths: Pointer,
     scales: Pointer,
     spare: Pointer,
     depth: Int,
     vector_count: Int,
+    sample_rows: Int,
+    sample_stride: Int,
 ) -> Value:
     """`block` and `words` are in panels. Returns whether the block is fit for int16."""
     lanes, panel, stop = target().lanes, panel_columns(), 2 * places(depth)
@@ -152,10 +200,10 @@ def _quantise_right(
     for k in loop(0, stop, lanes):
         square = lengths[at := Span(k, lanes)]
         unfit += _is_unfit(square, square).to(FLOAT32)
-        lengths[at] = length = sqrt(square)
-        inverses[at] = _inverse(length)
-        used_rows += (length > 0.0).to(FLOAT32)
+        lengths[at], inverses[at] = sqrt(square), zeros(lanes)
+        used_rows += (square > 0.0).to(FLOAT32)
     used = fold(used_rows)
+    _temper(lengths, inverses, Matrix(sample, sample_stride), sample_rows, depth, used)
     for k in loop(0, depth):
         inverse = inverses[k]
         for _, index, at, column in each_vector():
@@ -209,7 +257,7 @@ def _quantise_left(
         square, peak = extent.total()
         unfit += _is_unfit(square, peak).to(INT64)
         scales[row] = _scale(square, peak)
-    whole = depth - depth % (2 * lanes)
+    whole, dither = depth - depth % (2 * lanes), _Dither()
     for row in loop(0, rows):
         x, out, factor = (
             strip + row * strip_stride,
@@ -218,7 +266,7 @@ def _quantise_left(
         )
 
         def term(at: Span) -> Value:
-            return x[at] * lengths[at.whole] * factor
+            return dither(x[at] * lengths[at.whole] * factor)
 
         for k in loop(0, whole, 2 * lanes):
             out[Span(k // 2, lanes)] = _paired(term(Span(k, lanes)), term(Span(k + lanes, lanes)))
@@ -264,10 +312,13 @@ class Quantised(NamedTuple):
         )
         return Quantised(right, Matrix(left, strip_stride(places(depth))), *others), end
 
-    def take_right(self, block: Panels, depth: Value, vector_count: Value) -> Value:
+    def take_right(
+        self, block: Panels, sample: Matrix, sample_rows: Value, depth: Value, vector_count: Value
+    ) -> Value:
         """`block` is from `Right.packed`. False if it has to be multiplied as it is."""
         buffers = self.right, self.lengths, self.column_scales, self.spare
-        return _quantise_right(block.start, *buffers, depth, vector_count) != 0
+        sizes = depth, vector_count, sample_rows, sample.row_stride
+        return _quantise_right(block.start, sample.start, *buffers, *sizes) != 0
 
     def take_left(self, strip: Matrix, rows: Value, depth: Value, is_fit: Value) -> Value:
         """For the block that was taken last, if it `is_fit`. False unless both are."""

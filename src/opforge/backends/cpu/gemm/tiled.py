@@ -77,7 +77,10 @@ def gemm_kernel(
                 for k, depth in blocks(*box.depth, block_depth):
                     block = b.packed(k, column, depth, width)
                     vectors = ceil_div(width, lanes)
-                    is_fit = quantised.take_right(block, depth, vectors) if integers else None
+                    if integers:
+                        sampled = minimum(extent, STRIP_ROWS)
+                        sample = a.strip(top, k, sampled, depth, is_turned)
+                        is_fit = quantised.take_right(block, sample, sampled, depth, vectors)
                     is_first, is_last = k == box.depth[0], k + depth == box.depth[1]
                     for row, height in blocks(top, top + extent, STRIP_ROWS):
                         staged = staging.corner(where(is_first & is_last, 0, row - top))
@@ -87,11 +90,9 @@ def gemm_kernel(
                         rows_below = minimum(top + extent - row - height, STRIP_ROWS)
                         below = a.region(row + height, k, rows_below, depth)
                         sizes = height, vectors, depth
-                        for rounds in (
-                            (False,)
-                            if is_fit is None
-                            else either(quantised.take_left(strip, height, depth, is_fit))
-                        ):
+                        if integers:
+                            is_rounded = quantised.take_left(strip, height, depth, is_fit)
+                        for rounds in either(is_rounded) if integers else [False]:
                             if rounds:
                                 quantised.multiply(before, sums, sizes, below)
                             else:
