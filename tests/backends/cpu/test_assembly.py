@@ -57,6 +57,8 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
     assert len(specialisations) >= 20
     for function, specialisation in specialisations:
         assembly, name = function.assembly(*specialisation), function.body.__name__
+        if function is tiles._multiply and specialisation[0][4] and not target.is_x86:
+            continue  # in integers, which are never planned there
         assert foreign_calls(assembly) <= set(runtime.names(target)), name
         assert not re.search(MASKED_STORE, assembly), name
         loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
@@ -141,7 +143,7 @@ def test_products_keep_their_sums_in_registers(name, target):
     floats = (torch.float32,) * 3
     if name == "tile":
         assembly = tiles._multiply.assembly(
-            (*floats, torch.float32, torch.uint8), (("pairs", False),)
+            (*floats, torch.float32, None, None, torch.uint8), (("pairs", False),)
         )
         expected = tuning.tile_rows() * tuning.PANEL_VECTORS
     else:
@@ -165,7 +167,9 @@ def test_products_keep_their_sums_in_registers(name, target):
 def test_pairs_are_one_instruction_where_the_cpu_has_it():
     zen5 = dataclasses.replace(TARGETS["zen5"], features=TARGETS["zen5"].features + ",+avx512bf16")
     with jit.use_target(zen5):
-        assembly = tiles._multiply.assembly((*[torch.float32] * 4, torch.uint8), (("pairs", True),))
+        assembly = tiles._multiply.assembly(
+            (*[torch.float32] * 4, None, None, torch.uint8), (("pairs", True),)
+        )
     hottest = max(innermost_loops(assembly), key=lambda lines: "".join(lines).count("vdpbf16ps"))
     assert "".join(hottest).count("vdpbf16ps") >= 24
     assert "vfmadd" not in assembly

@@ -38,6 +38,7 @@ if "avx512" in TARGETS and TARGETS["avx512"].has_int16_dots:
         has_int16_dots = True
 
     host = dataclasses.replace(TARGETS["avx512"], name="avx2", lanes=8, registers=16)
+    host = dataclasses.replace(host, has_fast_pairs=False)
     TARGETS["as if AVX-VNNI"] = AsIfAvxVnni(*dataclasses.astuple(host))
 pytestmark = pytest.mark.skipif(not TARGETS, reason="integers are no faster on this CPU")
 
@@ -116,7 +117,7 @@ def test_an_outlier_spares_the_other_rows_and_columns(size, columns):
 def test_many_tiny_terms_are_not_dropped():
     """As in the gradient of a softmax, times embeddings that have a common part."""
     left = torch.full((64, 256), 1e-5)
-    left[:, 0] = -1
+    left.fill_diagonal_(-1)
     sums = multiply(left, torch.ones(256, 48))
     assert relative_error(sums, left.double().sum(1, True).expand(64, 48)) < TF32_ERROR
 

@@ -118,15 +118,15 @@ class _Extent:
 
     def __init__(self, chains: int) -> None:
         lanes = target().lanes
-        self._chains = [(Variable(zeros(lanes)), Variable(zeros(lanes))) for _ in range(chains)]
+        self.chains = [(Variable(zeros(lanes)), Variable(zeros(lanes))) for _ in range(chains)]
 
     def add(self, x: Value, chain: int) -> None:
-        square, peak = self._chains[chain]
+        square, peak = self.chains[chain]
         square.set(fma(x, x, square))
         peak.set(maximum(peak, _magnitude(x)))
 
     def total(self) -> tuple[Value, Value]:
-        squares, peaks = zip(*self._chains, strict=True)
+        squares, peaks = zip(*self.chains, strict=True)
         return fold(combine_all(squares)), fold(combine_all(peaks, maximum), maximum)
 
 
@@ -165,7 +165,6 @@ def _quantise_right(
     """`block` and `words` are in panels. Returns whether the block is fit for int16."""
     lanes, panel, stop = target().lanes, panel_columns(), 2 * places(depth)
     inverses, factors = spare, spare + stop  # of the rows' lengths, and of the columns' scales
-    squares, peaks = scales, factors  # of the columns, until they are complete
     unfit = Variable(zeros(lanes))
 
     def each_vector() -> Iterator[tuple[int, Value, Span, Span]]:
@@ -183,8 +182,6 @@ def _quantise_right(
     def row(index: Value, k: Value) -> Pointer:
         return block + (index * depth + k) * panel
 
-    for at in vectors(0, vector_count * lanes):
-        squares[at.whole] = peaks[at.whole] = zeros(lanes)
     for k in loop(0, depth):
         chains = [Variable(zeros(lanes)) for _ in range(PANEL_VECTORS)]
         for slot, index, at, _ in each_vector():
@@ -204,17 +201,16 @@ def _quantise_right(
         used_rows += (square > 0.0).to(FLOAT32)
     used = fold(used_rows)
     _temper(lengths, inverses, Matrix(sample, sample_stride), sample_rows, depth, used)
-    for k in loop(0, depth):
-        inverse = inverses[k]
-        for _, index, at, column in each_vector():
-            x = row(index, k)[at] * inverse
-            squares[column] = fma(x, x, squares[column])
-            peaks[column] = maximum(peaks[column], _magnitude(x))
-    for column in loop(0, vector_count * lanes, lanes):
-        square, peak = squares[at := Span(column, lanes)], peaks[at]
-        unfit += _is_unfit(square, peak).to(FLOAT32)
-        scales[at] = scale = _scale(square, peak)
-        factors[at] = _inverse(scale)
+    for index in loop(0, ceil_div(vector_count, PANEL_VECTORS)):
+        columns = _Extent(PANEL_VECTORS)  # the last panel may end in vectors that are ignored
+        for k in loop(0, depth):
+            for slot in range(PANEL_VECTORS):
+                columns.add(row(index, k)[Span(slot * lanes, lanes)] * inverses[k], slot)
+        for slot, (squares, peaks) in enumerate(columns.chains):
+            with when(index * PANEL_VECTORS + slot < vector_count):
+                unfit += _is_unfit(squares, peaks).to(FLOAT32)
+                scales[at := Span(index * panel + slot * lanes, lanes)] = _scale(squares, peaks)
+                factors[at] = _inverse(scales[at])
 
     typical = _LENGTH / sqrt(maximum(used, 1.0))  # the size of a term, if a column's are all alike
     least, total = Variable(math.inf), Variable(0.0)
@@ -231,9 +227,9 @@ def _quantise_right(
             (words + (index * places(depth) + place) * panel)[at] = _paired(*halves)
             for share, half in zip(shares, halves, strict=True):
                 share += minimum(_magnitude(half), typical)
-        for share, weight in zip(map(fold, shares), weights, strict=True):
-            least.set(where(weight > 0.0, minimum(least, share), least))
-            total += share
+        for summed, weight in zip(map(fold, shares), weights, strict=True):
+            least.set(where(weight > 0.0, minimum(least, summed), least))
+            total += summed
     return ((fold(unfit) == 0.0) & ~(least * used < total * _LEAST_SHARE)).to(INT64)
 
 
@@ -273,7 +269,7 @@ def _quantise_left(
         with when(whole < depth):
             halves = [Variable(zeros(lanes)) for _ in range(2)]
             for at in vectors(whole, depth):
-                value, is_low = term(at), (at.offset == whole).broadcast(lanes)
+                value, is_low = term(at), whole == at.offset
                 halves[0].set(where(is_low, value, halves[0]))
                 halves[1].set(where(is_low, 0.0, value))
             out[Span(whole // 2, lanes)] = _paired(*halves)
