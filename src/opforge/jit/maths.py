@@ -39,7 +39,7 @@ def fma_pairs(left: Value, right: Value, addend: Value) -> Value:
     The native instruction takes subnormal numbers as zero.
     """
     left, right = (each.view(INT32) for each in unify(left, right))
-    if "+avx512bf16" in target().features and "-avx512f" not in target().features.split(","):
+    if target().has("avx512bf16"):
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
         return Value(call(name, addend.ir.type, addend.ir, left.ir, right.ir))
     low, high = zip(widen_pairs(left), widen_pairs(right), strict=True)
@@ -53,8 +53,12 @@ def fma_int16(left: Value, right: Value, addend: Value) -> Value:
     if target().has_int16_dots:
         name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}"
         return Value(call(name, sums, addend.ir, *(each.ir for each in halves)))
-    if pairs := {"avx512": "avx512.pmaddw.d.512", "avx2": "avx2.pmadd.wd"}.get(target().name):
-        return addend + Value(call(f"llvm.x86.{pairs}", sums, *(each.ir for each in halves)))
+    for width, feature, name in (
+        (16, "avx512bw", "avx512.pmaddw.d.512"),
+        (8, "avx2", "avx2.pmadd.wd"),
+    ):
+        if lanes == width and target().has(feature):
+            return addend + Value(call(f"llvm.x86.{name}", sums, *(each.ir for each in halves)))
     first, second = ((each.to(INT32) ^ 0x8000) - 0x8000 for each in halves)  # with their signs
     terms = [shuffle([first * second], range(half, 2 * lanes, 2)) for half in (0, 1)]
     return addend + terms[0] + terms[1]

@@ -26,11 +26,17 @@ class Target:
     features: str
     has_fast_pairs: bool = False  # whether `fma_pairs` does more in a cycle than `fma`
 
+    def has(self, feature: str) -> bool:
+        """By LLVM's name for it. Without its foundation, no part of AVX-512 is there."""
+        flags = self.features.split(",")
+        return f"+{feature}" in flags and not (feature.startswith("avx512") and "-avx512f" in flags)
+
     @property
     def has_int16_dots(self) -> bool:
         """Whether `fma_int16` is one instruction, where it is otherwise two."""
-        needed = {"avx512": "+avx512vnni", "avx2": "+avxvnni"}.get(self.name)
-        return needed in self.features.split(",")
+        return (
+            self.has("avx512vnni") if self.lanes == 16 else self.lanes == 8 and self.has("avxvnni")
+        )
 
     @property
     def is_x86(self) -> bool:

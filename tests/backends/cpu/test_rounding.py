@@ -30,6 +30,10 @@ TARGETS = {name: each for name, each in jit.host_targets().items() if name in ("
 if "avx512" in TARGETS:
     features = TARGETS["avx512"].features.replace("+avx512vnni", "-avx512vnni")
     TARGETS["avx512 without VNNI"] = dataclasses.replace(TARGETS["avx512"], features=features)
+elif TARGETS:  # its layouts, on this CPU's instructions
+    TARGETS["avx512-shaped"] = dataclasses.replace(
+        TARGETS["avx2"], name="avx512", lanes=16, registers=32
+    )
 if "avx512" in TARGETS and TARGETS["avx512"].has_int16_dots:
 
     class AsIfAvxVnni(jit.Target):
