@@ -39,6 +39,15 @@ class Target:
         )
 
     @property
+    def has_fast_int16(self) -> bool:
+        """Whether `fma_int16` does enough more in a cycle than `fma` to pay for rounding.
+
+        Two instructions need two multipliers, and a third unit to add. Haswell, Broadwell and
+        Zen 1 and 2 have one multiplier, and Intel has only two units for 512 bits.
+        """
+        return self.has_int16_dots or (self.name == "avx2" and self.cpu in ("skylake", "znver3"))
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -44,12 +44,13 @@ if "avx512" in TARGETS and TARGETS["avx512"].has_int16_dots:
     host = dataclasses.replace(TARGETS["avx512"], name="avx2", lanes=8, registers=16)
     host = dataclasses.replace(host, has_fast_pairs=False)
     TARGETS["as if AVX-VNNI"] = AsIfAvxVnni(*dataclasses.astuple(host))
-pytestmark = pytest.mark.skipif(not TARGETS, reason="integers are no faster on this CPU")
+pytestmark = pytest.mark.skipif(not TARGETS, reason="needs AVX2")
 
 
-@pytest.fixture(params=TARGETS, scope="module")
+@pytest.fixture(params=TARGETS)
 def _at_any_size(request):
     with jit.use_target(TARGETS[request.param]), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jit.Target, "has_fast_int16", True)
         patch.setattr(plans, "repays_rounding", lambda *_: True)
         yield
 
@@ -166,7 +167,29 @@ def test_the_narrow_dtypes_need_no_switch(dtype):
     assert_close(jit.bind(cpu.matmul, left, right, None)(), left.double() @ right.double())
 
 
-@pytest.mark.skipif(jit.target().name not in TARGETS, reason="OPFORGE_ISA names another target")
+@pytest.mark.parametrize(
+    ("name", "model", "extra", "is_faster"),
+    [
+        ("avx2", "haswell", "", False),
+        ("avx2", "znver2", "", False),
+        ("avx2", "skylake", "", True),
+        ("avx2", "znver3", "", True),
+        ("avx2", "alderlake", ",+avxvnni", True),
+        ("avx2", "cascadelake", ",+avx512vnni,-avx512f", False),
+        ("avx512", "skylake-avx512", "", False),
+        ("avx512", "cascadelake", ",+avx512vnni", True),
+        ("neon", "generic", "", False),
+    ],
+)
+def test_only_cpus_that_gain_use_integers(name, model, extra, is_faster):
+    plain, x = jit.TARGETS[name], R(1024, 1024)
+    with jit.use_target(dataclasses.replace(plain, cpu=model, features=plain.features + extra)):
+        assert cpu.in_integers(x.half(), x.half()) == is_faster
+        with precision("high"):
+            assert cpu.in_integers(x, x) == is_faster
+
+
+@pytest.mark.skipif(not jit.target().has_fast_int16, reason="integers are no faster on this CPU")
 @pytest.mark.parametrize("host", ["ZEN_3", "ALDER_LAKE", "ICE_LAKE"])
 def test_stock_calls_follow_the_switch_in_both_passes(host):
     x, weight, grad = R(600, 520).requires_grad_(), R(640, 520).requires_grad_(), R(600, 640)

@@ -18,18 +18,22 @@ def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
 
 
 def may_round(left: torch.dtype, right: torch.dtype) -> bool:
-    """Whether a product of these dtypes may use int16, which only x86's vectors are faster in.
+    """Whether a product of these dtypes may use int16.
 
     It is finer than either 16-bit format, and float32 needs the user's leave.
     """
     is_narrow = torch.float32 not in (left, right)
     is_allowed = is_narrow or internals.allows_rounding()
-    return is_allowed and target().name in ("avx512", "avx2")
+    return is_allowed and target().has_fast_int16
 
 
 def repays_rounding(rows: int, columns: int, depth: int) -> bool:
-    """For one thread's part of a product. Each element has to be used many times (Zen 4)."""
-    least_rows, least = (64, 32) if target().has_int16_dots else (256, 128)
+    """For one thread's part of a product. Each element has to be used many times.
+
+    Zen 3 breaks even at 64 rows. Intel's floats are faster, so it gets the wide margin too.
+    """
+    is_zen_4_or_later = target().has_int16_dots and "znver" in target().cpu
+    least_rows, least = (64, 32) if is_zen_4_or_later else (256, 128)
     is_ample = rows >= least_rows and min(columns, depth) >= least
     return is_ample and rows * columns * depth >= least_rows << 15
 
