@@ -5,7 +5,7 @@ from . import functional, nn, ops
 from .aten import accelerate, restore
 from .dispatch.explaining import explain
 from .dispatch.routing import backend
-from .nn._frozen import freeze
+from .nn._freezing import freeze
 from .runtime import sources, threads
 from .runtime.memory import empty_cache, memory_stats
 

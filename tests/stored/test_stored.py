@@ -4,11 +4,14 @@ import copy
 from pathlib import Path
 
 import pytest
+import quantised
+import safetensors.torch
 import surface
 import torch
 from helpers import assert_close, ran
 
 import opforge
+from opforge.testing.tolerance import INT8_INPUT_ERROR, relative_error
 
 RELEASE = Path(__file__).parent / "0.1.0"
 _KERNELS = {
@@ -29,6 +32,7 @@ def test_every_schema_is_as_released():
 
 def test_the_public_names_and_signatures_are_as_released():
     gained = {"opforge.explain()": "opforge.explain(*, timed=False)"}
+    gained["opforge.freeze(model)"] = "opforge.freeze(model, weights=None)"
     assert surface.names() == sorted(gained.get(each, each) for each in listed("names"))
 
 
@@ -61,3 +65,16 @@ def test_exported_programs(name):
             for result, expected in zip(found[op], results, strict=True):
                 assert result.dtype is expected.dtype, op
                 assert_close(result, expected, torch.float32)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_quantised_models(weights):
+    """The weights stand for the same values, however this machine would have packed them."""
+    model = opforge.freeze(quantised.model(), weights)
+    model.load_state_dict(safetensors.torch.load_file(quantised.FOLDER / f"{weights}.safetensors"))
+    pickled, values, answer = torch.load(quantised.FOLDER / f"{weights}.pt", weights_only=False)
+    for each in model, pickled:
+        assert_close([weight.clone() for weight in each.parameters()], values)
+        assert relative_error(each(quantised.TOKENS), answer) < INT8_INPUT_ERROR
+    pickled.load_state_dict(model.state_dict())

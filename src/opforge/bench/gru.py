@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import ops
 from ..aten import accelerate
-from ..nn._frozen import freeze
+from ..nn._freezing import freeze
 from . import runtimes
 from .benchmarks import Benchmark, Case, Contender
 from .recurrent import Layer, accelerated_inference, exact_step, output_grad, ragged, training_step

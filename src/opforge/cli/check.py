@@ -6,7 +6,7 @@ from .. import jit
 from ..dispatch.routing import KERNEL_DTYPES
 from ..testing.entries import STOCK_ENTRIES, entries_for
 from ..testing.rounding import HAZARDS, error_under
-from ..testing.tolerance import LIMITS, ROUNDED_ROW_LIMIT
+from ..testing.tolerance import INT8_INPUT_ERROR, LIMITS, ROUNDED_ROW_LIMIT
 from ..testing.trials import Trial
 from . import machine
 
@@ -25,11 +25,13 @@ def count_misses(backend: str, device: str) -> int:
             trials = [entry.attempt(Trial(dtype, device=device), case, backend) for case in cases]
             ours = [each for each in trials if any(call.backend != "torch" for call in each.calls)]
             worst = max((max(trial.errors.values()) for trial in ours), default=0.0)
-            misses += worst > LIMITS[dtype]
-            text = "MISS " * (worst > LIMITS[dtype]) + f"{worst:.1e}" if ours else "PyTorch"
+            misses += (is_missed := any(trial.misses() for trial in ours))
+            text = "MISS " * is_missed + f"{worst:.1e}" if ours else "PyTorch"
             print(f"{text:>14}", end="", flush=True)
         print()
     print(f"{'limit':38}" + "".join(f"{LIMITS[dtype]:14.1e}" for dtype in KERNEL_DTYPES))
+    if backend == "cpu":
+        print(f"Quantised layers round their input, and may add {INT8_INPUT_ERROR:.0e} to that.")
     return misses
 
 

@@ -23,11 +23,13 @@ def at_address(address: Value, dtype: torch.dtype = torch.int64) -> Pointer:
     return Pointer(builder().inttoptr(address.ir, ADDRESS), dtype)
 
 
-def on_stack(words: int) -> Pointer:
+def on_stack(words: int, alignment: int = 8) -> Pointer:
     """Room that lasts until the function returns."""
     slots = ir.IRBuilder()
     slots.position_at_start(builder().function.entry_basic_block)
-    return Pointer(slots.alloca(INT64, words), torch.int64)
+    room = slots.alloca(INT64, words)
+    room.align, room.type = alignment, ADDRESS  # untyped, so that any dtype can be stored there
+    return Pointer(room, torch.int64)
 
 
 def imported(name: str) -> Pointer:

@@ -8,11 +8,13 @@ from .formats import widen_pairs
 from .targets import target
 from .values import (
     FLOAT32,
+    INT8,
     INT16,
     INT32,
     Operand,
     Value,
     call,
+    constant,
     shuffle,
     type_suffix,
     typed,
@@ -62,6 +64,42 @@ def fma_int16(left: Value, right: Value, addend: Value) -> Value:
     first, second = ((each.to(INT32) ^ 0x8000) - 0x8000 for each in halves)  # with their signs
     terms = [shuffle([first * second], range(half, 2 * lanes, 2)) for half in (0, 1)]
     return addend + terms[0] + terms[1]
+
+
+def fma_int8(left: Value, right: Value, addend: Value) -> Value:
+    """Like `fma_int16`, for four bytes in each lane. Those of `right` are signed.
+
+    Those of `left` are unsigned, unless the target has "dotprod". Where `int8_pairs_saturate`, the
+    products of the first two bytes must add up to an int16, and so must those of the last two.
+    """
+    lanes, sums = addend.lanes, addend.ir.type
+    left, right = unify(left, right)
+    quarters = [each.view(INT8, 4 * lanes).ir for each in (left, right)]
+    if target().has("dotprod"):
+        return Value(call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums, addend.ir, *quarters))
+    if target().has_int16_dots:
+        return Value(call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums, addend.ir, *quarters))
+    if target().int8_pairs_saturate:
+        name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"
+        pairs = Value(call(f"llvm.x86.{name}", typed(INT16, 2 * lanes), *quarters))
+        return fma_int16(pairs.view(INT32, lanes), constant(0x10001, INT32), addend)
+    for shift in 0, 8:
+        unsigned, signed = (each.view(INT16, 2 * lanes) >> shift & 0xFF for each in (left, right))
+        halves = unsigned, (signed ^ 0x80) - 0x80
+        addend = fma_int16(halves[0].view(INT32, lanes), halves[1].view(INT32, lanes), addend)
+    return addend
+
+
+_ROUNDER = 1.5 * 2.0**23  # floats are 1 apart here, so adding it leaves an integer in the low bits
+
+
+def nearest(x: Value) -> Value:
+    """The closest int32, for |x| < 2^22. Ties go to the even one."""
+    return (x + _ROUNDER).view(INT32) - constant(_ROUNDER, FLOAT32).view(INT32)
+
+
+def magnitude(x: Value) -> Value:
+    return _intrinsic("fabs", x)
 
 
 def sqrt(x: Value) -> Value:
@@ -150,7 +188,7 @@ def tanh(x: Value) -> Value:
 
 def _deviations(x: Value) -> Value:
     """|x|, up to where e^(-x^2/2) is 2^-127."""
-    return minimum(_intrinsic("fabs", x), 13.27)
+    return minimum(magnitude(x), 13.27)
 
 
 def normal_pdf(x: Value) -> Value:

@@ -48,6 +48,11 @@ class Target:
         return self.has_int16_dots or (self.name == "avx2" and self.cpu in ("skylake", "znver3"))
 
     @property
+    def int8_pairs_saturate(self) -> bool:
+        """Whether `fma_int8` passes through sums of two products in 16 bits."""
+        return self.has("avx2") and self.lanes >= 8 and not self.has_int16_dots
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
@@ -89,7 +94,8 @@ def host_targets() -> dict[str, Target]:
                     TARGETS[name], triple=triple, cpu=cpu, features=features, has_fast_pairs=pairs
                 )
     elif triple.startswith(("aarch64", "arm64")):
-        found["neon"] = replace(TARGETS["neon"], triple=triple)
+        dots = ",+dotprod" if "dot" in machine.current.features else ""
+        found["neon"] = replace(TARGETS["neon"], triple=triple, features="+neon" + dots)
     return found | {"generic": replace(TARGETS["generic"], triple=triple)}
 
 

@@ -1,8 +1,8 @@
-"""`freeze`: runs a model's linear and GRU layers on our kernels, and leaves the model as it is.
+"""The forward passes that `freeze` gives a model's layers.
 
-Nothing is derived from the weights: every call reads the parameters where they lie, so no way of
-writing to them can go unseen. A module keeps its class too, since tools pick layers by exact type.
-Its forward is replaced through an attribute of the instance.
+They keep nothing: every call reads the parameters as they are, so no way of writing to them can go
+unseen. A module keeps its class too, since tools pick layers by exact type. Its forward is replaced
+through an attribute of the instance.
 """
 
 import copy
@@ -10,7 +10,7 @@ import inspect
 import operator
 import weakref
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +21,8 @@ from ..dispatch.planning import planned
 from ..ops import _linear
 from ..runtime import internals
 from ..runtime.errors import KernelError
-from . import _dynamo, _modules, _recurrent
-
-Model = TypeVar("Model", bound=torch.nn.Module)
+from . import _attention, _dynamo, _modules, _recurrent
+from ._quantised import Quantised
 
 # The attributes that a frozen module gains, and the methods of `_Frozen` that they hold. All but
 # the first keep a copy of the module from calling the original's forward.
@@ -125,6 +124,34 @@ def _why_not_ours(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | N
     return None
 
 
+def _is_left_to_torch(input: Tensor, weight: Tensor) -> bool:
+    """Under `accelerate()`, PyTorch's own call is the quickest way to our kernel."""
+    is_taken = explaining.is_accelerated and not routing.forcing
+    return is_taken or type(weight) not in routing.PLAIN_TYPES or input.is_nested
+
+
+def _is_small(input: Tensor, weight: Tensor) -> bool:
+    return costs.is_small_linear(input, weight) and not (routing.forcing and routing.is_forced())
+
+
+def _project(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, on our kernel if that gains."""
+    if _is_left_to_torch(input, weight):
+        return F.linear(input, weight, bias)
+    if _is_small(input, weight):
+        reason: str | None = costs.TOO_SMALL
+    elif not (reason := _why_not_ours(input, weight, bias)):
+        try:
+            if (output := _linear_if_it_gains.attempt(input, weight, bias)) is not None:
+                return output
+        except KernelError as error:  # with a forced back end, which must not break a stock call
+            routing.give_up(error)
+        reason = "PyTorch is the faster for its tensors, or our kernels cannot take them"
+    if explaining.recorders:
+        explaining.note(f"A frozen linear layer ran on PyTorch: {reason}.")
+    return F.linear(input, weight, bias)
+
+
 class _FrozenLinear(_Frozen):
     forwards = torch.nn.Linear.forward, _modules.Linear.forward
 
@@ -133,25 +160,67 @@ class _FrozenLinear(_Frozen):
         own = type(module).forward
         if torch.compiler.is_compiling() or type(input) is not Tensor or own not in self.forwards:
             return own(module, input)
-        weight, bias = internals.linear_weights(module)
-        # Under `accelerate()`, PyTorch's own call is the quickest way to our kernel.
-        is_taken = explaining.is_accelerated and not routing.forcing
-        if is_taken or type(weight) not in routing.PLAIN_TYPES or input.is_nested:
-            return F.linear(input, weight, bias)
-        if costs.is_small_linear(input, weight) and not (routing.forcing and routing.is_forced()):
-            reason: str | None = costs.TOO_SMALL
-        elif not (reason := _why_not_ours(input, weight, bias)):
-            try:
-                if (output := _linear_if_it_gains.attempt(input, weight, bias)) is not None:
-                    return output
-            except (
-                KernelError
-            ) as error:  # with a forced back end, which must not break a stock call
-                routing.give_up(error)
-            reason = "PyTorch is the faster for its tensors, or our kernels cannot take them"
-        if explaining.recorders:
-            explaining.note(f"A frozen linear layer ran on PyTorch: {reason}.")
-        return F.linear(input, weight, bias)
+        return _project(input, *internals.linear_weights(module))
+
+
+class _FrozenConv1D(_Frozen):
+    """The linear layer of GPT-2 in transformers, whose weight is (inputs, outputs)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        module = self.module()
+        if not torch.compiler.is_compiling() and type(x) is Tensor and is_conv1d(module):
+            weight, bias = internals.linear_weights(module)
+            is_ours = has_original_class(module) and not _is_left_to_torch(x, weight)
+            if is_ours and not _is_small(x, weight):
+                return _project(x, weight.t(), bias)
+        return type(module).forward(module, x)
+
+
+def _gains_apart(input: Any, attention: Any) -> bool:
+    """Whether to take a layer's products out of the one operator that PyTorch has for it."""
+    if torch.compiler.is_compiling() or type(input) is not Tensor:
+        return False
+    weight = attention.out_proj.weight
+    if type(weight) is Quantised:
+        return True
+    is_plain = _is_left_to_torch(input, weight) or _is_small(input, weight)
+    return not (is_plain or _why_not_ours(input, weight, None))
+
+
+class _FrozenAttention(_Frozen):
+    forwards = (torch.nn.MultiheadAttention.forward,)
+
+    def forward(self, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        own = type(module).forward
+        is_ours = own in self.forwards and _gains_apart(query, module)
+        found = _attention.attend(_project, module, query, *args, **kwargs) if is_ours else None
+        return found or own(module, query, *args, **kwargs)
+
+
+class _FrozenEncoderLayer(_Frozen):
+    """In inference, PyTorch's forward would pass over the layers within."""
+
+    forwards = (torch.nn.TransformerEncoderLayer.forward,)
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        layer, masks = self.module(), (src_mask, src_key_padding_mask, is_causal)
+        own = type(layer).forward
+        is_usual = own in self.forwards and type(layer.self_attn) is torch.nn.MultiheadAttention
+        if not (is_usual and _gains_apart(src, layer.self_attn)):
+            return own(layer, src, *masks)
+        attend, feed_forward = internals.encoder_blocks(layer)
+        if layer.norm_first:
+            x = src + attend(layer.norm1(src), *masks)
+            return x + feed_forward(layer.norm2(x))
+        x = layer.norm1(src + attend(src, *masks))
+        return layer.norm2(x + feed_forward(x))
 
 
 def _is_intercepted() -> bool:
@@ -161,11 +230,15 @@ def _is_intercepted() -> bool:
     return internals.has_dispatch_mode() or internals.has_function_mode()
 
 
+def _is_frozen_gru(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.GRU) and is_frozen(module)
+
+
 class _FrozenGRU(_Frozen):
     forwards = (torch.nn.GRU.forward,)
 
     def attach(self) -> None:
-        _dynamo.allow(_is_frozen)
+        _dynamo.allow(_is_frozen_gru)
         super().attach()
 
     def forward(self, input: Any, hx: Tensor | None = None) -> Any:
@@ -188,35 +261,58 @@ class _FrozenGRUCell(_Frozen):
         return _recurrent.gru_cell(module, input, hx)
 
 
+class _FrozenLSTM(_Frozen):
+    forwards = (torch.nn.LSTM.forward,)
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        module = self.module()
+        own = type(module).forward
+        is_ours = own in self.forwards and not _is_intercepted()
+        return (is_ours and _recurrent.lstm(module, input, hx)) or own(module, input, hx)
+
+
+class _FrozenLSTMCell(_Frozen):
+    forwards = (torch.nn.LSTMCell.forward,)
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        module = self.module()
+        own = type(module).forward
+        is_ours = own in self.forwards and not _is_intercepted()
+        return (is_ours and _recurrent.lstm_cell(module, input, hx)) or own(module, input, hx)
+
+
 # Exact types only: a subclass may have its own idea of the parameters. Our own recurrent modules
 # have nothing to gain.
-_FROZEN: dict[type, type[_Frozen]] = {
+KINDS: dict[type, type[_Frozen]] = {
     torch.nn.GRU: _FrozenGRU,
     torch.nn.GRUCell: _FrozenGRUCell,
+    torch.nn.LSTM: _FrozenLSTM,
+    torch.nn.LSTMCell: _FrozenLSTMCell,
     torch.nn.Linear: _FrozenLinear,
     _modules.Linear: _FrozenLinear,
+    torch.nn.MultiheadAttention: _FrozenAttention,
+    torch.nn.TransformerEncoderLayer: _FrozenEncoderLayer,
 }
+_CONV1D = "transformers.pytorch_utils", "Conv1D"
 
 
-def _is_frozen(module: torch.nn.Module) -> bool:
+def is_conv1d(module: torch.nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == _CONV1D
+
+
+def stand_in(module: torch.nn.Module) -> type[_Frozen] | None:
+    return _FrozenConv1D if is_conv1d(module) else KINDS.get(type(module))
+
+
+def is_frozen(module: torch.nn.Module) -> bool:
     return _is_ours(vars(module).get("forward"))
 
 
-def _has_original_forward(module: torch.nn.Module) -> bool:
-    """False once anyone has replaced it: on the instance, or on the class before our import."""
-    kind = type(module)
-    defined_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")
-    return "forward" not in vars(module) and defined_in.startswith(("torch.nn.", __package__))
+def has_original_class(module: torch.nn.Module) -> bool:
+    """False once anyone has replaced the class's forward, be it before our import."""
+    defined_in = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return defined_in.startswith(("torch.nn.", __package__, _CONV1D[0]))
 
 
-def freeze(model: Model) -> Model:
-    """Puts `model` in eval mode, and its GRU, GRUCell and Linear layers on our kernels, in place.
-
-    The layers keep their types and their parameters, which may be changed afterwards in any way.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
-    for module in model.eval().modules():
-        if (frozen := _FROZEN.get(type(module))) and _has_original_forward(module):
-            frozen(module).attach()
-    return model
+def has_original_forward(module: torch.nn.Module) -> bool:
+    return "forward" not in vars(module) and has_original_class(module)

@@ -1,4 +1,4 @@
-"""The forward passes of a GRU and a GRU cell, for our modules and for frozen stock ones."""
+"""The forward passes of recurrent layers and cells, for our modules and for frozen stock ones."""
 
 from typing import Any
 
@@ -9,9 +9,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
+from ..dispatch.takeovers import TAKE_OVERS
 from ..ops import _autocast, _gru, _rnn
 from ..runtime import internals
 from ..spec.recurrent import GRU
+from ._quantised import Quantised
 
 
 def _bad_ranks(input: Tensor, hx: Tensor | None, batched: int) -> str | None:
@@ -39,7 +41,10 @@ def _for_kernels(
 def gru(module: torch.nn.GRU, input: Any, hx: Tensor | None) -> Any:
     if isinstance(input, Proxy):
         return _as_leaf(module, input, hx)
-    return _run_layers(module, input, hx, internals.refresh_flat_weights(module))
+    params = internals.refresh_flat_weights(module)
+    if type(params[0]) is Quantised:  # which takes PyTorch's own call over
+        return torch.nn.GRU.forward(module, input, hx)
+    return _run_layers(module, input, hx, params)
 
 
 def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any) -> Any:
@@ -91,7 +96,10 @@ def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any
 def gru_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None) -> Tensor:
     if isinstance(input, Proxy):
         return _as_leaf(module, input, hx)
-    return _run_cell(module, input, hx, internals.cell_weights(module))
+    params = internals.cell_weights(module)
+    if type(params[0]) is Quantised:
+        return torch.nn.GRUCell.forward(module, input, hx)
+    return _run_cell(module, input, hx, params)
 
 
 def _run_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None, params: Any) -> Tensor:
@@ -115,3 +123,54 @@ def _run_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None, params
         return _gru.gru_cell(cast)
     except ArgumentError:  # PyTorch has its own words for it
         return torch.nn.GRUCell.forward(module, input, hx)
+
+
+def _as_accelerated(name: str, x: Any, *others: Any) -> Any:
+    """What `accelerate()` would give for an aten operator, or None if it would leave the call."""
+    if not x.is_cpu or internals.is_more_than_arithmetic(x, *others):
+        return None
+    found = TAKE_OVERS[name].attempt((x, *others), {})
+    if type(found) is str:
+        explaining.record(name.partition(".")[0], "torch", found)
+    return None if type(found) is str else found
+
+
+def _is_ours(x: Any, rank: int, hx: Any) -> bool:
+    """Under `accelerate()`, PyTorch's own call is the quickest way to our kernel."""
+    if explaining.is_accelerated or torch.compiler.is_compiling() or type(x) is not Tensor:
+        return False
+    return x.dim() == rank and (hx is None or [type(each) for each in hx] == [Tensor, Tensor])
+
+
+def lstm(module: torch.nn.LSTM, input: Any, hx: Any) -> Any:
+    """None for a call that is PyTorch's."""
+    is_ragged = isinstance(input, PackedSequence)
+    data, batch_sizes, order, inverse = input if is_ragged else (input, None, None, None)
+    if not _is_ours(data, 2 if is_ragged else 3, hx):
+        return None
+    params = internals.refresh_flat_weights(module)
+    if type(params[0]) is Quantised:
+        return None
+    if hx is None:
+        hx = [data.new_zeros(module.get_expected_hidden_size(data, batch_sizes))] * 2
+    elif is_ragged:
+        module.check_forward_args(data, hx, batch_sizes)
+        hx = module.permute_hidden(hx, order)
+    flags = module.bias, module.num_layers, module.dropout, module.training, module.bidirectional
+    if not is_ragged:
+        found = _as_accelerated("lstm.input", data, hx, params, *flags, module.batch_first)
+        return found and (found[0], tuple(found[1:]))
+    if not (found := _as_accelerated("lstm.data", data, batch_sizes, hx, params, *flags)):
+        return None
+    finals = module.permute_hidden(tuple(found[1:]), inverse)
+    return PackedSequence(found[0], batch_sizes, order, inverse), finals
+
+
+def lstm_cell(module: torch.nn.LSTMCell, input: Tensor, hx: Any) -> Any:
+    """None for a call that is PyTorch's."""
+    if not _is_ours(input, 2, hx) or type(module.weight_ih) is Quantised:
+        return None
+    hx = hx or [input.new_zeros(len(input), module.hidden_size)] * 2
+    params = module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh
+    found = _as_accelerated("lstm_cell", input, hx, *params)
+    return found and tuple(found)

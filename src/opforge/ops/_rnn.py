@@ -112,7 +112,7 @@ def _as_stack(
     return stack, options
 
 
-def _with_work(*call: Any) -> tuple[Layer, Options]:
+def with_work(*call: Any) -> tuple[Layer, Options]:
     stack, options = _as_stack(*call)
     check_batch_sizes(stack)
     if not (stack.x.numel() and stack.states[0].numel()):
@@ -123,7 +123,10 @@ def _with_work(*call: Any) -> tuple[Layer, Options]:
 @planned(lambda cell, *_: cell.name)
 def infer(backend: Any, cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any) -> Any:
     """All the layers as one plan. Only the CPU has this, so it is only ever attempted."""
-    stack, options = _with_work(cell, sizes, tensors, flags)
+    return infer_stack(backend, *with_work(cell, sizes, tensors, flags), flags)
+
+
+def infer_stack(backend: Any, stack: Layer, options: Options, flags: Any) -> Any:
     if options.drops:
         raise Unplanned
     params = by_layer(stack.params, options.num_layers)
@@ -136,7 +139,7 @@ def infer(backend: Any, cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags
 @planned("")
 def _suits_the_kernels(_: Any, *call: Any) -> tuple[()]:
     """Launches nothing. It is here so that a repeated call skips the checks."""
-    _with_work(*call)
+    with_work(*call)
     return ()
 
 

@@ -23,6 +23,9 @@ _names = [
     "autograd.forward_ad._current_level",
     "autograd.profiler._is_profiler_enabled",
     "Tensor._is_zerotensor",
+    "Tensor._make_wrapper_subclass",
+    "nn.TransformerEncoderLayer._sa_block",
+    "nn.TransformerEncoderLayer._ff_block",
     "UntypedStorage._cdata",
     "library.Library._destroy",
     "library.get_kernel",
@@ -94,6 +97,7 @@ _BELOW_AUTOGRAD_KEYS = _private("_C._after_autograd_keyset")
 _below_autograd = _private("_C._AutoDispatchBelowAutograd")
 without_dispatch_modes = _private("_C._DisableTorchDispatch")
 without_function_modes = _private("_C.DisableTorchFunction")
+without_subclass_functions = _private("_C.DisableTorchFunctionSubclass")
 without_autocast = _private("_C._DisableAutocast", partial(torch.autocast, "cpu", enabled=False))
 
 _keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
@@ -103,6 +107,12 @@ _push_saving_hooks = _private("_C._autograd._push_saved_tensors_default_hooks")
 _is_forward_ad_enabled = _private("_C._is_fwd_grad_enabled")
 running_node = _private("_C._current_autograd_node", lambda: None)  # None outside a backward pass
 nodes_made = _private("_C._autograd._get_sequence_nr")  # by this thread, so far
+
+TO_COPY = _private("ops.aten._to_copy.default")
+OUTPUT_PROJECTION = _private("nn.modules.linear.NonDynamicallyQuantizableLinear")
+map_only = _private("utils._pytree.tree_map_only")
+_leaves = _private("utils._pytree.tree_leaves")
+_swap_implementations = _private("_C._swap_tensor_impl")
 
 IS_COMPLETE = describe_missing() is None
 if IS_COMPLETE:
@@ -341,6 +351,39 @@ def cell_weights(module: torch.nn.RNNCellBase) -> list[Any]:
     names, parameters = ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), module._parameters
     found = [parameters[name] if name in parameters else getattr(module, name) for name in names]
     return [each for each in found if each is not None]
+
+
+def encoder_blocks(layer: Any) -> tuple[Callable[..., torch.Tensor], ...]:
+    """Its attention and its feed-forward block."""
+    return layer._sa_block, layer._ff_block
+
+
+def state_dict_hooks(module: torch.nn.Module) -> Any:
+    return module._state_dict_hooks.values()
+
+
+def wrapper(kind: Any, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass of `Tensor` that has no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+
+
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Like `torch.utils.swap_tensors`, which refuses a tensor that a graph or a GRU refers to.
+
+    The first keeps its attributes, and gains those of the second.
+    """
+    _swap_implementations(first, second)
+    first.__class__, second.__class__ = type(second), type(first)
+    vars(first).update(vars(second))
+
+
+def written_by(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to."""
+    given = dict(zip(parameter_defaults(overload), args, strict=False)) | kwargs
+    written = [
+        each for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write
+    ]
+    return _leaves([given.get(each.name) for each in written])
 
 
 def schema(overload: Any) -> str:

@@ -64,6 +64,7 @@ class Layer(NamedTuple):
     states: Sequence[Tensor]  # before the first step
     params: Sequence[Tensor]  # each direction's `Weights` in turn
     is_reversed: bool = False  # whether a lone direction reads time backwards; not on a GPU
+    bits: int = 0  # if its matrices are the bytes of quantised ones; only in inference on the CPU
 
     @staticmethod
     def of(cell: Cell, has_biases: bool, batch_sizes: Any, tensors: Sequence[Tensor]) -> "Layer":

@@ -11,6 +11,9 @@ LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.
 TF32_ERROR = 2.9e-4
 ROUNDED_ROW_LIMIT = 4 * TF32_ERROR
 
+# What rounding its input to 8 bits may add to a quantised layer's error. It is usually 0.7%.
+INT8_INPUT_ERROR = 2e-2
+
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """RMS error over the RMS of `expected`. Infinite if shapes, NaNs or infinities disagree."""

@@ -51,6 +51,7 @@ class Trial:
     dtype: torch.dtype
     layout: Callable[[Tensor], Tensor] = torch.clone
     device: str = "cpu"
+    allowance: float = 0.0  # beyond the limit of the dtype
     errors: dict[str, float] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
@@ -108,7 +109,8 @@ class Trial:
             self.compare(f"inference {place}", *pair)
 
     def misses(self) -> dict[str, float]:
-        return {name: error for name, error in self.errors.items() if error > LIMITS[self.dtype]}
+        limit = LIMITS[self.dtype] + self.allowance
+        return {name: error for name, error in self.errors.items() if error > limit}
 
 
 def _as_sequence(results: Any) -> Sequence[Tensor]:

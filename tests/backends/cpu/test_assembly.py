@@ -11,6 +11,7 @@ import torch
 from opforge import jit
 from opforge.backends.cpu import tuning
 from opforge.backends.cpu.gemm import dots, tiles
+from opforge.backends.cpu.quantised import tiles as int8_tiles
 from opforge.jit import compiler, runtime
 from opforge.testing.entries import ENTRIES
 from opforge.testing.trials import Trial
@@ -85,6 +86,27 @@ def test_the_integer_tile(name, cpu, extra, instruction, count):
     with jit.use_target(dataclasses.replace(plain, cpu=cpu, features=plain.features + extra)):
         assembly = tiles._multiply.assembly(
             (*[torch.float32] * 6, torch.uint8), (("pairs", False),)
+        )
+    loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
+    assert count in [loop.count(instruction) for loop in loops]
+    assert not [loop for loop in loops if re.search(SPILL, loop)]
+
+
+@pytest.mark.parametrize(
+    ("name", "cpu", "extra", "instruction", "count"),
+    [
+        ("avx2", "znver3", "", "vpmaddubsw", 8),
+        ("avx2", "alderlake", ",+avxvnni", "vpdpbusd", 12),
+        ("avx512", "skylake-avx512", "", "vpmaddubsw", 24),
+        ("avx512", "icelake-server", ",+avx512vnni", "vpdpbusd", 24),
+        ("neon", "generic", ",+dotprod", "sdot", 24),
+    ],
+)
+def test_the_tile_in_8_bits(name, cpu, extra, instruction, count):
+    plain, floats = jit.TARGETS[name], (torch.float32,) * 2
+    with jit.use_target(dataclasses.replace(plain, cpu=cpu, features=plain.features + extra)):
+        assembly = int8_tiles._multiply.assembly(
+            (torch.int32, torch.uint8, *floats, torch.uint8), (("bits", 8),)
         )
     loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
     assert count in [loop.count(instruction) for loop in loops]

@@ -50,6 +50,18 @@ def tile_rows(in_integers: bool = False) -> int:
     return target().registers // 4 - (needs_spare and target().registers == 16)
 
 
+def int8_tile() -> tuple[int, int]:
+    """Its rows, and its panels of quantised weights. Without a dot product it needs spares."""
+    if target().lanes == 4:
+        return (6 if target().has("dotprod") else 2), 1
+    return (6, 4) if target().lanes == 16 else (6 if target().has_int16_dots else 4, 1)
+
+
+def most_streamed_rows() -> int:
+    """So many use a panel of quantised weights in one pass, even if they are in 4 bits."""
+    return {16: 8, 8: 3}.get(target().lanes, target().registers // 16)
+
+
 def panel_columns() -> int:
     return PANEL_VECTORS * target().lanes
 

@@ -33,6 +33,12 @@ def discard_pages(storage: torch.UntypedStorage) -> None:
     _advise(storage, "MADV_DONTNEED")
 
 
+def return_to_system() -> None:
+    """Gives back the pages of all that has been freed, which glibc would keep resident."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def resident_bytes() -> int:
     """The process's present size in physical memory. Raises OSError if the system does not say."""
     if sys.platform == "win32":

@@ -42,8 +42,10 @@ from ....jit import (
     fma,
     fold,
     loop,
+    magnitude,
     maximum,
     minimum,
+    nearest,
     routine,
     sqrt,
     target,
@@ -61,7 +63,6 @@ from .tiles import Region, multiply
 _LENGTH, _LARGEST = 46000.0, 32767.0
 # Between these, a sum of squares has neither overflowed nor lost terms that count.
 _LEAST_SQUARE, _MOST_SQUARE = 2.0**-100, 2.0**100
-_ROUNDER = 1.5 * 2.0**23  # floats are 1 apart here, so adding it leaves an integer in the low bits
 # A row of the right block that has all its length in a few columns would leave too few bits for the
 # others. It shows by a share of the columns' bits that is this far below the mean.
 _LEAST_SHARE = 1 / 8
@@ -72,10 +73,6 @@ _FEW_STEPS = 4.0
 def places(depth: Count) -> Count:
     """How many hold this many terms, with zeros up to whole vectors."""
     return ceil_div(depth, 2 * target().lanes) * target().lanes
-
-
-def _magnitude(x: Value) -> Value:
-    return (x.view(INT32) & 0x7FFFFFFF).view(FLOAT32)
 
 
 def _is_unfit(square: Value, peak: Value) -> Value:
@@ -92,8 +89,7 @@ def _inverse(x: Value) -> Value:
 
 
 def _paired(low: Value, high: Value) -> Value:
-    low, high = ((each + _ROUNDER).view(INT32) for each in (low, high))
-    return (low & 0xFFFF | high << 16).view(FLOAT32)
+    return (nearest(low) & 0xFFFF | nearest(high) << 16).view(FLOAT32)
 
 
 class _Dither:
@@ -110,7 +106,7 @@ class _Dither:
     def __call__(self, x: Value) -> Value:
         self._phases += self._step
         noisy = fma(self._phases.to(FLOAT32), 2.0**-32, x)
-        return where(_magnitude(x) < _FEW_STEPS, noisy, x)
+        return where(magnitude(x) < _FEW_STEPS, noisy, x)
 
 
 class _Extent:
@@ -123,7 +119,7 @@ class _Extent:
     def add(self, x: Value, chain: int) -> None:
         square, peak = self.chains[chain]
         square.set(fma(x, x, square))
-        peak.set(maximum(peak, _magnitude(x)))
+        peak.set(maximum(peak, magnitude(x)))
 
     def total(self) -> tuple[Value, Value]:
         squares, peaks = zip(*self.chains, strict=True)
@@ -138,7 +134,7 @@ def _temper(
     for at in vectors(0, depth):
         size = Variable(zeros(at.lanes))
         for row in loop(0, rows):
-            size += _magnitude(sample.row(row)[at])
+            size += magnitude(sample.row(row)[at])
         inverses[at.whole] = weight = size * lengths[at.whole]
         total += weight
     mean = fold(total) / used
@@ -190,7 +186,7 @@ def _quantise_right(
         lengths[k] = square = fold(combine_all(chains))
         with when(square == 0.0):  # which tiny values give too
             for _, index, at, _ in each_vector():
-                unfit += _magnitude(row(index, k)[at])
+                unfit += magnitude(row(index, k)[at])
     for k in loop(depth, stop):
         lengths[k] = zeros(1)
     used_rows = Variable(zeros(lanes))
@@ -226,7 +222,7 @@ def _quantise_right(
             ]
             (words + (index * places(depth) + place) * panel)[at] = _paired(*halves)
             for share, half in zip(shares, halves, strict=True):
-                share += minimum(_magnitude(half), typical)
+                share += minimum(magnitude(half), typical)
         for summed, weight in zip(map(fold, shares), weights, strict=True):
             least.set(where(weight > 0.0, minimum(least, summed), least))
             total += summed

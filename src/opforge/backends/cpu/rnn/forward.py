@@ -1,6 +1,7 @@
 """The forward kernel of a recurrent layer, with the whole time loop inside it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -20,11 +21,18 @@ from ....jit import (
     loop,
     target,
     vectors,
+    where,
+    zeros,
 )
+from ....spec.quantised import PANEL_ROWS, Format
 from ....spec.recurrent import Cell
 from ..gemm.dots import dots
 from ..gemm.matrices import Matrix
 from ..gemm.tiles import PackedMatrix
+from ..quantised.inputs import round_rows
+from ..quantised.linear import BLOCK_COLUMNS, Buffers
+from ..quantised.tiles import multiply
+from ..quantised.weights import panel_of
 from ..tuning import padded
 from .cells import ARITHMETIC, gate_spans
 from .recurrence import runs
@@ -67,6 +75,49 @@ def _plain_affine(
             own = Matrix(matrix, depth).corner(gate * layout.hidden + first)
             sums = cells.corner(0, gate * lanes)
             dots(left, own, sums, (rows, stop - first, depth), layout.gates * lanes)
+
+    return affine
+
+
+def _quantised_affine(
+    packed: Pointer,
+    bias: Pointer | None,
+    form: Format,
+    units: tuple[Value, Value],
+    layout: ForwardLayout[Value],
+    buffers: Buffers,
+) -> _Affine:
+    """The same from quantised weights, in which a gate may begin anywhere in a panel."""
+    (first, stop), gates, words = units, layout.gates, buffers.words.view(torch.int32)
+    sums = Matrix(buffers.staging, BLOCK_COLUMNS)
+
+    def affine(left: Matrix, cells: Matrix, rows: Value, _: Value) -> None:
+        balance = packed.view(torch.float32)
+        round_rows(left.start, balance, buffers.spare, words, rows, form.depth, left.row_stride)
+        for start in range(0, BLOCK_COLUMNS, target().lanes):
+            buffers.addend[Span(start, target().lanes)] = zeros(1)
+        for gate in loop(0, gates):
+            skipped = (gate * layout.hidden + first) % PANEL_ROWS
+            most = where(skipped == 0, BLOCK_COLUMNS, BLOCK_COLUMNS - PANEL_ROWS)
+            for unit, count in blocks(first, stop, most):
+                column = gate * layout.hidden + unit
+                sizes = rows, ceil_div(skipped + count, PANEL_ROWS)
+                multiply(
+                    words,
+                    panel_of(packed, form, column),
+                    form,
+                    buffers.addend,
+                    sums,
+                    sizes,
+                    buffers.widened,
+                )
+                for row in loop(0, rows):
+                    for at in vectors(0, count):
+                        value = (sums.row(row) + skipped)[at]
+                        place = (unit - first + at.offset) * gates + gate * at.lanes
+                        cells.row(row)[Span(place, at.lanes)] = (
+                            value + (bias + column)[at] if bias else value
+                        )
 
     return affine
 
@@ -146,6 +197,10 @@ def rnn_forward_kernel(
     hidden_weights: Pointer | None,
     input_bias: Pointer | None,
     hidden_bias: Pointer | None,
+    reverse_input_weights: Pointer | None,
+    reverse_hidden_weights: Pointer | None,
+    reverse_input_bias: Pointer | None,
+    reverse_hidden_bias: Pointer | None,
     saved_0: Pointer | None,
     saved_1: Pointer | None,
     saved_2: Pointer | None,
@@ -172,12 +227,14 @@ def rnn_forward_kernel(
     *,
     cell: Cell,
     pairs: bool,
+    bits: int,
 ) -> None:
     """Takes every step of `cell`, which uses as many of the states and saved values as it has.
 
-    The weights are `packed`, or `as_they_lie` (one direction, contiguous). `y` and the saved values
-    are (tokens, directions, H). A thread's scratch has the states, a chunk of steps' inputs, their
-    a = x W_input^T + b_input, and one step's c = h W_hidden^T + b_hidden.
+    The weights are `packed`, or `as_they_lie` (one direction, contiguous). With `bits` they are
+    quantised, and both directions are read where they lie. `y` and the saved values are (tokens,
+    directions, H). A thread's scratch has the states, a chunk of steps' inputs, their
+    a = x W_input^T + b_input, one step's c = h W_hidden^T + b_hidden, and with `bits`, `Buffers`.
     """
     lanes, layout = target().lanes, ForwardLayout.of(cell, inputs, hidden, pairs)
     state_floats = States.copies(cell) * slice_rows * padded(hidden)
@@ -206,7 +263,35 @@ def rnn_forward_kernel(
                 (layout.hidden_weights, own + layout.columns, layout.hidden_depth),
             )
         )
-        if input_weights and hidden_weights and not pairs:
+        if bits:
+            forwards = input_weights, hidden_weights, input_bias, hidden_bias
+            reverses = (
+                reverse_input_weights,
+                reverse_hidden_weights,
+                reverse_input_bias,
+                reverse_hidden_bias,
+            )
+            given: list[Any] = [
+                forward.unless(run.direction == 1, reverse) if forward and reverse else forward
+                for forward, reverse in zip(forwards, reverses, strict=True)
+            ]
+            project, recur = (
+                _quantised_affine(
+                    matrix,
+                    bias,
+                    form,
+                    units,
+                    layout,
+                    Buffers(form, chunk_rows, recurrent.row(slice_rows)),
+                )
+                for matrix, bias, form in zip(
+                    given[:2],
+                    given[2:],
+                    (Format(0, inputs, bits), Format(0, hidden, bits)),
+                    strict=True,
+                )
+            )
+        elif input_weights and hidden_weights and not pairs:
             plain_project = _plain_affine(input_weights, input_bias, inputs, units, layout)
             plain_recur = _plain_affine(hidden_weights, hidden_bias, hidden, units, layout)
             project = _one_of(as_they_lie != 0, plain_project, project)
@@ -242,8 +327,8 @@ def rnn_forward_kernel(
         for copy in loop(0, 2):
             for row in loop(0, run.rows):
                 for at in vectors(*units):
-                    given = [run.states_in(each, hidden).row(row)[at] for each in initials]
-                    states.set(copy, row, at, given)
+                    values = [run.states_in(each, hidden).row(row)[at] for each in initials]
+                    states.set(copy, row, at, values)
         run.barrier.wait()
 
         for chunk, length in blocks(0, steps, chunk_steps):

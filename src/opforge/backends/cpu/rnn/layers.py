@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ....jit import ceil_div, target
 from ....runtime.recording import empty, record, scratch
+from ....spec.quantised import Format
 from ....spec.recurrent import Layer, Weights
 from ..copies import all_contiguous, as_rows, contiguous, fill, with_adjacent_columns
 from ..gemm.plans import multiply_into
+from ..quantised.linear import Buffers
 from ..rows.sums import sum_rows_into
 from ..tuning import L2_BYTES, LINE_FLOATS, padded, panel_columns
 from .backward import bias_kernel, rnn_backward_kernel
@@ -49,13 +51,25 @@ def _time_loop(
     per_row = States.copies(cell) * padded(hidden) + layout.columns
     per_row += chunk_steps * (padded(inputs) + layout.columns)
     stride = padded(schedule.slice_rows * per_row)
+    reverse: Sequence[Tensor | None] = [None] * len(Weights._fields)
+    if layer.bits:
+        form = Format(0, max(inputs, hidden), layer.bits)
+        stride += Buffers(form, chunk_steps * schedule.slice_rows).size
+        weights = [Weights._make(all_contiguous(each)) for each in weights]
+        reverse = weights[-1]
     tensors = (
         *(scratch(schedule.threads * stride), results[0], *_in_slots(results[1:], _STATE_SLOTS)),
-        *(x, *_in_slots(layer.states, _STATE_SLOTS), *weights[0], *_in_slots(saved, _SAVED_SLOTS)),
+        *(
+            x,
+            *_in_slots(layer.states, _STATE_SLOTS),
+            *weights[0],
+            *reverse,
+            *_in_slots(saved, _SAVED_SLOTS),
+        ),
         scratch(0) if as_they_lie else pack_forward(weights, layout, pairs),
     )
     scalars = inputs, hidden, *_time_and_row(x), chunk_steps, stride, as_they_lie
-    schedule.launch(rnn_forward_kernel, tensors, scalars, cell=cell, pairs=pairs)
+    schedule.launch(rnn_forward_kernel, tensors, scalars, cell=cell, pairs=pairs, bits=layer.bits)
     return ()
 
 
@@ -69,6 +83,9 @@ def _tokens_worth_packing(hidden: int) -> int:
 
 def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tensor] = ()) -> None:
     """`results` are the output and the final states, all contiguous."""
+    if layer.bits:
+        _time_loop(layer, results, saved, as_they_lie=True, pairs=False)
+        return
     pairs = in_pairs(layer.weights) and layer.states[0].dtype is results[0].dtype is torch.bfloat16
     may_lie = len(layer.weights) == 1 and all(each.is_contiguous() for each in layer.params)
     is_brief = Steps.of(layer).tokens < _tokens_worth_packing(layer.states[0].shape[2])

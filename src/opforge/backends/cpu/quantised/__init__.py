@@ -1,0 +1,1 @@
+"""Products with quantised weights, and the values that those stand for."""

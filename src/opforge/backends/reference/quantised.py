@@ -1,0 +1,150 @@
+"""Quantised matrices: how they are made, and what they stand for. `spec.quantised` has the format.
+
+Products here use the values of the weights, and leave their input as it is.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...spec.epilogues import Epilogue
+from ...spec.quantised import (
+    BLOCK,
+    GROUP,
+    HALF_BLOCK,
+    LARGEST,
+    LINE_BYTES,
+    PANEL_ROWS,
+    WORD_TERMS,
+    ZERO_CODE,
+    Format,
+)
+from .linear import matmul
+from .precision import rounded
+
+__all__ = ["quantised_linear", "quantised_rows"]
+
+_CHUNK = 1 << 18  # elements that are quantised at a time, and stay in cache
+_MOST_IMBALANCE = 2.0
+_NIBBLE, _BYTE = 15, 255
+
+
+def _rotated(x: Tensor) -> Tensor:
+    """x @ H. Doing it twice multiplies by `BLOCK`."""
+    for stage in range(BLOCK.bit_length() - 1):
+        low, high = x.unflatten(1, (-1, 2, 1 << stage)).unbind(2)
+        x = torch.stack((low + high, low - high), 2).flatten(1)
+    return x
+
+
+def _hadamard(like: Tensor) -> Tensor:
+    return _rotated(torch.eye(BLOCK, dtype=like.dtype, device=like.device))
+
+
+def _balance(chunks: tuple[Tensor, ...]) -> Tensor:
+    """Each column's size, up to a factor of `_MOST_IMBALANCE`, with a fixed but irregular sign.
+
+    The whole size would bound the error for any input. But in real models a large column often
+    meets a large feature, and the root of the size then halves the divergence. The signs keep an
+    input's mean from piling up in one term of a block. No factor is so large that x @ H overflows.
+    """
+    squares = sum(F.normalize(each.double(), eps=1e-300).square_().sum(0) for each in chunks)
+    assert isinstance(squares, Tensor)
+    sizes = squares.sqrt()
+    typical = sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(1.0)
+    factors = sizes / (sizes / typical).sqrt().clamp(1 / _MOST_IMBALANCE, _MOST_IMBALANCE)
+    coins = torch.randint(2, sizes.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    signs = 2 * coins.to(sizes.device) - 1
+    return (factors * signs / (BLOCK * factors.max().clamp_min(1e-300))).float()
+
+
+def _nibbles(codes: Tensor) -> tuple[Tensor, Tensor]:
+    """Fits start + step * nibble to the last axis of unrounded codes. Gives (step, start) too."""
+    low, high = codes.aminmax(dim=-1, keepdim=True)
+    tried = torch.tensor([-1, 0, 1], device=codes.device).view(-1, *[1] * codes.dim())
+    steps = (((high - low) / _NIBBLE).floor() + tried).clamp(1, _BYTE // _NIBBLE)
+    starts = (low + high - _NIBBLE * steps) / 2
+    for is_last in False, True:
+        starts = starts.round().clamp_min(0).minimum(_BYTE - _NIBBLE * steps)
+        exact = (codes - starts).div_(steps)
+        nibbles = exact.round().clamp_(0, _NIBBLE)
+        misses = exact.sub_(nibbles)
+        if not is_last:
+            starts = starts + steps * misses.mean(-1, keepdim=True)
+    best = (steps * misses.norm(dim=-1, keepdim=True)).min(0, keepdim=True).indices
+    fits = torch.cat((steps, starts), -1)
+    return nibbles.take_along_dim(best, 0)[0].byte(), fits.take_along_dim(best, 0)[0].byte()
+
+
+def _panels(rows: Tensor, inverses: Tensor, form: Format) -> Tensor:
+    """Packs whole panels, or the last rows."""
+    padding = 0, -form.depth % GROUP, 0, -len(rows) % PANEL_ROWS
+    values = F.pad(rows.double() * inverses, padding).view(-1, BLOCK)
+    values = (values @ _hadamard(values)).view(-1, form.groups, GROUP)
+    scales = values.abs().amax(-1, keepdim=True) / LARGEST
+    codes = (values / scales.clamp_min(1e-300)).float() + ZERO_CODE
+    if not scales.float().isfinite().all():
+        raise ValueError("its values are too large for float32")
+    if form.bits == 8:
+        blocks = codes.round_().byte()
+    else:
+        nibbles, fits = _nibbles(codes.view(-1, 2, HALF_BLOCK))
+        low, high = nibbles.view(len(nibbles), -1, 2, WORD_TERMS).unbind(2)
+        blocks = torch.cat((fits.flatten(1), (low | high << 4).flatten(1)), 1)
+    words = torch.cat((scales.float().view(torch.uint8), blocks.view(*scales.shape[:2], -1)), 2)
+    lines = words.view(len(words) // PANEL_ROWS, PANEL_ROWS, -1, 4).transpose(1, 2)
+    return lines[:, : form.panel_bytes // LINE_BYTES].flatten()
+
+
+def quantise(weight: Tensor, bits: int) -> Tensor:
+    """Packs a matrix that is not empty. A `ValueError` says why it cannot."""
+    form = Format(len(weight), weight.shape[1], bits)
+    if weight.is_meta:
+        return weight.new_empty(form.nbytes, dtype=torch.uint8)
+    chunks = weight.split(max(_CHUNK // form.depth // PANEL_ROWS, 1) * PANEL_ROWS)
+    if not all(each.isfinite().all() for each in chunks):
+        raise ValueError("it has values that are not finite")
+    balance, packed = _balance(chunks), weight.new_empty(form.nbytes, dtype=torch.uint8)
+    inverses = torch.where(balance == 0, 0, 1 / (BLOCK * balance.double()))
+    packed[: form.balance_bytes] = F.pad(balance, (0, -form.depth % BLOCK)).view(torch.uint8)
+    places = packed[form.balance_bytes :].split(
+        form._replace(rows=len(chunks[0])).panels * form.panel_bytes
+    )
+    for place, rows in zip(places, chunks, strict=True):
+        place.copy_(_panels(rows, inverses, form))
+    return packed
+
+
+def quantised_rows(
+    packed: Tensor, form: Format, indices: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The values of the rows with these indices, which are in range, or else of all rows."""
+    chosen = torch.arange(form.rows, device=packed.device) if indices is None else indices.flatten()
+    panels = packed[form.balance_bytes : form.nbytes].view(form.panels, -1, PANEL_ROWS, 4)
+    words = panels[chosen // PANEL_ROWS, :, chosen % PANEL_ROWS]
+    words = F.pad(words, (0, 0, 0, form.groups * form.group_lines - words.shape[1]))
+    words = words.unflatten(1, (form.groups, form.group_lines))
+    scales, codes = words[:, :, 0].contiguous().view(torch.float32), words[:, :, 1:]
+    if form.bits == 4:
+        blocks = codes.unflatten(2, (GROUP // BLOCK, -1))
+        steps, starts = blocks[:, :, :, 0].unflatten(-1, (2, 2, 1)).unbind(-2)
+        nibbles = torch.stack((blocks[:, :, :, 1:] & _NIBBLE, blocks[:, :, :, 1:] >> 4), -2)
+        codes = starts + steps * nibbles.flatten(3).unflatten(3, (2, HALF_BLOCK))
+    wide = torch.promote_types(dtype, torch.float32)
+    values = _rotated(((codes.flatten(2).to(wide) - ZERO_CODE) * scales).flatten(1))
+    values = values[:, : form.depth] * packed[: 4 * form.depth].view(torch.float32)
+    return rounded(values if indices is None else values.view(*indices.shape, form.depth), dtype)
+
+
+def quantised_linear(
+    input: Tensor,
+    packed: Tensor,
+    form: Format,
+    first: int,
+    bias: Tensor | None,
+    epilogue: Epilogue = (),
+    residual: Tensor | None = None,
+) -> Tensor:
+    """epilogue(input @ weight[first:].T + bias). `first` begins a panel."""
+    weight = quantised_rows(packed, form, None, torch.promote_types(input.dtype, torch.float32))
+    return matmul(input, weight[first:].t(), bias, None, epilogue, residual)

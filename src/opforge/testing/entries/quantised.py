@@ -1,0 +1,75 @@
+"""Layers with quantised weights, beside the values that the reference finds in their bytes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...backends.reference.quantised import quantised_rows
+from ...nn._quantised import Quantised
+from ...spec.quantised import BITS
+from ...spec.recurrent import CELLS
+from .. import oracle
+from ..tolerance import INT8_INPUT_ERROR
+from ..trials import Trial
+from .recurrent import layer_params, running_rows
+from .table import Shape, entry
+
+
+def _exact(weight: Tensor) -> Tensor:
+    if isinstance(weight, Quantised):
+        return quantised_rows(weight.packed, weight.form, None, torch.float64)
+    return weight.double()
+
+
+# (bits, leading shape, K, N, the first row of the weight that is used)
+@entry(
+    *((bits, (3, 43), 300, 101, 0) for bits in BITS.values()),
+    *((bits, (rows,), 192, 80, 16) for bits in BITS.values() for rows in (1, 2, 3, 5, 8, 9, 17)),
+    *((8, (7,), depth, 33, 3) for depth in (5, 63, 64, 65, 128, 129)),
+    (8, (400,), 70, 520, 0),
+    (4, (), 2100, 700, 0),
+    (8, (0,), 40, 20, 0),
+    triton=None,
+)
+def quantised_linear(trial: Trial, bits: int, leading: Shape, *sizes: int) -> None:
+    (depth, columns, first), trial.allowance = sizes, INT8_INPUT_ERROR
+    weight = Quantised.of(trial.tensor(columns, depth, scale=depth**-0.5), bits, False)
+    x, bias = trial.tensor(*leading, depth), trial.tensor(columns - first)
+    part, exact = weight[first:], _exact(weight)[first:]
+    trial.both_ways(
+        lambda x, b: F.linear(x, part, b), lambda x, b: oracle.linear(x, exact, b), x, bias
+    )
+    trial.compare("no bias", F.linear(x, part), oracle.linear(x.double(), exact))
+
+
+@entry(*((bits, depth) for bits in BITS.values() for depth in (200, 3, 64, 129)), triton=None)
+def quantised_embedding(trial: Trial, bits: int, depth: int) -> None:
+    weight = Quantised.of(trial.tensor(37, depth), bits, False)
+    indices = (torch.arange(150, device=trial.device) * 7 % 37).view(50, 3).T
+    trial.compare("lookup", F.embedding(indices, weight), _exact(weight)[indices])
+    trial.compare("values", weight.clone(), _exact(weight))
+
+
+# (cell, bits, T, B, I, H, layers, directions)
+@entry(
+    ("gru", 8, 5, 3, 40, 70, 2, 2),
+    ("lstm", 4, 4, 11, 130, 64, 1, 1),
+    ("gru", 4, 1, 1, 7, 300, 1, 1),
+    ("lstm", 8, 30, 2, 64, 203, 1, 2),
+    triton=None,
+)
+def quantised_recurrence(trial: Trial, name: str, bits: int, *sizes: int) -> None:
+    (steps, batch, inputs, hidden, layers, directions), cell = sizes, CELLS[name]
+    params = [
+        Quantised.of(each, bits, False) if each.dim() == 2 else each
+        for size in [inputs] * directions + [directions * hidden] * directions * (layers - 1)
+        for each in layer_params(trial, cell, size, hidden, trial.dtype)
+    ]
+    states = [trial.tensor(layers * directions, batch, hidden) for _ in cell.states]
+    flags, trial.allowance = (True, layers, 0.0, False, directions == 2, False), INT8_INPUT_ERROR
+    running, exact = running_rows(steps, batch, None, trial.device), list(map(_exact, params))
+    trial.inference(
+        lambda x, *hx: getattr(torch, name)(x, hx if len(hx) > 1 else hx[0], params, *flags),
+        lambda x, *hx: oracle.rnn(name, x, hx, exact, layers, running),
+        *(trial.tensor(steps, batch, inputs), *states),
+    )
