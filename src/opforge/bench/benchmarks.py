@@ -29,6 +29,15 @@ class Contender:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """How far an answer is from the expected one, where contenders trade accuracy for speed."""
+
+    name: str
+    between: Callable[[torch.Tensor, torch.Tensor], float]
+    limit: float  # beyond which it is a different computation
+
+
+@dataclass(frozen=True)
 class Benchmark:
     ours: Contender
     peers: Sequence[Contender]
@@ -41,6 +50,8 @@ class Benchmark:
     weighs_memory: bool = False  # whether to compare peak memory with the first peer's
     weighs_growth: bool = False  # whether that leaves out what the process held before
     tolerance: float = 1.0  # times the policy's, for results that pass through many operators
+    loss: Loss | None = None  # in place of a tolerance
+    read_bytes: int = 0  # the least that must be read, if reading is the limit
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,20 @@ class Case:
 def _tensors(result: Any) -> list[torch.Tensor]:
     results = result if isinstance(result, list | tuple) else [result]
     return [torch.as_tensor(each) for each in results]
+
+
+def losses(benchmark: Benchmark) -> dict[str, float]:
+    """Of settings that share a name, the worst."""
+    found: dict[str, float] = {}
+    if benchmark.loss:
+        expected = benchmark.expected()
+        for each in benchmark.ours, *benchmark.peers:
+            with each.context():
+                loss = benchmark.loss.between(
+                    torch.as_tensor((each.answer or each.run)()), expected
+                )
+            found[each.name] = max(loss, found.get(each.name, 0.0))
+    return found
 
 
 def wrong_answers(benchmark: Benchmark) -> list[str]:

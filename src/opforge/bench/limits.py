@@ -42,6 +42,8 @@ def _bandwidth(moved_bytes: int, device: str) -> Contender:
 
 def contenders(benchmark: Benchmark) -> list[Contender]:
     """The limit that applies to a benchmark, if any does."""
+    if benchmark.read_bytes:
+        return [Contender("bandwidth", torch.ones(benchmark.read_bytes // 4).sum)]
     if benchmark.moved_bytes:
         return [_bandwidth(benchmark.moved_bytes, benchmark.device)]
     return [_peak(benchmark.flops)] if benchmark.flops and benchmark.device == "cpu" else []

@@ -30,7 +30,8 @@ def load(name: str, task: str) -> Any:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, dtype=torch.float32)
+    kind = f"AutoModelFor{task}" if task else "AutoModel"
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
 
 
 def training(name: str, task: str, batch: int, length: int) -> Benchmark:

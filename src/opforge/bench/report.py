@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 FASTEST = "fastest peer"
@@ -21,6 +21,7 @@ class Result:
     share_of_bandwidth: float | None = None
     pool_gain: float | None = None  # our time without the pool over our time with it
     memory_ratio: float | None = None  # our peak memory over the first peer's
+    losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by measure and contender
 
     def speedup(self, peer: str) -> float:
         peers = self.peer_seconds
@@ -48,7 +49,7 @@ def _share(result: Result) -> tuple[str, str]:
 
 
 def _line(label: str, milliseconds: str, share: str, cells: Iterable[str]) -> str:
-    return f"{label:44}{milliseconds:>10}{share:>14}" + "".join(f"{cell:>14}" for cell in cells)
+    return f"{label:44}{milliseconds:>10}{share:>14}" + "".join(f"{cell:>16}" for cell in cells)
 
 
 def _cells(ratios: Iterable[float]) -> list[str]:
@@ -65,7 +66,11 @@ def row(result: Result) -> str:
     line = _line(f"  {result.label}", milliseconds, _share(result)[1], cells)
     if result.seconds < _TINY_SECONDS:
         line += f"  ({1e6 * (result.seconds - min(result.peer_seconds.values())):+.1f} us)"
-    return line + (f"  WRONG ANSWER from {', '.join(result.wrong)}" if result.wrong else "")
+    line += f"  WRONG ANSWER from {', '.join(result.wrong)}" if result.wrong else ""
+    for measure, losses in result.losses.items():
+        ours, *peers = (f"{each:.1e}" for each in losses.values())
+        line += "\n" + _line(f"    {measure}", ours, "", peers)
+    return line
 
 
 def summary(results: Sequence[Result]) -> Iterator[str]:

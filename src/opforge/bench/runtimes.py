@@ -1,4 +1,4 @@
-"""A GRU or an LSTM in ONNX Runtime and in OpenVINO, where they are installed."""
+"""ONNX Runtime and OpenVINO, where they are installed, and a GRU or an LSTM for them."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -81,7 +81,7 @@ def _onnx_model(rnn: torch.nn.RNNBase, x: Tensor) -> bytes:
     return model.SerializeToString()
 
 
-def _onnxruntime(
+def on_onnxruntime(
     model: bytes, feed: dict[str, Any], threads: int, final: str
 ) -> Iterator[Contender]:
     import onnxruntime
@@ -102,7 +102,9 @@ def _onnxruntime(
     yield Contender("ONNX Runtime", lambda: session.run_with_iobinding(binding) or results[final])
 
 
-def _openvino(model: bytes, feed: dict[str, Any], threads: int, final: str) -> Iterator[Contender]:
+def on_openvino(
+    model: bytes, feed: dict[str, Any], threads: int, final: str
+) -> Iterator[Contender]:
     import openvino
 
     core = openvino.Core()
@@ -134,7 +136,7 @@ def contenders(rnn: torch.nn.RNNBase, x: Tensor, states: Sequence[Tensor]) -> li
     model = _onnx_model(rnn, x)
     return [
         contender
-        for name, runtime in (("onnxruntime", _onnxruntime), ("openvino", _openvino))
+        for name, runtime in (("onnxruntime", on_onnxruntime), ("openvino", on_openvino))
         if name not in absent
         for threads in {1, torch.get_num_threads()}
         for contender in runtime(

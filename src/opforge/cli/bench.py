@@ -20,8 +20,10 @@ from ..bench import (
     footprint,
     gpu,
     gru,
+    inference,
     limits,
     linear,
+    llama,
     lstm,
     models,
     npu,
@@ -33,13 +35,13 @@ from ..bench import (
     small_models,
     sweeps,
 )
-from ..bench.benchmarks import Case, best_seconds, wrong_answers
+from ..bench.benchmarks import Case, best_seconds, losses, wrong_answers
 from . import machine
 from .errors import UsageError
 
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, gru, lstm, sweeps),
-    *(small_models, models, pretrained, npu, footprint),
+    *(small_models, models, pretrained, inference, npu, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.
@@ -63,7 +65,8 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Result:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     benchmark = case.build()
-    wrong = wrong_answers(benchmark)
+    lost, loss = losses(benchmark), benchmark.loss
+    wrong = [it for it in lost if not lost[it] <= loss.limit] if loss else wrong_answers(benchmark)
     # The limits take turns too, since clock speed and neighbours change them by the minute.
     aids = [*limits.contenders(benchmark), *footprint.unpooled(benchmark)]
     seconds = best_seconds([benchmark.ours, *benchmark.peers, *aids], rounds, benchmark.device)
@@ -74,6 +77,7 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Result:
         share_of_bandwidth=over_ours.get("bandwidth"),
         pool_gain=over_ours.get(footprint.UNPOOLED),
         memory_ratio=footprint.peak_ratio(benchmark),
+        losses={loss.name: lost} if loss else {},
     )
 
 
@@ -88,6 +92,8 @@ def _unmet_variables() -> dict[str, str]:
 
 def _absent_peers() -> str:
     absent = [f"{name} (in the bench extra)" for name in runtimes.missing() + pretrained.missing()]
+    if not llama.is_installed():
+        absent.append("llama.cpp (pip install gguf llama-cpp-python, which compiles it)")
     if not building.can_compile():
         absent.append("torch.compile (it needs a C++ compiler)")
     return ", ".join(absent)

@@ -1,0 +1,107 @@
+"""A Llama of transformers in llama.cpp, if `llama-cpp-python` has built that for this machine."""
+
+import ctypes
+import tempfile
+import weakref
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CONTEXT = 512
+
+
+def is_installed() -> bool:
+    return all(map(find_spec, ("gguf", "llama_cpp")))
+
+
+def _write(model: Any, kind: str, path: Path) -> None:
+    """The embedding stays in Q8_0, as llama.cpp's own tool leaves one of this width."""
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if "q_proj" in name or "k_proj" in name:  # it rotates neighbours, and not halves
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
+        own = gguf.GGMLQuantizationType[
+            "F32" if weight.dim() == 1 else "Q8_0" if "embed" in name else kind
+        ]
+        packed = gguf.quantize(weight.detach().numpy(), own)
+        writer.add_tensor(names.get_name(name, (".weight",)), packed, raw_dtype=own)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@cache
+def _library() -> Any:
+    import llama_cpp
+
+    llama_cpp._logger.set_verbose(False)
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+class Llama:
+    """`kind` is a format of weights, such as "Q8_0"."""
+
+    def __init__(self, model: Any, kind: str, flash_attention: bool) -> None:
+        self._library = library = _library()
+        with tempfile.TemporaryDirectory() as folder:
+            _write(model, kind, path := Path(folder, "model.gguf"))
+            loaded = library.llama_model_load_from_file(
+                bytes(path), library.llama_model_default_params()
+            )
+        settings = library.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = settings.n_ubatch = _CONTEXT
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.flash_attn_type, self._vocabulary = int(flash_attention), model.config.vocab_size
+        self._context, self._batch = (
+            library.llama_init_from_model(loaded, settings),
+            library.llama_batch_init(_CONTEXT, 0, 1),
+        )
+        weakref.finalize(self, library.llama_model_free, loaded)
+        weakref.finalize(self, library.llama_free, self._context)
+
+    def logits(self, tokens: list[int], start: int = 0, rows: int = 1) -> Tensor:
+        """Of the last `rows` tokens, which follow the first `start` that it has seen."""
+        library, batch = self._library, self._batch
+        library.llama_memory_seq_rm(library.llama_get_memory(self._context), 0, start, -1)
+        batch.n_tokens = len(tokens)
+        for at, token in enumerate(tokens):
+            batch.token[at], batch.pos[at], batch.logits[at] = (
+                token,
+                start + at,
+                at >= len(tokens) - rows,
+            )
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
+        if library.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp could not decode the tokens")
+        address = ctypes.addressof(library.llama_get_logits(self._context).contents)
+        floats = (ctypes.c_float * (rows * self._vocabulary)).from_address(address)
+        return torch.frombuffer(floats, dtype=torch.float32).view(rows, -1)
+
+    def generate(self, prompt: list[int], count: int) -> list[int]:
+        tokens = [int(self.logits(prompt).numpy().argmax())]
+        while len(tokens) < count:
+            tokens.append(
+                int(self.logits(tokens[-1:], len(prompt) + len(tokens) - 1).numpy().argmax())
+            )
+        return tokens
