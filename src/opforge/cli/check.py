@@ -5,7 +5,7 @@ from argparse import Namespace
 from .. import jit
 from ..dispatch.routing import KERNEL_DTYPES
 from ..testing.entries import STOCK_ENTRIES, entries_for
-from ..testing.rounding import HAZARDS, error_under
+from ..testing.rounding import HAZARDS, error_under, errors_of_layers
 from ..testing.tolerance import INT8_INPUT_ERROR, LIMITS, ROUNDED_ROW_LIMIT
 from ..testing.trials import Trial
 from . import machine
@@ -38,7 +38,7 @@ def count_misses(backend: str, device: str) -> int:
 def count_rounding_misses() -> int:
     title = 'products at "high" precision'
     print(f"\n{title:38}{'worst row':>14}")
-    errors = {hazard: error_under(hazard) for hazard in HAZARDS}
+    errors = {hazard: error_under(hazard) for hazard in HAZARDS} | errors_of_layers()
     for hazard, error in errors.items():
         print(f"{hazard:38}{'MISS ' * (error > ROUNDED_ROW_LIMIT) + f'{error:.1e}':>14}")
     print(f"{'limit':38}{ROUNDED_ROW_LIMIT:14.1e}")

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .. import ops
 from ..dispatch import routing
+from .entries import ENTRIES
 from .tolerance import worst_row_error
+from .trials import Trial
 
 
 @contextmanager
@@ -69,14 +71,36 @@ HAZARDS: dict[str, Callable[[Tensor, Tensor], None]] = {
 }
 
 
-def error_under(hazard: str) -> float:
-    """On one thread, whose part of the product is then large enough to be rounded."""
+@contextmanager
+def _rounding() -> Iterator[None]:
+    """On one thread, whose part of a product is then large enough to be rounded."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with torch.random.fork_rng(devices=[]), precision("high"), routing.backend("cpu"):
             torch.manual_seed(0)
-            HAZARDS[hazard](left := torch.randn(301, 777), right := torch.randn(777, 403))
-            return worst_row_error(ops.npu_linear(left, right.T), left, right)
+            yield
     finally:
         torch.set_num_threads(threads)
+
+
+@_rounding()
+def error_under(hazard: str) -> float:
+    HAZARDS[hazard](left := torch.randn(301, 777), right := torch.randn(777, 403))
+    return worst_row_error(ops.npu_linear(left, right.T), left, right)
+
+
+_LAYERS = {
+    "npu_fusion_attention": ("BNSD", (1, 2, 2), 200, 260, 64, 64, ""),
+    "gru": (16, 33, 40, 260, 1, "bias"),
+}
+
+
+@_rounding()
+def errors_of_layers() -> dict[str, float]:
+    """The worst of each one's results and gradients."""
+    trials = {
+        name: ENTRIES[name].attempt(Trial(torch.float32), case, "cpu")
+        for name, case in _LAYERS.items()
+    }
+    return {name: max(trial.errors.values()) for name, trial in trials.items()}

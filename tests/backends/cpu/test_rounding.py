@@ -1,5 +1,6 @@
 """Products in int16, at "high" precision and for the 16-bit dtypes."""
 
+import copy
 import dataclasses
 import math
 
@@ -10,11 +11,15 @@ import torch.nn.functional as F
 from helpers import assert_close, guarded, launch, ran
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 import opforge
 from opforge import jit, ops
 from opforge.backends import cpu
+from opforge.backends.cpu.attention import launches
+from opforge.backends.cpu.attention import plans as attention_plans
 from opforge.backends.cpu.gemm import plans
+from opforge.backends.cpu.rnn import recurrence
 from opforge.runtime import machine
 from opforge.testing.rounding import HAZARDS, precision
 from opforge.testing.tolerance import (
@@ -52,6 +57,9 @@ def _at_any_size(request):
     with jit.use_target(TARGETS[request.param]), pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit.Target, "has_fast_int16", True)
         patch.setattr(plans, "repays_rounding", lambda *_: True)
+        patch.setattr(recurrence, "repays_rounding", lambda *_: True)
+        patch.setattr(attention_plans, "repays_rounding_scores", lambda *_: True)
+        patch.setattr(launches, "is_zen_4_or_later", lambda: True)
         yield
 
 
@@ -165,6 +173,46 @@ def test_the_narrow_dtypes_need_no_switch(dtype):
     left, right = R(70, 301).to(dtype), R(301, 90).to(dtype)
     assert cpu.in_integers(left, right)
     assert_close(jit.bind(cpu.matmul, left, right, None)(), left.double() @ right.double())
+
+
+def both_passes(function, *inputs):
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    y = function(*leaves)
+    return y, *torch.autograd.grad(
+        y, leaves, torch.linspace(0, 1e4, y.numel()).sin().view_as(y).to(y)
+    )
+
+
+@at_any_size
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention(is_causal):
+    inputs = R(2, 4, 210, 40), R(2, 2, 430, 40), R(2, 2, 430, 40)
+
+    def attend(*tensors):
+        return F.scaled_dot_product_attention(*tensors, is_causal=is_causal, enable_gqa=True)
+
+    exact = both_passes(attend, *(each.double() for each in inputs))
+    with opforge.accelerate(), opforge.backend("cpu"), precision("high"):
+        assert all(map(is_rounded, both_passes(attend, *inputs), exact))
+        inputs[1][0, 0, 0, 5] = math.nan
+        found = attend(*inputs)
+    assert found[0, :2].isnan().all() and is_rounded(found[1], exact[0][1])
+
+
+@at_any_size
+@pytest.mark.parametrize(("kind", "batch", "hidden"), [(nn.GRU, 70, 50), (nn.LSTM, 2, 410)])
+def test_recurrent_layers(kind, batch, hidden):
+    layer, x = kind(30, hidden, bidirectional=True), R(20, batch, 30)
+    wide = copy.deepcopy(layer).double()
+    for special in 0.0, math.inf:  # which saturates the gates, and takes its strip to float32
+        x[3, 1, 4] = special
+        exact = both_passes(lambda x: wide(x)[0], x.double())
+        with opforge.accelerate(), opforge.backend("cpu"), precision("high"):
+            found = both_passes(lambda x: layer(x)[0], x)
+        assert (
+            is_rounded(found[0], exact[0])
+            and relative_error(found[1], exact[1]) < ROUNDED_ROW_LIMIT
+        )
 
 
 @pytest.mark.parametrize(

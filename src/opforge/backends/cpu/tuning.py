@@ -27,13 +27,16 @@ def may_round(left: torch.dtype, right: torch.dtype) -> bool:
     return is_allowed and target().has_fast_int16
 
 
+def is_zen_4_or_later() -> bool:
+    return target().has_int16_dots and "znver" in target().cpu
+
+
 def repays_rounding(rows: int, columns: int, depth: int) -> bool:
     """For one thread's part of a product. Each element has to be used many times.
 
     Zen 3 breaks even at 64 rows. Intel's floats are faster, so it gets the wide margin too.
     """
-    is_zen_4_or_later = target().has_int16_dots and "znver" in target().cpu
-    least_rows, least = (64, 32) if is_zen_4_or_later else (256, 128)
+    least_rows, least = (64, 32) if is_zen_4_or_later() else (256, 128)
     is_ample = rows >= least_rows and min(columns, depth) >= least
     return is_ample and rows * columns * depth >= least_rows << 15
 
@@ -114,3 +117,11 @@ ATTENTION_CHUNK_ROWS = 512
 FORWARD_BLOCK_KEYS, FORWARD_STRIP_ROWS = 384, 8
 BACKWARD_BLOCK_KEYS, BACKWARD_STRIP_ROWS = 192, 32
 MOST_UNPACKED_QUERIES = 16
+
+
+def repays_rounding_scores(rows: int, keys: int, width: int) -> bool:
+    """Only the products along a head's width are rounded, which gains 6 to 19% on Zen 5.
+
+    The others would have to round every score, and that costs as much as it saves.
+    """
+    return min(rows, keys) >= 192 and 64 <= width <= deepest_rounded_block()

@@ -51,13 +51,13 @@ from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear, packed
 
 
 class BackwardBuffers(Buffers):
-    def __init__(self, sizes: Sizes, start: Any = 0) -> None:
-        super().__init__(sizes, start)
+    def __init__(self, sizes: Sizes, integers: bool, start: Any = 0) -> None:
+        super().__init__(sizes, integers, start)
         self.means = self.floats(sizes.chunk_rows)
         self.grads = self.rows(sizes.chunk_rows, sizes.value_width)
         self.grad_queries = self.rows(sizes.chunk_rows, sizes.width)
         self.keys = self.panels(sizes.block_keys, sizes.width)
-        self.transposed_values = self.floats(sizes.block_keys * sizes.value_width)
+        self.transposed_values = self.transposed(sizes.value_width)
         self.grad_scores = self.rows(sizes.strip_rows, sizes.block_keys)
         self.grad_keys = self.rows(sizes.block_keys, sizes.width)
         self.grad_values = self.rows(sizes.block_keys, sizes.value_width)
@@ -192,13 +192,18 @@ def attention_backward_kernel(
     grad_query_strides: Strides,
     grad_key_strides: Strides,
     grad_value_strides: Strides,
+    *,
+    integers: bool,
 ) -> None:
     """Without `totals`, `peaks` holds log-sum-exps. `grad_scores`, if it exists, starts as zeros.
 
     If a slab has several chunks, `progress` exists and starts as zeros. Unless the gradients are
     float32, `running` then has sums for each of the slabs that are abreast.
     """
-    lanes, buffers = target().lanes, BackwardBuffers(sizes, scratch + team.index * scratch_stride)
+    lanes, buffers = (
+        target().lanes,
+        BackwardBuffers(sizes, integers, scratch + team.index * scratch_stride),
+    )
     width, value_width = sizes.width, sizes.value_width
     queries, keys = Heads(query, query_strides, width), Heads(key, key_strides, width)
     values, grads = Heads(value, value_strides, value_width), Heads(grad, grad_strides, value_width)
@@ -260,8 +265,8 @@ def attention_backward_kernel(
         for start, size in walk.key_blocks(turn.low, turn.high, reads, writes):
             block = packed(buffers.keys, size)
             pack(task.matrix(keys).corner(start), block, size, width)
-            walk.pack_transposed(keys, buffers.transposed_keys)
-            walk.pack_transposed(values, buffers.transposed_values)
+            walk.pack_transposed(keys, buffers.transposed_keys, buffers.queries)
+            walk.pack_transposed(values, buffers.transposed_values, buffers.grads)
             for sums in block_sums:
                 clear(sums.start, size * sums.row_stride)
             for strip in walk.strips():

@@ -42,8 +42,8 @@ from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear
 
 
 class ForwardBuffers(Buffers):
-    def __init__(self, sizes: Sizes, start: Any = 0) -> None:
-        super().__init__(sizes, start)
+    def __init__(self, sizes: Sizes, integers: bool, start: Any = 0) -> None:
+        super().__init__(sizes, integers, start)
         self.totals = self.floats(sizes.chunk_rows * target().lanes)  # folded at the very end
         self.risen_peaks = self.floats(sizes.strip_rows)
         self.sums = self.rows(sizes.chunk_rows, sizes.value_width)
@@ -152,9 +152,14 @@ def attention_forward_kernel(
     bias_strides: Strides,
     hidden_strides: Strides,
     output_strides: Strides,
+    *,
+    integers: bool,
 ) -> None:
     """`opforge.spec.attention` has the shapes. Tasks that share a chunk leave only `partials`."""
-    lanes, buffers = target().lanes, ForwardBuffers(sizes, scratch + team.index * scratch_stride)
+    lanes, buffers = (
+        target().lanes,
+        ForwardBuffers(sizes, integers, scratch + team.index * scratch_stride),
+    )
     queries, keys = Heads(query, query_strides, sizes.width), Heads(key, key_strides, sizes.width)
     values = Heads(value, value_strides, sizes.value_width)
     outputs = Heads(output, output_strides, sizes.value_width)
@@ -210,7 +215,7 @@ def attention_forward_kernel(
         share = Team(task.key_part, sizes.key_parts).share(maximum(high - low, 0), lanes)
         for start, size in walk.key_blocks(low + share[0], low + share[1], reads, writes):
             with when(~is_few):
-                walk.pack_transposed(keys, buffers.transposed_keys)
+                walk.pack_transposed(keys, buffers.transposed_keys, buffers.queries)
             source = Right(task.matrix(values), buffers.values)
             for block in source.block(start, 0, size, values.width, is_few):
                 for strip in walk.strips():

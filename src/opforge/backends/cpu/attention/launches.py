@@ -20,6 +20,7 @@ from ..copies import (
     with_adjacent_columns,
     zeroed,
 )
+from ..tuning import is_zen_4_or_later, may_round
 from .backward import attention_backward_kernel
 from .forward import attention_forward_kernel, attention_merge_kernel
 from .plans import Shape, Split, plan_backward, plan_forward
@@ -74,6 +75,7 @@ class _Launch:
         self.shape = Shape(
             sequences, key_heads, heads // key_heads, queries, keys, width, value_width
         )
+        self.may_round = may_round(query.dtype, key.dtype) and is_zen_4_or_later()
         self.longest, self.spans = longest, View(spans, torch.int64)
 
         bias, bias_strides = _mask(operands.bias, keys)
@@ -93,9 +95,13 @@ class _Launch:
     def __call__(self, kernel: Any, split: Split, tensors: Sequence[Any], *scalars: int) -> Tensor:
         """Returns the scratch that threads share."""
         own, shared = scratch(split.threads * split.own_floats), scratch(split.shared_floats)
+        pointers: list[Any] = [own, shared, zeroed((1,), torch.int64), *self._tensors, *tensors]
+        if self.may_round:  # so that no later size has to wait for the compiler
+            kernel.build(*[each.dtype for each in pointers], integers=not split.integers)
         kernel(
-            *(split.threads, own, shared, zeroed((1,), torch.int64), *self._tensors, *tensors),
+            *(split.threads, *pointers),
             *(split.own_floats, *split.sizes, *self._scalars, *scalars),
+            integers=split.integers,
         )
         return shared
 
@@ -110,7 +116,7 @@ def attention_forward(
     if peak.numel():
         sink = None if sink is None else converted(sink, wide)
         launch, strides = _Launch(operands, options), output.stride()[:3]
-        split = plan_forward(launch.shape, launch.longest)
+        split = plan_forward(launch.shape, launch.longest, launch.may_round)
         results = output, peak, View(total, wide)
         partials = launch(attention_forward_kernel, split, (View(sink, wide), *results), *strides)
         # Whatever the size, so that no later size has to wait for the compiler.
@@ -138,7 +144,7 @@ def attention_backward(
         return *map(fill, grads), grad_scores
 
     launch = _Launch(operands, options)
-    split = plan_backward(launch.shape, launch.longest, dtype is wide)
+    split = plan_backward(launch.shape, launch.longest, dtype is wide, launch.may_round)
     progress = zeroed((split.sizes.chunks,), torch.int64) if split.sizes.parts > 1 else None
     rows = [with_adjacent_columns(each) for each in (grad, results[0])]
     statistics = [View(each, wide) for each in all_contiguous(results[1:])]

@@ -12,6 +12,7 @@ from ..tuning import (
     FORWARD_BLOCK_KEYS,
     FORWARD_STRIP_ROWS,
     panel_columns,
+    repays_rounding_scores,
     threads_for,
     tile_rows,
 )
@@ -41,6 +42,7 @@ class Split(NamedTuple):
     sizes: Any  # `Sizes`, as numbers
     own_floats: int  # of scratch, for each thread
     shared_floats: int
+    integers: bool = False
 
     @property
     def scratch_floats(self) -> int:
@@ -63,7 +65,12 @@ def _block_keys(keys: int, most: int) -> int:
     return even_block(max(keys, 1), most, panel_columns())
 
 
-def plan_forward(shape: Shape, longest: int) -> Split:
+def _rounds(shape: Shape, chunk_rows: int) -> bool:
+    widths = shape.width, shape.value_width
+    return all(repays_rounding_scores(chunk_rows, shape.keys, width) for width in widths)
+
+
+def plan_forward(shape: Shape, longest: int, may_round: bool = False) -> Split:
     """`longest` is the most queries in one sequence."""
     slabs, rows = shape.sequences * shape.key_heads, max(shape.group * longest, 1)
     threads = _threads(shape, rows, 1)
@@ -79,11 +86,14 @@ def plan_forward(shape: Shape, longest: int) -> Split:
     block_keys = _block_keys(ceil_div(shape.keys, key_parts), FORWARD_BLOCK_KEYS)
     numbers: Any = *shape, parts, key_parts, 1, chunk_rows, block_keys, FORWARD_STRIP_ROWS
     sizes, tasks = Sizes(*numbers), chunks * key_parts
+    integers = may_round and _rounds(shape, chunk_rows)
     partials = tasks * partial_floats(sizes) if key_parts > 1 else 0
-    return Split(min(threads, tasks), sizes, ForwardBuffers(sizes).size, partials)
+    return Split(
+        min(threads, tasks), sizes, ForwardBuffers(sizes, integers).size, partials, integers
+    )
 
 
-def plan_backward(shape: Shape, longest: int, is_float32: bool) -> Split:
+def plan_backward(shape: Shape, longest: int, is_float32: bool, may_round: bool = False) -> Split:
     """Gradients in float32 hold their own running sums. Others need scratch for those."""
     slabs, rows = shape.sequences * shape.key_heads, max(shape.group * longest, 1)
     threads = _threads(shape, rows, 2)
@@ -96,5 +106,8 @@ def plan_backward(shape: Shape, longest: int, is_float32: bool) -> Split:
     block_keys = _block_keys(shape.keys, BACKWARD_BLOCK_KEYS)
     numbers: Any = *shape, parts, 1, abreast, chunk_rows, block_keys, BACKWARD_STRIP_ROWS
     sizes = Sizes(*numbers)
+    integers = may_round and _rounds(shape, chunk_rows)
     running = 0 if is_float32 or parts == 1 else abreast * running_floats(sizes)
-    return Split(min(threads, slabs * parts), sizes, BackwardBuffers(sizes).size, running)
+    return Split(
+        min(threads, slabs * parts), sizes, BackwardBuffers(sizes, integers).size, running, integers
+    )

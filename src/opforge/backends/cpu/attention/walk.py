@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ....jit import (
+    FLOAT32,
     Float,
     Int,
     Pointer,
@@ -23,6 +24,7 @@ from ....jit import (
     Value,
     blocks,
     ceil_div,
+    either,
     loop,
     maximum,
     minimum,
@@ -34,6 +36,7 @@ from ....jit import (
 )
 from ..gemm.matrices import Matrix, Panels
 from ..gemm.packing import pack
+from ..gemm.quantising import Quantised
 from ..gemm.sources import strip_stride
 from ..gemm.tiles import Lookahead, Region, multiply
 from ..tuning import LINE_FLOATS, padded, panel_columns
@@ -79,11 +82,19 @@ def _vectors(floats: Value) -> Value:
     return ceil_div(floats, target().lanes)
 
 
+class Transposed(NamedTuple):
+    """A block of keys or values as a right operand, and room for it in int16."""
+
+    floats: Any
+    rounded: Any
+    is_fit: Any
+
+
 class Buffers:
     """Cuts a thread's scratch into matrices. Planning runs this too, on numbers, for the size."""
 
-    def __init__(self, sizes: Sizes, start: Any = 0) -> None:
-        self._start = start
+    def __init__(self, sizes: Sizes, integers: bool, start: Any = 0) -> None:
+        self._sizes, self._integers, self._start = sizes, integers, start
         self.size: Any = 0
         self.zeros = self.rows(1, sizes.block_keys)._replace(row_stride=0)
         self.table = self.floats(2 * len(RowTable._fields) * sizes.chunk_rows)
@@ -91,7 +102,7 @@ class Buffers:
         self.bits = self.floats(sizes.strip_rows * MASK_ROW_BYTES // 4)
         self.peaks = self.floats(sizes.chunk_rows)
         self.queries = self.rows(sizes.chunk_rows, sizes.width)
-        self.transposed_keys = self.floats(sizes.block_keys * sizes.width)
+        self.transposed_keys = self.transposed(sizes.width)
         self.scores = self.rows(sizes.strip_rows, sizes.block_keys)
 
     def floats(self, count: Any) -> Any:
@@ -100,6 +111,15 @@ class Buffers:
 
     def rows(self, count: Any, columns: Any) -> Matrix:
         return Matrix(self.floats(count * strip_stride(columns)), strip_stride(columns))
+
+    def transposed(self, width: Any) -> Transposed:
+        keys, rows = self._sizes.block_keys, self._sizes.strip_rows
+        rounded = sum(Quantised.sizes(rows, width, keys)) if self._integers else 0
+        return Transposed(
+            self.floats(keys * width),
+            self.floats(rounded) if self._integers else None,
+            self.floats(1),
+        )
 
     def panels(self, depth: Any, columns: Any) -> Any:
         return self.floats(depth * ceil_div(columns, panel_columns()) * panel_columns())
@@ -198,19 +218,39 @@ class Walk:
             with when(width > 0):
                 yield Strip(row, height, key, offset, width)
 
-    def pack_transposed(self, tensor: Heads, buffer: Pointer) -> None:
-        """The block's rows of the tensor, as the right operand of `multiply_by_keys`."""
+    def _quantised(self, buffer: Transposed, width: Value) -> Quantised:
+        return Quantised.at(buffer.rounded, self._sizes.strip_rows, width, self._sizes.block_keys)[
+            0
+        ]
+
+    def pack_transposed(self, tensor: Heads, buffer: Transposed, left: Matrix) -> None:
+        """The block's rows of the tensor, for `multiply_by_keys` with the chunk's `left`."""
         (start, size), source = self._block, self._task.matrix(tensor)
-        transposed = Matrix(source.row(start), 1, source.row_stride)
-        pack(transposed, packed(buffer, tensor.width), tensor.width, size)
+        transposed, block = (
+            Matrix(source.row(start), 1, source.row_stride),
+            packed(buffer.floats, tensor.width),
+        )
+        pack(transposed, block, tensor.width, size)
+        if buffer.rounded:
+            sizes = minimum(self._rows, self._sizes.strip_rows), tensor.width, _vectors(size)
+            buffer.is_fit[0] = (
+                self._quantised(buffer, tensor.width).take_right(block, left, *sizes).to(FLOAT32)
+            )
 
     def multiply_by_keys(
-        self, strip: Strip, left: Matrix, buffer: Pointer, width: Value, product: Matrix
+        self, strip: Strip, left: Matrix, buffer: Transposed, width: Value, product: Matrix
     ) -> None:
         """The strip's rows of `left` times its keys' rows of what `buffer` holds."""
-        right = packed(buffer + strip.offset * width, width)
         own, sizes = left.corner(strip.row), (strip.height, _vectors(strip.width), width)
-        multiply(own, right, self._buffers.zeros, product, sizes, self._upcoming(strip))
+        others = self._buffers.zeros, product, sizes, self._upcoming(strip)
+        if buffer.rounded:
+            quantised = self._quantised(buffer, width).from_column(strip.offset, width)
+            is_rounded = quantised.take_left(own, strip.height, width, buffer.is_fit[0] != 0.0)
+        for rounds in either(is_rounded) if buffer.rounded else [False]:
+            if rounds:
+                quantised.multiply(*others)
+            else:
+                multiply(own, packed(buffer.floats + strip.offset * width, width), *others)
 
     def accumulate(
         self, strip: Strip, left: Matrix, block: Panels, sums: Matrix, width: Value

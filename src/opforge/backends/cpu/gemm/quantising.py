@@ -157,6 +157,7 @@ def _quantise_right(
     vector_count: Int,
     sample_rows: Int,
     sample_stride: Int,
+    panel_stride: Int,
 ) -> Value:
     """`block` and `words` are in panels. Returns whether the block is fit for int16."""
     lanes, panel, stop = target().lanes, panel_columns(), 2 * places(depth)
@@ -176,7 +177,7 @@ def _quantise_right(
                     )
 
     def row(index: Value, k: Value) -> Pointer:
-        return block + (index * depth + k) * panel
+        return block + index * panel_stride + k * panel
 
     for k in loop(0, depth):
         chains = [Variable(zeros(lanes)) for _ in range(PANEL_VECTORS)]
@@ -283,7 +284,7 @@ class Quantised(NamedTuple):
     spare: Pointer
 
     @staticmethod
-    def sizes(rows: int, depth: Count, columns: Count) -> list[Any]:
+    def sizes(rows: Any, depth: Count, columns: Count) -> list[Any]:
         """Those of the buffers, in floats, for a strip and a block of at most these extents."""
         terms = padded(2 * places(depth))
         stride = strip_stride(places(depth))
@@ -297,7 +298,7 @@ class Quantised(NamedTuple):
         ]
 
     @staticmethod
-    def at(start: Pointer, rows: int, depth: Value, columns: Value) -> tuple["Quantised", Pointer]:
+    def at(start: Pointer, rows: Any, depth: Value, columns: Value) -> tuple["Quantised", Pointer]:
         """Also returns where they end."""
         right, left, *others, end = accumulate(
             Quantised.sizes(rows, depth, columns), add, initial=start
@@ -307,9 +308,9 @@ class Quantised(NamedTuple):
     def take_right(
         self, block: Panels, sample: Matrix, sample_rows: Value, depth: Value, vector_count: Value
     ) -> Value:
-        """`block` is from `Right.packed`. False if it has to be multiplied as it is."""
+        """`block` is packed. False if it has to be multiplied as it is."""
         buffers = self.right, self.lengths, self.column_scales, self.spare
-        sizes = depth, vector_count, sample_rows, sample.row_stride
+        sizes = depth, vector_count, sample_rows, sample.row_stride, block.panel_stride
         return _quantise_right(block.start, sample.start, *buffers, *sizes) != 0
 
     def take_left(self, strip: Matrix, rows: Value, depth: Value, is_fit: Value) -> Value:
@@ -321,6 +322,11 @@ class Quantised(NamedTuple):
         return is_fit & (
             _quantise_left(strip.start, *buffers, where(is_fit, rows, 0), depth, *strides) != 0
         )
+
+    def from_column(self, column: Value, depth: Value) -> "Quantised":
+        """With the block's columns from this one on, which begins a panel."""
+        right = self.right + column * places(depth)
+        return self._replace(right=right, column_scales=self.column_scales + column)
 
     def multiply(
         self, addend: Matrix, product: Matrix, sizes: tuple[Value, Value, Value], upcoming: Region

@@ -27,7 +27,6 @@ from ....jit import (
     fma_pairs,
     largest_fit,
     loop,
-    maximum,
     minimum,
     repeat_while,
     routine,
@@ -36,7 +35,7 @@ from ....jit import (
     where,
     zeros,
 )
-from ..tuning import BLOCK_FLOATS, LINE_FLOATS, PANEL_VECTORS, panel_columns, tile_rows
+from ..tuning import LINE_FLOATS, PANEL_VECTORS, panel_columns, tile_rows
 from .matrices import Matrix, Panels
 
 # A full tile pauses after this many terms to ask for a few lines of what comes next. That is a
@@ -317,39 +316,3 @@ def multiply_in_place(
     """
     strides = *left[1:], *right[1:], addend.row_stride, product.row_stride
     _multiply_in_place(left.start, right.start, addend.start, product.start, *sizes, *strides)
-
-
-class PackedMatrix:
-    """A whole right operand, packed as (panels, depth, `panel_columns()`)."""
-
-    def __init__(self, start: Pointer, vectors: Value, depth: Value, pairs: bool = False) -> None:
-        self._start, self._vectors, self._depth, self._pairs = start, vectors, depth, pairs
-        # Two blocks must fit where a GEMM keeps one, since the next is fetched meanwhile.
-        panels = constant(BLOCK_FLOATS // 2 // panel_columns(), INT64) // maximum(depth, 1)
-        self._block = maximum(panels, 1) * PANEL_VECTORS
-
-    def multiply(
-        self, left: Matrix, addend: Matrix, product: Matrix, rows: Value, turn: Value
-    ) -> None:
-        """Odd turns take the blocks backwards, and so start on those that are still cached."""
-        lanes, panel = target().lanes, panel_columns()
-        vectors, depth, size = self._vectors, self._depth, self._block * lanes * self._depth
-        backwards = turn % 2 == 1
-        for done in loop(0, vectors, self._block):
-            # Blocks must begin at a panel either way, so a short last panel counts as a whole one.
-            end = where(
-                backwards,
-                ceil_div(vectors, PANEL_VECTORS) * PANEL_VECTORS - done,
-                done + self._block,
-            )
-            first = maximum(end - self._block, 0)
-            block, has_next = self._start + first * lanes * depth, done + self._block < vectors
-            multiply(
-                left,
-                Panels(block, panel, depth * panel),
-                addend.corner(0, first * lanes),
-                product.corner(0, first * lanes),
-                (rows, minimum(end, vectors) - first, depth),
-                Region(block + where(backwards, -size, size), has_next.to(INT64), 4 * size, 0),
-                self._pairs,
-            )

@@ -3,7 +3,7 @@
 from ....jit import Int, Pointer, Team, ceil_div, kernel, loop, target, vectors, when, zeros
 from ....spec.recurrent import Cell
 from ..gemm.matrices import Matrix
-from ..gemm.tiles import PackedMatrix
+from ..gemm.packed import multiplier
 from ..tuning import padded, panel_columns
 from .cells import ARITHMETIC
 from .recurrence import runs
@@ -15,6 +15,7 @@ def rnn_backward_kernel(
     team: Team,
     scratch: Pointer,
     packed: Pointer,
+    rounded: Pointer | None,
     deltas: Pointer,
     grad_initial: Pointer | None,
     grad_initial_memory: Pointer | None,
@@ -50,7 +51,7 @@ def rnn_backward_kernel(
     Each state has a *carry*, its gradient from the later steps. The first gains dc W_hidden at
     every step. `grad_memories` and the saved values are (tokens, directions, H).
     """
-    depth, count = cell.gates * hidden, len(cell.states)
+    lanes, depth, count = target().lanes, cell.gates * hidden, len(cell.states)
     carries = [
         Matrix(scratch, padded(hidden)).corner((team.index * count + state) * slice_rows)
         for state in range(count)
@@ -61,8 +62,9 @@ def rnn_backward_kernel(
         team, timetable, arrivals, subteam_size, slices, directions, is_reversed, steps, batch
     ):
         first, stop = run.subteam.share(hidden, panel_columns())
-        own_weights = packed + run.direction * backward_size(cell, hidden) + first * depth
-        weights = PackedMatrix(own_weights, ceil_div(stop - first, target().lanes), depth)
+        whole, part = (ceil_div(hidden, lanes), depth), (first, ceil_div(stop - first, lanes))
+        floats = packed + run.direction * backward_size(cell, hidden)
+        times_weights = multiplier(floats, rounded, run.direction, whole, part)
         for carry, grad in zip(carries, (grad_final, grad_final_memory), strict=False):
             for row in loop(0, run.rows):
                 for at in vectors(first, stop):
@@ -91,7 +93,7 @@ def rnn_backward_kernel(
             run.barrier.wait()
             with when(index < steps - (0 if grad_initial else 1)):
                 own = carries[0].corner(0, first)
-                weights.multiply(delta, own, own, step.rows, index)
+                times_weights(delta, own, own, step.rows, index)
 
         for carry, grad in zip(carries, (grad_initial, grad_initial_memory), strict=False):
             if grad:

@@ -28,7 +28,7 @@ from ....spec.quantised import PANEL_ROWS, Format
 from ....spec.recurrent import Cell
 from ..gemm.dots import dots
 from ..gemm.matrices import Matrix
-from ..gemm.tiles import PackedMatrix
+from ..gemm.packed import multiplier
 from ..quantised.inputs import round_rows
 from ..quantised.linear import BLOCK_COLUMNS, Buffers
 from ..quantised.tiles import multiply
@@ -44,18 +44,20 @@ _Affine = Callable[[Matrix, Matrix, Value, Value], None]
 
 def _packed_affine(
     matrix: Pointer,
+    rounded: Pointer | None,
     bias: Pointer,
+    direction: Value,
     depth: Value,
     units: tuple[Value, Value],
-    gates: int,
+    layout: ForwardLayout[Value],
     pairs: bool,
 ) -> _Affine:
     """For a range of hidden units, given a matrix and a bias in cells."""
-    first, stop = units
-    count = ceil_div(stop - first, target().lanes) * gates
-    weights = PackedMatrix(matrix + first * gates * depth, count, depth, pairs)
+    (first, stop), gates = units, layout.gates
+    part = first * gates, ceil_div(stop - first, target().lanes) * gates
+    times_weights = multiplier(matrix, rounded, direction, (layout.vectors, depth), part, pairs)
     biases = Matrix(bias + first * gates, 0)
-    return lambda left, cells, rows, turn: weights.multiply(left, biases, cells, rows, turn)
+    return lambda left, cells, rows, turn: times_weights(left, biases, cells, rows, turn)
 
 
 def _plain_affine(
@@ -208,6 +210,8 @@ def rnn_forward_kernel(
     saved_4: Pointer | None,
     saved_5: Pointer | None,
     packed: Pointer,
+    rounded_input_weights: Pointer | None,
+    rounded_hidden_weights: Pointer | None,
     timetable: Pointer | None,
     arrivals: Pointer,
     subteam_size: Int,
@@ -231,10 +235,10 @@ def rnn_forward_kernel(
 ) -> None:
     """Takes every step of `cell`, which uses as many of the states and saved values as it has.
 
-    The weights are `packed`, or `as_they_lie` (one direction, contiguous). With `bits` they are
-    quantised, and both directions are read where they lie. `y` and the saved values are (tokens,
-    directions, H). A thread's scratch has the states, a chunk of steps' inputs, their
-    a = x W_input^T + b_input, one step's c = h W_hidden^T + b_hidden, and with `bits`, `Buffers`.
+    The weights are `packed`, and perhaps rounded too, or `as_they_lie` (one direction, contiguous).
+    With `bits` they are quantised, and both directions are read where they lie. `y` and the saved
+    values are (tokens, directions, H). A thread's scratch has the states, a chunk of steps' inputs,
+    their a = x W_input^T + b_input, one step's c = h W_hidden^T + b_hidden, and then any `Buffers`.
     """
     lanes, layout = target().lanes, ForwardLayout.of(cell, inputs, hidden, pairs)
     state_floats = States.copies(cell) * slice_rows * padded(hidden)
@@ -257,10 +261,15 @@ def rnn_forward_kernel(
 
         own = packed + run.direction * layout.size
         project, recur = (
-            _packed_affine(own + matrix, bias, depth, units, cell.gates, pairs)
-            for matrix, bias, depth in (
-                (layout.input_weights, own, layout.input_depth),
-                (layout.hidden_weights, own + layout.columns, layout.hidden_depth),
+            _packed_affine(own + matrix, rounded, bias, run.direction, depth, units, layout, pairs)
+            for matrix, rounded, bias, depth in (
+                (layout.input_weights, rounded_input_weights, own, layout.input_depth),
+                (
+                    layout.hidden_weights,
+                    rounded_hidden_weights,
+                    own + layout.columns,
+                    layout.hidden_depth,
+                ),
             )
         )
         if bits:

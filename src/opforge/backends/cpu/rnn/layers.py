@@ -11,15 +11,16 @@ from ....runtime.recording import empty, record, scratch
 from ....spec.quantised import Format
 from ....spec.recurrent import Layer, Weights
 from ..copies import all_contiguous, as_rows, contiguous, fill, with_adjacent_columns
+from ..gemm.packed import round_packed
 from ..gemm.plans import multiply_into
 from ..quantised.linear import Buffers
 from ..rows.sums import sum_rows_into
-from ..tuning import L2_BYTES, LINE_FLOATS, padded, panel_columns
+from ..tuning import L2_BYTES, LINE_FLOATS, may_round, padded, panel_columns
 from .backward import bias_kernel, rnn_backward_kernel
 from .cells import ARITHMETIC
 from .forward import States, rnn_forward_kernel
 from .recurrence import Product, Schedule, Steps
-from .weights import ForwardLayout, in_pairs, pack_backward, pack_forward
+from .weights import ForwardLayout, backward_size, in_pairs, pack_backward, pack_forward
 
 __all__ = ["rnn_backward", "rnn_forward", "rnn_inference"]
 
@@ -37,6 +38,10 @@ def _in_slots(tensors: Sequence[Tensor | None], slots: int) -> list[Tensor | Non
 def _time_and_row(sequence: Tensor | None) -> tuple[int, int]:
     """The strides of a sequence, padded or packed."""
     return (0, 0) if sequence is None else (sequence.stride(0), sequence.stride(-2))
+
+
+def _may_round(layer: Layer) -> bool:
+    return may_round(layer.x.dtype, layer.params[0].dtype)
 
 
 def _time_loop(
@@ -57,6 +62,7 @@ def _time_loop(
         stride += Buffers(form, chunk_steps * schedule.slice_rows).size
         weights = [Weights._make(all_contiguous(each)) for each in weights]
         reverse = weights[-1]
+    packed = scratch(0) if as_they_lie else pack_forward(weights, layout, pairs)
     tensors = (
         *(scratch(schedule.threads * stride), results[0], *_in_slots(results[1:], _STATE_SLOTS)),
         *(
@@ -66,10 +72,22 @@ def _time_loop(
             *reverse,
             *_in_slots(saved, _SAVED_SLOTS),
         ),
-        scratch(0) if as_they_lie else pack_forward(weights, layout, pairs),
+        packed,
     )
     scalars = inputs, hidden, *_time_and_row(x), chunk_steps, stride, as_they_lie
-    schedule.launch(rnn_forward_kernel, tensors, scalars, cell=cell, pairs=pairs, bits=layer.bits)
+    matrices = (layout.input_weights, inputs), (layout.hidden_weights, hidden)
+    is_allowed, repays = (
+        _may_round(layer) and not (pairs or layer.bits),
+        not as_they_lie and schedule.repays_rounding(),
+    )
+    rounded = [
+        round_packed(packed[start:], len(weights), layout.size, layout.vectors, depth, repays)
+        if is_allowed
+        else None
+        for start, depth in matrices
+    ]
+    constants = {"cell": cell, "pairs": pairs, "bits": layer.bits}
+    schedule.launch(rnn_forward_kernel, (*tensors, *rounded), scalars, **constants)
     return ()
 
 
@@ -137,8 +155,13 @@ def _deltas(
     schedule = Schedule(steps, directions, Product(cell.gates, 0, hidden, panel_columns()))
     carries = scratch(schedule.threads * len(cell.states) * schedule.slice_rows * padded(hidden))
     is_carried = steps.count > 1 or grad_initials[0] is not None
+    packed, rounded = pack_backward(cell, layer.weights, is_carried), None
+    if _may_round(layer):
+        repays = is_carried and schedule.repays_rounding()
+        sizes = ceil_div(hidden, target().lanes), cell.gates * hidden
+        rounded = round_packed(packed, directions, backward_size(cell, hidden), *sizes, repays)
     tensors = (
-        *(carries, pack_backward(cell, layer.weights, is_carried), deltas),
+        *(carries, packed, rounded, deltas),
         *(*_in_slots(grad_initials, _STATE_SLOTS), grad_y, *_in_slots(grads[1:], _STATE_SLOTS)),
         *(*_in_slots([grad_memories], 1), *_in_slots(saved, _SAVED_SLOTS)),
     )

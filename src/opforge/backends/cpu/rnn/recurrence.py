@@ -33,7 +33,7 @@ from ....runtime.recording import table
 from ....spec.recurrent import Layer
 from ..copies import zeroed
 from ..gemm.matrices import Matrix
-from ..tuning import L2_BYTES, threads_for
+from ..tuning import L2_BYTES, repays_rounding, threads_for
 
 _SLICE_ROWS = 64  # enough to hide fetching weights from L3, and few enough for gates to stay in L2
 _COUNTER_BYTES = 2 * CACHE_LINE  # prefetchers fetch lines in pairs
@@ -120,6 +120,7 @@ class Schedule:
             cuts = _balanced_cuts(steps.batch_sizes, slices)
             self.slice_rows = max(stop - start for start, stop in itertools.pairwise(cuts))
             self._timetable = table([*itertools.accumulate(steps.batch_sizes, initial=0), *cuts])
+        self._tokens, self._product = directions * steps.tokens, product
         self._scalars = (
             self._subteam_size,
             slices,
@@ -128,6 +129,13 @@ class Schedule:
             steps.is_reversed,
             steps.count,
             steps.batch,
+        )
+
+    def repays_rounding(self) -> bool:
+        """Few threads round the weights while the rest wait, and each rounds its own operand."""
+        gates, _, hidden, _ = self._product
+        return repays_rounding(
+            self._tokens // (2 * self.threads), hidden // self._subteam_size // 2, gates * hidden
         )
 
     def launch(

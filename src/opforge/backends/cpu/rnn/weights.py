@@ -56,9 +56,12 @@ class ForwardLayout(Generic[Count]):
         return math.lcm(self.gates, PANEL_VECTORS) // self.gates * target().lanes
 
     @property
+    def vectors(self) -> Count:
+        return ceil_div(self.hidden, target().lanes) * self.gates
+
+    @property
     def columns(self) -> Count:
-        vectors = ceil_div(self.hidden, target().lanes) * self.gates
-        return ceil_div(vectors, PANEL_VECTORS) * panel_columns()
+        return ceil_div(self.vectors, PANEL_VECTORS) * panel_columns()
 
     @property
     def input_weights(self) -> Count:
