@@ -17,11 +17,10 @@ from ..dispatch.takeovers import CPU_COMPOSITE, CPU_LEAF, TakeOver, take_over
 from ..ops import _attention
 from ..runtime import internals, memory
 from ..spec import philox
-from ..spec.attention import HEADS_FIRST, UNLIMITED, Operands, Options, unexpanded
+from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, UNLIMITED, Operands, Options, unexpanded
 
 _NAME = "scaled_dot_product_attention"
 _FUSED = "_scaled_dot_product_flash_attention_for_cpu"
-_SEQUENCE_FIRST = 0, 2, 1, 3
 
 _FEWEST_PLAIN_SCORES = costs.PLAIN_ATTENTION.least(costs.WITH_AUTOGRAD)
 
@@ -195,7 +194,7 @@ def _fused_backward(backend: Any, grad: Tensor, *others: Any) -> Any:
     query, key, value, output, logarithms, p, is_causal, mask, scale = others
     _check_fused((query, key, value, grad, output), p, mask)
     results, operands = (output, logarithms[..., None], None), Operands(query, key, value, mask)
-    options = _options(query, 0.0, is_causal, scale, _SEQUENCE_FIRST)
+    options = _options(query, 0.0, is_causal, scale, SEQUENCE_FIRST)
     _attention.check_backward(grad, results, operands, options)
     grads = backend.attention_backward(grad, results, operands, options, False)[:3]
     return tuple(map(_laid_out_as_stock, grads))

@@ -62,6 +62,15 @@ def forget() -> None:
     native.clear()
 
 
+def settings() -> Hashable:
+    """All that a plan depends on, other than its call."""
+    return (
+        *(torch.get_num_threads(), threads.has_workers, machine.substitutes),
+        *(internals.float32_precision("mkldnn", "matmul"), internals.is_onednn_enabled()),
+        internals.float32_precision("mkldnn", "rnn"),
+    )
+
+
 def guard(values: Sequence[Any], addresses: list[int]) -> tuple[Any, ...]:
     """Adds each tensor's address to `addresses`. Raises for a tensor that is not ordinary."""
     parts = []
@@ -155,13 +164,8 @@ class Planned:
         mode = routing.cpu_mode()
         if mode is None or (internals.is_transformed() and not self._takes_transform()):
             return None
-        settings = (
-            *(mode, torch.get_num_threads(), threads.has_workers, machine.substitutes),
-            *(internals.float32_precision("mkldnn", "matmul"), internals.is_onednn_enabled()),
-            internals.float32_precision("mkldnn", "rnn"),
-        )
         try:
-            return _cache[key := (self, settings, guard(args, addresses))]
+            return _cache[key := (self, mode, settings(), guard(args, addresses))]
         except KeyError:
             pass
         except (TypeError, RuntimeError):  # too odd to describe, or unhashable

@@ -20,7 +20,7 @@ from ..runtime.errors import KernelError
 from .explaining import record
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_INDEX_DTYPES = (torch.int64, torch.uint8, torch.bool)
+INDEX_DTYPES = (torch.int64, torch.uint8, torch.bool)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _KERNELS = ("cpu", "triton")
 _BACKENDS = ("auto", *_KERNELS, "reference")
@@ -32,7 +32,7 @@ _FAILED = "opforge's kernels cannot be used in this process"
 _UNMEASURED = 'the Triton kernels have not been timed on a GPU; backend("triton") opts in'
 _BATCHED = "autograd is batching gradients"
 _NO_TRITON = "Triton has no kernel for this operator"
-_NO_STORAGE = "a tensor's storage was freed"
+NO_STORAGE = "a tensor's storage was freed"
 
 
 class Needs(NamedTuple):
@@ -105,6 +105,11 @@ def reference_only(reason: str) -> Iterator[None]:
     """For work that has to be made of PyTorch's operators. An empty reason is not recorded."""
     with past_take_overs(), _setting("pinned", reason):
         yield
+
+
+def past_the_cost_model() -> AbstractContextManager[None]:
+    """For planning a call that is known to be ours."""
+    return _setting("forced", "cpu")
 
 
 def is_past_take_overs() -> bool:
@@ -220,7 +225,7 @@ def verdict(needs: Needs) -> str:
             return "a tensor is a subclass"
         if not tensor.is_cpu and not (on_gpu := tensor.is_cuda):
             return f"no kernel for device {tensor.device.type}"
-        is_index = has_indices and tensor is not tensors[0] and tensor.dtype in _INDEX_DTYPES
+        is_index = has_indices and tensor is not tensors[0] and tensor.dtype in INDEX_DTYPES
         if tensor.dtype not in KERNEL_DTYPES and not is_index:
             return f"no kernel for {tensor.dtype}"
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
@@ -228,7 +233,7 @@ def verdict(needs: Needs) -> str:
         if not internals.has_storage(tensor):
             return _BATCHED
         if internals.storage_was_freed(tensor):
-            return "a tensor is a placeholder" if internals.is_placeholder(tensor) else _NO_STORAGE
+            return "a tensor is a placeholder" if internals.is_placeholder(tensor) else NO_STORAGE
     if failure and _state.forced == "auto":
         return failure
     if not on_gpu and _state.forced != "triton":
@@ -250,7 +255,7 @@ def choose(op: str, needs: Needs) -> tuple[ModuleType, str, str]:
         if reason == "triton" and forced != "reference":
             record(op, reason, reason_for_kernels())
             return gpu(), reason, reason_for_kernels()
-        if reason is _NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
+        if reason is NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
             raise RuntimeError(f"{op} cannot run on the {forced} back end: {reason}")
         if forced == "reference":
             reason = "forced"
@@ -260,7 +265,7 @@ def choose(op: str, needs: Needs) -> tuple[ModuleType, str, str]:
 
 
 def _obstacle(found: str) -> str | None:
-    if found is _NO_STORAGE:  # some of PyTorch's kernels would crash
+    if found is NO_STORAGE:  # some of PyTorch's kernels would crash
         raise RuntimeError(f"cannot compute: {found}")
     return None if found in _KERNELS or _state.forced == "reference" else found
 

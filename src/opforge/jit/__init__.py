@@ -1,6 +1,7 @@
 """A small staged language for vector kernels. It knows no operator; see docs/architecture.md."""
 
 from ..runtime.threads import max_barrier_threads, max_threads
+from . import scripts
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
 from .elementwise import in_any_order, parts_evens_from_odds, pipelined
@@ -42,6 +43,7 @@ from .stubs import returning_pair
 from .targets import TARGETS, Target, host_targets, target, use_target
 from .teams import Barrier, Team, publish, wait_until
 from .values import (
+    BOOL,
     FLOAT32,
     FLOAT64,
     INT8,

@@ -76,10 +76,7 @@ class Program:
         self._floats, self._is_single = plan.scratch_bytes // 4, plan.is_single
         self._pack = struct.Struct(f"@8x{1 + len(plan.inputs) + len(plan.outputs)}Q").pack
         self._entry = _entry()
-
-    @property
-    def address(self) -> int:
-        return ctypes.cast(ctypes.c_char_p(self._words), ctypes.c_void_p).value or 0
+        self.address = ctypes.cast(ctypes.c_char_p(self._words), ctypes.c_void_p).value or 0
 
     def __call__(self, inputs: Sequence[int]) -> Any:
         """Takes the addresses of tensors that lie as the plan's inputs do, and that outlive it."""

@@ -2,10 +2,13 @@
 
 Positional parameters are run-time values: pointers first, then scalars. The dtype of each
 pointer, whether it is None, and the keyword arguments select a specialisation. Scalars may be
-grouped in a NamedTuple, whose fields the caller passes one by one.
+grouped in a NamedTuple, whose fields the caller passes one by one. A kernel that has no scalars may
+end in `*pointers`.
 """
 
 import hashlib
+import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -87,6 +90,8 @@ class _Function(ABC):
         positional = body.__code__.co_varnames[: body.__code__.co_argcount]
         kinds = [body.__annotations__[name] for name in positional]
         self._pointer_count = sum(kind in (Pointer, Pointer | None) for kind in kinds)
+        if body.__code__.co_flags & inspect.CO_VARARGS:
+            self._pointer_count = sys.maxsize
         self._scalar_kinds = [kind for kind in kinds if kind in (Int, Float) or _is_group(kind)]
         self._scalar_types = [
             field.__metadata__[0]

@@ -111,10 +111,12 @@ class Value:
         return self ^ -1
 
     def to(self, element: Type) -> Value:
-        """Converts each lane. Integers widen with zeros, and turn into floats as signed."""
+        """Converts each lane. Integers widen with zeros, and turn to and from floats as signed."""
         if element == self.element:
             return self
-        if self.is_float:
+        if self.is_float and element not in _FLOATS:
+            name = "fptosi"
+        elif self.is_float:
             name = "fpext" if _FLOATS.index(element) > _FLOATS.index(self.element) else "fptrunc"
         elif element == FLOAT32:
             name = "uitofp" if self.element == BOOL else "sitofp"

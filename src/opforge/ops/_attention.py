@@ -134,6 +134,34 @@ def _backward(backend: Any, grad: Tensor, *args: Any) -> tuple[Tensor | None, ..
     return backend.attention_backward(grad, results, operands, options, needs_scores)
 
 
+def _laid_out(shape: Sequence[int], options: Options, like: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_permuted(shape, options.order, dtype=dtype, device=like.device)
+
+
+def _results_like(_: str, *args: Any) -> tuple[Tensor, ...]:
+    check_forward(*(call := _split(args)))
+    (query, _, value, *_), options = call
+    output = _laid_out(
+        (*query.shape[:3], value.shape[3]), options, query, options.output_dtype(query)
+    )
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return output, *(query.new_empty(*query.shape[:3], 1, dtype=wide) for _ in range(2))
+
+
+def _grads_like(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    operands, options = _split(args[5:])
+    check_backward(grad, args[:3], operands, options)
+    grads = [_laid_out(each.shape, options, each, grad.dtype) for each in operands[:3]]
+    wide, scores = (
+        torch.promote_types(grad.dtype, torch.float32),
+        (*grad.shape[:3], operands.key.shape[2]),
+    )
+    return *grads, grad.new_empty(scores, dtype=wide) if args[3] else None
+
+
+attention.fake, _backward.fake = _results_like, _grads_like
+
+
 def _sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:
     """A sink is a score like any other, whose value is 0."""
     output, peak, total = results

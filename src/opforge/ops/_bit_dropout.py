@@ -66,15 +66,25 @@ def _apply_mask(backend: Any, self: Tensor, mask: Tensor, p: float) -> Tensor:
     "_draw_and_apply_mask(Tensor self, Tensor seed, float p) -> (Tensor, Tensor)",
     name="_npu_dropout",
 )
-def _draw_and_apply_mask(backend: Any, self: Tensor, seed: Tensor, p: float) -> Any:
+def draw_and_apply_mask(backend: Any, self: Tensor, seed: Tensor, p: float) -> Any:
     _check(self, p)
     check.seed(seed, self)
     mask = _drawn(backend, seed, self.numel(), p)
     return backend.apply_mask(self, mask, philox.boost(p)), mask
 
 
+def _masked_like(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    _check(self, p)
+    return self.new_empty(self.shape), self.new_empty(_mask_bytes(self.numel()), dtype=torch.uint8)
+
+
+# The reference would ask for the value of a symbolic size.
+draw_and_apply_mask.fake = _masked_like
+_apply_mask.fake = lambda *args: _masked_like(*args)[0]
+
+
 @_apply_mask.derivative()
-@_draw_and_apply_mask.derivative("output", "mask")
+@draw_and_apply_mask.derivative("output", "mask")
 def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
     """Applying a mask is its own derivative, to any order."""
     return {"self": _apply_mask(grad_output, mask, p)}
@@ -88,7 +98,7 @@ def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
 def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     check.floats_in_memory(self=self)  # before the generator moves
     check.probability("p", p)
-    return _draw_and_apply_mask(self, philox.new_seed(self.device), p)
+    return draw_and_apply_mask(self, philox.new_seed(self.device), p)
 
 
 @composite(

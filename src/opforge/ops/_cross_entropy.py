@@ -15,7 +15,7 @@ from ..runtime import internals
 from ._softmax import log_softmax_backward
 
 _NAME = "npu_cross_entropy_loss"
-_REDUCTIONS = "none", "mean", "sum"  # in the order of aten's numbers for them
+REDUCTIONS = "none", "mean", "sum"  # in the order of aten's numbers for them
 NONE, MEAN, SUM = range(3)
 
 
@@ -173,9 +173,9 @@ def npu_cross_entropy_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, *others: Any
 ) -> tuple[Tensor, ...]:
     """There is no z-loss: its two arguments have no effect, and its two results are empty."""
-    if reduction not in _REDUCTIONS:
-        raise check.ArgumentError(f"reduction must be one of {_REDUCTIONS}, but got {reduction!r}")
-    options = _REDUCTIONS.index(reduction), *others[:2], True
+    if reduction not in REDUCTIONS:
+        raise check.ArgumentError(f"reduction must be one of {REDUCTIONS}, but got {reduction!r}")
+    options = REDUCTIONS.index(reduction), *others[:2], True
     loss, log_prob, _divisor = cross_entropy(input, target, weight, *options)
     if reduction != "none":
         loss = internals.unshared_view(loss, (1,))

@@ -26,6 +26,16 @@ def check_packed(packed: Tensor, form: Format, beside: Tensor) -> None:
         raise check.ArgumentError("packed must have one dimension, and be contiguous")
 
 
+def check_linear(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> None:
+    form, first, given = Format(*sizes[:3]), sizes[3], check.present(bias=bias)
+    check.alike(input=input, **given)
+    check_packed(packed, form, input)
+    if first % PANEL_ROWS or not 0 <= first < form.rows:
+        raise check.ArgumentError(f"first must be a row that begins a panel, but got {first}")
+    check.shape((*input.shape[:-1], form.depth), input=input)
+    check.shape((form.rows - first,), **given)
+
+
 @op(
     "_quantised_linear(Tensor input, Tensor packed, Tensor? bias, int rows, int depth, int bits,"
     " int first) -> Tensor",
@@ -34,14 +44,16 @@ def check_packed(packed: Tensor, form: Format, beside: Tensor) -> None:
 )
 def linear(backend: Any, input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> Tensor:
     """input @ weight[first:rows].T + bias."""
-    form, first, given = Format(*sizes[:3]), sizes[3], check.present(bias=bias)
-    check.alike(input=input, **given)
-    check_packed(packed, form, input)
-    if first % PANEL_ROWS or not 0 <= first < form.rows:
-        raise check.ArgumentError(f"first must be a row that begins a panel, but got {first}")
-    check.shape((*input.shape[:-1], form.depth), input=input)
-    check.shape((form.rows - first,), **given)
-    return backend.quantised_linear(input, packed, form, first, bias)
+    check_linear(input, packed, bias, *sizes)
+    return backend.quantised_linear(input, packed, Format(*sizes[:3]), sizes[3], bias)
+
+
+def _product_like(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> Tensor:
+    check_linear(input, packed, bias, *sizes)
+    return input.new_empty(*input.shape[:-1], sizes[0] - sizes[3])
+
+
+linear.fake = _product_like
 
 
 @linear.derivative()

@@ -85,7 +85,10 @@ class _Recording:
             if buffer.place or result.storage_offset() or result.nbytes != buffer.storage.nbytes():
                 raise KernelError("a planner's result must be the whole of a buffer of its own")
             buffer.place = Place(slot, 0)
-        size = _arrange([each for each in self.buffers.values() if each.uses and not each.place])
+        inner = [each for each in self.buffers.values() if each.uses and not each.place]
+        starts, size = arrange([(it.storage.nbytes(), (it.uses[0], it.uses[-1])) for it in inner])
+        for buffer, start in zip(inner, starts, strict=True):
+            buffer.place = Place(SCRATCH, start)
         launches = [
             Launch(code, threads, tuple([_resolved(each) for each in arguments]))
             for code, threads, arguments in self.launches
@@ -102,20 +105,25 @@ def _resolved(argument: Any) -> Argument:
     return Place(slot, start + argument.offset)
 
 
-def _arrange(buffers: list[_Buffer]) -> int:
-    """Gives each buffer the lowest place that is free while it lives. Returns the bytes needed."""
+def arrange(buffers: Sequence[tuple[int, tuple[int, int]]]) -> tuple[list[int], int]:
+    """Gives each buffer, (bytes, (first use, last use)), the lowest place that is free meanwhile.
+
+    Returns where each starts, and the bytes needed.
+    """
     live: list[tuple[int, int, int]] = []  # (start, end, last use), in the order of memory
-    total = 0
-    for buffer in sorted(buffers, key=lambda each: (each.uses[0], -each.uses[-1])):
-        size, start = -(-buffer.storage.nbytes() // _ALIGNMENT) * _ALIGNMENT, 0
-        live = [each for each in live if each[2] >= buffer.uses[0]]
+    starts, total = [0] * len(buffers), 0
+    for first, before_last, at, size in sorted(
+        (a, -b, at, size) for at, (size, (a, b)) in enumerate(buffers)
+    ):
+        size, start = size + -size % _ALIGNMENT, 0
+        live = [each for each in live if each[2] >= first]
         for other_start, other_end, _ in live:
             if start + size <= other_start:
                 break
             start = other_end
-        live = sorted([*live, (start, start + size, buffer.uses[-1])])
-        buffer.place, total = Place(SCRATCH, start), max(total, start + size)
-    return total
+        live = sorted([*live, (start, start + size, -before_last)])
+        starts[at], total = start, max(total, start + size)
+    return starts, total
 
 
 class _ThreadState(threading.local):

@@ -13,7 +13,7 @@ from pathlib import Path
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 # The CPU back end may not import these, so editing them need not compile its kernels again.
-OUT_OF_REACH = {"aten", "bench", "cli", "dispatch", "nn", "npu", "ops", "testing"}
+OUT_OF_REACH = {"aten", "bench", "cli", "compile", "dispatch", "nn", "npu", "ops", "testing"}
 
 
 def _files(folder: str) -> Iterator[os.DirEntry[str]]:

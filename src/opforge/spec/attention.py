@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 UNLIMITED = 2147483647
-HEADS_FIRST = 0, 1, 2, 3
+HEADS_FIRST, SEQUENCE_FIRST = (0, 1, 2, 3), (0, 2, 1, 3)
 
 
 class Operands(NamedTuple):

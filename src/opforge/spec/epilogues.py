@@ -1,5 +1,6 @@
 """What a product may do to its sums after the bias, and before they are rounded."""
 
-# The steps, in order: the names of activations, and `RESIDUAL` to add a tensor like the result.
+# The steps, in order: the names of activations, and at most one of `RESIDUAL`, which adds a tensor
+# like the result, and `GATE`, which multiplies by it.
 Epilogue = tuple[str, ...]
-RESIDUAL = "residual"
+RESIDUAL, GATE = "residual", "gate"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...spec.epilogues import RESIDUAL, Epilogue
+from ...spec.epilogues import GATE, RESIDUAL, Epilogue
 from .activations import activated
 from .precision import product, rounded, widened
 
@@ -32,6 +32,8 @@ def matmul(
     for step in epilogue:
         if residual is not None and step == RESIDUAL:
             result = result + residual
+        elif residual is not None and step == GATE:
+            result = result * residual
         else:
             result = activated(result, step)
     return rounded(result, left.dtype) if out is None else out.copy_(result)

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,6 +63,15 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] =
     if size < _SMALLEST_POOLED:
         return internals.empty_strided(tuple(shape), strides, dtype)
     return internals.empty_strided((0,), (1,), dtype).set_(pool.take(size), 0, shape, strides)
+
+
+def allocation(
+    shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...]
+) -> tuple[Any, ...]:
+    """A function and its arguments, which do the same as `empty` by the shortest way."""
+    if is_pooled(shape, dtype):
+        return empty, (shape, dtype, strides)
+    return internals.empty_strided, (shape, strides, dtype)
 
 
 def lasting(floats: int) -> Tensor:

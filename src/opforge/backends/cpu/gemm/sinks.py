@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ....jit import Int, Pointer, Team, Value, Variable, blocks, kernel, loop, vectors, zeros
-from ....spec.epilogues import RESIDUAL, Epilogue
+from ....spec.epilogues import GATE, RESIDUAL, Epilogue
 from ..axes import own_runs
 from ..pointwise.activations import activated
 from ..tuning import STEP_VECTORS
@@ -44,6 +44,8 @@ class Sink(NamedTuple):
                 for each in self.epilogue:
                     if self.residual and each == RESIDUAL:
                         value += (self.residual + first)[at]
+                    elif self.residual and each == GATE:
+                        value *= (self.residual + first)[at]
                     else:
                         value = activated(value, each)
                 (self.out + first)[at] = value

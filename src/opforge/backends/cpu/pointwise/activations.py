@@ -30,6 +30,8 @@ from ..tuning import ELEMENT_WORK, threads_for
 
 __all__ = ["activation_backward", "activation_forward", "gated_backward", "gated_forward"]
 
+ACTIVATIONS = "relu", "tanh", "gelu", *LOGISTIC
+
 # Vectors in a step. On AVX2 the longest formulas spill a few, yet two are 4 to 30% slower (Zen 3).
 _JOINED = 4
 _SATURATED = 1e6  # an x^2 past which a sigmoid's slope is 0, which must not meet an infinity
@@ -63,6 +65,10 @@ def activated(x: Value, activation: str) -> Value:
     if activation == "relu":
         return where(x < 0.0, 0.0, x)
     return _value(x, _transcendental(x, activation)[0], activation)
+
+
+def slope_of(x: Value, activation: str) -> Value:
+    return _slope(x, _transcendental(x, activation), activation)
 
 
 def _steps(

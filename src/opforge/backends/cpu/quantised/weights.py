@@ -11,6 +11,7 @@ from ....jit import (
     INT8,
     INT16,
     INT32,
+    INT64,
     Int,
     Operand,
     Pointer,
@@ -27,6 +28,7 @@ from ....jit import (
     shuffle,
     target,
     vectors,
+    when,
     where,
 )
 from ....runtime.recording import View, empty, scratch
@@ -176,6 +178,7 @@ def _rows_kernel(
     scratch: Pointer,
     packed: Pointer,
     indices: Pointer,
+    failed: Pointer,
     out: Pointer,
     count: Int,
     rows: Int,
@@ -183,14 +186,18 @@ def _rows_kernel(
     *,
     bits: int,
 ) -> None:
-    """`out` is (count, depth). Without `indices`, it receives the first rows."""
+    """`out` is (count, depth). Without `indices`, it receives the first rows.
+
+    An index that is out of range reads the nearest row, and sets the int64 `failed` if that exists.
+    """
     form, balance = Format(rows, depth, bits), packed.view(torch.float32)
     values = scratch + team.index * _row_floats(form)
     words = (values + form.groups * GROUP).view(torch.int32)
     for place in loop(*team.share(count)):
-        # The caller reports an index that is out of range. Here it only has to stay harmless.
         chosen = words.view(torch.int64).unless(indices.exists, indices + place)[0]
         row = where(indices.exists, minimum(maximum(chosen, 0), rows - 1), place)
+        with when(failed.exists & indices.exists & (row != chosen)):
+            failed[0] = constant(1, INT64)
         start = [panel_of(packed, form, row).view(torch.int32) + row % PANEL_ROWS]
         for group in groups(start, 1, form):
             for word, (codes,), _ in group.codes():
@@ -207,14 +214,22 @@ def _rows_kernel(
 
 
 def quantised_rows(
-    packed: Tensor, form: Format, indices: Tensor | None, dtype: torch.dtype
+    packed: Tensor,
+    form: Format,
+    indices: Tensor | None,
+    dtype: torch.dtype,
+    failed: Tensor | None = None,
 ) -> Tensor:
     leading = (form.rows,) if indices is None else indices.shape
     out = empty((*leading, form.depth), dtype)
     threads = threads_for(out.numel() * ELEMENT_WORK)
     _rows_kernel(
         *(threads, scratch(threads * _row_floats(form)), packed),
-        *(View(None if indices is None else contiguous(indices), torch.int64), out),
+        *(
+            View(None if indices is None else contiguous(indices), torch.int64),
+            View(failed, torch.int64),
+            out,
+        ),
         *(out.numel() // form.depth, form.rows, form.depth),
         bits=form.bits,
     )

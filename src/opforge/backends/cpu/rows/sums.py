@@ -22,6 +22,8 @@ from ....jit import (
 from ....runtime import recording
 from ..tuning import ELEMENT_WORK, padded, threads_for
 
+__all__ = ["column_sums"]
+
 _COLUMNS = 1024  # the most in a pass: two float32 rows of them stay in L1
 _ROWS = 8  # summed in a register; more rows at once would be more streams than are prefetched
 _BLOCK = 64 * _ROWS  # rows summed apart from the total, which keeps rounding errors small
@@ -81,3 +83,7 @@ def sum_rows_into(sums: Tensor, matrix: Tensor) -> Tensor:
     narrow = min(padded(ceil_div(max(columns, 1), threads)), _COLUMNS)  # a pass for every thread
     add(matrix, sums, len(matrix), columns, matrix.stride(0), 1, narrow)
     return sums
+
+
+def column_sums(matrix: Tensor) -> Tensor:
+    return sum_rows_into(recording.empty(matrix.shape[1:], matrix.dtype), matrix)

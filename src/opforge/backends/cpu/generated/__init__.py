@@ -1,0 +1,1 @@
+"""Kernels that are generated from formulas, for the graphs of `torch.compile`."""

@@ -1,0 +1,84 @@
+"""The operators of a formula, with PyTorch's results for NaN, infinity and signed zeros."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from ....jit import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    Value,
+    exp,
+    fma,
+    log,
+    magnitude,
+    normal_cdf,
+    sigmoid,
+    sqrt,
+    where,
+)
+from ....jit.formats import narrow, widen
+from ..pointwise.activations import ACTIVATIONS, activated, slope_of
+
+ELEMENTS = {torch.bool: BOOL, torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32}
+
+_LEAST_NORMAL = 2.0**-126
+# erf(x) / x in x^2, from its Taylor series. Below 1/2 the next term is under 2e-8.
+_ERF = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+
+
+def cast(x: Value, dtype: torch.dtype) -> Value:
+    if dtype is torch.bool:
+        return x if x.element == BOOL else x != 0
+    if dtype.is_floating_point:
+        return widen(narrow(x.to(FLOAT32), dtype), dtype)
+    if x.is_float:  # LLVM leaves the others undefined, and x86 gives the least integer
+        least = torch.iinfo(dtype).min
+        return where(magnitude(x) < float(-least), x, float(least)).to(ELEMENTS[dtype])
+    if x.element == INT32 and dtype is torch.int64:
+        return (x.to(INT64) ^ 1 << 31) - (1 << 31)
+    return x.to(ELEMENTS[dtype])
+
+
+def larger(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return where((a > b) | (a != a), a, b)
+
+
+def _log(x: Value) -> Value:
+    is_tiny = x < _LEAST_NORMAL
+    inner = log(where(is_tiny, x * 2.0**32, x)) - where(is_tiny, 32 * math.log(2), 0.0)
+    return where(x > 0.0, where(x == math.inf, x, inner), where(x == 0.0, -math.inf, math.nan))
+
+
+def _erf(x: Value) -> Value:
+    series = x * 0.0 + _ERF[-1]
+    for coefficient in reversed(_ERF[:-1]):
+        series = fma(series, x * x, coefficient)
+    return where(magnitude(x) < 0.5, x * series, fma(normal_cdf(x * math.sqrt(2)), 2.0, -1.0))
+
+
+def _chained(activation: str, grad: Value, x: Value) -> Value:
+    return grad * slope_of(x, activation)
+
+
+_PYTHONS = "add", "sub", "mul", "truediv", "neg", "and_", "or_", "xor", "invert"
+OPERATORS: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in (*_PYTHONS, "lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: partial(activated, activation=name) for name in ACTIVATIONS},
+    **{f"{name}_backward": partial(_chained, name) for name in ("gelu", "gelu_tanh", "silu")},
+    "abs": lambda x: magnitude(x) if x.is_float else where(x < 0, -x, x),
+    "maximum": larger,
+    "minimum": lambda a, b: where((a < b) | (a != a), a, b),
+    "where": where,
+    "sqrt": sqrt,
+    "exp": exp,
+    "log": _log,
+    "erf": _erf,
+    "sigmoid": sigmoid,
+}

@@ -1,0 +1,205 @@
+"""The kernel of a formula. `spec.formulas` has its terms, and the table of its sizes."""
+
+import math
+from ast import literal_eval
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ....jit import (
+    INT64,
+    Pointer,
+    Span,
+    Team,
+    Value,
+    Variable,
+    blocks,
+    ceil_div,
+    combine_all,
+    concatenate,
+    constant,
+    fold,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    split,
+    target,
+    vectors,
+    when,
+    where,
+)
+from ....runtime.recording import table
+from ....spec.formulas import ADJACENT, REDUCTIONS, REPEATED, STRIDED, Formula, Term
+from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, threads_for
+from .arithmetic import ELEMENTS, OPERATORS, cast, larger
+
+__all__ = ["evaluate"]
+
+_SUM_BLOCK = 4096  # elements summed apart from the total, which keeps rounding errors small
+
+
+class _Row:
+    """Evaluates a formula's terms along one row. Those that do not vary along it are scalars."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        tensors: Sequence[Any],
+        starts: Sequence[Value],
+        steps: Sequence[Value],
+        numbers: Pointer,
+        failed: Pointer,
+    ) -> None:
+        self._formula, self._tensors, self._starts, self._steps = formula, tensors, starts, steps
+        self._numbers, self._failed = numbers, failed
+        self._scalars: dict[int, Value] = {}
+
+    def _offsets(self, operand: int, at: Span) -> Value:
+        """Lanes that do not exist repeat the last one that does."""
+        if self._formula.steps[operand] == REPEATED:
+            return self._starts[operand]
+        lanes = constant(range(at.lanes), INT64)
+        lanes = lanes if at.count is None else minimum(lanes, at.count - 1)
+        return self._starts[operand] + (lanes + at.offset) * self._steps[operand]
+
+    def _load(self, term: Term, at: Span, moved: Value | None = None) -> Value:
+        tensor, step = self._tensors[term.constant], self._formula.steps[term.constant]
+        if tensor is None:
+            return self._offsets(term.constant, at)
+        if step == ADJACENT and (moved is None or moved.lanes == 1):
+            value = (tensor + self._starts[term.constant] + (0 if moved is None else moved))[at]
+        else:
+            offsets = self._offsets(term.constant, at) + (0 if moved is None else moved)
+            value = concatenate([tensor[each] for each in split(offsets, offsets.lanes)])
+        return cast(value, torch.bool) if term.dtype is torch.bool else value
+
+    def _checked(self, term: Term, index: Value, at: Span) -> Value:
+        """An index that is out of range is reported, and 0 is read in its place."""
+        size, stride = (self._numbers[term.constant[0] + each] for each in (0, 1))
+        index = where(index < 0, index + size, index) if term.constant[1] else index
+        is_wrong = (index < 0) | (index >= size)
+        counted = is_wrong & at.mask() if at.count is not None else is_wrong
+        with when(fold(counted.to(INT64)) != 0):
+            self._failed[0] = constant(1, INT64)
+        return where(is_wrong, 0, index) * stride
+
+    def _value(self, place: int, at: Span, known: dict[int, Value]) -> Value:
+        if place not in known:
+            term = self._formula.terms[place]
+            inputs = [self._value(each, at, known) for each in term.inputs]
+            match term.operator:
+                case "load" | "lookup":
+                    known[place] = self._load(term, at, *inputs)
+                case "number":
+                    read = float if term.dtype.is_floating_point else literal_eval
+                    known[place] = constant(read(term.constant), ELEMENTS[term.dtype])
+                case "size":
+                    known[place] = self._numbers[term.constant]
+                case "offset":
+                    known[place] = self._checked(term, inputs[0], at)
+                case "cast":
+                    known[place] = cast(inputs[0], term.constant)
+                case name:
+                    known[place] = OPERATORS[name](*inputs)
+        return known[place]
+
+    def _reduced(self, term: Term, width: Value) -> Value:
+        is_sum, lanes = term.operator == "sum", target().lanes
+        neutral, combine = (0, Value.__add__) if is_sum else (-math.inf, larger)
+        nothing = constant([neutral] * lanes, ELEMENTS[term.dtype])
+        total = Variable(nothing)
+        for first, size in blocks(0, width, _SUM_BLOCK):
+            partials = [Variable(nothing) for _ in range(STEP_VECTORS)]
+            for at in vectors(first, first + size, unroll=STEP_VECTORS):
+                value = self._value(term.inputs[0], at, dict(self._scalars)).broadcast(lanes)
+                partials[at.slot].set(combine(partials[at.slot], at.fill(value, neutral)))
+            total.set(combine_all([total, *partials], combine))
+        return fold(total, combine)
+
+    def _store(self, operand: int, at: Span, value: Value) -> None:
+        row = self._tensors[operand] + self._starts[operand]
+        if self._formula.steps[operand] == ADJACENT:
+            row[at] = value
+            return
+        # A lane that does not exist has the last one's offset, and that is stored after it.
+        places = split(self._offsets(operand, at), at.lanes)
+        for place, each in reversed(
+            [*zip(places, split(value.broadcast(at.lanes), at.lanes), strict=True)]
+        ):
+            self._tensors[operand][place] = each
+
+    def run(self, start: Value, stop: Value) -> None:
+        """A formula that reduces gets whole rows."""
+        terms, stores, steps, _ = self._formula
+        for place, term in enumerate(terms):
+            varies = term.operator in ("load", "lookup") and steps[term.constant] != REPEATED
+            if term.operator in REDUCTIONS:
+                self._scalars[place] = self._reduced(term, stop)
+            elif not varies and all(each in self._scalars for each in term.inputs):
+                self._value(place, Span(0, 1), self._scalars)
+        for operand, place in stores:
+            if steps[operand] == REPEATED:
+                self._tensors[operand][self._starts[operand]] = self._scalars[place]
+        # Two vectors hide each other's latencies, but lanes that move one by one gain nothing.
+        is_plain = STRIDED not in steps and all(
+            term.dtype is not torch.int64 or at in self._scalars for at, term in enumerate(terms)
+        )
+        if along := [(operand, place) for operand, place in stores if steps[operand] != REPEATED]:
+            for at in vectors(start, stop, joined=STEP_VECTORS if is_plain else 1):
+                known = dict(self._scalars)
+                for operand, value in [
+                    (operand, self._value(place, at, known)) for operand, place in along
+                ]:
+                    self._store(operand, at, value)
+
+
+def _own_rows(
+    team: Team, sizes: Sequence[Value], width: Value, is_whole: bool
+) -> Iterator[tuple[Sequence[Value], Value, Value]]:
+    """This thread's rows, as (the index on each outer axis, start, stop)."""
+    rows = math.prod(sizes, start=constant(1, INT64))
+    start, stop = (
+        (each * width for each in team.share(rows))
+        if is_whole
+        else team.share(rows * width, LINE_FLOATS)
+    )
+    first = rest = start // width
+    indices = []
+    for size in sizes:
+        indices.append(Variable(rest % size))
+        rest = rest // size
+    for row in loop(first, ceil_div(stop, width)):
+        yield indices, maximum(start - row * width, 0), minimum(stop - row * width, width)
+        carry: Any = 1
+        for index, size in zip(indices, sizes, strict=True):
+            following = index + carry
+            carry = (following == size).to(INT64)
+            index.set(where(following == size, 0, following))
+
+
+@kernel
+def _formula_kernel(
+    team: Team, layout: Pointer, failed: Pointer, *tensors: Pointer | None, formula: Formula
+) -> None:
+    per_operand = 1 + formula.outer_axes
+    width, *sizes = (layout[axis] for axis in range(per_operand))
+    strides = [
+        [layout[per_operand * (1 + operand) + axis] for axis in range(per_operand)]
+        for operand in range(len(tensors))
+    ]
+    numbers, steps = layout + per_operand * (1 + len(tensors)), [each[0] for each in strides]
+    for indices, start, stop in _own_rows(team, sizes, width, formula.reduces):
+        starts = [
+            sum(map(Value.__mul__, indices, each[1:]), constant(0, INT64)) for each in strides
+        ]
+        _Row(formula, tensors, starts, steps, numbers, failed).run(start, stop)
+
+
+def evaluate(formula: Formula, layout: Sequence[int], failed: Any, *tensors: Any) -> None:
+    """No size is 0. `failed` is an int64, which an index that is out of range sets to 1."""
+    count = math.prod(layout[: 1 + formula.outer_axes])
+    threads = threads_for(count * ELEMENT_WORK * (2 + len(formula.terms)) // 16)
+    threads = min(threads, count // layout[0]) if formula.reduces else threads
+    _formula_kernel(threads, table(layout), failed, *tensors, formula=formula)

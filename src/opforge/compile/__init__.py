@@ -1,0 +1,18 @@
+"""The back end of `torch.compile`. docs/architecture.md follows a graph through its passes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch.fx import GraphModule
+
+from . import substitutions, tracing
+from .running import Compiled
+
+
+def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """Dynamo finds this through an entry point."""
+    if settings:
+        raise ValueError(f"the opforge back end takes no mode or options, but got {settings}")
+    substitutions.substitute(module)
+    return tracing.through_autograd(module, inputs, Compiled, partial(Compiled, is_backward=True))

@@ -1,0 +1,356 @@
+"""What each pointwise operator, reduction and lookup of aten is, as terms of a formula."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..dispatch.routing import KERNEL_DTYPES
+from . import tracing
+from .graphs import fake, first_input, is_view, packet
+from .sizes import Size, View, is_ordinary, is_whole, shape_of, size_of
+
+aten = torch.ops.aten
+
+DTYPES = (*KERNEL_DTYPES, torch.bool, torch.int32, torch.int64)
+_INDICES = torch.int32, torch.int64
+
+
+class Unsupported(Exception):
+    """The node has no formula."""
+
+
+class Read(NamedTuple):
+    """An operand: a node's tensor, or none for its offsets, with strides over the loop's shape."""
+
+    node: Node | None
+    strides: tuple[Size, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """As `spec.formulas.Term`, with `Read`s and sizes in place of their numbers."""
+
+    operator: str
+    dtype: torch.dtype
+    inputs: tuple["Expression", ...] = ()
+    constant: Any = None
+
+
+def _in_registers(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+def cast(value: Expression, dtype: torch.dtype) -> Expression:
+    return (
+        value if value.dtype is dtype else Expression("cast", _in_registers(dtype), (value,), dtype)
+    )
+
+
+def number(value: Any, dtype: torch.dtype) -> Expression:
+    """In the form that `dtype` has in registers."""
+    dtype = _in_registers(dtype)
+    if type(value) not in (bool, int, float):
+        if not getattr(value, "is_integer", False):
+            raise Unsupported
+        return cast(Expression("size", torch.int64, constant=value), dtype)
+    if dtype in _INDICES and not (
+        type(value) is not float and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    ):
+        raise Unsupported
+    if dtype is torch.float32 and math.isfinite(value) and abs(value) > torch.finfo(dtype).max:
+        raise Unsupported
+    kind: Any = {torch.float32: float, torch.bool: lambda each: int(bool(each))}.get(dtype, int)
+    return Expression("number", dtype, constant=repr(kind(value)))
+
+
+def load(node: Node | None, dtype: torch.dtype, strides: Sequence[Size]) -> Expression:
+    return Expression("load", _in_registers(dtype), constant=Read(node, tuple(strides)))
+
+
+_FILLS = {
+    **dict.fromkeys([aten.zeros, aten.zeros_like, aten.new_zeros], 0),
+    **dict.fromkeys([aten.ones, aten.ones_like, aten.new_ones], 1),
+}
+
+
+def _fill_of(node: Node) -> Any:
+    """The number that it has everywhere, if it has one."""
+    if (
+        packet(node) in (aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
+        or node.target is aten.fill.Scalar
+    ):
+        return node.args[-1]
+    return _FILLS.get(packet(node))
+
+
+class Builder:
+    """Makes one node's expression. Calling it applies an operator in the node's own dtype."""
+
+    def __init__(self, node: Node, shape: Sequence[Size], known: dict[Node, Expression]) -> None:
+        """`known` has the nodes that the same loop computes."""
+        self.node, self.shape, self._known, self.dtype = node, shape, known, fake(node).dtype
+
+    def _tensor(self, node: Node) -> Expression:
+        if node in self._known:
+            return self._known[node]
+        source = node
+        while is_view(source):
+            source = first_input(source)
+        if (fill := _fill_of(source)) is not None:
+            return cast(self.operand(fill, fake(node).dtype), fake(node).dtype)
+        return load(node, fake(node).dtype, View.of(fake(node)).strides_over(self.shape))
+
+    def operand(self, value: Any, dtype: torch.dtype) -> Expression:
+        if isinstance(value, Expression):
+            return value
+        if not isinstance(fake(value), Tensor):
+            return number(size_of(fake(value)), dtype)
+        is_exact = fake(value).dtype is dtype
+        return self._tensor(value) if is_exact else cast(self._tensor(value), dtype)
+
+    def __call__(self, operator: str, *values: Any, dtype: Any = None) -> Expression:
+        dtype = dtype or self.dtype
+        is_logical = operator in ("and_", "or_", "xor", "invert")
+        if (dtype is torch.bool and not is_logical) or (is_logical and dtype.is_floating_point):
+            raise Unsupported
+        return Expression(
+            operator, _in_registers(dtype), tuple(self.operand(each, dtype) for each in values)
+        )
+
+    def compare(self, operator: str, *values: Any) -> Expression:
+        # Only the kinds of the operands count, and a fake one would ask about its sizes.
+        kinds = [
+            torch.empty([1][: each.dim()], dtype=each.dtype)
+            if isinstance(each, Tensor)
+            else 1
+            if isinstance(each, torch.SymInt)
+            else each
+            for each in map(fake, values)
+        ]
+        if any(isinstance(each, torch.SymFloat | torch.SymBool) for each in kinds):
+            raise Unsupported
+        dtype = torch.result_type(*kinds)
+        dtype = torch.int32 if dtype is torch.bool else dtype
+        if dtype not in DTYPES:
+            raise Unsupported
+        return Expression(
+            operator, torch.bool, tuple(cast(self.operand(each, dtype), dtype) for each in values)
+        )
+
+    def where(self, condition: Any, *values: Any) -> Expression:
+        inputs = (
+            self.operand(condition, torch.bool),
+            *(self.operand(each, self.dtype) for each in values),
+        )
+        return Expression("where", _in_registers(self.dtype), inputs)
+
+    def scaled(self, value: Any, alpha: Any) -> Any:
+        return value if alpha == 1 else self("mul", value, alpha)
+
+    def lookup(
+        self,
+        table: Node,
+        strides: Sequence[Size],
+        *indices: tuple[Node, Sequence[Size], int],
+        wraps: bool = False,
+    ) -> Expression:
+        """Each index is a tensor, its strides over the loop, and the table's axis that it picks."""
+        view, offsets = View.of(fake(table)), []
+        for index, index_strides, axis in indices:
+            if fake(index).dtype not in _INDICES or not view.shape or view.numel == 0:
+                raise Unsupported
+            loaded = cast(load(index, fake(index).dtype, index_strides), torch.int64)
+            bounds = view.shape[axis], view.strides[axis], wraps
+            offsets.append(Expression("offset", torch.int64, (loaded,), bounds))
+        while len(offsets) > 1:
+            offsets.append(Expression("add", torch.int64, (offsets.pop(), offsets.pop())))
+        return Expression(
+            "lookup", _in_registers(view.dtype), tuple(offsets), Read(table, tuple(strides))
+        )
+
+
+def _power(f: Builder, x: Any, exponent: Any) -> Expression:
+    if type(exponent) not in (int, float) or (exponent < 0 and not f.dtype.is_floating_point):
+        raise Unsupported
+    if exponent in (-0.5, -1, -2):
+        return f("truediv", 1.0, _power(f, x, -exponent))
+    if exponent not in (0.5, 1, 2, 3):
+        raise Unsupported
+    base = f.operand(x, f.dtype)
+    if exponent in (0.5, 1):
+        return base if exponent == 1 else f("sqrt", base)
+    return f("mul", base if exponent == 2 else f("mul", base, base), base)
+
+
+def _clamp(f: Builder, x: Any, min: Any = None, max: Any = None) -> Expression:
+    x = x if min is None else f("maximum", x, min)
+    return f.operand(x, f.dtype) if max is None else f("minimum", x, max)
+
+
+def _arange(f: Builder, *args: Any, **_: Any) -> Expression:
+    start, step = (0, 1) if len(args) == 1 else (args[0], (*args, 1)[2])
+    scaled = f("mul", load(None, torch.int64, [1]), step, dtype=torch.int64)
+    return cast(f("add", scaled, start, dtype=torch.int64), f.dtype)
+
+
+def _strides(node: Node) -> tuple[Size, ...]:
+    return View.of(fake(node)).strides_over(shape_of(node))
+
+
+def _indexed(f: Builder, x: Node, first: int, indices: Sequence[Node], wraps: bool) -> Expression:
+    """The result's axes are those of x before `first`, the indices' own, and the rest of x's."""
+    before, after = _strides(x)[:first], _strides(x)[first + len(indices) :]
+    middle = f.shape[first : len(f.shape) - len(after)]
+    spread = [
+        (*[0] * first, *View.of(fake(each)).strides_over(middle), *[0] * len(after))
+        for each in indices
+    ]
+    picks = zip(indices, spread, range(first, first + len(indices)), strict=True)
+    return f.lookup(x, (*before, *[0] * len(middle), *after), *picks, wraps=wraps)
+
+
+def _index(f: Builder, x: Node, indices: Sequence[Node | None]) -> Expression:
+    axes = [axis for axis, each in enumerate(indices) if each is not None]
+    if not axes or axes[-1] - axes[0] >= len(axes):
+        raise Unsupported
+    return _indexed(f, x, axes[0], [each for each in indices if each is not None], True)
+
+
+def _index_select(f: Builder, x: Node, dim: int, index: Node) -> Expression:
+    if not shape_of(x):
+        raise Unsupported
+    return _indexed(f, x, dim % len(shape_of(x)), [index], False)
+
+
+def _gather(f: Builder, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Expression:
+    if not f.shape or len(f.shape) != len(shape_of(x)):
+        raise Unsupported
+    strides = [0 if axis == dim % len(f.shape) else step for axis, step in enumerate(_strides(x))]
+    return f.lookup(x, strides, (index, _strides(index), dim))
+
+
+def _summed(f: Builder, x: Node, *_: Any, **__: Any) -> Expression:
+    return f("sum", x)
+
+
+def _mean(f: Builder, x: Node, *_: Any, **__: Any) -> Expression:
+    count = math.prod(f.shape[len(f.shape) - reduced_axes(f.node) :])
+    return f("truediv", f("sum", x), number(count, f.dtype))
+
+
+def _amax(f: Builder, x: Node, *_: Any) -> Expression:
+    if not f.dtype.is_floating_point:
+        raise Unsupported
+    return f("amax", x)
+
+
+def _gelu_name(approximate: str) -> str:
+    return "gelu_tanh" if approximate == "tanh" else "gelu"
+
+
+def _plain(operator: str, dtype: Any = None) -> Callable[..., Expression]:
+    return lambda f, *values: f(operator, *values, dtype=dtype)
+
+
+def _comparison(operator: str) -> Callable[..., Expression]:
+    return lambda f, *values: f.compare(operator, *values)
+
+
+def _copy(f: Builder, x: Node, *_: Any, **__: Any) -> Expression:
+    return f.operand(x, f.dtype)
+
+
+def _divide(f: Builder, a: Any, b: Any, rounding_mode: Any = None) -> Expression:
+    if rounding_mode:
+        raise Unsupported
+    return f("truediv", a, b)
+
+
+_LOGIC = {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}
+_NAMESAKES = "mul neg abs maximum minimum sqrt exp log erf sigmoid tanh silu silu_backward relu"
+_LOOKUPS: dict[Any, Callable[..., Expression]] = {
+    aten.embedding: lambda f, weight, indices, *_: _indexed(f, weight, 0, [indices], False),
+    aten.index: _index,
+    aten.index_select: _index_select,
+    aten.gather: _gather,
+}
+_REDUCTIONS: dict[Any, Callable[..., Expression]] = {
+    aten.sum: _summed,
+    aten.mean: _mean,
+    aten.amax: _amax,
+}
+_FORMULAS: dict[Any, Callable[..., Expression]] = {
+    **{getattr(aten, name): _plain(name) for name in _NAMESAKES.split()},
+    **{getattr(aten, name): _comparison(name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{getattr(aten, f"bitwise_{name}"): _plain(own) for name, own in _LOGIC.items()},
+    **{getattr(aten, f"logical_{name}"): _plain(own, torch.bool) for name, own in _LOGIC.items()},
+    **dict.fromkeys(
+        [aten.clone, aten._to_copy, aten.lift_fresh_copy, torch.ops.prims.convert_element_type],
+        _copy,
+    ),
+    **_LOOKUPS,
+    **_REDUCTIONS,
+    aten.copy: lambda f, _, source, *__: f.operand(source, f.dtype),
+    aten.add: lambda f, a, b, alpha=1: f("add", a, f.scaled(b, alpha)),
+    aten.sub: lambda f, a, b, alpha=1: f("sub", a, f.scaled(b, alpha)),
+    aten.rsub: lambda f, a, b, alpha=1: f("sub", b, f.scaled(a, alpha)),
+    aten.div: _divide,
+    aten.reciprocal: lambda f, x: _power(f, x, -1),
+    aten.rsqrt: lambda f, x: _power(f, x, -0.5),
+    aten.pow: _power,
+    aten.clamp: _clamp,
+    aten.clamp_min: _clamp,
+    aten.clamp_max: lambda f, x, max: _clamp(f, x, None, max),
+    aten.hardtanh: lambda f, x, min=-1, max=1: _clamp(f, x, min, max),
+    aten.where: Builder.where,
+    aten.masked_fill: lambda f, x, mask, value: f.where(mask, value, x),
+    aten.leaky_relu: lambda f, x, slope=0.01: f.where(f.compare("gt", x, 0), x, f("mul", x, slope)),
+    aten.gelu: lambda f, x, approximate="none": f(_gelu_name(approximate), x),
+    aten.gelu_backward: lambda f, grad, x, approximate="none": f(
+        f"{_gelu_name(approximate)}_backward", grad, x
+    ),
+    aten.threshold_backward: lambda f, grad, x, limit: f.where(f.compare("le", x, limit), 0, grad),
+    aten.tanh_backward: lambda f, grad, y: f("mul", grad, f("sub", 1, f("mul", y, y))),
+    aten.sigmoid_backward: lambda f, grad, y: f("mul", f("mul", grad, f("sub", 1, y)), y),
+    aten.arange: _arange,
+}
+
+
+def is_lookup(node: Node) -> bool:
+    return packet(node) in _LOOKUPS
+
+
+def reduced_axes(node: Node) -> int:
+    """How many of its input's last axes a node reduces."""
+    if packet(node) not in _REDUCTIONS:
+        return 0
+    rank, dim = (
+        len(shape_of(first_input(node))),
+        tracing.by_name(node.target, node.args, node.kwargs).get("dim"),
+    )
+    axes = sorted(axis % rank for axis in dim) if dim and rank else [*range(rank)]
+    if not axes or axes != [*range(rank - len(axes), rank)]:
+        raise Unsupported
+    return len(axes)
+
+
+def expression(node: Node, shape: Sequence[Size], known: dict[Node, Expression]) -> Expression:
+    """The node's value in a loop over this shape, rounded to its dtype."""
+    tensors = [
+        each for each in map(fake, (node, *node.all_input_nodes)) if isinstance(each, Tensor)
+    ]
+    if not is_whole(fake(node)) or not all(
+        is_ordinary(each) and each.dtype in DTYPES for each in tensors
+    ):
+        raise Unsupported
+    f = Builder(node, shape, known)
+    if (fill := _fill_of(node)) is not None:
+        return cast(f.operand(fill, f.dtype), f.dtype)
+    if packet(node) not in _FORMULAS:
+        raise Unsupported
+    return cast(_FORMULAS[packet(node)](f, *node.args, **node.kwargs), f.dtype)

@@ -1,0 +1,107 @@
+"""What the passes ask about a graph's nodes, and a matcher for small trees of them."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from . import tracing
+from .sizes import is_ordinary, size_of
+
+aten = torch.ops.aten
+
+RESHAPES = aten.view, aten._unsafe_view
+# Their results do not follow from the first argument's own elements alone.
+_OPAQUE_VIEWS = aten.as_strided, aten._reshape_alias
+_COMMUTATIVE = aten.add, aten.mul
+
+
+def fake(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def packet(node: Any) -> Any:
+    """The operator that a node calls, without its overload."""
+    return getattr(node.target, "overloadpacket", node.target) if isinstance(node, Node) else None
+
+
+def first_input(node: Node) -> Node:
+    assert isinstance(node.args[0], Node)
+    return node.args[0]
+
+
+def may_alias(node: Node) -> bool:
+    is_part = node.target is operator.getitem and may_alias(first_input(node))
+    return is_part or tracing.may_alias(node.target)
+
+
+def is_view(node: Node) -> bool:
+    """Whether it only gives other strides and an offset to its first argument, or several."""
+    if node.target is operator.getitem:
+        return is_view(first_input(node))
+    if not tracing.may_alias(node.target) or packet(node) in _OPAQUE_VIEWS:
+        return False
+    source, results = fake(node.args[0]), tracing.flatten(fake(node))[0]
+    return is_ordinary(source) and all(
+        is_ordinary(each) and each.dtype is source.dtype for each in results
+    )
+
+
+def escaping(graph: Graph) -> set[Node]:
+    """The nodes whose memory the caller may get."""
+    found, waiting = set(), list(graph.output_node().all_input_nodes)
+    while waiting:
+        found.add(node := waiting.pop())
+        waiting += [first_input(node)] * (may_alias(node) or node.target is operator.getitem)
+    return found
+
+
+def replace(node: Node, target: Any, *args: Any, **kwargs: Any) -> None:
+    """The node keeps its place and its layout, and what only it used goes."""
+    before = node.all_input_nodes
+    node.target, node.args, node.kwargs = target, args, kwargs
+    erase_unused(*before)
+
+
+def erase_unused(*nodes: Node) -> None:
+    """For nodes that have no effect but their results."""
+    for node in nodes:
+        is_pure = node.op == "call_function" and not node.is_impure()
+        if is_pure and not node.users and not node._erased:
+            inputs = node.all_input_nodes
+            node.graph.erase_node(node)
+            erase_unused(*inputs)
+
+
+def _bindings(
+    pattern: Any, value: Any, found: dict[str, Any], is_root: bool
+) -> Iterator[dict[str, Any]]:
+    if isinstance(pattern, str):
+        if found.get(pattern, value) == value:
+            yield found | {pattern: value}
+    elif isinstance(pattern, float):
+        if type(value) in (int, float) and math.isclose(value, pattern, rel_tol=1e-7):
+            yield found
+    elif isinstance(pattern, list):
+        if isinstance(value, list | tuple) and len(value) == len(pattern):
+            rest = _bindings(pattern[1:], value[1:], found, False) if pattern else [found]
+            for each in rest:
+                yield from _bindings(pattern[0], value[0], each, False) if pattern else [each]
+    elif isinstance(pattern, tuple):
+        if packet(value) is pattern[0] and not value.kwargs and (is_root or len(value.users) == 1):
+            for args in [value.args, value.args[::-1]][: 1 + (pattern[0] in _COMMUTATIVE)]:
+                yield from _bindings(list(pattern[1:]), args, found, False)
+    elif pattern == value:
+        yield found
+
+
+def match(pattern: Any, node: Any) -> dict[str, Any] | None:
+    """A pattern is (operator, *arguments), a list of patterns, a name to bind, or a constant.
+
+    Nothing else may use the nodes within, since they will be gone.
+    """
+    return next(_bindings(pattern, node, {}, True), None)

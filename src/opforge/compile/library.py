@@ -1,0 +1,222 @@
+"""The nodes that run on our hand-written kernels. Each has a *body*, as an eager operator has."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..dispatch import costs, routing
+from ..dispatch.operators import OPERATORS
+from ..dispatch.planning import Declined, Planned
+from ..dispatch.takeovers import TAKE_OVERS
+from ..ops import _attention, _quantised
+from ..runtime import recording
+from ..spec.attention import SEQUENCE_FIRST, Operands, Options
+from ..spec.epilogues import GATE, Epilogue
+from ..spec.formulas import ADJACENT, REPEATED, Formula, Term
+from ..spec.quantised import Format
+from . import tracing
+from .graphs import fake, packet
+from .sizes import View, hint, is_ordinary, memory_order, same
+
+aten = torch.ops.aten
+Body = Callable[..., Any]
+
+# Where PyTorch only matches our product, a smaller one is not worth leaving the plan for.
+_LEAST_WORK_TO_LEAVE = 1 << 24
+
+
+class Failure:
+    """Stands for the int64 that a kernel sets if an index is out of range."""
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The target of a node that stands for several. Calling it calls its body."""
+
+    name: str
+    body: Body
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, backend: Any, *args: Any) -> Any:
+        return self.body(backend, *args)
+
+
+def fused(name: str) -> Callable[[Body], Fused]:
+    return lambda body: Fused(name, body)
+
+
+@fused("rms_norm")
+def rms_norm(backend: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return backend.layer_norm_forward(x, 1, gain, None, eps, None, False)[0]
+
+
+def order_of(node: Node) -> tuple[int, ...]:
+    """Of the result's axes in memory, with the last one last."""
+    last = fake(node).dim() - 1
+    return (*(axis for axis in memory_order(fake(node)) if axis != last), last)
+
+
+@fused("rotary")
+def rotary(backend: Any, x: Tensor, cos: Tensor, sin: Tensor, order: Sequence[int]) -> Tensor:
+    operands = [each.expand(x.shape).permute(order) for each in (x, cos, sin)]
+    inverse = [order.index(axis) for axis in range(len(order))]
+    return backend.rotary_product(*operands, False, False).permute(inverse)
+
+
+# output *= total / total, for operands (totals, output)
+_SPOILED = Formula(
+    (
+        Term("load", torch.float32, constant=0),
+        Term("truediv", torch.float32, (0, 0)),
+        Term("load", torch.float32, constant=1),
+        Term("mul", torch.float32, (1, 2)),
+    ),
+    stores=((1, 3),),
+    steps=(REPEATED, ADJACENT),
+    outer_axes=1,
+)
+
+
+@fused("attention")
+def attention(
+    backend: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, scale: float
+) -> Tensor:
+    """`key` is transposed. A row whose scores are all -inf gives NaN, as a softmax does."""
+    call = Operands(query, key.mT, value, bias), Options(scale)
+    _attention.check_forward(*call)
+    output, _, totals = backend.attention_forward(*call)
+    rows = [output.shape[-1], totals.numel()]
+    failed = recording.View(None, torch.int64)
+    backend.evaluate(_SPOILED, [*rows, 0, 1, 1, rows[0]], failed, totals, output)
+    return output
+
+
+@dataclass(frozen=True)
+class Product:
+    """Takes (input, weight, bias, the epilogue's tensor). With `sizes`, the weight is quantised."""
+
+    sizes: tuple[int, ...] = ()
+    epilogue: Epilogue = ()
+
+    @property
+    def __name__(self) -> str:
+        name = f"linear_int{self.sizes[2]}" if self.sizes else "linear"
+        return "+".join([name, *self.epilogue])
+
+    def followed_by(self, step: str) -> "Product":
+        return replace(self, epilogue=(*self.epilogue, step))
+
+    def __call__(self, backend: Any, x: Tensor, weight: Tensor, bias: Any, other: Any) -> Tensor:
+        if not self.sizes:
+            return backend.matmul(x, weight, bias, None, self.epilogue, other)
+        form, first = Format(*self.sizes[:3]), self.sizes[3]
+        _quantised.check_linear(x, weight, bias, *self.sizes)
+        return backend.quantised_linear(x, weight, form, first, bias, self.epilogue, other)
+
+
+def _as_hinted(node: Node) -> Tensor:
+    shape, strides = (
+        [hint(each) for each in sizes] for sizes in (fake(node).shape, fake(node).stride())
+    )
+    return torch.empty_strided(shape, strides, dtype=fake(node).dtype, device="meta")
+
+
+def _product_refusal(left: Node, right: Node, has_bias: bool) -> str | None:
+    operands = _as_hinted(left), _as_hinted(right)
+    reason = costs.stock_product_loses(*operands, has_bias)
+    is_small = costs.product_work(operands[0].shape[-2], operands[1]) < _LEAST_WORK_TO_LEAVE
+    return (
+        None if is_small and reason in (costs.EVEN, costs.TOO_SMALL, costs.UNMEASURED) else reason
+    )
+
+
+def _suits(node: Node) -> bool:
+    """Whether kernels take its tensors: floats, and after the first also masks and indices."""
+    fakes = [fake(each) for each in node.all_input_nodes if isinstance(fake(each), Tensor)]
+    dtypes = [each.dtype for each in fakes]
+    if not fakes or not all(map(is_ordinary, fakes)) or dtypes[0] not in routing.KERNEL_DTYPES:
+        return False
+    return {*dtypes} <= {*routing.KERNEL_DTYPES, *routing.INDEX_DTYPES}
+
+
+def as_product(node: Node) -> tuple[Any, ...] | None:
+    """The target and the arguments of a `Product` that does the same."""
+    if node.target is _quantised.linear.overload and _suits(node):
+        if all(type(each) is int for each in node.args[3:]):
+            return Product(tuple(node.args[3:])), *node.args[:3], None
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs or not _suits(node):
+        return None
+    bias, left, right = (None, *node.args)[-3:]
+    if bias and (
+        fake(bias).dim() != 1 or View.of(fake(bias)).shape != View.of(fake(node)).shape[1:]
+    ):
+        return None
+    if any(fake(each).dtype is not fake(node).dtype for each in node.all_input_nodes):
+        return None
+    return (
+        None if _product_refusal(left, right, bool(bias)) else (Product(), left, right, bias, None)
+    )
+
+
+def _looked_up(backend: Any, packed: Tensor, indices: Any, failed: Tensor, *fields: Any) -> Tensor:
+    _quantised.check_packed(packed, form := Format(*fields[:3]), packed)
+    return backend.quantised_rows(packed, form, indices, fields[3], failed)
+
+
+def _column_sums(backend: Any, x: Tensor, axes: int) -> Tensor:
+    return backend.column_sums(x.view(x.shape[:axes].numel(), -1))
+
+
+def _copied(backend: Any, x: Tensor, strides: Sequence[int]) -> Tensor:
+    return backend.converted(x, x.dtype, strides)
+
+
+_PRODUCTS = aten.mm, aten.addmm, aten.bmm
+
+
+def lowering(node: Node) -> tuple[str, Body, Sequence[Any], bool] | str:
+    """A name, a body, its arguments, and whether the cost model has had its say; or why not."""
+    target, args = node.target, node.args
+    if isinstance(target, Fused | Product):
+        return target.__name__, target, args, True
+    if not isinstance(target, tracing.Overload):
+        return NO_KERNEL
+    name, given = tracing.schema_name(target), tracing.by_name(target, args, node.kwargs)
+    if (
+        target is _quantised.values.overload
+        and is_ordinary(fake(node))
+        and fake(node).dtype in routing.KERNEL_DTYPES
+    ):
+        if args[1] is None or fake(args[1]).dtype is torch.int64:
+            return f"embedding_int{args[4]}", _looked_up, (*args[:2], Failure(), *args[2:]), True
+    if not _suits(node):
+        return NO_KERNEL if node.all_input_nodes == [] else _OTHER_TENSORS
+    if target is aten.sum.dim_IntList and fake(node).dtype is fake(args[0]).dtype:
+        axes = sorted(each % max(fake(args[0]).dim(), 1) for each in given["dim"] or ())
+        if axes and axes == [*range(len(axes))] and View.of(fake(args[0])).is_contiguous():
+            return "sum", _column_sums, (args[0], len(axes)), True
+    if target is aten.clone.default:
+        return "clone", _copied, (args[0], View.of(fake(node)).strides), True
+    if packet(node) in _PRODUCTS and (reason := _product_refusal(*args[-2:], len(args) == 3)):
+        return reason
+    declared = {"aten": TAKE_OVERS, "opforge": OPERATORS}.get(target.namespace, {}).get(name)
+    planned = getattr(declared, "planned", None) or getattr(declared, "run", None)
+    if not isinstance(planned, Planned):
+        return NO_KERNEL
+    return (
+        planned.name(list(given.values())),
+        planned.body,
+        list(given.values()),
+        packet(node) in _PRODUCTS,
+    )
+
+
+NO_KERNEL = "the back end has no kernel for this operator"
+_OTHER_TENSORS = "the back end has no kernel for this operator on such tensors"

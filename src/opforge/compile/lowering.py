@@ -1,0 +1,177 @@
+"""Gives each tensor of a graph its buffer, and each node its steps, or else a call of PyTorch."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from ..dispatch import routing
+from ..dispatch.checks import ArgumentError
+from ..dispatch.planning import Declined, settings
+from . import assembly, formulas, library, tracing
+from .graphs import fake, first_input, is_view, packet
+from .loops import Loop, formula_of
+from .sizes import SYMBOLIC, View, is_ordinary, is_whole, mapped, memory_order, plain, size_of
+from .steps import Step, Steps, plan_body, plan_formula
+
+FAILED = View(-1, torch.int64, (), ())  # the arena's first word, which is no buffer
+
+
+class Held(NamedTuple):
+    """A buffer that is no ordinary tensor, and that only PyTorch gets to see."""
+
+    buffer: int
+
+
+class Call(NamedTuple):
+    """A node that runs on PyTorch. `results` are the leaves of what it returns."""
+
+    name: str
+    reason: str
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    results: list[Any]
+
+
+class Lowered:
+    """A graph as a list of `Step`s and `Call`s. The first buffers are its inputs."""
+
+    def __init__(self, module: GraphModule, hints: dict[Any, Any]) -> None:
+        """`hints` are the values of its symbols in the call that is being compiled."""
+        self.buffers: list[View | Held] = []
+        self.constants: dict[int, Any] = {}
+        self.work: list[Step | Call] = []
+        self._hints, self._steps, self._values = hints, Steps(), dict[Node, Any]()
+        self._refusals: dict[Any, str | None] = {}
+        for node in module.graph.find_nodes(op="placeholder"):
+            self._values[node] = self._buffer(fake(node))
+        self.inputs = len(self.buffers)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self.constants[len(self.buffers)] = value = operator.attrgetter(node.target)(module)
+                self._values[node] = self._buffer(value)
+            elif node.op == "call_function":
+                self._values[node] = self._lower(node)
+        self.outputs = self._resolved(module.graph.output_node().args[0])
+
+    def hinted(self, size: Any) -> Any:
+        return plain(size.xreplace(self._hints)) if isinstance(size, sympy.Basic) else size
+
+    def _buffer(self, value: Any) -> View | Held:
+        number = len(self.buffers)
+        self.buffers.append(View.of(value, number) if is_ordinary(value) else Held(number))
+        return self.buffers[-1]
+
+    def _resolved(self, nested: Any) -> Any:
+        def value_of(each: Any) -> Any:
+            if not isinstance(each, Node):
+                return FAILED if isinstance(each, library.Failure) else each
+            return size_of(fake(each)) if isinstance(fake(each), SYMBOLIC) else self._values[each]
+
+        return mapped(value_of, nested)
+
+    def _lower(self, node: Node) -> Any:
+        value = fake(node)
+        if isinstance(value, SYMBOLIC):
+            return size_of(value)
+        if node.target is operator.getitem and type(whole := self._values[first_input(node)]) in (
+            list,
+            tuple,
+        ):
+            return whole[node.args[1]]
+        if is_view(node):
+            base, start = (
+                self._values[first_input(node)],
+                size_of(fake(node.args[0]).storage_offset()),
+            )
+            return mapped(
+                lambda it: View.of(
+                    it, base.buffer, plain(base.offset + size_of(it.storage_offset()) - start)
+                ),
+                value,
+            )
+        if isinstance(node.target, Loop):
+            results = tuple(map(self._buffer, value))
+            widest = max(value, key=lambda each: View.of(each).shape == tuple(node.target.shape))
+            order = range(len(node.target.shape)) if node.target.reduced else memory_order(widest)
+            self._add_loop(node.target, self._resolved(node.args), results, order)
+            return results
+        results = mapped(
+            lambda it: (
+                it
+                if it is None
+                else size_of(it)
+                if isinstance(it, (*SYMBOLIC, int, float))
+                else self._buffer(it)
+            ),
+            value,
+        )
+        if parts := assembly.parts(node, results, self._resolved):
+            for loop, inputs, part in parts:
+                self._add_loop(loop, inputs, [part], memory_order(value))
+        elif reason := self._add_body(node, results):
+            self._add_call(node, reason, results)
+        return results
+
+    def _add_loop(
+        self, loop: Loop, inputs: Sequence[View], results: Sequence[Any], order: Sequence[int]
+    ) -> None:
+        if 0 not in loop.shape:
+            formula, table, reads = formula_of(loop, results, order)
+            given = [
+                None if each.node is None else inputs[loop.inputs.index(each.node)]
+                for each in reads
+            ]
+            operands = [each and each._replace(shape=(), strides=()) for each in (*given, *results)]
+            self.work.append(
+                self._steps.make(loop.__name__, plan_formula, formula, table, FAILED, operands)
+            )
+
+    def _add_body(self, node: Node, results: Any) -> str | None:
+        """Returns why not, if it has no body that can be planned."""
+        if isinstance(found := library.lowering(node), str):
+            return found
+        name, body, args, is_settled = found
+        is_single = isinstance(fake(node), Tensor)
+        fakes, views = ([fake(node)], [results]) if is_single else (fake(node), results)
+        used = (
+            range(1)
+            if is_single
+            else {user.args[1] if user.target is operator.getitem else None for user in node.users}
+        )
+        if (
+            not isinstance(fakes, list | tuple)
+            or None in used
+            or not all(is_whole(fakes[at]) for at in used if fakes[at] is not None)
+        ):
+            return library.NO_KERNEL
+        wanted = [view if at in used else None for at, view in enumerate(views)]
+        step = self._steps.make(name, plan_body, body, self._resolved(args), wanted)
+        values = tuple(map(self.hinted, step.parameters))
+        if (key := (step.kind, values)) not in self._refusals:
+            try:
+                step.kind.program(values, settings()) if is_settled else step.kind.plan(values)
+                self._refusals[key] = None
+            except Declined as declined:
+                self._refusals[key] = declined.reason or library.NO_KERNEL
+            except ArgumentError:
+                self._refusals[key] = routing.UNUSUAL
+        if self._refusals[key] is None:
+            self.work.append(step)
+        return self._refusals[key]
+
+    def _add_call(self, node: Node, reason: str, results: Any) -> None:
+        if isinstance(node.target, library.Fused | library.Product):
+            raise Declined(f"{node.target.__name__}: {reason}")
+        leaves: list[Any] = []
+        mapped(leaves.append, results, (View, Held))
+        name, given = (
+            getattr(packet(node), "__name__", str(node.target)),
+            self._resolved((node.args, dict(node.kwargs))),
+        )
+        self.work.append(Call(name, reason, node.target, *given, leaves))

@@ -1,0 +1,240 @@
+"""The passes that find our fused operators, as models spell them. Each changes a graph in place."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ..dispatch import costs, routing
+from ..ops import _attention
+from ..spec.attention import Operands
+from ..spec.epilogues import GATE, RESIDUAL
+from . import library
+from .graphs import RESHAPES, erase_unused, escaping, fake, first_input, match, packet, replace
+from .library import Product
+from .sizes import View, is_ordinary, is_whole, same, shape_of, size_of
+
+aten = torch.ops.aten
+_END = (1 << 63) - 1  # of a slice that has none
+
+
+def _are_alike(*nodes: Any) -> bool:
+    """Tensors of one dtype, which the kernels take."""
+    fakes = list(map(fake, nodes))
+    if not all(is_ordinary(each) and View.of(each).numel != 0 for each in fakes):
+        return False
+    return {each.dtype for each in fakes} in [{each} for each in routing.KERNEL_DTYPES]
+
+
+def drop_copies(graph: Graph) -> None:
+    """Such as dropout leaves in inference. Nothing writes in a graph, so only results need them."""
+    kept = escaping(graph)
+    for node in graph.nodes:
+        is_copy = packet(node) in (aten.clone, aten._to_copy) or match((aten.mul, "x", 1), node)
+        if is_copy and node not in kept and isinstance(source := node.args[0], Node):
+            if (
+                is_whole(fake(source))
+                and is_whole(fake(node))
+                and View.of(fake(source)) == View.of(fake(node))
+            ):
+                if all(packet(user) is not aten.as_strided for user in node.users):
+                    node.replace_all_uses_with(source)
+                    graph.erase_node(node)
+
+
+_HALF = aten.mul, "x", 0.5
+_CUBIC = aten.add, "x", (aten.mul, (aten.pow, "x", 3.0), 0.044715)
+_GELUS = {
+    "tanh": (
+        aten.mul,
+        _HALF,
+        (aten.add, (aten.tanh, (aten.mul, _CUBIC, math.sqrt(2 / math.pi))), 1.0),
+    ),
+    "none": (aten.mul, _HALF, (aten.add, (aten.erf, (aten.div, "x", math.sqrt(2))), 1.0)),
+}
+_SILU = aten.mul, "x", (aten.sigmoid, "x")
+
+
+def find_activations(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        for approximate, pattern in _GELUS.items():
+            if (found := match(pattern, node)) and _are_alike(node, found["x"]):
+                replace(node, aten.gelu.default, found["x"], approximate=approximate)
+        if (found := match(_SILU, node)) and _are_alike(node, found["x"]):
+            replace(node, aten.silu.default, found["x"])
+
+
+_MEAN_SQUARE = aten.mean, (aten.pow, "x", 2.0), [-1], True
+_RMS_NORM = aten.mul, "gain", (aten.mul, "x", (aten.rsqrt, (aten.add, _MEAN_SQUARE, "eps")))
+
+
+def find_rms_norms(graph: Graph) -> None:
+    """With casts in between, it becomes a generated kernel."""
+    for node in list(graph.nodes):
+        found = match(_RMS_NORM, node)
+        if found and type(found["eps"]) is float and _are_alike(node, found["x"], found["gain"]):
+            if (
+                shape_of(found["gain"]) == shape_of(found["x"])[-1:]
+                and View.of(fake(node)).is_contiguous()
+            ):
+                replace(node, library.rms_norm, found["x"], found["gain"], found["eps"])
+
+
+_UPPER, _LOWER = (aten.slice, "x", "axis", "half", "end"), (aten.slice, "x", "axis", 0, "half")
+_TURNED = aten.cat, [(aten.neg, _UPPER), _LOWER], "joined"
+_ROTARY = aten.add, (aten.mul, "x", "cos"), (aten.mul, _TURNED, "sin")
+
+
+def find_rotaries(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        found = match(_ROTARY, node)
+        if found and _are_alike(node, *(operands := [found[each] for each in ("x", "cos", "sin")])):
+            shape = shape_of(found["x"])
+            is_last = {found["axis"], found["joined"]} <= {-1, len(shape) - 1}
+            is_halved = (
+                type(found["half"]) is int
+                and 2 * found["half"] == shape[-1]
+                and found["end"] in (_END, shape[-1])
+            )
+            if is_last and is_halved and shape == shape_of(node) and is_whole(fake(node)):
+                replace(node, library.rotary, *operands, library.order_of(node))
+
+
+def _before(node: Any, *operators: Any) -> Any:
+    """What a chain of these operators starts from, if nothing else uses its links."""
+    while packet(node) in operators and len(node.users) == 1:
+        node = node.args[0]
+    return node
+
+
+def _heads_of(batch: Node) -> Node | None:
+    """The four axes that `matmul` made one batch of, before any copy that this took."""
+    if packet(batch) not in RESHAPES or len(shape := shape_of(heads := first_input(batch))) != 4:
+        return None
+    while packet(heads) in (aten.clone, aten.expand) and shape_of(first_input(heads)) == shape:
+        heads = first_input(heads)
+    return heads if shape[2:] == shape_of(batch)[1:] else None
+
+
+_SCALINGS = [(aten.mul, "scores", "factor"), (aten.div, "scores", "divisor")]
+
+
+def _scaled_product(node: Any) -> tuple[Node, float] | None:
+    """The `bmm` that these scores are a multiple of."""
+    found = next(filter(None, (match(each, node) for each in _SCALINGS)), None) or {"scores": node}
+    factor, divisor = found.get("factor", 1), found.get("divisor", 1)
+    if (
+        not {type(factor), type(divisor)} <= {int, float}
+        or not divisor
+        or len(getattr(node, "users", ())) != 1
+    ):
+        return None
+    product = _before(found["scores"], *RESHAPES)
+    is_own = packet(product) is aten.bmm and len(product.users) == 1
+    return (
+        (product, factor / divisor)
+        if is_own and shape_of(found["scores"])[2:] == shape_of(product)[1:]
+        else None
+    )
+
+
+def find_attention(graph: Graph) -> None:
+    """softmax(query @ key.mT * scale + mask) @ value, if nothing else wants the weights."""
+    for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
+        softmax = _before(node.args[0], *RESHAPES, aten.expand, aten.clone, aten._to_copy)
+        found = match((aten._softmax, "scores", "axis", False), softmax)
+        if (
+            not found
+            or len(softmax.users) != 1
+            or len(shape := shape_of(softmax)) != 4
+            or found["axis"] not in (-1, 3)
+        ):
+            continue
+        scores, bias = _before(found["scores"], aten._to_copy), None
+        if packet(scores) is aten.add and len(scores.users) == 1 and not scores.kwargs:
+            scores, bias = scores.args
+        if not (scaled := _scaled_product(scores)) or shape_of(scores) != shape:
+            continue
+        query, key, value = operands = [_heads_of(each) for each in (*scaled[0].args, node.args[1])]
+        if not (query and key and value and _are_alike(node, *operands)) or not (
+            bias is None or _are_alike(bias)
+        ):
+            continue
+        is_whole_batch = all(shape_of(each)[:2] == shape[:2] for each in (query, key, value))
+        if (
+            is_whole_batch
+            and shape[2:] == shape_of(node.args[0])[1:]
+            and not costs.loses_to_torch(fake(node).dtype, 0)
+        ):
+            replace(node, library.attention, query, key, value, bias, scaled[1])
+
+
+def _shared_heads(heads: Any) -> Any:
+    """The heads that were repeated for their groups of queries, or else these."""
+    if packet(heads) not in RESHAPES or packet(copy := heads.args[0]) is not aten.clone:
+        return heads
+    found = match((aten.expand, (aten.unsqueeze, "heads", 2), "sizes"), copy.args[0])
+    if not found or len(own := shape_of(found["heads"])) != 4:
+        return heads
+    shape = shape_of(heads)
+    is_repeat = own[:1] + own[2:] == shape[:1] + shape[2:] and shape_of(copy)[:2] == own[:2]
+    return found["heads"] if is_repeat and same(shape[1], own[1] * shape_of(copy)[2]) else heads
+
+
+def share_heads(graph: Graph) -> None:
+    """Our attention reads one key head for a whole group, so it needs no copies of them."""
+    for node in graph.find_nodes(op="call_function", target=_attention.attention.overload):
+        key, value = map(_shared_heads, before := node.args[2:4])
+        if shape_of(key)[1] == shape_of(value)[1]:
+            node.args = *node.args[:2], key, value, *node.args[4:]
+            erase_unused(*before)
+
+
+def _product_before(node: Any) -> Node | None:
+    product = _before(node, *RESHAPES)
+    is_own = isinstance(product, Node) and isinstance(product.target, Product)
+    return (
+        product
+        if is_own and len(product.users) == 1 and View.of(fake(node)).is_contiguous()
+        else None
+    )
+
+
+def _epilogue_step(node: Node) -> tuple[Node, str, Node | None] | None:
+    """The product that this node can be part of, its step, and the step's other tensor."""
+    if packet(node) in (aten.relu, aten.silu, aten.tanh, aten.gelu):
+        name = packet(node).__name__ + "_tanh" * (node.kwargs.get("approximate") == "tanh")
+        return (product, name, None) if (product := _product_before(node.args[0])) else None
+    if packet(node) not in (aten.add, aten.mul) or node.kwargs or not _are_alike(node, *node.args):
+        return None
+    first, second = node.args
+    if first is second or any(View.of(fake(each)) != View.of(fake(node)) for each in node.args):
+        return None
+    for own, other in (second, first), (first, second):
+        if (product := _product_before(own)) and product.args[-1] is None:
+            return product, RESIDUAL if packet(node) is aten.add else GATE, other
+    return None
+
+
+def find_epilogues(graph: Graph) -> None:
+    """An activation, a residual or a gate is applied while a product's sums are still in cache."""
+    for node in list(graph.nodes):
+        if found := library.as_product(node):
+            replace(node, *found)
+        elif (step := _epilogue_step(node)) and View.of(fake(node)).is_contiguous():
+            product, name, other = step
+            longer = product.target.followed_by(name)
+            replace(node, longer, *product.args[:-1], other or product.args[-1])
+
+
+PASSES = (
+    drop_copies,
+    find_activations,
+    find_rms_norms,
+    find_rotaries,
+    find_attention,
+    share_heads,
+    find_epilogues,
+)

@@ -1,0 +1,155 @@
+"""A compiled graph: the passes that it goes through, and what a call of it does."""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule
+
+from ..dispatch import explaining, routing
+from ..dispatch.checks import ArgumentError
+from ..dispatch.planning import Declined, settings
+from ..runtime.errors import KernelError
+from . import fusion, patterns, tracing
+from .graphs import fake
+from .lowering import Call, Lowered
+from .schedule import Schedule
+from .sizes import SYMBOLIC, View, hint, size_of
+from .stages import BadIndex, Native, OnTorch, Sizes, Values, conformer, reader, tuple_getter
+
+PASSES = (*patterns.PASSES, fusion.fuse)
+
+_MOST_INSTANCES = 256  # of one graph, each for other sizes
+
+
+def _measures(value: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
+    """Its sizes, each with the way to read that from a real argument."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return []
+    sizes = [(each, lambda it, axis=axis: it.size(axis)) for axis, each in enumerate(value.shape)]
+    strides = [
+        (each, lambda it, axis=axis: it.stride(axis)) for axis, each in enumerate(value.stride())
+    ]
+    return [*sizes, *strides, (value.storage_offset(), torch.Tensor.storage_offset)]
+
+
+class _Symbols:
+    """Where a call's arguments show the value of each symbol."""
+
+    def __init__(self, module: GraphModule) -> None:
+        inputs = list(enumerate(map(fake, module.graph.find_nodes(op="placeholder"))))
+        self.hints: dict[Any, Any] = {}
+        direct = [at for at, each in inputs if self._is_new(each)]
+        self._direct = tuple_getter(direct)
+        self._measured = [
+            (at, read)
+            for at, each in inputs
+            for size, read in _measures(each)
+            if self._is_new(size)
+        ]
+        for node in module.graph.nodes:
+            for value in tracing.flatten(fake(node))[0]:
+                sizes = map(size_of, [value, *(size for size, _ in _measures(value))])
+                if not all(
+                    each.free_symbols <= self.hints.keys()
+                    for each in sizes
+                    if isinstance(each, sympy.Basic)
+                ):
+                    raise Declined("a size depends on the values in a tensor")
+
+    def _is_new(self, value: Any) -> bool:
+        is_symbol = isinstance(value, SYMBOLIC) and isinstance(size_of(value), sympy.Symbol)
+        if is_new := is_symbol and size_of(value) not in self.hints and hint(value) is not None:
+            self.hints[size_of(value)] = sympy.sympify(hint(value))
+        return is_new
+
+    def of(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        if not self._measured:
+            return self._direct(args)
+        return (*self._direct(args), *[read(args[at]) for at, read in self._measured])
+
+
+class _Executable:
+    def __init__(self, module: GraphModule, is_backward: bool) -> None:
+        if any(tracing.writes(node.target) for node in module.graph.nodes):
+            raise Declined("the graph changes a tensor in place")
+        self.symbols = _Symbols(module)
+        for each in PASSES:
+            each(module.graph)
+        graph, sizes = Lowered(module, self.symbols.hints), Sizes()
+        self.stages = [
+            ((OnTorch if isinstance(stage, Call) else Native)(stage, graph, sizes), freed)
+            for stage, freed in Schedule(graph, frees_inputs=is_backward).stages
+        ]
+        # Dynamo has guarded a forward pass's inputs. A hook may have changed what that saved.
+        unguarded = graph.buffers[: graph.inputs] if is_backward else []
+        self.conformers = [
+            (each.buffer, conformer(each, sizes)) for each in unguarded if type(each) is View
+        ]
+        self.others = [
+            graph.constants.get(each) for each in range(graph.inputs, len(graph.buffers))
+        ]
+        self.outputs = reader(graph.outputs, graph, sizes)
+        self.evaluate = tracing.as_function(list(self.symbols.hints), list(sizes.places))
+
+
+class Compiled(tracing.Boxed):
+    """A functional graph of aten operators. What we cannot run of it, PyTorch does."""
+
+    def __init__(self, module: GraphModule, is_backward: bool = False) -> None:
+        self._on_torch, self._is_backward = module, is_backward
+        self._instances: dict[Hashable, Any] = {}
+        self._executable, self._reason = None, routing.failure
+        try:
+            if not self._reason:
+                self._executable = _Executable(
+                    GraphModule(module, copy.deepcopy(module.graph)), is_backward
+                )
+        except Declined as declined:
+            self._reason = declined.reason
+        except KernelError as error:
+            self._reason = routing.give_up(error)
+
+    def _instance(self, own: _Executable, symbols: Sequence[Any], now: Hashable) -> Any:
+        """The values of its sizes and its bound stages, or the reason why these are PyTorch's."""
+        values = own.evaluate(*symbols)
+        try:
+            return values, [(stage.bind(values, now), freed) for stage, freed in own.stages]
+        except (Declined, ArgumentError) as error:
+            return getattr(error, "reason", "") or routing.UNUSUAL
+        except KernelError as error:
+            return routing.give_up(error)
+
+    def _run_on_torch(self, args: list[Any], reason: str) -> Any:
+        with explaining.running("a whole graph", "torch", reason):
+            return self._on_torch(*args)
+
+    def __call__(self, args: list[Any]) -> Any:
+        own = self._executable
+        if own is None or routing.cpu_mode() is None:
+            return self._run_on_torch(args, self._reason or routing.failure or "forced")
+        key = own.symbols.of(args), settings()
+        if (instance := self._instances.get(key)) is None:
+            if len(self._instances) >= _MOST_INSTANCES:
+                self._instances.clear()
+            instance = self._instances[key] = self._instance(own, *key)
+        if type(instance) is str:
+            return self._run_on_torch(args, instance)
+        (values, stages), tensors = instance, [*args, *own.others]
+        if self._is_backward:
+            args.clear()
+            for buffer, conform in own.conformers:
+                tensors[buffer] = conform(tensors[buffer], values)
+        try:
+            for run, freed in stages:
+                run(tensors)
+                for buffer in freed:
+                    tensors[buffer] = None
+        except BadIndex:
+            if self._is_backward:
+                raise
+        else:
+            return own.outputs(tensors, values)
+        return self._run_on_torch(args, "an index is out of range")  # for PyTorch's own error

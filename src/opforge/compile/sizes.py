@@ -1,0 +1,123 @@
+"""Sizes that may be symbolic, and where a graph's tensors lie.
+
+A size is an int or a SymPy expression. Comparing two of them asks whether they are the same for
+every call, and so never leaves a guard, as comparing PyTorch's `SymInt`s would.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+Size = Any
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+def plain(size: Size) -> Size:
+    """An expression without symbols, as Python's own number."""
+    if isinstance(size, sympy.Basic) and not size.free_symbols:
+        return int(size) if size.is_Integer else float(size) if size.is_number else bool(size)
+    return size
+
+
+def size_of(value: Any) -> Size:
+    return plain(value.node.expr) if isinstance(value, SYMBOLIC) else value
+
+
+def hint(value: Any) -> Any:
+    """What a `SymInt` was in the call that is being compiled. None if it depends on data."""
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def same(first: Size, second: Size) -> bool:
+    if first == second or (type(first) is int and type(second) is int):
+        return first == second
+    return sympy.expand(first - second) == 0
+
+
+def shape_of(node: Node) -> tuple[Size, ...]:
+    return tuple(map(size_of, node.meta["val"].shape))
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether this fake tensor stands for one that a kernel can find by its address and strides."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
+        return False
+    return value.device.type == "cpu" and not (
+        value.is_neg() or value.is_conj() or value.is_quantized
+    )
+
+
+class View(NamedTuple):
+    """Part of a buffer. The offset counts elements from the buffer's first."""
+
+    buffer: int
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+    @staticmethod
+    def of(fake: Tensor, buffer: int = -1, offset: Size = 0) -> "View":
+        shape, strides = (tuple(map(size_of, each)) for each in (fake.shape, fake.stride()))
+        return View(buffer, fake.dtype, shape, strides, offset)
+
+    @property
+    def numel(self) -> Size:
+        return plain(math.prod(self.shape))
+
+    def strides_over(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+        """Those that broadcast it to this shape."""
+        own = [
+            0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True)
+        ]
+        return (*[0] * (len(shape) - len(own)), *own)
+
+    def is_contiguous(self) -> bool:
+        return is_dense(self, range(len(self.shape)))
+
+
+def is_dense(view: View, order: Sequence[int]) -> bool:
+    """Whether it has no gaps, with its axes in this order, outermost first."""
+    expected: Size = 1
+    for axis in reversed(order):
+        if view.shape[axis] != 1 and not same(without_floors(view.strides[axis]), expected):
+            return False
+        expected *= view.shape[axis]
+    return True
+
+
+def without_floors(stride: Size) -> Size:
+    """PyTorch counts a size of 0 as 1 in a stride, which no access can tell apart."""
+    if type(stride) is int:
+        return stride
+    return stride.replace(
+        lambda each: type(each).__name__ == "Max" and len(each.args) == 2 and 1 in each.args,
+        lambda each: next(arg for arg in each.args if arg != 1),
+    )
+
+
+def memory_order(fake: Tensor) -> list[int]:
+    """Its axes, outermost first."""
+    return sorted(range(fake.dim()), key=lambda axis: -hint(fake.stride(axis)))
+
+
+def is_whole(fake: Any) -> bool:
+    """Whether a kernel's result can lie as this fake tensor does."""
+    if not is_ordinary(fake) or size_of(fake.storage_offset()) != 0:
+        return False
+    return View.of(fake).numel == 0 or is_dense(View.of(fake), memory_order(fake))
+
+
+def mapped(function: Callable[[Any], Any], nested: Any, leaf: Any = ()) -> Any:
+    """Applies it to all that is in lists, tuples and dictionaries, or is of the type `leaf`."""
+    if isinstance(nested, leaf) or not isinstance(nested, list | tuple | dict):
+        return function(nested)
+    if isinstance(nested, dict):
+        return {key: mapped(function, each, leaf) for key, each in nested.items()}
+    parts = [mapped(function, each, leaf) for each in nested]
+    return parts if isinstance(nested, list) else getattr(nested, "_make", tuple)(parts)

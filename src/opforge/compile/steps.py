@@ -1,0 +1,145 @@
+"""A step: one node's work, with the sizes left open. Planning it again takes only their values.
+
+Steps that differ only in their buffers and their symbols are of one *kind*, and share their plans.
+So a repeated layer is planned once.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+
+from ..dispatch import routing
+from ..dispatch.planning import Declined
+from ..runtime import recording
+from ..runtime.plans import FIRST_INPUT, Place, Plan
+from ..spec.formulas import Formula
+from .sizes import Size, View, mapped
+
+_MOST_PLANS = 128  # of one kind
+
+
+class _Parameter(NamedTuple):
+    place: int
+
+
+def _described(view: View) -> Tensor:
+    return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device="meta")
+
+
+def _views_in(nested: Any) -> list[View]:
+    found: list[Any] = []
+    mapped(found.append, nested, (View, Formula))
+    return [each for each in found if type(each) is View]
+
+
+def _laid_out(result: Tensor, view: View) -> Tensor:
+    """In the strides that the graph expects. A result without gaps may have split or joined axes."""
+    if result.shape != view.shape and result.is_contiguous() and result.numel() == view.numel:
+        result = result.view(view.shape)
+    if result.shape != view.shape or result.dtype is not view.dtype:
+        raise Declined("our kernel's result is not like PyTorch's")
+    pairs = zip(view.shape, view.strides, result.stride(), strict=True)
+    is_alike = all(size == 1 or wanted == own for size, wanted, own in pairs)
+    return result if is_alike else routing.cpu().converted(result, view.dtype, view.strides)
+
+
+def plan_body(body: Any, args: Sequence[Any], results: Sequence[View | None]) -> Plan:
+    def planner(*given: Any) -> list[Tensor]:
+        found = body(routing.cpu(), *given)
+        pairs = zip([found] if isinstance(found, Tensor) else found, results, strict=True)
+        return [_laid_out(result, view) for result, view in pairs if view is not None]
+
+    return recording.record(
+        planner, *mapped(lambda it: _described(it) if type(it) is View else it, args, View)
+    )
+
+
+def plan_formula(
+    formula: Formula, table: Sequence[int], failed: View, operands: Sequence[View | None]
+) -> Plan:
+    """The kernel finds its way by the table alone, so the operands have no shapes."""
+    width, *sizes = table[: 1 + formula.outer_axes]
+    if formula.reduces and not width and all(sizes):
+        raise Declined("a reduction is empty")
+    bounds = [term.constant[0] for term in formula.terms if term.operator == "offset"]
+    if not all(table[(1 + formula.outer_axes) * (1 + len(operands)) + each] for each in bounds):
+        raise Declined("an indexed tensor is empty")
+
+    def planner(*tensors: Any) -> None:
+        if width and all(sizes):
+            routing.cpu().evaluate(formula, table, *tensors)
+
+    return recording.record(planner, *[each and _described(each) for each in (failed, *operands)])
+
+
+class Kind:
+    def __init__(self, planner: Callable[..., Plan], template: Any) -> None:
+        self._planner, self._template = planner, template
+        self._programs: dict[Hashable, Any] = {}
+
+    def plan(self, values: Sequence[Any]) -> Plan:
+        """Its slots are whole buffers, one for each view in the template."""
+        args = mapped(
+            lambda it: values[it.place] if type(it) is _Parameter else it,
+            self._template,
+            (_Parameter, Formula),
+        )
+        plan = self._planner(*args)
+        shifts = [0] * FIRST_INPUT + [each.offset * each.dtype.itemsize for each in _views_in(args)]
+        if not any(shifts):
+            return plan
+
+        def moved(argument: Any) -> Any:
+            is_place = type(argument) is Place
+            return (
+                Place(argument.slot, argument.offset + shifts[argument.slot])
+                if is_place
+                else argument
+            )
+
+        launches = [
+            each._replace(arguments=tuple(map(moved, each.arguments))) for each in plan.launches
+        ]
+        return plan._replace(launches=tuple(launches))
+
+    def program(self, values: tuple[Any, ...], settings: Hashable) -> Any:
+        """The cost model has no say here: it had that when the graph was compiled."""
+        if (found := self._programs.get((values, settings))) is None:
+            with routing.past_the_cost_model():
+                found = routing.jit().Program(self.plan(values))
+            if len(self._programs) >= _MOST_PLANS:
+                self._programs.clear()
+            self._programs[values, settings] = found
+        return found
+
+
+class Step(NamedTuple):
+    name: str
+    kind: Kind
+    parameters: tuple[Size, ...]  # the expressions that its kind leaves open
+    buffers: tuple[int, ...]
+
+
+class Steps:
+    """Makes the steps of one graph."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[Any, Kind] = {}
+
+    def make(self, name: str, planner: Callable[..., Plan], *args: Any) -> Step:
+        parameters: dict[Size, _Parameter] = {}
+
+        def opened(value: Any) -> Any:
+            if type(value) is View:
+                return mapped(opened, value._replace(buffer=-1))
+            is_open = isinstance(value, sympy.Basic)
+            return parameters.setdefault(value, _Parameter(len(parameters))) if is_open else value
+
+        template = mapped(opened, args, (View, Formula))
+        key = planner, repr(template)  # which tells 1 from 1.0 and 0.0 from -0.0
+        kind = self._kinds.setdefault(key, Kind(planner, template))
+        return Step(name, kind, tuple(parameters), tuple(each.buffer for each in _views_in(args)))

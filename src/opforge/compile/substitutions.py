@@ -1,0 +1,148 @@
+"""The pass before autograd: calls that we differentiate better than PyTorch's pieces of them do.
+
+Each substitute runs once, on fake tensors, and leaves what it cannot take to the stock function.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from ..dispatch import costs, routing
+from ..dispatch.checks import ArgumentError
+from ..ops import _attention, _bit_dropout, _cross_entropy
+from ..spec import philox
+from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, UNLIMITED, Operands, Options
+from .sizes import hint
+
+
+def _suit(*tensors: Tensor) -> bool:
+    return all(
+        each.device.type == "cpu"
+        and each.layout is torch.strided
+        and not each.is_nested
+        and each.dtype in routing.KERNEL_DTYPES
+        and hint(each.numel()) != 0
+        for each in tensors
+    )
+
+
+def _attend(
+    order: Any,
+    dtype: torch.dtype,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Stock's result has this `dtype`, which autocast may have chosen, and this `order` of axes."""
+    heads, width = (query, key, value), query.shape[-1]
+    is_usual = (
+        _suit(*heads) and all(each.dim() == 4 for each in heads) and type(dropout_p) in (int, float)
+    )
+    is_usual = is_usual and 0 <= dropout_p < 1 and (enable_gqa or query.shape[1] == key.shape[1])
+    is_usual = (
+        is_usual
+        and type(scale) in (int, float, type(None))
+        and not (is_causal and attn_mask is not None)
+    )
+    if is_usual and not costs.loses_to_torch(dtype, 0):
+        is_boolean = attn_mask is not None and attn_mask.dtype is torch.bool
+        bias, hidden = (
+            (None, ~attn_mask) if is_boolean and attn_mask is not None else (attn_mask, None)
+        )
+        factor = int(width) ** -0.5 if scale is None else scale
+        options = Options(factor, p=dropout_p, after=0 if is_causal else UNLIMITED, order=order)
+        operands = Operands(query.to(dtype), key.to(dtype), value.to(dtype), bias, None, hidden)
+        try:
+            _attention.check_forward(operands, options)
+        except ArgumentError:
+            pass
+        else:
+            operands = operands._replace(seed=philox.new_seed(query.device) if dropout_p else None)
+            return _attention.attention("scaled_dot_product_attention", *operands, *options)[0]
+    return F.scaled_dot_product_attention(
+        *heads, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _is_call(node: Node, *names: str) -> bool:
+    return node.op == "call_method" and node.target in names
+
+
+def _attention_for(node: Node) -> Any:
+    """The heads go innermost where stock's do, or where the model would copy them there at once."""
+    result = node.meta.get("example_value")
+    if not isinstance(result, Tensor) or result.dim() != 4:
+        return node.target
+    strides = [hint(each) for each in result.stride()]
+    if None in strides or strides[3] != 1:
+        return node.target
+    order = (*sorted(range(3), key=strides.__getitem__, reverse=True), 3)
+    is_joined = all(
+        _is_call(user, "transpose")
+        and user.args[1:] == (1, 2)
+        and all(_is_call(each, "contiguous") for each in user.users)
+        for user in node.users
+    )
+    return _named(partial(_attend, SEQUENCE_FIRST if is_joined else order, result.dtype), "attend")
+
+
+def _named(function: Any, name: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = __name__
+    return function
+
+
+def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    drops = training and type(p) is float and 0 < p < 1 and not inplace
+    if drops and _suit(input) and input.is_contiguous():
+        return _bit_dropout.draw_and_apply_mask(input, philox.new_seed(input.device), p)[0]
+    return F.dropout(input, p, training, inplace)
+
+
+def _loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    given = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0} | kwargs
+    is_usual = not args and all(
+        given.get(each) is None for each in ("weight", "size_average", "reduce")
+    )
+    is_usual = (
+        is_usual
+        and _suit(input)
+        and input.dim() == 2
+        and target.dim() == 1
+        and target.dtype is torch.int64
+    )
+    is_usual = is_usual and not (
+        torch.is_autocast_enabled("cpu") and input.dtype is not torch.float32
+    )
+    if (
+        is_usual
+        and type(given["label_smoothing"]) is float
+        and not costs.CROSS_ENTROPY.least(costs.WITH_AUTOGRAD) > hint(input.numel())
+    ):
+        reduction = _cross_entropy.REDUCTIONS.index(given["reduction"])
+        options = reduction, given["ignore_index"], given["label_smoothing"], False
+        return _cross_entropy.cross_entropy(input, target, None, *options)[0]
+    return F.cross_entropy(input, target, *args, **kwargs)
+
+
+def substitute(module: GraphModule) -> None:
+    """In Dynamo's graph, and in those within it, such as a checkpoint's."""
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            for node in each.graph.nodes:
+                if node.target is F.scaled_dot_product_attention:
+                    node.target = _attention_for(node)
+                elif node.target is F.dropout:
+                    node.target = _dropout
+                elif node.target is F.cross_entropy:
+                    node.target = _loss
+            each.recompile()

@@ -1,0 +1,70 @@
+"""Every private part of Dynamo and AOTAutograd that the back end uses."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import OpOverload as Overload
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_flatten as flatten
+from torch.utils._pytree import tree_unflatten as unflatten
+from torch.utils._sympy.printers import PythonPrinter
+
+aten = torch.ops.aten
+
+# PyTorch's own formulas for these are made of operators that we fuse.
+_DECOMPOSED = [
+    getattr(aten, name)
+    for name in """addcdiv addcmul elu elu_backward hardsigmoid hardswish hardtanh_backward
+    leaky_relu_backward _native_batch_norm_legit_no_training stack""".split()
+]
+
+
+def through_autograd(
+    module: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any
+) -> Callable[..., Any]:
+    """The two compilers get functional graphs of aten operators, and return boxed functions."""
+    return aot_autograd(
+        fw_compiler=lambda graph, _: forward(graph),
+        bw_compiler=lambda graph, _: backward(graph),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=get_decompositions(_DECOMPOSED),
+    )(module, inputs)
+
+
+class Boxed:
+    """Its call takes one list of arguments, and empties it, so that they can be freed."""
+
+    _boxed_call = True
+
+
+def schema_name(overload: Any) -> str:
+    """Such as "mm" or "gru.input"."""
+    return overload.name().partition("::")[2]
+
+
+def writes(target: Any) -> bool:
+    return isinstance(target, Overload) and target._schema.is_mutable
+
+
+def may_alias(target: Any) -> bool:
+    """Whether a result may share memory with the first argument."""
+    return target is aten._unsafe_view.default or (isinstance(target, Overload) and target.is_view)
+
+
+def by_name(overload: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    """All of a call's arguments, with the defaults."""
+    parameters = overload._schema.arguments
+    given = {each.name: value for each, value in zip(parameters, args, strict=False)} | dict(kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in parameters}
+
+
+def as_function(symbols: Sequence[Any], expressions: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+    """From the values of the symbols to those of the expressions."""
+    text = PythonPrinter().doprint
+    source = f"lambda {', '.join(map(text, symbols))}: [{', '.join(map(text, expressions))}]"
+    return eval(source, {"math": math, "torch": torch})
