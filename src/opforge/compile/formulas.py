@@ -272,7 +272,7 @@ def _divide(f: Builder, a: Any, b: Any, rounding_mode: Any = None) -> Expression
 
 
 _LOGIC = {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}
-_NAMESAKES = "mul neg abs maximum minimum sqrt exp log erf sigmoid tanh silu silu_backward relu"
+_NAMESAKES = "mul neg abs maximum minimum sqrt exp log erf sigmoid tanh silu silu_backward"
 _LOOKUPS: dict[Any, Callable[..., Expression]] = {
     aten.embedding: lambda f, weight, indices, *_: _indexed(f, weight, 0, [indices], False),
     aten.index: _index,
@@ -303,6 +303,7 @@ _FORMULAS: dict[Any, Callable[..., Expression]] = {
     aten.reciprocal: lambda f, x: _power(f, x, -1),
     aten.rsqrt: lambda f, x: _power(f, x, -0.5),
     aten.pow: _power,
+    aten.relu: lambda f, x: _clamp(f, x, 0),
     aten.clamp: _clamp,
     aten.clamp_min: _clamp,
     aten.clamp_max: lambda f, x, max: _clamp(f, x, None, max),

@@ -56,7 +56,8 @@ def escaping(graph: Graph) -> set[Node]:
     found, waiting = set(), list(graph.output_node().all_input_nodes)
     while waiting:
         found.add(node := waiting.pop())
-        waiting += [first_input(node)] * (may_alias(node) or node.target is operator.getitem)
+        if may_alias(node):
+            waiting.append(first_input(node))
     return found
 
 

@@ -171,7 +171,7 @@ def _looked_up(backend: Any, packed: Tensor, indices: Any, failed: Tensor, *fiel
 
 
 def _column_sums(backend: Any, x: Tensor, axes: int) -> Tensor:
-    return backend.column_sums(x.view(x.shape[:axes].numel(), -1))
+    return backend.column_sums(x.view(x.shape[:axes].numel(), x.shape[axes:].numel()))
 
 
 def _copied(backend: Any, x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -200,7 +200,7 @@ def lowering(node: Node) -> tuple[str, Body, Sequence[Any], bool] | str:
         return NO_KERNEL if node.all_input_nodes == [] else _OTHER_TENSORS
     if target is aten.sum.dim_IntList and fake(node).dtype is fake(args[0]).dtype:
         axes = sorted(each % max(fake(args[0]).dim(), 1) for each in given["dim"] or ())
-        if axes and axes == [*range(len(axes))] and View.of(fake(args[0])).is_contiguous():
+        if axes and hint(fake(args[0]).numel()) and axes == [*range(len(axes))] and View.of(fake(args[0])).is_contiguous():
             return "sum", _column_sums, (args[0], len(axes)), True
     if target is aten.clone.default:
         return "clone", _copied, (args[0], View.of(fake(node)).strides), True

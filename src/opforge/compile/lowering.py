@@ -28,14 +28,14 @@ class Held(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A node that runs on PyTorch. `results` are the leaves of what it returns."""
+    """A node that runs on PyTorch. `results` are nested as what it returns is."""
 
     name: str
     reason: str
     function: Callable[..., Any]
     args: Any
     kwargs: Any
-    results: list[Any]
+    results: Any
 
 
 class Lowered:
@@ -79,6 +79,9 @@ class Lowered:
         value = fake(node)
         if isinstance(value, SYMBOLIC):
             return size_of(value)
+        if "val" not in node.meta:  # so whatever it returns stays whole
+            self._add_call(node, library.NO_KERNEL, held := self._buffer(None))
+            return held
         if node.target is operator.getitem and type(whole := self._values[first_input(node)]) in (
             list,
             tuple,
@@ -121,16 +124,15 @@ class Lowered:
     def _add_loop(
         self, loop: Loop, inputs: Sequence[View], results: Sequence[Any], order: Sequence[int]
     ) -> None:
-        if 0 not in loop.shape:
-            formula, table, reads = formula_of(loop, results, order)
-            given = [
-                None if each.node is None else inputs[loop.inputs.index(each.node)]
-                for each in reads
-            ]
-            operands = [each and each._replace(shape=(), strides=()) for each in (*given, *results)]
-            self.work.append(
-                self._steps.make(loop.__name__, plan_formula, formula, table, FAILED, operands)
-            )
+        formula, table, reads = formula_of(loop, results, order)
+        given = [
+            None if each.node is None else inputs[loop.inputs.index(each.node)]
+            for each in reads
+        ]
+        operands = [each and each._replace(shape=(), strides=()) for each in (*given, *results)]
+        self.work.append(
+            self._steps.make(loop.__name__, plan_formula, formula, table, FAILED, operands)
+        )
 
     def _add_body(self, node: Node, results: Any) -> str | None:
         """Returns why not, if it has no body that can be planned."""
@@ -168,10 +170,8 @@ class Lowered:
     def _add_call(self, node: Node, reason: str, results: Any) -> None:
         if isinstance(node.target, library.Fused | library.Product):
             raise Declined(f"{node.target.__name__}: {reason}")
-        leaves: list[Any] = []
-        mapped(leaves.append, results, (View, Held))
         name, given = (
             getattr(packet(node), "__name__", str(node.target)),
             self._resolved((node.args, dict(node.kwargs))),
         )
-        self.work.append(Call(name, reason, node.target, *given, leaves))
+        self.work.append(Call(name, reason, node.target, *given, results))

@@ -1,6 +1,7 @@
 """A compiled graph: the passes that it goes through, and what a call of it does."""
 
 import copy
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -99,6 +100,7 @@ class Compiled(tracing.Boxed):
     """A functional graph of aten operators. What we cannot run of it, PyTorch does."""
 
     def __init__(self, module: GraphModule, is_backward: bool = False) -> None:
+        super().__init__()
         self._on_torch, self._is_backward = module, is_backward
         self._instances: dict[Hashable, Any] = {}
         self._executable, self._reason = None, routing.failure
@@ -111,6 +113,11 @@ class Compiled(tracing.Boxed):
             self._reason = declined.reason
         except KernelError as error:
             self._reason = routing.give_up(error)
+        except Exception as error:  # a fault of ours, which must not cost the user their answer
+            self._reason = f"opforge could not compile it: {error!r}"
+            warnings.warn(
+                f"PyTorch will run a graph, since {self._reason}", RuntimeWarning, stacklevel=1
+            )
 
     def _instance(self, own: _Executable, symbols: Sequence[Any], now: Hashable) -> Any:
         """The values of its sizes and its bound stages, or the reason why these are PyTorch's."""

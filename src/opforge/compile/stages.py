@@ -116,14 +116,15 @@ def conformer(view: View, sizes: Sizes) -> Callable[[Any, Values], Any]:
 
 class OnTorch:
     def __init__(self, call: Call, graph: Lowered, sizes: Sizes) -> None:
-        self._call = call
+        self._call, self._has_parts = call, type(call.results) not in (View, Held)
+        mapped((leaves := list[Any]()).append, call.results, (View, Held))
         self._args, self._kwargs = (
             reader(call.args, graph, sizes),
             reader(call.kwargs, graph, sizes),
         )
         self._results = [
             (at, each.buffer, conformer(each, sizes) if type(each) is View else None)
-            for at, each in enumerate(call.results)
+            for at, each in enumerate(leaves)
             if type(each) in (View, Held)
         ]
 
@@ -138,7 +139,7 @@ class OnTorch:
         else:
             result = call.function(*args, **kwargs)
         leaves = [result]
-        if not isinstance(result, Tensor):
+        if self._has_parts:
             mapped((leaves := []).append, result)
         for at, buffer, conform in self._results:
             tensors[buffer] = conform(leaves[at], values) if conform else leaves[at]

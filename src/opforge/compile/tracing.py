@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _DECOMPOSED = [
     getattr(aten, name)
     for name in """addcdiv addcmul elu elu_backward hardsigmoid hardswish hardtanh_backward
-    leaky_relu_backward _native_batch_norm_legit_no_training stack""".split()
+    leaky_relu_backward stack""".split()
 ]
 
 
@@ -39,7 +39,8 @@ def through_autograd(
 class Boxed:
     """Its call takes one list of arguments, and empties it, so that they can be freed."""
 
-    _boxed_call = True
+    def __init__(self) -> None:
+        self._boxed_call = True  # on the instance, where a wrapper copies it from
 
 
 def schema_name(overload: Any) -> str:
