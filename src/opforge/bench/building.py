@@ -22,6 +22,15 @@ def random(*shapes: Shape, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     return [torch.randn(shape).to(dtype) for shape in shapes]
 
 
+def inferring(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    return torch.no_grad()(partial(function, *args))
+
+
+def through_backend(function: Any, backend: Any = "opforge") -> Any:
+    torch.compiler.reset()  # or an earlier case would count against Dynamo's limit of recompiles
+    return torch.compile(function, backend=backend)
+
+
 def can_compile() -> bool:
     """On a CPU, Inductor needs a C++ compiler."""
     return any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))

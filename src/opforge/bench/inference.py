@@ -1,12 +1,11 @@
-"""Frozen and quantised models beside the runtimes that people leave PyTorch for."""
+"""Encoders of text, images and speech, beside the runtimes that people leave PyTorch for."""
 
 import copy
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -15,74 +14,21 @@ from torch import Tensor, nn
 
 from .. import freeze
 from ..aten import accelerate
-from ..testing.tolerance import relative_error
-from . import llama, pretrained, runtimes
+from . import pretrained, runtimes
 from .benchmarks import Benchmark, Case, Contender, Loss
-from .building import label
+from .building import inferring, label, through_backend
+from .models import DEEP_ERROR
 
 _MINILM, _MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROMPT_TOKENS, _SHORT_PROMPT, _NEW_TOKENS, _SCORED_TOKENS = 128, 8, 64, 384
-_UNCACHED_BYTES = 600 << 20  # of weights, which no cache holds
+_VIT, _WHISPER = "google/vit-base-patch16-224", "openai/whisper-tiny"
+_HEARD_TOKENS = 40
 
 
 def _cosine_loss(found: Tensor, expected: Tensor) -> float:
-    return 1 - float(F.cosine_similarity(found.mean(1), expected.mean(1)).min())
+    return 1 - float(F.cosine_similarity(found.double().mean(1), expected.double().mean(1)).min())
 
 
-def _divergence(found: Tensor, expected: Tensor) -> float:
-    logarithms = found.log_softmax(-1), expected.log_softmax(-1)
-    return float(F.kl_div(*logarithms, reduction="batchmean", log_target=True))
-
-
-_ERROR, _COSINE = (
-    Loss("relative error", relative_error, 0.2),
-    Loss("1 - worst cosine", _cosine_loss, 0.1),
-)
-_DIVERGENCE = Loss("KL divergence", _divergence, 1.5)
-
-
-def _text(name: str, batch: int, length: int) -> Tensor:
-    """Tokens of real English: a page of Python's own reference."""
-    import transformers
-
-    words = " ".join(topics["types"].split())
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(words, return_tensors="pt").input_ids
-    return tokens[0, : batch * length].view(batch, length)
-
-
-def _inferring(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-    return torch.inference_mode()(partial(function, *args))
-
-
-def _layers(weights: str, rows: int, depth: int, columns: int) -> Benchmark:
-    """With a few rows it runs enough copies of the layer for their weights to come from memory."""
-    stock, x = nn.Linear(depth, columns), torch.randn(rows, depth)
-    ours = freeze(copy.deepcopy(stock), weights)
-    size = sum(each.nbytes for each in ours.state_dict().values())
-    count = _UNCACHED_BYTES // size if rows <= 8 else 1
-
-    def contender(name: str, layer: nn.Module, copies: int) -> Contender:
-        layers = [copy.deepcopy(layer) for _ in range(copies)]
-        return Contender(
-            name, _inferring(lambda: [each(x) for each in layers].pop()), share=1 / copies
-        )
-
-    fewer = max(count // 4, 1)
-    peers = [contender("eager", stock, fewer), contender("our float32", freeze(stock), fewer)]
-    ours_alone = contender("opforge", ours, count)
-    if count == 1:
-        return Benchmark(
-            ours_alone, peers, _inferring(stock, x), flops=2 * rows * depth * columns, loss=_ERROR
-        )
-    peers = [replace(each, share=each.share * count) for each in peers]
-    return Benchmark(
-        replace(ours_alone, share=1),
-        peers,
-        _inferring(stock, x),
-        read_bytes=count * size,
-        loss=_ERROR,
-    )
+_COSINE = Loss("1 - worst cosine", _cosine_loss, 0.1)
 
 
 @cache
@@ -131,66 +77,130 @@ def _minilm_peers(weights: str | None, tokens: Tensor) -> list[Contender]:
     ]
 
 
-def _minilm(weights: str | None, batch: int, length: int) -> Benchmark:
-    stock, tokens = pretrained.load(_MINILM, "").eval(), _text(_MINILM, batch, length)
+def _minilm(weights: str | None, is_compiled: bool, batch: int, length: int) -> Benchmark:
+    stock, tokens = pretrained.load(_MINILM, "").eval(), pretrained.text(_MINILM, batch, length)
     frozen, mask = freeze(copy.deepcopy(stock), weights), torch.ones_like(tokens)
 
     def embed(model: Any) -> Tensor:
         return model(tokens, attention_mask=mask).last_hidden_state
 
-    peers = [Contender("stock", _inferring(embed, stock)), *_minilm_peers(weights, tokens)]
-    ours = Contender("opforge", _inferring(embed, frozen), accelerate)
-    return Benchmark(ours, peers, _inferring(embed, stock), loss=_COSINE)
+    peers = [Contender("stock", inferring(embed, stock)), *_minilm_peers(weights, tokens)]
+    if is_compiled:
+        ours = Contender("opforge", inferring(embed, through_backend(frozen)))
+    else:
+        ours = Contender("opforge", inferring(embed, frozen), accelerate)
+    return Benchmark(
+        ours,
+        peers,
+        inferring(embed, stock),
+        tolerance=DEEP_ERROR,
+        loss=_COSINE if weights else None,
+    )
 
 
-def _smollm(weights: str, is_prompt: bool) -> Benchmark:
-    stock, text = pretrained.load(_SMOLLM, "CausalLM").eval(), _text(_SMOLLM, 1, _SCORED_TOKENS)
-    prompt = text[:, : _PROMPT_TOKENS if is_prompt else _SHORT_PROMPT]
-    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+class _Part(nn.Module):
+    """A function of a model and some tensors, as a module that can be exported."""
 
-    def work(model: Any) -> Any:
-        if is_prompt:
-            return model(prompt, logits_to_keep=1).logits
-        return model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths
-        )
+    def __init__(self, model: nn.Module, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
 
-    def contender(name: str, model: Any, **options: Any) -> Contender:
-        answer = _inferring(lambda: model(text).logits[0])
-        return Contender(name, _inferring(work, model), answer=answer, **options)
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.function(self.model, *tensors)
 
-    peers, kind, tokens = [contender("stock", stock)], f"Q{weights[-1]}_0", prompt[0].tolist()
-    for flash_attention in (False, True) if llama.is_installed() else ():
-        peer = llama.Llama(stock, kind, flash_attention)
-        run = (
-            partial(peer.logits, tokens)
-            if is_prompt
-            else partial(peer.generate, tokens, _NEW_TOKENS)
-        )
-        peers.append(
-            Contender(
-                f"llama.cpp {kind}",
-                run,
-                answer=partial(peer.logits, text[0].tolist(), rows=_SCORED_TOKENS),
-            )
-        )
-    ours = contender("opforge", freeze(copy.deepcopy(stock), weights), context=accelerate)
-    return Benchmark(ours, peers, _inferring(lambda: stock(text).logits[0]), loss=_DIVERGENCE)
+
+def _exported(part: _Part, tensors: Sequence[Tensor]) -> Iterator[Contender]:
+    """With static shapes, both as it is and after ONNX Runtime's optimiser for transformers."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    program: Any = torch.onnx.export(part, tuple(tensors), verbose=False, output_names=["result"])
+    plain = program.model_proto
+    feed = {
+        each.name: tensor.numpy() for each, tensor in zip(plain.graph.input, tensors, strict=True)
+    }
+    settings = feed, torch.get_num_threads(), "result"
+    yield from runtimes.on_onnxruntime(plain.SerializeToString(), *settings)
+    yield from runtimes.on_openvino(plain.SerializeToString(), *settings)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(plain.SerializeToString())
+        fused = optimize_model(str(path), "vit", opt_level=0).model
+    feed = {each.name: feed[each.name] for each in fused.graph.input}
+    yield from runtimes.on_onnxruntime(fused.SerializeToString(), feed, *settings[1:])
+
+
+def _beside_exported(
+    stock: nn.Module, function: Callable[..., Tensor], *tensors: Tensor
+) -> Benchmark:
+    part = _Part(stock, function).eval()
+    ours = Contender("opforge", inferring(through_backend(freeze(copy.deepcopy(part))), *tensors))
+    peers = [
+        Contender("stock", inferring(part, *tensors)),
+        *([] if runtimes.missing() else _exported(part, tensors)),
+    ]
+    return Benchmark(ours, peers, inferring(part, *tensors), tolerance=DEEP_ERROR)
+
+
+def _vit() -> Benchmark:
+    stock = pretrained.load(_VIT, "ImageClassification")
+    return _beside_exported(stock, lambda model, x: model(x).logits, torch.randn(1, 3, 224, 224))
+
+
+def _whisper_encoder() -> Benchmark:
+    stock = pretrained.load(_WHISPER, "SpeechSeq2Seq").model.encoder
+    return _beside_exported(
+        stock, lambda model, x: model(x).last_hidden_state, torch.randn(1, 80, 3000)
+    )
+
+
+def _whisper_step() -> Benchmark:
+    """One token, from the keys and the values of the audio and of the tokens before it."""
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    stock = pretrained.load(_WHISPER, "SpeechSeq2Seq")
+    layers, heard = stock.config.decoder_layers, torch.randn(1, 1500, stock.config.d_model)
+
+    def step(model: Any, token: Tensor, heard: Tensor, *past: Tensor) -> Tensor:
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        for at, own in enumerate((cache.self_attention_cache, cache.cross_attention_cache)):
+            for layer in range(layers):
+                keys, values = past[2 * (at * layers + layer) :][:2]
+                own.update(keys[:, :, :0], values[:, :, :0], layer)
+                own.layers[layer].keys, own.layers[layer].values = keys, values
+                cache.is_updated[layer] = True
+        found = model.model.decoder(token, encoder_hidden_states=heard, past_key_values=cache)
+        return model.proj_out(found.last_hidden_state)
+
+    past = [torch.randn(1, 6, length, 64) for length in (20, 1500) for _ in range(2 * layers)]
+    return _beside_exported(stock, step, torch.tensor([[50258]]), heard, *past)
+
+
+def _transcription() -> Benchmark:
+    """Of noise, and so made to go on for a fixed number of tokens."""
+    stock, sound = pretrained.load(_WHISPER, "SpeechSeq2Seq").eval(), torch.randn(1, 80, 3000)
+    ours = freeze(copy.deepcopy(stock))
+    ours.forward = through_backend(ours.forward)
+    ours.model.encoder.forward = torch.compile(ours.model.encoder.forward, backend="opforge")
+
+    def transcribe(model: Any) -> Tensor:
+        lengths = {"min_new_tokens": _HEARD_TOKENS, "max_new_tokens": _HEARD_TOKENS}
+        return model.generate(sound, language="en", **lengths).float()
+
+    expected = inferring(transcribe, stock)
+    return Benchmark(
+        Contender("opforge", inferring(transcribe, ours)), [Contender("stock", expected)], expected
+    )
 
 
 def cases() -> Iterator[Case]:
-    for weights in "int8", "int4":
-        for shape in (1, 576, 49152), (1, 4096, 4096), (4, 2048, 8192), (8, 2048, 8192):
-            yield Case(f"streamed-{weights}", label(shape), partial(_layers, weights, *shape))
-        for shape in (16, 384, 1536), (128, 576, 1536), (333, 517, 1001), (2048, 1536, 384):
-            yield Case(f"linear-{weights}", label(shape), partial(_layers, weights, *shape))
     if pretrained.missing():
         return
-    for size in (1, 16), (16, 128):
-        yield Case("eager-MiniLM-int8", label(size), partial(_minilm, "int8", *size))
-    for weights in "int8", "int4":
-        for name, is_prompt in (
-            (f"prompt of {_PROMPT_TOKENS}", True),
-            (f"generate {_NEW_TOKENS}", False),
-        ):
-            yield Case(f"eager-SmolLM2-{weights}", name, partial(_smollm, weights, is_prompt))
+    yield Case("eager-MiniLM-int8", "16x128", partial(_minilm, "int8", False, 16, 128))
+    for suffix, weights in ("", None), ("-int8", "int8"):
+        for size in (1, 16), (1, 50), (1, 128), (16, 128):
+            yield Case(
+                f"compiled-MiniLM{suffix}", label(size), partial(_minilm, weights, True, *size)
+            )
+    yield Case("compiled-ViT", "B/16, one image", _vit)
+    yield Case("compiled-whisper", "encoder", _whisper_encoder)
+    yield Case("compiled-whisper", "one token", _whisper_step)
+    yield Case("compiled-transcription", f"{_HEARD_TOKENS} tokens", _transcription)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from ..aten import accelerate
 from ..testing.rounding import precision
 from ..testing.tolerance import LIMITS, TF32_ERROR
 from .benchmarks import Benchmark, Case, Contender
-from .models import DEEP_ERROR, training_benchmark
+from .building import through_backend
+from .models import DEEP_ERROR, training_benchmark, training_steps
 
 _PROMPT_TOKENS = _NEW_TOKENS = 32
 
@@ -34,7 +36,16 @@ def load(name: str, task: str) -> Any:
     return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
 
 
-def training(name: str, task: str, batch: int, length: int) -> Benchmark:
+def text(name: str, batch: int, length: int) -> torch.Tensor:
+    """A model's tokens of real English: a page of Python's own reference."""
+    import transformers
+
+    words = " ".join(topics["types"].split())
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(words, return_tensors="pt").input_ids
+    return tokens[0, : batch * length].view(batch, length).clone()
+
+
+def training(name: str, task: str, batch: int, length: int, is_compiled: bool = False) -> Benchmark:
     model = load(name, task)
     tokens = torch.randint(1000, model.config.vocab_size, (batch, length))
     # Rows end at different places, as in a padded batch.
@@ -43,8 +54,19 @@ def training(name: str, task: str, batch: int, length: int) -> Benchmark:
     if task.endswith("LM"):
         scored = torch.rand(mask.shape) < (0.15 if task == "MaskedLM" else 1)
         labels = tokens.where(mask & scored, -100)
-    return training_benchmark(
-        model, lambda: model(tokens, attention_mask=mask.long(), labels=labels).loss
+
+    def loss(run: Any) -> torch.Tensor:
+        return run(tokens, attention_mask=mask.long(), labels=labels).loss
+
+    eager = training_benchmark(model, partial(loss, model))
+    if not is_compiled:
+        return eager
+    ours = Contender("opforge", **training_steps(model, partial(loss, through_backend(model))))
+    return replace(
+        eager,
+        ours=ours,
+        peers=[replace(eager.ours, name="our eager path"), *eager.peers],
+        splits_gain=False,
     )
 
 
@@ -119,5 +141,9 @@ def cases() -> Iterator[Case]:
         yield Case("pretrained-model", label, partial(training, *settings))
     for label, settings in _ROUNDED.items():
         yield Case("pretrained-high", label, partial(_rounded_training, *settings))
+    for label in "MiniLM 16x128", "distilgpt2 4x128":
+        yield Case(
+            "compiled-training", label, partial(training, *_ROUNDED[label], is_compiled=True)
+        )
     for (label, name), batch in itertools.product(_DECODED.items(), (1, 8)):
         yield Case("greedy-decoding", f"{label} B{batch}", partial(_decoding, name, batch))

@@ -19,7 +19,11 @@ _KINDS: dict[str, tuple[list[int], str, dict[str, Any]]] = {
 
 
 def missing() -> list[str]:
-    return [name for name in ("onnx", "onnxruntime", "openvino") if find_spec(name) is None]
+    return [
+        name
+        for name in ("onnx", "onnxruntime", "onnxscript", "openvino")
+        if find_spec(name) is None
+    ]
 
 
 def _onnx_model(rnn: torch.nn.RNNBase, x: Tensor) -> bytes:

@@ -1,6 +1,7 @@
 """Calls and models so small that the cost of reaching a kernel decides."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from .. import freeze
 from ..aten import accelerate
 from .benchmarks import Benchmark, Case, Contender
+from .building import through_backend
 from .models import DEEP_ERROR, training_steps
 from .recurrent import accelerated_inference
 
@@ -88,7 +90,8 @@ def _output(model: nn.Module, x: Tensor) -> Tensor:
 def _inference(way: str, make: Callable[[], nn.Module], leading: tuple[int, ...]) -> Benchmark:
     stock, x = make().eval(), torch.randn(*leading, _WIDTH)
     ours = freeze(copy.deepcopy(stock)) if "frozen" in way else stock
-    context: Any = torch.inference_mode if way == "frozen" else accelerated_inference
+    ours = through_backend(ours) if way == "compiled" else ours
+    context: Any = torch.inference_mode if way in ("frozen", "compiled") else accelerated_inference
     return Benchmark(
         Contender("opforge", partial(_output, ours, x), context),
         [Contender("stock", partial(_output, stock, x), torch.inference_mode)],
@@ -105,6 +108,17 @@ def _training(make: Callable[[], nn.Module], leading: tuple[int, ...]) -> Benchm
     return Benchmark(ours, [stock], steps["answer"], tolerance=DEEP_ERROR)
 
 
+def _compiled_training(make: Callable[[], nn.Module], leading: tuple[int, ...]) -> Benchmark:
+    model, x = make(), torch.randn(*leading, _WIDTH)
+    target = torch.randn_like(model(x))
+    ours, stock = (
+        training_steps(model, lambda run=run: F.mse_loss(run(x), target))  # type: ignore[misc]
+        for run in (through_backend(model), model)
+    )
+    peers = [Contender("stock", **stock)]
+    return Benchmark(Contender("opforge", **ours), peers, stock["answer"], tolerance=DEEP_ERROR)
+
+
 def cases() -> Iterator[Case]:
     for name, call in _TINY_CALLS.items():
         yield Case("tiny-call", name, partial(_tiny_call, call))
@@ -112,3 +126,6 @@ def cases() -> Iterator[Case]:
         build = _training if way == "training" else partial(_inference, way)
         for name, model in _MODELS.items():
             yield Case(f"tiny-model-{way}", name, partial(build, *model))
+    for way, build in ("", partial(_inference, "compiled")), ("-training", _compiled_training):
+        for name, model in itertools.islice(_MODELS.items(), 4):  # Dynamo refuses recurrent layers
+            yield Case(f"compiled-tiny{way}", name, partial(build, *model))

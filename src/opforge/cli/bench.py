@@ -17,6 +17,7 @@ from .. import jit
 from ..bench import (
     attention,
     building,
+    chat,
     footprint,
     gpu,
     gru,
@@ -29,6 +30,7 @@ from ..bench import (
     npu,
     pointwise,
     pretrained,
+    quantised,
     report,
     rows,
     runtimes,
@@ -40,8 +42,8 @@ from . import machine
 from .errors import UsageError
 
 _CPU_SUITES = (
-    *(rows, pointwise, attention, linear, gru, lstm, sweeps),
-    *(small_models, models, pretrained, inference, npu, footprint),
+    *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
+    *(small_models, models, pretrained, inference, chat, npu, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from ..nn._quantised import Quantised
 from . import substitutions, tracing
 from .running import Compiled
 
@@ -14,5 +15,6 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     """Dynamo finds this through an entry point."""
     if settings:
         raise ValueError(f"the opforge back end takes no mode or options, but got {settings}")
+    tracing.guard_by_attribute(module, Quantised, "summary")
     substitutions.substitute(module)
     return tracing.through_autograd(module, inputs, Compiled, partial(Compiled, is_backward=True))

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from . import tracing
-from .sizes import is_ordinary, size_of
+from .sizes import is_ordinary
 
 aten = torch.ops.aten
 
@@ -45,7 +44,7 @@ def is_view(node: Node) -> bool:
         return is_view(first_input(node))
     if not tracing.may_alias(node.target) or packet(node) in _OPAQUE_VIEWS:
         return False
-    source, results = fake(node.args[0]), tracing.flatten(fake(node))[0]
+    source, results = fake(node.args[0]), tracing.leaves(fake(node))
     return is_ordinary(source) and all(
         is_ordinary(each) and each.dtype is source.dtype for each in results
     )

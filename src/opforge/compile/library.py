@@ -10,17 +10,17 @@ from torch.fx import Node
 
 from ..dispatch import costs, routing
 from ..dispatch.operators import OPERATORS
-from ..dispatch.planning import Declined, Planned
+from ..dispatch.planning import Planned
 from ..dispatch.takeovers import TAKE_OVERS
 from ..ops import _attention, _quantised
 from ..runtime import recording
-from ..spec.attention import SEQUENCE_FIRST, Operands, Options
-from ..spec.epilogues import GATE, Epilogue
+from ..spec.attention import Operands, Options
+from ..spec.epilogues import Epilogue
 from ..spec.formulas import ADJACENT, REPEATED, Formula, Term
 from ..spec.quantised import Format
 from . import tracing
 from .graphs import fake, packet
-from .sizes import View, hint, is_ordinary, memory_order, same
+from .sizes import View, hint, is_ordinary, memory_order
 
 aten = torch.ops.aten
 Body = Callable[..., Any]
@@ -200,7 +200,12 @@ def lowering(node: Node) -> tuple[str, Body, Sequence[Any], bool] | str:
         return NO_KERNEL if node.all_input_nodes == [] else _OTHER_TENSORS
     if target is aten.sum.dim_IntList and fake(node).dtype is fake(args[0]).dtype:
         axes = sorted(each % max(fake(args[0]).dim(), 1) for each in given["dim"] or ())
-        if axes and hint(fake(args[0]).numel()) and axes == [*range(len(axes))] and View.of(fake(args[0])).is_contiguous():
+        if (
+            axes
+            and hint(fake(args[0]).numel())
+            and axes == [*range(len(axes))]
+            and View.of(fake(args[0])).is_contiguous()
+        ):
             return "sum", _column_sums, (args[0], len(axes)), True
     if target is aten.clone.default:
         return "clone", _copied, (args[0], View.of(fake(node)).strides), True

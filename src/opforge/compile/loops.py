@@ -1,10 +1,8 @@
 """Turns expressions over a shape into a formula, and the table of sizes that its kernel reads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from torch.fx import Node
 
 from ..spec.formulas import ADJACENT, REPEATED, STRIDED, Formula, Term
 from .formulas import Expression, Read

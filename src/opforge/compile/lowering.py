@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from ..dispatch import routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.planning import Declined, settings
-from . import assembly, formulas, library, tracing
+from . import assembly, library
 from .graphs import fake, first_input, is_view, packet
 from .loops import Loop, formula_of
 from .sizes import SYMBOLIC, View, is_ordinary, is_whole, mapped, memory_order, plain, size_of
@@ -126,8 +126,7 @@ class Lowered:
     ) -> None:
         formula, table, reads = formula_of(loop, results, order)
         given = [
-            None if each.node is None else inputs[loop.inputs.index(each.node)]
-            for each in reads
+            None if each.node is None else inputs[loop.inputs.index(each.node)] for each in reads
         ]
         operands = [each and each._replace(shape=(), strides=()) for each in (*given, *results)]
         self.work.append(

@@ -4,17 +4,15 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..dispatch import costs, routing
 from ..ops import _attention
-from ..spec.attention import Operands
 from ..spec.epilogues import GATE, RESIDUAL
 from . import library
 from .graphs import RESHAPES, erase_unused, escaping, fake, first_input, match, packet, replace
 from .library import Product
-from .sizes import View, is_ordinary, is_whole, same, shape_of, size_of
+from .sizes import View, is_ordinary, is_whole, same, shape_of
 
 aten = torch.ops.aten
 _END = (1 << 63) - 1  # of a slice that has none

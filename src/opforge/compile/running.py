@@ -18,7 +18,7 @@ from .graphs import fake
 from .lowering import Call, Lowered
 from .schedule import Schedule
 from .sizes import SYMBOLIC, View, hint, size_of
-from .stages import BadIndex, Native, OnTorch, Sizes, Values, conformer, reader, tuple_getter
+from .stages import BadIndex, Native, OnTorch, Sizes, conformer, reader, tuple_getter
 
 PASSES = (*patterns.PASSES, fusion.fuse)
 
@@ -51,7 +51,7 @@ class _Symbols:
             if self._is_new(size)
         ]
         for node in module.graph.nodes:
-            for value in tracing.flatten(fake(node))[0]:
+            for value in tracing.leaves(fake(node)):
                 sizes = map(size_of, [value, *(size for size, _ in _measures(value))])
                 if not all(
                     each.free_symbols <= self.hints.keys()

@@ -14,7 +14,6 @@ from ..dispatch import explaining, routing
 from ..runtime import internals, memory
 from ..runtime.recording import arrange
 from ..spec.attention import unexpanded
-from . import tracing
 from .lowering import FAILED, Call, Held, Lowered
 from .schedule import Segment
 from .sizes import Size, View, mapped

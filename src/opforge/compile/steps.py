@@ -4,8 +4,9 @@ Steps that differ only in their buffers and their symbols are of one *kind*, and
 So a repeated layer is planned once.
 """
 
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import sympy
@@ -28,6 +29,10 @@ class _Parameter(NamedTuple):
 
 def _described(view: View) -> Tensor:
     return torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device="meta")
+
+
+def _start(view: View) -> int:
+    return view.offset * view.dtype.itemsize
 
 
 def _views_in(nested: Any) -> list[View]:
@@ -53,9 +58,23 @@ def plan_body(body: Any, args: Sequence[Any], results: Sequence[View | None]) ->
         pairs = zip([found] if isinstance(found, Tensor) else found, results, strict=True)
         return [_laid_out(result, view) for result, view in pairs if view is not None]
 
-    return recording.record(
+    plan = recording.record(
         planner, *mapped(lambda it: _described(it) if type(it) is View else it, args, View)
     )
+    shifts = [0] * FIRST_INPUT + [_start(each) for each in _views_in((args, results))]
+    if not any(shifts):
+        return plan
+
+    def moved(argument: Any) -> Any:
+        is_place = type(argument) is Place
+        return (
+            Place(argument.slot, argument.offset + shifts[argument.slot]) if is_place else argument
+        )
+
+    launches = [
+        each._replace(arguments=tuple(map(moved, each.arguments))) for each in plan.launches
+    ]
+    return plan._replace(launches=tuple(launches))
 
 
 def plan_formula(
@@ -68,43 +87,37 @@ def plan_formula(
     bounds = [term.constant[0] for term in formula.terms if term.operator == "offset"]
     if not all(table[(1 + formula.outer_axes) * (1 + len(operands)) + each] for each in bounds):
         raise Declined("an indexed tensor is empty")
+    views, slots = (failed, *operands), itertools.count(FIRST_INPUT)
+    places = [each and Place(next(slots), _start(each)) for each in views]
+    launches = routing.cpu().formula_launch(
+        formula, table, [it and it.dtype for it in views], places
+    )
+    return Plan((), (), False, 0, tuple(table), launches)
 
-    def planner(*tensors: Any) -> None:
-        if width and all(sizes):
-            routing.cpu().evaluate(formula, table, *tensors)
 
-    return recording.record(planner, *[each and _described(each) for each in (failed, *operands)])
+def _filler(template: Any) -> Callable[[Sequence[Any]], Any] | None:
+    """Puts values in place of the parameters. None if it has none."""
+    if type(template) is _Parameter:
+        return operator.itemgetter(template.place)
+    if not isinstance(template, list | tuple) or type(template) is Formula:
+        return None
+    if not any(fillers := list(map(_filler, template))):
+        return None
+    make, parts = (
+        getattr(template, "_make", type(template)),
+        list(zip(fillers, template, strict=True)),
+    )
+    return lambda values: make([fill(values) if fill else each for fill, each in parts])
 
 
 class Kind:
     def __init__(self, planner: Callable[..., Plan], template: Any) -> None:
-        self._planner, self._template = planner, template
+        self._planner, self._fill = planner, _filler(template) or (lambda _: template)
         self._programs: dict[Hashable, Any] = {}
 
     def plan(self, values: Sequence[Any]) -> Plan:
         """Its slots are whole buffers, one for each view in the template."""
-        args = mapped(
-            lambda it: values[it.place] if type(it) is _Parameter else it,
-            self._template,
-            (_Parameter, Formula),
-        )
-        plan = self._planner(*args)
-        shifts = [0] * FIRST_INPUT + [each.offset * each.dtype.itemsize for each in _views_in(args)]
-        if not any(shifts):
-            return plan
-
-        def moved(argument: Any) -> Any:
-            is_place = type(argument) is Place
-            return (
-                Place(argument.slot, argument.offset + shifts[argument.slot])
-                if is_place
-                else argument
-            )
-
-        launches = [
-            each._replace(arguments=tuple(map(moved, each.arguments))) for each in plan.launches
-        ]
-        return plan._replace(launches=tuple(launches))
+        return self._planner(*self._fill(values))
 
     def program(self, values: tuple[Any, ...], settings: Hashable) -> Any:
         """The cost model has no say here: it had that when the graph was compiled."""
@@ -141,5 +154,5 @@ class Steps:
 
         template = mapped(opened, args, (View, Formula))
         key = planner, repr(template)  # which tells 1 from 1.0 and 0.0 from -0.0
-        kind = self._kinds.setdefault(key, Kind(planner, template))
+        kind = self._kinds[key] = self._kinds.get(key) or Kind(planner, template)
         return Step(name, kind, tuple(parameters), tuple(each.buffer for each in _views_in(args)))

@@ -15,7 +15,7 @@ from ..dispatch import costs, routing
 from ..dispatch.checks import ArgumentError
 from ..ops import _attention, _bit_dropout, _cross_entropy
 from ..spec import philox
-from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, UNLIMITED, Operands, Options
+from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options
 from .sizes import hint
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch._ops import OpOverload as Overload
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_flatten as flatten
-from torch.utils._pytree import tree_unflatten as unflatten
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
 
-aten = torch.ops.aten
+aten, leaves = torch.ops.aten, tree_leaves
 
 # PyTorch's own formulas for these are made of operators that we fuse.
 _DECOMPOSED = [
@@ -34,6 +36,31 @@ def through_autograd(
         partition_fn=min_cut_rematerialization_partition,
         decompositions=get_decompositions(_DECOMPOSED),
     )(module, inputs)
+
+
+def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:
+    """For inputs of a tensor subclass whose metadata this one attribute sums up.
+
+    Dynamo's own guards call `__tensor_flatten__` twice for each, in Python, in every call.
+    """
+    found = [each.meta["grapharg"] for each in module.graph.nodes if "grapharg" in each.meta]
+    sources = dict.fromkeys(each.source for each in found if type(each.example) is kind)
+    if not sources or not (context := TracingContext.try_get()):
+        return
+
+    def is_slow(guard: Any) -> bool:
+        source = guard.originating_source
+        if type(source).__name__ == "SubclassAttrListSource":
+            return source.base in sources
+        return source in sources and guard.create_fn_name() == "TENSOR_SUBCLASS_METADATA_MATCH"
+
+    guards = context.guards_context.dynamo_guards
+    kept = [each for each in guards if not is_slow(each)]
+    guards.clear()
+    guards.update(
+        kept,
+        [AttrSource(each, attribute).make_guard(GuardBuilder.EQUALS_MATCH) for each in sources],
+    )
 
 
 class Boxed:

@@ -185,7 +185,9 @@ def freeze(model: Model, weights: str | None = None) -> Model:
     if weights:
         _quantise(model, BITS[weights], reasons)
     for module in frozen:
-        if stand_in := _frozen.stand_in(module):
+        # A quantised matrix takes its own product over, and every wrapper costs Dynamo guards.
+        is_served = type(_matrices(module).get("weight")) is Quantised
+        if (stand_in := _frozen.stand_in(module)) and not is_served:
             stand_in(module).attach()
     for name, module in modules.items() if explaining.recorders else ():
         _report(name, module, reasons[name])

@@ -114,6 +114,7 @@ class Quantised(_ReadOnly):
     first: int
     stop: int
     is_turned: bool
+    summary: str  # of those four, which a compiled graph compares faster than it could them
 
     def __new__(
         cls, packed: Tensor, form: Format, dtype: torch.dtype, is_turned: bool, span: Any = None
@@ -123,6 +124,7 @@ class Quantised(_ReadOnly):
         self = internals.wrapper(cls, shape, (shape[1], 1), dtype, packed.device)
         self.packed, self.form, self.is_turned = packed, form, is_turned
         self.first, self.stop = first, stop
+        self.summary = repr((form, is_turned, first, stop))
         return self
 
     @staticmethod

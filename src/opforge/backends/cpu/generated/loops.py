@@ -30,12 +30,13 @@ from ....jit import (
     when,
     where,
 )
+from ....runtime.plans import CONSTANTS, Launch, Place
 from ....runtime.recording import table
 from ....spec.formulas import ADJACENT, REDUCTIONS, REPEATED, STRIDED, Formula, Term
 from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, threads_for
 from .arithmetic import ELEMENTS, OPERATORS, cast, larger
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "formula_launch"]
 
 _SUM_BLOCK = 4096  # elements summed apart from the total, which keeps rounding errors small
 
@@ -197,9 +198,22 @@ def _formula_kernel(
         _Row(formula, tensors, starts, steps, numbers, failed).run(start, stop)
 
 
-def evaluate(formula: Formula, layout: Sequence[int], failed: Any, *tensors: Any) -> None:
-    """No size is 0. `failed` is an int64, which an index that is out of range sets to 1."""
+def _threads(formula: Formula, layout: Sequence[int]) -> int:
     count = math.prod(layout[: 1 + formula.outer_axes])
     threads = threads_for(count * ELEMENT_WORK * (2 + len(formula.terms)) // 16)
-    threads = min(threads, count // layout[0]) if formula.reduces else threads
-    _formula_kernel(threads, table(layout), failed, *tensors, formula=formula)
+    return min(threads, count // layout[0]) if formula.reduces else threads
+
+
+def evaluate(formula: Formula, layout: Sequence[int], failed: Any, *tensors: Any) -> None:
+    """No size is 0. `failed` is an int64, which an index that is out of range sets to 1."""
+    _formula_kernel(_threads(formula, layout), table(layout), failed, *tensors, formula=formula)
+
+
+def formula_launch(
+    formula: Formula, layout: Sequence[int], dtypes: Sequence[Any], places: Sequence[Place | None]
+) -> tuple[Launch, ...]:
+    """What `evaluate` would record, if `layout` is a plan's constants, in a tenth of the time."""
+    code = _formula_kernel.build(torch.int64, *dtypes, formula=formula)
+    if 0 in layout[: 1 + formula.outer_axes]:
+        return ()
+    return (Launch(code, _threads(formula, layout), (Place(CONSTANTS, 0), *places)),)

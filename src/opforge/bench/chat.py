@@ -1,0 +1,102 @@
+"""SmolLM2 with quantised weights, beside llama.cpp."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import freeze
+from ..aten import accelerate
+from . import llama, pretrained
+from .benchmarks import Benchmark, Case, Contender, Loss
+from .building import inferring, through_backend
+
+_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPT_TOKENS, _SHORT_PROMPT, _NEW_TOKENS, _SCORED_TOKENS = 128, 8, 64, 384
+_PROMPT, _GENERATE, _GRAPH = (
+    f"prompt of {_PROMPT_TOKENS}",
+    f"generate {_NEW_TOKENS}",
+    "one token's graph",
+)
+
+
+def _divergence(found: Tensor, expected: Tensor) -> float:
+    logarithms = found.log_softmax(-1), expected.log_softmax(-1)
+    return float(F.kl_div(*logarithms, reduction="batchmean", log_target=True))
+
+
+class _Watched:
+    """Our back end, which remembers the last call of any of its graphs."""
+
+    def __call__(self, module: Any, inputs: Any) -> Any:
+        from ..compile import backend
+
+        run = backend(module, inputs)
+
+        def remembered(*args: Any) -> Any:
+            self.last_call = partial(run, *args)
+            return run(*args)
+
+        return remembered
+
+
+def _on_llama(
+    stock: Any, kind: str, work: str, prompt: list[int], text: list[int]
+) -> Iterator[Contender]:
+    for flash_attention in (False, True) if llama.is_installed() else ():
+        peer = llama.Llama(stock, kind, flash_attention)
+        run: Any = {
+            _PROMPT: partial(peer.logits, prompt),
+            _GENERATE: partial(peer.generate, prompt, _NEW_TOKENS),
+            _GRAPH: partial(peer.logits, prompt[:1], _SHORT_PROMPT + _NEW_TOKENS - 2),
+        }[work]
+        yield Contender(f"llama.cpp {kind}", run, answer=partial(peer.logits, text, rows=len(text)))
+
+
+def _smollm(weights: str, is_compiled: bool, work: str) -> Benchmark:
+    stock, text = (
+        pretrained.load(_SMOLLM, "CausalLM").eval(),
+        pretrained.text(_SMOLLM, 1, _SCORED_TOKENS),
+    )
+    prompt = text[:, : _PROMPT_TOKENS if work == _PROMPT else _SHORT_PROMPT]
+    frozen, backend = freeze(copy.deepcopy(stock), weights), _Watched()
+    if is_compiled:
+        frozen.forward = through_backend(frozen.forward, backend)
+
+    def run(model: Any) -> Any:
+        if work == _PROMPT:
+            return model(prompt, logits_to_keep=1).logits
+        settings = {"do_sample": False, "eos_token_id": None, "max_new_tokens": _NEW_TOKENS}
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+
+    def contender(name: str, model: Any) -> Contender:
+        return Contender(
+            name, inferring(run, model), answer=inferring(lambda: model(text).logits[0])
+        )
+
+    ours, peers = contender("opforge", frozen), [contender("stock", stock)]
+    if not is_compiled:
+        ours = replace(ours, context=accelerate)
+    elif work == _GRAPH:
+        ours.run()
+        ours, peers = replace(ours, run=inferring(backend.last_call)), []
+    peers += _on_llama(stock, f"Q{weights[-1]}_0", work, prompt[0].tolist(), text[0].tolist())
+    expected = inferring(lambda: stock(text).logits[0])
+    return Benchmark(ours, peers, expected, loss=Loss("KL divergence", _divergence, 1.5))
+
+
+def cases() -> Iterator[Case]:
+    if pretrained.missing():
+        return
+    for weights, work in itertools.product(("int8", "int4"), (_PROMPT, _GENERATE)):
+        yield Case(f"eager-SmolLM2-{weights}", work, partial(_smollm, weights, False, work))
+    for work in _PROMPT, _GENERATE:
+        yield Case("compiled-SmolLM2-int8", work, partial(_smollm, "int8", True, work))
+    if llama.is_installed():
+        yield Case("graph-SmolLM2-int8", _GRAPH, partial(_smollm, "int8", True, _GRAPH))

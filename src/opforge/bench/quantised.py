@@ -1,0 +1,55 @@
+"""Single layers with quantised weights."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from .. import freeze
+from ..testing.tolerance import relative_error
+from .benchmarks import Benchmark, Case, Contender, Loss
+from .building import inferring, label
+
+_UNCACHED_BYTES = 600 << 20  # of weights, which no cache holds
+_ERROR = Loss("relative error", relative_error, 0.2)
+
+
+def _layers(weights: str, rows: int, depth: int, columns: int) -> Benchmark:
+    """With a few rows it runs enough copies of the layer for their weights to come from memory."""
+    stock, x = nn.Linear(depth, columns), torch.randn(rows, depth)
+    ours = freeze(copy.deepcopy(stock), weights)
+    size = sum(each.nbytes for each in ours.state_dict().values())
+    count = _UNCACHED_BYTES // size if rows <= 8 else 1
+
+    def contender(name: str, layer: nn.Module, copies: int) -> Contender:
+        layers = [copy.deepcopy(layer) for _ in range(copies)]
+        return Contender(
+            name, inferring(lambda: [each(x) for each in layers].pop()), share=1 / copies
+        )
+
+    fewer = max(count // 4, 1)
+    peers = [contender("eager", stock, fewer), contender("our float32", freeze(stock), fewer)]
+    ours_alone = contender("opforge", ours, count)
+    if count == 1:
+        return Benchmark(
+            ours_alone, peers, inferring(stock, x), flops=2 * rows * depth * columns, loss=_ERROR
+        )
+    peers = [replace(each, share=each.share * count) for each in peers]
+    return Benchmark(
+        replace(ours_alone, share=1),
+        peers,
+        inferring(stock, x),
+        read_bytes=count * size,
+        loss=_ERROR,
+    )
+
+
+def cases() -> Iterator[Case]:
+    for weights in "int8", "int4":
+        for shape in (1, 576, 49152), (1, 4096, 4096), (4, 2048, 8192), (8, 2048, 8192):
+            yield Case(f"streamed-{weights}", label(shape), partial(_layers, weights, *shape))
+        for shape in (16, 384, 1536), (128, 576, 1536), (333, 517, 1001), (2048, 1536, 384):
+            yield Case(f"linear-{weights}", label(shape), partial(_layers, weights, *shape))
