@@ -251,6 +251,20 @@ def test_hand_written_attention_keeps_its_nan():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_layers_of_torch_nn_are_taken_apart(norm_first):
+    def f(x, padding, mask):
+        attended = [layer.self_attn(x, x, x, None, wanted) for wanted in (False, True)]
+        return layer(x), layer(x, None, padding), layer(x, mask, padding), attended
+
+    layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, norm_first=norm_first).eval()
+    inputs = R(3, 5, 32), torch.arange(5) >= torch.tensor([[5], [3], [0]]), torch.eye(5).flip(0) > 0
+    found, own, others = explained(compiled(f), *inputs)
+    assert own.count("attention") == 4 and set(others) <= {"mean"}
+    assert_same(found, f(*inputs))
+
+
+@torch.no_grad()
 def test_spelled_out_activations_join_their_product():
     def f(x, w):
         a, b = x @ w, x @ w.T

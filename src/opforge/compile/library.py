@@ -12,9 +12,9 @@ from ..dispatch import costs, routing
 from ..dispatch.operators import OPERATORS
 from ..dispatch.planning import Planned
 from ..dispatch.takeovers import TAKE_OVERS
-from ..ops import _attention, _quantised
+from ..ops import _attention, _embedding, _quantised
 from ..runtime import recording
-from ..spec.attention import Operands, Options
+from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, Operands, Options
 from ..spec.epilogues import Epilogue
 from ..spec.formulas import ADJACENT, REPEATED, Formula, Term
 from ..spec.quantised import Format
@@ -39,6 +39,7 @@ class Fused:
 
     name: str
     body: Body
+    may_overwrite: bool = False  # its last argument, with its result
 
     @property
     def __name__(self) -> str:
@@ -50,6 +51,11 @@ class Fused:
 
 def fused(name: str) -> Callable[[Body], Fused]:
     return lambda body: Fused(name, body)
+
+
+embedding_backward = Fused(
+    "embedding_dense_backward+residual", _embedding.embedding_backward, may_overwrite=True
+)
 
 
 @fused("rms_norm")
@@ -80,22 +86,28 @@ _SPOILED = Formula(
     ),
     stores=((1, 3),),
     steps=(REPEATED, ADJACENT),
-    outer_axes=1,
+    outer_axes=3,
 )
 
 
 @fused("attention")
 def attention(
-    backend: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, scale: float
+    backend: Any, query: Tensor, key: Tensor, value: Tensor, bias: Any, scale: float, joins: bool
 ) -> Tensor:
-    """`key` is transposed. A row whose scores are all -inf gives NaN, as a softmax does."""
-    call = Operands(query, key.mT, value, bias), Options(scale)
+    """`key` is transposed. A row whose scores are all -inf gives NaN, as a softmax does.
+
+    If it `joins` the heads, the result is (batch, queries, heads, features).
+    """
+    call = (
+        Operands(query, key.mT, value, bias),
+        Options(scale, order=SEQUENCE_FIRST if joins else HEADS_FIRST),
+    )
     _attention.check_forward(*call)
     output, _, totals = backend.attention_forward(*call)
-    rows = [output.shape[-1], totals.numel()]
-    failed = recording.View(None, torch.int64)
-    backend.evaluate(_SPOILED, [*rows, 0, 1, 1, rows[0]], failed, totals, output)
-    return output
+    layout = output.shape, totals.expand(output.shape).stride(), output.stride()
+    table = [each for axes in layout for each in reversed(axes)]
+    backend.evaluate(_SPOILED, table, recording.View(None, torch.int64), totals, output)
+    return output.transpose(1, 2) if joins else output
 
 
 @dataclass(frozen=True)

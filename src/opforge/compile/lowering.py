@@ -114,12 +114,28 @@ class Lowered:
             ),
             value,
         )
+        results = self._spent(node) or results
         if parts := assembly.parts(node, results, self._resolved):
             for loop, inputs, part in parts:
                 self._add_loop(loop, inputs, [part], memory_order(value))
         elif reason := self._add_body(node, results):
             self._add_call(node, reason, results)
         return results
+
+    def _spent(self, node: Node) -> View | None:
+        """The buffer of an argument that the node may overwrite, if only this node reads it."""
+        if not getattr(node.target, "may_overwrite", False):
+            return None
+        source: Any = node.args[-1]
+        view = self._values[source]
+        while is_view(source) and len(source.users) == 1:
+            source = first_input(source)
+        is_own = len(source.users) == 1 and isinstance(source.target, library.Product)
+        return (
+            view
+            if is_own and view == self.buffers[view.buffer] == View.of(fake(node), view.buffer)
+            else None
+        )
 
     def _add_loop(
         self, loop: Loop, inputs: Sequence[View], results: Sequence[Any], order: Sequence[int]

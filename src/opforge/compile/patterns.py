@@ -138,6 +138,18 @@ def _scaled_product(node: Any) -> tuple[Node, float] | None:
     )
 
 
+def _joined_heads(product: Node, scores: tuple[Any, ...]) -> Node | None:
+    """The copy that brings the heads together for each query, if that is all that follows."""
+    links = [product]
+    while len(links) < 4 and len(links[-1].users) == 1:
+        links.append(next(iter(links[-1].users)))
+    if len(links) < 4 or packet(links[1]) not in RESHAPES or shape_of(links[1])[:-1] != scores[:3]:
+        return None
+    turns = (aten.transpose, "x", 1, 2), (aten.permute, "x", [0, 2, 1, 3])
+    is_joined = any(match(each, links[2]) for each in turns) and packet(links[3]) is aten.clone
+    return links[3] if is_joined and View.of(fake(links[3])).is_contiguous() else None
+
+
 def find_attention(graph: Graph) -> None:
     """softmax(query @ key.mT * scale + mask) @ value, if nothing else wants the weights."""
     for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
@@ -166,7 +178,10 @@ def find_attention(graph: Graph) -> None:
             and shape[2:] == shape_of(node.args[0])[1:]
             and not costs.loses_to_torch(fake(node).dtype, 0)
         ):
-            replace(node, library.attention, query, key, value, bias, scaled[1])
+            joined = _joined_heads(node, shape)
+            replace(
+                joined or node, library.attention, query, key, value, bias, scaled[1], bool(joined)
+            )
 
 
 def _shared_heads(heads: Any) -> Any:
@@ -188,6 +203,25 @@ def share_heads(graph: Graph) -> None:
         if shape_of(key)[1] == shape_of(value)[1]:
             node.args = *node.args[:2], key, value, *node.args[4:]
             erase_unused(*before)
+
+
+def find_tied_gradients(graph: Graph) -> None:
+    """An embedding's gradient starts from that of the layer that shares its table, not from zeros."""
+    pattern = (
+        aten.add,
+        "other",
+        (aten.embedding_dense_backward, "grad", "indices", "rows", "padding", False),
+    )
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if (found := match(pattern, node)) and _are_alike(node, found["grad"], found["other"]):
+            dtypes = fake(node).dtype, fake(found["indices"]).dtype
+            if (
+                dtypes == (torch.float32, torch.int64)
+                and shape_of(found["other"]) == shape_of(node)
+                and is_whole(fake(node))
+            ):
+                given = [found[each] for each in ("grad", "indices", "rows", "padding")]
+                replace(node, library.embedding_backward, *given, False, found["other"])
 
 
 def _product_before(node: Any) -> Node | None:
@@ -234,5 +268,6 @@ PASSES = (
     find_rotaries,
     find_attention,
     share_heads,
+    find_tied_gradients,
     find_epilogues,
 )

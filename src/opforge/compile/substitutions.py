@@ -4,6 +4,7 @@ Each substitute runs once, on fake tensors, and leaves what it cannot take to th
 """
 
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..dispatch.checks import ArgumentError
 from ..ops import _attention, _bit_dropout, _cross_entropy
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options
+from . import layers, tracing
 from .sizes import hint
 
 
@@ -134,15 +136,47 @@ def _loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return F.cross_entropy(input, target, *args, **kwargs)
 
 
+def _in_sequence_order(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _attend((2, 0, 1, 3), query.dtype, query, *args, **kwargs)
+
+
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Dynamo does not look into this function. It is stock's own code, with our substitutes in it."""
+    stock = F.multi_head_attention_forward
+    names = vars(F) | {"scaled_dot_product_attention": _in_sequence_order, "dropout": _dropout}
+    names["has_torch_function"] = lambda _: False  # or the tracer's mode would call stock's again
+    return FunctionType(stock.__code__, names, argdefs=stock.__defaults__)(*args, **kwargs)
+
+
+def _substitute_for(node: Node) -> Any:
+    if node.target is F.scaled_dot_product_attention:
+        return _attention_for(node)
+    if node.target in (tracing.ENCODER_LAYER, tracing.SELF_ATTENTION):
+        is_usual = _suit(node.args[0].meta["example_value"]) and not torch.is_autocast_enabled(
+            "cpu"
+        )  # type: ignore[union-attr]
+        if is_usual and node.target is tracing.ENCODER_LAYER:
+            return layers.encoder_layer
+        return (
+            layers.attention
+            if is_usual and node.args[0] is node.args[1] is node.args[2]
+            else node.target
+        )
+    return _SUBSTITUTES.get(node.target, node.target)
+
+
+_SUBSTITUTES: dict[Any, Any] = {
+    F.dropout: _dropout,
+    F.cross_entropy: _loss,
+    F.multi_head_attention_forward: _multi_head_attention,
+}
+
+
 def substitute(module: GraphModule) -> None:
     """In Dynamo's graph, and in those within it, such as a checkpoint's."""
     for each in module.modules():
         if isinstance(each, GraphModule):
-            for node in each.graph.nodes:
-                if node.target is F.scaled_dot_product_attention:
-                    node.target = _attention_for(node)
-                elif node.target is F.dropout:
-                    node.target = _dropout
-                elif node.target is F.cross_entropy:
-                    node.target = _loss
+            for node in list(each.graph.nodes):
+                if node.op == "call_function":
+                    node.target = _substitute_for(node)
             each.recompile()

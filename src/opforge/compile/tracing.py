@@ -12,6 +12,7 @@ from torch._dynamo.source import AttrSource
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._ops import OpOverload as Overload
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
@@ -26,16 +27,51 @@ _DECOMPOSED = [
 ]
 
 
+ENCODER_LAYER, SELF_ATTENTION = (
+    torch._transformer_encoder_layer_fwd,
+    torch._native_multi_head_attention,
+)
+
+
+def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd would only pass the arguments and the results of this graph along."""
+    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if facts is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return False
+    kinds = FakeTensor, torch.Tensor, torch.nn.Parameter, torch.SymInt, int
+    return (
+        all(type(each) in kinds and getattr(each, "is_cpu", True) for each in inputs)
+        and len(graph.graph.find_nodes(op="placeholder")) == len(inputs)
+        and len(graph.graph.output_node().args[0]) == len(facts.output_info)  # type: ignore[arg-type]
+        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
+        and all(each.output_type.name == "non_alias" for each in facts.output_info)
+        and all(
+            type(each).__name__ == "PlainTensorMeta" for each in facts.subclass_fw_graph_out_meta
+        )
+        and facts.grad_enabled_mutation is None
+    )
+
+
 def through_autograd(
     module: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any
 ) -> Callable[..., Any]:
-    """The two compilers get functional graphs of aten operators, and return boxed functions."""
-    return aot_autograd(
+    """The two compilers get functional graphs of aten operators, and return `Boxed` functions."""
+    direct = []
+
+    def for_inference(graph: GraphModule, _: Any) -> Any:
+        compiled = forward(graph)
+        if _needs_no_wrapper(graph, inputs):  # which takes as long as a small model does
+            direct.append(lambda *args: compiled(args))
+        return compiled
+
+    wrapped = aot_autograd(
+        inference_compiler=for_inference,
         fw_compiler=lambda graph, _: forward(graph),
         bw_compiler=lambda graph, _: backward(graph),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=get_decompositions(_DECOMPOSED),
     )(module, inputs)
+    return direct[0] if direct else wrapped
 
 
 def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:

@@ -47,6 +47,10 @@ def _cross_entropy(x: Tensor) -> Tensor:
     return F.cross_entropy(x, torch.arange(len(x)) * 7 % x.shape[1], reduction="none")
 
 
+def _embedding(table: Tensor) -> Tensor:
+    return F.embedding(torch.arange(300).view(3, 100) ** 2 % len(table), table, padding_idx=4)
+
+
 def _entry(function: Callable[..., Any], operators: str, *cases: tuple[Shape, ...]) -> Entry:
     return Entry(partial(_plain, function), cases, None, operators.split())
 
@@ -77,6 +81,7 @@ STOCK_ENTRIES = {
         *(((3, 50), (50,)), ((70, 501), (501,))),
     ),
     "cross_entropy": _entry(_cross_entropy, "npu_cross_entropy_loss", ((3, 50),), ((270, 2001),)),
+    "embedding": _entry(_embedding, "embedding_dense_backward", ((9, 5),), ((9000, 501),)),
     "scaled_dot_product_attention": _entry(
         partial(F.scaled_dot_product_attention, is_causal=True),
         "scaled_dot_product_attention scaled_dot_product_attention_backward",

@@ -29,6 +29,7 @@ from .sinks import PART_FLOATS, parts_kernel
 from .sources import strip_stride
 from .splits import Sizes, split
 from .thin import outer_kernel, thin_kernel
+from .tiles import bursts_for
 from .tiled import STRIP_ROWS, gemm_kernel
 
 __all__ = ["in_integers"]
@@ -45,6 +46,8 @@ _LONGEST_RUN = 4096
 _STREAMS = 8  # rows of the right operand that tiles read at once: one set of L1 holds as many
 _L1_FLOATS = 8192
 
+# Up to here, fetching the right operand ahead gains 5 to 15% when it comes from memory (Zen 5).
+_MOST_WAITING_ROWS = 256
 _WIDEST_BLOCK = 1024  # of a shallow product, which would otherwise stage megabytes
 _STAGED_ROWS = 8 * STRIP_ROWS  # the right operand is packed anew for this many, at a cost of 3%
 _MOST_THREADS_IN_FULL_BLOCKS = 16  # staging triples the scratch, which more threads cannot afford
@@ -146,12 +149,15 @@ def _tiled(threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: 
     granule = math.lcm(panel_columns(), LINE_FLOATS)
     is_staged = own.out.dtype is not torch.float32 or columns % target().lanes != 0
     floats = BLOCK_FLOATS // (2 if is_staged and threads > _MOST_THREADS_IN_FULL_BLOCKS else 1)
+    own_rows, bursts = ceil_div(rows, row_parts * tile_rows()) * tile_rows(), 0
+    if own_rows <= _MOST_WAITING_ROWS:
+        bursts = bursts_for(ceil_div(rows, row_parts), right.tensor.itemsize * (1 + pairs))
+        floats //= 1 if integers else 4  # which leaves room in L2 for the next block
     widest = max(min(floats // block_depth, _WIDEST_BLOCK) // granule, 1) * granule
     block_columns = even_block(padded(ceil_div(columns, column_parts)), widest, granule)
     if own_depth <= block_depth:
         block_rows, staged_rows = rows, STRIP_ROWS
     else:
-        own_rows = ceil_div(rows, row_parts * tile_rows()) * tile_rows()
         block_rows = staged_rows = even_block(own_rows, _STAGED_ROWS, STRIP_ROWS)
     if not is_staged:
         staged_rows = 0
@@ -161,7 +167,7 @@ def _tiled(threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: 
     gemm_kernel(
         *(threads, scratch(threads * stride), left.tensor, right.tensor, *own[:3]),
         *(*sizes, *parts, *left.strides, *right.strides),
-        *(block_rows, block_columns, block_depth, stride),
+        *(block_rows, block_columns, block_depth, bursts, stride),
         pairs=pairs,
         integers=integers,
         epilogue=own.epilogue,

@@ -60,6 +60,11 @@ class Right(NamedTuple):
         pack(source, panels, depth, columns, pairs="rows" if self.pairs else None)
         return panels
 
+    def region(self, k: Value, column: Value, depth: Value, columns: Value) -> Region:
+        return Region.of(
+            self.matrix.corner(k * (1 + self.pairs), column), depth * (1 + self.pairs), columns
+        )
+
     def block(
         self, k: Value, column: Operand, depth: Value, columns: Value, may_stay: Value
     ) -> Iterator[Panels]:

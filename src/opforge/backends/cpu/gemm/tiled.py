@@ -8,6 +8,7 @@ from ....jit import (
     ceil_div,
     either,
     kernel,
+    maximum,
     minimum,
     target,
     when,
@@ -40,6 +41,7 @@ def gemm_kernel(
     block_rows: Int,
     block_columns: Int,
     block_depth: Int,
+    bursts: Int,
     scratch_stride: Int,
     *,
     pairs: bool,
@@ -53,6 +55,9 @@ def gemm_kernel(
 
     Sums that the result cannot hold are *staged* in scratch until they are complete. That takes
     room for `block_rows` rows, or if one block covers the depth, for a strip.
+
+    While a strip is multiplied, the next is fetched. With so few rows that waiting for the right
+    operand would count for more, `bursts` is not 0, and its next block is fetched at that pace.
 
     With `integers`, blocks and strips are rounded to int16, except those that are unfit for it.
     """
@@ -82,6 +87,19 @@ def gemm_kernel(
                         sample = a.strip(top, k, sampled, depth, is_turned)
                         is_fit = quantised.take_right(block, sample, sampled, depth, vectors)
                     is_first, is_last = k == box.depth[0], k + depth == box.depth[1]
+                    next_k, next_column = (
+                        where(is_last, box.depth[0], k + depth),
+                        where(is_last, column + width, column),
+                    )
+                    next_sizes = (
+                        minimum(box.depth[1] - next_k, block_depth),
+                        minimum(box.columns[1] - next_column, block_columns),
+                    )
+                    next_block = b.region(next_k, next_column, *next_sizes)._replace(bursts=bursts)
+                    next_block = next_block._replace(
+                        runs=where(next_sizes[1] > 0, next_block.runs, 0)
+                    )
+                    paced = maximum(extent - extent % tile_rows(), 1)  # the rows of full tiles
                     for row, height in blocks(top, top + extent, STRIP_ROWS):
                         staged = staging.corner(where(is_first & is_last, 0, row - top))
                         sums = sink.sums_at(above + row, column).unless(is_staged, staged)
@@ -89,6 +107,8 @@ def gemm_kernel(
                         strip = a.strip(row, k, height, depth, is_turned)
                         rows_below = minimum(top + extent - row - height, STRIP_ROWS)
                         below = a.region(row + height, k, rows_below, depth)
+                        share = (minimum(each - top, paced) for each in (row, row + height))
+                        below = below.unless(bursts > 0, next_block.part(*share, paced))
                         sizes = height, vectors, depth
                         if integers:
                             is_rounded = quantised.take_left(strip, height, depth, is_fit)

@@ -52,6 +52,7 @@ class Region(NamedTuple):
     runs: Operand
     length: Operand
     stride: Operand
+    bursts: Operand = 1  # of lines, that a tile asks for in each of its pauses
 
     @staticmethod
     def of(matrix: Matrix, rows: Value, columns: Value) -> "Region":
@@ -59,6 +60,23 @@ class Region(NamedTuple):
         runs, length = where(by_rows, rows, columns), where(by_rows, columns, rows)
         stride = where(by_rows, matrix.row_stride, matrix.column_stride)
         return Region(matrix.start, runs, length * size, stride * size)
+
+    def part(self, start: Value, stop: Value, whole: Value) -> "Region":
+        """Its runs from start / whole to stop / whole."""
+        first, last = (self.runs * each // whole for each in (start, stop))
+        bytes_from = self.start.view(torch.uint8) + first * self.stride
+        return self._replace(start=bytes_from, runs=last - first)
+
+    def unless(self, condition: Value, other: "Region") -> "Region":
+        start = self.start.view(torch.uint8).unless(condition, other.start.view(torch.uint8))
+        sizes = (where(condition, *pair) for pair in zip(other[1:], self[1:], strict=True))
+        return Region(start, *sizes)
+
+
+def bursts_for(rows: int, itemsize: int) -> int:
+    """With which a product of so many rows fetches as large a right operand as its own."""
+    used = _TERMS_BETWEEN_PREFETCHES * panel_columns() * itemsize
+    return ceil_div(used, max(rows // tile_rows(), 1) * _PREFETCH_BYTES)
 
 
 class Lookahead:
@@ -73,7 +91,7 @@ class Lookahead:
         for index, region in enumerate(self._regions):
             is_current = self._current == index
             start = start.unless(is_current, region.start.view(torch.uint8))
-            sizes = [where(is_current, *pair) for pair in zip(region[1:], sizes, strict=True)]
+            sizes = [where(is_current, *pair) for pair in zip(region[1:4], sizes, strict=True)]
         (total, length, stride), done = sizes, self._done.get()
         is_last = done + runs >= total
         self._current += is_last.to(INT64)
@@ -81,16 +99,20 @@ class Lookahead:
         return Region(start + done * stride, minimum(total - done, runs), length, stride)
 
 
-def _prefetcher(start: Pointer, runs: Value, length: Value, stride: Value) -> Callable[[], None]:
+def _prefetcher(
+    start: Pointer, runs: Value, length: Value, stride: Value, bursts: Value
+) -> Callable[[], None]:
     run, offset = Variable(0), Variable(0)
 
     def advance() -> None:
-        with when(run < runs):
+        burst = Variable(where(run < runs, 0, bursts))
+        for done in repeat_while(burst, bursts):
             for line in range(0, _PREFETCH_BYTES, CACHE_LINE):
                 (start + run * stride + minimum(offset + line, length - 1)).prefetch(level=2)
             is_done = offset + _PREFETCH_BYTES >= length
             run.set(run + is_done.to(INT64))
             offset.set(where(is_done, 0, offset + _PREFETCH_BYTES))
+            burst.set(where(run < runs, done + 1, bursts))
 
     return advance
 
@@ -195,11 +217,12 @@ def _multiply(
     upcoming_runs: Int,
     upcoming_length: Int,
     upcoming_stride: Int,
+    bursts: Int,
     *,
     pairs: bool,
     transposed: bool = False,
 ) -> None:
-    prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride)
+    prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride, bursts)
     multiply_add = fma_int16 if row_scales else fma_pairs if pairs else fma
     for row, height in _heights(rows, tile_rows(multiply_add is fma_int16)):
         strip = Matrix(left, *((1, left_stride) if transposed else (left_stride, 1))).corner(row)
