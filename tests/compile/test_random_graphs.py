@@ -5,25 +5,35 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import compiled, explained
+from compiled import compiled
 
 FLOATS, INTEGERS = (torch.float32,), (torch.int64, torch.int32)
 
-# {a} is any tensor, {f} one of floats, {i} of integers and {m} of booleans. {b} broadcasts with {a}.
+# {a} is any tensor, and {b} broadcasts with it. {f} has floats, {i} integers and {m} booleans.
 STATEMENTS = """
-{a} + {b}; {a} - {b}; {a} * {b}; {a} / ({b}.abs() + 1); torch.maximum({a}, {b}); {a}.add({b}, alpha=2)
+{a} + {b}; {a} - {b}; {a} * {b}; {a} / ({b}.abs() + 1); torch.maximum({a}, {b})
+{a}.add({b}, alpha=2)
 {a} > {b}; {a} == {b}; {a} <= 1; torch.where({a} > 0, {a}, {b}); {a}.masked_fill({b} < 0, 3)
 {f}.tanh(); {f}.sigmoid(); F.gelu({f}); F.silu({f}); {a}.relu(); {f}.erf(); {f}.sin(); -{a}; 2 - {a}
-({f} * {f} + 1).log(); ({f}.abs() + 1).rsqrt(); {f}.clamp(-2, 2).exp(); {a}.clamp(-3, 3) ** 3; {a} * {a}.size({d})
-~{m}; {m} & ({m}.flip({d})); {m} | {m}; {i} ^ 5; {i} // 2; {a}.float(); {i}.int(); {i}.long(); {a}.bool(); {i} * 0.5
-{a}.sum({d}); {a}.sum(-1, keepdim=True); {f}.mean(-1, keepdim=True); {f}.amax(-1); {a}.sum(); {f}.mean((-2, -1))
-{f} - {f}.mean(-1, keepdim=True); {f}.softmax({d}); F.layer_norm({f}, {f}.shape[-1:], eps=0.1); {a}.cumsum({d})
-{a}.transpose({d}, -1); {a}.unsqueeze({d}); {a}.flatten(); {a}.reshape(-1, {a}.size(-1)); {a}.contiguous(); {a}.clone()
-{a}[1:]; {a}[..., ::2]; {a}[..., :0]; {a}[-1]; {a}[..., -2:]; {a}[None].expand(2, *{a}.shape); {a}.chunk(2, {d})[0]
+({f} * {f} + 1).log(); ({f}.abs() + 1).rsqrt(); {f}.clamp(-2, 2).exp(); {a}.clamp(-3, 3) ** 3
+{a} * {a}.size({d})
+~{m}; {m} & ({m}.flip({d})); {m} | {m}; {i} ^ 5; {i} // 2; {a}.float(); {i}.int(); {i}.long()
+{a}.bool(); {i} * 0.5
+{a}.sum({d}); {a}.sum(-1, keepdim=True); {f}.mean(-1, keepdim=True); {f}.amax(-1); {a}.sum()
+{f}.mean((-2, -1))
+{f} - {f}.mean(-1, keepdim=True); {f}.softmax({d}); F.layer_norm({f}, {f}.shape[-1:], eps=0.1)
+{a}.cumsum({d})
+{a}.transpose({d}, -1); {a}.unsqueeze({d}); {a}.flatten(); {a}.reshape(-1, {a}.size(-1))
+{a}.contiguous(); {a}.clone()
+{a}[1:]; {a}[..., ::2]; {a}[..., :0]; {a}[-1]; {a}[..., -2:]; {a}[None].expand(2, *{a}.shape)
+{a}.chunk(2, {d})[0]
 {a}.diagonal(); {a}.unfold(-1, 2, 1); {a}.detach(); {a}.unbind({d})[0]; {a}.flip({d})
-torch.cat([{a}, {b}], {d}); torch.stack([{a}, {a}], {d}); {f} @ {f}.mT; F.linear({f}, {f}[:3]).relu()
-{a}[torch.arange({a}.size(0)) - 1]; {a}.index_select({d}, torch.arange(2)); {a}.gather(-1, ({a} > 0).long())
-torch.ones_like({a}); torch.zeros({a}.shape); torch.full_like({a}, 2); {a} + torch.arange({a}.size(-1))
+torch.cat([{a}, {b}], {d}); torch.stack([{a}, {a}], {d}); {f} @ {f}.mT
+F.linear({f}, {f}[:3]).relu()
+{a}[torch.arange({a}.size(0)) - 1]; {a}.index_select({d}, torch.arange(2))
+{a}.gather(-1, ({a} > 0).long())
+torch.ones_like({a}); torch.zeros({a}.shape); torch.full_like({a}, 2)
+{a} + torch.arange({a}.size(-1))
 {a}.add_({b}); {a}.mul_(2); {a}[1:].zero_(); {a}[..., 0].add_(1); {a}.copy_({b}); {a}.relu_()
 """
 STATEMENTS = [each.strip() for each in STATEMENTS.replace("\n", ";").split(";") if each.strip()]
@@ -121,7 +131,7 @@ def check(seed):
         except (RuntimeError, IndexError):
             continue  # such as for a saved tensor that was written to
         try:
-            found, _, others = explained(outcome, run, inputs_of(seed, *size, trains))
+            found = outcome(run, inputs_of(seed, *size, trains))
         except Exception:
             with pytest.raises(Exception):  # noqa: B017  (what PyTorch's tracing refuses for any back end)
                 outcome(control, inputs_of(seed, *size, trains))

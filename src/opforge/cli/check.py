@@ -1,38 +1,61 @@
 """`opforge check`: every kernel against float64, on this machine."""
 
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+
+import torch
 
 from .. import jit
 from ..dispatch.routing import KERNEL_DTYPES
 from ..testing.entries import STOCK_ENTRIES, entries_for
+from ..testing.graphs import GRAPHS, attempt_graph
 from ..testing.rounding import HAZARDS, error_under, errors_of_layers
 from ..testing.tolerance import INT8_INPUT_ERROR, LIMITS, ROUNDED_ROW_LIMIT
-from ..testing.trials import Trial
+from ..testing.trials import Entry, Trial
 from . import machine
 
 
-def count_misses(backend: str, device: str) -> int:
-    """Prints each entry's worst error in each dtype, over the cases that ran a kernel."""
-    is_stock = backend == "auto"
-    title = "stock calls under accelerate()" if is_stock else "relative RMS error"
+def _heading(title: str) -> None:
     names = "".join(f"{str(dtype).removeprefix('torch.'):>14}" for dtype in KERNEL_DTYPES)
     print(f"\n{title:38}{names}")
+
+
+def _row(name: str, attempt: Callable[[torch.dtype], list[Trial]]) -> int:
+    """Prints the worst error in each dtype, and returns how many of them are misses."""
+    print(f"{name:38}", end="")
     misses = 0
-    for name, entry in (STOCK_ENTRIES if is_stock else entries_for(backend)).items():
-        print(f"{name:38}", end="")
-        for dtype in KERNEL_DTYPES:
-            cases = entry.cases_for(backend)
-            trials = [entry.attempt(Trial(dtype, device=device), case, backend) for case in cases]
-            ours = [each for each in trials if any(call.backend != "torch" for call in each.calls)]
-            worst = max((max(trial.errors.values()) for trial in ours), default=0.0)
-            misses += (is_missed := any(trial.misses() for trial in ours))
-            text = "MISS " * is_missed + f"{worst:.1e}" if ours else "PyTorch"
-            print(f"{text:>14}", end="", flush=True)
-        print()
+    for dtype in KERNEL_DTYPES:
+        trials = attempt(dtype)
+        worst = max((max(trial.errors.values()) for trial in trials), default=0.0)
+        misses += (is_missed := any(trial.misses() for trial in trials))
+        text = "MISS " * is_missed + f"{worst:.1e}" if trials else "PyTorch"
+        print(f"{text:>14}", end="", flush=True)
+    print()
+    return misses
+
+
+def count_misses(backend: str, device: str) -> int:
+    """Of each entry, over the cases that ran a kernel."""
+
+    def attempt(entry: Entry, dtype: torch.dtype) -> list[Trial]:
+        cases = entry.cases_for(backend)
+        trials = [entry.attempt(Trial(dtype, device=device), case, backend) for case in cases]
+        return [each for each in trials if any(call.backend != "torch" for call in each.calls)]
+
+    is_stock = backend == "auto"
+    _heading("stock calls under accelerate()" if is_stock else "relative RMS error")
+    entries = STOCK_ENTRIES if is_stock else entries_for(backend)
+    misses = sum(_row(name, partial(attempt, entry)) for name, entry in entries.items())
     print(f"{'limit':38}" + "".join(f"{LIMITS[dtype]:14.1e}" for dtype in KERNEL_DTYPES))
     if backend == "cpu":
         print(f"Quantised layers round their input, and may add {INT8_INPUT_ERROR:.0e} to that.")
     return misses
+
+
+def count_graph_misses() -> int:
+    _heading("kernels that torch.compile generates")
+    return sum(_row(name, partial(attempt_graph, function)) for name, function in GRAPHS.items())
 
 
 def count_rounding_misses() -> int:
@@ -50,6 +73,6 @@ def main(arguments: Namespace) -> int:
     machine.show(facts | {"cache": jit.describe_cache()} if on_cpu else facts)
     backends = ("cpu", "auto") if on_cpu else ("triton",)
     misses = sum(count_misses(backend, arguments.device) for backend in backends)
-    misses += count_rounding_misses() if on_cpu else 0
+    misses += count_graph_misses() + count_rounding_misses() if on_cpu else 0
     print(f"\n{misses} results are beyond the limit." if misses else "\nEvery kernel passed.")
     return 1 if misses else 0

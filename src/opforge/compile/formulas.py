@@ -25,9 +25,9 @@ class Unsupported(Exception):
 
 
 class Read(NamedTuple):
-    """An operand: a node's tensor, or none for its offsets, with strides over the loop's shape."""
+    """An operand, with strides over the loop's shape. Without a node, it is its own offsets."""
 
-    node: Node | None
+    node: Node | str | None
     strides: tuple[Size, ...]
 
 
@@ -68,7 +68,7 @@ def number(value: Any, dtype: torch.dtype) -> Expression:
     return Expression("number", dtype, constant=repr(kind(value)))
 
 
-def load(node: Node | None, dtype: torch.dtype, strides: Sequence[Size]) -> Expression:
+def load(node: Node | str | None, dtype: torch.dtype, strides: Sequence[Size]) -> Expression:
     return Expression("load", _in_registers(dtype), constant=Read(node, tuple(strides)))
 
 
@@ -86,6 +86,15 @@ def _fill_of(node: Node) -> Any:
     ):
         return node.args[-1]
     return _FILLS.get(packet(node))
+
+
+def _stand_in(value: Any) -> Any:
+    """For type promotion, where only the kind counts and a fake would ask about its sizes."""
+    if isinstance(value := fake(value), torch.SymFloat | torch.SymBool):
+        raise Unsupported
+    if isinstance(value, Tensor):
+        return torch.empty([1][: value.dim()], dtype=value.dtype, device="meta")
+    return 1 if isinstance(value, torch.SymInt) else value
 
 
 class Builder:
@@ -123,18 +132,7 @@ class Builder:
         )
 
     def compare(self, operator: str, *values: Any) -> Expression:
-        # Only the kinds of the operands count, and a fake one would ask about its sizes.
-        kinds = [
-            torch.empty([1][: each.dim()], dtype=each.dtype)
-            if isinstance(each, Tensor)
-            else 1
-            if isinstance(each, torch.SymInt)
-            else each
-            for each in map(fake, values)
-        ]
-        if any(isinstance(each, torch.SymFloat | torch.SymBool) for each in kinds):
-            raise Unsupported
-        dtype = torch.result_type(*kinds)
+        dtype = torch.result_type(*map(_stand_in, values))
         dtype = torch.int32 if dtype is torch.bool else dtype
         if dtype not in DTYPES:
             raise Unsupported
@@ -330,10 +328,8 @@ def reduced_axes(node: Node) -> int:
     """How many of its input's last axes a node reduces."""
     if packet(node) not in _REDUCTIONS:
         return 0
-    rank, dim = (
-        len(shape_of(first_input(node))),
-        tracing.by_name(node.target, node.args, node.kwargs).get("dim"),
-    )
+    rank = len(shape_of(first_input(node)))
+    dim = tracing.by_name(node.target, node.args, node.kwargs).get("dim")
     axes = sorted(axis % rank for axis in dim) if dim and rank else [*range(rank)]
     if not axes or axes != [*range(rank - len(axes), rank)]:
         raise Unsupported

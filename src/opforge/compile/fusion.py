@@ -117,7 +117,7 @@ def _close(graph: Graph, group: _Group) -> list[Node]:
 def fuse(graph: Graph) -> None:
     order: list[Node] = []
     owners: dict[Node, _Group] = {}  # of the members of open loops, and of their views
-    members = []
+    members: list[Node] = []
 
     def close(group: _Group) -> None:
         for each in *group.members, *group.views:

@@ -28,9 +28,18 @@ def packet(node: Any) -> Any:
     return getattr(node.target, "overloadpacket", node.target) if isinstance(node, Node) else None
 
 
+def arguments(node: Node) -> tuple[Any, ...]:
+    """Without FX's union of every type, which the operator's schema has already narrowed."""
+    return node.args
+
+
 def first_input(node: Node) -> Node:
     assert isinstance(node.args[0], Node)
     return node.args[0]
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def may_alias(node: Node) -> bool:

@@ -24,7 +24,7 @@ def attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """For self-attention, which is all that the layers call it for. A mask hides where it is not 0."""
+    """For self-attention alone, as the layers call it. A mask hides where it is not 0."""
     projected = F.linear(query, in_weight, in_bias).unflatten(2, (3, heads, -1))
     q, k, v = projected.permute(2, 0, 3, 1, 4).unbind()
     scores = q @ k.mT * (width // heads) ** -0.5

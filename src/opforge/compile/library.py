@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +19,14 @@ from ..spec.epilogues import Epilogue
 from ..spec.formulas import ADJACENT, REPEATED, Formula, Term
 from ..spec.quantised import Format
 from . import tracing
-from .graphs import fake, packet
-from .sizes import View, hint, is_ordinary, memory_order
+from .graphs import arguments, fake, packet
+from .sizes import View, hint, is_ordinary, memory_order, shape_of
 
 aten = torch.ops.aten
 Body = Callable[..., Any]
+
+NO_KERNEL = "the back end has no kernel for this operator"
+_OTHER_TENSORS = f"{NO_KERNEL} on such tensors"
 
 # Where PyTorch only matches our product, a smaller one is not worth leaving the plan for.
 _LEAST_WORK_TO_LEAVE = 1 << 24
@@ -70,7 +73,7 @@ def order_of(node: Node) -> tuple[int, ...]:
 
 
 @fused("rotary")
-def rotary(backend: Any, x: Tensor, cos: Tensor, sin: Tensor, order: Sequence[int]) -> Tensor:
+def rotary(backend: Any, x: Tensor, cos: Tensor, sin: Tensor, order: tuple[int, ...]) -> Tensor:
     operands = [each.expand(x.shape).permute(order) for each in (x, cos, sin)]
     inverse = [order.index(axis) for axis in range(len(order))]
     return backend.rotary_product(*operands, False, False).permute(inverse)
@@ -98,10 +101,8 @@ def attention(
 
     If it `joins` the heads, the result is (batch, queries, heads, features).
     """
-    call = (
-        Operands(query, key.mT, value, bias),
-        Options(scale, order=SEQUENCE_FIRST if joins else HEADS_FIRST),
-    )
+    order = SEQUENCE_FIRST if joins else HEADS_FIRST
+    call = Operands(query, key.mT, value, bias), Options(scale, order=order)
     _attention.check_forward(*call)
     output, _, totals = backend.attention_forward(*call)
     layout = output.shape, totals.expand(output.shape).stride(), output.stride()
@@ -134,9 +135,7 @@ class Product:
 
 
 def _as_hinted(node: Node) -> Tensor:
-    shape, strides = (
-        [hint(each) for each in sizes] for sizes in (fake(node).shape, fake(node).stride())
-    )
+    shape, strides = [*map(hint, fake(node).shape)], [*map(hint, fake(node).stride())]
     return torch.empty_strided(shape, strides, dtype=fake(node).dtype, device="meta")
 
 
@@ -144,9 +143,8 @@ def _product_refusal(left: Node, right: Node, has_bias: bool) -> str | None:
     operands = _as_hinted(left), _as_hinted(right)
     reason = costs.stock_product_loses(*operands, has_bias)
     is_small = costs.product_work(operands[0].shape[-2], operands[1]) < _LEAST_WORK_TO_LEAVE
-    return (
-        None if is_small and reason in (costs.EVEN, costs.TOO_SMALL, costs.UNMEASURED) else reason
-    )
+    is_close = reason in (costs.EVEN, costs.TOO_SMALL, costs.UNMEASURED)
+    return None if is_small and is_close else reason
 
 
 def _suits(node: Node) -> bool:
@@ -160,21 +158,21 @@ def _suits(node: Node) -> bool:
 
 def as_product(node: Node) -> tuple[Any, ...] | None:
     """The target and the arguments of a `Product` that does the same."""
-    if node.target is _quantised.linear.overload and _suits(node):
-        if all(type(each) is int for each in node.args[3:]):
-            return Product(tuple(node.args[3:])), *node.args[:3], None
+    args = arguments(node)
+    if node.target is _quantised.linear.overload:
+        is_usual = _suits(node) and all(type(each) is int for each in args[3:])
+        return (Product(args[3:]), *args[:3], None) if is_usual else None
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs or not _suits(node):
         return None
-    bias, left, right = (None, *node.args)[-3:]
-    if bias and (
-        fake(bias).dim() != 1 or View.of(fake(bias)).shape != View.of(fake(node)).shape[1:]
-    ):
+    bias, left, right = (None, *args)[-3:]
+    assert left and right
+    if bias and shape_of(bias) != shape_of(node)[1:]:
         return None
     if any(fake(each).dtype is not fake(node).dtype for each in node.all_input_nodes):
         return None
-    return (
-        None if _product_refusal(left, right, bool(bias)) else (Product(), left, right, bias, None)
-    )
+    if _product_refusal(left, right, bool(bias)):
+        return None
+    return Product(), left, right, bias, None
 
 
 def _looked_up(backend: Any, packed: Tensor, indices: Any, failed: Tensor, *fields: Any) -> Tensor:
@@ -190,50 +188,47 @@ def _copied(backend: Any, x: Tensor, strides: Sequence[int]) -> Tensor:
     return backend.converted(x, x.dtype, strides)
 
 
-_PRODUCTS = aten.mm, aten.addmm, aten.bmm
+def _leading_axes(node: Node, dim: Sequence[int] | None) -> int:
+    """How many axes a sum covers, if they are the first of a contiguous tensor. Otherwise 0."""
+    x = fake(node.args[0])
+    axes = sorted(each % max(x.dim(), 1) for each in dim or ())
+    is_plain = x.dtype is fake(node).dtype and hint(x.numel()) and View.of(x).is_contiguous()
+    return len(axes) if is_plain and axes == [*range(len(axes))] else 0
 
 
-def lowering(node: Node) -> tuple[str, Body, Sequence[Any], bool] | str:
-    """A name, a body, its arguments, and whether the cost model has had its say; or why not."""
-    target, args = node.target, node.args
+class Lowering(NamedTuple):
+    name: str
+    body: Body
+    args: Sequence[Any]
+    is_settled: bool = True  # or else the body may still find that PyTorch is faster
+
+
+def lowering(node: Node) -> Lowering | str:
+    """Or the reason why there is none."""
+    target, args = node.target, arguments(node)
     if isinstance(target, Fused | Product):
-        return target.__name__, target, args, True
+        return Lowering(target.__name__, target, args)
     if not isinstance(target, tracing.Overload):
         return NO_KERNEL
-    name, given = tracing.schema_name(target), tracing.by_name(target, args, node.kwargs)
-    if (
-        target is _quantised.values.overload
-        and is_ordinary(fake(node))
-        and fake(node).dtype in routing.KERNEL_DTYPES
-    ):
-        if args[1] is None or fake(args[1]).dtype is torch.int64:
-            return f"embedding_int{args[4]}", _looked_up, (*args[:2], Failure(), *args[2:]), True
+    given = tracing.by_name(target, args, node.kwargs)
+    if target is _quantised.values.overload and is_ordinary(fake(node)):
+        has_indices = args[1] is None or fake(args[1]).dtype is torch.int64
+        if has_indices and fake(node).dtype in routing.KERNEL_DTYPES:
+            own = *args[:2], Failure(), *args[2:]
+            return Lowering(f"embedding_int{args[4]}", _looked_up, own)
     if not _suits(node):
-        return NO_KERNEL if node.all_input_nodes == [] else _OTHER_TENSORS
-    if target is aten.sum.dim_IntList and fake(node).dtype is fake(args[0]).dtype:
-        axes = sorted(each % max(fake(args[0]).dim(), 1) for each in given["dim"] or ())
-        if (
-            axes
-            and hint(fake(args[0]).numel())
-            and axes == [*range(len(axes))]
-            and View.of(fake(args[0])).is_contiguous()
-        ):
-            return "sum", _column_sums, (args[0], len(axes)), True
+        return _OTHER_TENSORS if node.all_input_nodes else NO_KERNEL
+    if target is aten.sum.dim_IntList and (axes := _leading_axes(node, given["dim"])):
+        return Lowering("sum", _column_sums, (args[0], axes))
     if target is aten.clone.default:
-        return "clone", _copied, (args[0], View.of(fake(node)).strides), True
-    if packet(node) in _PRODUCTS and (reason := _product_refusal(*args[-2:], len(args) == 3)):
+        return Lowering("clone", _copied, (args[0], View.of(fake(node)).strides))
+    is_product = packet(node) in (aten.mm, aten.addmm, aten.bmm)
+    if is_product and (reason := _product_refusal(args[-2], args[-1], len(args) == 3)):
         return reason
-    declared = {"aten": TAKE_OVERS, "opforge": OPERATORS}.get(target.namespace, {}).get(name)
+    tables: dict[str, Any] = {"aten": TAKE_OVERS, "opforge": OPERATORS}
+    declared = tables.get(target.namespace, {}).get(tracing.schema_name(target))
     planned = getattr(declared, "planned", None) or getattr(declared, "run", None)
     if not isinstance(planned, Planned):
         return NO_KERNEL
-    return (
-        planned.name(list(given.values())),
-        planned.body,
-        list(given.values()),
-        packet(node) in _PRODUCTS,
-    )
-
-
-NO_KERNEL = "the back end has no kernel for this operator"
-_OTHER_TENSORS = "the back end has no kernel for this operator on such tensors"
+    values = list(given.values())
+    return Lowering(planned.name(values), planned.body, values, is_settled=is_product)

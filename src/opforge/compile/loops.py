@@ -32,7 +32,7 @@ def reads_of(values: Sequence[Expression]) -> list[Read]:
 
 @dataclass(eq=False)
 class Loop:
-    """The target of a node with several results. `inputs` are the `Read`s' names for its arguments."""
+    """The target of a node with several results. `inputs` name its arguments as the `Read`s do."""
 
     name: str
     shape: Sequence[Size]
@@ -79,9 +79,8 @@ def formula_of(
     strides = [*(read.strides for read in reads), *stored]
     outer, row = order[: rank - loop.reduced], order[rank - loop.reduced :]
     nothing = [[1, *[0] * len(strides)]]
-    axes = (_merged(loop.shape, strides, row) or nothing) * bool(row) + _merged(
-        loop.shape, strides, outer
-    ) or nothing
+    along_row = (_merged(loop.shape, strides, row) or nothing) if row else []
+    axes = along_row + _merged(loop.shape, strides, outer) or nothing
     terms: dict[Term, int] = {}
     places: dict[Expression, int] = {}
     numbers: list[Size] = []

@@ -1,7 +1,8 @@
 """Gives each tensor of a graph its buffer, and each node its steps, or else a call of PyTorch."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -13,7 +14,7 @@ from ..dispatch import routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.planning import Declined, settings
 from . import assembly, library
-from .graphs import fake, first_input, is_view, packet
+from .graphs import arguments, fake, first_input, is_view, packet
 from .loops import Loop, formula_of
 from .sizes import SYMBOLIC, View, is_ordinary, is_whole, mapped, memory_order, plain, size_of
 from .steps import Step, Steps, plan_body, plan_formula
@@ -32,7 +33,7 @@ class Call(NamedTuple):
 
     name: str
     reason: str
-    function: Callable[..., Any]
+    function: Any
     args: Any
     kwargs: Any
     results: Any
@@ -82,39 +83,32 @@ class Lowered:
         if "val" not in node.meta:  # so whatever it returns stays whole
             self._add_call(node, library.NO_KERNEL, held := self._buffer(None))
             return held
-        if node.target is operator.getitem and type(whole := self._values[first_input(node)]) in (
-            list,
-            tuple,
-        ):
-            return whole[node.args[1]]
+        if node.target is operator.getitem:
+            whole, place = self._values[first_input(node)], arguments(node)[1]
+            if type(whole) in (list, tuple):
+                return whole[place]
         if is_view(node):
-            base, start = (
-                self._values[first_input(node)],
-                size_of(fake(node.args[0]).storage_offset()),
-            )
-            return mapped(
-                lambda it: View.of(
-                    it, base.buffer, plain(base.offset + size_of(it.storage_offset()) - start)
-                ),
-                value,
-            )
-        if isinstance(node.target, Loop):
+            return mapped(partial(self._view_of, first_input(node)), value)
+        if isinstance(loop := node.target, Loop):
             results = tuple(map(self._buffer, value))
-            widest = max(value, key=lambda each: View.of(each).shape == tuple(node.target.shape))
-            order = range(len(node.target.shape)) if node.target.reduced else memory_order(widest)
-            self._add_loop(node.target, self._resolved(node.args), results, order)
+            widest = max(value, key=lambda each: View.of(each).shape == tuple(loop.shape))
+            order = range(len(loop.shape)) if loop.reduced else memory_order(widest)
+            self._add_loop(loop, self._resolved(node.args), results, order)
             return results
-        results = mapped(
-            lambda it: (
-                it
-                if it is None
-                else size_of(it)
-                if isinstance(it, (*SYMBOLIC, int, float))
-                else self._buffer(it)
-            ),
-            value,
-        )
-        results = self._spent(node) or results
+        return self._lower_operator(node)
+
+    def _view_of(self, source: Node, view: Tensor) -> View:
+        base = self._values[source]
+        shift = size_of(view.storage_offset()) - size_of(fake(source).storage_offset())
+        return View.of(view, base.buffer, plain(base.offset + shift))
+
+    def _result(self, value: Any) -> Any:
+        is_number = value is None or isinstance(value, (*SYMBOLIC, int, float))
+        return size_of(value) if is_number else self._buffer(value)
+
+    def _lower_operator(self, node: Node) -> Any:
+        value = fake(node)
+        results = self._spent(node) or mapped(self._result, value)
         if parts := assembly.parts(node, results, self._resolved):
             for loop, inputs, part in parts:
                 self._add_loop(loop, inputs, [part], memory_order(value))
@@ -131,11 +125,8 @@ class Lowered:
         while is_view(source) and len(source.users) == 1:
             source = first_input(source)
         is_own = len(source.users) == 1 and isinstance(source.target, library.Product)
-        return (
-            view
-            if is_own and view == self.buffers[view.buffer] == View.of(fake(node), view.buffer)
-            else None
-        )
+        is_whole_buffer = view == self.buffers[view.buffer] == View.of(fake(node), view.buffer)
+        return view if is_own and is_whole_buffer else None
 
     def _add_loop(
         self, loop: Loop, inputs: Sequence[View], results: Sequence[Any], order: Sequence[int]
@@ -156,16 +147,11 @@ class Lowered:
         name, body, args, is_settled = found
         is_single = isinstance(fake(node), Tensor)
         fakes, views = ([fake(node)], [results]) if is_single else (fake(node), results)
-        used = (
-            range(1)
-            if is_single
-            else {user.args[1] if user.target is operator.getitem else None for user in node.users}
-        )
-        if (
-            not isinstance(fakes, list | tuple)
-            or None in used
-            or not all(is_whole(fakes[at]) for at in used if fakes[at] is not None)
-        ):
+        parts = {arguments(it)[1] if it.target is operator.getitem else None for it in node.users}
+        used: set[Any] = {0} if is_single else parts
+        if not isinstance(fakes, list | tuple) or None in used:
+            return library.NO_KERNEL
+        if not all(fakes[at] is None or is_whole(fakes[at]) for at in used):
             return library.NO_KERNEL
         wanted = [view if at in used else None for at, view in enumerate(views)]
         step = self._steps.make(name, plan_body, body, self._resolved(args), wanted)
@@ -185,8 +171,6 @@ class Lowered:
     def _add_call(self, node: Node, reason: str, results: Any) -> None:
         if isinstance(node.target, library.Fused | library.Product):
             raise Declined(f"{node.target.__name__}: {reason}")
-        name, given = (
-            getattr(packet(node), "__name__", str(node.target)),
-            self._resolved((node.args, dict(node.kwargs))),
-        )
-        self.work.append(Call(name, reason, node.target, *given, results))
+        name = getattr(packet(node), "__name__", str(node.target))
+        args, kwargs = self._resolved((node.args, dict(node.kwargs)))
+        self.work.append(Call(name, reason, node.target, args, kwargs, results))

@@ -10,7 +10,18 @@ from ..dispatch import costs, routing
 from ..ops import _attention
 from ..spec.epilogues import GATE, RESIDUAL
 from . import library
-from .graphs import RESHAPES, erase_unused, escaping, fake, first_input, match, packet, replace
+from .graphs import (
+    RESHAPES,
+    arguments,
+    erase_unused,
+    escaping,
+    fake,
+    first_input,
+    match,
+    only_user,
+    packet,
+    replace,
+)
 from .library import Product
 from .sizes import View, is_ordinary, is_whole, same, shape_of
 
@@ -31,27 +42,22 @@ def drop_copies(graph: Graph) -> None:
     kept = escaping(graph)
     for node in graph.nodes:
         is_copy = packet(node) in (aten.clone, aten._to_copy) or match((aten.mul, "x", 1), node)
-        if is_copy and node not in kept and isinstance(source := node.args[0], Node):
-            if (
-                is_whole(fake(source))
-                and is_whole(fake(node))
-                and View.of(fake(source)) == View.of(fake(node))
-            ):
-                if all(packet(user) is not aten.as_strided for user in node.users):
-                    node.replace_all_uses_with(source)
-                    graph.erase_node(node)
+        if not is_copy or node in kept or not isinstance(source := node.args[0], Node):
+            continue
+        fakes = fake(source), fake(node)
+        is_alike = all(map(is_whole, fakes)) and View.of(fakes[0]) == View.of(fakes[1])
+        if is_alike and all(packet(user) is not aten.as_strided for user in node.users):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
 
 
 _HALF = aten.mul, "x", 0.5
 _CUBIC = aten.add, "x", (aten.mul, (aten.pow, "x", 3.0), 0.044715)
-_GELUS = {
-    "tanh": (
-        aten.mul,
-        _HALF,
-        (aten.add, (aten.tanh, (aten.mul, _CUBIC, math.sqrt(2 / math.pi))), 1.0),
-    ),
-    "none": (aten.mul, _HALF, (aten.add, (aten.erf, (aten.div, "x", math.sqrt(2))), 1.0)),
+_CURVES = {
+    "tanh": (aten.tanh, (aten.mul, _CUBIC, math.sqrt(2 / math.pi))),
+    "none": (aten.erf, (aten.div, "x", math.sqrt(2))),
 }
+_GELUS = {name: (aten.mul, _HALF, (aten.add, curve, 1.0)) for name, curve in _CURVES.items()}
 _SILU = aten.mul, "x", (aten.sigmoid, "x")
 
 
@@ -72,12 +78,12 @@ def find_rms_norms(graph: Graph) -> None:
     """With casts in between, it becomes a generated kernel."""
     for node in list(graph.nodes):
         found = match(_RMS_NORM, node)
-        if found and type(found["eps"]) is float and _are_alike(node, found["x"], found["gain"]):
-            if (
-                shape_of(found["gain"]) == shape_of(found["x"])[-1:]
-                and View.of(fake(node)).is_contiguous()
-            ):
-                replace(node, library.rms_norm, found["x"], found["gain"], found["eps"])
+        if not found or type(found["eps"]) is not float:
+            continue
+        x, gain = found["x"], found["gain"]
+        is_usual = _are_alike(node, x, gain) and shape_of(gain) == shape_of(x)[-1:]
+        if is_usual and View.of(fake(node)).is_contiguous():
+            replace(node, library.rms_norm, x, gain, found["eps"])
 
 
 _UPPER, _LOWER = (aten.slice, "x", "axis", "half", "end"), (aten.slice, "x", "axis", 0, "half")
@@ -123,26 +129,21 @@ def _scaled_product(node: Any) -> tuple[Node, float] | None:
     """The `bmm` that these scores are a multiple of."""
     found = next(filter(None, (match(each, node) for each in _SCALINGS)), None) or {"scores": node}
     factor, divisor = found.get("factor", 1), found.get("divisor", 1)
-    if (
-        not {type(factor), type(divisor)} <= {int, float}
-        or not divisor
-        or len(getattr(node, "users", ())) != 1
-    ):
+    are_numbers = {type(factor), type(divisor)} <= {int, float}
+    if not (are_numbers and divisor and isinstance(node, Node) and only_user(node)):
         return None
     product = _before(found["scores"], *RESHAPES)
-    is_own = packet(product) is aten.bmm and len(product.users) == 1
-    return (
-        (product, factor / divisor)
-        if is_own and shape_of(found["scores"])[2:] == shape_of(product)[1:]
-        else None
-    )
+    if packet(product) is not aten.bmm or not only_user(product):
+        return None
+    is_unfolded = shape_of(found["scores"])[2:] == shape_of(product)[1:]
+    return (product, factor / divisor) if is_unfolded else None
 
 
 def _joined_heads(product: Node, scores: tuple[Any, ...]) -> Node | None:
     """The copy that brings the heads together for each query, if that is all that follows."""
     links = [product]
-    while len(links) < 4 and len(links[-1].users) == 1:
-        links.append(next(iter(links[-1].users)))
+    while len(links) < 4 and (user := only_user(links[-1])):
+        links.append(user)
     if len(links) < 4 or packet(links[1]) not in RESHAPES or shape_of(links[1])[:-1] != scores[:3]:
         return None
     turns = (aten.transpose, "x", 1, 2), (aten.permute, "x", [0, 2, 1, 3])
@@ -155,33 +156,23 @@ def find_attention(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
         softmax = _before(node.args[0], *RESHAPES, aten.expand, aten.clone, aten._to_copy)
         found = match((aten._softmax, "scores", "axis", False), softmax)
-        if (
-            not found
-            or len(softmax.users) != 1
-            or len(shape := shape_of(softmax)) != 4
-            or found["axis"] not in (-1, 3)
-        ):
+        if not found or not only_user(softmax) or found["axis"] not in (-1, 3):
+            continue
+        if len(shape := shape_of(softmax)) != 4 or shape[2:] != shape_of(first_input(node))[1:]:
             continue
         scores, bias = _before(found["scores"], aten._to_copy), None
         if packet(scores) is aten.add and len(scores.users) == 1 and not scores.kwargs:
             scores, bias = scores.args
         if not (scaled := _scaled_product(scores)) or shape_of(scores) != shape:
             continue
-        query, key, value = operands = [_heads_of(each) for each in (*scaled[0].args, node.args[1])]
-        if not (query and key and value and _are_alike(node, *operands)) or not (
-            bias is None or _are_alike(bias)
-        ):
+        operands: list[Any] = [*map(_heads_of, (*arguments(scaled[0]), arguments(node)[1]))]
+        if not (all(operands) and _are_alike(node, *operands)):
             continue
-        is_whole_batch = all(shape_of(each)[:2] == shape[:2] for each in (query, key, value))
-        if (
-            is_whole_batch
-            and shape[2:] == shape_of(node.args[0])[1:]
-            and not costs.loses_to_torch(fake(node).dtype, 0)
-        ):
+        is_usual = all(shape_of(each)[:2] == shape[:2] for each in operands)
+        is_usual &= bias is None or _are_alike(bias)
+        if is_usual and not costs.loses_to_torch(fake(node).dtype, 0):
             joined = _joined_heads(node, shape)
-            replace(
-                joined or node, library.attention, query, key, value, bias, scaled[1], bool(joined)
-            )
+            replace(joined or node, library.attention, *operands, bias, scaled[1], bool(joined))
 
 
 def _shared_heads(heads: Any) -> Any:
@@ -205,36 +196,28 @@ def share_heads(graph: Graph) -> None:
             erase_unused(*before)
 
 
+_TABLE_GRADIENT = aten.embedding_dense_backward, "grad", "indices", "rows", "padding", False
+
+
 def find_tied_gradients(graph: Graph) -> None:
-    """An embedding's gradient starts from that of the layer that shares its table, not from zeros."""
-    pattern = (
-        aten.add,
-        "other",
-        (aten.embedding_dense_backward, "grad", "indices", "rows", "padding", False),
-    )
+    """An embedding's gradient starts from that of the layer that shares its table."""
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        if (found := match(pattern, node)) and _are_alike(node, found["grad"], found["other"]):
-            dtypes = fake(node).dtype, fake(found["indices"]).dtype
-            if (
-                dtypes == (torch.float32, torch.int64)
-                and shape_of(found["other"]) == shape_of(node)
-                and is_whole(fake(node))
-            ):
-                given = [found[each] for each in ("grad", "indices", "rows", "padding")]
-                replace(node, library.embedding_backward, *given, False, found["other"])
+        found = match((aten.add, "other", _TABLE_GRADIENT), node)
+        if not found or not _are_alike(node, found["grad"], other := found["other"]):
+            continue
+        is_usual = (fake(node).dtype, fake(found["indices"]).dtype) == (torch.float32, torch.int64)
+        if is_usual and shape_of(other) == shape_of(node) and is_whole(fake(node)):
+            given = [found[each] for each in ("grad", "indices", "rows", "padding")]
+            replace(node, library.embedding_backward, *given, False, other)
 
 
-def _product_before(node: Any) -> Node | None:
+def _product_before(node: Any) -> Any:
     product = _before(node, *RESHAPES)
-    is_own = isinstance(product, Node) and isinstance(product.target, Product)
-    return (
-        product
-        if is_own and len(product.users) == 1 and View.of(fake(node)).is_contiguous()
-        else None
-    )
+    is_own = isinstance(packet(product), Product) and only_user(product)
+    return product if is_own and View.of(fake(node)).is_contiguous() else None
 
 
-def _epilogue_step(node: Node) -> tuple[Node, str, Node | None] | None:
+def _epilogue_step(node: Node) -> tuple[Any, str, Any] | None:
     """The product that this node can be part of, its step, and the step's other tensor."""
     if packet(node) in (aten.relu, aten.silu, aten.tanh, aten.gelu):
         name = packet(node).__name__ + "_tanh" * (node.kwargs.get("approximate") == "tanh")

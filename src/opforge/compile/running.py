@@ -81,8 +81,8 @@ class _Executable:
             each(module.graph)
         graph, sizes = Lowered(module, self.symbols.hints), Sizes()
         self.stages = [
-            ((OnTorch if isinstance(stage, Call) else Native)(stage, graph, sizes), freed)
-            for stage, freed in Schedule(graph, frees_inputs=is_backward).stages
+            (OnTorch(it, graph, sizes) if isinstance(it, Call) else Native(it, graph, sizes), freed)
+            for it, freed in Schedule(graph, frees_inputs=is_backward).stages
         ]
         # Dynamo has guarded a forward pass's inputs. A hook may have changed what that saved.
         unguarded = graph.buffers[: graph.inputs] if is_backward else []

@@ -1,13 +1,13 @@
 """Cuts a graph's steps into *segments*, each of which is one native call, and decides lifetimes.
 
-A buffer that only one segment uses lies in that segment's arena. Any other is a tensor of PyTorch's,
+A buffer that only one segment uses lies in that segment's arena. Any other is a tensor of its own,
 so nothing that a caller or another operator holds is ever part of an arena.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from .lowering import FAILED, Call, Held, Lowered
 from .sizes import View, mapped
@@ -45,12 +45,8 @@ def _segments(graph: Lowered, frees_inputs: bool) -> Iterator[Segment | Call]:
     last_uses = {buffer: work for work in graph.work for buffer in _buffers(work)}
     lasting = {each.buffer for each in references(graph.outputs)} | graph.constants.keys()
     lasting |= set(range(0 if frees_inputs else graph.inputs))
-    older, segment, filled, dead_bytes = (
-        {*range(graph.inputs), *graph.constants},
-        Segment(),
-        set[int](),
-        0,
-    )
+    older = {*range(graph.inputs), *graph.constants}
+    segment, filled, dead_bytes = Segment(), set[int](), 0
     for work in graph.work:
         used = set(_buffers(work))
         if dead_bytes > _MOST_DEAD_BYTES or (isinstance(work, Call) and used & filled):
@@ -85,22 +81,16 @@ class Schedule:
                     for buffer in _buffers(step):
                         stage.arena[buffer] = stage.arena.get(buffer, (at,))[0], at
                 stage.read = [each for each in stage.arena if each in present]
-                made = [
-                    each
-                    for each in stage.arena
-                    if each not in present and (users[each] > 1 or returned[each])
-                ]
-                stage.made = [graph.buffers[each] for each in made]
+                new = [each for each in stage.arena if each not in present]
+                made = [each for each in new if users[each] > 1 or returned[each]]
+                stage.made = [cast(View, graph.buffers[each]) for each in made]
                 for buffer in *stage.read, *made:
                     del stage.arena[buffer]
             present.update(_buffers(stage))
         last = {buffer: stage for stage in stages for buffer in _buffers(stage)}
         freed: dict[int, list[int]] = {id(stage): [] for stage in stages}
         for buffer, stage in last.items():
-            if (
-                not returned[buffer]
-                and buffer not in getattr(stage, "arena", ())
-                and (frees_inputs or buffer >= graph.inputs)
-            ):
+            is_kept = returned[buffer] or (buffer < graph.inputs and not frees_inputs)
+            if not is_kept and buffer not in getattr(stage, "arena", ()):
                 freed[id(stage)].append(buffer)
         self.stages = [(stage, freed[id(stage)]) for stage in stages]

@@ -56,27 +56,21 @@ def reader(nested: Any, graph: Lowered, sizes: Sizes) -> Reader:
     if type(nested) is Held or (type(nested) is View and nested == graph.buffers[nested.buffer]):
         return lambda tensors, _: tensors[nested.buffer]
     if type(nested) is View:
-        shape, strides, offset = (
-            sizes.getter(nested.shape),
-            sizes.getter(nested.strides),
-            sizes.place(nested.offset),
-        )
+        shape, strides = sizes.getter(nested.shape), sizes.getter(nested.strides)
+        offset = sizes.place(nested.offset)
 
         def view(tensors: list[Any], values: Values) -> Tensor:
             base = tensors[nested.buffer]
-            return base.as_strided(
-                shape(values), strides(values), base.storage_offset() + values[offset]
-            )
+            start = base.storage_offset() + values[offset]
+            return base.as_strided(shape(values), strides(values), start)
 
         return view
     if isinstance(nested, dict):
         named = {key: reader(each, graph, sizes) for key, each in nested.items()}
         return lambda *given: {key: each(*given) for key, each in named.items()}
     if isinstance(nested, list | tuple):
-        parts, kind = (
-            [reader(each, graph, sizes) for each in nested],
-            list if isinstance(nested, list) else tuple,
-        )
+        parts = [reader(each, graph, sizes) for each in nested]
+        kind = list if isinstance(nested, list) else tuple
         return lambda tensors, values: kind([each(tensors, values) for each in parts])
     if isinstance(nested, sympy.Basic):
         place = sizes.place(nested)
@@ -93,22 +87,20 @@ def conformer(view: View, sizes: Sizes) -> Callable[[Any, Values], Any]:
             return None
         if tensor.shape != shape(values) or tensor.dtype is not view.dtype or not tensor.is_cpu:
             raise RuntimeError(
-                f"a compiled graph expected a CPU tensor of {view.dtype} and shape {shape(values)}, "
-                f"but got one of {tensor.dtype} and shape {tuple(tensor.shape)} on {tensor.device}"
+                f"a compiled graph expected a CPU tensor of {view.dtype} and {shape(values)}, but "
+                f"got one of {tensor.dtype} and {tuple(tensor.shape)} on {tensor.device}"
             )
         wanted = strides(values)
-        if tensor.stride() != wanted or tensor.is_neg() or internals.is_placeholder(tensor):
-            pairs = zip(tensor.shape, tensor.stride(), wanted, strict=True)
-            if (
-                tensor.is_neg()
-                or internals.is_placeholder(tensor)
-                or any(size > 1 and own != step for size, own, step in pairs)
-            ):
-                copy = torch.empty_strided(tensor.shape, wanted, dtype=view.dtype, device="cpu")
-                own = unexpanded(copy)
-                own.copy_(tensor[tuple(map(slice, own.shape))])
-                return copy
-        return tensor
+        lies_alike = tensor.stride() == wanted or all(
+            size <= 1 or own == step
+            for size, own, step in zip(tensor.shape, tensor.stride(), wanted, strict=True)
+        )
+        if lies_alike and not (tensor.is_neg() or internals.is_placeholder(tensor)):
+            return tensor
+        copy = torch.empty_strided(tensor.shape, wanted, dtype=view.dtype, device="cpu")
+        own = unexpanded(copy)
+        own.copy_(tensor[tuple(map(slice, own.shape))])
+        return copy
 
     return conform
 
@@ -117,10 +109,8 @@ class OnTorch:
     def __init__(self, call: Call, graph: Lowered, sizes: Sizes) -> None:
         self._call, self._has_parts = call, type(call.results) not in (View, Held)
         mapped((leaves := list[Any]()).append, call.results, (View, Held))
-        self._args, self._kwargs = (
-            reader(call.args, graph, sizes),
-            reader(call.kwargs, graph, sizes),
-        )
+        self._args = reader(call.args, graph, sizes)
+        self._kwargs = reader(call.kwargs, graph, sizes)
         self._results = [
             (at, each.buffer, conformer(each, sizes) if type(each) is View else None)
             for at, each in enumerate(leaves)
@@ -151,7 +141,7 @@ def _size_class(size: int) -> int:
 
 
 class _Bound(NamedTuple):
-    made: list[tuple[int, Callable[..., Tensor], tuple[Any, ...]]]
+    made: list[tuple[Any, ...]]  # a buffer, the function that allocates it, and its arguments
     programs: list[Any]  # which own the memory that `addresses` points to
     addresses: bytes
     offsets: bytes
@@ -160,10 +150,8 @@ class _Bound(NamedTuple):
 
 class Native:
     def __init__(self, segment: Segment, graph: Lowered, sizes: Sizes) -> None:
-        scripts, tensors = (
-            routing.jit().scripts,
-            [*segment.read, *(each.buffer for each in segment.made)],
-        )
+        scripts = routing.jit().scripts
+        tensors = [*segment.read, *(each.buffer for each in segment.made)]
         self._scripts, self._run_steps = scripts, scripts.run_steps()
         places = {buffer: at for at, buffer in enumerate(tensors)}
         places |= {buffer: ~at for at, buffer in enumerate([FAILED.buffer, *segment.arena])}
@@ -183,10 +171,8 @@ class Native:
         ]
         views: list[Any] = [graph.buffers[each] for each in segment.arena]
         needs = [each.numel * each.dtype.itemsize for each in views]
-        self._needs, self._by_buffer = (
-            sizes.getter(kinds := [*dict.fromkeys(needs)]),
-            tuple_getter([kinds.index(each) for each in needs]),
-        )
+        kinds = [*dict.fromkeys(needs)]
+        self._needs, self._by_buffer = sizes.getter(kinds), tuple_getter([*map(kinds.index, needs)])
         self._lifetimes = list(segment.arena.values())
         self._arrangements: dict[tuple[int, ...], tuple[bytes, int]] = {}
         self._tensors, self._pack = tuple_getter(tensors), struct.Struct(f"@{len(tensors)}Q").pack
@@ -219,18 +205,12 @@ class Native:
         for buffer, allocate, layout in bound.made:
             tensors[buffer] = allocate(*layout)
         addresses = list(map(Tensor.data_ptr, own := self._tensors(tensors)))
-        if min(addresses, default=_LEAST_ADDRESS) < _LEAST_ADDRESS and any(
-            map(internals.storage_was_freed, own)
-        ):
+        is_suspect = min(addresses, default=_LEAST_ADDRESS) < _LEAST_ADDRESS
+        if is_suspect and any(map(internals.storage_was_freed, own)):
             raise RuntimeError(f"cannot compute: {routing.NO_STORAGE}")
         arena = memory.workspace(bound.arena_floats)
-        call = (
-            self._script,
-            bound.addresses,
-            bound.offsets,
-            self._pack(*addresses),
-            arena.data_ptr(),
-        )
+        places = self._pack(*addresses), arena.data_ptr()
+        call = self._script, bound.addresses, bound.offsets, *places
         if not (explaining.recorders or internals.is_profiling()):
             return self._check(self._run_steps(*call, 0, len(self._names)))
         for at, name in enumerate(self._names):

@@ -42,7 +42,7 @@ def _views_in(nested: Any) -> list[View]:
 
 
 def _laid_out(result: Tensor, view: View) -> Tensor:
-    """In the strides that the graph expects. A result without gaps may have split or joined axes."""
+    """In the strides that the graph expects. A dense result may have split or joined axes."""
     if result.shape != view.shape and result.is_contiguous() and result.numel() == view.numel:
         result = result.view(view.shape)
     if result.shape != view.shape or result.dtype is not view.dtype:
@@ -103,10 +103,8 @@ def _filler(template: Any) -> Callable[[Sequence[Any]], Any] | None:
         return None
     if not any(fillers := list(map(_filler, template))):
         return None
-    make, parts = (
-        getattr(template, "_make", type(template)),
-        list(zip(fillers, template, strict=True)),
-    )
+    make = getattr(template, "_make", type(template))
+    parts = list(zip(fillers, template, strict=True))
     return lambda values: make([fill(values) if fill else each for fill, each in parts])
 
 

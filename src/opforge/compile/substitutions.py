@@ -18,6 +18,7 @@ from ..ops import _attention, _bit_dropout, _cross_entropy
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options
 from . import layers, tracing
+from .graphs import first_input
 from .sizes import hint
 
 
@@ -47,19 +48,18 @@ def _attend(
     """Stock's result has this `dtype`, which autocast may have chosen, and this `order` of axes."""
     heads, width = (query, key, value), query.shape[-1]
     is_usual = (
-        _suit(*heads) and all(each.dim() == 4 for each in heads) and type(dropout_p) in (int, float)
-    )
-    is_usual = is_usual and 0 <= dropout_p < 1 and (enable_gqa or query.shape[1] == key.shape[1])
-    is_usual = (
-        is_usual
+        _suit(*heads)
+        and all(each.dim() == 4 for each in heads)
+        and (enable_gqa or query.shape[1] == key.shape[1])
+        and type(dropout_p) in (int, float)
+        and 0 <= dropout_p < 1
         and type(scale) in (int, float, type(None))
         and not (is_causal and attn_mask is not None)
     )
     if is_usual and not costs.loses_to_torch(dtype, 0):
-        is_boolean = attn_mask is not None and attn_mask.dtype is torch.bool
-        bias, hidden = (
-            (None, ~attn_mask) if is_boolean and attn_mask is not None else (attn_mask, None)
-        )
+        bias, hidden = attn_mask, None
+        if attn_mask is not None and attn_mask.dtype is torch.bool:
+            bias, hidden = None, ~attn_mask
         factor = int(width) ** -0.5 if scale is None else scale
         options = Options(factor, p=dropout_p, after=0 if is_causal else UNLIMITED, order=order)
         operands = Operands(query.to(dtype), key.to(dtype), value.to(dtype), bias, None, hidden)
@@ -112,24 +112,15 @@ def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool =
 
 def _loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     given = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0} | kwargs
-    is_usual = not args and all(
-        given.get(each) is None for each in ("weight", "size_average", "reduce")
-    )
     is_usual = (
-        is_usual
-        and _suit(input)
-        and input.dim() == 2
-        and target.dim() == 1
-        and target.dtype is torch.int64
-    )
-    is_usual = is_usual and not (
-        torch.is_autocast_enabled("cpu") and input.dtype is not torch.float32
-    )
-    if (
-        is_usual
+        not args
+        and all(given.get(each) is None for each in ("weight", "size_average", "reduce"))
         and type(given["label_smoothing"]) is float
-        and not costs.CROSS_ENTROPY.least(costs.WITH_AUTOGRAD) > hint(input.numel())
-    ):
+        and _suit(input)
+        and (input.dim(), target.dim(), target.dtype) == (2, 1, torch.int64)
+        and (input.dtype is torch.float32 or not torch.is_autocast_enabled("cpu"))
+    )
+    if is_usual and hint(input.numel()) >= costs.CROSS_ENTROPY.least(costs.WITH_AUTOGRAD):
         reduction = _cross_entropy.REDUCTIONS.index(given["reduction"])
         options = reduction, given["ignore_index"], given["label_smoothing"], False
         return _cross_entropy.cross_entropy(input, target, None, *options)[0]
@@ -141,7 +132,7 @@ def _in_sequence_order(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
-    """Dynamo does not look into this function. It is stock's own code, with our substitutes in it."""
+    """Dynamo does not look into this function. It runs stock's code, with our substitutes."""
     stock = F.multi_head_attention_forward
     names = vars(F) | {"scaled_dot_product_attention": _in_sequence_order, "dropout": _dropout}
     names["has_torch_function"] = lambda _: False  # or the tracer's mode would call stock's again
@@ -152,16 +143,12 @@ def _substitute_for(node: Node) -> Any:
     if node.target is F.scaled_dot_product_attention:
         return _attention_for(node)
     if node.target in (tracing.ENCODER_LAYER, tracing.SELF_ATTENTION):
-        is_usual = _suit(node.args[0].meta["example_value"]) and not torch.is_autocast_enabled(
-            "cpu"
-        )  # type: ignore[union-attr]
-        if is_usual and node.target is tracing.ENCODER_LAYER:
+        is_usual = _suit(first_input(node).meta["example_value"])
+        if not is_usual or torch.is_autocast_enabled("cpu"):
+            return node.target
+        if node.target is tracing.ENCODER_LAYER:
             return layers.encoder_layer
-        return (
-            layers.attention
-            if is_usual and node.args[0] is node.args[1] is node.args[2]
-            else node.target
-        )
+        return layers.attention if node.args[0] is node.args[1] is node.args[2] else node.target
     return _SUBSTITUTES.get(node.target, node.target)
 
 

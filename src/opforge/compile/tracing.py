@@ -21,16 +21,12 @@ aten, leaves = torch.ops.aten, tree_leaves
 
 # PyTorch's own formulas for these are made of operators that we fuse.
 _DECOMPOSED = [
-    getattr(aten, name)
-    for name in """addcdiv addcmul elu elu_backward hardsigmoid hardswish hardtanh_backward
-    leaky_relu_backward stack""".split()
+    *(aten.addcdiv, aten.addcmul, aten.elu, aten.elu_backward, aten.hardsigmoid, aten.hardswish),
+    *(aten.hardtanh_backward, aten.leaky_relu_backward, aten.stack),
 ]
 
-
-ENCODER_LAYER, SELF_ATTENTION = (
-    torch._transformer_encoder_layer_fwd,
-    torch._native_multi_head_attention,
-)
+ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+SELF_ATTENTION = torch._native_multi_head_attention
 
 
 def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
@@ -90,7 +86,7 @@ def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:
             return source.base in sources
         return source in sources and guard.create_fn_name() == "TENSOR_SUBCLASS_METADATA_MATCH"
 
-    guards = context.guards_context.dynamo_guards
+    guards: Any = context.guards_context.dynamo_guards
     kept = [each for each in guards if not is_slow(each)]
     guards.clear()
     guards.update(

@@ -135,15 +135,14 @@ def _backward(backend: Any, grad: Tensor, *args: Any) -> tuple[Tensor | None, ..
 
 
 def _laid_out(shape: Sequence[int], options: Options, like: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_permuted(shape, options.order, dtype=dtype, device=like.device)
+    return torch.empty_permuted(shape, [*options.order], dtype=dtype, device=like.device)
 
 
-def _results_like(_: str, *args: Any) -> tuple[Tensor, ...]:
-    check_forward(*(call := _split(args)))
-    (query, _, value, *_), options = call
-    output = _laid_out(
-        (*query.shape[:3], value.shape[3]), options, query, options.output_dtype(query)
-    )
+def _results_like(name: str, *args: Any) -> tuple[Tensor, ...]:
+    operands, options = _split(args)
+    check_forward(operands, options)
+    query, dtype = operands.query, options.output_dtype(operands.query)
+    output = _laid_out((*query.shape[:3], operands.value.shape[3]), options, query, dtype)
     wide = torch.promote_types(query.dtype, torch.float32)
     return output, *(query.new_empty(*query.shape[:3], 1, dtype=wide) for _ in range(2))
 

@@ -13,8 +13,9 @@ Terms are float32, int32, int64 or bool. Beside plain arithmetic, their operator
     load       the operand `constant`; without a tensor, its offset, which makes an `arange`
     number     `constant`, as text, since 0.0 equals -0.0 and NaN does not equal itself
     size       the table's number `constant`
-    offset     an index times a stride, for `constant` = (the number that is the axis's size, whether
-               a negative index wraps); the stride is the next number. It fails if out of range.
+    offset     an index times a stride, which fails if the index is out of range; `constant` is (the
+               number that is the axis's size, whether a negative index wraps), and the stride is
+               the next number
     lookup     the operand `constant`, moved by an offset
     cast       to the dtype `constant`, and so rounded if that has 16 bits
     sum, amax  over the row

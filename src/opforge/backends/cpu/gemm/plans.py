@@ -29,8 +29,8 @@ from .sinks import PART_FLOATS, parts_kernel
 from .sources import strip_stride
 from .splits import Sizes, split
 from .thin import outer_kernel, thin_kernel
-from .tiles import bursts_for
 from .tiled import STRIP_ROWS, gemm_kernel
+from .tiles import bursts_for
 
 __all__ = ["in_integers"]
 

@@ -87,18 +87,12 @@ def gemm_kernel(
                         sample = a.strip(top, k, sampled, depth, is_turned)
                         is_fit = quantised.take_right(block, sample, sampled, depth, vectors)
                     is_first, is_last = k == box.depth[0], k + depth == box.depth[1]
-                    next_k, next_column = (
-                        where(is_last, box.depth[0], k + depth),
-                        where(is_last, column + width, column),
-                    )
-                    next_sizes = (
-                        minimum(box.depth[1] - next_k, block_depth),
-                        minimum(box.columns[1] - next_column, block_columns),
-                    )
-                    next_block = b.region(next_k, next_column, *next_sizes)._replace(bursts=bursts)
-                    next_block = next_block._replace(
-                        runs=where(next_sizes[1] > 0, next_block.runs, 0)
-                    )
+                    next_k = where(is_last, box.depth[0], k + depth)
+                    next_column = where(is_last, column + width, column)
+                    next_width = minimum(box.columns[1] - next_column, block_columns)
+                    next_depth = minimum(box.depth[1] - next_k, block_depth)
+                    ahead = b.region(next_k, next_column, next_depth, next_width)
+                    ahead = ahead._replace(runs=where(next_width > 0, ahead.runs, 0), bursts=bursts)
                     paced = maximum(extent - extent % tile_rows(), 1)  # the rows of full tiles
                     for row, height in blocks(top, top + extent, STRIP_ROWS):
                         staged = staging.corner(where(is_first & is_last, 0, row - top))
@@ -107,8 +101,8 @@ def gemm_kernel(
                         strip = a.strip(row, k, height, depth, is_turned)
                         rows_below = minimum(top + extent - row - height, STRIP_ROWS)
                         below = a.region(row + height, k, rows_below, depth)
-                        share = (minimum(each - top, paced) for each in (row, row + height))
-                        below = below.unless(bursts > 0, next_block.part(*share, paced))
+                        start, stop = (minimum(each - top, paced) for each in (row, row + height))
+                        below = below.unless(bursts > 0, ahead.part(start, stop, paced))
                         sizes = height, vectors, depth
                         if integers:
                             is_rounded = quantised.take_left(strip, height, depth, is_fit)
