@@ -294,6 +294,7 @@ def test_a_read_only_cache_is_read_and_another_cpus_entries_are_not(tmp_path):
 
 
 @linux
+@pytest.mark.slow
 def test_thousands_of_steps_of_changing_shapes_hold_flat_memory():
     run_python(
         code="""

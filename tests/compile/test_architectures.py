@@ -168,22 +168,31 @@ def both_passes(model, run, inputs):
     return found["loss"], found["logits"], torch.cat([each.flatten() for each in grads])
 
 
-@pytest.mark.parametrize(
-    "name", [*MODELS, *(pytest.param(each, marks=pytest.mark.slow) for each in MORE)]
-)
-def test_as_eager(name):
+def slow_except(names):
+    return [it if it in names else pytest.param(it, marks=pytest.mark.slow) for it in MODELS | MORE]
+
+
+SIZES_TRIED = (3, 7), (5, 19)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", slow_except(MODELS))
+def test_inference(name):
     build, make_inputs = (MODELS | MORE)[name]
-    model = build().eval()
-    # Tracing a backward pass with symbolic sizes takes PyTorch three times as long.
-    infer, train = compiled(model, dynamic=True), compiled(model, dynamic=name in ("BERT", "Qwen3"))
-    for size in (3, 7), (5, 19):
-        inputs = make_inputs(*size)
-        with torch.no_grad():
-            found, steps, others = explained(infer, **inputs)
-            assert_same(found["logits"], model(**inputs)["logits"], DEEP)
+    run = compiled(model := build().eval(), dynamic=True)
+    for size in SIZES_TRIED:
+        found, steps, others = explained(run, **(inputs := make_inputs(*size)))
+        assert_same(found["logits"], model(**inputs)["logits"], DEEP)
         assert steps and "a whole graph" not in others
-    for size in [(3, 7), (5, 19)][: 1 + (name in ("BERT", "Qwen3"))]:
-        found, steps, others = explained(both_passes, model, train, inputs := make_inputs(*size))
+
+
+@pytest.mark.parametrize("name", slow_except(["BERT", "GPT-2", "Llama, eager attention", "ResNet"]))
+def test_training(name):
+    """Tracing a backward pass with symbolic sizes takes PyTorch three times as long."""
+    (build, make_inputs), is_dynamic = (MODELS | MORE)[name], name in ("BERT", "Qwen3")
+    run = compiled(model := build().eval(), dynamic=is_dynamic)
+    for size in SIZES_TRIED[: 1 + is_dynamic]:
+        found, steps, others = explained(both_passes, model, run, inputs := make_inputs(*size))
         assert_same(found, both_passes(model, model, inputs), DEEP)
         assert steps and "a whole graph" not in others
 

@@ -260,7 +260,7 @@ def test_the_fused_layers_of_torch_nn_are_taken_apart(norm_first):
     layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, norm_first=norm_first).eval()
     inputs = R(3, 5, 32), torch.arange(5) >= torch.tensor([[5], [3], [0]]), torch.eye(5).flip(0) > 0
     found, own, others = explained(compiled(f), *inputs)
-    assert own.count("attention") == 4 and set(others) <= {"mean"}
+    assert sum("attention" in each for each in own) == 4 and set(others) <= {"mean"}
     assert_same(found, f(*inputs))
 
 

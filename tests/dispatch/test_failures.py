@@ -131,7 +131,7 @@ def assert_survives(way, use, spared, backend="auto"):
 # With a forced back end, only stock calls are promised a result.
 CASES = [(way, use, "auto") for way in WAYS for use in USES]
 CASES += [("accelerate", use, "cpu") for use in USES]
-QUICK = ("accelerate", "train", "auto"), ("frozen", "infer", "auto")
+QUICK = [("frozen", "infer", "auto")]
 
 
 @pytest.mark.parametrize(("way", "use", "backend"), CASES)

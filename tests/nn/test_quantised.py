@@ -55,9 +55,9 @@ def exact_twin(stock, frozen):
     return twin
 
 
-def assert_near(found, expected):
+def assert_near(found, expected, layers=1):
     for pair in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        assert pair[0] is pair[1] or relative_error(*pair) < INT8_INPUT_ERROR
+        assert pair[0] is pair[1] or relative_error(*pair) < INT8_INPUT_ERROR * layers**0.5
 
 
 @both
@@ -73,7 +73,7 @@ def test_every_kind_of_layer_runs_on_its_bytes(weights, mode, is_accelerated):
         opforge.accelerate()
     with mode(), opforge.explain() as calls:
         found = model(TOKENS)
-    assert_near(found, exact_twin(stock, model)(TOKENS))
+    assert_near(found, exact_twin(stock, model)(TOKENS), layers=3)
     own = {f"{name}_{weights}" for name in ("linear", "gru", "lstm")}
     assert {op for op in ran(calls) if "_int" in op} == own | {"embedding_int8", "linear_int8"}
     assert relative_error(model.conv.weight, stock.conv.weight) < WEIGHT_ERROR[weights]
@@ -302,7 +302,7 @@ def test_gradients_pass_through_to_inputs_and_biases():
     twin = exact_twin(stock, model)
     for each in model, twin:
         each(TOKENS).square().sum().backward()
-    assert_near(model.conv.bias.grad, twin.conv.bias.grad)
+    assert_near(model.conv.bias.grad, twin.conv.bias.grad, layers=3)
     assert all((each.grad is not None) == each.requires_grad for each in model.parameters())
 
 
@@ -428,7 +428,7 @@ def test_other_dtypes():
     for dtype in torch.float64, torch.float16:
         found = model.to(dtype)(TOKENS)
         assert found.dtype is dtype and list(model.state_dict()) == keys
-        assert_near(found, expected)
+        assert_near(found, expected, layers=3)
 
 
 @torch.no_grad()

@@ -50,7 +50,8 @@ class Target:
     @property
     def int8_pairs_saturate(self) -> bool:
         """Whether `fma_int8` passes through sums of two products in 16 bits."""
-        return self.has("avx2") and self.lanes >= 8 and not self.has_int16_dots
+        needed = {8: "avx2", 16: "avx512bw"}.get(self.lanes)
+        return bool(needed and self.has(needed)) and not self.has_int16_dots
 
     @property
     def is_x86(self) -> bool:

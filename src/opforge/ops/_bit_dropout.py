@@ -54,10 +54,14 @@ def _check(self: Tensor, p: float) -> None:
     check.probability("p", p)
 
 
-@op("_apply_mask(Tensor self, Tensor mask, float p) -> Tensor", name="npu_dropout_do_mask")
-def _apply_mask(backend: Any, self: Tensor, mask: Tensor, p: float) -> Tensor:
+def _check_mask(self: Tensor, mask: Tensor, p: float) -> None:
     _check(self, p)
     check.buffer("mask", mask, torch.uint8, _mask_bytes(self.numel()), self)
+
+
+@op("_apply_mask(Tensor self, Tensor mask, float p) -> Tensor", name="npu_dropout_do_mask")
+def _apply_mask(backend: Any, self: Tensor, mask: Tensor, p: float) -> Tensor:
+    _check_mask(self, mask, p)
     dense = mask if mask.is_contiguous() else backend.converted(mask, torch.uint8)
     return backend.apply_mask(self, dense.view(-1), philox.boost(p))
 
@@ -73,14 +77,19 @@ def draw_and_apply_mask(backend: Any, self: Tensor, seed: Tensor, p: float) -> A
     return backend.apply_mask(self, mask, philox.boost(p)), mask
 
 
-def _masked_like(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
+def _drawn_like(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
     _check(self, p)
+    check.seed(seed, self)
     return self.new_empty(self.shape), self.new_empty(_mask_bytes(self.numel()), dtype=torch.uint8)
 
 
+def _masked_like(self: Tensor, mask: Tensor, p: float) -> Tensor:
+    _check_mask(self, mask, p)
+    return self.new_empty(self.shape)
+
+
 # The reference would ask for the value of a symbolic size.
-draw_and_apply_mask.fake = _masked_like
-_apply_mask.fake = lambda *args: _masked_like(*args)[0]
+draw_and_apply_mask.fake, _apply_mask.fake = _drawn_like, _masked_like
 
 
 @_apply_mask.derivative()

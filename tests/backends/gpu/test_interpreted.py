@@ -16,7 +16,9 @@ def run_interpreted(name, speed):
     assert "skipped" not in done.stdout
 
 
-@pytest.mark.parametrize("name", ["contract", "edges", "barrier", "commands"])
+@pytest.mark.parametrize(
+    "name", ["contract", "edges", "commands", pytest.param("barrier", marks=pytest.mark.slow)]
+)
 def test_in_the_interpreter(name):
     run_interpreted(name, "not slow")
 

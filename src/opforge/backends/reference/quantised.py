@@ -116,10 +116,20 @@ def quantise(weight: Tensor, bits: int) -> Tensor:
 
 
 def quantised_rows(
-    packed: Tensor, form: Format, indices: Tensor | None, dtype: torch.dtype
+    packed: Tensor,
+    form: Format,
+    indices: Tensor | None,
+    dtype: torch.dtype,
+    failed: Tensor | None = None,
 ) -> Tensor:
-    """The values of the rows with these indices, which are in range, or else of all rows."""
-    chosen = torch.arange(form.rows, device=packed.device) if indices is None else indices.flatten()
+    """The values of the rows with these indices, or else of all rows.
+
+    An index that is out of range reads the nearest row, and sets the int64 `failed`.
+    """
+    given = torch.arange(form.rows, device=packed.device) if indices is None else indices.flatten()
+    chosen = given.clamp(0, form.rows - 1)
+    if failed is not None:
+        failed |= (chosen != given).any()
     panels = packed[form.balance_bytes : form.nbytes].view(form.panels, -1, PANEL_ROWS, 4)
     words = panels[chosen // PANEL_ROWS, :, chosen % PANEL_ROWS]
     words = F.pad(words, (0, 0, 0, form.groups * form.group_lines - words.shape[1]))

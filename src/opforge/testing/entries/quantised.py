@@ -33,7 +33,9 @@ def _exact(weight: Tensor) -> Tensor:
 )
 def quantised_linear(trial: Trial, bits: int, leading: Shape, *sizes: int) -> None:
     (depth, columns, first), trial.allowance = sizes, INT8_INPUT_ERROR
-    weight = Quantised.of(trial.tensor(columns, depth, scale=depth**-0.5), bits, False)
+    # In no layout do its rows repeat, or the error would be that of a single sum.
+    values = trial.tensor(columns * depth, scale=depth**-0.5).reshape(columns, depth)
+    weight = Quantised.of(values, bits, False)
     x, bias = trial.tensor(*leading, depth), trial.tensor(columns - first)
     part, exact = weight[first:], _exact(weight)[first:]
     trial.both_ways(
