@@ -26,6 +26,8 @@ OPERATORS = {
     *("nn.functional.scaled_dot_product_attention", "nn.functional.multi_head_attention_forward"),
     *("nn.functional.nll_loss", "nn.functional.embedding"),
     *("nn.functional.rms_norm", "nn.functional.gelu", "nn.functional.silu", "tanh"),
+    *(f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2)),
+    "nn.functional.batch_norm",
 }
 MODULES = {
     *("GRU", "GRUCell", "Linear", "LayerNorm", "Softmax", "LogSoftmax", "CrossEntropyLoss"),

@@ -58,17 +58,17 @@ def test_one_call_is_one_record(call):
 
 
 def test_timing_shows_what_we_cover_and_what_we_do_not():
-    model = nn.Sequential(nn.Conv2d(3, 32, 5), nn.GELU(), nn.Flatten(), nn.LogSoftmax(1))
+    model = nn.Sequential(nn.GroupNorm(4, 32), nn.GELU(), nn.Flatten(), nn.LogSoftmax(1))
 
     def run():
-        model(R(4, 3, 64, 64)).sum().backward()
+        model(R(4, 32, 60, 60)).sum().backward()
         time.sleep(0.01)
 
     plain, timed = explained(run), explained(run, timed=True)
     assert timed[: len(plain)] == plain
-    assert {"conv2d", "convolution_backward"} <= {call.op for call in timed[len(plain) :]}
+    assert {"group_norm", "native_group_norm_backward"} <= {call.op for call in timed[len(plain) :]}
     text = str(timed)
-    assert re.search(r"^conv2d +torch +1 +\d+\.\d\d +\d+% +not covered$", text, re.MULTILINE)
+    assert re.search(r"^group_norm +torch +1 +\d+\.\d\d +\d+% +not covered$", text, re.MULTILINE)
     assert re.search(r"^gelu +cpu +1 +\d+\.\d\d +\d+% +supported$", text, re.MULTILINE)
     ours, outside = map(int, re.search(r"(\d+)% ran on opforge.* (\d+)% was spent", text).groups())
     shares = [

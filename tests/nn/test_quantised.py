@@ -279,7 +279,7 @@ def test_explain_says_what_was_left_alone():
     prune.random_unstructured(layers["hook"], "weight", 0.5)
     parametrizations.weight_norm(layers["normed"])
     layers["wrapped"].forward, layers["b"].weight.data = torch.neg, layers["a"].weight.data.T
-    layers |= {"own": Own(64, 64), "tiny": nn.Linear(3, 2), "conv": nn.Conv2d(9, 9, 3)}
+    layers |= {"own": Own(64, 64), "tiny": nn.Linear(3, 2), "conv": nn.Conv3d(9, 9, 3)}
     layers |= {"bounded": nn.Embedding(64, 64, max_norm=1), "lstm": nn.LSTM(64, 64, proj_size=9)}
     with opforge.explain() as calls:
         model = opforge.freeze(nn.ModuleDict(layers), "int4")
@@ -304,6 +304,31 @@ def test_gradients_pass_through_to_inputs_and_biases():
         each(TOKENS).square().sum().backward()
     assert_near(model.conv.bias.grad, twin.conv.bias.grad, layers=3)
     assert all((each.grad is not None) == each.requires_grad for each in model.parameters())
+
+
+@both
+def test_convolutions(weights):
+    def build():
+        layers = nn.Conv2d(3, 64, 3), nn.Conv2d(64, 80, (3, 2), 2, 1, padding_mode="reflect")
+        return nn.Sequential(*layers, nn.Flatten(2), nn.Conv1d(80, 70, 1))
+
+    stock, x = build(), R(2, 3, 12, 13, requires_grad=True)
+    model, other = (opforge.freeze(each, weights) for each in (copy.deepcopy(stock), build()))
+    assert [each.dtype for each in model.state_dict().values()].count(torch.uint8) == 2
+    assert relative_error(model[1].weight, stock[1].weight) < WEIGHT_ERROR["int8"]
+    assert torch.equal(model[1].weight[2:5], model[1].weight.clone()[2:5])
+    with opforge.explain() as calls:
+        found = model(x)
+    assert [call.op for call in calls].count("convolution_int8") == 2
+    assert_near(found, expected := exact_twin(stock, model)(x.double()))
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (found, expected)))
+    other.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+    for twin in other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert torch.equal(twin(x), found)
+    with pytest.raises(RuntimeError, match="cannot change a weight"):
+        model[1].weight.data[0] = 1
+    with pytest.raises(RuntimeError, match="to have 80 channels"):
+        model[3](R(1, 79, 5))
 
 
 def test_an_earlier_graph_raises():

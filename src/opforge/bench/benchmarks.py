@@ -50,7 +50,7 @@ class Benchmark:
     weighs_memory: bool = False  # whether to compare peak memory with the first peer's
     weighs_growth: bool = False  # whether that leaves out what the process held before
     tolerance: float = 1.0  # times the policy's, for results that pass through many operators
-    loss: Loss | None = None  # in place of a tolerance
+    losses: Sequence[Loss] = ()  # in place of a tolerance
     read_bytes: int = 0  # the least that must be read, if reading is the limit
 
 
@@ -70,17 +70,15 @@ def _tensors(result: Any) -> list[torch.Tensor]:
     return [torch.as_tensor(each) for each in results]
 
 
-def losses(benchmark: Benchmark) -> dict[str, float]:
-    """Of settings that share a name, the worst."""
-    found: dict[str, float] = {}
-    if benchmark.loss:
-        expected = benchmark.expected()
-        for each in benchmark.ours, *benchmark.peers:
-            with each.context():
-                loss = benchmark.loss.between(
-                    torch.as_tensor((each.answer or each.run)()), expected
-                )
-            found[each.name] = max(loss, found.get(each.name, 0.0))
+def losses(benchmark: Benchmark) -> dict[Loss, dict[str, float]]:
+    """For each contender. Of settings that share a name, the worst."""
+    found: dict[Loss, dict[str, float]] = {loss: {} for loss in benchmark.losses}
+    expected: Any = benchmark.expected() if found else None
+    for each in (benchmark.ours, *benchmark.peers) if found else ():
+        with each.context():
+            answer = torch.as_tensor((each.answer or each.run)())
+        for loss, values in found.items():
+            values[each.name] = max(loss.between(answer, expected), values.get(each.name, 0.0))
     return found
 
 

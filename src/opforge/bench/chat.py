@@ -88,7 +88,7 @@ def _smollm(weights: str, is_compiled: bool, work: str) -> Benchmark:
         ours, peers = replace(ours, run=inferring(backend.last_call)), []
     peers += _on_llama(stock, f"Q{weights[-1]}_0", work, prompt[0].tolist(), text[0].tolist())
     expected = inferring(lambda: stock(text).logits[0])
-    return Benchmark(ours, peers, expected, loss=Loss("KL divergence", _divergence, 1.5))
+    return Benchmark(ours, peers, expected, losses=[Loss("KL divergence", _divergence, 1.5)])
 
 
 def cases() -> Iterator[Case]:

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .. import freeze
 from ..aten import accelerate
-from . import pretrained, runtimes
+from . import exporting, pretrained, runtimes
 from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import inferring, label, through_backend
 from .models import DEEP_ERROR
@@ -94,48 +94,18 @@ def _minilm(weights: str | None, is_compiled: bool, batch: int, length: int) -> 
         peers,
         inferring(embed, stock),
         tolerance=DEEP_ERROR,
-        loss=_COSINE if weights else None,
+        losses=[_COSINE] if weights else (),
     )
-
-
-class _Part(nn.Module):
-    """A function of a model and some tensors, as a module that can be exported."""
-
-    def __init__(self, model: nn.Module, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.model, self.function = model, function
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        return self.function(self.model, *tensors)
-
-
-def _exported(part: _Part, tensors: Sequence[Tensor]) -> Iterator[Contender]:
-    """With static shapes, both as it is and after ONNX Runtime's optimiser for transformers."""
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    program: Any = torch.onnx.export(part, tuple(tensors), verbose=False, output_names=["result"])
-    plain = program.model_proto
-    feed = {
-        each.name: tensor.numpy() for each, tensor in zip(plain.graph.input, tensors, strict=True)
-    }
-    settings = feed, torch.get_num_threads(), "result"
-    yield from runtimes.on_onnxruntime(plain.SerializeToString(), *settings)
-    yield from runtimes.on_openvino(plain.SerializeToString(), *settings)
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.onnx")).write_bytes(plain.SerializeToString())
-        fused = optimize_model(str(path), "vit", opt_level=0).model
-    feed = {each.name: feed[each.name] for each in fused.graph.input}
-    yield from runtimes.on_onnxruntime(fused.SerializeToString(), feed, *settings[1:])
 
 
 def _beside_exported(
     stock: nn.Module, function: Callable[..., Tensor], *tensors: Tensor
 ) -> Benchmark:
-    part = _Part(stock, function).eval()
+    part = exporting.Part(stock, function).eval()
     ours = Contender("opforge", inferring(through_backend(freeze(copy.deepcopy(part))), *tensors))
     peers = [
         Contender("stock", inferring(part, *tensors)),
-        *([] if runtimes.missing() else _exported(part, tensors)),
+        *exporting.on_runtimes(part, tensors, is_transformer=True),
     ]
     return Benchmark(ours, peers, inferring(part, *tensors), tolerance=DEEP_ERROR)
 

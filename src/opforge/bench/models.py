@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,19 @@ from torch import Tensor, nn
 from .. import functional
 from .. import nn as our_nn
 from ..aten import accelerate
+from ..testing.rounding import precision
+from ..testing.tolerance import LIMITS, TF32_ERROR
 from .benchmarks import Benchmark, Case, Contender
 from .building import can_compile
 
 DEEP_ERROR = 10  # the error of many layers, over that of one operator
+ROUNDED_ERROR = 2 * DEEP_ERROR * TF32_ERROR / LIMITS[torch.float32]  # the same at "high" precision
+
+
+@contextmanager
+def at_high_precision() -> Iterator[None]:
+    with accelerate(), precision("high"):
+        yield
 
 
 def training_steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -14,11 +13,9 @@ import torch
 
 from .. import freeze
 from ..aten import accelerate
-from ..testing.rounding import precision
-from ..testing.tolerance import LIMITS, TF32_ERROR
 from .benchmarks import Benchmark, Case, Contender
 from .building import through_backend
-from .models import DEEP_ERROR, training_benchmark, training_steps
+from .models import DEEP_ERROR, ROUNDED_ERROR, at_high_precision, training_benchmark, training_steps
 
 _PROMPT_TOKENS = _NEW_TOKENS = 32
 
@@ -72,20 +69,14 @@ def training(name: str, task: str, batch: int, length: int, is_compiled: bool = 
 
 def _rounded_training(*settings: Any) -> Benchmark:
     """Stock keeps full float32, which is all that it has on a CPU without AMX."""
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        with accelerate(), precision("high"):
-            yield
-
     plain = training(*settings)
     return replace(
         plain,
-        ours=replace(plain.ours, context=context),
+        ours=replace(plain.ours, context=at_high_precision),
         peers=[*plain.peers, replace(plain.ours, name="our float32")],
         weighs_memory=False,
         splits_gain=False,
-        tolerance=2 * DEEP_ERROR * TF32_ERROR / LIMITS[torch.float32],
+        tolerance=ROUNDED_ERROR,
     )
 
 

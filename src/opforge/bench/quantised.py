@@ -35,7 +35,11 @@ def _layers(weights: str, rows: int, depth: int, columns: int) -> Benchmark:
     ours_alone = contender("opforge", ours, count)
     if count == 1:
         return Benchmark(
-            ours_alone, peers, inferring(stock, x), flops=2 * rows * depth * columns, loss=_ERROR
+            ours_alone,
+            peers,
+            inferring(stock, x),
+            flops=2 * rows * depth * columns,
+            losses=[_ERROR],
         )
     peers = [replace(each, share=each.share * count) for each in peers]
     return Benchmark(
@@ -43,7 +47,7 @@ def _layers(weights: str, rows: int, depth: int, columns: int) -> Benchmark:
         peers,
         inferring(stock, x),
         read_bytes=count * size,
-        loss=_ERROR,
+        losses=[_ERROR],
     )
 
 

@@ -36,6 +36,7 @@ from ..bench import (
     runtimes,
     small_models,
     sweeps,
+    vision,
 )
 from ..bench.benchmarks import Case, best_seconds, losses, wrong_answers
 from . import machine
@@ -43,7 +44,7 @@ from .errors import UsageError
 
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
-    *(small_models, models, pretrained, inference, chat, npu, footprint),
+    *(small_models, models, pretrained, inference, chat, vision, npu, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.
@@ -67,8 +68,9 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Result:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     benchmark = case.build()
-    lost, loss = losses(benchmark), benchmark.loss
-    wrong = [it for it in lost if not lost[it] <= loss.limit] if loss else wrong_answers(benchmark)
+    lost = losses(benchmark)
+    wrong = [name for loss, own in lost.items() for name in own if not own[name] <= loss.limit]
+    wrong += [] if lost else wrong_answers(benchmark)
     # The limits take turns too, since clock speed and neighbours change them by the minute.
     aids = [*limits.contenders(benchmark), *footprint.unpooled(benchmark)]
     seconds = best_seconds([benchmark.ours, *benchmark.peers, *aids], rounds, benchmark.device)
@@ -79,7 +81,7 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Result:
         share_of_bandwidth=over_ours.get("bandwidth"),
         pool_gain=over_ours.get(footprint.UNPOOLED),
         memory_ratio=footprint.peak_ratio(benchmark),
-        losses={loss.name: lost} if loss else {},
+        losses={loss.name: values for loss, values in lost.items()},
     )
 
 

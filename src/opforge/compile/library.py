@@ -14,6 +14,7 @@ from ..dispatch.planning import Planned
 from ..dispatch.takeovers import TAKE_OVERS
 from ..ops import _attention, _embedding, _quantised
 from ..runtime import recording
+from ..runtime.plans import Layout
 from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, Operands, Options
 from ..spec.epilogues import Epilogue
 from ..spec.formulas import ADJACENT, REPEATED, Formula, Term
@@ -50,6 +51,29 @@ class Fused:
 
     def __call__(self, backend: Any, *args: Any) -> Any:
         return self.body(backend, *args)
+
+
+class LaidOut:
+    """The target of a node whose body gets the `Layout` of its result before its arguments."""
+
+    @property
+    def __name__(self) -> str:
+        raise NotImplementedError
+
+
+def are_alike(*nodes: Any) -> bool:
+    """Tensors of one dtype, which the kernels take."""
+    fakes = list(map(fake, nodes))
+    if not all(is_ordinary(each) and View.of(each).numel != 0 for each in fakes):
+        return False
+    return {each.dtype for each in fakes} in [{each} for each in routing.KERNEL_DTYPES]
+
+
+def activation_of(node: Node) -> str | None:
+    """Its name as a step of an epilogue, if it can be one."""
+    if packet(node) in (aten.relu, aten.silu, aten.tanh, aten.gelu):
+        return packet(node).__name__ + "_tanh" * (node.kwargs.get("approximate") == "tanh")
+    return "relu6" if packet(node) is aten.hardtanh and node.args[1:] == (0, 6) else None
 
 
 def fused(name: str) -> Callable[[Body], Fused]:
@@ -134,13 +158,13 @@ class Product:
         return backend.quantised_linear(x, weight, form, first, bias, self.epilogue, other)
 
 
-def _as_hinted(node: Node) -> Tensor:
+def as_hinted(node: Node) -> Tensor:
     shape, strides = [*map(hint, fake(node).shape)], [*map(hint, fake(node).stride())]
     return torch.empty_strided(shape, strides, dtype=fake(node).dtype, device="meta")
 
 
 def _product_refusal(left: Node, right: Node, has_bias: bool) -> str | None:
-    operands = _as_hinted(left), _as_hinted(right)
+    operands = as_hinted(left), as_hinted(right)
     reason = costs.stock_product_loses(*operands, has_bias)
     is_small = costs.product_work(operands[0].shape[-2], operands[1]) < _LEAST_WORK_TO_LEAVE
     is_close = reason in (costs.EVEN, costs.TOO_SMALL, costs.UNMEASURED)
@@ -208,14 +232,17 @@ def lowering(node: Node) -> Lowering | str:
     target, args = node.target, arguments(node)
     if isinstance(target, Fused | Product):
         return Lowering(target.__name__, target, args)
+    if isinstance(target, LaidOut):
+        own = View.of(fake(node))
+        return Lowering(target.__name__, target, (Layout(own.shape, own.strides, own.dtype), *args))
     if not isinstance(target, tracing.Overload):
         return NO_KERNEL
     given = tracing.by_name(target, args, node.kwargs)
     if target is _quantised.values.overload and is_ordinary(fake(node)):
         has_indices = args[1] is None or fake(args[1]).dtype is torch.int64
         if has_indices and fake(node).dtype in routing.KERNEL_DTYPES:
-            own = *args[:2], Failure(), *args[2:]
-            return Lowering(f"embedding_int{args[4]}", _looked_up, own)
+            extended = *args[:2], Failure(), *args[2:]
+            return Lowering(f"embedding_int{args[4]}", _looked_up, extended)
     if not _suits(node):
         return _OTHER_TENSORS if node.all_input_nodes else NO_KERNEL
     if target is aten.sum.dim_IntList and (axes := _leading_axes(node, given["dim"])):

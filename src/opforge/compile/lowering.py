@@ -169,7 +169,7 @@ class Lowered:
         return self._refusals[key]
 
     def _add_call(self, node: Node, reason: str, results: Any) -> None:
-        if isinstance(node.target, library.Fused | library.Product):
+        if isinstance(node.target, library.Fused | library.Product | library.LaidOut):
             raise Declined(f"{node.target.__name__}: {reason}")
         name = getattr(packet(node), "__name__", str(node.target))
         args, kwargs = self._resolved((node.args, dict(node.kwargs)))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..dispatch import costs, routing
+from ..dispatch import costs
 from ..ops import _attention
 from ..spec.epilogues import GATE, RESIDUAL
 from . import library
@@ -22,19 +22,11 @@ from .graphs import (
     packet,
     replace,
 )
-from .library import Product
-from .sizes import View, is_ordinary, is_whole, same, shape_of
+from .library import Product, activation_of, are_alike
+from .sizes import View, is_whole, same, shape_of
 
 aten = torch.ops.aten
 _END = (1 << 63) - 1  # of a slice that has none
-
-
-def _are_alike(*nodes: Any) -> bool:
-    """Tensors of one dtype, which the kernels take."""
-    fakes = list(map(fake, nodes))
-    if not all(is_ordinary(each) and View.of(each).numel != 0 for each in fakes):
-        return False
-    return {each.dtype for each in fakes} in [{each} for each in routing.KERNEL_DTYPES]
 
 
 def drop_copies(graph: Graph) -> None:
@@ -64,9 +56,9 @@ _SILU = aten.mul, "x", (aten.sigmoid, "x")
 def find_activations(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         for approximate, pattern in _GELUS.items():
-            if (found := match(pattern, node)) and _are_alike(node, found["x"]):
+            if (found := match(pattern, node)) and are_alike(node, found["x"]):
                 replace(node, aten.gelu.default, found["x"], approximate=approximate)
-        if (found := match(_SILU, node)) and _are_alike(node, found["x"]):
+        if (found := match(_SILU, node)) and are_alike(node, found["x"]):
             replace(node, aten.silu.default, found["x"])
 
 
@@ -81,7 +73,7 @@ def find_rms_norms(graph: Graph) -> None:
         if not found or type(found["eps"]) is not float:
             continue
         x, gain = found["x"], found["gain"]
-        is_usual = _are_alike(node, x, gain) and shape_of(gain) == shape_of(x)[-1:]
+        is_usual = are_alike(node, x, gain) and shape_of(gain) == shape_of(x)[-1:]
         if is_usual and View.of(fake(node)).is_contiguous():
             replace(node, library.rms_norm, x, gain, found["eps"])
 
@@ -94,7 +86,7 @@ _ROTARY = aten.add, (aten.mul, "x", "cos"), (aten.mul, _TURNED, "sin")
 def find_rotaries(graph: Graph) -> None:
     for node in list(graph.nodes):
         found = match(_ROTARY, node)
-        if found and _are_alike(node, *(operands := [found[each] for each in ("x", "cos", "sin")])):
+        if found and are_alike(node, *(operands := [found[each] for each in ("x", "cos", "sin")])):
             shape = shape_of(found["x"])
             is_last = {found["axis"], found["joined"]} <= {-1, len(shape) - 1}
             is_halved = (
@@ -166,10 +158,10 @@ def find_attention(graph: Graph) -> None:
         if not (scaled := _scaled_product(scores)) or shape_of(scores) != shape:
             continue
         operands: list[Any] = [*map(_heads_of, (*arguments(scaled[0]), arguments(node)[1]))]
-        if not (all(operands) and _are_alike(node, *operands)):
+        if not (all(operands) and are_alike(node, *operands)):
             continue
         is_usual = all(shape_of(each)[:2] == shape[:2] for each in operands)
-        is_usual &= bias is None or _are_alike(bias)
+        is_usual &= bias is None or are_alike(bias)
         if is_usual and not costs.loses_to_torch(fake(node).dtype, 0):
             joined = _joined_heads(node, shape)
             replace(joined or node, library.attention, *operands, bias, scaled[1], bool(joined))
@@ -203,7 +195,7 @@ def find_tied_gradients(graph: Graph) -> None:
     """An embedding's gradient starts from that of the layer that shares its table."""
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         found = match((aten.add, "other", _TABLE_GRADIENT), node)
-        if not found or not _are_alike(node, found["grad"], other := found["other"]):
+        if not found or not are_alike(node, found["grad"], other := found["other"]):
             continue
         is_usual = (fake(node).dtype, fake(found["indices"]).dtype) == (torch.float32, torch.int64)
         if is_usual and shape_of(other) == shape_of(node) and is_whole(fake(node)):
@@ -219,10 +211,9 @@ def _product_before(node: Any) -> Any:
 
 def _epilogue_step(node: Node) -> tuple[Any, str, Any] | None:
     """The product that this node can be part of, its step, and the step's other tensor."""
-    if packet(node) in (aten.relu, aten.silu, aten.tanh, aten.gelu):
-        name = packet(node).__name__ + "_tanh" * (node.kwargs.get("approximate") == "tanh")
+    if name := activation_of(node):
         return (product, name, None) if (product := _product_before(node.args[0])) else None
-    if packet(node) not in (aten.add, aten.mul) or node.kwargs or not _are_alike(node, *node.args):
+    if packet(node) not in (aten.add, aten.mul) or node.kwargs or not are_alike(node, *node.args):
         return None
     first, second = node.args
     if first is second or any(View.of(fake(each)) != View.of(fake(node)) for each in node.args):
@@ -242,15 +233,3 @@ def find_epilogues(graph: Graph) -> None:
             product, name, other = step
             longer = product.target.followed_by(name)
             replace(node, longer, *product.args[:-1], other or product.args[-1])
-
-
-PASSES = (
-    drop_copies,
-    find_activations,
-    find_rms_norms,
-    find_rotaries,
-    find_attention,
-    share_heads,
-    find_tied_gradients,
-    find_epilogues,
-)

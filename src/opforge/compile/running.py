@@ -13,14 +13,26 @@ from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.planning import Declined, settings
 from ..runtime.errors import KernelError
-from . import fusion, patterns, tracing
+from . import fusion, images, layouts, patterns, tracing
 from .graphs import fake
 from .lowering import Call, Lowered
 from .schedule import Schedule
 from .sizes import SYMBOLIC, View, hint, size_of
 from .stages import BadIndex, Native, OnTorch, Sizes, conformer, reader, tuple_getter
 
-PASSES = (*patterns.PASSES, fusion.fuse)
+PASSES = (
+    patterns.drop_copies,
+    patterns.find_activations,
+    patterns.find_rms_norms,
+    patterns.find_rotaries,
+    patterns.find_attention,
+    patterns.share_heads,
+    patterns.find_tied_gradients,
+    images.find_convolutions,
+    layouts.keep_channels_last,
+    patterns.find_epilogues,
+    fusion.fuse,
+)
 
 _MOST_INSTANCES = 256  # of one graph, each for other sizes
 

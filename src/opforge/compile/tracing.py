@@ -25,6 +25,7 @@ _DECOMPOSED = [
     *(aten.hardtanh_backward, aten.leaky_relu_backward, aten.stack),
 ]
 
+INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 SELF_ATTENTION = torch._native_multi_head_attention
 
@@ -100,6 +101,11 @@ class Boxed:
 
     def __init__(self) -> None:
         self._boxed_call = True  # on the instance, where a wrapper copies it from
+
+
+def mode_of(fake: Any) -> Any:
+    """Under it, new tensors are fakes like this one."""
+    return fake.fake_mode
 
 
 def schema_name(overload: Any) -> str:

@@ -4,6 +4,7 @@ A verdict is the reason to leave a call to PyTorch, or None. It goes by the call
 the same call always runs on the same code. Times are in nanoseconds, and work in multiply-adds.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from .. import native
 from ..runtime import internals, machine, threads
 from ..runtime.errors import KernelError
+from ..runtime.plans import Layout
+from ..spec.convolution import Convolution
 from ..spec.recurrent import LSTM, Cell
 from . import routing
 
@@ -22,6 +25,7 @@ LOWERED = "the precision setting lets PyTorch multiply in fewer bits"
 ACCELERATE = "PyTorch multiplies on Apple's matrix unit"
 FEWER_THREADS = "PyTorch has more threads than our kernels can use"
 UNMEASURED = "our product is not known to match PyTorch's on this CPU"
+AHEAD = "oneDNN convolves this shape as fast as we do, or faster"
 EVEN = "PyTorch multiplies this shape as fast as we do"
 
 # What it costs to reach a kernel. A native call starts sooner than PyTorch's own kernels do, but
@@ -51,11 +55,13 @@ GELU, GELU_BACKWARD = Gain(0.23, 450), Gain(0.46, 450)  # PyTorch calls oneDNN
 SILU, TANH = Gain(0.11), Gain(0.1)
 SOFTMAX, SOFTMAX_BACKWARD = Gain(0.23), Gain(0.0036)
 LAYER_NORM, RMS_NORM = Gain(0.057, 470), Gain(1.84, 450)
+BATCH_NORM = Gain(0.03)
 CROSS_ENTROPY = Gain(0.115)  # beside PyTorch's two operators, of which one is our log-softmax
 DROPOUT, DROPOUT_BACKWARD = Gain(3.7), Gain(1.0)
 PLAIN_ATTENTION = Gain(1.84)  # for a score
 FUSED_ATTENTION = Gain(0.0018, 470)  # for its work
 NARROW_PRODUCT, SKINNY_PRODUCT, PRODUCT = Gain(0.057), Gain(0.0072), Gain(0.00045)  # likewise
+CONVOLUTION = Gain(0.005)  # likewise
 FRESH_PAGES = Gain(0.0036)  # malloc maps them for each large tensor, or soon does
 
 # Our products widen 16-bit values to float32. With these instructions, oneDNN's need not.
@@ -76,6 +82,10 @@ _SLOW_DECODING = 16  # stock's attention is that much slower for one query in 16
 # In decoding, each token has one more key than the last, so only the layers share a plan. From this
 # many times the usual work, a dozen layers repay its making.
 _SELDOM_REPEATED = 64 if native.IS_SUPPORTED else 1
+
+_LINE = 16  # channels, below which our vectors are partly empty
+_MOST_PHASES = 16  # of a transposed convolution, each of which is a launch
+_FEW_PIXELS, _MANY_PIXELS = 128, 2048
 
 # A recurrent layer gains by its fused steps, until their products outweigh that. A step of stock's
 # costs 12 us and more beside them, which is our time for 2^19 multiply-adds, and up to 2^24 we are
@@ -266,3 +276,86 @@ def recurrence_loses_to_torch(
         return reason
     is_unmeasured = _is_unmeasured() if dtype is torch.float32 else _is_native(dtype)
     return UNMEASURED if is_unmeasured and work > _LARGEST_STEP_BESIDE_UNMEASURED else None
+
+
+def batch_norm_loses(x: Tensor) -> str | None:
+    """Our vectors run along the adjacent axis, whichever that is."""
+    inner = x.shape[2:].numel() if x.is_contiguous() else 1
+    return TOO_SMALL if (x.shape[1] if inner == 1 else inner) < _LINE else None
+
+
+def is_small_convolution(x: Tensor, weight: Tensor, in_python: bool = False) -> bool:
+    """By a bound on its work. oneDNN takes 20 us and more to start, so little is too small."""
+    if type(x) not in routing.PLAIN_TYPES or x.dim() < 3:
+        return False
+    work = x.shape[0] * x.shape[2:].numel() * weight.numel()
+    return work < CONVOLUTION.least(IN_PYTHON if in_python else WHEN_REPEATED)
+
+
+def _channels(weight: Tensor, how: Convolution) -> tuple[int, int]:
+    """The outputs and the inputs of a group."""
+    outputs, inputs = weight.shape[0] // how.groups, weight.shape[1]
+    return (inputs, outputs) if how.is_transposed else (outputs, inputs)
+
+
+def convolution_loses(weight: Tensor, how: Convolution) -> str | None:
+    """Why PyTorch's is so far ahead that no fusion and no choice of layout can make up for it."""
+    if reason := loses_to_torch(weight.dtype, 1):
+        return reason
+    if weight.dtype is torch.float32 and _is_lowered("conv"):
+        return LOWERED
+    if "avx2" not in machine.current.features:
+        return UNMEASURED
+    is_depthwise = _channels(weight, how) == (1, 1) and how.groups >= _LINE // 2
+    is_narrow = how.groups > 1 and min(_channels(weight, how)) < _LINE and not is_depthwise
+    phases = how.windows[0].stride * how.windows[1].stride if how.is_transposed else 1
+    return AHEAD if is_narrow or phases > _MOST_PHASES else None
+
+
+def stock_convolution_loses(
+    weight: Tensor, how: Convolution, out: Layout, is_backward: bool
+) -> str | None:
+    """For a call that was made to PyTorch. The classes are from Zen 3, beside oneDNN."""
+    (down, across), (outputs, inputs) = how.windows, _channels(weight, how)
+    if reason := convolution_loses(weight, how):
+        return reason
+    if is_backward and down.stride * across.stride > _MOST_PHASES and inputs > 3:
+        return AHEAD
+    if weight.dtype is not torch.float32:  # for which it has only slow code here
+        return None
+    pixels, is_last = math.prod(out.shape) // out.shape[1], out.strides[1] == 1
+    if how.is_winograd(outputs, inputs) and (is_last or not is_backward or pixels > _FEW_PIXELS):
+        return None
+    is_wide = min(outputs, inputs) >= 4 * _LINE
+    if is_wide and pixels >= _MANY_PIXELS and _rounds_convolutions():
+        return None
+    if "avx512_f" in machine.current.features:
+        return UNMEASURED
+    is_signal = out.shape[2] == down.taps == 1
+    if (outputs, inputs) == (1, 1):  # oneDNN is quick on small windows, and only in two dimensions
+        is_slow = across.taps > 7 if is_signal else is_backward and across.taps > 5
+        return None if is_slow else AHEAD
+    if pixels <= _SOME_ROWS and how.groups == 1:  # it reorders the weights in every call
+        return None
+    if is_backward:
+        gains = (
+            (is_wide or how.taps == 1 or inputs <= 3)
+            if is_last
+            else (is_signal or how.taps == 1) and is_wide
+        )
+    else:
+        is_stem = inputs <= 4 and how.taps >= 49
+        gains = (is_last and is_stem) or (
+            how.taps == 1 and pixels >= _MANY_PIXELS and across.stride == 1
+        )
+        gains |= (
+            is_wide and not is_last and how.taps > 1 and not how.is_transposed and not is_signal
+        )
+    return None if gains else AHEAD
+
+
+def _rounds_convolutions() -> bool:
+    try:
+        return routing.cpu().may_round(torch.float32, torch.float32, "conv")
+    except KernelError as error:
+        return not routing.give_up(error)

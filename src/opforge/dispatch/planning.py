@@ -67,7 +67,10 @@ def settings() -> Hashable:
     return (
         *(torch.get_num_threads(), threads.has_workers, machine.substitutes),
         *(internals.float32_precision("mkldnn", "matmul"), internals.is_onednn_enabled()),
-        internals.float32_precision("mkldnn", "rnn"),
+        *(
+            internals.float32_precision("mkldnn", "rnn"),
+            internals.float32_precision("mkldnn", "conv"),
+        ),
     )
 
 

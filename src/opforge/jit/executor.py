@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..runtime import memory, recording
-from ..runtime.plans import CONSTANTS, Argument, Place, Plan
-from .control import loop, when
-from .foreign import call_address, leave, on_stack, word
+from ..runtime.plans import CONSTANTS, SKIP_UNLESS, Argument, Place, Plan
+from .control import either, loop, when
+from .foreign import at_address, call_address, leave, on_stack, word
 from .functions import routine
 from .pointers import Pointer
-from .values import INT32, Value, Variable
+from .values import INT32, Value, Variable, where
 
 _MOST_WORDS = 128  # in the block of one launch
 _NUMBER = 0  # the slot of a word that is no address, whose own address is therefore 0
@@ -28,15 +28,20 @@ def run_launches(program: Pointer, slots: Pointer) -> Value:
 
     A word comes as (slot, offset). Returns 0, or torch's code if its thread pool fails.
     """
-    block, position = on_stack(_MOST_WORDS), Variable(1)
-    for _ in loop(0, program[0]):
+    block, position, resumes_at = on_stack(_MOST_WORDS), Variable(1), Variable(0)
+    for index in loop(0, program[0]):
         launch = program + position
         size = launch[1]
         for at in loop(0, size):
             block[at] = slots[launch[2 + 2 * at]] + launch[3 + 2 * at]
-        error = call_address(launch[0], block).to(INT32)
-        with when(error != 0):
-            leave(error)
+        with when(index >= resumes_at):
+            for is_condition in either(launch[0] == SKIP_UNLESS.address):
+                if is_condition:
+                    resumes_at.set(where(at_address(block[1])[0] == 0, index + 1 + block[2], 0))
+                    continue
+                error = call_address(launch[0], block).to(INT32)
+                with when(error != 0):
+                    leave(error)
         position += 2 + 2 * size
     return word(0)
 

@@ -5,9 +5,10 @@ import math
 import torch
 
 from .targets import target
-from .values import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, Value, where
+from .values import FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, Value, where
 
 STORED = {
+    torch.float64: FLOAT64,  # for long sums alone, and the one exception
     torch.float32: FLOAT32,
     torch.bfloat16: INT16,
     torch.float16: INT16,

@@ -17,7 +17,8 @@ from ..runtime.errors import KernelError
 
 KEYS = "CPU", "AutogradCPU", "BackendSelect"  # at which a kernel may be served natively
 VALUE_WORDS, OBJECT_HEADER_WORDS = 2, 2
-CPU_DEVICE, ONEDNN, RNN, MATMUL = 0, 2, 2, 3  # in DeviceType, Float32Backend and Float32Op
+CPU_DEVICE, ONEDNN = 0, 2  # in DeviceType and Float32Backend
+OPERATIONS = 1, 2, 3  # in Float32Op: convolutions, recurrent layers and products
 
 # Those of the C interface return an error code. The others cannot fail.
 SYMBOLS = {

@@ -4,7 +4,7 @@ import torch
 
 from ..jit import INT64, Int, Pointer, Value, Variable, loop, routine, when, where
 from ..jit.foreign import Word, at_address, leave, load_published, on_stack, word
-from .abi import CPU_DEVICE, MATMUL, OBJECT_HEADER_WORDS, ONEDNN, RNN, VALUE_WORDS, Abi
+from .abi import CPU_DEVICE, OBJECT_HEADER_WORDS, ONEDNN, OPERATIONS, VALUE_WORDS, Abi
 from .state import MOST_KEY_WORDS, MOST_TENSORS, SLOTS, WORKSPACES, field, torch_call
 
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)  # 2^64 over the golden ratio, which mixes bits upwards
@@ -82,7 +82,7 @@ def build_key(
         torch_call("grad_mode_is_enabled"),
         torch_call("is_autocast_enabled", CPU_DEVICE),
         torch_call("is_onednn_enabled", context),
-        *(torch_call("precision", context, ONEDNN, operation) for operation in (MATMUL, RNN)),
+        *(torch_call("precision", context, ONEDNN, operation) for operation in OPERATIONS),
     )
     add(functor, keys, ask("get_num_threads"))
     add(sum((each & _BYTE) << 8 * at for at, each in enumerate(settings)))

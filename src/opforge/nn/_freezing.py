@@ -1,7 +1,8 @@
 """`freeze`: which layers it takes, which weights it quantises, and why it leaves the others."""
 
+import math
 from collections import defaultdict
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from ..dispatch import explaining
 from ..runtime import internals, memory
-from ..spec.quantised import BITS, Format
+from ..spec.quantised import BITS, BLOCK, PANEL_ROWS, Format
 from . import _frozen, _modules, _state_dicts
 from ._quantised import Quantised, become
 
@@ -22,6 +23,7 @@ _REPLACED = "something has replaced its forward"
 _COMPUTED = "a hook or a parametrization computes its weights"
 _NOT_FLOATS = "its weights are not plain floating-point tensors"
 _SMALL = "its weights are too small to shrink"
+_NARROW = "it is grouped, or its channels do not suit the kernels in 8 bits"
 _WRITTEN = "max_norm rewrites its weights"
 _PROJECTED = "an LSTM with projections has no kernel"
 _SHARED = "its weights share memory with another tensor"
@@ -59,8 +61,8 @@ class _Choice(NamedTuple):
 
     @property
     def form(self) -> Format:
-        rows, depth = self.weight.shape[:: -1 if self.is_turned else 1]
-        return Format(rows, depth, self.bits)
+        rows, depth, *window = self.weight.shape[:: -1 if self.is_turned else 1]
+        return Format(rows * math.prod(window), depth, self.bits)
 
 
 class _Holders:
@@ -91,26 +93,31 @@ class _Holders:
         return any(span.start < own.stop and own.start < span.stop for span in others)
 
 
+def _suits_8_bits(layer: Any) -> bool:
+    """Each tap takes whole blocks of channels, and its weights have to begin a panel."""
+    fills_panels = layer.out_channels % PANEL_ROWS == 0 or math.prod(layer.kernel_size) == 1
+    return layer.groups == 1 and layer.in_channels >= BLOCK and fills_panels
+
+
 def _choose(prefix: str, module: Module, bits: int, holders: _Holders) -> list[_Choice] | str:
     """A layer's matrices are quantised together, or there is a reason why none is."""
     matrices, choices = _matrices(module), []
-    if any(isinstance(each, Tensor) and each.dim() == 2 for each in vars(module).values()):
+    if any(isinstance(each, Tensor) and each.dim() > 1 for each in vars(module).values()):
         return _COMPUTED
     for name, weight in matrices.items():
         sharers = holders.modules[id(weight)]
         is_looked_up = any(isinstance(each, torch.nn.Embedding) for each in sharers)
-        choice = _Choice(
-            prefix + name, weight, 8 if is_looked_up else bits, _frozen.is_conv1d(module)
-        )
+        is_window = isinstance(module, _frozen.CONVOLUTIONS)
+        own_bits = 8 if is_looked_up or is_window else bits
+        choice = _Choice(prefix + name, weight, own_bits, _frozen.is_conv1d(module))
         if type(weight) is Quantised:
             if weight.form.bits != choice.bits:
                 raise ValueError(f"{choice.name} is already quantised to int{weight.form.bits}")
-        elif (
-            type(weight) is not Parameter
-            or not weight.is_floating_point()
-            or weight.is_sparse
-            or weight.dim() != 2
-        ):
+        elif type(weight) is not Parameter or not weight.is_floating_point() or weight.is_sparse:
+            return _NOT_FLOATS
+        elif is_window and not _suits_8_bits(module):
+            return _NARROW
+        elif weight.dim() != 2 and not is_window:
             return _NOT_FLOATS
         elif any(getattr(each, "max_norm", None) is not None for each in sharers):
             return _WRITTEN
@@ -169,7 +176,7 @@ def _report(name: str, module: Module, reason: str | None) -> None:
 
 
 def freeze(model: Model, weights: str | None = None) -> Model:
-    """Puts `model` in eval mode, and its linear, attention and recurrent layers on our kernels.
+    """Puts `model` in eval mode, and its layers on our kernels.
 
     By default the layers keep their parameters, which may be changed afterwards in any way. With
     `weights="int8"` or `"int4"`, their matrices and the embeddings are quantised in place. Under

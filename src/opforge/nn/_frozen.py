@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..dispatch import costs, explaining, routing
 from ..dispatch.planning import planned
+from ..dispatch.takeovers import TAKE_OVERS
 from ..ops import _linear
 from ..runtime import internals
 from ..runtime.errors import KernelError
@@ -33,6 +34,9 @@ _ATTRIBUTES = {
     "__prepare_scriptable__": "scriptable",
     "_replicate_for_data_parallel": "replica",
 }
+
+
+_CONVOLUTION = TAKE_OVERS["convolution"]
 
 
 def _is_ours(attribute: Any) -> bool:
@@ -176,6 +180,24 @@ class _FrozenConv1D(_Frozen):
         return type(module).forward(module, x)
 
 
+class _FrozenConvolution(_Frozen):
+    forwards = torch.nn.Conv1d.forward, torch.nn.Conv2d.forward
+
+    def forward(self, input: Tensor) -> Tensor:
+        layer = self.module()
+        own = type(layer).forward
+        if torch.compiler.is_compiling() or type(input) is not Tensor or own not in self.forwards:
+            return own(layer, input)
+        tensors = input, *internals.linear_weights(layer)
+        is_plain = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+        if is_plain and not (_is_left_to_torch(*tensors[:2]) or _why_not_ours(*tensors)):
+            options = layer.stride, layer.padding, layer.dilation, False, (0,), layer.groups
+            is_small = costs.is_small_convolution(*tensors[:2], in_python=True)
+            if type(found := _CONVOLUTION.attempt((*tensors, *options), {}, is_small)) is not str:
+                return found
+        return own(layer, input)
+
+
 def _gains_apart(input: Any, attention: Any) -> bool:
     """Whether to take a layer's products out of the one operator that PyTorch has for it."""
     if torch.compiler.is_compiling() or type(input) is not Tensor:
@@ -281,9 +303,11 @@ class _FrozenLSTMCell(_Frozen):
         return (is_ours and _recurrent.lstm_cell(module, input, hx)) or own(module, input, hx)
 
 
+CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d
 # Exact types only: a subclass may have its own idea of the parameters. Our own recurrent modules
 # have nothing to gain.
 KINDS: dict[type, type[_Frozen]] = {
+    **dict.fromkeys(CONVOLUTIONS, _FrozenConvolution),
     torch.nn.GRU: _FrozenGRU,
     torch.nn.GRUCell: _FrozenGRUCell,
     torch.nn.LSTM: _FrozenLSTM,

@@ -4,6 +4,7 @@ Products and lookups read the bytes, and any other operator gets the values that
 a model's own code can go on using the weight. A write replaces all of it, or raises.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,9 +16,11 @@ from torch.nn import Parameter
 
 from ..backends.reference.quantised import quantise
 from ..dispatch import routing
+from ..dispatch.checks import ArgumentError
 from ..ops import _quantised
 from ..ops._rnn_layer import sizes_of
 from ..runtime import internals
+from ..runtime.memory import dense_strides
 from ..spec.quantised import PANEL_ROWS, VERSION, Format
 from ..spec.recurrent import GRU, LSTM, Cell
 
@@ -107,37 +110,53 @@ class _View(_ReadOnly):
 
 
 class Quantised(_ReadOnly):
-    """The rows from `first` to `stop` of a packed matrix, or if `is_turned`, their transpose."""
+    """The rows from `first` to `stop` of a packed matrix, or if `is_turned`, their transpose.
+
+    A convolution's weight has a `window` of taps, and each tap has a matrix's worth of rows.
+    """
 
     packed: Tensor
     form: Format
     first: int
     stop: int
     is_turned: bool
-    summary: str  # of those four, which a compiled graph compares faster than it could them
+    window: tuple[int, ...]
+    summary: str  # of those five, which a compiled graph compares faster than it could them
 
     def __new__(
-        cls, packed: Tensor, form: Format, dtype: torch.dtype, is_turned: bool, span: Any = None
+        cls,
+        packed: Tensor,
+        form: Format,
+        dtype: torch.dtype,
+        is_turned: bool,
+        span: Any = None,
+        window: tuple[int, ...] = (),
     ) -> "Quantised":
         first, stop = span or (0, form.rows)
-        shape = (form.depth, stop - first) if is_turned else (stop - first, form.depth)
-        self = internals.wrapper(cls, shape, (shape[1], 1), dtype, packed.device)
+        rows = (stop - first) // math.prod(window)
+        shape = (form.depth, rows) if is_turned else (rows, form.depth, *window)
+        self = internals.wrapper(cls, shape, dense_strides(shape), dtype, packed.device)
         self.packed, self.form, self.is_turned = packed, form, is_turned
-        self.first, self.stop = first, stop
-        self.summary = repr((form, is_turned, first, stop))
+        self.first, self.stop, self.window = first, stop, window
+        self.summary = repr((form, is_turned, first, stop, window))
         return self
 
     @staticmethod
     def of(values: Tensor, bits: int, is_turned: bool) -> "Quantised":
         """A `ValueError` says why the values cannot be quantised."""
         with torch.inference_mode(False), torch.no_grad(), routing.past_take_overs():
-            rows = with_values(values.t() if is_turned else values)
+            rows, window = with_values(values.t() if is_turned else values), (*values.shape[2:],)
+            rows = rows.flatten(2).permute(2, 0, 1).flatten(0, 1) if window else rows
             form = Format(len(rows), rows.shape[1], bits)
-            return Quantised(quantise(rows, bits), form, rows.dtype, is_turned)
+            return Quantised(quantise(rows, bits), form, rows.dtype, is_turned, None, window)
 
-    def _view(self, is_turned: bool, first: int, stop: int) -> "Quantised":
+    def with_bytes(self, packed: Tensor, dtype: torch.dtype) -> "Quantised":
+        span = self.first, self.stop
+        return Quantised(packed, self.form, dtype, self.is_turned, span, self.window)
+
+    def _view(self, is_turned: bool, *span: int) -> "Quantised":
         with torch.inference_mode(self.is_inference()):
-            return Quantised(self.packed, self.form, self.dtype, is_turned, (first, stop))
+            return Quantised(self.packed, self.form, self.dtype, is_turned, span, self.window)
 
     def is_whole(self) -> bool:
         return self.stop - self.first == self.form.rows
@@ -145,6 +164,8 @@ class Quantised(_ReadOnly):
     def values_held(self) -> Tensor:
         """Contiguous, as the strides say."""
         rows = _quantised.values(self.packed, None, self.stop, *self.form[1:], self.dtype)
+        if self.window:
+            return rows.view(*self.window, *self.shape[:2]).movedim((-2, -1), (0, 1)).contiguous()
         return (rows[self.first :].t() if self.is_turned else rows[self.first :]).contiguous()
 
     def times(self, input: Tensor, bias: Tensor | None) -> Tensor:
@@ -159,7 +180,8 @@ class Quantised(_ReadOnly):
         return wider[..., skipped:].contiguous()
 
     def __tensor_flatten__(self) -> Any:
-        return ["packed"], (tuple(self.form), self.dtype, self.is_turned, (self.first, self.stop))
+        span = self.first, self.stop
+        return ["packed"], (tuple(self.form), self.dtype, self.is_turned, span, self.window)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Any, *_: Any) -> "Quantised":
@@ -225,7 +247,7 @@ def _requantised(weight: Quantised, values: Tensor) -> Quantised:
 
 
 def _product(input: Tensor, weight: Any, bias: Tensor | None, is_turned: bool) -> Any:
-    if type(weight) is not Quantised or weight.is_turned != is_turned:
+    if type(weight) is not Quantised or weight.is_turned != is_turned or weight.window:
         return NotImplemented
     if isinstance(input, _ReadOnly) or input.is_nested or input.layout != torch.strided:
         return NotImplemented
@@ -297,8 +319,8 @@ def _set_data(weight: Tensor, values: Tensor) -> None:
         if isinstance(weight, _ReadOnly):
             raise RuntimeError(_NO_WRITE.format("assigning to .data"))
         weight.data = with_values(values)
-    elif values.dim() != 2 or not values.numel() or not values.is_floating_point():
-        raise RuntimeError(_NO_WRITE.format("data that is not a matrix of floats"))
+    elif values.dim() != weight.dim() or not values.numel() or not values.is_floating_point():
+        raise RuntimeError(_NO_WRITE.format("data that is not floats with as many dimensions"))
     else:
         become(weight, _requantised(weight, values.detach()))
 
@@ -340,11 +362,8 @@ def _permuted(weight: Quantised, order: Sequence[int] = (1, 0)) -> Any:
 def _sliced(
     weight: Quantised, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
-    if (
-        dim != weight.is_turned
-        or step != 1
-        or not (rows := range(weight.first, weight.stop)[start:end])
-    ):
+    rows = range(weight.first, weight.stop)[start:end]
+    if dim != weight.is_turned or step != 1 or weight.window or not rows:
         return NotImplemented
     return weight._view(weight.is_turned, rows.start, rows.stop)
 
@@ -359,8 +378,7 @@ def _split(weight: Quantised, sizes: Any, dim: int = 0) -> Any:
 def _converted(weight: Quantised, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     if not (dtype := dtype or weight.dtype).is_floating_point:
         return NotImplemented
-    packed, span = weight.packed.to(device, copy=True), (weight.first, weight.stop)
-    return Quantised(packed, weight.form, dtype, weight.is_turned, span)
+    return weight.with_bytes(weight.packed.to(device, copy=True), dtype)
 
 
 @_of_weight
@@ -375,9 +393,22 @@ def _copy(weight: Quantised, values: Tensor, non_blocking: bool = False) -> Any:
 
 @_of_weight
 def _embedding(weight: Quantised, indices: Tensor, *_: Any) -> Any:
-    if weight.is_turned or weight.first:
+    if weight.is_turned or weight.first or weight.window:
         return NotImplemented
     return _quantised.values(weight.packed, indices, weight.stop, *weight.form[1:], weight.dtype)
+
+
+def _convolution(input: Tensor, weight: Any, bias: Tensor | None, *options: Any) -> Any:
+    *steps, is_transposed, _, groups = options
+    is_own = type(weight) is Quantised and weight.window and not is_transposed and groups == 1
+    if not is_own or isinstance(input, _ReadOnly) or input.dtype != weight.dtype:
+        return NotImplemented
+    call: Any = input, weight.packed, bias, weight.shape, *steps
+    try:
+        _quantised.checked_convolution(*call)
+    except ArgumentError:  # PyTorch knows which, and says so
+        return NotImplemented
+    return _quantised.convolution(*call)
 
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {
@@ -391,6 +422,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     internals.TO_COPY: _converted,
     aten.copy_.default: _copy,
     aten.embedding.default: _embedding,
+    aten.convolution.default: _convolution,
     aten.mm.default: partial(_addmm, None),
     aten.addmm.default: _addmm,
 }

@@ -1,9 +1,11 @@
 """Saves quantised weights as plain tensors, and loads them. Pickles name these two hooks.
 
 A weight's key holds its bytes, and that key with `_format` holds (version, bits, rows, depth,
-whether the weight is their transpose). A weight that layers share is saved once, by the first.
+whether the weight is their transpose), and then a convolution's taps along each axis. A weight that
+layers share is saved once, by the first.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,12 +26,13 @@ def _weights(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Quanti
 
 
 def _format(weight: Quantised) -> list[int]:
-    return [VERSION, weight.form.bits, *weight.form[:2], int(weight.is_turned)]
+    return [VERSION, weight.form.bits, *weight.form[:2], int(weight.is_turned), *weight.window]
 
 
 def _described(fields: list[int]) -> str:
-    _, bits, rows, depth, is_turned = fields
-    return f"int{bits} of shape {(depth, rows) if is_turned else (rows, depth)}"
+    _, bits, rows, depth, is_turned, *window = fields
+    shape = (depth, rows) if is_turned else (rows // max(math.prod(window), 1), depth, *window)
+    return f"int{bits} of shape {shape}"
 
 
 def save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -52,7 +55,7 @@ def _stored(weight: Quantised, packed: Tensor, format: Tensor) -> Quantised:
         )
     if (packed.dtype, packed.shape) != (torch.uint8, weight.packed.shape):
         raise ValueError(f"it must be {weight.form.nbytes} elements of torch.uint8")
-    return Quantised(packed, weight.form, weight.dtype, weight.is_turned)
+    return weight.with_bytes(packed, weight.dtype)
 
 
 def _load(weight: Quantised, given: Tensor, fields: Tensor | None) -> None:

@@ -10,9 +10,12 @@ from ..dispatch import checks as check
 from ..dispatch.derivatives import Grads
 from ..dispatch.operators import op, primitive
 from ..dispatch.planning import Unplanned, planned
+from ..runtime import internals
+from ..runtime.plans import Layout
+from ..spec.convolution import Convolution
 from ..spec.quantised import BITS, PANEL_ROWS, Format
 from ..spec.recurrent import Cell
-from . import _rnn
+from . import _convolution, _rnn
 
 
 def check_packed(packed: Tensor, form: Format, beside: Tensor) -> None:
@@ -66,6 +69,40 @@ def _linear_grads(
         weight = values(packed, None, rows, depth, bits, grad_output.dtype)
         grads["input"] = grad_output @ weight[first:]
     return grads
+
+
+def checked_convolution(
+    input: Tensor, packed: Tensor, bias: Tensor | None, shape: Sequence[int], *options: Any
+) -> tuple[Convolution, Layout]:
+    check.alike(input=input, **(given := check.present(bias=bias)))
+    how, result = _convolution.checked(input, shape, *options)
+    if how.taps > 1 and shape[0] % PANEL_ROWS:
+        raise check.ArgumentError(f"shape must begin with whole panels, but got {list(shape)}")
+    check_packed(packed, Format(how.taps * shape[0], shape[1], 8), input)
+    check.shape(shape[:1], **given)
+    is_last = input.dim() == 4 and internals.is_channels_last(input)
+    return how, _convolution.images_layout(result, input.dtype, is_last)
+
+
+@op(
+    "_quantised_convolution(Tensor input, Tensor packed, Tensor? bias, int[] shape, int[] stride,"
+    " int[] padding, int[] dilation) -> Tensor",
+    name="convolution_int8",
+    cpu_only=True,
+)
+def convolution(backend: Any, input: Tensor, packed: Tensor, bias: Any, *options: Any) -> Tensor:
+    """`shape` is that of the weight. It runs below autograd, which differentiates stock's call."""
+    how, layout = checked_convolution(input, packed, bias, *options)
+    images = backend.quantised_convolution(_convolution.as_images(input), packed, bias, how, layout)
+    return _convolution.like(input, images)
+
+
+def _convolved_like(input: Tensor, *others: Any) -> Tensor:
+    shape, strides, _ = checked_convolution(input, *others)[1]
+    return _convolution.like(input, input.new_empty_strided(shape, strides))
+
+
+convolution.fake = _convolved_like
 
 
 @planned(

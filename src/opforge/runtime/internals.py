@@ -108,6 +108,9 @@ _is_forward_ad_enabled = _private("_C._is_fwd_grad_enabled")
 running_node = _private("_C._current_autograd_node", lambda: None)  # None outside a backward pass
 nodes_made = _private("_C._autograd._get_sequence_nr")  # by this thread, so far
 
+convolution = _private("_convolution")
+_suggested_format = _private("_prims_common.suggest_memory_format")
+
 TO_COPY = _private("ops.aten._to_copy.default")
 OUTPUT_PROJECTION = _private("nn.modules.linear.NonDynamicallyQuantizableLinear")
 map_only = _private("utils._pytree.tree_map_only")
@@ -194,9 +197,14 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def allows_rounding() -> bool:
-    """Whether the user has set the precision of the CPU's products to "high" or to "medium"."""
-    return float32_precision("mkldnn", "matmul") in ("tf32", "bf16")
+def allows_rounding(operation: str = "matmul") -> bool:
+    """Whether the precision of the CPU's products, or of this operation, is "high" or "medium"."""
+    return any(float32_precision("mkldnn", it) in ("tf32", "bf16") for it in {"matmul", operation})
+
+
+def is_channels_last(images: torch.Tensor) -> bool:
+    """As PyTorch's operators judge it when they choose the layout of a result."""
+    return _suggested_format(images) is torch.channels_last
 
 
 def has_dual_level() -> bool:

@@ -36,6 +36,9 @@ class Code(NamedTuple):
     address: int
 
 
+# Takes an int64 and a count. If the int64 is 0, that many launches after it are left out.
+SKIP_UNLESS = Code("skip_unless", 0)
+
 Argument = Place | int | float | None  # None is the address 0
 
 

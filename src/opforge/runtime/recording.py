@@ -7,7 +7,8 @@ buffer, and a kernel refuses them.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +18,18 @@ from torch import Tensor
 from . import internals
 from .errors import KernelError
 from .memory import dense_strides
-from .plans import CONSTANTS, FIRST_INPUT, SCRATCH, Argument, Code, Launch, Layout, Place, Plan
+from .plans import (
+    CONSTANTS,
+    FIRST_INPUT,
+    SCRATCH,
+    SKIP_UNLESS,
+    Argument,
+    Code,
+    Launch,
+    Layout,
+    Place,
+    Plan,
+)
 
 _META = torch.device("meta")
 _ALIGNMENT = 64  # of each buffer in the scratch: a cache line, and whole vectors
@@ -185,6 +197,16 @@ def launch(
     tensors = [each.tensor if type(each) is View else each for each in pointers]
     references = [None if each is None else recording.refer(each) for each in tensors]
     recording.launches.append((code, threads, [*references, *scalars]))
+
+
+@contextmanager
+def only_if(flag: Tensor) -> Iterator[None]:
+    """The launches within run only if an earlier one has left this int64 other than 0."""
+    launches = _state.recording.launches
+    launches.append((SKIP_UNLESS, 1, arguments := [_state.recording.refer(flag)]))
+    first = len(launches)
+    yield
+    arguments.append(len(launches) - first)
 
 
 def include(plan: Plan, *inputs: Tensor) -> Any:

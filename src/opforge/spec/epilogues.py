@@ -4,3 +4,5 @@
 # like the result, and `GATE`, which multiplies by it.
 Epilogue = tuple[str, ...]
 RESIDUAL, GATE = "residual", "gate"
+# This may be the first. The bias then has two rows, a scale for each column and a shift.
+AFFINE = "affine"

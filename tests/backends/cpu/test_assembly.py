@@ -118,7 +118,7 @@ def test_the_tile_in_8_bits(name, cpu, extra, instruction, count):
     plain, floats = jit.TARGETS[name], (torch.float32,) * 2
     with jit.use_target(dataclasses.replace(plain, cpu=cpu, features=plain.features + extra)):
         assembly = int8_tiles._multiply.assembly(
-            (torch.int32, torch.uint8, *floats, torch.uint8), (("bits", 8),)
+            (torch.int32, torch.uint8, *floats, torch.uint8, None, None), (("bits", 8),)
         )
     loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
     assert count in [loop.count(instruction) for loop in loops]

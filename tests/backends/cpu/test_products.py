@@ -14,7 +14,7 @@ from opforge import jit, ops
 from opforge.backends import cpu
 from opforge.backends.cpu import tuning
 from opforge.backends.cpu.gemm import plans as gemm
-from opforge.backends.cpu.gemm import splits
+from opforge.backends.cpu.gemm import splits, tiling
 from opforge.backends.cpu.gemm.tiled import gemm_kernel
 from opforge.dispatch import costs
 from opforge.runtime import recording
@@ -49,7 +49,7 @@ def balance(threads, sizes, parts, granules):
 def test_the_split_keeps_every_thread_busy(threads):
     for sizes in itertools.starmap(gemm.Sizes, SHAPES):
         granules = tuning.tile_rows(), tuning.LINE_FLOATS, 1
-        assert balance(threads, sizes, gemm._split_tiled(threads, sizes), granules) >= 0.85, sizes
+        assert balance(threads, sizes, tiling.split_tiled(threads, sizes), granules) >= 0.85, sizes
     for sizes, by_dots in itertools.product(itertools.starmap(gemm.Sizes, THIN_SHAPES), (0, 1)):
         parts = gemm._split_thin(threads, sizes, by_dots)
         assert balance(threads, sizes, parts, (1, tuning.LINE_FLOATS, 1)) >= 0.75, sizes

@@ -32,6 +32,17 @@ def test_moves_copy_and_are_differentiable(device):
     assert x.grad.tolist() == [0, 2, 4]
 
 
+def test_convolutions_run_on_our_kernels():
+    layers = torch.nn.Sequential(torch.nn.Conv2d(32, 48, 3), torch.nn.BatchNorm2d(48))
+    x = torch.randn(4, 32, 30, 30)
+    expected = torch.autograd.grad(layers(x).sin().sum(), layers[0].weight)[0]
+    with opforge.explain() as calls:
+        found = torch.autograd.grad(layers.npu()(x.npu()).sin().sum(), layers[0].weight)[0]
+    ours = {call.op for call in calls if call.backend == "cpu"}
+    assert {"convolution", "convolution_backward", "native_batch_norm"} <= ours
+    assert (found.cpu() - expected).norm() < 1e-4 * expected.norm()
+
+
 def test_devices():
     assert torch_npu.npu is npu and npu.is_available() and npu.device_count() == 2
     with npu.device(1):

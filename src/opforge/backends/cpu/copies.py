@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ...jit import (
+    CACHE_LINE,
     INT8,
     Int,
     Pointer,
+    Span,
     Team,
+    Value,
     Variable,
     ceil_div,
     concatenate,
@@ -19,16 +22,43 @@ from ...jit import (
     loop,
     minimum,
     target,
+    transpose_groups,
     vectors,
+    when,
+    where,
 )
 from ...runtime.recording import View, empty, table
 from .axes import merged_axes
-from .tuning import ELEMENT_WORK, threads_for
+from .gemm.matrices import Matrix
+from .tuning import ELEMENT_WORK, LINE_FLOATS, even_block, threads_for
 
 __all__ = ["converted", "zeros_like"]
 
-# A task's rows use up each line of a transposed source while it is in L1, even in 16 bits.
-_ROWS, _COLUMNS = 32, 2048
+_TASK, _TRANSPOSED_TASK = (32, 2048), (128, 128)  # rows and columns
+_SQUARE = 4  # the side of a block that is transposed in registers
+
+
+def _transpose(source: Matrix, out: Matrix, rows: Value, columns: Value) -> None:
+    """The source's rows are adjacent. There are `_SQUARE` of them, and a line of columns, or more.
+
+    Each pass fills one line of every row, and the last pass or block may overlap the one before.
+    """
+    lanes, size = target().lanes, source.start.dtype.itemsize
+    for start in loop(0, columns, LINE_FLOATS):
+        first = minimum(start, columns - LINE_FLOATS)
+        for top in loop(0, rows, _SQUARE):
+            corner = source.corner(row := minimum(top, rows - _SQUARE), first)
+            for step in range(_SQUARE):
+                ahead = LINE_FLOATS + top // _SQUARE % _SQUARE * _SQUARE + step
+                corner.corner(0, ahead).start.prefetch()
+                (out.row(row + step) + first + CACHE_LINE // size).prefetch(write=True)
+            for column in range(0, LINE_FLOATS, lanes):
+                runs = [
+                    corner.corner(0, column + it).start[Span(0, _SQUARE)] for it in range(lanes)
+                ]
+                loaded = [concatenate(runs[lane::_SQUARE]) for lane in range(_SQUARE)]
+                for step, value in enumerate(transpose_groups(loaded)):
+                    out.row(row + step)[Span(first + column, lanes)] = value
 
 
 @kernel
@@ -44,15 +74,17 @@ def _copy_kernel(
     row_stride: Int,
     column_stride: Int,
     out_row_stride: Int,
+    task_rows: Int,
+    task_columns: Int,
 ) -> None:
     """Copies `slabs` matrices. The columns of `out` are adjacent.
 
     `axes` has the size and both strides of each axis that counts the slabs, innermost first.
     """
-    lanes, across, down = target().lanes, ceil_div(columns, _COLUMNS), ceil_div(rows, _ROWS)
+    lanes, across, down = target().lanes, ceil_div(columns, task_columns), ceil_div(rows, task_rows)
     for task in loop(*team.share(slabs * down * across)):
-        top, first = task // across % down * _ROWS, task % across * _COLUMNS
-        bottom, stop = minimum(top + _ROWS, rows), minimum(first + _COLUMNS, columns)
+        top, first = task // across % down * task_rows, task % across * task_columns
+        bottom, stop = minimum(top + task_rows, rows), minimum(first + task_columns, columns)
         slab, read, written = Variable(task // (down * across)), Variable(0), Variable(0)
         for axis in loop(0, 3 * outer_axes, 3):
             read += slab % axes[axis] * axes[axis + 1]
@@ -61,7 +93,14 @@ def _copy_kernel(
         x, y = source + read, out + written
         for is_gathered in either(column_stride > 1):
             if is_gathered:
-                for at in vectors(first, stop):
+                is_turned = (
+                    (row_stride == 1) & (bottom - top >= _SQUARE) & (stop - first >= LINE_FLOATS)
+                )
+                with when(is_turned):
+                    matrices = Matrix(x, 1, column_stride), Matrix(y, out_row_stride)
+                    turned, plain = (each.corner(top, first) for each in matrices)
+                    _transpose(turned, plain, bottom - top, stop - first)
+                for at in vectors(where(is_turned, stop, first), stop):
                     # Past the last column the loads repeat it.
                     places = [minimum(stop - 1, at.offset + lane) for lane in range(lanes)]
                     for row in loop(top, bottom):
@@ -92,11 +131,16 @@ def copy_into(out: Tensor, source: Tensor) -> Tensor:
     is_transposed = columns.strides[0] > 1
     rows = min(outer, key=lambda axis: axis.strides[0] or math.inf) if is_transposed else outer[-1]
     outer.remove(rows)
+    most = _TRANSPOSED_TASK if is_transposed else _TASK
+    task = [
+        even_block(it.size, limit, LINE_FLOATS)
+        for it, limit in zip((rows, columns), most, strict=True)
+    ]
     _copy_kernel(
         threads_for(out.numel() * ELEMENT_WORK // 4),
         table([number for axis in reversed(outer) for number in (axis.size, *axis.strides)]),
         *(source, out, len(outer), math.prod(axis.size for axis in outer)),
-        *(rows.size, columns.size, rows.strides[0], columns.strides[0], rows.strides[1]),
+        *(rows.size, columns.size, rows.strides[0], columns.strides[0], rows.strides[1], *task),
     )
     return out
 

@@ -17,13 +17,13 @@ def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
     return dtype is torch.bfloat16 and target().has_fast_pairs and depth % 2 == 0
 
 
-def may_round(left: torch.dtype, right: torch.dtype) -> bool:
+def may_round(left: torch.dtype, right: torch.dtype, operation: str = "matmul") -> bool:
     """Whether a product of these dtypes may use int16.
 
     It is finer than either 16-bit format, and float32 needs the user's leave.
     """
     is_narrow = torch.float32 not in (left, right)
-    is_allowed = is_narrow or internals.allows_rounding()
+    is_allowed = is_narrow or internals.allows_rounding(operation)
     return is_allowed and target().has_fast_int16
 
 
@@ -70,6 +70,7 @@ def panel_columns() -> int:
 
 
 BLOCK_FLOATS = min(L2_BYTES // 2, 768 << 10) // 4  # of the right operand, which stay in L2
+MOST_THREADS_IN_FULL_BLOCKS = 16  # more cannot afford megabytes of scratch each
 
 
 def deepest_rounded_block() -> int:
@@ -108,6 +109,11 @@ STEP_VECTORS = 2  # in a step of a row kernel. Four spill registers, and on AVX2
 def padded(floats: Count) -> Count:
     """Rounds up to whole cache lines, which are whole vectors on every target."""
     return ceil_div(floats, LINE_FLOATS) * LINE_FLOATS
+
+
+def even_block(total: int, limit: int, granule: int) -> int:
+    """The block size, at most about `limit`, that leaves no sliver at the end of `total`."""
+    return ceil_div(ceil_div(total, ceil_div(total, limit)), granule) * granule
 
 
 # Attention packs a block of keys once for a chunk of queries, at the cost of about eight rows, and

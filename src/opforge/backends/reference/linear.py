@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-from ...spec.epilogues import GATE, RESIDUAL, Epilogue
+from ...spec.epilogues import AFFINE, GATE, RESIDUAL, Epilogue
 from .activations import activated
 from .precision import product, rounded, widened
 
@@ -14,6 +15,21 @@ __all__ = ["linear_backward", "linear_forward", "matmul"]
 
 def affine(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return product(left, right) if bias is None else product(left, right) + widened(bias)
+
+
+def finished(sums: Tensor, bias: Any, epilogue: Epilogue, residual: Any) -> Tensor:
+    """epilogue(sums + bias), where the bias runs along the last axis."""
+    result = sums if bias is None or AFFINE in epilogue else sums + widened(bias)
+    for step in epilogue:
+        if step == AFFINE:
+            result = result * bias[0] + bias[1]
+        elif step == RESIDUAL:
+            result = result + residual
+        elif step == GATE:
+            result = result * residual
+        else:
+            result = activated(result, step)
+    return result
 
 
 def matmul(
@@ -28,14 +44,7 @@ def matmul(
 
     `out` is contiguous, and shares no memory with the others.
     """
-    result = affine(left, right, bias)
-    for step in epilogue:
-        if residual is not None and step == RESIDUAL:
-            result = result + residual
-        elif residual is not None and step == GATE:
-            result = result * residual
-        else:
-            result = activated(result, step)
+    result = finished(product(left, right), bias, epilogue, residual)
     return rounded(result, left.dtype) if out is None else out.copy_(result)
 
 

@@ -15,7 +15,7 @@ from .recurrent import layer_params, running_rows
 from .table import Shape, entry
 
 
-def _exact(weight: Tensor) -> Tensor:
+def exact_values(weight: Tensor) -> Tensor:
     if isinstance(weight, Quantised):
         return quantised_rows(weight.packed, weight.form, None, torch.float64)
     return weight.double()
@@ -37,7 +37,7 @@ def quantised_linear(trial: Trial, bits: int, leading: Shape, *sizes: int) -> No
     values = trial.tensor(columns * depth, scale=depth**-0.5).reshape(columns, depth)
     weight = Quantised.of(values, bits, False)
     x, bias = trial.tensor(*leading, depth), trial.tensor(columns - first)
-    part, exact = weight[first:], _exact(weight)[first:]
+    part, exact = weight[first:], exact_values(weight)[first:]
     trial.both_ways(
         lambda x, b: F.linear(x, part, b), lambda x, b: oracle.linear(x, exact, b), x, bias
     )
@@ -48,8 +48,8 @@ def quantised_linear(trial: Trial, bits: int, leading: Shape, *sizes: int) -> No
 def quantised_embedding(trial: Trial, bits: int, depth: int) -> None:
     weight = Quantised.of(trial.tensor(37, depth), bits, False)
     indices = (torch.arange(150, device=trial.device) * 7 % 37).view(50, 3).T
-    trial.compare("lookup", F.embedding(indices, weight), _exact(weight)[indices])
-    trial.compare("values", weight.clone(), _exact(weight))
+    trial.compare("lookup", F.embedding(indices, weight), exact_values(weight)[indices])
+    trial.compare("values", weight.clone(), exact_values(weight))
 
 
 # (cell, bits, T, B, I, H, layers, directions)
@@ -69,7 +69,7 @@ def quantised_recurrence(trial: Trial, name: str, bits: int, *sizes: int) -> Non
     ]
     states = [trial.tensor(layers * directions, batch, hidden) for _ in cell.states]
     flags, trial.allowance = (True, layers, 0.0, False, directions == 2, False), INT8_INPUT_ERROR
-    running, exact = running_rows(steps, batch, None, trial.device), list(map(_exact, params))
+    running, exact = running_rows(steps, batch, None, trial.device), list(map(exact_values, params))
     trial.inference(
         lambda x, *hx: getattr(torch, name)(x, hx if len(hx) > 1 else hx[0], params, *flags),
         lambda x, *hx: oracle.rnn(name, x, hx, exact, layers, running),

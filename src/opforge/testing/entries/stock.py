@@ -81,6 +81,11 @@ STOCK_ENTRIES = {
         *(((3, 50), (50,)), ((70, 501), (501,))),
     ),
     "cross_entropy": _entry(_cross_entropy, "npu_cross_entropy_loss", ((3, 50),), ((270, 2001),)),
+    "convolution": _entry(
+        partial(F.conv2d, padding=1),
+        "convolution convolution_backward",
+        *(((1, 1, 4, 4), (2, 1, 3, 3), (2,)), ((2, 48, 30, 30), (50, 48, 3, 3), (50,))),
+    ),
     "embedding": _entry(_embedding, "embedding_dense_backward", ((9, 5),), ((9000, 501),)),
     "scaled_dot_product_attention": _entry(
         partial(F.scaled_dot_product_attention, is_causal=True),

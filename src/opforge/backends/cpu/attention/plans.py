@@ -4,13 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 from ....jit import ceil_div, max_barrier_threads
-from ..gemm.plans import even_block
 from ..tuning import (
     ATTENTION_CHUNK_ROWS,
     BACKWARD_BLOCK_KEYS,
     BACKWARD_STRIP_ROWS,
     FORWARD_BLOCK_KEYS,
     FORWARD_STRIP_ROWS,
+    even_block,
     panel_columns,
     repays_rounding_scores,
     threads_for,

@@ -1,19 +1,23 @@
 """Products of a few rows with a weight matrix as `nn.Linear` stores it, with no packing."""
 
 from ....jit import (
+    INT64,
     Int,
     Pointer,
-    Span,
     Value,
     Variable,
+    ceil_div,
     combine_all,
+    constant,
     fma,
     four_sums,
     largest_fit,
     loop,
+    maximum,
     minimum,
     repeat_while,
     routine,
+    split,
     target,
     vectors,
     zeros,
@@ -22,6 +26,7 @@ from ..tuning import LINE_FLOATS
 from .matrices import Matrix
 
 _COLUMNS = 4
+_AHEAD = 384  # terms, at least, by which each stream is fetched ahead
 
 
 def _tile(
@@ -61,19 +66,21 @@ def _dots(
     lanes = target().lanes
     # A row takes 4 sums and 1 operand, and the weights take 1 more register.
     heights = range(min((target().registers - 1) // (_COLUMNS + 1), 4), 0, -1)
-    for column in loop(0, columns, _COLUMNS):
+    # A tile's columns lie far apart, so that each is one long stream. Four short rows that share a
+    # page arrive at half the speed (Zen 3).
+    apart = ceil_div(columns, _COLUMNS)
+    ahead = ceil_div(constant(_AHEAD, INT64), maximum(depth, 1)) * right_stride
+    for first in loop(0, apart):
         # Past the last column the loads repeat it, and the results land in the padding.
-        weights = [
-            right + minimum(column + step, columns - 1) * right_stride for step in range(_COLUMNS)
-        ]
-        at, next_row = Span(column // lanes * vector_stride + column % lanes, _COLUMNS), Variable(0)
-        for row in repeat_while(next_row, rows):
+        own = [first + step * apart for step in range(_COLUMNS)]
+        weights = [right + minimum(column, columns - 1) * right_stride for column in own]
+        places = [column // lanes * vector_stride + column % lanes for column in own]
+        for row in repeat_while(next_row := Variable(0), rows):
             for height in largest_fit(rows - row, heights):
                 strip = Matrix(left, left_stride).corner(row)
-                for step, sums in enumerate(
-                    _tile(strip, weights, height, depth, _COLUMNS * right_stride)
-                ):
-                    (product + (row + step) * product_stride)[at] += sums
+                for step, sums in enumerate(_tile(strip, weights, height, depth, ahead)):
+                    for place, total in zip(places, split(sums, _COLUMNS), strict=True):
+                        (product + (row + step) * product_stride)[place] += total
                 next_row.set(row + height)
 
 

@@ -6,31 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....jit import ceil_div, target
-from ....runtime.recording import empty, scratch
+from ....jit import ceil_div
+from ....runtime.recording import scratch
 from ....spec.epilogues import Epilogue
 from ..copies import all_contiguous, contiguous
-from ..tuning import (
-    BLOCK_FLOATS,
-    ELEMENT_WORK,
-    LINE_FLOATS,
-    deepest_block,
-    deepest_rounded_block,
-    in_pairs,
-    may_round,
-    padded,
-    panel_columns,
-    repays_rounding,
-    threads_for,
-    tile_rows,
-)
-from .quantising import Quantised
-from .sinks import PART_FLOATS, parts_kernel
+from ..tuning import LINE_FLOATS, even_block, in_pairs, may_round, padded, panel_columns
+from .sinks import Result, parts_kernel
 from .sources import strip_stride
 from .splits import Sizes, split
 from .thin import outer_kernel, thin_kernel
-from .tiled import STRIP_ROWS, gemm_kernel
-from .tiles import bursts_for
+from .tiled import gemm_kernel
+from .tiling import WIDEST_BLOCK, gains_by_rounding, plan_tiled, product_threads
 
 __all__ = ["in_integers"]
 
@@ -46,12 +32,6 @@ _LONGEST_RUN = 4096
 _STREAMS = 8  # rows of the right operand that tiles read at once: one set of L1 holds as many
 _L1_FLOATS = 8192
 
-# Up to here, fetching the right operand ahead gains 5 to 15% when it comes from memory (Zen 5).
-_MOST_WAITING_ROWS = 256
-_WIDEST_BLOCK = 1024  # of a shallow product, which would otherwise stage megabytes
-_STAGED_ROWS = 8 * STRIP_ROWS  # the right operand is packed anew for this many, at a cost of 3%
-_MOST_THREADS_IN_FULL_BLOCKS = 16  # staging triples the scratch, which more threads cannot afford
-
 Strides = tuple[int, ...]  # (batch, row, column), with one of the last two 1
 
 
@@ -63,62 +43,17 @@ class _Operand(NamedTuple):
         return _Operand(self.tensor, (self.strides[0], self.strides[2], self.strides[1]))
 
 
-class _Result(NamedTuple):
-    """The arguments that a kernel makes its `Sink` of."""
-
-    bias: Tensor | None
-    residual: Tensor | None
-    out: Tensor
-    epilogue: Epilogue = ()
-
-    def in_parts(self, count: int) -> "_Result":
-        """Room for plain sums over this many parts of the depth."""
-        return _Result(None, None, empty((count, self.out.numel()), torch.float32))
-
-    def add_up(self, parts: "_Result", columns: int) -> None:
-        count, size = parts.out.shape
-        threads = threads_for(max(count, 1) * size * ELEMENT_WORK // 8)
-        tensors = scratch(threads * PART_FLOATS), parts.out, *self[:3]
-        parts_kernel(threads, *tensors, count, size // columns, columns, epilogue=self.epilogue)
-
-
-def even_block(total: int, limit: int, granule: int) -> int:
-    """The block size, at most about `limit`, that leaves no sliver at the end of `total`."""
-    return ceil_div(ceil_div(total, ceil_div(total, limit)), granule) * granule
-
-
-def _split_tiled(threads: int, sizes: Sizes, integers: bool = False) -> tuple[int, int, int]:
-    _, rows, columns, depth = sizes
-    height, widest = tile_rows(), BLOCK_FLOATS // deepest_block()
-    tiles, lines = ceil_div(rows, height), ceil_div(columns, LINE_FLOATS)
-    # Packing an element of the right operand, and fetching one of the left, in multiply-adds.
-    packing, fetching = (64, 24) if integers else (8, 8)
-
-    def cost(row_parts: int, column_parts: int, depth_parts: int) -> float:
-        m, n = -(-tiles // row_parts) * height, -(-lines // column_parts) * LINE_FLOATS
-        return depth / depth_parts * (m * n + packing * n + fetching * m * max(n / widest, 1))
-
-    return split(threads, sizes, cost)
-
-
 def _sizes(left: Tensor, right: Tensor) -> Sizes:
     batches, rows, depth = (1, *left.shape)[-3:]
     return Sizes(batches, rows, right.shape[-1], depth)
 
 
-def _threads(sizes: Sizes) -> int:
-    """Fetching an operand takes as long as several rows of arithmetic on it."""
-    batches, rows, columns, depth = sizes
-    return threads_for(batches * ((rows + 4) * (columns + 4) - 16) * depth)
-
-
-def in_integers(left: Tensor, right: Tensor) -> bool:
-    """Whether this product is rounded to int16."""
+def in_integers(left: Tensor, right: Tensor, operation: str = "matmul") -> bool:
+    """Whether this product is rounded to int16, under the precision that is set for `operation`."""
     sizes = _sizes(left, right)
-    if 0 in sizes or _in_pairs(left, right) or not may_round(left.dtype, right.dtype):
+    if 0 in sizes or _in_pairs(left, right) or not may_round(left.dtype, right.dtype, operation):
         return False
-    parts = _split_tiled(_threads(sizes), sizes, integers=True)
-    return repays_rounding(*map(ceil_div, sizes[1:], parts))
+    return gains_by_rounding(sizes)
 
 
 def _in_pairs(left: Tensor, right: Tensor) -> bool:
@@ -137,43 +72,17 @@ def _split_thin(threads: int, sizes: Sizes, by_dots: bool) -> tuple[int, int, in
     return split(threads, sizes, cost)
 
 
-def _tiled(threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: _Result) -> None:
-    _, rows, columns, depth = sizes
-    pairs, integers = (each(left.tensor, right.tensor) for each in (_in_pairs, in_integers))
-    sizes = sizes._replace(depth=(depth := depth // (1 + pairs)))
-    row_parts, column_parts, depth_parts = parts = _split_tiled(threads, sizes, integers)
-    own = result if depth_parts == 1 else result.in_parts(depth_parts)
-    own_depth = ceil_div(depth, depth_parts)
-    limits = (deepest_rounded_block(), 2 * LINE_FLOATS) if integers else (deepest_block(), 4)
-    block_depth = even_block(own_depth, *limits)
-    granule = math.lcm(panel_columns(), LINE_FLOATS)
-    is_staged = own.out.dtype is not torch.float32 or columns % target().lanes != 0
-    floats = BLOCK_FLOATS // (2 if is_staged and threads > _MOST_THREADS_IN_FULL_BLOCKS else 1)
-    own_rows, bursts = ceil_div(rows, row_parts * tile_rows()) * tile_rows(), 0
-    if own_rows <= _MOST_WAITING_ROWS:
-        bursts = bursts_for(ceil_div(rows, row_parts), right.tensor.itemsize * (1 + pairs))
-        floats //= 1 if integers else 4  # which leaves room in L2 for the next block
-    widest = max(min(floats // block_depth, _WIDEST_BLOCK) // granule, 1) * granule
-    block_columns = even_block(padded(ceil_div(columns, column_parts)), widest, granule)
-    if own_depth <= block_depth:
-        block_rows, staged_rows = rows, STRIP_ROWS
-    else:
-        block_rows = staged_rows = even_block(own_rows, _STAGED_ROWS, STRIP_ROWS)
-    if not is_staged:
-        staged_rows = 0
-    stride = (1 + block_depth + staged_rows) * block_columns
-    stride += STRIP_ROWS * strip_stride(block_depth)
-    stride += sum(Quantised.sizes(STRIP_ROWS, block_depth, block_columns)) if integers else 0
-    gemm_kernel(
-        *(threads, scratch(threads * stride), left.tensor, right.tensor, *own[:3]),
-        *(*sizes, *parts, *left.strides, *right.strides),
-        *(block_rows, block_columns, block_depth, bursts, stride),
-        pairs=pairs,
-        integers=integers,
-        epilogue=own.epilogue,
-    )
-    if own is not result:
-        result.add_up(own, columns)
+def _tiled(sizes: Sizes, left: _Operand, right: _Operand, result: Result, operation: str) -> None:
+    operands = left.tensor, right.tensor
+    pairs, integers = _in_pairs(*operands), in_integers(*operands, operation)
+
+    def launch(threads: int, room: Tensor, own: Result, tiling: tuple[int, ...]) -> None:
+        arguments = room, *operands, *own[:3], *tiling, *left.strides, *right.strides
+        gemm_kernel(threads, *arguments, pairs=pairs, integers=integers, epilogue=own.epilogue)
+
+    places = sizes._replace(depth=sizes.depth // (1 + pairs))
+    place_bytes = right.tensor.itemsize * (1 + pairs)
+    plan_tiled(places, result, launch, integers=integers, place_bytes=place_bytes)
 
 
 def _takes_dots(sizes: Sizes, right: Strides) -> bool:
@@ -189,7 +98,7 @@ def _is_thin(sizes: Sizes, right: Strides) -> bool:
 
 
 def _thin(
-    threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: _Result, is_turned: bool
+    threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: Result, is_turned: bool
 ) -> None:
     _, rows, columns, depth = sizes
     by_dots = _takes_dots(sizes, right.strides)
@@ -198,7 +107,7 @@ def _thin(
     own = result if is_whole else result.in_parts(depth_parts)
     own_columns, own_depth = padded(ceil_div(columns, column_parts)), ceil_div(depth, depth_parts)
     granule = math.lcm(panel_columns(), LINE_FLOATS)
-    block_columns = even_block(own_columns, _WIDEST_BLOCK if by_dots else _LONGEST_RUN, granule)
+    block_columns = even_block(own_columns, WIDEST_BLOCK if by_dots else _LONGEST_RUN, granule)
     if by_dots:
         block_depth = even_block(own_depth, min(_L1_FLOATS // rows, _LONGEST_RUN), LINE_FLOATS)
     else:  # short rows that follow one another are a single stream
@@ -216,14 +125,16 @@ def _thin(
         result.add_up(own, rows if is_turned else columns)
 
 
-def _build_every_route(left: torch.dtype, right: torch.dtype, result: _Result) -> None:
+def _build_every_route(
+    left: torch.dtype, right: torch.dtype, result: Result, operation: str
+) -> None:
     """Sizes pick among these, and a new size must never have to wait for the compiler."""
-    wide, whole = torch.float32, [None if each is None else each.dtype for each in result[:3]]
+    wide, whole = torch.float32, result.dtypes
     for sink, epilogue in (whole, result.epilogue), ((None, None, wide), ()):
         routes = (
             (False, False),
             (in_pairs(left, 2) and right is left, False),
-            (False, may_round(left, right)),
+            (False, may_round(left, right, operation)),
         )
         for pairs, integers in set(routes):
             gemm_kernel.build(
@@ -242,6 +153,7 @@ def multiply_into(
     bias: Tensor | None = None,
     epilogue: Epilogue = (),
     residual: Tensor | None = None,
+    operation: str = "matmul",
 ) -> Tensor:
     """out = epilogue(left @ right + bias), for two matrices or two equal batches of them.
 
@@ -251,14 +163,14 @@ def multiply_into(
     if not out.numel():
         return out
     bias, residual = all_contiguous((bias, residual))
-    result = _Result(bias, residual, out, epilogue)
-    _build_every_route(left.dtype, right.dtype, result)
+    result = Result(bias, residual, out, epilogue)
+    _build_every_route(left.dtype, right.dtype, result, operation)
     if not depth:
         result.add_up(result.in_parts(0), columns)
         return out
 
     a, b = _Operand(*with_unit_stride(left)), _Operand(*with_unit_stride(right))
-    threads = _threads(sizes)
+    threads = product_threads(sizes)
     # A few columns are a few rows of the transpose.
     turned, is_thin = Sizes(batches, columns, rows, depth), _is_thin(sizes, b.strides)
     may_turn = _is_thin(turned, a.transposed().strides)
@@ -270,7 +182,7 @@ def multiply_into(
     elif is_thin:
         _thin(threads, sizes, a, b, result, False)
     else:
-        _tiled(threads, sizes, a, b, result)
+        _tiled(sizes, a, b, result, operation)
     return out
 
 

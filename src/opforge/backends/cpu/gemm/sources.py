@@ -4,11 +4,11 @@ Tiles read float32 places. With `pairs`, a place holds two bfloat16 terms, and d
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from ....jit import Count, Operand, Pointer, Value, either, target, when
+from ....jit import INT64, Count, Operand, Pointer, Value, constant, either, target, when
 from ..tuning import LINE_FLOATS, padded, panel_columns
 from .matrices import Matrix, Panels
 from .packing import pack, pack_rows
@@ -18,6 +18,19 @@ from .tiles import Region
 def strip_stride(block_depth: Count) -> Count:
     """One more cache line keeps the rows of a strip in different sets of the L1 cache."""
     return padded(block_depth) + LINE_FLOATS
+
+
+class LeftSource(Protocol):
+    def strip(self, row: Value, k: Value, rows: Value, depth: Value) -> Matrix: ...
+
+    def region(self, row: Value, k: Value, rows: Value, depth: Value) -> Region:
+        """The memory that `strip` would read."""
+
+
+class RightSource(Protocol):
+    def packed(self, k: Value, column: Value, depth: Value, columns: Value) -> Panels: ...
+
+    def region(self, k: Value, column: Value, depth: Value, columns: Value) -> Region: ...
 
 
 class Left(NamedTuple):
@@ -30,13 +43,16 @@ class Left(NamedTuple):
     def _corner(self, row: Value, k: Value) -> Matrix:
         return self.matrix.corner(row, k * (1 + self.pairs))
 
-    def strip(self, row: Value, k: Value, rows: Value, depth: Value, moves: Value) -> Matrix:
-        """In place, unless it `moves` or has to be widened."""
+    def strip(
+        self, row: Value, k: Value, rows: Value, depth: Value, moves: Value | None = None
+    ) -> Matrix:
+        """In place, unless it has to be widened or it `moves`, as it does by default if turned."""
         source, buffer, terms = self._corner(row, k), self.buffer, 1 + self.pairs
         if source.start.dtype is not torch.float32 and not self.pairs:
             pack_rows(source, buffer, rows, depth)
             return buffer
         assert isinstance(source.row_stride, Value)
+        moves = constant(1, INT64) != source.column_stride if moves is None else moves
         moves |= source.row_stride % terms != 0
         with when(moves):
             pack_rows(source, buffer, rows, depth, self.pairs)

@@ -64,6 +64,8 @@ def _slope(x: Value, parts: Sequence[Value], activation: str) -> Value:
 def activated(x: Value, activation: str) -> Value:
     if activation == "relu":
         return where(x < 0.0, 0.0, x)
+    if activation == "relu6":
+        return minimum(activated(x, "relu"), 6.0)
     return _value(x, _transcendental(x, activation)[0], activation)
 
 

@@ -24,6 +24,7 @@ from ....jit import (
     loop,
     magnitude,
     maximum,
+    minimum,
     nearest,
     routine,
     shuffle,
@@ -85,7 +86,7 @@ def round_rows(
         # Apart, these loops have chains that are short enough for groups to overlap.
         for group in loop(0, form.groups):
             highest = Variable(zeros(lanes, INT32))
-            for block in loop(group * GROUP, (group + 1) * GROUP, BLOCK):
+            for block in loop(group * GROUP, minimum((group + 1) * GROUP, depth), BLOCK):
                 terms = rotated([spare[at] for at in block_spans(block)])
                 for at, term in zip(block_spans(block), terms, strict=True):
                     spare[at] = term

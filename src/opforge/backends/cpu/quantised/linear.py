@@ -11,10 +11,9 @@ from ....spec.epilogues import Epilogue
 from ....spec.quantised import PANEL_ROWS, Format
 from ..copies import all_contiguous, as_rows, with_adjacent_columns
 from ..gemm.matrices import Matrix
-from ..gemm.plans import even_block
-from ..gemm.sinks import Sink
+from ..gemm.sinks import Result, Sink
 from ..gemm.splits import Boxes, Sizes, own_boxes, split
-from ..tuning import L2_BYTES, int8_tile, threads_for
+from ..tuning import L2_BYTES, even_block, int8_tile, threads_for
 from .inputs import round_rows, row_words, spare_floats
 from .tiles import multiply
 from .weights import panel_of
@@ -77,7 +76,7 @@ def _linear_kernel(
                     sink.finish(sums, row, column, height, width)
 
 
-def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
+def split_rows(threads: int, sizes: Sizes) -> tuple[int, int, int]:
     height, panels = int8_tile()
     tiles = ceil_div(sizes.rows, height), ceil_div(sizes.columns, panels * PANEL_ROWS)
 
@@ -90,6 +89,26 @@ def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
     return split(threads, sizes, cost)
 
 
+def multiply_quantised(
+    input: Tensor, packed: Tensor, form: Format, first: int, result: Result
+) -> None:
+    """The result is contiguous, and so are its bias and its residual."""
+    x, columns = with_adjacent_columns(as_rows(input)), form.rows - first
+    sizes = Sizes(1, len(x), columns, form.depth)
+    threads = threads_for((len(x) + 12) * columns * form.depth // 4)
+    parts, height = split_rows(threads, sizes), int8_tile()[0]
+    most_rows = min(max(L2_BYTES // 16 // row_words(form), 4 * height), _MOST_BLOCK_ROWS)
+    block_rows = even_block(ceil_div(len(x), parts[0]), most_rows, height)
+    stride = Buffers(form, block_rows).size
+    _linear_kernel(
+        threads,
+        *(scratch(threads * stride), x, packed, *result[:3]),
+        *(*sizes, *parts, first, x.stride(0), block_rows, stride),
+        bits=form.bits,
+        epilogue=result.epilogue,
+    )
+
+
 def quantised_linear(
     input: Tensor,
     packed: Tensor,
@@ -99,21 +118,8 @@ def quantised_linear(
     epilogue: Epilogue = (),
     residual: Tensor | None = None,
 ) -> Tensor:
-    out = empty((*input.shape[:-1], columns := form.rows - first), input.dtype)
-    if not out.numel():
-        return out
-    x = with_adjacent_columns(as_rows(input))
-    sizes = Sizes(1, len(x), columns, form.depth)
-    threads = threads_for((len(x) + 12) * columns * form.depth // 4)
-    parts, height = _split(threads, sizes), int8_tile()[0]
-    most_rows = min(max(L2_BYTES // 16 // row_words(form), 4 * height), _MOST_BLOCK_ROWS)
-    block_rows = even_block(ceil_div(len(x), parts[0]), most_rows, height)
-    stride = Buffers(form, block_rows).size
-    _linear_kernel(
-        threads,
-        *(scratch(threads * stride), x, packed, *all_contiguous((bias, residual)), out),
-        *(*sizes, *parts, first, x.stride(0), block_rows, stride),
-        bits=form.bits,
-        epilogue=epilogue,
-    )
+    out = empty((*input.shape[:-1], form.rows - first), input.dtype)
+    if out.numel():
+        bias, residual = all_contiguous((bias, residual))
+        multiply_quantised(input, packed, form, first, Result(bias, residual, out, epilogue))
     return out

@@ -19,6 +19,7 @@ from ....jit import (
     fma,
     fma_int8,
     largest_fit,
+    loop,
     repeat_while,
     routine,
     target,
@@ -70,6 +71,8 @@ def _multiply(
     addend: Pointer,
     product: Pointer,
     upcoming: Pointer | None,
+    starts: Pointer | None,
+    taps: Pointer | None,
     rows: Int,
     panels: Int,
     depth: Int,
@@ -82,6 +85,9 @@ def _multiply(
 
     Without that, there are so few rows that memory is the limit. Tiles then take one panel at a
     time, since a single stream arrives a quarter faster than four do (Zen 5).
+
+    In a convolution, `starts` has the first word of each row, and the sums run over `taps`. That
+    has their number, and for each how far its words and its weights are from those of the first.
     """
     lanes, form, ahead = target().lanes, Format(0, depth, bits), Variable(0)
     tallest, widest = int8_tile() if upcoming else (most_streamed_rows(), 1)
@@ -98,7 +104,6 @@ def _multiply(
     for panel in repeat_while(next_panel := Variable(0), panels):
         for width in largest_fit(panels - panel, sorted({widest, 1}, reverse=True)):
             own = [weights + (panel + at) * form.panel_bytes for at in range(width)]
-            starts = [vector for each in own for vector in panel_vectors(each)]
             spans = [Span(at, lanes) for at in range(0, width * PANEL_ROWS, lanes)]
             for row in repeat_while(next_row := Variable(0), rows):
                 for height in largest_fit(rows - row, heights):
@@ -107,9 +112,14 @@ def _multiply(
                         totals.row(step)[at] = (addend + panel * PANEL_ROWS)[at]
                     for step, line in itertools.product(range(height), range(width)):
                         (after.row(step) + line * PANEL_ROWS).prefetch(write=True)
-                    strip = [words + (row + step) * row_words(form) for step in range(height)]
-                    for group in groups(starts, lanes, form):
-                        _add_group(group, strip, form, totals, prefetch if upcoming else None)
+                    indices = [row + step for step in range(height)]
+                    strip = [starts[it] if starts else it * row_words(form) for it in indices]
+                    for tap in loop(0, taps[0]) if taps else [0]:
+                        word, byte = (taps[2 * tap + 1], taps[2 * tap + 2]) if taps else (0, 0)
+                        inputs = [words + word + each for each in strip]
+                        vectors = [it for each in own for it in panel_vectors(each + byte)]
+                        for group in groups(vectors, lanes, form):
+                            _add_group(group, inputs, form, totals, prefetch if upcoming else None)
                     for step, at in itertools.product(range(height), spans):
                         after.row(step)[at] = totals.row(step)[at]
                     next_row.set(row + height)
@@ -134,11 +144,26 @@ def multiply(
     results, scalars = (addend, product.start), (rows, panels, form.depth, product.row_stride)
     for is_streamed in either(rows <= most_streamed_rows()):
         if is_streamed:
-            _multiply(words, weights, *results, None, *scalars, 0, bits=form.bits)
+            _multiply(words, weights, *results, None, None, None, *scalars, 0, bits=form.bits)
             continue
         upcoming, codes = weights + panels * form.panel_bytes, weights
         if form.bits == 4:
             widen(weights, codes := spare.view(torch.uint8), panels, form.depth)
         step_bytes = ceil_div(widest * form.panel_bytes, ceil_div(form.depth, 4))
         pace = ceil_div(step_bytes, ceil_div(rows, tallest))
-        _multiply(words, codes, *results, upcoming, *scalars, pace, bits=8)
+        _multiply(words, codes, *results, upcoming, None, None, *scalars, pace, bits=8)
+
+
+def multiply_taps(
+    words: Pointer,
+    starts: Pointer,
+    taps: Pointer,
+    weights: Pointer,
+    depth: Value,
+    addend: Pointer,
+    product: Matrix,
+    sizes: tuple[Value, Value],
+) -> None:
+    """`multiply` for a convolution in 8 bits. Its weights are too scattered to fetch ahead."""
+    pointers = words, weights, addend, product.start, weights, starts, taps
+    _multiply(*pointers, *sizes, depth, product.row_stride, 0, bits=8)

@@ -1,0 +1,1 @@
+"""Convolution and pooling. Kernels see images as (images, height, width, adjacent channels)."""

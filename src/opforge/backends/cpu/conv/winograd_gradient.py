@@ -1,0 +1,154 @@
+"""The gradient of 3 x 3 filters as 36 products of (outputs, tiles) by (tiles, channels)."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....jit import (
+    Int,
+    Pointer,
+    Team,
+    Value,
+    Variable,
+    blocks,
+    ceil_div,
+    kernel,
+    loop,
+    maximum,
+    target,
+    vectors,
+    zeros,
+)
+from ....runtime.recording import empty, only_if, scratch
+from ....spec.convolution import Windows
+from ..copies import zeroed
+from ..gemm.matrices import Matrix, Panels
+from ..gemm.splits import Boxes, Sizes, own_boxes, split
+from ..gemm.tiles import Region, multiply
+from ..rows.sums import sum_rows_into
+from ..tuning import LINE_FLOATS, even_block, padded, panel_columns, threads_for
+from . import direct
+from .grids import Grid, grid_of
+from .transforms import POINTS, SIDE, TAPS, Points, tiles_of, transform_images
+from .winograd import PRODUCTS, affordable, count_tiles, gains, point_stride, report_unless_finite
+
+_BLOCK = 128, 144, 64  # at most. Half as many outputs and channels lose a tenth (Zen 3)
+
+
+class _Blocks(NamedTuple):
+    outputs: Int
+    channels: Int
+    tiles: Int
+
+
+class _Buffers:
+    """One thread's scratch. A planner asks for the `size` alone."""
+
+    def __init__(self, sizes: Any, start: Any = 0) -> None:
+        outputs, channels, tiles = sizes
+        self.blank, self.size = start, start + (outputs + channels)
+        self.grads, self.inputs = self._points(tiles, outputs), self._points(tiles, channels)
+        self.sums = self._points(outputs, channels)
+
+    def _points(self, rows: Any, columns: Any) -> Points:
+        row_stride = point_stride(columns)
+        points = Points(self.size, point_stride(rows * row_stride), row_stride)
+        self.size = self.size + PRODUCTS * points.stride
+        return points
+
+
+@kernel
+def _winograd_gradient_kernel(
+    team: Team,
+    scratch: Pointer,
+    failed: Pointer,
+    grad: Pointer,
+    input: Pointer,
+    sums: Pointer,
+    boxes: Boxes,
+    block: _Blocks,
+    scratch_stride: Int,
+    grid: Grid,
+    out_grid: Grid,
+    top: Int,
+    left: Int,
+) -> None:
+    """`sums` is (depth_parts, outputs, taps, channels). Each part of the depth has some tiles."""
+    lanes, tiles = target().lanes, tiles_of(out_grid)
+    own = _Buffers(block, scratch + team.index * scratch_stride)
+    for at in vectors(0, block.outputs + block.channels):
+        own.blank[at.whole] = zeros(lanes)
+
+    def transform(images: Pointer, size: Value, points: Points, *run: Value) -> Value:
+        """Returns where the channels begin. A sliver is transformed with those before it."""
+        more, is_input = maximum(lanes - size, 0), points is own.inputs
+        place = (*grid, *tiles, top, left) if is_input else (*out_grid, *tiles, 0, 0)
+        buffers = images + -more, own.blank.view(images.dtype), points.start
+        side = POINTS if is_input else SIDE
+        transform_images(*buffers, *place, *run, size + more, *points[1:], side=side)
+        return more
+
+    for box in own_boxes(team, boxes, LINE_FLOATS, LINE_FLOATS):
+        for output, height in blocks(*box.rows, block.outputs):
+            for channel, width in blocks(*box.columns, block.channels):
+                for first_tile, count in blocks(*box.depth, block.tiles):
+                    more_outputs = transform(grad + output, height, own.grads, first_tile, count)
+                    more_channels = transform(input + channel, width, own.inputs, first_tile, count)
+                    for point in loop(0, PRODUCTS):
+                        right, total = own.inputs.matrix(point), own.sums.matrix(point)
+                        multiply(
+                            own.grads.matrix(point).corner(0, more_outputs),
+                            Panels(right.start + more_channels, right.row_stride, panel_columns()),
+                            total.unless(first_tile == box.depth[0], Matrix(own.blank, 0)),
+                            total,
+                            (height, ceil_div(width, lanes), count),
+                            Region(own.inputs.matrix(point + 1).start, 1, 4 * own.inputs.stride, 0),
+                            transposed=True,
+                        )
+                check = Variable(zeros(lanes))
+                for row in loop(0, height):
+                    first = (box.slab * boxes.rows + output + row) * (TAPS * TAPS)
+                    for at in vectors(0, width):
+                        for i, j, value in own.sums.restored(row, at, TAPS):
+                            (sums + (first + i * TAPS + j) * boxes.columns + channel)[at] = value
+                            check += at.fill(value, 0.0)
+                report_unless_finite(failed, check)
+
+
+def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
+    def cost(*parts: int) -> float:
+        """Transforming a tile takes as long as 5 rows or columns, and restoring as 5 tiles."""
+        m, n = (padded(ceil_div(*pair)) for pair in zip(sizes[1:3], parts, strict=False))
+        return PRODUCTS * (ceil_div(sizes.depth, parts[2]) + 5) * (m * n + 5 * (m + n))
+
+    return split(threads, sizes, cost)
+
+
+def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows) -> None:
+    """As the direct one, for filters that Winograd's method `suits`."""
+    wide = torch.float32
+    _winograd_gradient_kernel.build(wide, torch.int64, grad.dtype, input.dtype, wide)
+    if not gains(grad, sums):
+        return direct.filters_gradient(sums, grad, input, windows)
+    (outputs, channels), tiles = sums.shape[1::3], count_tiles(grad)
+    sizes = Sizes(1, outputs, channels, tiles)
+    threads = threads_for(PRODUCTS * (tiles + 5) * outputs * channels)
+    parts = _split(threads, sizes)
+    own = [ceil_div(*pair) for pair in zip(sizes[1:], parts, strict=True)]
+    limits = affordable(_BLOCK, threads)
+    block = (
+        even_block(padded(own[0]), limits[0], LINE_FLOATS),
+        even_block(padded(own[1]), limits[1], LINE_FLOATS),
+        even_block(own[2], limits[2], 1),
+    )
+    failed, stride = zeroed((1,), torch.int64), _Buffers(block).size
+    partial = sums if parts[2] == 1 else empty((parts[2], sums.numel()), wide)
+    _winograd_gradient_kernel(
+        *(threads, scratch(threads * stride), failed, grad, input, partial, *sizes, *parts, *block),
+        *(stride, *grid_of(input), *grid_of(grad), *(-each.padding for each in windows)),
+    )
+    if partial is not sums:
+        sum_rows_into(sums, partial)
+    with only_if(failed):
+        direct.filters_gradient(sums, grad, input, windows)

@@ -1,0 +1,47 @@
+"""A model on ONNX Runtime and OpenVINO, by way of PyTorch's own exporter."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import runtimes
+from .benchmarks import Contender
+
+
+class Part(nn.Module):
+    """A function of a model and some tensors, as a module that can be exported."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.function(self.model, *tensors)
+
+
+def on_runtimes(
+    part: Part, tensors: Sequence[Tensor], is_transformer: bool = False
+) -> Iterator[Contender]:
+    """With static shapes. A transformer also goes through ONNX Runtime's optimiser for those."""
+    if runtimes.missing():
+        return
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    program: Any = torch.onnx.export(part, tuple(tensors), verbose=False, output_names=["result"])
+    plain = program.model_proto
+    feed = {
+        each.name: tensor.numpy() for each, tensor in zip(plain.graph.input, tensors, strict=True)
+    }
+    settings = feed, torch.get_num_threads(), "result"
+    yield from runtimes.on_onnxruntime(plain.SerializeToString(), *settings)
+    yield from runtimes.on_openvino(plain.SerializeToString(), *settings)
+    if is_transformer:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.onnx")).write_bytes(plain.SerializeToString())
+            fused = optimize_model(str(path), "vit", opt_level=0).model
+        feed = {each.name: feed[each.name] for each in fused.graph.input}
+        yield from runtimes.on_onnxruntime(fused.SerializeToString(), feed, *settings[1:])

@@ -1,0 +1,89 @@
+"""The pass that keeps images channels-last from one convolution to the next.
+
+It gives nodes other strides than the model has. A view, or an operator that might rely on the
+model's strides, gets a copy that has them. What the caller can reach is never changed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from . import tracing
+from .graphs import arguments, escaping, fake, first_input, packet, replace
+from .library import Fused, LaidOut, are_alike, fused
+from .sizes import View, hint, is_whole, shape_of
+
+aten = torch.ops.aten
+
+_TURNS = aten.permute, aten.transpose
+# These take any strides. So do the pointwise ones, and the results of both lie as their inputs do.
+_FOLLOWING = (
+    *(aten.cat, aten._to_copy, aten.hardtanh, aten.constant_pad_nd),
+    *(
+        aten.avg_pool2d,
+        aten._adaptive_avg_pool2d,
+        aten.upsample_nearest2d,
+        aten.upsample_bilinear2d,
+    ),
+)
+_INDIFFERENT = aten.clone, aten.mean, aten.convolution, aten.native_layer_norm
+
+
+@fused("mean")
+def _channel_means(backend: Any, x: Tensor) -> Tensor:
+    return backend.channel_means(x)
+
+
+def _is_mean_of_images(node: Node) -> bool:
+    if node.target is not aten.mean.dim or node.kwargs or len(shape_of(first_input(node))) != 4:
+        return False
+    axes = sorted(axis % 4 for axis in arguments(node)[1] or ())
+    return axes == [2, 3] and are_alike(node, node.args[0]) and View.of(fake(node)).is_contiguous()
+
+
+def _follows_inputs(node: Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return packet(node) in _FOLLOWING or (is_pointwise and packet(node) is not aten.clone)
+
+
+def _takes_any_strides(node: Node) -> bool:
+    is_ours = isinstance(node.target, Fused | LaidOut)
+    return is_ours or _follows_inputs(node) or packet(node) in _INDIFFERENT
+
+
+def _turned(node: Node, inputs: list[Node]) -> Tensor | None:
+    """Its new fake, if it should have one. `inputs` are those that have."""
+    before = fake(node)
+    with tracing.mode_of(before):
+        if inputs and packet(node) in _TURNS:
+            return packet(node)(fake(inputs[0]), *node.args[1:])
+        strides = [hint(it.stride(1)) for it in map(fake, inputs) if it.dim() == before.dim()]
+        if not (isinstance(node.target, LaidOut) or (1 in strides and _follows_inputs(node))):
+            return None
+        order = 0, *range(2, before.dim()), 1
+        after = torch.empty_permuted(before.shape, order, dtype=before.dtype, device=before.device)
+    old, new = (View.of(each).strides_over(shape_of(node)) for each in (before, after))
+    return None if old == new else after
+
+
+def keep_channels_last(graph: Graph) -> None:
+    kept, originals, copies = escaping(graph), dict[Node, Tensor](), dict[Node, Node]()
+    for node in list(graph.nodes):
+        inputs = [each for each in node.all_input_nodes if each in originals]
+        if not (inputs or isinstance(node.target, LaidOut)):
+            continue
+        is_free = node not in kept and is_whole(fake(node)) and fake(node).dim() in (3, 4)
+        if is_free and (after := _turned(node, inputs)) is not None:
+            originals[node], node.meta["val"] = fake(node), after
+        elif _is_mean_of_images(node):
+            replace(node, _channel_means, node.args[0])
+        elif not _takes_any_strides(node):
+            for each in inputs:
+                if each not in copies:
+                    with graph.inserting_before(node):
+                        copies[each] = graph.call_function(aten.clone.default, (each,))
+                    copies[each].meta["val"] = originals[each]
+                node.replace_input_with(each, copies[each])
