@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_close, guarded, ran
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import opforge
 from opforge import jit
@@ -82,10 +83,13 @@ def test_odd_shapes_between_guard_pages(seed, monkeypatch):
         function, tensors = odd_convolution(draw)
         torch.set_num_threads(draw([1, 2, 5]))
         try:
-            exact, stock = exactly(function, tensors), with_grads(function, tensors)
+            exact = exactly(function, tensors)
         except RuntimeError:  # the window does not fit
             continue
         assert_close(found := on_our_kernels(function, tensors), exact)
+        # oneDNN corrupts the heap on some of these shapes, so PyTorch only predicts its strides.
+        with FakeTensorMode() as mode:
+            stock = with_grads(function, [mode.from_tensor(each) for each in tensors])
         for own, other in zip(found, stock, strict=True):
             assert own.squeeze().stride() == other.squeeze().stride()
         tried += 1

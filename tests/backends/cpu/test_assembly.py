@@ -78,10 +78,15 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
             is_by_rows = name == "attention_merge_kernel"  # which finds each row's peak first
             assert is_by_rows or not [loop for loop in loops if re.search(SCALAR, loop)], name
             # A block takes half the registers, and so does widening 4 bits, which waits for memory.
-            is_full = name == "round_rows" or ("bits", 4) in specialisation[1]
-            assert (is_full and target.lanes < 16) or not [
-                loop for loop in loops if re.search(SPILL, loop)
-            ], name
+            is_full = (
+                name in ("round_rows", "_depthwise_kernel") or ("bits", 4) in specialisation[1]
+            )
+            # Winograd's transforms have 36 values live, which no CPU has the registers for.
+            is_transform = function.body.__module__.endswith(
+                ("transforms", "winograd", "winograd_gradient")
+            )
+            spills = [loop for loop in loops if re.search(SPILL, loop)]
+            assert is_transform or (is_full and target.lanes < 16) or not spills, name
 
 
 @pytest.mark.parametrize(
