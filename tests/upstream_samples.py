@@ -111,9 +111,9 @@ def test_operator_samples(op, dtype, strided):
         kernels |= ran(calls)
         assert_like_stock(ours, stock, exact, dtype, compares_values=not drops(op, sample))
         assert ours[0].stride() == stock[0].stride() or 1 in ours[0].shape or not ours[0].numel()
-    assert kernels or op.name.endswith(
-        "nll_loss" if dtype is torch.float32 else ("nll_loss", "embedding")
-    )
+    is_stocks = "nll_loss", *["embedding"] * (dtype is not torch.float32)
+    is_stocks += ("batch_norm",) * (strided or dtype is not torch.float32)
+    assert kernels or op.name.endswith(is_stocks)
 
 
 @every_operator

@@ -15,7 +15,8 @@ from helpers import run_python
 
 import opforge.npu
 from opforge.cli import main
-from opforge.npu._install import _TESTED_TORCH
+from opforge.npu import _abi
+from opforge.npu._install import metadata_folder
 
 HERE = Path(__file__).parent
 # Gloo would otherwise pick its interface by the machine's name.
@@ -23,7 +24,7 @@ TWO_DEVICES = {"ASCEND_RT_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "lo"}
 PYTEST = "-m", "pytest", "-p", "_opforge_pytest", "-p", "no:cacheprovider"
 ON_DEVICE = *PYTEST, "--npu", HERE / "on_device"
 installs = pytest.mark.skipif(
-    not torch.__version__.startswith(f"{_TESTED_TORCH}."), reason="the device refuses this torch"
+    not metadata_folder().exists(), reason="the device refuses this torch"
 )
 
 
@@ -81,7 +82,7 @@ def test_children_inherit_the_device_whatever_they_import_first():
         for first in "opforge", "torch_npu":
             subprocess.run([sys.executable, "-c", f"import {first}{report}"], check=True)
     """
-    assert run_python(code=code).count("3 2.13.0+opforge torch.float32") == 2
+    assert run_python(code=code).count(f"3 {metadata_folder().name}.0+opforge torch.float32") == 2
 
 
 @installs
@@ -143,6 +144,21 @@ class TestRefusals:
             torch.accelerator, "current_accelerator", lambda: torch.device("privateuseone")
         )
         with pytest.raises(RuntimeError, match="already 'privateuseone'"):
+            opforge.npu.install()
+
+    @installs
+    @pytest.mark.parametrize(
+        ("name", "value", "part"),
+        [
+            ("HOOKS", "_gone", "symbol _gone"),
+            ("TABLE_WORDS", 8, "virtual methods"),
+            ("_HEADERS", {name: {"type": 1} for name in _abi._HEADERS}, "virtual methods"),
+            ("_ALLOCATOR_FIELD", 8, "fields of a storage"),
+        ],
+    )
+    def test_where_a_layout_differs(self, name, value, part, monkeypatch):
+        monkeypatch.setattr(_abi, name, value)
+        with pytest.raises(RuntimeError, match=f"differs from the tested one in the {part}"):
             opforge.npu.install()
 
     def test_on_another_torch(self, monkeypatch, capsys):

@@ -295,7 +295,8 @@ def test_it_compiles():
         {"input_layout": "NBSD"},
         {"head_num": 3},
         {"keep_prob": 0.0},
-        {"sparse_mode": 5},
+        {"sparse_mode": 7},
+        {"prefix": [1, 99], "sparse_mode": 5, "atten_mask": torch.ones(1).bool()},
         {"prefix": [1]},
         {"softmax_layout": "BSH"},
         {"padding_mask": torch.ones(1)},
@@ -320,3 +321,35 @@ def test_a_bad_argument_is_named_before_the_generator_moves(bad):
     with pytest.raises(RuntimeError, match=next(iter(bad))):
         attention(**valid | bad)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("options", "seen"),
+    [
+        ({"sparse_mode": 6, "prefix": [2, 0]}, ["110 111", "1100 1110 1111"]),
+        ({"sparse_mode": 6, "prefix": [3, 3]}, ["111 111", "1110 1110 1111"]),
+        ({"sparse_mode": 7, "pre_tockens": 1, "next_tockens": 0}, ["110 111", "1100 0110 0011"]),
+        ({"sparse_mode": 8, "pre_tockens": 0, "next_tockens": 0}, ["010 001", "1000 1100 1110"]),
+    ],
+)
+def test_modes_with_a_mask_for_each_sequence(options, seen, backend):
+    """With equal scores, and a feature for each key, the output shows which keys were seen."""
+    query, key, value = (
+        torch.zeros(5, 1, 2),
+        torch.zeros(7, 1, 2),
+        torch.eye(4)[[0, 1, 2, 0, 1, 2, 3], None],
+    )
+    totals = {
+        "actual_seq_qlen": [2, 5],
+        "actual_seq_kvlen": [3, 7],
+        "atten_mask": torch.ones(1).bool(),
+    }
+    found = attention(query, key, value, 1, "TND", **totals, **options)[0][:, 0] > 0
+    rows = [row.ljust(4, "0") for each in seen for row in each.split()]
+    assert found.tolist() == [[digit == "1" for digit in row] for row in rows]
+    if "prefix" in options:
+        batch = (
+            each[-size:].expand(2, -1, -1, -1) for each, size in ((query, 3), (key, 4), (value, 4))
+        )
+        own = attention(*batch, 1, "BSND", **totals, **options | {"sparse_mode": 5})[0]
+        assert torch.equal(own[1, :, 0] > 0, found[2:])

@@ -18,6 +18,7 @@ from ..bench import (
     attention,
     building,
     chat,
+    experts,
     footprint,
     gpu,
     gru,
@@ -44,7 +45,7 @@ from .errors import UsageError
 
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
-    *(small_models, models, pretrained, inference, chat, vision, npu, footprint),
+    *(small_models, models, pretrained, inference, chat, vision, experts, npu, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.

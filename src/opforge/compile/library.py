@@ -12,7 +12,7 @@ from ..dispatch import costs, routing
 from ..dispatch.operators import OPERATORS
 from ..dispatch.planning import Planned
 from ..dispatch.takeovers import TAKE_OVERS
-from ..ops import _attention, _embedding, _quantised
+from ..ops import _attention, _embedding, _grouped, _quantised
 from ..runtime import recording
 from ..runtime.plans import Layout
 from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, Operands, Options
@@ -204,6 +204,11 @@ def _looked_up(backend: Any, packed: Tensor, indices: Any, failed: Tensor, *fiel
     return backend.quantised_rows(packed, form, indices, fields[3], failed)
 
 
+def _by_groups(backend: Any, left: Tensor, right: Tensor, ends: Tensor, failed: Tensor) -> Tensor:
+    _grouped.check_operands(left, right, ends)
+    return backend.grouped_product(left, right, ends, None, left.dtype, failed)
+
+
 def _column_sums(backend: Any, x: Tensor, axes: int) -> Tensor:
     return backend.column_sums(x.view(x.shape[:axes].numel(), x.shape[axes:].numel()))
 
@@ -243,6 +248,8 @@ def lowering(node: Node) -> Lowering | str:
         if has_indices and fake(node).dtype in routing.KERNEL_DTYPES:
             extended = *args[:2], Failure(), *args[2:]
             return Lowering(f"embedding_int{args[4]}", _looked_up, extended)
+    if target is _grouped.grouped_product.overload and are_alike(*args[:2]):
+        return Lowering("grouped_mm", _by_groups, (*args, Failure()))
     if not _suits(node):
         return _OTHER_TENSORS if node.all_input_nodes else NO_KERNEL
     if target is aten.sum.dim_IntList and (axes := _leading_axes(node, given["dim"])):

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ..dispatch import costs, routing
 from ..dispatch.checks import ArgumentError
-from ..ops import _attention, _bit_dropout, _cross_entropy
+from ..ops import _attention, _bit_dropout, _cross_entropy, _grouped
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options
 from . import layers, tracing
@@ -139,7 +139,25 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     return FunctionType(stock.__code__, names, argdefs=stock.__defaults__)(*args, **kwargs)
 
 
+def _grouped_mm(
+    mat_a: Tensor, mat_b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    is_usual = offs is not None and bias is None and out_dtype is None and mat_a.dim() == 2
+    if is_usual and _suit(mat_a, mat_b) and not costs.product_loses_to_torch(mat_a.dtype, 0):
+        return _grouped.grouped_product(mat_a, mat_b, offs)
+    return F.grouped_mm(mat_a, mat_b, offs=offs, bias=bias, out_dtype=out_dtype)
+
+
+def _grouped_loop(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    """What transformers calls in a graph, where PyTorch's operator takes only bfloat16."""
+    if _suit(input, weight) and not costs.product_loses_to_torch(input.dtype, 0):
+        return _grouped.grouped_product(input, weight, offs)
+    return torch.ops.transformers.grouped_mm_fallback(input, weight, offs)
+
+
 def _substitute_for(node: Node) -> Any:
+    if str(node.target) == "transformers.grouped_mm_fallback":
+        return _grouped_loop
     if node.target is F.scaled_dot_product_attention:
         return _attention_for(node)
     if node.target in (tracing.ENCODER_LAYER, tracing.SELF_ATTENTION):
@@ -154,6 +172,8 @@ def _substitute_for(node: Node) -> Any:
 
 _SUBSTITUTES: dict[Any, Any] = {
     F.dropout: _dropout,
+    F.grouped_mm: _grouped_mm,
+    tracing.GROUPED_MM: _grouped_mm,
     F.cross_entropy: _loss,
     F.multi_head_attention_forward: _multi_head_attention,
 }

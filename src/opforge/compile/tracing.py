@@ -27,6 +27,7 @@ _DECOMPOSED = [
 
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+GROUPED_MM = torch._grouped_mm
 SELF_ATTENTION = torch._native_multi_head_attention
 
 

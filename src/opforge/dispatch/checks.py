@@ -163,3 +163,42 @@ def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Ten
             f"{name} must have at least {size} elements of {dtype}, "
             f"but got {tensor.numel()} of {tensor.dtype}"
         )
+
+
+def integers(name: str, tensor: Tensor, beside: Tensor) -> None:
+    same_device(name, tensor, "the input", beside)
+    has_memory(name, tensor)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise ArgumentError(f"{name} must be int32 or int64, but got {tensor.dtype}")
+
+
+def has_values(tensor: Tensor) -> bool:
+    """A tracer's tensors have none, and their checks wait for the call itself."""
+    return type(tensor) in routing.PLAIN_TYPES and not tensor.is_meta
+
+
+def within(name: str, indices: Tensor, low: float, stop: float) -> None:
+    if has_values(indices) and indices.numel():
+        for found in map(Tensor.item, indices.aminmax()):
+            if not low <= found < stop:
+                raise ArgumentError(f"{name} must be in [{low}, {stop}), but holds {found}")
+
+
+def are_running_totals(ends: Sequence[int], most: int) -> bool:
+    return (bounds := [0, *ends, most]) == sorted(bounds)
+
+
+def running_totals(name: str, ends: Tensor, most: int) -> None:
+    if has_values(ends) and not are_running_totals(found := ends.tolist(), most):
+        raise ArgumentError(
+            f"{name} must give groups of 0 or more that add up to at most {most}, "
+            f"but its running totals are {found}"
+        )
+
+
+def writable(name: str, tensor: Tensor) -> None:
+    """What would stop PyTorch from writing to it, perhaps after another tensor has changed."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ArgumentError(f"{name} was made in inference mode, and cannot be changed")
+    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ArgumentError(f"{name} must not be expanded")

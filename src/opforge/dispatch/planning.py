@@ -132,6 +132,7 @@ class Planned:
         *,
         cpu_only: bool = False,
         allows_dual: bool = False,
+        integers: tuple[torch.dtype, ...] = (),
         unread: int | None = None,
         otherwise: Callable[..., Any] | None = None,
     ) -> None:
@@ -142,13 +143,14 @@ class Planned:
         """
         self.body, self._op, self._otherwise = body, op, otherwise
         self._cpu_only, self._allows_dual, self._unread = cpu_only, allows_dual, unread
+        self._integers = integers
 
     def name(self, args: Sequence[Any]) -> str:
         return self._op if isinstance(self._op, str) else self._op(*args)
 
     def _needs(self, args: Sequence[Any]) -> routing.Needs:
         tensors = tensors_in([each for at, each in enumerate(args) if at != self._unread])
-        return routing.Needs(tensors, self._cpu_only, self._allows_dual, has_indices=True)
+        return routing.Needs(tensors, self._cpu_only, self._allows_dual, True, self._integers)
 
     def obstacle(self, args: Sequence[Any]) -> str | None:
         return routing.obstacle(self._needs(args))

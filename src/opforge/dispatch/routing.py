@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ class Needs(NamedTuple):
     cpu_only: bool = False  # whether Triton lacks a kernel for it
     allows_dual: bool = False  # whether the caller sees to forward-mode AD itself
     has_indices: bool = False  # whether the tensors after the first may be masks, seeds or indices
+    integers: tuple[torch.dtype, ...] = ()  # that its kernels take besides
 
 
 class _ThreadState(threading.local):
@@ -212,7 +213,7 @@ def has_triton() -> bool:
 
 def verdict(needs: Needs) -> str:
     """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none."""
-    tensors, cpu_only, allows_dual, has_indices = needs
+    tensors, cpu_only, allows_dual, has_indices, integers = needs
     if internals.is_transformed() and not (allows_dual and internals.is_only_dual()):
         if internals.IS_COMPLETE:
             return TRANSFORMED
@@ -226,7 +227,7 @@ def verdict(needs: Needs) -> str:
         if not tensor.is_cpu and not (on_gpu := tensor.is_cuda):
             return f"no kernel for device {tensor.device.type}"
         is_index = has_indices and tensor is not tensors[0] and tensor.dtype in INDEX_DTYPES
-        if tensor.dtype not in KERNEL_DTYPES and not is_index:
+        if tensor.dtype not in KERNEL_DTYPES and not is_index and tensor.dtype not in integers:
             return f"no kernel for {tensor.dtype}"
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
             return "a tensor is sparse, nested or lazily negated"
@@ -276,7 +277,7 @@ def obstacle(needs: Needs) -> str | None:
     return _UNMEASURED if found == "triton" and _state.forced == "auto" else _obstacle(found)
 
 
-def leave_to_torch(*tensors: Tensor | None, **needs: bool) -> str | None:
+def leave_to_torch(*tensors: Tensor | None, **needs: Any) -> str | None:
     return obstacle(Needs(tensors, **needs))
 
 

@@ -14,6 +14,7 @@ STORED = {
     torch.float16: INT16,
     torch.int64: INT64,
     torch.int32: INT32,
+    torch.int8: INT8,  # a quantised value, and so float32 in registers too
     torch.uint8: INT8,
     torch.bool: INT8,
 }
@@ -24,7 +25,7 @@ def widen(stored: Value, dtype: torch.dtype) -> Value:
         return (stored.to(INT32) << 16).view(FLOAT32)
     if dtype is torch.float16:
         return stored.view(FLOAT16).to(FLOAT32) if _converts_half() else _widen_half(stored)
-    return stored
+    return stored.to(FLOAT32) if dtype is torch.int8 else stored
 
 
 def narrow(value: Value, dtype: torch.dtype) -> Value:

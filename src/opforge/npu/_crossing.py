@@ -15,7 +15,15 @@ from ._storage import CPU, adopt, plain
 
 _LAZY_KEYS = "Conjugate", "Negative"
 # Real devices take these arguments from the CPU too.
-_HOST_ARGUMENTS = {"batch_sizes", "input_lengths", "target_lengths", "seq_length", "seq_mask"}
+LENGTH_ARGUMENTS = {"context_lens", "seq_len"}  # of the `atb` operators
+_HOST_ARGUMENTS = {
+    "batch_sizes",
+    "input_lengths",
+    "target_lengths",
+    "seq_length",
+    "seq_mask",
+    *LENGTH_ARGUMENTS,
+}
 _COPIES = {"copy_", "copy", "_foreach_copy_", "_foreach_copy"}
 
 

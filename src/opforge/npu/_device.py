@@ -19,6 +19,7 @@ from . import (
     _operators,
     _random,
     _recurrent,
+    _stock,
     _storage,
     _strict,
 )
@@ -63,13 +64,15 @@ def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
     _internals.register_device(npu, index_of)
     _libraries.update(
         {name: torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d", "opforge")},
-        npu=torch.library.Library("npu", "FRAGMENT"),  # projects add operators of their own to it
+        # Projects add operators of their own to these.
+        **{name: torch.library.Library(name, "FRAGMENT") for name in ("npu", "atb")},
     )
     _storage.register()
     _kernels.register(_libraries["aten"])
     with warnings.catch_warnings(action="ignore"):  # that torch's collectives are being replaced
         _fallback.register(_libraries)
     _recurrent.register(_libraries["aten"])
+    _stock.register(_libraries["aten"])
     _strict.register(_libraries["aten"])
     _autocast.register(_libraries)
     _formats.register()
@@ -80,4 +83,4 @@ def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
     _internals.keep_from_inductor()
     _internals.print_from_host()
     vars(torch)["Generator"] = _random.Generator
-    return _operators.register(_libraries["npu"])
+    return _operators.register(_libraries)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -12,6 +12,7 @@ from ..dispatch.takeovers import TAKE_OVERS, TakeOver
 from . import _internals
 from ._crossing import kernel_for
 from ._kernels import KERNELS
+from ._stock import ON_HOST
 
 _COMPOSITE_KEYS = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 # Their schemas do not admit that they return views or CPU tensors, or read more than values.
@@ -40,7 +41,7 @@ def _crosses_whole(name: str) -> bool:
     """
     if name in _STAYING:
         return False
-    if _internals.has_kernel(name, "CPU"):
+    if _internals.has_kernel(name, "CPU") or name.removeprefix("aten::") in ON_HOST:
         return True
     if not any(_internals.has_kernel(name, key) for key in _COMPOSITE_KEYS):
         return False
@@ -74,9 +75,24 @@ def _by_precision(narrow: Callable[..., Any], wide: Callable[..., Any]) -> Calla
     return run
 
 
+def is_lacking(name: str) -> bool:
+    is_ours = name in KERNELS or name.removeprefix("aten::") in ON_HOST
+    return not (is_ours or _internals.has_computed_kernel(name, "CPU"))
+
+
+def _lacking(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"opforge's npu device does not provide {name}; docs/npu.md says which operators it lacks"
+    )
+
+
 @cache
 def _kernel(op: Any) -> Callable[..., Any]:
     run, name = _internals.cpu_kernel(op), op.name().removeprefix("aten::")
+    if is_lacking(op.name()):
+        run = partial(_lacking, op.name())
+    if name in ON_HOST:
+        run = partial(ON_HOST[name], run)
     if name in TAKE_OVERS and not TAKE_OVERS[name].is_composite:
         run = _on_our_kernel(TAKE_OVERS[name], run)
     if name in _IN_16_BITS:

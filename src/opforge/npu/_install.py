@@ -8,11 +8,22 @@ from pathlib import Path
 
 import torch
 
+from . import _abi
 from ._settings import MOST_DEVICES, settings
 
-_TESTED_TORCH = "2.13"
 _BUILT_IN = "npu", "cuda", "mps", "xpu"  # any other accelerator has taken the spare device
-_SITE = Path(__file__).resolve().with_name("site")  # holds `torch_npu` and its package metadata
+_SITE = Path(__file__).resolve().with_name("site")  # holds `torch_npu`
+# Libraries expect the version of `torch_npu` to follow torch's. So each minor version that the
+# device was tested with has a folder of package metadata.
+_TESTED_TORCH = sorted(each.name for each in (_SITE / "versions").iterdir())
+
+
+def _minor_version() -> str:
+    return ".".join(torch.__version__.split(".")[:2])
+
+
+def metadata_folder() -> Path:
+    return _SITE / "versions" / _minor_version()
 
 
 def _is_foreign(name: str) -> bool:
@@ -26,15 +37,17 @@ def _is_foreign(name: str) -> bool:
 def refuse_if_harmful() -> None:
     if _is_foreign("torch_npu"):
         reason = "another torch_npu is installed or imported, and torch has room for only one"
-    elif torch.__version__.split(".")[:2] != _TESTED_TORCH.split("."):
+    elif _minor_version() not in _TESTED_TORCH:
         reason = (
-            f"it relies on internals of torch that were tested in {_TESTED_TORCH} only, "
+            f"it relies on internals of torch that were tested in {', '.join(_TESTED_TORCH)} only, "
             f"and this is torch {torch.__version__}"
         )
     elif (other := torch.accelerator.current_accelerator()) and other.type not in _BUILT_IN:
         reason = f"torch has room for one more device, which is already {other.type!r}"
     elif os.name != "posix":
         reason = "it relies on how C++ calls functions on Linux and macOS"
+    elif part := _abi.mismatch():
+        reason = f"this build of torch {torch.__version__} differs from the tested one in {part}"
     elif torch.cuda.is_available():
         reason = (
             "a CUDA device is usable, and libraries would abandon it for the npu. "

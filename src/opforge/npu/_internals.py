@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils import _device, backend_registration
 
 from ..runtime.internals import find_overload, hidden_from_dynamo
+from . import _abi
 from ._answers import answering
 
 _C: Any = torch._C
@@ -20,37 +21,27 @@ DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1.value
 Generator = _C.Generator
 DefaultDevice = _device.DeviceContext  # behind `with torch.device(...)` and `set_default_device`
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key  # (qualified name, key)
+has_computed_kernel = _C._dispatch_has_computed_kernel_for_dispatch_key  # composite ones count
+parse_schema = _C.parse_schema
+below_autograd = _C._AutoDispatchBelowAutograd
 borrowed_storage = _C._construct_storage_from_data_pointer  # (address, device, bytes)
 restrided = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unchecked and undispatched
 
 
 # Registration
 
-_torch_libraries = ctypes.CDLL(torch._C.__file__)
 _patched_tables: list[Any] = []  # C++ holds on to them
 _python_halves = _C._acc.PrivateUse1Hooks(), _C._acc.DeviceGuard()
-_ALLOCATOR_FIELD = 9  # the word of a `c10::StorageImpl`
-_TABLE_WORDS = 32  # more than either class has
-# The places of virtual methods, in the order of their headers.
-GUARD_METHODS = {"type": 0, "exchangeDevice": 1, "getDevice": 2}
-STREAM_METHODS = {"getStream": 5, "getNewStream": 8, "exchangeStream": 9}
-HOOK_METHODS = {"isBuilt": 2, "isAvailable": 3, "hasPrimaryContext": 4}
-PINNED_METHOD = {"getPinnedMemoryAllocator": 12}
-
-
-def _function(symbol: str) -> Any:
-    """A C++ function that takes nothing, and returns a pointer."""
-    return ctypes.CFUNCTYPE(ctypes.c_void_p)((symbol, _torch_libraries))
 
 
 # Pinned memory is ordinary memory from an allocator that nothing else uses, and is known by it.
-_pinned_allocator = _function("_ZN3c1028GetDefaultMobileCPUAllocatorEv")
+_pinned_allocator = _abi.function(_abi.SPARE_ALLOCATOR)
 
 
 def _override(instance: int, methods: dict[int, Any]) -> None:
     """Gives a C++ object a copy of its table of virtual methods, with some of them replaced."""
     word, pointer = ctypes.sizeof(ctypes.c_void_p), ctypes.c_void_p.from_address(instance)
-    kind = ctypes.c_void_p * (2 + _TABLE_WORDS)  # two words about its class come first
+    kind = ctypes.c_void_p * (2 + _abi.TABLE_WORDS)  # two words about its class come first
     table = kind.from_buffer_copy(kind.from_address((pointer.value or 0) - 2 * word))
     for place, method in methods.items():
         table[2 + place] = ctypes.cast(method, ctypes.c_void_p)
@@ -60,24 +51,22 @@ def _override(instance: int, methods: dict[int, Any]) -> None:
 
 def _answer_natively() -> None:
     """Takes Python out of the device guard and the hooks that torch has just registered."""
-    registry = "_ZN3c104impl26device_guard_impl_registryE"
-    guards = (ctypes.c_void_p * (DEVICE_TYPE + 1)).in_dll(_torch_libraries, registry)
+    guards = (ctypes.c_void_p * (DEVICE_TYPE + 1)).in_dll(_abi.libraries(), _abi.GUARDS)
     _override(
         guards[DEVICE_TYPE],
-        dict.fromkeys(GUARD_METHODS.values(), answering(DEVICE_TYPE, with_index=True))
+        dict.fromkeys(_abi.GUARD_METHODS.values(), answering(DEVICE_TYPE, with_index=True))
         # Autograd keeps room for the streams of one device, which is all that C++ counts.
-        | dict.fromkeys(STREAM_METHODS.values(), answering(DEVICE_TYPE)),
+        | dict.fromkeys(_abi.STREAM_METHODS.values(), answering(DEVICE_TYPE)),
     )
     _override(
-        _function("_ZN2at6detail19getPrivateUse1HooksEv")(),
-        dict.fromkeys(HOOK_METHODS.values(), answering(1))
-        | dict.fromkeys(PINNED_METHOD.values(), _pinned_allocator),
+        _abi.function(_abi.HOOKS)(),
+        dict.fromkeys(_abi.HOOK_METHODS.values(), answering(1))
+        | dict.fromkeys(_abi.PINNED_METHOD.values(), _pinned_allocator),
     )
 
 
 def is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
-    fields = ctypes.cast(tensor.untyped_storage()._cdata, ctypes.POINTER(ctypes.c_void_p))
-    return fields[_ALLOCATOR_FIELD] == _pinned_allocator()
+    return _abi.allocator_of(tensor) == _pinned_allocator()
 
 
 def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,6 +139,17 @@ def script_as(function: Callable[..., Any], name: str) -> None:
     torch.jit._builtins._register_builtin(function, f"aten::{name}")
 
 
+def share_overflow(scaler: torch.amp.GradScaler, optimizer: Any, skips: bool) -> None:
+    """Unscales its gradients, and makes its step depend on those of every optimizer so far."""
+    states = scaler._per_optimizer_states
+    if states[id(optimizer)]["stage"] is torch.amp.grad_scaler.OptState.READY:
+        scaler.unscale_(optimizer)
+    flags = [flag for each in states.values() for flag in each["found_inf_per_device"].values()]
+    has_overflow = skips and any(map(bool, flags))
+    for flag in states[id(optimizer)]["found_inf_per_device"].values():
+        flag.fill_(has_overflow)
+
+
 def end_step_unchanged(scaler: torch.amp.GradScaler) -> None:
     """What `update` does, apart from changing the scale."""
     scaler._per_optimizer_states.clear()
@@ -201,6 +201,17 @@ def identity(generator: Any) -> int:
     return generator._cdata
 
 
+def process_groups() -> dict[str, Any]:
+    return {
+        name: group for group, name in torch.distributed.distributed_c10d._world.pg_names.items()
+    }
+
+
+def backend_of(group: Any) -> Any:
+    device = torch.device("npu")
+    return group._get_backend(device) if device in group._device_types else None
+
+
 def unboxed_work(work: Any) -> Any:
     return _C._distributed_c10d.Work.unbox(work)
 
@@ -208,17 +219,13 @@ def unboxed_work(work: Any) -> Any:
 # Tensors and storages
 
 _to_capsule, _from_capsule = _C._to_dlpack, _C._from_dlpack
-_capsule_words = ctypes.PYFUNCTYPE(
-    ctypes.POINTER(ctypes.c_int32), ctypes.py_object, ctypes.c_char_p
-)(("PyCapsule_GetPointer", ctypes.pythonapi))
 _EXTENSION_DEVICE = 12  # DLPack's name for the spare device
 
 
 def relabelled(host: Tensor, index: int) -> Tensor:
     """The same memory as a tensor on `npu:index`, whose storage keeps `host` alive."""
     capsule = _to_capsule(host)
-    words = _capsule_words(capsule, b"dltensor")
-    words[2], words[3] = _EXTENSION_DEVICE, index  # they follow the 64-bit data pointer
+    _abi.device_of(capsule)[:] = _EXTENSION_DEVICE, index
     return _from_capsule(capsule)
 
 

@@ -1,6 +1,6 @@
-"""`torch.ops.npu` and its functions in `torch_npu`.
+"""`torch.ops.npu` and `torch.ops.atb`, and their functions in `torch_npu`.
 
-Every operator of `torch.ops.opforge` with a name of `torch_npu`'s kind appears there by itself.
+They are the catalog's, and those of `torch.ops.opforge` with a name of `torch_npu`'s kind.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from ..ops._public import keywords_for_schema
-from . import _formats, _internals, _strict
-from ._crossing import mixed_devices
+from ..runtime import internals
+from . import _formats, _internals, _opaque, _strict
+from ._crossing import LENGTH_ARGUMENTS, mixed_devices
+from .catalog import CATALOG
+from .catalog.declaring import Declaration
 
 _PREFIXES = "npu_", "_npu_"
 _FIRST_ARGUMENT = "input", "input_", "inputs"  # what torch_npu's Python functions call it
@@ -23,6 +26,8 @@ def _check_tensors(op: str, required: set[str], arguments: dict[str, Any]) -> No
     for name, value in arguments.items():
         if value is None and name in required:
             raise RuntimeError(f"{op}: {name} must be a tensor, but got None")
+        if name in LENGTH_ARGUMENTS and getattr(value, "is_cpu", False):
+            continue
         for tensor in value if isinstance(value, list) else [value]:
             if isinstance(tensor, Tensor) and tensor.device != (first := first or tensor.device):
                 raise mixed_devices(op, first, name, tensor.device)
@@ -31,11 +36,9 @@ def _check_tensors(op: str, required: set[str], arguments: dict[str, Any]) -> No
         raise RuntimeError(f"{op}: {name} must be on the npu, but is on {first}")
 
 
-def _define(library: torch.library.Library, text: str, run: Any, tags: Any = ()) -> str:
-    library.define(text, tags=tags)
-    name = f"npu::{text.partition('(')[0]}"
-    schema = _internals.schema(_internals.operator(name))
-    bare, names = schema.name.removeprefix("npu::"), [each.name for each in schema.arguments]
+def _checked(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    schema = _internals.schema(op)
+    bare, names = schema.name.partition("::")[2], [each.name for each in schema.arguments]
     required = {each.name for each in schema.arguments if str(each.type) == "Tensor"}
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -44,16 +47,36 @@ def _define(library: torch.library.Library, text: str, run: Any, tags: Any = ())
         _strict.check_call(bare, arguments)
         return run(*args, **kwargs)
 
-    _internals.implement(
-        library, name, kernel, "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"
-    )
-    return bare
+    return kernel
 
 
-def _function(name: str) -> Callable[..., Any]:
-    packet = getattr(torch.ops.npu, name)
-    schemas = [_internals.schema(getattr(packet, overload)) for overload in packet.overloads()]
-    names = [each.name for each in schemas[0].arguments]
+def _define(library: torch.library.Library, text: str, tags: Any = ()) -> Any:
+    library.define(text, tags=tags)
+    return _internals.operator(f"{library.ns}::{text.partition('(')[0]}")
+
+
+def _compose(library: torch.library.Library, op: Any, run: Callable[..., Any]) -> Any:
+    keys = "CompositeImplicitAutograd", internals.FUNCTORCH_KEY
+    _internals.implement(library, op.name(), _checked(op, run), *keys)
+    return op
+
+
+def _from_catalog(library: torch.library.Library, declared: Declaration) -> Any:
+    op = _define(library, declared.text)
+    if not declared.composite:
+        _opaque.implement(library, op, declared, _checked)
+        return op
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _internals.without_autocast():
+            return declared(*args, **kwargs)
+
+    return _compose(library, op, run)
+
+
+def _function(name: str, target: Any, first: Any) -> Callable[..., Any]:
+    """`target` is an operator or one of its overloads, and `first` its first overload."""
+    names = [each.name for each in _internals.schema(first).arguments]
     aliases = [alias for alias in _FIRST_ARGUMENT if alias not in names]
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -61,19 +84,35 @@ def _function(name: str) -> Callable[..., Any]:
             if alias in kwargs:
                 kwargs[names[0]] = kwargs.pop(alias)
         args = keywords_for_schema(name, args, kwargs)
-        return packet(*args, **kwargs)
+        return target(*args, **kwargs)
 
     call.__name__ = call.__qualname__ = name
-    call.__module__, call.__doc__ = "torch_npu", "\n".join(map(str, schemas))
+    call.__module__ = "torch_npu"
     return call
 
 
-def register(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
+def _with_overloads(packet: Any) -> Callable[..., Any]:
+    overloads = {name: getattr(packet, name) for name in packet.overloads()}
+    function = _function(packet.__name__, packet, next(iter(overloads.values())))
+    function.__doc__ = "\n".join(str(_internals.schema(each)) for each in overloads.values())
+    vars(function).update(
+        {name: _function(packet.__name__, it, it) for name, it in overloads.items()}
+    )
+    return function
+
+
+def register(libraries: dict[str, torch.library.Library]) -> dict[str, Callable[..., Any]]:
     """Returns the Python functions, by name."""
-    names = [_define(library, *pair) for pair in _formats.OPERATORS.items()]
+    library = libraries["npu"]
+    ops = [
+        _compose(library, _define(library, text), run) for text, run in _formats.OPERATORS.items()
+    ]
     for name in _internals.operator_names("opforge"):
         if name.removeprefix("opforge::").startswith(_PREFIXES):
-            op = _internals.operator(name)
-            text = str(_internals.schema(op)).removeprefix("opforge::")
-            names.append(_define(library, text, op, op.tags))
-    return {name: _function(name) for name in names}
+            own = _internals.operator(name)
+            text = str(_internals.schema(own)).removeprefix("opforge::")
+            ops.append(_compose(library, _define(library, text, own.tags), own))
+    # A call takes the first overload that fits, so the default one goes first.
+    for declared in sorted(CATALOG, key=lambda each: "." in each.name):
+        ops.append(_from_catalog(libraries[declared.namespace], declared))
+    return {each.overloadpacket.__name__: _with_overloads(each.overloadpacket) for each in ops}

@@ -33,7 +33,7 @@ def _has_address(tensor: Tensor) -> bool:
     return is_plain and tensor.data_ptr() != 0
 
 
-def _check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
+def check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
     """All that could stop a step half way, or spoil it."""
     var, tensors = state["var"], state | inputs
     check.floats_in_memory(**tensors)
@@ -43,12 +43,7 @@ def _check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
         if internals.needs_grad(tensor):
             raise check.ArgumentError(f"out= does not support autograd, but {name} requires grad")
     for name, tensor in state.items():
-        if tensor.is_inference() and not torch.is_inference_mode_enabled():
-            raise check.ArgumentError(f"{name} was made in inference mode, and cannot be changed")
-        if any(
-            size > 1 and not step for size, step in zip(var.shape, tensor.stride(), strict=True)
-        ):
-            raise check.ArgumentError(f"{name} must not be expanded")
+        check.writable(name, tensor)
         for other in tensors:
             if other != name and var.numel() and _share_memory(tensor, tensors[other]):
                 raise check.ArgumentError(f"{name} must not share memory with {other}")
@@ -78,7 +73,7 @@ def apply_adam_w_out(*args: Any) -> tuple[Tensor, ...]:
     if amsgrad and max_grad_norm is None:
         raise check.ArgumentError("amsgrad needs max_grad_norm")
     inputs = check.present(max_grad_norm=max_grad_norm if amsgrad else None)
-    _check_state({"var": var, "m": m, "v": v}, {"grad": grad, **inputs})
+    check_state({"var": var, "m": m, "v": v}, {"grad": grad, **inputs})
 
     # These are the tensors themselves, unless they have 16 bits.
     weights, mean, square, grad = map(widened, (var, m, v, grad))

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..dispatch import checks as check
 from ..dispatch.derivatives import grads_via_reference
 from ..dispatch.operators import op
+from ..dispatch.planning import planned
 from ..spec.attention import HEADS_FIRST, Operands, Options
 
 _PARAMETERS = (
@@ -58,7 +59,8 @@ def score_shapes(query: Tensor, key: Tensor, options: Options) -> list[tuple[int
 
 def check_covers(shapes: Sequence[Sequence[int]], corner: bool, **masks: Tensor) -> None:
     """With `corner`, a mask may have more rows and columns than the scores."""
-    shape = (*shapes[0][:2], *(max(each[axis] for each in shapes) for axis in (2, 3)))
+    batch = len(shapes) if corner else shapes[0][0]
+    shape = (batch, shapes[0][1], *(max(each[axis] for each in shapes) for axis in (2, 3)))
     for name, mask in masks.items():
         used = torch.atleast_2d(mask)[..., : shape[2], : shape[3]] if corner else mask
         if not check.covers(shape, used):
@@ -134,6 +136,17 @@ def _backward(backend: Any, grad: Tensor, *args: Any) -> tuple[Tensor | None, ..
     return backend.attention_backward(grad, results, operands, options, needs_scores)
 
 
+@planned(lambda name, *_: name, cpu_only=True)
+def backward_of_part(
+    backend: Any, name: str, grad: Tensor, results: Any, operands: Operands, options: Options
+) -> tuple[Tensor, ...]:
+    """For keys that are only some of those that the `results` cover, as in ring attention."""
+    check_backward(grad, results, operands, options)
+    return backend.attention_backward(
+        grad, results, operands, options, operands.bias is not None, True
+    )
+
+
 def _laid_out(shape: Sequence[int], options: Options, like: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_permuted(shape, [*options.order], dtype=dtype, device=like.device)
 
@@ -161,7 +174,7 @@ def _grads_like(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
 attention.fake, _backward.fake = _results_like, _grads_like
 
 
-def _sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:
+def sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:
     """A sink is a score like any other, whose value is 0."""
     output, peak, total = results
     share = ((sink[:, None, None] - peak).exp() / total).masked_fill(total == 0, 0)
@@ -192,7 +205,7 @@ class _Attention(torch.autograd.Function):
         if needs_bias and bias is not None:
             grad_bias = grad_scores.sum_to_size(bias.shape) * ctx.options.bias_scale
         if needs_sink and sink is not None:
-            grad_sink = _sink_grad(grad, results, sink)
+            grad_sink = sink_grad(grad, results, sink)
         return None, *grads, grad_bias, grad_sink, *[None] * (len(args) - 6)
 
 

@@ -12,13 +12,14 @@ from ..dispatch.operators import composite
 from ..spec import philox
 from ..spec.attention import UNLIMITED, Operands, Options
 from . import _attention, _stock_attention
+from ._head_layouts import heads_first, in_layout, order_of
 
 _NAME = "npu_fusion_attention"
 _LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
 _REPEATS = 8  # of each statistic, which fills one of the chip's 32-byte blocks
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -45,17 +46,22 @@ class _Call(NamedTuple):
     offset: int
 
 
-def _check_options(call: _Call) -> None:
+def _check_options(call: Call) -> None:
     check.alike(query=call.query, key=call.key, value=call.value)
     check.floats(query=call.query, **check.present(pse=call.pse, sink=call.sink))
+    modes = (*range(5), *((6, 7, 8) if call.input_layout == "TND" else (5, 6)))
     for name, is_valid, expected in (
         ("input_layout", call.input_layout in _LAYOUTS, f"one of {', '.join(_LAYOUTS)}"),
         ("head_num", call.head_num > 0, "positive"),
         ("keep_prob", 0 < call.keep_prob <= 1, "in (0, 1]"),
-        ("sparse_mode", 0 <= call.sparse_mode <= 4, "from 0 to 4"),
+        ("sparse_mode", call.sparse_mode in modes, f"one of {modes} in this layout"),
         ("softmax_layout", call.softmax_layout in ("", "TND"), "empty or TND"),
         ("padding_mask", call.padding_mask is None, "None"),
-        ("prefix", not call.prefix, "None"),
+        (
+            "prefix",
+            bool(call.prefix) == (call.sparse_mode in (5, 6)),
+            "given in modes 5 and 6 alone",
+        ),
         ("pse", call.pse is None or call.input_layout != "TND", "None in the TND layout"),
     ):
         if not is_valid:
@@ -70,45 +76,55 @@ def _check_options(call: _Call) -> None:
             raise check.ArgumentError(f"atten_mask must be bool or uint8, but got {mask.dtype}")
 
 
-def _split_heads(name: str, tensor: Tensor, heads: int) -> Tensor:
-    if heads < 1 or tensor.shape[-1] % heads:
-        raise check.ArgumentError(
-            f"{name} of shape {tuple(tensor.shape)} does not divide into the heads of head_num"
-        )
-    return tensor.unflatten(-1, (heads, tensor.shape[-1] // heads))
-
-
-def _heads_first(call: _Call) -> list[Tensor]:
-    """The three as (B, N, S, D). TND is a batch of one."""
-    layout, tensors = call.input_layout, list(call[:3])
-    if layout.endswith("H"):
-        query = _split_heads("query", call.query, call.head_num)
-        heads = call.key.shape[-1] // max(query.shape[-1], 1)
-        key, value = _split_heads("key", call.key, heads), _split_heads("value", call.value, heads)
-        tensors = [query, key, value]
-    if layout == "TND":
-        tensors = [each[None] for each in tensors]
-    query, key, value = (each.permute(_axes(layout)) for each in tensors)
-    if query.shape[1] != call.head_num:
-        raise check.ArgumentError(
-            f"head_num is {call.head_num}, but query has {query.shape[1]} heads"
-        )
+def _heads_first(call: Call) -> list[Tensor]:
+    layout = call.input_layout
+    query = heads_first("query", call.query, layout, call.head_num, "head_num")
+    is_joined = "H" in layout
+    shared = (
+        call.key.shape[-1] // max(query.shape[3], 1)
+        if is_joined
+        else call.key.shape[layout.index("N")]
+    )
+    key, value = (
+        heads_first(name, getattr(call, name), layout, shared, "key") for name in ("key", "value")
+    )
     _attention.check_heads(query, key, value)
     return [query, key, value]
 
 
-def _axes(layout: str) -> list[int]:
-    """Where B, N, S and D lie, once H is split and T has a batch axis before it."""
-    axes = layout.replace("H", "ND").replace("T", "BS")
-    return [axes.index(axis) for axis in "BNSD"]
+def band(mode: int, before: int, after: int) -> dict[str, Any]:
+    """The fields of `Options` for a `sparse_mode` up to 4."""
+    reaches = {1: (UNLIMITED, UNLIMITED), 2: (UNLIMITED, 0), 3: (UNLIMITED, 0)}
+    before, after = reaches.get(mode, (before, after))
+    return {"before": before, "after": after, "from_end": mode > 2}
 
 
-def _options(call: _Call, query: Tensor, key: Tensor) -> Options:
-    order = sorted(range(4), key=_axes(call.input_layout).__getitem__)
-    options = Options(call.scale, call.scale, 1 - call.keep_prob, order=order)
-    if call.atten_mask is not None and (mode := call.sparse_mode) != 1:
-        before, after = (call.pre_tockens, call.next_tockens) if mode in (0, 4) else (UNLIMITED, 0)
-        options = options._replace(before=before, after=after, from_end=mode > 2)
+def _hidden_by_sequence(call: Call, lengths: Sequence[tuple[int, int]]) -> Tensor:
+    """In modes 5 to 8, each sequence has a mask of its own. Returns (sequences, 1, S, S)."""
+    count, mode = len(lengths), call.sparse_mode
+    modes = {7: [3] * (count - 1) + [4], 8: [4] + [2] * (count - 1)}.get(mode, [3] * count)
+    prefixes = call.prefix or [0] * count
+    if len(prefixes) != count or not all(
+        0 <= it <= keys for it, (_, keys) in zip(prefixes, lengths, strict=True)
+    ):
+        raise check.ArgumentError(
+            f"prefix must count some keys of each of {count} sequences, but got {call.prefix}"
+        )
+    queries, keys = (
+        torch.arange(max(each), device=call.query.device) for each in zip(*lengths, strict=True)
+    )
+    masks = []
+    for own, prefix, (rows, columns) in zip(modes, prefixes, lengths, strict=True):
+        before, after, from_end = band(own, call.pre_tockens, call.next_tockens).values()
+        ahead = keys - queries[:, None] - (columns - rows) * from_end
+        masks.append(((ahead > after) | (ahead < -before)) & (keys >= prefix))
+    return torch.stack(masks)[:, None]
+
+
+def _options(call: Call, query: Tensor, key: Tensor) -> Options:
+    options = Options(call.scale, call.scale, 1 - call.keep_prob, order=order_of(call.input_layout))
+    if call.atten_mask is not None and call.sparse_mode <= 4:
+        options = options._replace(**band(call.sparse_mode, call.pre_tockens, call.next_tockens))
     if call.input_layout != "TND":
         return options
     query_ends, key_ends = call.actual_seq_qlen or (), call.actual_seq_kvlen or ()
@@ -119,7 +135,7 @@ def _options(call: _Call, query: Tensor, key: Tensor) -> Options:
     return options._replace(query_ends=query_ends, key_ends=key_ends)
 
 
-def _statistic(call: _Call, options: Options, statistic: Tensor) -> Tensor:
+def _statistic(call: Call, options: Options, statistic: Tensor) -> Tensor:
     """Takes (B, N, S, 1)."""
     statistic = statistic.detach().float()
     if call.input_layout == "TND":
@@ -131,7 +147,39 @@ def _statistic(call: _Call, options: Options, statistic: Tensor) -> Tensor:
     return statistic.expand(*statistic.shape[:-1], _REPEATS).contiguous()
 
 
-def _suits_stock(call: _Call) -> bool:
+def statistic_by_heads(
+    name: str, given: Tensor, call: Call, operands: Operands, options: Options
+) -> Tensor:
+    """Undoes `_statistic`."""
+    batch, heads, rows, _ = operands.query.shape
+    is_packed = call.input_layout == "TND"
+    check.shape(
+        (rows, heads, _REPEATS) if is_packed else (batch, heads, rows, _REPEATS), **{name: given}
+    )
+    first = given[..., :1]
+    if not is_packed or call.softmax_layout:
+        return first.transpose(0, 1)[None] if is_packed else first
+    parts = [first[own].reshape(heads, own.stop - own.start, 1) for own, _ in options.spans()]
+    return torch.cat(parts, 1)[None]
+
+
+def prepared(call: Call) -> tuple[Call, Operands, Options]:
+    """Checks a call, and turns all of it but its dropout mask into the back ends' terms."""
+    call = call._replace(input_layout=call.input_layout.upper())
+    _check_options(call)
+    query, key, value = _heads_first(call)
+    options, is_packed, hidden = _options(call, query, key), call.input_layout == "TND", None
+    if call.atten_mask is not None and call.sparse_mode <= 1:
+        hidden = call.atten_mask.bool()
+    elif call.atten_mask is not None and call.sparse_mode > 4 and len(query):
+        lengths = options.lengths() or [(query.shape[2], key.shape[2])] * len(query)
+        hidden = _hidden_by_sequence(call, lengths)
+    shapes = _attention.score_shapes(query, key, options)
+    _attention.check_covers(shapes, is_packed, **check.present(pse=call.pse, atten_mask=hidden))
+    return call, Operands(query, key, value, call.pse, call.sink, hidden), options
+
+
+def _suits_stock(call: Call) -> bool:
     """PyTorch's kernels have no sinks, and draw another dropout mask."""
     return (
         call.query.is_cuda and call.keep_prob == 1 and call.sink is None and routing.is_automatic()
@@ -150,17 +198,9 @@ def _suits_stock(call: _Call) -> bool:
     is_public=True,
 )
 def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
-    call = _Call(*args)
-    call = call._replace(input_layout=call.input_layout.upper())
-    _check_options(call)
-    query, key, value = _heads_first(call)
-    options, is_packed = _options(call, query, key), call.input_layout == "TND"
-    hidden = None if call.atten_mask is None or call.sparse_mode > 1 else call.atten_mask.bool()
-    shapes = _attention.score_shapes(query, key, options)
-    _attention.check_covers(shapes, is_packed, **check.present(pse=call.pse, atten_mask=hidden))
-
-    operands = Operands(query, key, value, call.pse, call.sink, hidden)
-    scores, stream = _attention.count_scores(shapes), [call.seed, call.offset]
+    call, operands, options = prepared(Call(*args))
+    query, stream = operands.query, [call.seed, call.offset]
+    scores = _attention.count_scores(_attention.score_shapes(query, operands.key, options))
     if call.keep_prob < 1 and call.dropout_mask is not None:
         check.buffer("dropout_mask", call.dropout_mask, torch.uint8, (scores + 7) // 8, query)
         operands = operands._replace(bits=call.dropout_mask)
@@ -175,9 +215,5 @@ def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
         output, *statistics = _stock_attention.attention(operands, options)
     else:
         output, *statistics = _attention.attention(_NAME, *operands, *options)
-    output = output.permute(*options.order)
-    output = (
-        output[0] if is_packed else output.flatten(2) if call.input_layout.endswith("H") else output
-    )
     peak, total = (_statistic(call, options, each) for each in statistics)
-    return output, peak, total, query.new_empty(0), *stream, scores
+    return in_layout(output, call.input_layout), peak, total, query.new_empty(0), *stream, scores

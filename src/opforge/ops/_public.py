@@ -13,7 +13,10 @@ from ..dispatch.operators import OPERATORS, Operator
 from ..runtime import internals
 
 _APPROXIMATE_AT = {"npu_gelu": 1, "npu_gelu_backward": 2}
-_OUTS = {"npu_apply_adam_w": ("var", "m", "v")}
+_OUTS = {
+    **dict.fromkeys(["npu_apply_adam", "npu_apply_adam_w"], ("var", "m", "v")),
+    "npu_fused_infer_attention_score": ("attention_out", "softmax_lse"),
+}
 
 
 def keywords_for_schema(

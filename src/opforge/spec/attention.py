@@ -4,6 +4,9 @@
     output = dropout(softmax(scores)) value
 
 There are B batches of N query heads. Each G of them in a row share a key head.
+
+Packed sequences may have a table of *pages*, (sequences, count). The key and the value are then
+pools of (P, N / G, size, width), and key j lies in row j % size of page table[sequence, j // size].
 """
 
 import itertools
@@ -38,7 +41,7 @@ class Options(NamedTuple):
     after: int = UNLIMITED
     from_end: bool = False
     # Running totals. With them the one batch holds several sequences, and each takes the top left
-    # corner of `hidden`.
+    # corner of the masks, which may have a batch for each.
     query_ends: Sequence[int] = ()
     key_ends: Sequence[int] = ()
     order: Sequence[int] = HEADS_FIRST  # of the results' axes in memory, outermost first

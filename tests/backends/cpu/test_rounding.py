@@ -18,7 +18,7 @@ from opforge import jit, ops
 from opforge.backends import cpu
 from opforge.backends.cpu.attention import launches
 from opforge.backends.cpu.attention import plans as attention_plans
-from opforge.backends.cpu.gemm import plans
+from opforge.backends.cpu.gemm import tiling
 from opforge.backends.cpu.rnn import recurrence
 from opforge.runtime import machine
 from opforge.testing.rounding import HAZARDS, precision
@@ -56,7 +56,7 @@ pytestmark = pytest.mark.skipif(not TARGETS, reason="needs AVX2")
 def _at_any_size(request):
     with jit.use_target(TARGETS[request.param]), pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit.Target, "has_fast_int16", True)
-        patch.setattr(plans, "repays_rounding", lambda *_: True)
+        patch.setattr(tiling, "repays_rounding", lambda *_: True)
         patch.setattr(recurrence, "repays_rounding", lambda *_: True)
         patch.setattr(attention_plans, "repays_rounding_scores", lambda *_: True)
         patch.setattr(launches, "is_zen_4_or_later", lambda: True)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import threading
 
 import pytest
@@ -336,14 +337,20 @@ def test_out_of_memory_changes_nothing():
 def test_autocast_follows_cudas_lists():
     on_cuda = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
     assert all(
-        "cudnn" in name or "miopen" in name or "flash" in name
+        re.search("cudnn|miopen|flash|upsample|rms_norm|vecdot|vdot", name)
         for name in on_cuda ^ dict(_autocast.rules()).keys()
     )
     x, gru = torch.ones(2, 2).npu(), nn.GRU(2, 2).npu()
     with npu.amp.autocast():
         half = F.linear(x, x)
         assert half.dtype is nn.GRUCell(2, 2).npu()(x).dtype is torch.float16
-        assert half.softmax(0, torch.float16).dtype is torch.float16
+        for kept in (
+            F.rms_norm(half, [2]),
+            F.interpolate(half[None], 4),
+            half.softmax(0, half.dtype),
+        ):
+            assert kept.dtype is torch.float16
+        assert torch.linalg.vecdot(x, x).dtype is torch.float32
         for wide in (
             F.layer_norm(half, [2]),
             half.softmax(0),
@@ -360,19 +367,22 @@ def test_autocast_follows_cudas_lists():
         assert (x @ x).dtype is F.conv1d(x[None], x[..., None]).dtype is torch.float32
 
 
-@pytest.mark.parametrize(("dynamic", "scale"), [(True, 4.0), (False, 8.0)])
-def test_the_scaler_skips_a_step_that_overflows(dynamic, scale):
-    weight = nn.Parameter(torch.ones(1, device="npu"))
-    optimizer, scaler = (
-        torch.optim.SGD([weight], 0.5),
-        npu.amp.GradScaler(8.0, 2.0, 0.5, 9, dynamic),
-    )
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("dynamic", "expected"), [(True, [0.5, 0.5, 4]), (False, [-torch.inf, 0, 8])]
+)
+def test_an_overflow_stops_every_optimizer_of_a_dynamic_scaler(dynamic, expected, fused):
+    weights = [nn.Parameter(torch.ones(1, device="npu")) for _ in range(2)]
+    optimizers = [torch.optim.SGD([each], 0.5, fused=fused) for each in weights]
+    scaler = npu.amp.GradScaler(dynamic=not dynamic)
+    scaler.load_state_dict(npu.amp.GradScaler(8.0, 2.0, 0.5, 9, dynamic).state_dict())
     for factor in torch.inf, 1:
-        optimizer.zero_grad()
-        scaler.scale((weight * factor).sum()).backward()
-        scaler.step(optimizer)
+        scaler.scale((weights[0] * factor + weights[1]).sum()).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+            optimizer.zero_grad()
         scaler.update()
-    assert (weight.item(), scaler.get_scale()) == (0.5, scale)
+    assert [*map(torch.Tensor.item, weights), scaler.get_scale()] == expected
 
 
 def test_options():

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_npu.contrib import function, module
 
 import opforge
+from opforge.npu.catalog import CATALOG
 
 CUSTOM = [name for name in VALID if "npu_" in name]
 
@@ -26,7 +27,7 @@ def on_npu(arguments):
 def test_the_table_of_names_is_true():
     page = (Path(__file__).parents[3] / "docs/npu.md").read_text()
     rows = re.findall(r"^\| `(torch_npu[\w.]*)` \| (.*) \|$", page, re.MULTILINE)
-    listed = {}
+    listed = {"torch_npu": {each.name.partition(".")[0] for each in CATALOG}}
     for name, cell in rows:
         listed.setdefault(name, set()).update(re.findall(r"`(\w+)`", cell))
     for name, names in listed.items():

@@ -28,6 +28,23 @@ def llama(p):
     return hf.LlamaForCausalLM(hf.LlamaConfig(**WIDE, num_key_value_heads=2, attention_dropout=p))
 
 
+def qwen3_moe(p):
+    config = hf.Qwen3MoeConfig(
+        **WIDE,
+        num_key_value_heads=2,
+        num_experts=6,
+        num_experts_per_tok=2,
+        moe_intermediate_size=16,
+    )
+    return hf.Qwen3MoeForCausalLM(config)
+
+
+def mixtral(p):
+    return hf.MixtralForCausalLM(
+        hf.MixtralConfig(**WIDE, num_key_value_heads=2, num_local_experts=4)
+    )
+
+
 def train(build, folder, p=0.0, resume=None, **options):
     torch.manual_seed(0)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 50, (16, 12))]
@@ -47,7 +64,7 @@ def train(build, folder, p=0.0, resume=None, **options):
     return trainer.model, torch.tensor(losses)
 
 
-@pytest.mark.parametrize("build", [bert, gpt2, llama])
+@pytest.mark.parametrize("build", [bert, gpt2, llama, qwen3_moe, mixtral])
 def test_trainer_picks_the_device_and_has_the_cpus_loss(build, tmp_path):
     on_cpu, expected = train(build, tmp_path, use_cpu=True)
     model, losses = train(build, tmp_path)
@@ -66,7 +83,7 @@ def test_trainer_resumes_where_it_saved(build, options, tmp_path):
     assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
 
 
-@pytest.mark.parametrize("build", [gpt2, llama])
+@pytest.mark.parametrize("build", [gpt2, llama, qwen3_moe, mixtral])
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True}])
 def test_generate_gives_the_cpus_tokens(build, options):
     model, prompt, found = build(0).eval(), torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]]), []

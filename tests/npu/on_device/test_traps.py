@@ -4,33 +4,13 @@ import contextlib
 import copy
 import gc
 import multiprocessing
-import re
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from opforge.npu import _internals
-
-
-@pytest.mark.parametrize(
-    ("header", "methods"),
-    [
-        ("c10/core/impl/DeviceGuardImplInterface.h", _internals.GUARD_METHODS),
-        ("c10/core/impl/DeviceGuardImplInterface.h", _internals.STREAM_METHODS),
-        ("ATen/detail/AcceleratorHooksInterface.h", _internals.HOOK_METHODS),
-        ("ATen/detail/AcceleratorHooksInterface.h", _internals.PINNED_METHOD),
-    ],
-)
-def test_virtual_methods_are_where_torchs_headers_have_them(header, methods):
-    text = (Path(torch.__file__).parent / "include" / header).read_text()
-    names = re.findall(r"^  virtual [^(]*?([~\w]+)\(", text, re.MULTILINE)
-    table = [each for name in names for each in [name] * (2 if name.startswith("~") else 1)]
-    assert {name: table.index(name) for name in methods} == methods
 
 
 def test_tied_weights_stay_tied():

@@ -39,6 +39,43 @@ for name, wrap in {
     torch.testing.assert_close(found, expected, check_device=False)
     print(f"{name} matches on rank {rank}", flush=True)
 
+# Ranks see different numbers of rows, and gradients are summed.
+whole, norm = torch.randn(5, 3, 4, requires_grad=True), nn.BatchNorm1d(3)
+synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(norm)).npu()
+rows = slice(2) if rank else slice(2, 5)
+own = whole[rows].detach().npu().requires_grad_()
+norm(whole).exp().sum().backward()
+synced(own).exp().sum().backward()
+for each in synced.parameters():
+    dist.all_reduce(each.grad)
+torch.testing.assert_close(
+    [own.grad, synced.running_var, synced.running_mean, synced.weight.grad, synced.bias.grad],
+    [whole.grad[rows], norm.running_var, norm.running_mean, norm.weight.grad, norm.bias.grad],
+    check_device=False,
+)
+
+left, right = torch.randn(2, 4, 5), torch.randn(2, 5, 3)
+alone = [dist.new_group([each]) for each in range(2)][rank]
+hcom, lone = (
+    it._get_backend(torch.device("npu")).get_hccl_comm_name(rank)
+    for it in (dist.group.WORLD, alone)
+)
+operands = left[rank].npu(), right[rank].npu()
+torch.testing.assert_close(
+    [
+        torch.ops.npu.npu_mm_reduce_scatter_base(*operands, hcom, 2),
+        *torch.ops.npu.npu_all_gather_base_mm(*operands, hcom, 2),
+        torch.ops.npu.npu_mm_reduce_scatter_base(*operands, lone, 1),
+    ],
+    [
+        (left @ right).sum(0).chunk(2)[rank],
+        (left @ right[rank]).flatten(0, 1),
+        left.flatten(0, 1),
+        (left @ right)[rank],
+    ],
+    check_device=False,
+)
+
 for format in 2, 29:
     own = torch.ops.npu.npu_format_cast(torch.full((2, 3), rank + 1.0).npu(), format)
     gathered = [torch.empty_like(own) for _ in range(2)]

@@ -25,19 +25,36 @@ def hidden_keys(operands: Operands, options: Options) -> Tensor | None:
     return outside if hidden is None else outside | hidden
 
 
+def _corner(mask: Tensor | None, sequence: int, rows: int, columns: int) -> Tensor | None:
+    if mask is not None and mask.dim() == 4 and mask.shape[0] > 1:
+        mask = mask[sequence, None]
+    return None if mask is None else torch.atleast_2d(mask)[..., :rows, :columns]
+
+
 def sequences(operands: Operands, options: Options) -> list[Operands]:
     if not options.query_ends:
         return [operands]
-    query, key, value, _, sink, hidden = operands[:6]
+    query, key, value, bias, sink, hidden = operands[:6]
+    parts = zip(options.spans(), options.lengths(), strict=True)
     return [
         Operands(
-            *(query[:, :, own], key[:, :, seen], value[:, :, seen], None, sink),
-            None
-            if hidden is None
-            else torch.atleast_2d(hidden)[..., : own.stop - own.start, : seen.stop - seen.start],
+            *(query[:, :, own], key[:, :, seen], value[:, :, seen]),
+            *(_corner(bias, at, *sizes), sink, _corner(hidden, at, *sizes)),
         )
-        for own, seen in options.spans()
+        for at, ((own, seen), sizes) in enumerate(parts)
     ]
+
+
+def _unpaged(pool: Tensor, pages: Tensor, options: Options) -> Tensor:
+    """The sequences end to end, as (1, heads, keys, width)."""
+    lengths = [keys for _, keys in options.lengths()]
+    used = (
+        pool[own[: -(-keys // pool.shape[2])]] for own, keys in zip(pages, lengths, strict=True)
+    )
+    rows = [
+        it.transpose(0, 1).flatten(1, 2)[:, :keys] for it, keys in zip(used, lengths, strict=True)
+    ]
+    return torch.cat(rows, 1)[None]
 
 
 def _with_dropout(operands: Operands, options: Options) -> Iterator[tuple[Operands, Tensor | None]]:
@@ -85,13 +102,16 @@ def joined(parts: Sequence[Tensor], dtype: torch.dtype, order: Sequence[int]) ->
 
 
 def attention_forward(
-    operands: Operands, options: Options, as_logarithm: bool = False
+    operands: Operands, options: Options, as_logarithm: bool = False, pages: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns the output, and each row's peak and total as (B, N, queries, 1), not rounded.
 
     A row with nothing visible gives zeros, a peak of -inf and a total of 0. With `as_logarithm`,
     the peak is the row's log-sum-exp, or 0 for such a row, and there is no total.
     """
+    if pages is not None:
+        key, value = (_unpaged(each, pages, options) for each in operands[1:3])
+        operands = operands._replace(key=key, value=value)
     results = []
     for part, kept in _with_dropout(operands, options):
         weights, peak, total = probabilities(part, options)
@@ -111,19 +131,23 @@ def attention_backward(
     operands: Operands,
     options: Options,
     needs_scores: bool,
+    is_part: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of the query, the key, the value and, not rounded, the scores.
 
-    The forward pass's `results` spare a kernel work. Here, that work has to be differentiable.
+    The forward pass's `results` spare a kernel work. Here, that work has to be differentiable, so
+    they are read only if these keys are a part of those that the results cover.
     """
     grads, sizes = [], [part.query.shape[2] for part in sequences(operands, options)]
-    for (part, kept), own in zip(
-        _with_dropout(operands, options), grad.split_with_sizes(sizes, 2), strict=True
-    ):
+    given = (each.split_with_sizes(sizes, 2) for each in (grad, *(results if is_part else ())))
+    for (part, kept), own, *whole in zip(_with_dropout(operands, options), *given, strict=True):
         query, key, value = part[:3]
-        weights = probabilities(part, options)[0]
+        weights, peak, total = probabilities(part, options)
+        if is_part:
+            weights = weights * ((peak - whole[1]).exp() * total / whole[2]).where(total != 0, 0)
         grad_weights = _dropped(product(own, _for_each_head(value, query).mT), kept, options)
-        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
+        terms = widened(own) * whole[0] if is_part else weights * grad_weights
+        grad_scores = weights * (grad_weights - terms.sum(-1, keepdim=True))
         grad_query = options.scale * product(grad_scores, _for_each_head(key, query))
         grad_key = options.scale * product(grad_scores.mT, query)
         grad_value = product(_dropped(weights, kept, options).mT, own)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ... import ops
 from ...backends.reference.dropout import draw_mask, unpack_mask
+from ...ops._cached_attention import attend
+from ...spec.attention import Operands, Options
 from ..trials import Trial
 from .table import Shape, entry
 
@@ -114,3 +116,41 @@ def npu_fusion_attention(
         return arrange(torch.cat(outputs, 2))
 
     trial.both_ways(run, formula, *(trial.tensor(*shape) for shape in shapes.values()))
+
+
+# (the queries and the keys of each sequence, the size of a page, (N, key heads), D)
+@entry(
+    (((1, 37), (0, 5), (29, 70), (1, 0)), 16, (4, 2), 20),
+    (((1, 1300),), 128, (2, 1), 32),  # threads share the keys
+    (((3, 9), (2, 4)), 1, (1, 1), 3),
+    triton=None,
+)
+def paged_attention(
+    trial: Trial,
+    lengths: tuple[tuple[int, int], ...],
+    size: int,
+    heads: tuple[int, int],
+    width: int,
+) -> None:
+    rows, columns = zip(*lengths, strict=True)
+    count = -(-max(columns) // size)
+    table = torch.randperm(len(rows) * count, generator=trial.generator).view(-1, count)
+    query = trial.tensor(1, heads[0], sum(rows), width)
+    pools = [trial.tensor(table.numel(), heads[1], size, width) for _ in range(2)]
+    bias, outputs = trial.tensor(len(rows), 1, max(rows), max(columns)), []
+    for at, (own, length) in enumerate(zip(query.double().split(rows, 2), columns, strict=True)):
+        keys, height = torch.arange(length), own.shape[2]
+        seen = [
+            it[table[at, keys // size], :, keys % size].transpose(0, 1)[None].double()
+            for it in pools
+        ]
+        hidden = keys > torch.arange(length - height, length)[:, None]
+        extras = {"pse": bias[at, :, :height, :length].double()}
+        outputs.append(_formula(own, seen[0], seen[1], extras, hidden, torch.ones(())))
+        table[at, -(-length // size) :] = 1 << 40  # which is never to be read
+    query_ends, key_ends = (tuple(itertools.accumulate(each)) for each in (rows, columns))
+    options = Options(
+        _SCALE, _SCALE, after=0, from_end=True, query_ends=query_ends, key_ends=key_ends
+    )
+    found = attend("paged_attention", Operands(query, pools[0], pools[1], bias), options, table)[0]
+    trial.compare("result", found, torch.cat(outputs, 2))

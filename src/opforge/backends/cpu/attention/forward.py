@@ -37,7 +37,7 @@ from ..gemm.sources import Right
 from ..pointwise.dropout import is_kept
 from ..tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS, padded
 from .masks import step_floats
-from .tasks import Heads, Sizes, Strides, Task
+from .tasks import Heads, Pages, Sizes, Strides, Task
 from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear
 
 
@@ -143,6 +143,7 @@ def attention_forward_kernel(
     output: Pointer,
     peaks: Pointer,
     totals: Pointer,
+    page_table: Pointer | None,
     scratch_stride: Int,
     sizes: Sizes,
     settings: Settings,
@@ -152,6 +153,8 @@ def attention_forward_kernel(
     bias_strides: Strides,
     hidden_strides: Strides,
     output_strides: Strides,
+    page_count: Int,
+    page_size: Int,
     *,
     integers: bool,
 ) -> None:
@@ -165,7 +168,8 @@ def attention_forward_kernel(
     outputs = Heads(output, output_strides, sizes.value_width)
     results = _Results(outputs, peaks, totals, settings.boost)
     masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
-    walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), buffers), buffers.scores
+    pages = Pages(page_table, page_count, page_size) if page_table else None
+    walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), buffers, pages), buffers.scores
     reads, writes = Traffic([queries], [keys, values]), Traffic([outputs])
 
     def begin(task: Task, rows: Value) -> None:
@@ -180,7 +184,10 @@ def attention_forward_kernel(
     def score(task: Task, strip: Strip, is_few: Value) -> None:
         with when(is_few):
             clear(scores.start, strip.height * scores.row_stride)
-            own, seen = buffers.queries.corner(strip.row), task.matrix(keys).corner(strip.key)
+            own, seen = (
+                buffers.queries.corner(strip.row),
+                task.matrix(keys, strip.key).corner(strip.key),
+            )
             dots(own, seen, scores, (strip.height, strip.width, keys.width), lanes)
         with when(~is_few):
             walk.multiply_by_keys(
@@ -216,7 +223,7 @@ def attention_forward_kernel(
         for start, size in walk.key_blocks(low + share[0], low + share[1], reads, writes):
             with when(~is_few):
                 walk.pack_transposed(keys, buffers.transposed_keys, buffers.queries)
-            source = Right(task.matrix(values), buffers.values)
+            source = Right(task.matrix(values, start), buffers.values)
             for block in source.block(start, 0, size, values.width, is_few):
                 for strip in walk.strips():
                     score(task, strip, is_few)

@@ -97,7 +97,9 @@ class _Launch:
         own, shared = scratch(split.threads * split.own_floats), scratch(split.shared_floats)
         pointers: list[Any] = [own, shared, zeroed((1,), torch.int64), *self._tensors, *tensors]
         if self.may_round:  # so that no later size has to wait for the compiler
-            kernel.build(*[each.dtype for each in pointers], integers=not split.integers)
+            kernel.build(
+                *[getattr(each, "dtype", None) for each in pointers], integers=not split.integers
+            )
         kernel(
             *(split.threads, *pointers),
             *(split.own_floats, *split.sizes, *self._scalars, *scalars),
@@ -107,7 +109,7 @@ class _Launch:
 
 
 def attention_forward(
-    operands: Operands, options: Options, as_logarithm: bool = False
+    operands: Operands, options: Options, as_logarithm: bool = False, pages: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     query, sink, wide = operands.query, operands.sink, torch.float32
     output = _empty(query, operands.value.shape[3], options.order, options.output_dtype(query))
@@ -118,7 +120,9 @@ def attention_forward(
         launch, strides = _Launch(operands, options), output.stride()[:3]
         split = plan_forward(launch.shape, launch.longest, launch.may_round)
         results = output, peak, View(total, wide)
-        partials = launch(attention_forward_kernel, split, (View(sink, wide), *results), *strides)
+        tensors = View(sink, wide), *results, *all_contiguous([pages])
+        paging = (0, 0) if pages is None else (pages.shape[1], operands.key.shape[2])
+        partials = launch(attention_forward_kernel, split, tensors, *strides, *paging)
         # Whatever the size, so that no later size has to wait for the compiler.
         attention_merge_kernel.build(wide, torch.int64, output.dtype, wide, wide)
         if split.sizes.key_parts > 1:
@@ -135,7 +139,9 @@ def attention_backward(
     operands: Operands,
     options: Options,
     needs_scores: bool,
+    is_part: bool = False,
 ) -> tuple[Tensor | None, ...]:
+    """The kernel always goes by the `results`, so a part of the keys needs nothing else."""
     dtype, wide = grad.dtype, torch.float32
     grads = [_empty(each, each.shape[3], options.order, dtype) for each in operands[:3]]
     scores = (*grad.shape[:3], operands.key.shape[2])

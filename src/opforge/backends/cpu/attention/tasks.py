@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import Int, Pointer, Value, maximum, minimum, where
+from ....jit import INT64, Int, Operand, Pointer, Value, maximum, minimum, unify, where
 from ..gemm.matrices import Matrix
 
 
@@ -47,12 +47,22 @@ class Heads(NamedTuple):
     width: Value
 
 
+class Pages(NamedTuple):
+    """Keys and values are then pools of (pages, key heads, `size`, width)."""
+
+    table: Pointer  # (sequences, `length`)
+    length: Value
+    size: Value
+
+
 class Task:
     """`spans`, if it exists, has the (query, key, score) at which each packed sequence starts."""
 
-    def __init__(self, index: Value, sizes: Sizes, spans: Pointer, spare: Pointer) -> None:
+    def __init__(
+        self, index: Value, sizes: Sizes, spans: Pointer, spare: Pointer, pages: Pages | None = None
+    ) -> None:
         """`spare` is any memory of six int64 that may be read."""
-        self._sizes, is_packed = sizes, spans.exists
+        self._sizes, self._pages, is_packed = sizes, pages, spans.exists
         self.index, self.key_part, chunk = index, index % sizes.key_parts, index // sizes.key_parts
         first = chunk // (sizes.abreast * sizes.parts) * sizes.abreast
         abreast = minimum(sizes.sequences * sizes.key_heads - first, sizes.abreast)
@@ -62,7 +72,7 @@ class Task:
         self.top = self.part * sizes.chunk_rows  # past the end, in a shorter packed sequence
         sequence, self.key_head = self.slab // sizes.key_heads, self.slab % sizes.key_heads
         span = spare.view(torch.int64).unless(is_packed, spans + 3 * sequence)
-        self._batch = where(is_packed, 0, sequence)
+        self._sequence, self._batch = sequence, where(is_packed, 0, sequence)
         self._first_query, self._first_key = (where(is_packed, span[at], 0) for at in (0, 1))
         self.queries = where(is_packed, span[3] - span[0], sizes.queries)
         self.keys = where(is_packed, span[4] - span[1], sizes.keys)
@@ -77,15 +87,19 @@ class Task:
     def head(self, row: Value) -> Value:
         return self.key_head * self._sizes.group + row % self._sizes.group
 
-    def offset(self, strides: Strides, row: Value) -> Value:
-        """Of a row, with positions counted within the sequence."""
-        along = self.head(row) * strides.head + self.position(row) * strides.row
-        return self._batch * strides.batch + along
+    def _offset(self, strides: Strides, batch: Value, row: Value) -> Value:
+        return (
+            batch * strides.batch + self.head(row) * strides.head + self.position(row) * strides.row
+        )
+
+    def mask_offset(self, strides: Strides, row: Value) -> Value:
+        """A mask has a batch for each sequence, even if those are packed."""
+        return self._offset(strides, self._sequence, row)
 
     def row(self, tensor: Heads, row: Value) -> Pointer:
         """Of a tensor that has one for each query."""
         sequence = tensor.start + self._first_query * tensor.strides.row
-        return sequence + self.offset(tensor.strides, row)
+        return sequence + self._offset(tensor.strides, self._batch, row)
 
     def statistic(self, row: Value) -> Value:
         """The row's place in a contiguous (B, N, queries)."""
@@ -96,8 +110,11 @@ class Task:
     def first_score(self, row: Value) -> Value:
         return self._first_score + (self.head(row) * self.queries + self.position(row)) * self.keys
 
-    def matrix(self, tensor: Heads) -> Matrix:
-        """Of a tensor that has a row for each key."""
-        batch, head, row = tensor.strides
-        offset = self._batch * batch + self.key_head * head + self._first_key * row
-        return Matrix(tensor.start + offset, row)
+    def matrix(self, tensor: Heads, key: Operand = 0) -> Matrix:
+        """Of a tensor that has a row for each key. With pages, only the page of `key` is there."""
+        (batch, head, row), number, first = tensor.strides, self._batch, self._first_key
+        if pages := self._pages:
+            page = minimum(unify(key)[0] // pages.size, pages.length - 1)
+            number = pages.table[self._sequence * pages.length + page].to(INT64)
+            first = -page * pages.size
+        return Matrix(tensor.start + number * batch + self.key_head * head + first * row, row)

@@ -22,12 +22,14 @@ from ....jit import (
     Span,
     Team,
     Value,
+    Variable,
     blocks,
     ceil_div,
     either,
     loop,
     maximum,
     minimum,
+    repeat_while,
     target,
     vectors,
     when,
@@ -41,7 +43,7 @@ from ..gemm.sources import strip_stride
 from ..gemm.tiles import Lookahead, Region, multiply
 from ..tuning import LINE_FLOATS, padded, panel_columns
 from .masks import MASK_ROW_BYTES, RowTable, add_bias, draw_rows, hide, hide_outside, seen_width
-from .tasks import Heads, Sizes, Task
+from .tasks import Heads, Pages, Sizes, Task
 
 
 class Settings(NamedTuple):
@@ -128,7 +130,15 @@ class Buffers:
 class Walk:
     """One thread's way through its tasks. Its generators nest, in the order in which they stand."""
 
-    def __init__(self, sizes: Sizes, settings: Settings, masks: Masks, buffers: Buffers) -> None:
+    def __init__(
+        self,
+        sizes: Sizes,
+        settings: Settings,
+        masks: Masks,
+        buffers: Buffers,
+        pages: Pages | None = None,
+    ) -> None:
+        self._pages = pages
         self._sizes, self._settings, self._masks, self._buffers = sizes, settings, masks, buffers
         self._table = RowTable.at(buffers.table.view(torch.int64), sizes.chunk_rows)
         clear(buffers.zeros.start, sizes.block_keys)
@@ -139,8 +149,8 @@ class Walk:
         sizes = self._sizes
         count, spare = sizes.chunks * sizes.key_parts, self._buffers.zeros.start
         for index, following in team.claim(count, claimed, is_early):
-            self._task = task = Task(index, sizes, spans, spare)
-            self._next_task = Task(minimum(following, count - 1), sizes, spans, spare)
+            self._task = task = Task(index, sizes, spans, spare, self._pages)
+            self._next_task = Task(minimum(following, count - 1), sizes, spans, spare, self._pages)
             self._shift = where(self._settings.from_end != 0, task.keys - task.queries, 0)
             yield task
 
@@ -150,8 +160,8 @@ class Walk:
         self._rows = task.height
         for row in loop(0, self._rows):
             table.diagonal[row] = task.position(task.top + row) + self._shift
-            table.bias[row] = task.offset(masks.bias.strides, task.top + row)
-            table.hidden[row] = task.offset(masks.hidden.strides, task.top + row)
+            table.bias[row] = task.mask_offset(masks.bias.strides, task.top + row)
+            table.hidden[row] = task.mask_offset(masks.hidden.strides, task.top + row)
             table.score[row] = task.first_score(task.top + row)
             source, buffer = task.row(query, task.top + row), self._buffers.queries.row(row)
             for at in vectors(0, sizes.width):
@@ -173,8 +183,12 @@ class Walk:
     def key_blocks(
         self, low: Value, high: Value, reads: Traffic, writes: Traffic
     ) -> Iterator[tuple[Value, Value]]:
-        """Yields (first key, keys)."""
-        for start, size in blocks(low, high, self._sizes.block_keys):
+        """Yields (first key, keys). No block crosses the end of a page."""
+        for start in repeat_while(following := Variable(low), high):
+            size = minimum(high - start, self._sizes.block_keys)
+            if self._pages:
+                size = minimum(size, self._pages.size - start % self._pages.size)
+            following.set(start + size)
             self._block = start, size
             self._lookahead = Lookahead(self._needed_next(start + size, high, reads, writes))
             yield start, size
@@ -194,7 +208,9 @@ class Walk:
             regions.append(Region.of(Matrix(first, tensor.strides.row), rows, tensor.width))
 
         for each in reads.by_keys:
-            first = task.matrix(each).row(start).unless(is_last, following.matrix(each).start)
+            first = (
+                task.matrix(each, start).row(start).unless(is_last, following.matrix(each).start)
+            )
             fetch(each, first, minimum(next_keys, sizes.block_keys))
         for each in writes.by_keys:
             fetch(each, task.matrix(each).row(self._block[0]), self._block[1])
@@ -225,7 +241,8 @@ class Walk:
 
     def pack_transposed(self, tensor: Heads, buffer: Transposed, left: Matrix) -> None:
         """The block's rows of the tensor, for `multiply_by_keys` with the chunk's `left`."""
-        (start, size), source = self._block, self._task.matrix(tensor)
+        start, size = self._block
+        source = self._task.matrix(tensor, start)
         transposed, block = (
             Matrix(source.row(start), 1, source.row_stride),
             packed(buffer.floats, tensor.width),

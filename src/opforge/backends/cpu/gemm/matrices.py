@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from ....jit import Int, Operand, Pointer, Value, where
 
 
@@ -18,6 +20,9 @@ class Matrix(NamedTuple):
     def corner(self, row: Operand, column: Operand = 0) -> "Matrix":
         """The part from this element on."""
         return self._replace(start=self.row(row) + column * self.column_stride)
+
+    def view(self, dtype: torch.dtype) -> "Matrix":
+        return self._replace(start=self.start.view(dtype))
 
     def unless(self, condition: Value, other: "Matrix") -> "Matrix":
         """This matrix, or `other` where `condition` holds."""

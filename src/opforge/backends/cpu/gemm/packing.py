@@ -1,7 +1,8 @@
 """Copies a matrix into the layout that products read: float32, zero-padded to whole vectors.
 
 A bfloat16 matrix may be packed in pairs instead: each float32 place then holds two neighbours,
-along its "rows" or its "columns", and sizes count places.
+along its "rows" or its "columns", and sizes count places. So may an int8 matrix, whose terms are
+widened to int16.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 
 from ....jit import (
     FLOAT32,
+    INT16,
     INT32,
     Int,
     Operand,
@@ -40,14 +42,24 @@ class _Run(NamedTuple):
     """Places that are adjacent in the source. With two parts, each has one half of every pair."""
 
     parts: list[Pointer]
+    is_int8_pairs: bool = False
 
     def read(self, at: Span | Operand) -> Value:
+        if self.is_int8_pairs:
+            return self._read_int8(at if isinstance(at, Span) else Span(at, 1))
         low, *high = (part[at] for part in self.parts)
         return (low.view(INT32) >> 16 | high[0].view(INT32)).view(FLOAT32) if high else low
 
+    def _read_int8(self, at: Span) -> Value:
+        if len(self.parts) == 2:
+            low, high = (part[at].to(INT32) for part in self.parts)
+            return (low & 0xFFFF | high << 16).view(FLOAT32)
+        terms = Span(2 * at.offset, 2 * at.lanes, None if at.count is None else 2 * at.count)
+        return self.parts[0][terms].to(INT16).view(FLOAT32, at.lanes)
+
     def prefetch(self, offset: Operand) -> None:
         for part in self.parts:
-            (part + offset).prefetch()
+            (part + offset * (2 // len(self.parts) if self.is_int8_pairs else 1)).prefetch()
 
 
 _Runs = Callable[[Operand], _Run]
@@ -55,10 +67,11 @@ _Runs = Callable[[Operand], _Run]
 
 def _runs(source: Pointer, stride: Value, pairs: str | None, axis: str) -> _Runs:
     """`axis` is the one that counts the runs, which lie `stride` apart."""
+    is_int8 = bool(pairs) and source.dtype is torch.int8
     if pairs == axis:
-        return lambda index: _Run([source + (2 * index + half) * stride for half in (0, 1)])
-    dtype = torch.float32 if pairs else source.dtype
-    return lambda index: _Run([(source + index * stride).view(dtype)])
+        return lambda index: _Run([source + (2 * index + at) * stride for at in (0, 1)], is_int8)
+    dtype = torch.float32 if pairs and not is_int8 else source.dtype
+    return lambda index: _Run([(source + index * stride).view(dtype)], is_int8)
 
 
 def _copy(source: _Runs, destination: _Destination, rows: Value, columns: Value) -> None:

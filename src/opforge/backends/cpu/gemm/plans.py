@@ -85,40 +85,47 @@ def _tiled(sizes: Sizes, left: _Operand, right: _Operand, result: Result, operat
     plan_tiled(places, result, launch, integers=integers, place_bytes=place_bytes)
 
 
-def _takes_dots(sizes: Sizes, right: Strides) -> bool:
+def takes_dots(sizes: Sizes, right: Strides) -> bool:
     return right[1] == 1 and (right[2] != 1 or sizes.columns == 1)
 
 
-def _is_thin(sizes: Sizes, right: Strides) -> bool:
+def is_thin(sizes: Sizes, right: Strides) -> bool:
     _, rows, _, depth = sizes
-    if _takes_dots(sizes, right):
+    if takes_dots(sizes, right):
         most_rows = _MOST_DOT_ROWS if depth <= _MODEST_DEPTH else _MOST_THIN_ROWS
         return rows <= most_rows and depth >= max(16 * (rows - 1), _LEAST_THIN_DEPTH)
     return rows <= (_MOST_NARROW_ROWS if right[1] <= _NARROW_COLUMNS else _MOST_THIN_ROWS)
+
+
+def thin_blocking(box: Sizes, right: Strides, by_dots: bool, most_rows: int) -> tuple[int, ...]:
+    """The fields of `ThinBlocking`, for boxes of these sizes and with room for `most_rows`."""
+    _, rows, own_columns, own_depth = box
+    granule = math.lcm(panel_columns(), LINE_FLOATS)
+    block_columns = even_block(own_columns, WIDEST_BLOCK if by_dots else _LONGEST_RUN, granule)
+    if by_dots:
+        block_depth = even_block(own_depth, min(_L1_FLOATS // rows, _LONGEST_RUN), LINE_FLOATS)
+    else:  # short rows that follow one another are a single stream
+        deepest = max(_STREAMS, _L1_FLOATS // 2 // max(own_columns, right[1]))
+        block_depth = even_block(own_depth, deepest, _STREAMS)
+    stride = block_columns + most_rows * (strip_stride(block_columns) + strip_stride(block_depth))
+    stride += 0 if by_dots else block_depth * block_columns
+    return block_columns, block_depth, by_dots, stride
 
 
 def _thin(
     threads: int, sizes: Sizes, left: _Operand, right: _Operand, result: Result, is_turned: bool
 ) -> None:
     _, rows, columns, depth = sizes
-    by_dots = _takes_dots(sizes, right.strides)
+    by_dots = takes_dots(sizes, right.strides)
     _, column_parts, depth_parts = parts = _split_thin(threads, sizes, by_dots)
     is_whole = depth_parts == 1 and not (is_turned and result.epilogue)
     own = result if is_whole else result.in_parts(depth_parts)
     own_columns, own_depth = padded(ceil_div(columns, column_parts)), ceil_div(depth, depth_parts)
-    granule = math.lcm(panel_columns(), LINE_FLOATS)
-    block_columns = even_block(own_columns, WIDEST_BLOCK if by_dots else _LONGEST_RUN, granule)
-    if by_dots:
-        block_depth = even_block(own_depth, min(_L1_FLOATS // rows, _LONGEST_RUN), LINE_FLOATS)
-    else:  # short rows that follow one another are a single stream
-        deepest = max(_STREAMS, _L1_FLOATS // 2 // max(own_columns, right.strides[1]))
-        block_depth = even_block(own_depth, deepest, _STREAMS)
-    stride = block_columns + rows * (strip_stride(block_columns) + strip_stride(block_depth))
-    stride += 0 if by_dots else block_depth * block_columns
+    blocking = thin_blocking(Sizes(1, rows, own_columns, own_depth), right.strides, by_dots, rows)
     thin_kernel(
-        *(threads, scratch(threads * stride), left.tensor, right.tensor, *own[:3]),
+        *(threads, scratch(threads * blocking[-1]), left.tensor, right.tensor, *own[:3]),
         *(*sizes, *parts, *left.strides, *right.strides),
-        *(block_columns, block_depth, by_dots, is_turned, stride),
+        *(*blocking, is_turned),
         epilogue=own.epilogue,
     )
     if not is_whole:
@@ -172,14 +179,14 @@ def multiply_into(
     a, b = _Operand(*with_unit_stride(left)), _Operand(*with_unit_stride(right))
     threads = product_threads(sizes)
     # A few columns are a few rows of the transpose.
-    turned, is_thin = Sizes(batches, columns, rows, depth), _is_thin(sizes, b.strides)
-    may_turn = _is_thin(turned, a.transposed().strides)
+    turned, has_few_rows = Sizes(batches, columns, rows, depth), is_thin(sizes, b.strides)
+    may_turn = is_thin(turned, a.transposed().strides)
     may_turn &= columns == 1 or depth >= _LEAST_THIN_DEPTH
     if batches == depth == 1 < columns and b.strides[2] == 1 and bias is None and not epilogue:
         outer_kernel(threads, a.tensor, b.tensor, out, rows, columns, a.strides[1])
-    elif may_turn and (columns < rows or not is_thin):
+    elif may_turn and (columns < rows or not has_few_rows):
         _thin(threads, turned, b.transposed(), a.transposed(), result, True)
-    elif is_thin:
+    elif has_few_rows:
         _thin(threads, sizes, a, b, result, False)
     else:
         _tiled(sizes, a, b, result, operation)

@@ -1,6 +1,7 @@
 """How an operand reaches the tiles: where it lies, or packed for them.
 
-Tiles read float32 places. With `pairs`, a place holds two bfloat16 terms, and depths count places.
+Tiles read float32 places. With `pairs`, a place holds two bfloat16 or int16 terms, and depths count
+places.
 """
 
 from collections.abc import Iterator
@@ -48,8 +49,8 @@ class Left(NamedTuple):
     ) -> Matrix:
         """In place, unless it has to be widened or it `moves`, as it does by default if turned."""
         source, buffer, terms = self._corner(row, k), self.buffer, 1 + self.pairs
-        if source.start.dtype is not torch.float32 and not self.pairs:
-            pack_rows(source, buffer, rows, depth)
+        if source.start.dtype.itemsize * terms < torch.float32.itemsize:
+            pack_rows(source, buffer, rows, depth, self.pairs)
             return buffer
         assert isinstance(source.row_stride, Value)
         moves = constant(1, INT64) != source.column_stride if moves is None else moves

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from ....jit import (
     Int,
     Pointer,
@@ -41,14 +43,14 @@ class Blocking(NamedTuple):
 Parts = Callable[[Box, Matrix, Pointer], tuple[LeftSource, RightSource, Sink]]
 
 
-def multiply_boxes(
-    team: Team,
+def multiply_box(
     scratch: Pointer,
-    boxes: Boxes,
+    box: Box,
     blocking: Blocking,
     parts: Parts,
     pairs: bool,
     integers: bool,
+    kind: torch.dtype = torch.float32,
 ) -> None:
     """A block of the right operand is packed and stays in L2, while strips of the left pass by.
 
@@ -59,9 +61,10 @@ def multiply_boxes(
     operand would count for more, `bursts` is not 0, and its next block is fetched at that pace.
 
     With `integers`, blocks and strips are rounded to int16, except those that are unfit for it.
+    `kind` is that of the sums. Pairs of int8 have int32 ones, which the sink moves as they are.
     """
-    block_rows, block_columns, block_depth, bursts, scratch_stride = blocking
-    lanes, addend = target().lanes, scratch + team.index * scratch_stride
+    block_rows, block_columns, block_depth, bursts, _ = blocking
+    lanes, addend = target().lanes, scratch
     rest = addend + block_columns
     if integers:
         quantised, rest = Quantised.at(rest, STRIP_ROWS, block_depth, block_columns)
@@ -69,45 +72,66 @@ def multiply_boxes(
     block_buffer = strip_buffer.row(STRIP_ROWS)
     staging = Matrix(block_buffer + block_depth * block_columns, block_columns)
 
-    for box in own_boxes(team, boxes, tile_rows(), LINE_FLOATS):
-        a, b, sink = parts(box, strip_buffer, block_buffer)
-        for column, width in blocks(*box.columns, block_columns):
-            sink.start(addend, column, width)
-            is_staged, vectors = ~sink.holds_sums(width, lanes), ceil_div(width, lanes)
-            for top, extent in blocks(*box.rows, where(is_staged, block_rows, boxes.rows)):
-                for k, depth in blocks(*box.depth, block_depth):
-                    block = b.packed(k, column, depth, width)
+    a, b, sink = parts(box, strip_buffer, block_buffer)
+    for column, width in blocks(*box.columns, block_columns):
+        sink.start(addend, column, width)
+        is_staged, vectors = ~sink.holds_sums(width, lanes), ceil_div(width, lanes)
+        for top, extent in blocks(*box.rows, where(is_staged, block_rows, box.rows[1])):
+            for k, depth in blocks(*box.depth, block_depth):
+                block = b.packed(k, column, depth, width)
+                if integers:
+                    sampled = minimum(extent, STRIP_ROWS)
+                    sample = a.strip(top, k, sampled, depth)
+                    is_fit = quantised.take_right(block, sample, sampled, depth, vectors)
+                is_first, is_last = k == box.depth[0], k + depth == box.depth[1]
+                next_k = where(is_last, box.depth[0], k + depth)
+                next_column = where(is_last, column + width, column)
+                next_width = minimum(box.columns[1] - next_column, block_columns)
+                next_depth = minimum(box.depth[1] - next_k, block_depth)
+                ahead = b.region(next_k, next_column, next_depth, next_width)
+                ahead = ahead._replace(runs=where(next_width > 0, ahead.runs, 0), bursts=bursts)
+                paced = maximum(extent - extent % tile_rows(), 1)  # the rows of full tiles
+                for row, height in blocks(top, top + extent, STRIP_ROWS):
+                    staged = staging.corner(where(is_first & is_last, 0, row - top))
+                    sums = sink.sums_at(row, column).unless(is_staged, staged)
+                    before = sums.unless(is_first, Matrix(addend, 0))
+                    strip = a.strip(row, k, height, depth)
+                    rows_below = minimum(top + extent - row - height, STRIP_ROWS)
+                    below = a.region(row + height, k, rows_below, depth)
+                    start, stop = (minimum(each - top, paced) for each in (row, row + height))
+                    below = below.unless(bursts > 0, ahead.part(start, stop, paced))
+                    sizes = height, vectors, depth
                     if integers:
-                        sampled = minimum(extent, STRIP_ROWS)
-                        sample = a.strip(top, k, sampled, depth)
-                        is_fit = quantised.take_right(block, sample, sampled, depth, vectors)
-                    is_first, is_last = k == box.depth[0], k + depth == box.depth[1]
-                    next_k = where(is_last, box.depth[0], k + depth)
-                    next_column = where(is_last, column + width, column)
-                    next_width = minimum(box.columns[1] - next_column, block_columns)
-                    next_depth = minimum(box.depth[1] - next_k, block_depth)
-                    ahead = b.region(next_k, next_column, next_depth, next_width)
-                    ahead = ahead._replace(runs=where(next_width > 0, ahead.runs, 0), bursts=bursts)
-                    paced = maximum(extent - extent % tile_rows(), 1)  # the rows of full tiles
-                    for row, height in blocks(top, top + extent, STRIP_ROWS):
-                        staged = staging.corner(where(is_first & is_last, 0, row - top))
-                        sums = sink.sums_at(row, column).unless(is_staged, staged)
-                        before = sums.unless(is_first, Matrix(addend, 0))
-                        strip = a.strip(row, k, height, depth)
-                        rows_below = minimum(top + extent - row - height, STRIP_ROWS)
-                        below = a.region(row + height, k, rows_below, depth)
-                        start, stop = (minimum(each - top, paced) for each in (row, row + height))
-                        below = below.unless(bursts > 0, ahead.part(start, stop, paced))
-                        sizes = height, vectors, depth
-                        if integers:
-                            is_rounded = quantised.take_left(strip, height, depth, is_fit)
-                        for rounds in either(is_rounded) if integers else [False]:
-                            if rounds:
-                                quantised.multiply(before, sums, sizes, below)
-                            else:
-                                multiply(strip, block, before, sums, sizes, below, pairs)
-                        with when(is_last & (is_staged | bool(sink.epilogue))):
-                            sink.finish(sums, row, column, height, width)
+                        is_rounded = quantised.take_left(strip, height, depth, is_fit)
+                    for rounds in either(is_rounded) if integers else [False]:
+                        if rounds:
+                            quantised.multiply(before, sums, sizes, below)
+                        else:
+                            multiply(
+                                strip,
+                                block,
+                                before.view(kind),
+                                sums.view(kind),
+                                sizes,
+                                below,
+                                pairs,
+                            )
+                    with when(is_last & (is_staged | bool(sink.epilogue))):
+                        sink.finish(sums, row, column, height, width)
+
+
+def multiply_boxes(
+    team: Team,
+    scratch: Pointer,
+    boxes: Boxes,
+    blocking: Blocking,
+    parts: Parts,
+    pairs: bool,
+    integers: bool,
+) -> None:
+    own = scratch + team.index * blocking.scratch_stride
+    for box in own_boxes(team, boxes, tile_rows(), LINE_FLOATS):
+        multiply_box(own, box, blocking, parts, pairs, integers)
 
 
 @kernel

@@ -11,6 +11,7 @@ from ....jit import (
     FLOAT32,
     INT32,
     INT64,
+    Count,
     Int,
     Operand,
     Pointer,
@@ -27,6 +28,7 @@ from ....jit import (
     fma_pairs,
     largest_fit,
     loop,
+    maximum,
     minimum,
     repeat_while,
     routine,
@@ -73,10 +75,12 @@ class Region(NamedTuple):
         return Region(start, *sizes)
 
 
-def bursts_for(rows: int, itemsize: int) -> int:
+def bursts_for(rows: Count, itemsize: int) -> Count:
     """With which a product of so many rows fetches as large a right operand as its own."""
     used = _TERMS_BETWEEN_PREFETCHES * panel_columns() * itemsize
-    return ceil_div(used, max(rows // tile_rows(), 1) * _PREFETCH_BYTES)
+    tiles = rows // tile_rows()
+    asked = (maximum(tiles, 1) if isinstance(tiles, Value) else max(tiles, 1)) * _PREFETCH_BYTES
+    return (asked + (used - 1)) // asked
 
 
 class Lookahead:
@@ -223,7 +227,8 @@ def _multiply(
     transposed: bool = False,
 ) -> None:
     prefetch = _prefetcher(upcoming, upcoming_runs, upcoming_length, upcoming_stride, bursts)
-    multiply_add = fma_int16 if row_scales else fma_pairs if pairs else fma
+    in_integers = row_scales or product.dtype is torch.int32
+    multiply_add = fma_int16 if in_integers else fma_pairs if pairs else fma
     for row, height in _heights(rows, tile_rows(multiply_add is fma_int16)):
         strip = Matrix(left, *((1, left_stride) if transposed else (left_stride, 1))).corner(row)
         for panel, width in _widths(vectors):
@@ -261,7 +266,8 @@ def multiply(
     the product itself, or a bias with a row stride of 0. Meanwhile `upcoming` is fetched into L2.
     With `pairs`, each float32 place in `left` and `right` holds two bfloat16 terms of the sum.
     If `transposed`, it is the transpose of `left` that is multiplied.
-    With `scales`, for the rows and for the columns, each place holds two int16 terms.
+    With `scales`, for the rows and for the columns, each place holds two int16 terms. So it does
+    if the addend and the product are int32, and the sums are then exact.
     """
     _multiply(
         *(left.start, right.start, addend.start, product.start, *(scales or (None, None))),

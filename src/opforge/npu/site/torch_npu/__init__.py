@@ -8,16 +8,18 @@ from importlib import metadata
 import torch
 
 from opforge.npu import _device
-from opforge.npu._install import refuse_if_harmful
+from opforge.npu._install import add_to_childrens_path, metadata_folder, refuse_if_harmful
 from opforge.npu._layouts import Format
 from opforge.npu._missing import lacking
+from opforge.npu.catalog.codes import DTYPE_NUMBERS
 
-from . import npu, profiler
+from . import npu, optim, profiler
 
 refuse_if_harmful()  # a child process comes here without `install`
+add_to_childrens_path(metadata_folder())
 _operators = _device.register(npu)
 _operators["fast_gelu"] = _operators["npu_fast_gelu"]
-globals().update(_operators)
+globals().update(_operators | DTYPE_NUMBERS)
 
 
 def get_npu_format(self: torch.Tensor) -> Format:
@@ -25,5 +27,5 @@ def get_npu_format(self: torch.Tensor) -> Format:
 
 
 __version__ = metadata.version("torch_npu")
-__all__ = ["Format", "npu", "profiler", *_operators]
+__all__ = ["Format", "npu", "optim", "profiler", *_operators, *DTYPE_NUMBERS]
 __getattr__ = lacking(__name__)

@@ -4,16 +4,24 @@ from opforge.npu._missing import lacking
 from opforge.npu._random import default_generator
 from opforge.npu._settings import settings
 
-from . import _tensor_types, amp, memory, options, random, streams, utils
+from . import _tensor_types, amp, memory, mstx, options, random, streams, utils
 from ._tensor_types import *  # noqa: F403
-from .amp import get_amp_supported_dtype
+from .amp import (
+    get_amp_supported_dtype,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
 from .memory import *  # noqa: F403
 from .options import *  # noqa: F403
 from .random import *  # noqa: F403
 from .streams import *  # noqa: F403
 from .utils import *  # noqa: F403
 
-__all__ = ["amp", "default_generators", "get_amp_supported_dtype", "memory", "random", "utils"]  # noqa: F405
+__all__ = ["amp", "default_generators", "memory", "mstx", "random", "utils"]  # noqa: F405
+__all__ += ["get_amp_supported_dtype", "get_autocast_dtype", "set_autocast_dtype"]
+__all__ += ["is_autocast_enabled", "set_autocast_enabled"]
 for _module in _tensor_types, memory, options, random, streams, utils:
     __all__ += _module.__all__
 

@@ -21,11 +21,14 @@ __all__ = [
     "get_device_properties",
     "get_soc_version",
     "init",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "set_device",
     "synchronize",
+    "utilization",
 ]
 __getattr__ = lacking(__name__)
 
@@ -97,6 +100,20 @@ class device_of(device):
 def synchronize(device: Device = None) -> None:
     """Every operator has finished by the time it returns."""
     index_of(device)
+
+
+def ipc_collect() -> None:
+    """No memory is shared with other processes."""
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+def utilization(device: Device = None) -> int:
+    """In percent. The device is idle whenever a program can ask."""
+    index_of(device)
+    return 0
 
 
 def can_device_access_peer(device_id: Device, peer_device_id: Device) -> bool:

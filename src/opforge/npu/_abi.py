@@ -1,0 +1,78 @@
+"""The layouts of torch's C++ objects that the device relies on, and the check that they hold."""
+
+import ctypes
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
+HOOKS = "_ZN2at6detail19getPrivateUse1HooksEv"
+SPARE_ALLOCATOR = "_ZN3c1028GetDefaultMobileCPUAllocatorEv"
+_CPU_ALLOCATOR = "_ZN3c1015GetCPUAllocatorEv"
+
+# The places of virtual methods, in the order of their headers.
+GUARD_METHODS = {"type": 0, "exchangeDevice": 1, "getDevice": 2}
+STREAM_METHODS = {"getStream": 5, "getNewStream": 8, "exchangeStream": 9}
+HOOK_METHODS = {"isBuilt": 2, "isAvailable": 3, "hasPrimaryContext": 4}
+PINNED_METHOD = {"getPinnedMemoryAllocator": 12}
+TABLE_WORDS = 32  # at least as many as either class has
+_HEADERS = {
+    "c10/core/impl/DeviceGuardImplInterface.h": GUARD_METHODS | STREAM_METHODS,
+    "ATen/detail/AcceleratorHooksInterface.h": HOOK_METHODS | PINNED_METHOD,
+}
+
+_ALLOCATOR_FIELD = 9  # the word of a `c10::StorageImpl`
+_DLPACK_CPU = [1, 0]
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@cache
+def libraries() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def function(symbol: str) -> Any:
+    """A C++ function that takes nothing, and returns a pointer."""
+    return ctypes.CFUNCTYPE(ctypes.c_void_p)((symbol, libraries()))
+
+
+def allocator_of(tensor: Tensor) -> int:
+    fields = ctypes.cast(tensor.untyped_storage()._cdata, ctypes.POINTER(ctypes.c_void_p))
+    return fields[_ALLOCATOR_FIELD]
+
+
+def device_of(capsule: Any) -> Any:
+    """The type and the index of a DLPack tensor's device, which follow its data pointer."""
+    return (ctypes.c_int32 * 2).from_address(_capsule_address(capsule, b"dltensor") + 8)
+
+
+def _virtual_methods(header: Path) -> list[str]:
+    """A destructor takes two places."""
+    names = re.findall(r"^  virtual [^(]*?([~\w]+)\(", header.read_text("utf-8"), re.MULTILINE)
+    return [each for name in names for each in [name] * (2 if name.startswith("~") else 1)]
+
+
+def mismatch() -> str | None:
+    """What is not as we need it in this build of torch. It changes nothing."""
+    for symbol in GUARDS, HOOKS, SPARE_ALLOCATOR, _CPU_ALLOCATOR:
+        if not hasattr(libraries(), symbol):
+            return f"the symbol {symbol}"
+    for name, methods in _HEADERS.items():
+        # An image may have been stripped of the headers. The version then has to speak for them.
+        if (header := Path(torch.__file__).parent / "include" / name).exists():
+            table = _virtual_methods(header)
+            if len(table) > TABLE_WORDS or any(
+                table[at : at + 1] != [it] for it, at in methods.items()
+            ):
+                return f"the virtual methods of {name}"
+    probe = torch.empty(1, device="cpu")
+    if allocator_of(probe) != function(_CPU_ALLOCATOR)():
+        return "the fields of a storage"
+    capsule = torch.utils.dlpack.to_dlpack(probe)
+    return None if device_of(capsule)[:] == _DLPACK_CPU else "the fields of a DLPack tensor"

@@ -1,0 +1,192 @@
+"""PyTorch's operators that the chip has and the CPU lacks, or lacks for some dtypes.
+
+Each function runs on CPU tensors, and gets the CPU's kernel before the operator's arguments.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.reference.precision import widened
+from ..dispatch import checks as check
+from . import _internals
+
+Function = Callable[..., Any]
+ON_HOST: dict[str, Function] = {}
+
+
+def _for(*names: str) -> Callable[[Function], Function]:
+    def add(function: Function) -> Function:
+        ON_HOST.update(dict.fromkeys(names, function))
+        return function
+
+    return add
+
+
+def _into(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is not None:
+        check.dtype_of("the result", result, out=out)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+@_for("histc", "histc.out")
+def _histc(stock: Function, self: Tensor, *args: Any, **out: Tensor) -> Tensor:
+    if self.dtype not in (torch.int32, torch.int64):
+        return stock(self, *args, **out)
+    return _into(out.get("out"), torch.histc(self.double(), *args).to(self.dtype))
+
+
+@_for("put", "put_")
+def _put(stock: Function, self: Tensor, index: Tensor, *args: Any) -> Tensor:
+    return stock(self, index.long() if index.dtype is torch.int32 else index, *args)
+
+
+@_for("_cdist_forward", "_cdist_backward", "_euclidean_dist")
+@_for(*(f"grid_sampler_{axes}d{suffix}" for axes in (2, 3) for suffix in ("", "_backward")))
+def _in_float32(stock: Function, *args: Any) -> Any:
+    dtypes = {each.dtype for each in args if isinstance(each, Tensor)}
+    if len(dtypes) > 1 or (dtype := dtypes.pop()) not in check.HALVES:
+        return stock(*args)
+    found = stock(*(each.float() if isinstance(each, Tensor) else each for each in args))
+    return (
+        found.to(dtype)
+        if isinstance(found, Tensor)
+        else [it if it is None else it.to(dtype) for it in found]
+    )
+
+
+def _product_in(name: str) -> None:
+    @_for(f"{name}.dtype", f"{name}.dtype_out")
+    def product(_: Function, *args: Any, out: Tensor | None = None, **factors: Any) -> Tensor:
+        *addend, left, right, dtype = args
+        check.alike(self=left, mat2=right)
+        if dtype is not left.dtype and not (dtype is torch.float32 and left.dtype in check.HALVES):
+            raise check.ArgumentError(
+                f"out_dtype must be that of the inputs, or float32 beside 16 bits, but got {dtype}"
+            )
+        if addend and addend[0].dtype not in (dtype, left.dtype):
+            raise check.ArgumentError(
+                f"self must be {dtype} or {left.dtype}, but got {addend[0].dtype}"
+            )
+        return _into(out, getattr(torch, name)(*map(widened, args[:-1]), **factors).to(dtype))
+
+
+for _name in "mm", "bmm", "addmm", "baddbmm":
+    _product_in(_name)
+
+
+# The parts of `SyncBatchNorm`. A statistic has a value for each channel, in float32 or better.
+
+
+def _other_axes(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+def _by_channel(input: Tensor, **vectors: Tensor | None) -> list[Any]:
+    check.shape(input.shape[1:2], **check.present(**vectors))
+    return [
+        it if it is None else widened(it).reshape(-1, *[1] * (input.dim() - 2))
+        for it in vectors.values()
+    ]
+
+
+def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
+    return (variance + eps).rsqrt().where(variance + eps != 0, 0)
+
+
+@_for("batch_norm_stats")
+def _stats(_: Function, input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(widened(input), _other_axes(input), correction=0)
+    return mean, _inverse_deviation(variance, eps)
+
+
+@_for("batch_norm_elemt", "batch_norm_elemt.out")
+def _normalise(
+    _: Function,
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    invstd: Any,
+    eps: float,
+    out: Any = None,
+) -> Tensor:
+    weight, bias, mean, invstd = _by_channel(
+        input, weight=weight, bias=bias, mean=mean, invstd=invstd
+    )
+    result = (input - mean) * (invstd if weight is None else invstd * weight)
+    return _into(out, (result if bias is None else result + bias).to(input.dtype))
+
+
+@_for("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
+def _gather_stats(
+    _: Function,
+    input: Tensor,
+    means: Tensor,
+    invstds: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    *others: Any,
+) -> tuple[Tensor, Tensor]:
+    """`means` and `invstds` have a row for each rank, which saw so many elements."""
+    momentum, eps, counts = others
+    counts = (
+        counts if isinstance(counts, Tensor) else torch.full(means.shape[:1], counts, device="cpu")
+    )
+    check.shape((counts.numel(), input.shape[1]), mean=means, invstd=invstds)
+    _by_channel(input, running_mean=running_mean, running_var=running_var)
+    total, is_used = counts.double().sum(), counts.reshape(-1, 1) > 0
+    shares = counts.reshape(-1, 1) / total
+    mean = (shares * means).where(is_used, 0).sum(0)
+    variance = (
+        (shares * (invstds.double() ** -2 - eps + (means - mean) ** 2)).where(is_used, 0).sum(0)
+    )
+    for running, new in (running_mean, mean), (running_var, variance * total / (total - 1)):
+        if running is not None:
+            running.copy_((1 - momentum) * running.double() + momentum * new)
+    return mean.to(means.dtype), _inverse_deviation(variance, eps).to(means.dtype)
+
+
+@_for("batch_norm_backward_reduce")
+def _backward_reduce(
+    _: Function,
+    grad: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Any,
+    *needs: bool,
+) -> list[Tensor | None]:
+    check.shape(input.shape, grad_out=grad)
+    centred, grad = input - _by_channel(input, mean=mean, invstd=invstd)[0], widened(grad)
+    total, moment = (each.sum(_other_axes(input)) for each in (grad, grad * centred))
+    dtype = mean.dtype if weight is None else weight.dtype
+    results = total, moment, (moment * invstd).to(dtype), total.to(dtype, copy=True)
+    return [
+        each if is_needed else None
+        for each, is_needed in zip(results, (needs[0], *needs), strict=True)
+    ]
+
+
+@_for("batch_norm_backward_elemt")
+def _backward_elements(_: Function, grad: Tensor, input: Tensor, *others: Any) -> Tensor:
+    check.shape(input.shape, grad_out=grad)
+    names, count = ("mean", "invstd", "weight", "sum_dy", "sum_dy_xmu"), others[-1].sum()
+    mean, invstd, weight, total, moment = _by_channel(
+        input, **dict(zip(names, others, strict=False))
+    )
+    result = grad - total / count - (input - mean) * invstd**2 * moment / count
+    return (result * (invstd if weight is None else invstd * weight)).to(input.dtype)
+
+
+def _dropout_in_place(self: Tensor, p: float, train: bool) -> Tensor:
+    """With the mask that the other form would draw."""
+    return self.copy_(torch.dropout(self, p, train)) if train or not 0 <= p <= 1 else self
+
+
+def register(library: torch.library.Library) -> None:
+    _internals.implement(
+        library, "aten::dropout_", _dropout_in_place, "AutogradPrivateUse1", "PrivateUse1"
+    )

@@ -1,0 +1,4 @@
+"""The `torch_npu` operators that exist only on the device. `declaring` says how to add one."""
+
+from . import attention, caches, collectives, experts, grouped, quantisation, rotary, small
+from .declaring import CATALOG

@@ -1,0 +1,226 @@
+"""Writing to pools of pages, and the `atb` operators of attention."""
+
+from typing import Annotated, Literal
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...ops._attention import check_heads
+from ...ops._head_layouts import heads_first
+from ...spec.attention import Operands, Options
+from .. import _formats
+from . import sequences
+from .declaring import ANY, FLOAT, INDEX, check_tensor, declare, require
+
+Floats = Annotated[Tensor, FLOAT]
+
+
+def _scatter(name: str, slots: Tensor, is_blocked: bool, **pairs: tuple[Tensor, Tensor]) -> None:
+    """The `pairs` are tokens and their pool. `name` is that of the slots."""
+    pools, sizes = [], dict[str, int]()
+    for kind, (tokens, pool) in pairs.items():
+        check_tensor(
+            f"{kind}_cache",
+            pool,
+            sizes,
+            (tokens.dtype,),
+            f"P {kind} S C" if is_blocked else f"P S N {kind}",
+        )
+        pools.append(pool.transpose(1, 2) if is_blocked else pool)
+        fits = (
+            pools[-1].shape[2:].numel() == tokens.shape[1:].numel()
+            if is_blocked
+            else pool.shape[2:] == tokens.shape[1:]
+        )
+        require(fits, f"{kind}_cache", f"have room for tokens of {tuple(tokens.shape[1:])}", pool)
+        check.writable(f"{kind}_cache", pool)
+    check.within(name, slots.clamp(min=-1), -1, sizes["P"] * sizes["S"])
+    is_kept = slots >= 0
+    page, row = slots[is_kept] // max(sizes["S"], 1), slots[is_kept] % max(sizes["S"], 1)
+    for (tokens, _), pool in zip(pairs.values(), pools, strict=True):
+        pool[page, row] = tokens[is_kept].reshape(len(page), *pool.shape[2:])
+
+
+@declare("""npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache,
+    Tensor(b!) value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None,
+    Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()""")
+def scatter_pa_kv_cache(
+    key: Annotated[Tensor, ANY, "T N D"],
+    value: Annotated[Tensor, ANY, "T N E"],
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Annotated[Tensor, INDEX, "T"],
+    cache_mode: Literal["PA_NZ", "Norm", None],
+) -> None:
+    """Writes each token to row `slot % size` of page `slot // size`, and skips negative slots.
+    Pools are (pages, size, heads, width) in mode `'Norm'`, and by default (pages, runs, size, run).
+    """
+    _scatter(
+        "slot_mapping",
+        slot_mapping,
+        cache_mode == "PA_NZ",
+        key=(key, key_cache),
+        value=(value, value_cache),
+    )
+
+
+@declare(
+    """_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache,
+    Tensor(b!) value_cache, Tensor slot_indices) -> ()""",
+    namespace="atb",
+    composite=True,
+)
+def reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Annotated[Tensor, ANY, "P A B C"],
+    value_cache: Tensor,
+    slot_indices: Annotated[Tensor, INDEX, "T"],
+) -> None:
+    """The same. A pool has the second shape if its format is `FRACTAL_NZ`."""
+    is_blocked = (
+        check.has_values(key_cache)
+        and _formats.layout_of(key_cache).format is _formats.Format.FRACTAL_NZ
+    )
+    check.shape(key.shape[:1], slot_indices=slot_indices)
+    check.within(
+        "slot_indices",
+        slot_indices.clamp(min=-1),
+        -1,
+        len(key_cache) * key_cache.shape[1 + is_blocked],
+    )
+    mode = "PA_NZ" if is_blocked else "Norm"
+    torch.ops.npu.npu_scatter_pa_kv_cache(
+        key, value, key_cache, value_cache, slot_indices, cache_mode=mode
+    )
+
+
+def _updated(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    axes = indices.shape[-1]
+    require(0 < axes <= self.dim(), "indices", f"address from 1 to {self.dim()} axes", indices)
+    check.dtype_of("self", self, updates=updates)
+    check.shape((*indices.shape[:-1], *self.shape[axes:]), updates=updates)
+    for own, size in zip(indices.unbind(-1), self.shape, strict=False):
+        check.within("indices", own, 0, size)
+    return self.index_put_(indices.unbind(-1), updates)
+
+
+@declare(
+    "npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)",
+    composite=True,
+)
+def scatter_nd_update_(
+    self: Tensor, indices: Annotated[Tensor, INDEX, "... A"], updates: Tensor
+) -> Tensor:
+    """Writes `updates` to the slices of `self` that the last axis of `indices` addresses."""
+    return _updated(self, indices, updates)
+
+
+@declare(
+    "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor", composite=True
+)
+def scatter_nd_update(
+    self: Tensor, indices: Annotated[Tensor, INDEX, "... A"], updates: Tensor
+) -> Tensor:
+    """The same on a copy."""
+    return _updated(self.clone(), indices, updates)
+
+
+def _attend_into(
+    out: Tensor,
+    name: str,
+    operands: Operands,
+    scale: float,
+    lengths: sequences.Lengths,
+    pages: Tensor | None = None,
+) -> None:
+    (query, key, value), (_, heads, tokens, _) = operands[:3], operands.query.shape
+    check_heads(query.expand(len(key), -1, -1, -1), key, value)
+    sizes = {"T": tokens, "N": heads, "E": value.shape[3], "H": heads * value.shape[3]}
+    check_tensor("out", out, sizes, (query.dtype,), "T N E", "T H")
+    output = sequences.attend(name, operands, Options(scale), lengths, pages)[0]
+    out.copy_(output[0].transpose(0, 1).reshape(out.shape))
+
+
+def _tokens(name: str, x: Tensor, heads: int, counter: str) -> Tensor:
+    """(T, N, D) or (T, N * D), as (1, N, T, D)."""
+    return heads_first(name, x[None], "BSH" if x.dim() == 2 else "BSND", heads, counter)
+
+
+@declare(
+    """_npu_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads,
+    int num_heads, float scale_value, Tensor block_table, Tensor context_lens, Tensor(a!) out, *,
+    Tensor? workspace=None) -> ()""",
+    namespace="atb",
+    ignored="workspace",
+)
+def paged_attention(
+    query: Annotated[Tensor, FLOAT, "B N D"],
+    key_cache: Annotated[Tensor, FLOAT, "P S G D"],
+    value_cache: Annotated[Tensor, FLOAT, "P S G E"],
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    block_table: Annotated[Tensor, INDEX, "B C"],
+    context_lens: Annotated[Tensor, INDEX, "B"],
+    out: Tensor,
+) -> None:
+    """One query for each sequence attends over the `context_lens` keys in its pages."""
+    check.alike(query=query, key_cache=key_cache, value_cache=value_cache)
+    check.within("context_lens", context_lens, 0, block_table.shape[1] * key_cache.shape[1] + 1)
+    pools = (
+        heads_first("key_cache", it, "BSND", num_kv_heads, "num_kv_heads")
+        for it in (key_cache, value_cache)
+    )
+    operands = Operands(_tokens("query", query, num_heads, "num_heads"), *pools)
+    lengths = sequences.Lengths([1] * len(query), context_lens.tolist())
+    _attend_into(out, "_npu_paged_attention", operands, scale_value, lengths, block_table)
+
+
+_SELF_ATTENTION = (
+    "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()"
+)
+
+
+@declare(
+    f"_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, {_SELF_ATTENTION}",
+    namespace="atb",
+)
+@declare(
+    f"_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, {_SELF_ATTENTION}",
+    namespace="atb",
+)
+def flash_attention(
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    seq_len: Annotated[Tensor, INDEX, "B"],
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    out: Tensor,
+    mask: Annotated[Tensor | None, FLOAT, "R C"] = None,
+) -> None:
+    """Self-attention within each packed sequence. If there is a `mask`, its top left corner is
+    added to the scaled scores.
+    """
+    query, lengths = _tokens("query", query, num_heads, "num_heads"), seq_len.tolist()
+    key, value = (
+        _tokens("key", key, num_kv_heads, "num_kv_heads"),
+        _tokens("value", value, num_kv_heads, "num_kv_heads"),
+    )
+    check.running_totals("seq_len", seq_len.cumsum(0), min(query.shape[2], key.shape[2]))
+    require(
+        mask is None or min(mask.shape) >= max(lengths, default=0),
+        "mask",
+        "cover the longest sequence",
+        mask,
+    )
+    _attend_into(
+        out,
+        "_npu_flash_attention",
+        Operands(query, key, value, mask),
+        scale_value,
+        sequences.Lengths(lengths, lengths),
+    )

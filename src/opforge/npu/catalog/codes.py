@@ -1,0 +1,84 @@
+"""Quantised values: their dtypes, their rounding, and their packing into 4 bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .declaring import require
+
+# The numbers that `torch_npu` has for types that PyTorch lacks, or that the chip spells otherwise.
+DTYPE_NUMBERS = {
+    "int4": 285,
+    "hifloat8": 290,
+    "float8_e5m2": 291,
+    "float8_e4m3fn": 292,
+    "float8_e8m0fnu": 293,
+    "float4_e2m1fn_x2": 296,
+    "float4_e1m2fn_x2": 297,
+}
+INT4 = torch.quint4x2
+_BY_NUMBER = {  # as the dispatcher passes a dtype for an `int`
+    **dict.fromkeys([0, 13], torch.uint8),
+    **dict.fromkeys([1, 12], torch.int8),
+    **dict.fromkeys([3, 14], torch.int32),
+    **dict.fromkeys([16, DTYPE_NUMBERS["int4"]], INT4),
+    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16},
+}
+_IN_A_WORD = 8
+
+
+def chosen(name: str, given: Any, *allowed: torch.dtype) -> torch.dtype:
+    """The dtype that an argument asks for. By default it is the first."""
+    dtype = allowed[0] if given is None else _BY_NUMBER.get(given, given)
+    require(dtype in allowed, name, f"be {' or '.join(map(str, dict.fromkeys(allowed)))}", dtype)
+    return dtype
+
+
+def packed(name: str, codes: Tensor) -> Tensor:
+    """Eight of the last axis go into each int32, from its lowest bits up."""
+    require(codes.shape[-1] % _IN_A_WORD == 0, name, "have a last size that 8 divides", codes)
+    small = codes.to(torch.int8)
+    pairs = small[..., ::2] & 15 | small[..., 1::2] << 4
+    return _viewed(pairs, torch.int32)
+
+
+def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    flat = x.new_empty(x.numel()) if not x.numel() else x.flatten().contiguous()
+    width = x.shape[-1] * x.itemsize // dtype.itemsize
+    return flat.as_strided(flat.shape, (1,)).view(dtype).view(*x.shape[:-1], width)
+
+
+def unpacked(codes: Tensor, depth: int | None = None) -> Tensor:
+    """As int8. A weight of this `depth` is packed along that if it is a transposed view."""
+    if codes.dtype is not torch.int32:
+        return codes
+    is_ambiguous = depth is not None and codes.shape[-2] * _IN_A_WORD == depth  # at a size of 1
+    if codes.dim() > 1 and codes.stride(-2) == 1 and (codes.stride(-1) != 1 or is_ambiguous):
+        return unpacked(codes.mT.clone(memory_format=torch.contiguous_format)).mT
+    pairs = _viewed(codes, torch.int8)
+    return torch.stack((pairs << 4 >> 4, pairs >> 4), -1).flatten(-2)
+
+
+def cast(values: Tensor, dtype: torch.dtype, name: str = "the input") -> Tensor:
+    """An integer is rounded half to even and saturates, and NaN gives 0."""
+    if dtype is INT4:
+        return packed(name, values.round().nan_to_num().clamp(-8, 7))
+    if dtype.is_floating_point:
+        return values.to(dtype)
+    limits, exact = torch.iinfo(dtype), values.double() if dtype is torch.int32 else values
+    return exact.round().nan_to_num().clamp(limits.min, limits.max).to(dtype)
+
+
+def by_rows(
+    values: Tensor, dtype: torch.dtype = torch.int8, name: str = "the input"
+) -> tuple[Tensor, Tensor]:
+    """Codes, and for each row the scale that takes its largest magnitude to the largest code."""
+    peaks = values.abs().amax(-1) if values.shape[-1] else values.sum(-1)
+    scales = peaks / (7 if dtype is INT4 else 127)
+    return cast(values / scales[..., None], dtype, name), scales.float()
+
+
+def as_scale(scale: Tensor) -> Tensor:
+    """An int64 from `npu_trans_quant_param` has a float32 in its low half."""
+    return scale.int().view(torch.float32) if scale.dtype is torch.int64 else scale

@@ -1,0 +1,134 @@
+"""Declares an operator: a schema above a formula. All else about it follows from those two.
+
+- The formula's parameters are the arguments that we support. Any other must keep its default,
+  unless it is `ignored`.
+- `Annotated[Tensor, dtypes, *shapes]` and `Literal[...]` are checked before the formula runs. A
+  shape is such as "... T H" or "1 N", and a name has one size throughout a call.
+- The formula runs on CPU tensors that share the arguments' memory, and its results have no
+  derivative. On a tracer's tensors it is the fake kernel, so it may read values only where
+  `has_values`. A `composite` one runs on the device's tensors instead, and so gets the derivatives
+  of the operators that it calls.
+- The first paragraph of its docstring is its row in docs/npu-operators.md.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import torch
+from torch import Tensor
+
+from ...dispatch.checks import ArgumentError, has_memory
+from .. import _internals
+
+Formula = TypeVar("Formula", bound=Callable[..., Any])
+
+FLOAT = torch.float32, torch.float16, torch.bfloat16, torch.float64
+INDEX = torch.int32, torch.int64
+INT8 = (torch.int8,)
+CODES = torch.int8, torch.int32  # an int32 holds eight codes of 4 bits
+MASK = torch.bool, torch.int8, torch.uint8
+ANY = ()
+
+
+def _bound(shape: str, tensor: Tensor, sizes: dict[str, int]) -> dict[str, int] | None:
+    """The `sizes` with those that this tensor adds, if it fits."""
+    axes, sizes = shape.removeprefix("...").split(), sizes.copy()
+    if len(axes) > tensor.dim() or (len(axes) < tensor.dim() and not shape.startswith("...")):
+        return None
+    for axis, size in zip(axes, tensor.shape[tensor.dim() - len(axes) :], strict=True):
+        if size != (int(axis) if axis.isdigit() else sizes.setdefault(axis, size)):
+            return None
+    return sizes
+
+
+def check_tensor(
+    name: str, tensor: Tensor, sizes: dict[str, int], dtypes: Sequence[torch.dtype], *shapes: str
+) -> None:
+    """Adds to `sizes`."""
+    has_memory(name, tensor)
+    if dtypes and tensor.dtype not in dtypes:
+        raise ArgumentError(
+            f"{name} must be {' or '.join(map(str, dtypes))}, but got {tensor.dtype}"
+        )
+    for shape in shapes or ["..."]:
+        if (found := _bound(shape, tensor, sizes)) is not None:
+            return sizes.update(found)
+    spelled = (", ".join(str(sizes.get(axis, axis)) for axis in each.split()) for each in shapes)
+    expected = " or ".join(f"({each})" for each in spelled)
+    raise ArgumentError(f"{name} must have shape {expected}, but got {tuple(tensor.shape)}")
+
+
+def require(holds: Any, name: str, rule: str, found: Any) -> None:
+    if not holds:
+        shown = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else repr(found)
+        raise ArgumentError(f"{name} must {rule}, but got {shown}")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    text: str  # of the schema
+    formula: Callable[..., Any]
+    namespace: str = "npu"
+    composite: bool = False
+    ignored: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.text.partition("(")[0]
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Of every argument, in order. One that is required has None."""
+        return {
+            each.name: each.default_value for each in _internals.parse_schema(self.text).arguments
+        }
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        """A formula with `**others` takes all the arguments."""
+        found = inspect.signature(self.formula).parameters
+        rest = dict.fromkeys(self.defaults if "others" in found else ())
+        return rest | {name: each.annotation for name, each in found.items() if name != "others"}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given, sizes = self.defaults | dict(zip(self.defaults, args, strict=False)) | kwargs, {}  # type: ignore[var-annotated]
+        for name, value in given.items():
+            hint = self._hints.get(name)
+            if name not in self._hints and name not in self.ignored.split():
+                default = self.defaults[name]
+                is_default = not isinstance(value, Tensor) and (value == default or value == [])
+                require(
+                    is_default, name, f"be {default!r}, since opforge supports nothing else", value
+                )
+            elif get_origin(hint) is Literal:
+                require(value in get_args(hint), name, f"be one of {get_args(hint)}", value)
+            elif get_origin(hint) is Annotated and value is not None:
+                check_tensor(name, value, sizes, *get_args(hint)[1:])
+        return self.formula(**{name: given[name] for name in self._hints if name in given})
+
+    def row(self) -> str:
+        meaning = " ".join((inspect.getdoc(self.formula) or "").partition("\n\n")[0].split())
+        optional = [
+            it.name for it in _internals.parse_schema(self.text).arguments if it.has_default_value()
+        ]
+        taken = ", ".join(f"`{name}`" for name in optional if name in self._hints)
+        if "others" in inspect.signature(self.formula).parameters:
+            taken = "Those of the main operator"
+        ignored = ", ".join(f"`{name}`" for name in self.ignored.split())
+        return f"| `{self.name}` | {meaning} | {taken} | {ignored} |"
+
+
+CATALOG: list[Declaration] = []
+
+
+def declare(schema: str, **options: Any) -> Callable[[Formula], Formula]:
+    """The options are the fields of `Declaration`."""
+
+    def add(formula: Formula) -> Formula:
+        CATALOG.append(Declaration(" ".join(schema.split()), formula, **options))
+        return formula
+
+    return add

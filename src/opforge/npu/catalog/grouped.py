@@ -1,0 +1,298 @@
+"""`npu_grouped_matmul`: the many ways in which it takes its groups, and what it does with each."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backends.reference.activations import activated
+from ...dispatch import checks as check
+from ...ops._grouped import multiply
+from . import codes, products
+from .declaring import CODES, FLOAT, check_tensor, declare, require
+from .quantisation import BIAS, INTEGER_PRODUCTS, SCALE
+
+Tensors = list[Tensor] | None
+
+_ACTIVATIONS = {1: "relu", 2: "gelu_tanh", 4: "fast_gelu", 5: "silu"}
+# What follows the weights, by its dtypes and its shapes.
+_BY_GROUP: dict[str, tuple[Any, ...]] = {
+    "bias": (BIAS, "G N"),
+    "scale": (SCALE, "G N"),
+    "offset": (FLOAT, "G N"),
+    "antiquant_scale": (FLOAT, "G N", "G P N"),
+    "antiquant_offset": (BIAS, "G N", "G P N"),
+}
+
+
+class _Ending(NamedTuple):
+    activation: str | None
+    dtype: Any  # as it was given
+
+    def __call__(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return codes.cast(activated(values, self.activation) if self.activation else values, dtype)
+
+
+def _only(extras: dict[str, Tensor], case: str, *allowed: str) -> None:
+    for name, each in extras.items():
+        require(name in allowed, name, f"be None {case}", each)
+
+
+def _of_integers(
+    x: Tensor, weight: Tensor, ends: Tensor, extras: dict[str, Tensor], ending: _Ending
+) -> Tensor:
+    _only(extras, "beside an integer x", "bias", "scale", "offset", "per_token_scale")
+    dtype, by_token = (
+        codes.chosen("output_dtype", ending.dtype, *INTEGER_PRODUCTS),
+        extras.get("per_token_scale"),
+    )
+    scale, bias, offset = (
+        products.for_each_row(extras[name], ends, len(x)) if name in extras else None
+        for name in ("scale", "bias", "offset")
+    )
+    sums = products.exact(x, weight, ends)
+    if dtype is torch.int32:
+        require(not ending.activation, "act_type", "be 0 for an int32 result", ending.activation)
+        return products.unscaled(sums, bias, offset)
+    if scale is None:
+        raise check.ArgumentError(
+            "scale must be given beside an integer x, unless the result is int32"
+        )
+    by_token = None if by_token is None else by_token[:, None]
+    return ending(products.dequantised(sums, codes.as_scale(scale), by_token, bias, offset), dtype)
+
+
+def _product(
+    x: Tensor, weight: Tensor, ends: Tensor, extras: dict[str, Tensor], ending: _Ending
+) -> Tensor:
+    """In the terms of `products`."""
+    sizes = {"G": len(ends)}
+    check_tensor("x", x, sizes, (*FLOAT, *CODES), "M A")
+    dtypes = (x.dtype, *CODES) if x.is_floating_point() else (x.dtype,)
+    check_tensor("weight", weight, sizes, dtypes, "G B C")
+    x = codes.unpacked(x)
+    weight = codes.unpacked(weight, x.shape[1])
+    check_tensor("weight", weight, sizes := sizes | {"K": x.shape[1]}, (), "G K N")
+    for name, each in extras.items():
+        check_tensor(name, each, sizes, *_BY_GROUP.get(name, (FLOAT, "M")))
+    if not x.is_floating_point():
+        return _of_integers(x, weight, ends, extras, ending)
+    dtype, bias = codes.chosen("output_dtype", ending.dtype, x.dtype, *FLOAT), extras.get("bias")
+    check.floats(x=x, **check.present(bias=bias))
+    if weight.is_floating_point():
+        _only(extras, "beside a float weight", "bias")
+        if x.shape[1] or bias is None:
+            widens = bool(ending.activation) or dtype is not x.dtype
+            return ending(multiply(x, weight, ends, bias, widens=widens), dtype)
+        values = multiply(x, weight, ends, widens=True)
+    else:
+        _only(extras, "beside a float x", "bias", "antiquant_scale", "antiquant_offset")
+        require("antiquant_scale" in extras, "antiquant_scale", "come with an integer weight", None)
+        scale, offset, runs = (
+            extras["antiquant_scale"],
+            extras.get("antiquant_offset"),
+            sizes.get("P", 1),
+        )
+        check.shape(scale.shape, **check.present(antiquant_offset=offset))
+        require(runs and sizes["K"] % runs == 0, "antiquant_scale", "cut the depth evenly", scale)
+        shape = len(ends), runs, sizes["N"]
+        offset = None if offset is None else offset.reshape(shape)
+        values = products.with_codes(
+            x, weight, ends, scale.reshape(shape), offset, sizes["K"] // runs
+        )
+    return ending(
+        values if bias is None else values + products.for_each_row(bias, ends, len(x)), dtype
+    )
+
+
+def _ends(group_list: Tensor | None, kind: int, total: int) -> tuple[Tensor, Tensor | None]:
+    """Running totals, and which weight each group takes if the list says."""
+    if group_list is None:
+        raise check.ArgumentError("group_list must be given, to divide the one x")
+    check_tensor("group_list", group_list, {}, (torch.int64,), "G 2" if kind == 2 else "G")
+    owners, sizes = group_list.unbind(1) if kind == 2 else (None, group_list)
+    check.within("group_list", sizes, 0, total + 1)
+    check.running_totals(
+        "group_list", ends := sizes.cumsum(0) if kind else sizes.contiguous(), total
+    )
+    return ends, owners
+
+
+def _in_order(ends: Tensor, owners: Tensor, count: int) -> Tensor | None:
+    """The running totals of all the weights, if the groups that have rows take them in order."""
+    sizes = ends.diff(prepend=ends.new_zeros(1))
+    if check.has_values(ends):
+        check.within("group_list", used := owners[sizes > 0], 0, count)
+        if not bool((used.diff() >= 0).all()):
+            return None
+    return ends.new_zeros(count).index_add(0, owners.where(sizes > 0, 0), sizes).cumsum(0)
+
+
+def _split(joined: Tensor, ends: Tensor) -> list[Tensor]:
+    return [joined[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist()])]
+
+
+def _one_by_one(
+    x: Sequence[Tensor], weight: Sequence[Tensor], lists: dict[str, Any], ending: _Ending
+) -> list[Tensor]:
+    results = []
+    for name, each in {"weight": weight, **lists}.items():
+        require(len(each) == len(x), name, f"have an entry for each of {len(x)} groups", len(each))
+    for at, own in enumerate(x):
+        check_tensor("x", own, {}, (), "... M K")
+        extras = {
+            name: it[at][None] if name in _BY_GROUP else it[at].flatten()
+            for name, it in lists.items()
+        }
+        rows = own.flatten(0, -2)
+        found = _product(rows, weight[at][None], products.even_ends(rows), extras, ending)
+        results.append(found.view(*own.shape[:-1], found.shape[1]))
+    return results
+
+
+def _joined(name: str, parts: Sequence[Tensor]) -> Tensor:
+    kinds = {(each.shape[1:], each.dtype) for each in parts}
+    require(len(kinds) == 1, name, "have one dtype and width in all groups", kinds)
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _by_rows(
+    x: list[Tensor],
+    weight: list[Tensor],
+    lists: dict[str, Any],
+    group_list: Tensor | None,
+    kind: int,
+    ending: _Ending,
+) -> tuple[Tensor, Tensor]:
+    """The joined result, and its running totals."""
+    for each in x:
+        check.rank(2, x=each)
+    rows, is_stacked = _joined("x", x), len(weight) == 1 and weight[0].dim() == 3
+    matrices: Any = weight[0] if is_stacked else weight
+    own = torch.tensor([*itertools.accumulate(map(len, x))], device=rows.device)
+    is_divided = group_list is not None or len(x) != len(matrices)
+    ends, owners = _ends(group_list, kind, len(rows)) if is_divided else (own, None)
+    if len(x) > 1 and check.has_values(ends):
+        require(torch.equal(ends, own), "group_list", "have the sizes of x", ends.tolist())
+    by_token = lists.pop("per_token_scale", None)
+    # What follows the weights is one tensor for all the groups, or one for each.
+    tables = {
+        name: it[0]
+        if len(it) == 1 and it[0].dim() > 1 and (is_stacked or len(weight) > 1)
+        else _joined(name, [each[None] for each in it])
+        for name, it in lists.items()
+    }
+    extras = {} if by_token is None else {"per_token_scale": _joined("per_token_scale", by_token)}
+    totals = ends if owners is None else _in_order(ends, owners, len(matrices))
+    require(
+        totals is None or len(totals) == len(matrices),
+        "group_list",
+        f"have {len(matrices)} groups",
+        group_list,
+    )
+    if totals is not None and (is_stacked or not check.has_values(rows)):
+        return _product(
+            rows, matrices if is_stacked else torch.stack(weight), totals, tables | extras, ending
+        ), ends
+
+    for name, each in tables.items():
+        require(len(each) == len(matrices), name, f"have {len(matrices)} groups", each)
+    for name, each in extras.items():
+        check.shape((len(rows),), **{name: each})
+    order = range(len(ends)) if owners is None else owners.clamp(0, len(matrices) - 1).tolist()
+    lists = {name: [each[at] for at in order] for name, each in tables.items()}
+    lists |= {name: _split(each, ends) for name, each in extras.items()}
+    parts = _one_by_one(_split(rows, ends), [matrices[at] for at in order], lists, ending)
+    spare = parts[0].new_zeros(len(rows) - int(ends[-1]), parts[0].shape[1])
+    return _joined("weight", [*parts, spare]), ends
+
+
+def _by_depth(
+    x: list[Tensor], weight: list[Tensor], group_list: Tensor | None, kind: int, ending: _Ending
+) -> Tensor:
+    require(
+        len(x) == len(weight) == 1, "x and weight", "be one matrix each in group_type 2", len(x)
+    )
+    check_tensor("x", x[0], sizes := {}, FLOAT, "M R")  # type: ignore[var-annotated]
+    check_tensor("weight", weight[0], sizes, (x[0].dtype,), "R N")
+    ends, owners = _ends(group_list, kind, sizes["R"])
+    dtype = codes.chosen("output_dtype", ending.dtype, x[0].dtype, *FLOAT)
+    sums = multiply(
+        x[0],
+        weight[0],
+        ends,
+        widens=bool(ending.activation or kind == 2) or dtype is not x[0].dtype,
+    )
+    if owners is not None:
+        check.within("group_list", owners, 0, len(ends))
+        sums = torch.zeros_like(sums).index_add_(0, owners, sums)
+    return ending(sums, dtype)
+
+
+_SHARED = """(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None,
+    Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None,
+    Tensor[]? per_token_scale=None, {}? group_list=None, Tensor[]? activation_input=None,
+    Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None,
+    int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"""
+
+
+@declare(
+    f"""npu_grouped_matmul{_SHARED.format("Tensor")} int[]? tuning_config=None,
+    int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None,
+    int? per_token_scale_dtype=None) -> Tensor[]""",
+    ignored="tuning_config",
+)
+@declare(
+    f"npu_grouped_matmul.List{_SHARED.format('int[]')} ScalarType? output_dtype=None) -> Tensor[]"
+)
+def grouped_matmul(
+    x: list[Tensor],
+    weight: list[Tensor],
+    bias: Tensors,
+    scale: Tensors,
+    offset: Tensors,
+    antiquant_scale: Tensors,
+    antiquant_offset: Tensors,
+    per_token_scale: Tensors,
+    group_list: Tensor | list[int] | None,
+    split_item: Literal[0, 1, 2, 3, None],
+    group_type: int | None,
+    group_list_type: Literal[0, 1, 2, None],
+    act_type: Literal[0, 1, 2, 4, 5, None],
+    output_dtype: Any,
+) -> list[Tensor]:
+    """A product for each group. `group_list` divides the rows in `group_type` 0 and the depth in
+    type 2, and type -1 pairs two lists. Integer operands follow `npu_quant_matmul`, and an integer
+    weight beside a float `x` follows `npu_weight_quant_batchmatmul`.
+    """
+    require(x, "x", "not be empty", x)
+    require(weight, "weight", "not be empty", weight)
+    if isinstance(group_list, list):
+        group_type = (0 if group_list else -1) if group_type is None else group_type
+        group_list = torch.tensor(group_list, device=x[0].device) if group_list else None
+    if group_type is None:
+        raise check.ArgumentError("Requires manual passing group_type, which is -1, 0 or 2")
+    if group_type not in (-1, 0, 2):
+        raise check.ArgumentError(
+            f"The group type must be -1, 0 or 2, but group_type is {group_type}"
+        )
+    given = bias, scale, offset, antiquant_scale, antiquant_offset, per_token_scale
+    lists: dict[str, Any] = {
+        name: it for name, it in zip([*_BY_GROUP, "per_token_scale"], given, strict=True) if it
+    }
+    ending, kind = _Ending(_ACTIVATIONS.get(act_type or 0), output_dtype), group_list_type or 0
+    is_joined = split_item in (2, 3)
+    if group_type == 0:
+        joined, ends = _by_rows(x, weight, lists, group_list, kind, ending)
+        if not is_joined and len(x) > 1:
+            return list(joined.split([len(each) for each in x]))
+        return [joined] if is_joined else _split(joined, ends)
+    if group_type == 2:
+        _only({name: it[0] for name, it in lists.items()}, "in group_type 2")
+        stacked = _by_depth(x, weight, group_list, kind, ending)
+        return [stacked] if is_joined else list(stacked)
+    require(group_list is None, "group_list", "be None in group_type -1", group_list)
+    results = _one_by_one(x, weight, lists, ending)
+    return [_joined("weight", results)] if is_joined else results

@@ -1,0 +1,72 @@
+"""The products of the catalog, on our grouped kernel.
+
+`x` is (M, K), `weight` is (G, K, N), and the G running totals in `ends` divide the rows. What
+scales or shifts the sums has one row for each group.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...backends.reference.precision import widened
+from ...dispatch.checks import has_values
+from ...ops._grouped import DEEPEST_EXACT, multiply
+from .declaring import require
+
+
+def even_ends(x: Tensor, groups: int = 1) -> Tensor:
+    return torch.arange(1, groups + 1, device=x.device) * (x.shape[0] // max(groups, 1))
+
+
+def for_each_row(table: Tensor, ends: Tensor, rows: int) -> Tensor:
+    """Its group's row of the table. Past the last group, that is zeros."""
+    groups = torch.searchsorted(ends, torch.arange(rows, device=ends.device), right=True)
+    return F.pad(table, (0, 0, 0, 1))[groups]
+
+
+def exact(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Of int8, as int32."""
+    require(x.shape[1] <= DEEPEST_EXACT, "x", "be short enough for sums in int32", x)
+    if x.shape[1] % 2:  # the kernel takes terms in pairs
+        x, weight = F.pad(x, (0, 1)), F.pad(weight, (0, 0, 0, 1))
+    return multiply(x, weight, ends)
+
+
+def dequantised(
+    sums: Tensor, scale: Tensor, by_token: Tensor | None, bias: Tensor | None, offset: Tensor | None
+) -> Tensor:
+    """An int32 `bias` belongs to the sums, and a float one to the result. All broadcast."""
+    is_integer = bias is not None and not bias.is_floating_point()
+    values = (sums.long() + bias if bias is not None and is_integer else sums).float() * scale
+    values = values if by_token is None else values * by_token
+    for term in None if is_integer else bias, offset:
+        values = values if term is None else values + term
+    return values
+
+
+def unscaled(sums: Tensor, bias: Tensor | None, offset: Tensor | None) -> Tensor:
+    """An int32 result."""
+    require(offset is None, "offset", "be None for an int32 result", offset)
+    if bias is None:
+        return sums
+    require(bias.dtype is torch.int32, "bias", "be int32 for an int32 result", bias.dtype)
+    return sums + bias
+
+
+def with_codes(
+    x: Tensor, weight: Tensor, ends: Tensor, scale: Tensor, offset: Tensor | None, run: int
+) -> Tensor:
+    """x @ ((weight + offset) * scale), not rounded. Both are (G, P, N), for runs of the depth.
+
+    With one run the kernel reads the int8 weights where they lie, and the offset follows from each
+    row's sum. That would turn an infinity into NaN.
+    """
+    if scale.shape[1] == 1 and (offset is None or not has_values(x) or x.isfinite().all()):
+        sums = multiply(x, weight, ends, widens=True)
+        if offset is not None:
+            sums += widened(x).sum(1, keepdim=True) * for_each_row(offset[:, 0], ends, len(x))
+        return sums * for_each_row(scale[:, 0], ends, len(x))
+    values = weight.to((x := widened(x)).dtype)
+    for at, own in enumerate(values.split(max(run, 1), 1)):
+        own.add_(0 if offset is None else offset[:, at, None]).mul_(scale[:, at, None])
+    return multiply(x, values, ends)

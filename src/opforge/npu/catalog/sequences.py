@@ -1,0 +1,74 @@
+"""Attention over sequences of their own lengths, in the terms that all serving operators share."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...ops import _cached_attention
+from ...spec.attention import SEQUENCE_FIRST, Operands, Options
+from .declaring import require
+
+
+class Lengths(NamedTuple):
+    queries: Sequence[int]
+    keys: Sequence[int]
+
+
+def from_totals(name: str, totals: Sequence[int] | None, most: int) -> list[int]:
+    require(
+        totals and check.are_running_totals(totals, most),
+        name,
+        f"be running totals up to {most}",
+        totals,
+    )
+    return [stop - start for start, stop in itertools.pairwise([0, *(totals or ())])]
+
+
+def for_each(name: str, lengths: Sequence[int] | None, count: int, most: int) -> list[int]:
+    """One length may stand for all, and by default they are the `most`."""
+    found = list(lengths or [most]) * (count if len(lengths or [most]) == 1 else 1)
+    is_valid = len(found) == count and all(0 <= each <= most for each in found)
+    require(is_valid, name, f"be 1 or {count} lengths from 0 to {most}", lengths)
+    return found
+
+
+def attend(
+    name: str, operands: Operands, options: Options, lengths: Lengths, pages: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, as (B, N, S, width). Rows past a length are zeros.
+
+    The query has a batch for each sequence, or one that holds them all. Without `pages`, so do the
+    key and the value.
+    """
+    query, key, value = operands[:3]
+    (batch, heads, size, _), count, device = query.shape, len(lengths.queries), query.device
+    wide = torch.promote_types(query.dtype, torch.float32)
+    results = [
+        query.new_zeros(batch * size, heads, width, dtype=dtype)
+        for width, dtype in ((value.shape[3], query.dtype), (1, wide))
+    ]
+    if check.has_values(query) and any(lengths.queries) and any(lengths.keys):
+        query_ends, key_ends = (tuple(itertools.accumulate(each)) for each in lengths)
+        rows: Tensor | slice = slice(query_ends[-1])
+        if batch > 1 and query_ends[-1] < batch * size:
+            rows = (
+                torch.arange(size, device=device)
+                < torch.tensor(lengths.queries, device=device)[:, None]
+            ).flatten()
+        if pages is None and len(key) > 1:  # each batch is then one page
+            pages = torch.arange(count, device=device)[:, None]
+        elif pages is None:
+            key, value = key[:, :, : key_ends[-1]], value[:, :, : key_ends[-1]]
+        packed = query.transpose(1, 2).flatten(0, 1)[rows].transpose(0, 1)[None]
+        operands = operands._replace(query=packed, key=key, value=value)
+        options = options._replace(query_ends=query_ends, key_ends=key_ends, order=SEQUENCE_FIRST)
+        for result, found in zip(
+            results, _cached_attention.attend(name, operands, options, pages), strict=True
+        ):
+            result[rows] = found[0].transpose(0, 1)
+    output, logarithms = (it.view(batch, size, *it.shape[1:]).transpose(1, 2) for it in results)
+    return output, logarithms

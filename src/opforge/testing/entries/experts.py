@@ -1,0 +1,61 @@
+"""Grouped products, and the way of tokens to their experts and back."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from ...ops import _experts, _grouped
+from ..trials import Trial
+from .table import entry
+
+
+# (the groups' sizes, spare rows, depth, columns, whether the weights lie as `nn.Linear`'s do)
+@entry(
+    ((3, 0, 45, 1, 0), 2, 70, 50, True),
+    ((0, 9, 2, 70), 0, 33, 145, False),
+    ((130,), 0, 300, 17, False),
+    ((0, 0), 3, 4, 5, True),
+    triton=None,
+)
+def grouped_mm(
+    trial: Trial, sizes: tuple[int, ...], spare: int, depth: int, columns: int, is_turned: bool
+) -> None:
+    ends, count = torch.tensor([*itertools.accumulate(sizes)], dtype=torch.int32), len(sizes)
+    owners = torch.arange(count + 1).repeat_interleave(torch.tensor([*sizes, spare]))
+    chosen = (owners[:, None] == torch.arange(count)).double()
+
+    def formula(x: Tensor, weight: Tensor) -> Tensor:
+        return (chosen.T[..., None] * (x @ weight)).sum(0)
+
+    x = trial.tensor(len(owners), depth)
+    weight = (
+        trial.tensor(count, columns, depth).mT if is_turned else trial.tensor(count, depth, columns)
+    )
+    trial.both_ways(lambda *operands: _grouped.grouped_product(*operands, ends), formula, x, weight)
+
+    # In int8, with an even depth. The extremes are common, since they would saturate first.
+    left, right = ((100 * each.float()).clamp(-128, 127).to(torch.int8) for each in (x, weight))
+    left, right, bias = left[:, depth % 2 :], right[:, depth % 2 :], trial.tensor(count, columns)
+    wrong = _grouped.multiply(left, right, ends) != formula(left.double(), right.double())
+    trial.errors["wrong integers"] = int(wrong.sum())
+    exact = formula((x := x[:, depth % 2 :] / 64).double(), right.double()) + chosen @ bias.double()
+    trial.compare("int8 weights", _grouped.multiply(x, right, ends, bias), exact)
+
+
+# (tokens, experts of each, width, rows that are dropped)
+@entry((50, 3, 77, 0), (700, 2, 130, 9), (5, 1, 3, 0), (0, 2, 4, 0), triton=None)
+def token_permute(trial: Trial, tokens: int, copies: int, width: int, dropped: int) -> None:
+    experts = torch.randint(7, (tokens, copies), generator=trial.generator)
+    order = experts.flatten().argsort(stable=True)[: tokens * copies - dropped]
+
+    def run(x: Tensor, factors: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        rows, places = _experts.permute(x, experts, len(order))
+        return rows, _experts.unpermute(factors, places.view(tokens, copies), weights)
+
+    def formula(x: Tensor, factors: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        weighted = factors * weights.flatten()[order, None]
+        return x[order // copies], torch.zeros_like(x).index_add(0, order // copies, weighted)
+
+    shapes = (tokens, width), (len(order), width), (tokens, copies)
+    trial.both_ways(run, formula, *(trial.tensor(*each) for each in shapes), differentiable=2)
