@@ -12,6 +12,7 @@ import opforge
 from opforge import jit
 from opforge.backends.cpu.gemm import grouped
 from opforge.jit import Int, Pointer, Team, Variable, kernel, loop
+from opforge.ops import _experts
 from opforge.testing.rounding import precision
 from opforge.testing.tolerance import LIMITS, ROUNDED_ROW_LIMIT, relative_error
 
@@ -135,3 +136,19 @@ def test_threads_share_uneven_groups_evenly(sizes, threads):
     )
     jit.bind(_work_kernel, 1, ends, work, len(sizes), sum(sizes), 2048, threads)()
     assert work.sum() == sum(sizes) * 2048 and work.max() <= 1.15 * work.float().mean()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_results_that_are_streamed_past_the_caches(dtype):
+    """Their rows begin at every alignment."""
+    x, weights, experts = R(8400, 1001).to(dtype), R(8400, 2), torch.randint(9, (8400, 2))
+    weights[0, 0] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+
+    def there_and_back(x, weights):
+        rows, places = _experts.permute(x, experts, experts.numel())
+        return _experts.unpermute(rows, places.view(experts.shape), weights)
+
+    exact = with_grads(
+        lambda x, weights: x * weights.sum(1, keepdim=True), x.double(), weights.double()
+    )
+    assert_close(with_grads(there_and_back, x, weights), exact, dtype)

@@ -4,7 +4,13 @@ from ..runtime.threads import max_barrier_threads, max_threads
 from . import scripts
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
-from .elementwise import in_any_order, parts_evens_from_odds, pipelined
+from .elementwise import (
+    finish_streaming,
+    in_any_order,
+    parts_evens_from_odds,
+    pipelined,
+    streamed_vectors,
+)
 from .executor import Program, bind
 from .functions import kernel, provide, routine
 from .lanes import (

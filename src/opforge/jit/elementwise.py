@@ -1,16 +1,17 @@
-"""Two savings for loops in which no element depends on another."""
+"""Savings for loops in which no element depends on another."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from .control import Span, loop, vectors, when
+from .foreign import word
 from .formats import narrow_pairs, widen_pairs
 from .lanes import concatenate, split
 from .maths import minimum
-from .pointers import Pointer
+from .pointers import CACHE_LINE, Pointer
 from .targets import target
-from .values import Operand, Value, Variable
+from .values import VOID, Operand, Value, Variable, call, where
 
 
 def pipelined(
@@ -32,6 +33,32 @@ def pipelined(
                 variable.set(value)
     for at in vectors(whole, stop):
         yield at, early(at)
+
+
+def streamed_vectors(
+    out: Pointer, stop: Value, streams: Value, *, joined: int
+) -> Iterator[tuple[Span, Pointer]]:
+    """Like `vectors`, with `out` for each span. If it `streams`, whole lines go past the caches.
+
+    An ordinary store first reads its line from memory, which doubles the traffic of a large result.
+    The kernel has to `finish_streaming` before it ends.
+    """
+    size, line = joined * target().lanes, CACHE_LINE // out.dtype.itemsize
+    head = where(streams, minimum((-word(out) % CACHE_LINE) // out.dtype.itemsize, stop), stop)
+    tail = stop - (stop - head) % max(size, line)
+    for is_last in loop(0, 2):
+        for at in vectors(
+            where(is_last == 0, 0, tail), where(is_last == 0, head, stop), joined=joined
+        ):
+            yield at, out
+        for offset in loop(where(is_last == 0, head, tail), tail, size):
+            yield Span(offset, size), Pointer(out.ir, out.dtype, is_streamed=True)
+
+
+def finish_streaming() -> None:
+    """x86 orders such stores with no others."""
+    if target().is_x86:
+        call("llvm.x86.sse.sfence", VOID)
 
 
 class _Paired(Pointer):
@@ -65,4 +92,4 @@ def in_any_order(*pointers: Pointer) -> Sequence[Pointer]:
     """
     if any(each.dtype is not torch.bfloat16 for each in pointers):
         return pointers
-    return [_Paired(each.ir, each.dtype) for each in pointers]
+    return [_Paired(each.ir, each.dtype, each.is_streamed) for each in pointers]

@@ -35,14 +35,15 @@ class Pointer:
 
     ir: ir.Value
     dtype: torch.dtype
+    is_streamed: bool = False  # see `streamed_vectors`
 
     def __add__(self, offset: Operand) -> Pointer:
         index = unify(offset)[0].ir
         address = builder().gep(self.ir, [index], source_etype=STORED[self.dtype])
-        return Pointer(address, self.dtype)
+        return Pointer(address, self.dtype, self.is_streamed)
 
     def view(self, dtype: torch.dtype) -> Pointer:
-        return Pointer(self.ir, dtype)
+        return Pointer(self.ir, dtype, self.is_streamed)
 
     @property
     def exists(self) -> Value:
@@ -88,7 +89,10 @@ class Pointer:
         return Value(builder().load(self.ir, typ=typed(STORED[self.dtype], lanes), align=1))
 
     def _store(self, stored: Value) -> None:
-        builder().store(stored.ir, self.ir, align=1)
+        size = min(stored.lanes * self.dtype.itemsize, CACHE_LINE)
+        store = builder().store(stored.ir, self.ir, align=size if self.is_streamed else 1)
+        if self.is_streamed:
+            store.set_metadata("nontemporal", builder().module.add_metadata([INT32(1)]))
 
     # Without masks a tail moves in pieces, one for each set bit of its length, largest first in
     # memory: 7 = 4 + 2 + 1. That takes log2(lanes) branches, where LLVM's own takes one a lane.

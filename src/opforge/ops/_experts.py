@@ -33,6 +33,12 @@ def sorted_places(keys: Tensor) -> Tensor:
         return _sort(keys)
 
 
+@planned("check_places", **_OPTIONS)
+def _is_one_to_one(backend: Any, places: Tensor, count: int) -> Tensor:
+    check.buffer("places", places, torch.int32, 0, places)
+    return backend.is_one_to_one(places, count)
+
+
 def _check(rows: Tensor, places: Tensor, weights: Tensor | None) -> None:
     check.rank(2, rows=rows, places=places)
     check.buffer("places", places, torch.int32, 0, rows)
@@ -74,12 +80,10 @@ def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None, name: str
     " str name) -> (Tensor, Tensor)"
 )
 def spread_rows(tokens: Tensor, places: Tensor, count: int, *others: Any) -> Any:
-    if check.has_values(places):
+    if check.has_values(places) and not _is_one_to_one(places, count):
         check.within("places", places, 0, math.inf)
-        uses = places.flatten().clamp(max=count).bincount(minlength=count)[:count]
-        if not bool((uses == 1).all()):
-            with routing.reference_only("some rows have several places, or none"):
-                return _spread_out(tokens, places, count, *others)
+        with routing.reference_only("some rows have several places, or none"):
+            return _spread_out(tokens, places, count, *others)
     return _spread_out(tokens, places, count, *others)
 
 

@@ -48,7 +48,7 @@ def packed(x, lengths):
 
 
 def paged(lengths, size, *tensors):
-    """A table whose spare entries are wild, and pools of (P, size, N, D) whose spare rows are NaN."""
+    """A table whose spare entries are wild, and (P, size, N, D) pools with NaN to spare."""
     count = -(-max(lengths) // size)
     table = torch.randperm(len(lengths) * count).view(-1, count).int()
     pools = [

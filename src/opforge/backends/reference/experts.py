@@ -5,12 +5,20 @@ from torch import Tensor
 
 from .precision import rounded, widened
 
-__all__ = ["combine_rows", "sorted_places", "spread_rows"]
+__all__ = ["combine_rows", "is_one_to_one", "sorted_places", "spread_rows"]
 
 
 def sorted_places(keys: Tensor) -> Tensor:
     """Where each of a vector's keys goes in a stable sort."""
     return keys.argsort(stable=True).argsort().int()
+
+
+def is_one_to_one(places: Tensor, count: int) -> Tensor:
+    """Whether each of `count` rows has just one place, and no place is negative."""
+    kept = places[places < count].sort().values
+    return places.new_tensor(
+        len(kept) == count and kept.tolist() == [*range(count)], dtype=torch.bool
+    )
 
 
 def _picked(rows: Tensor, places: Tensor) -> Tensor:

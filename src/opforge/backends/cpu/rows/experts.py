@@ -3,6 +3,7 @@
 The sorted rows are visited in no order that the CPU could foresee, so each is fetched ahead.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ....jit import (
     CACHE_LINE,
+    INT8,
     INT32,
     INT64,
     Int,
@@ -18,16 +20,18 @@ from ....jit import (
     Team,
     Value,
     Variable,
-    concatenate,
     constant,
+    finish_streaming,
     fma,
     fold,
+    in_any_order,
     kernel,
     loop,
     minimum,
+    streamed_vectors,
     target,
-    vectors,
     when,
+    where,
     zeros,
 )
 from ....runtime.recording import View, empty
@@ -35,14 +39,35 @@ from ....spec.experts import MOST_EXPERTS
 from ..copies import all_contiguous, contiguous, zeroed
 from ..tuning import ELEMENT_WORK, threads_for
 
-__all__ = ["combine_rows", "sorted_places", "spread_rows"]
+__all__ = ["combine_rows", "is_one_to_one", "sorted_places", "spread_rows"]
 
 _JOINED = 4  # vectors that share the cost of finding a row
+_LEAST_STREAMED_BYTES = 16 << 20  # a smaller result may still be in a cache when it is next read
 
 
-def _fetch(row: Pointer, at: Span, *, write: bool = False) -> None:
+def _fetch(row: Pointer, at: Span) -> None:
     for line in range(0, at.lanes, CACHE_LINE // row.dtype.itemsize):
-        (row + at.offset + line).prefetch(write=write)
+        (row + at.offset + line).prefetch()
+
+
+def _weight(weights: Pointer, at: Value) -> Value:
+    """Its NaN has no low bits, as `in_any_order` needs."""
+    weight = weights[at]
+    return weight if weights.dtype is torch.bfloat16 else where(weight != weight, math.nan, weight)
+
+
+@kernel
+def _one_to_one_kernel(
+    team: Team, places: Pointer, marks: Pointer, verdict: Pointer, copies: Int, count: Int
+) -> None:
+    """`marks` has a zero byte for each row, and one more for the copies that are dropped."""
+    kept, distinct = Variable(0), Variable(0)
+    for copy in loop(0, copies):
+        place = minimum(places[copy].to(INT64), count)
+        kept += ((place < count) | (places[copy] < 0)).to(INT64)
+        distinct += ((place < count) & (marks[place] == 0)).to(INT64)
+        marks[place] = constant(1, INT8)
+    verdict[0] = (kept == count) & (distinct == count)
 
 
 @kernel
@@ -76,17 +101,21 @@ def _combine_kernel(
     width: Int,
 ) -> None:
     """A token's rows are read side by side, so that its sums stay in registers."""
+    streams = tokens * width * out.dtype.itemsize >= _LEAST_STREAMED_BYTES
     for token in loop(*team.share(tokens)):
         first, following = token * copies, minimum(token + 1, tokens - 1) * copies
-        for at in vectors(0, width, joined=_JOINED):
+        for at, result in streamed_vectors(out + token * width, width, streams, joined=_JOINED):
             total = Variable(zeros(at.lanes))
             for copy in loop(0, copies):
                 _fetch(rows + places[following + copy].to(INT64) * width, at)
                 place = places[first + copy].to(INT64)
                 with when(place < count):
-                    row = (rows + place * width)[at]
-                    total.set(fma(row, weights[first + copy], total) if weights else total + row)
-            (out + token * width)[at] = total.get()
+                    row = in_any_order(rows + place * width)[0][at]
+                    total.set(
+                        fma(row, _weight(weights, first + copy), total) if weights else total + row
+                    )
+            in_any_order(result)[0][at] = total.get()
+    finish_streaming()
 
 
 @kernel
@@ -105,25 +134,35 @@ def _spread_kernel(
 ) -> None:
     """Without weights, the rows are bytes."""
     start, stop = team.share(tokens)
-    joined = _JOINED // 2 if weights else _JOINED * 2
+    joined = _JOINED if weights else CACHE_LINE // target().lanes
+    streams = count * width * out.dtype.itemsize >= _LEAST_STREAMED_BYTES
     for copy in loop(start * copies, stop * copies):
         token, place = source + copy // copies * width, places[copy].to(INT64)
         following = places[minimum(copy + 1, tokens * copies - 1)].to(INT64) * width
-        total = Variable(zeros(joined * target().lanes))
+        with when(width * out.dtype.itemsize % CACHE_LINE != 0):  # so rows share their end lines
+            for end in 0, width - 1:
+                (out + following + end).prefetch()
+        total = Variable(zeros(target().lanes))
         with when(place < count):
-            weight = weights[copy] if weights else None
-            for at in vectors(0, width, joined=joined):
-                _fetch(out + following, at, write=True)
-                value = token[at]
-                (out + place * width)[at] = value if weight is None else value * weight
+            weight = _weight(weights, copy) if weights else None
+            for at, result in streamed_vectors(out + place * width, width, streams, joined=joined):
+                x, y, row = in_any_order(token, result, (rows or source) + place * width)
+                y[at] = x[at] if weight is None else x[at] * weight
+                _fetch(token + width, at)
+                if not result.is_streamed:
+                    _fetch((out + following).unless(streams, token), at)
                 if rows:
                     _fetch(rows + following, at)
-                    terms = value * (rows + place * width)[at]
-                    total += concatenate(
-                        [terms, *[zeros(at.lanes)] * (total.lanes // at.lanes - 1)]
-                    )
+                    total += fold(x[at] * row[at], lanes=total.lanes)
         if dots:
             dots[copy] = fold(total)
+    finish_streaming()
+
+
+def is_one_to_one(places: Tensor, count: int) -> Tensor:
+    marks, verdict = zeroed((count + 1,), torch.uint8), empty((), torch.bool)
+    _one_to_one_kernel(1, contiguous(places), marks, verdict, places.numel(), count)
+    return verdict
 
 
 def sorted_places(keys: Tensor) -> Tensor:
