@@ -19,7 +19,7 @@ from ..testing.tolerance import relative_error
 from . import exporting, pretrained
 from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import inferring, through_backend
-from .models import DEEP_ERROR, ROUNDED_ERROR, at_high_precision, training_steps
+from .models import DEEP_ERROR, at_high_precision, training_steps
 
 _FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 # Those that scikit-image ships, and so needs no download for.
@@ -90,23 +90,27 @@ def _inference(depth: int, setting: str, batch: int, has_runtimes: bool = True) 
 def _training(
     model: nn.Module, loss: Callable[[Any, Tensor], Tensor], images: Tensor, is_high: bool = False
 ) -> Benchmark:
-    """Each side takes the memory format that is the faster for it."""
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 0.0  # which takes as long, and keeps the answer the same
+    """Stock takes the memory format that is the faster for it, and we take channels-last.
+
+    Rounding moves some values across a ReLU's kink, which changes a gradient by far more than the
+    rounding itself. So each gradient's distance from float64's is shown, and no tolerance applies.
+    """
+
+    def gradient(twin: nn.Module, x: Tensor) -> Tensor:
+        grads = torch.autograd.grad(loss(twin, x), list(twin.parameters()))
+        return torch.cat([each.flatten() for each in grads])
+
     steps = []
     for each in list(_FORMATS.values())[: 1 + (images.dim() == 4)]:
         twin = copy.deepcopy(model).to(memory_format=each)  # type: ignore[call-overload]
-        steps.append(
-            training_steps(twin, partial(loss, twin, images.contiguous(memory_format=each)))
-        )
-    context = at_high_precision if is_high else accelerate
+        x = images.contiguous(memory_format=each)
+        steps.append(training_steps(twin, partial(loss, twin, x)) | {"answer": partial(gradient, twin, x)})
     return Benchmark(
-        Contender("opforge", context=context, **steps[-1]),
+        Contender("opforge", context=at_high_precision if is_high else accelerate, **steps[-1]),
         [Contender("stock", **each) for each in reversed(steps)],
-        steps[0]["answer"],
+        lambda: gradient(copy.deepcopy(model).train().double(), images.double()),
         weighs_memory=not is_high,
-        tolerance=ROUNDED_ERROR if is_high else DEEP_ERROR,
+        losses=[Loss("error of the gradient", relative_error, 0.3)],
     )
 
 

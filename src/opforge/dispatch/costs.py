@@ -337,20 +337,18 @@ def stock_convolution_loses(
         return None if is_slow else AHEAD
     if pixels <= _SOME_ROWS and how.groups == 1:  # it reorders the weights in every call
         return None
-    if is_backward:
-        gains = (
-            (is_wide or how.taps == 1 or inputs <= 3)
-            if is_last
-            else (is_signal or how.taps == 1) and is_wide
-        )
+    if how.groups > 1:
+        return AHEAD
+    if is_backward and is_last:
+        gains = is_wide or inputs <= 3
+    elif is_backward:  # oneDNN gathers a strided input first, and is slow on signals
+        gains = is_wide and (is_signal or (how.taps == 1 and (outputs > inputs or across.stride > 1)))
+    elif how.taps == 1:
+        gains = pixels >= _MANY_PIXELS and across.stride == 1
+    elif is_last:
+        gains = inputs <= 4 and how.taps >= 49
     else:
-        is_stem = inputs <= 4 and how.taps >= 49
-        gains = (is_last and is_stem) or (
-            how.taps == 1 and pixels >= _MANY_PIXELS and across.stride == 1
-        )
-        gains |= (
-            is_wide and not is_last and how.taps > 1 and not how.is_transposed and not is_signal
-        )
+        gains = is_wide and not how.is_transposed and not is_signal
     return None if gains else AHEAD
 
 
