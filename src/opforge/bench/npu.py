@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..npu import install
 from . import models, pretrained
 from .benchmarks import Benchmark, Case, Contender
+from .building import label
 
 _TINY_CALLS: dict[str, Callable[[Tensor], Tensor]] = {
     "add": lambda x: x + x,
@@ -52,8 +54,50 @@ def _bert_step(batch: int, length: int) -> Benchmark:
     return Benchmark(ours, [peer], stock["answer"], tolerance=models.DEEP_ERROR)
 
 
+def _quantised_product(rows: int, depth: int, columns: int) -> Benchmark:
+    """Exact sums of int8, beside a float32 product of the same values."""
+    install()
+    x, weight = (torch.randint(-8, 8, (it, depth), dtype=torch.int8) for it in (rows, columns))
+    operands = x.to("npu"), weight.to("npu").T, torch.ones(1, device="npu")
+    ours = partial(torch.ops.npu.npu_quant_matmul, *operands, output_dtype=torch.int32)
+    floats = Contender("stock float32", partial(torch.mm, x.float(), weight.float().T))
+    return Benchmark(Contender("opforge", ours), [floats], floats.run)
+
+
+def _paged_attention(batch: int, keys: int, size: int) -> Benchmark:
+    """Stock has to gather the pages first."""
+    install()
+    query, table = torch.randn(batch, 16, 128), torch.randperm(batch * keys // size).view(batch, -1)
+    pools, out = torch.randn(2, table.numel(), size, 4, 128), query.to("npu")
+    args = (
+        query.to("npu"),
+        *pools.to("npu"),
+        4,
+        16,
+        128**-0.5,
+        table.to("npu"),
+        torch.full([batch], keys),
+    )
+
+    def ours() -> Tensor:
+        torch.ops.atb._npu_paged_attention(*args, out)
+        return out
+
+    def stock() -> Tensor:
+        key, value = (each[table].flatten(1, 2).transpose(1, 2) for each in pools)
+        return F.scaled_dot_product_attention(query.unflatten(1, (4, 4)), key, value).flatten(1, 2)
+
+    return Benchmark(
+        Contender("opforge", ours), [Contender("stock", stock)], stock, read_bytes=pools.nbytes
+    )
+
+
 def cases() -> Iterator[Case]:
     for name, call in _TINY_CALLS.items():
         yield Case("npu-call", name, partial(_tiny_call, call))
+    for shape in (1, 4096, 4096), (16, 4096, 4096), (512, 2048, 2048):
+        yield Case("npu-quant-matmul", label(shape), partial(_quantised_product, *shape))
+    for shape in (16, 2048, 128), (16, 2048, 16), (1, 8192, 128):
+        yield Case("npu-paged-attention", label(shape), partial(_paged_attention, *shape))
     if not pretrained.missing():
         yield Case("npu-model", "BERT-base masked words 4x128", partial(_bert_step, 4, 128))

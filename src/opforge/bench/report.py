@@ -81,29 +81,44 @@ def summary(results: Sequence[Result]) -> Iterator[str]:
         yield _line("  worst", "", "", _cells(map(min, columns)))
 
 
+def _bars(result: Result) -> Iterator[tuple[str, str]]:
+    """The series and the peer of each bar: the first peer, and the fastest of the others."""
+    first, *others = [name for name in result.peer_seconds if not name.startswith("our ")]
+    threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
+    yield f"over the first peer, {threads}", first
+    if others:
+        yield f"over the fastest other, {threads}", min(others, key=result.speedup)
+
+
 def draw(results: Sequence[Result], title: str, path: str) -> None:
-    """One row for each case, with a bar for each thread count. Bars left of 1x are losses."""
+    """One row for each case, with bars for each thread count. Bars left of 1x are losses."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     rows = list(dict.fromkeys((result.group, result.label) for result in results))
-    counts = sorted({result.threads for result in results})
-    figure = Figure(figsize=(9, 1.4 + 0.24 * len(rows)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(counts)
-    for place, threads in enumerate(counts):
-        own = [result for result in results if result.threads == threads]
-        centres = [
-            rows.index((each.group, each.label)) - 0.4 + (place + 0.5) * height for each in own
+    bars = [(series, peer, result) for result in results for series, peer in _bars(result)]
+    kinds = list(dict.fromkeys(series for series, *_ in bars))
+    figure = Figure(figsize=(9, 1.4 + 0.17 * len(kinds) * len(rows)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(kinds)
+    for place, kind in enumerate(kinds):
+        own = [
+            (rows.index((it.group, it.label)), it.speedup(peer), peer)
+            for series, peer, it in bars
+            if series == kind
         ]
-        widths = [each.speedup(FASTEST) - 1 for each in own]
-        axes.barh(centres, widths, height, left=1, label=f"{threads} thread{'s' * (threads > 1)}")
+        centres = [row - 0.4 + (place + 0.5) * height for row, *_ in own]
+        axes.barh(centres, [ratio - 1 for _, ratio, _ in own], height, left=1, label=kind)
+        for centre, (_, ratio, peer) in zip(centres, own, strict=True):
+            axes.text(max(ratio, 1), centre, f" {ratio:.2f}x {peer}", va="center", fontsize=7)
     for place, (above, below) in enumerate(itertools.pairwise(rows)):
         if above[0] != below[0]:
             axes.axhline(place + 0.5, color="0.8", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(rows)), [" ".join(each) for each in rows], fontsize=8)
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="speed-up over the fastest peer", title=title)
-    axes.set_xlim(left=min(0.7, axes.get_xlim()[0]))
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="speed-up", title=title)
+    axes.set_xlim(min(0.7, axes.get_xlim()[0]), 1.4 * axes.get_xlim()[1])
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="lower right")
-    figure.savefig(path)
+    figure.legend(loc="outside lower center", ncols=2, fontsize=8)
+    with rc_context({"svg.fonttype": "none"}):  # as text, which keeps the file small
+        figure.savefig(path)

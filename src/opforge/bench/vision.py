@@ -104,7 +104,9 @@ def _training(
     for each in list(_FORMATS.values())[: 1 + (images.dim() == 4)]:
         twin = copy.deepcopy(model).to(memory_format=each)  # type: ignore[call-overload]
         x = images.contiguous(memory_format=each)
-        steps.append(training_steps(twin, partial(loss, twin, x)) | {"answer": partial(gradient, twin, x)})
+        steps.append(
+            training_steps(twin, partial(loss, twin, x)) | {"answer": partial(gradient, twin, x)}
+        )
     return Benchmark(
         Contender("opforge", context=at_high_precision if is_high else accelerate, **steps[-1]),
         [Contender("stock", **each) for each in reversed(steps)],

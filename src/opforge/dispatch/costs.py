@@ -27,6 +27,7 @@ FEWER_THREADS = "PyTorch has more threads than our kernels can use"
 UNMEASURED = "our product is not known to match PyTorch's on this CPU"
 AHEAD = "oneDNN convolves this shape as fast as we do, or faster"
 EVEN = "PyTorch multiplies this shape as fast as we do"
+LEVEL = "PyTorch is as fast on this shape"
 
 # What it costs to reach a kernel. A native call starts sooner than PyTorch's own kernels do, but
 # has to repay its planning, of about 200 us, within a few hundred repeats.
@@ -84,6 +85,7 @@ _SLOW_DECODING = 16  # stock's attention is that much slower for one query in 16
 _SELDOM_REPEATED = 64 if native.IS_SUPPORTED else 1
 
 _LINE = 16  # channels, below which our vectors are partly empty
+_ALWAYS_MAPPED = 32 << 20  # bytes, from which malloc never reuses memory
 _MOST_PHASES = 16  # of a transposed convolution, each of which is a launch
 _FEW_PIXELS, _MANY_PIXELS = 128, 2048
 
@@ -284,6 +286,12 @@ def batch_norm_loses(x: Tensor) -> str | None:
     return TOO_SMALL if (x.shape[1] if inner == 1 else inner) < _LINE else None
 
 
+def batch_norm_backward_loses(x: Tensor) -> str | None:
+    """Both are bound by memory. Stock is slow on a few adjacent channels, and gets fresh pages."""
+    is_narrow = x.stride(1) == 1 and x.shape[1] < 4 * _LINE
+    return None if is_narrow or x.nbytes >= _ALWAYS_MAPPED else LEVEL
+
+
 def is_small_convolution(x: Tensor, weight: Tensor, in_python: bool = False) -> bool:
     """By a bound on its work. oneDNN takes 20 us and more to start, so little is too small."""
     if type(x) not in routing.PLAIN_TYPES or x.dim() < 3:
@@ -342,7 +350,9 @@ def stock_convolution_loses(
     if is_backward and is_last:
         gains = is_wide or inputs <= 3
     elif is_backward:  # oneDNN gathers a strided input first, and is slow on signals
-        gains = is_wide and (is_signal or (how.taps == 1 and (outputs > inputs or across.stride > 1)))
+        gains = is_wide and (
+            is_signal or (how.taps == 1 and (outputs > inputs or across.stride > 1))
+        )
     elif how.taps == 1:
         gains = pixels >= _MANY_PIXELS and across.stride == 1
     elif is_last:

@@ -51,4 +51,5 @@ def backward(backend: Any, grad: Tensor, x: Tensor, gain: Any, *others: Any) -> 
     check.alike(grad_out=grad, input=x)
     check.shape(x.shape, grad_out=grad)
     _check(x, weight=gain, save_mean=mean, save_invstd=inverse_deviation)
+    decline_if(costs.batch_norm_backward_loses, x)
     return backend.batch_norm_backward(grad, x, gain, mean, inverse_deviation, needs)
