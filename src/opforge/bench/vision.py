@@ -100,7 +100,7 @@ def _training(
         grads = torch.autograd.grad(loss(twin, x), list(twin.parameters()))
         return torch.cat([each.flatten() for each in grads])
 
-    steps = []
+    steps: list[Any] = []
     for each in list(_FORMATS.values())[: 1 + (images.dim() == 4)]:
         twin = copy.deepcopy(model).to(memory_format=each)  # type: ignore[call-overload]
         x = images.contiguous(memory_format=each)

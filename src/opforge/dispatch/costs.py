@@ -280,8 +280,13 @@ def recurrence_loses_to_torch(
     return UNMEASURED if is_unmeasured and work > _LARGEST_STEP_BESIDE_UNMEASURED else None
 
 
-def batch_norm_loses(x: Tensor) -> str | None:
-    """Our vectors run along the adjacent axis, whichever that is."""
+def batch_norm_loses(x: Tensor, trains: bool) -> str | None:
+    """Our vectors run along the adjacent axis, whichever that is.
+
+    With running statistics both sides only stream, and a pooled result costs us a trip to Python.
+    """
+    if not trains and native.POOLED_BYTES <= x.nbytes < _ALWAYS_MAPPED:
+        return LEVEL
     inner = x.shape[2:].numel() if x.is_contiguous() else 1
     return TOO_SMALL if (x.shape[1] if inner == 1 else inner) < _LINE else None
 
@@ -354,7 +359,7 @@ def stock_convolution_loses(
             is_signal or (how.taps == 1 and (outputs > inputs or across.stride > 1))
         )
     elif how.taps == 1:
-        gains = pixels >= _MANY_PIXELS and across.stride == 1
+        gains = pixels >= _MANY_PIXELS and across.stride == 1 and (is_wide or not is_last)
     elif is_last:
         gains = inputs <= 4 and how.taps >= 49
     else:

@@ -20,6 +20,9 @@ import torch
 
 from ..runtime import gate, internals, threads
 
+# From here on a result should come from the pool, which only Python can reach. Below, the time that
+# Python takes outweighs the fresh pages that the pool might save.
+POOLED_BYTES = 2 << 20
 IS_SUPPORTED = (
     (sys.platform, platform.machine()) == ("linux", "x86_64")
     and torch.__version__.startswith(("2.13.", "2.14.", "2.15.", "2.16."))

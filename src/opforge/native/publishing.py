@@ -13,12 +13,9 @@ import torch
 from .. import jit
 from ..runtime import gate, internals
 from ..runtime.plans import Plan
-from . import abi, keys, serving, state
+from . import POOLED_BYTES, abi, keys, serving, state
 
 _CAPACITY = state.SLOTS // 2  # so that a search stays short
-# From here on a result should come from the pool, which only Python can reach. Below, the time that
-# Python takes outweighs the fresh pages that the pool might save.
-_LARGE = 2 << 20
 _WORD = ctypes.c_int64
 
 
@@ -36,7 +33,9 @@ class _Table:
 
 
 def _suits(plan: Plan, arguments: int) -> bool:
-    is_large = any(math.prod(each.shape) * each.dtype.itemsize >= _LARGE for each in plan.outputs)
+    is_large = any(
+        math.prod(each.shape) * each.dtype.itemsize >= POOLED_BYTES for each in plan.outputs
+    )
     fits = plan.scratch_bytes <= state.WORKSPACE_BYTES and len(plan.results) <= arguments
     return fits and not is_large
 

@@ -13,7 +13,7 @@ from ..dispatch.takeovers import CPU_LEAF, take_over
 _IS_SMALL = costs.BATCH_NORM.by_size()
 
 
-def _check(x: Tensor, **vectors: Tensor | None) -> None:
+def _check(x: Tensor, trains: bool, **vectors: Tensor | None) -> None:
     """Beside a 16-bit input, stock's statistics are float32 only if its parameters are."""
     given = check.present(**vectors)
     check.floats(input=x, **given)
@@ -25,7 +25,7 @@ def _check(x: Tensor, **vectors: Tensor | None) -> None:
     dtypes = {each.dtype for each in given.values()} or {x.dtype}
     if dtypes != {wide} or not all(each.is_contiguous() for each in given.values()):
         raise Declined("the parameters are strided, or are not float32")
-    decline_if(costs.batch_norm_loses, x)
+    decline_if(costs.batch_norm_loses, x, trains)
 
 
 @take_over("native_batch_norm", keys=CPU_LEAF, is_small=_IS_SMALL, cpu_only=True)
@@ -35,7 +35,7 @@ def forward(
     trains, momentum, eps = options
     if (mean is None) != (variance is None) or (mean is None and not trains):
         raise check.ArgumentError("running_mean and running_var must both be given")
-    _check(x, weight=gain, bias=shift, running_mean=mean, running_var=variance)
+    _check(x, trains, weight=gain, bias=shift, running_mean=mean, running_var=variance)
     if eps <= 0:
         raise Declined("eps is not positive")
     return backend.batch_norm_forward(
@@ -50,6 +50,6 @@ def backward(backend: Any, grad: Tensor, x: Tensor, gain: Any, *others: Any) -> 
         raise Declined("it uses running statistics")
     check.alike(grad_out=grad, input=x)
     check.shape(x.shape, grad_out=grad)
-    _check(x, weight=gain, save_mean=mean, save_invstd=inverse_deviation)
+    _check(x, trains, weight=gain, save_mean=mean, save_invstd=inverse_deviation)
     decline_if(costs.batch_norm_backward_loses, x)
     return backend.batch_norm_backward(grad, x, gain, mean, inverse_deviation, needs)
