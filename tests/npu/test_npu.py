@@ -153,7 +153,7 @@ class TestRefusals:
             ("HOOKS", "_gone", "symbol _gone"),
             ("TABLE_WORDS", 8, "virtual methods"),
             ("_HEADERS", {name: {"type": 1} for name in _abi._HEADERS}, "virtual methods"),
-            ("_ALLOCATOR_FIELD", 8, "fields of a storage"),
+            ("_ALLOCATOR_FIELD", 1, "fields of a storage"),
         ],
     )
     def test_where_a_layout_differs(self, name, value, part, monkeypatch):

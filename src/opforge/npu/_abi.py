@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 HOOKS = "_ZN2at6detail19getPrivateUse1HooksEv"
@@ -25,7 +25,9 @@ _HEADERS = {
     "ATen/detail/AcceleratorHooksInterface.h": HOOK_METHODS | PINNED_METHOD,
 }
 
-_ALLOCATOR_FIELD = 9  # the word of a `c10::StorageImpl`
+# The words of a `c10::StorageImpl`. The first five are its `DataPtr` and its size.
+_MEMORY_FIELDS = range(2, 7)
+_ALLOCATOR_FIELD = 8 if torch.__version__ < "2.13" else 9
 _DLPACK_CPU = [1, 0]
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -42,9 +44,18 @@ def function(symbol: str) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_void_p)((symbol, libraries()))
 
 
+def _fields(storage: UntypedStorage) -> Any:
+    return ctypes.cast(storage._cdata, ctypes.POINTER(ctypes.c_void_p))
+
+
 def allocator_of(tensor: Tensor) -> int:
-    fields = ctypes.cast(tensor.untyped_storage()._cdata, ctypes.POINTER(ctypes.c_void_p))
-    return fields[_ALLOCATOR_FIELD]
+    return _fields(tensor.untyped_storage())[_ALLOCATOR_FIELD]
+
+
+def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
+    one, other = _fields(first), _fields(second)
+    for at in _MEMORY_FIELDS:
+        one[at], other[at] = other[at], one[at]
 
 
 def device_of(capsule: Any) -> Any:
@@ -71,8 +82,10 @@ def mismatch() -> str | None:
                 table[at : at + 1] != [it] for it, at in methods.items()
             ):
                 return f"the virtual methods of {name}"
-    probe = torch.empty(1, device="cpu")
-    if allocator_of(probe) != function(_CPU_ALLOCATOR)():
+    probe = torch.empty(3, device="cpu")
+    memory = [_fields(probe.untyped_storage())[at] for at in _MEMORY_FIELDS]
+    expected = probe.data_ptr(), probe.nbytes, function(_CPU_ALLOCATOR)()
+    if (memory[0], memory[-1], allocator_of(probe)) != expected:
         return "the fields of a storage"
     capsule = torch.utils.dlpack.to_dlpack(probe)
     return None if device_of(capsule)[:] == _DLPACK_CPU else "the fields of a DLPack tensor"

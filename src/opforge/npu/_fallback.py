@@ -9,11 +9,11 @@ import torch
 from ..aten._kernels import is_small_call, on_stock
 from ..dispatch.checks import HALVES
 from ..dispatch.takeovers import TAKE_OVERS, TakeOver
-from . import _internals
+from . import _hccl, _internals, _stock
 from ._crossing import kernel_for
 from ._kernels import KERNELS
-from ._stock import ON_HOST
 
+_ON_HOST = _stock.ON_HOST | _hccl.ON_HOST
 _COMPOSITE_KEYS = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 # Their schemas do not admit that they return views or CPU tensors, or read more than values.
 _STAYING = {
@@ -41,7 +41,7 @@ def _crosses_whole(name: str) -> bool:
     """
     if name in _STAYING:
         return False
-    if _internals.has_kernel(name, "CPU") or name.removeprefix("aten::") in ON_HOST:
+    if _internals.has_kernel(name, "CPU") or name.removeprefix("aten::") in _ON_HOST:
         return True
     if not any(_internals.has_kernel(name, key) for key in _COMPOSITE_KEYS):
         return False
@@ -76,7 +76,7 @@ def _by_precision(narrow: Callable[..., Any], wide: Callable[..., Any]) -> Calla
 
 
 def is_lacking(name: str) -> bool:
-    is_ours = name in KERNELS or name.removeprefix("aten::") in ON_HOST
+    is_ours = name in KERNELS or name.removeprefix("aten::") in _ON_HOST
     return not (is_ours or _internals.has_computed_kernel(name, "CPU"))
 
 
@@ -91,8 +91,8 @@ def _kernel(op: Any) -> Callable[..., Any]:
     run, name = _internals.cpu_kernel(op), op.name().removeprefix("aten::")
     if is_lacking(op.name()):
         run = partial(_lacking, op.name())
-    if name in ON_HOST:
-        run = partial(ON_HOST[name], run)
+    if name in _ON_HOST:
+        run = partial(_ON_HOST[name], run)
     if name in TAKE_OVERS and not TAKE_OVERS[name].is_composite:
         run = _on_our_kernel(TAKE_OVERS[name], run)
     if name in _IN_16_BITS:

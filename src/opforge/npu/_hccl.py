@@ -1,11 +1,23 @@
 """The `hccl` back end of `torch.distributed`, on gloo. Collectives cross like other operators."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from . import _internals
+
+
+def _flattened(stock: Callable[..., Any], out: Tensor, input: Tensor, *others: Any) -> Any:
+    """gloo cuts the larger tensor along its first axis, where the chip takes any shape."""
+    if not (out.is_contiguous() and input.is_contiguous()):
+        return stock(out, input, *others)
+    return out, stock(out.view(-1), input.view(-1), *others)[1]
+
+
+ON_HOST = dict.fromkeys(["c10d::_allgather_base_", "c10d::_reduce_scatter_base_"], _flattened)
 
 
 def _name_of(backend: Any, rank: int, init_comm: bool = True) -> str:

@@ -231,9 +231,7 @@ def relabelled(host: Tensor, index: int) -> Tensor:
 
 def repoint(storage: UntypedStorage, host: UntypedStorage) -> None:
     """Every tensor on `storage` now reads `host`, which the caller has to keep alive."""
-    swap = storage._swap_data_ptr_  # type: ignore[attr-defined]
-    swap(borrowed_storage(0, storage.device, 0))  # it changes size only by way of nothing
-    swap(borrowed_storage(host.data_ptr(), storage.device, host.nbytes()))
+    _abi.swap_memory(storage, borrowed_storage(host.data_ptr(), storage.device, host.nbytes()))
 
 
 def copy_lazy_bits(source: Tensor, target: Tensor) -> None:

@@ -43,7 +43,6 @@ def _put(stock: Function, self: Tensor, index: Tensor, *args: Any) -> Tensor:
     return stock(self, index.long() if index.dtype is torch.int32 else index, *args)
 
 
-@_for("_cdist_forward", "_cdist_backward", "_euclidean_dist")
 @_for(*(f"grid_sampler_{axes}d{suffix}" for axes in (2, 3) for suffix in ("", "_backward")))
 def _in_float32(stock: Function, *args: Any) -> Any:
     dtypes = {each.dtype for each in args if isinstance(each, Tensor)}
@@ -186,7 +185,14 @@ def _dropout_in_place(self: Tensor, p: float, train: bool) -> Tensor:
     return self.copy_(torch.dropout(self, p, train)) if train or not 0 <= p <= 1 else self
 
 
+def _cdist(x1: Tensor, x2: Tensor, *options: Any) -> Tensor:
+    """Above autograd, since the gradient of a distance cancels too."""
+    stock = _internals.operator("aten::cdist").decompose
+    if x1.dtype in check.HALVES and x2.dtype is x1.dtype:
+        return stock(x1.float(), x2.float(), *options).to(x1.dtype)
+    return stock(x1, x2, *options)
+
+
 def register(library: torch.library.Library) -> None:
-    _internals.implement(
-        library, "aten::dropout_", _dropout_in_place, "AutogradPrivateUse1", "PrivateUse1"
-    )
+    for name, kernel in ("aten::dropout_", _dropout_in_place), ("aten::cdist", _cdist):
+        _internals.implement(library, name, kernel, "AutogradPrivateUse1", "PrivateUse1")

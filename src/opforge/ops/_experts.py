@@ -26,7 +26,7 @@ def _sort(backend: Any, keys: Tensor) -> Tensor:
 def sorted_places(keys: Tensor) -> Tensor:
     check.integers("keys", keys, keys)
     check.rank(1, keys=keys)
-    low, high = map(int, keys.aminmax()) if check.has_values(keys) and len(keys) else (0, 0)
+    low, high = map(int, keys.aminmax()) if check.has_values(keys) and keys.numel() else (0, 0)
     if low >= 0 and high < MOST_EXPERTS:
         return _sort(keys)
     with routing.reference_only(f"an expert is not in [0, {MOST_EXPERTS})"):

@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 import opforge
+from opforge import native
 from opforge.npu import _autocast
 
 npu = torch.npu
@@ -40,7 +41,8 @@ def test_convolutions_run_on_our_kernels():
     with opforge.explain() as calls:
         found = torch.autograd.grad(layers.npu()(x.npu()).sin().sum(), layers[0].weight)[0]
     ours = {call.op for call in calls if call.backend == "cpu"}
-    assert {"convolution", "convolution_backward", "native_batch_norm"} <= ours
+    assert {"convolution", "convolution_backward"} <= ours
+    assert "native_batch_norm" in ours or not native.IS_SUPPORTED  # or else it is too small
     assert (found.cpu() - expected).norm() < 1e-4 * expected.norm()
 
 
@@ -157,7 +159,7 @@ def _packed(x):
         (lambda: nn.GRU(4, 6, 2, bidirectional=True), (5, 3, 4), None, {"gru", "gru_backward"}),
         (lambda: nn.GRU(4, 6), (5, 3, 4), _packed, {"gru", "gru_backward"}),
         (lambda: nn.GRUCell(4, 6), (3, 4), None, {"gru", "gru_backward"}),
-        (lambda: nn.Linear(512, 40), (512, 512), None, {"addmm", "mm"}),
+        (lambda: nn.Linear(512, 40), (4096, 512), None, {"addmm", "mm"}),
         (
             lambda: nn.Sequential(nn.LayerNorm(512), nn.LogSoftmax(1)),
             (4096, 512),
@@ -336,10 +338,12 @@ def test_out_of_memory_changes_nothing():
 
 def test_autocast_follows_cudas_lists():
     on_cuda = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
-    assert all(
-        re.search("cudnn|miopen|flash|upsample|rms_norm|vecdot|vdot", name)
-        for name in on_cuda ^ dict(_autocast.rules()).keys()
-    )
+    differing = on_cuda ^ dict(_autocast.rules()).keys()
+    assert not [
+        it
+        for it in differing
+        if not re.search("cudnn|miopen|flash|upsample|rms_norm|vecdot|vdot", it)
+    ]
     x, gru = torch.ones(2, 2).npu(), nn.GRU(2, 2).npu()
     with npu.amp.autocast():
         half = F.linear(x, x)

@@ -305,3 +305,36 @@ def test_gating_by_groups(norm_type, mode):
         [weights, scores, grad],
         [expected, exact, *torch.autograd.grad(expected.square().sum(), leaf)],
     )
+
+
+def test_a_spare_rows_scale_may_be_anything():
+    scales = {"scale": [torch.ones(1, 2)], "per_token_scale": [torch.tensor([1, torch.nan])]}
+    options = JOINED | scales | {"group_list": torch.tensor([1]), "output_dtype": torch.float16}
+    (found,) = call(GMM, [torch.ones(2, 2).char()], [torch.ones(1, 2, 2).char()], **options)
+    assert found.tolist() == [[2, 2], [0, 0]]
+
+
+def test_one_graph_serves_any_number_of_tokens():
+    def layer(x, logits, weight, codes, scale):
+        shares, experts, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, None, 2)
+        sizes = torch_npu.npu_moe_init_routing_v2(
+            x, experts, expert_num=4, expert_tokens_num_type=1
+        )[2]
+        rows, places = torch_npu.npu_moe_token_permute(x, experts)
+        (rows,) = torch_npu.npu_grouped_matmul([rows], [weight], **JOINED | {"group_list": sizes})
+        x = torch_npu.npu_moe_token_unpermute(rows, places, shares)
+        x, by_token = torch_npu.npu_dynamic_quant(
+            torch_npu.npu_weight_quant_batchmatmul(x, codes, scale)
+        )
+        return torch_npu.npu_quant_matmul(
+            x, codes, scale, pertoken_scale=by_token, output_dtype=torch.bfloat16
+        )
+
+    graphs = []
+    run = torch.compile(
+        layer, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
+    for tokens in 5, 6, 7:
+        args = on_npu((R(tokens, K), R(tokens, 4), R(4, K, N), integers(N, N), R(N)))
+        assert torch.equal(run(*args), layer(*args))
+    assert len(graphs) == 1

@@ -107,7 +107,7 @@ def compare(op, dtype, most):
     needs_grad &= dtype.is_floating_point or dtype.is_complex
     samples = op.sample_inputs("cpu", dtype, requires_grad=needs_grad)
     writers = [into_out(op)] * op.supports_out + [in_place_and_blocked(op)] * bool(
-        op.inplace_variant
+        op.inplace_variant and op.name not in DROPOUTS  # in place, the CPU keeps stock's mask
     )
     with ExitStack() as stack:
         if op.name in DROPOUTS:

@@ -206,3 +206,8 @@ X, W = integers(2, 8), integers(8, 8)
 )
 def test_mistakes(name, argument, args, kwargs):
     refuses(name, argument, *args, **kwargs)
+
+
+def test_a_scale_comes_before_an_overflow():
+    x, weight = torch.full((1, 2), 1e37), torch.full((2, 1), 100).char()
+    assert_close(call(WEIGHT_ONLY, x, weight, torch.tensor([1e-3])), torch.tensor([[2e36]]))

@@ -459,3 +459,23 @@ def test_adam(nesterov, power):
     m, v = 0.9 * m + 0.1 * grad, 0.99 * v + 0.01 * grad**2
     step = 0.1 * 0.1 * (0.9 * m + 0.1 * grad if nesterov else m) / (v.sqrt() + 1e-8) / (1 - power)
     assert_close(state, torch.stack([var - step, m, v]))
+
+
+@pytest.mark.parametrize("keys", [[0, 0], [0, 3]])
+def test_a_sequence_without_keys(keys):
+    x = R(2, 3, 8)
+    output, logarithms = call(FUSED, x, x, x, actual_seq_lengths_kv=keys, softmax_lse_flag=True)
+    assert not output[0].any() and logarithms[0].isneginf().all()
+
+
+def test_a_graph_never_guesses_the_format_of_a_pool():
+    write = torch.compile(torch_npu._npu_reshape_and_cache, backend="aot_eager", fullgraph=True)
+    for heads in 2, 16:
+        token, slot = R(1, heads, 16).npu(), torch.tensor([1]).npu()
+        pools = [torch_npu.npu_format_cast(torch.zeros(1, heads, 16, 16).npu(), 29) for _ in "kv"]
+        if heads == 2:
+            write(token, token, *pools, slot)
+            assert torch.equal(pools[0][:, :, 1], token)
+        else:
+            with pytest.raises(RuntimeError, match="shows its format"):
+                write(token, token, *pools, slot)

@@ -33,9 +33,9 @@ def test_the_docs_name_every_operator_that_the_device_lacks():
     if torch.__version__.startswith("2.13."):  # operators come and go
         assert not [each for each in patterns if not any(fnmatch(name, each) for name in lacking)]
     with pytest.raises(
-        NotImplementedError, match="npu device does not provide aten::_thnn_fused_gru_cell"
+        NotImplementedError, match="npu device does not provide aten::cudnn_grid_sampler"
     ):
-        torch.ops.aten._thnn_fused_gru_cell(*on_npu([R(1, 3), R(1, 3), R(1, 1)]))
+        torch.ops.aten.cudnn_grid_sampler(*on_npu([R(1, 1, 2, 2), R(1, 2, 2, 2)]))
 
 
 def test_dtypes_that_the_cpu_lacks():
@@ -50,7 +50,7 @@ def test_dtypes_that_the_cpu_lacks():
         (torch.cdist, (30, 4), (40, 4)),
         (lambda *args: F.grid_sample(*args, align_corners=True), (1, 2, 4, 4), (1, 3, 3, 2)),
     ):
-        halves = [R(each).half() for each in shapes]
+        halves = [(R(each) + 20 * (len(each) == 2)).half() for each in shapes]  # far, to cancel
         found = []
         for move in torch.Tensor.npu, torch.Tensor.double:
             result = function(*(leaves := [move(each).requires_grad_() for each in halves]))

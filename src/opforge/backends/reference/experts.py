@@ -24,14 +24,14 @@ def is_one_to_one(places: Tensor, count: int) -> Tensor:
 def _picked(rows: Tensor, places: Tensor) -> Tensor:
     """(T, K, width)."""
     with_zeros = torch.cat([widened(rows), widened(rows.new_zeros(1, rows.shape[1]))])
-    return with_zeros[places.clamp(max=len(rows))]
+    return with_zeros[places.clamp(max=rows.shape[0])]
 
 
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     """result[t] = sum over k of weights[t, k] * rows[places[t, k]]"""
     picked = _picked(rows, places)
     if weights is not None:
-        picked = picked * widened(weights).where(places < len(rows), 0)[..., None]
+        picked = picked * widened(weights).where(places < rows.shape[0], 0)[..., None]
     return rounded(picked.sum(1), rows.dtype)
 
 

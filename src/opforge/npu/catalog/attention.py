@@ -305,6 +305,14 @@ def incremental_attention(
     """The same for one query in each sequence. Here `actual_seq_lengths` counts the keys."""
     rows = heads_first("query", query, input_layout, num_heads, "num_heads").shape[2]
     require(rows == 1, "query", "have one token in each sequence", query)
+    if block_table is None:
+        check.rank(len(input_layout), key=key)
+        most = key.shape[input_layout.index("S")]
+    else:
+        require(actual_seq_lengths, "actual_seq_lengths", "be given beside block_table", None)
+        require(block_size > 0, "block_size", "be given beside block_table", block_size)
+        most = block_table.shape[1] * block_size
+    sequences.for_each("actual_seq_lengths", actual_seq_lengths, query.shape[0], most)
     return fused_attention(
         *(
             query,

@@ -15,6 +15,9 @@ from .declaring import ANY, FLOAT, INDEX, check_tensor, declare, require
 
 Floats = Annotated[Tensor, FLOAT]
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_RUNS = 8, 16, 32  # the innermost sizes of `FRACTAL_NZ`
+
 
 def _scatter(name: str, slots: Tensor, is_blocked: bool, **pairs: tuple[Tensor, Tensor]) -> None:
     """The `pairs` are tokens and their pool. `name` is that of the slots."""
@@ -65,6 +68,16 @@ def scatter_pa_kv_cache(
     )
 
 
+def _is_blocked(pool: Tensor, tokens: Tensor) -> bool:
+    """A tracer cannot see a format, so there the shape has to tell."""
+    if check.has_values(pool):
+        return _formats.layout_of(pool).format is _formats.Format.FRACTAL_NZ
+    is_plain = pool.shape[2:] == tokens.shape[1:]
+    is_ambiguous = is_plain and pool.shape[1] == pool.shape[2] and pool.shape[3] in _RUNS
+    require(not is_ambiguous, "key_cache", "have a shape that shows its format, in a graph", pool)
+    return not is_plain
+
+
 @declare(
     """_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache,
     Tensor(b!) value_cache, Tensor slot_indices) -> ()""",
@@ -79,10 +92,7 @@ def reshape_and_cache(
     slot_indices: Annotated[Tensor, INDEX, "T"],
 ) -> None:
     """The same. A pool has the second shape if its format is `FRACTAL_NZ`."""
-    is_blocked = (
-        check.has_values(key_cache)
-        and _formats.layout_of(key_cache).format is _formats.Format.FRACTAL_NZ
-    )
+    is_blocked = _is_blocked(key_cache, key)
     check.shape(key.shape[:1], slot_indices=slot_indices)
     check.within(
         "slot_indices",
@@ -103,7 +113,11 @@ def _updated(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     check.shape((*indices.shape[:-1], *self.shape[axes:]), updates=updates)
     for own, size in zip(indices.unbind(-1), self.shape, strict=False):
         check.within("indices", own, 0, size)
-    return self.index_put_(indices.unbind(-1), updates)
+    signed = _SIGNED.get(self.dtype)  # PyTorch cannot index the wider unsigned types
+    (self.view(signed) if signed else self).index_put_(
+        indices.unbind(-1), updates.view(signed) if signed else updates
+    )
+    return self
 
 
 @declare(

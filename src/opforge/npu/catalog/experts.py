@@ -1,5 +1,6 @@
 """Choosing experts, and taking tokens to them and back."""
 
+import math
 from typing import Annotated, Literal
 
 import torch
@@ -81,7 +82,7 @@ def _quantised(
     if mode == 1:
         factor = 1 if scale is None else scale[owners.clamp(0, len(scale) - 1)]
         return codes.by_rows(widened(rows) * factor)
-    blank = rows.new_zeros(len(rows), dtype=torch.float32)
+    blank = rows.new_zeros(rows.shape[0], dtype=torch.float32)
     if mode < 0:
         return rows, blank if scale is None else scale[tokens].float()
     require(scale is not None, "scale", "be given in quant_mode 0", scale)
@@ -112,6 +113,12 @@ def init_routing_v2(
     places or their order, the experts' counts, and the scales. Rows of experts outside the range
     are zeros.
     """
+    require(
+        len(active_expert_range) in (0, 2),
+        "active_expert_range",
+        "be [low, high]",
+        active_expert_range,
+    )
     low, high = active_expert_range or (0, max(expert_num, 0))
     is_valid = 0 <= low <= high and (expert_num <= 0 or high <= expert_num)
     require(is_valid, "active_expert_range", "lie within expert_num", active_expert_range)
@@ -120,12 +127,13 @@ def init_routing_v2(
     require(is_known, "expert_num", "be positive", expert_num)
     ids = expert_idx.flatten().long()
     keys, order = ids.where(ids >= low, _BEYOND).sort(stable=True)
-    is_active, tokens = keys < (high or _BEYOND), order // max(expert_idx.shape[1], 1)
+    stop = high if active_expert_range or high else _BEYOND
+    is_active, tokens = keys < stop, order // max(expert_idx.shape[1], 1)
     totals = torch.searchsorted(keys, torch.arange(low, high, device=x.device), right=True)
     sizes = {"T": x.shape[0], "H": x.shape[1], "E": high - low}
     rows, scales = _quantised(x[tokens], tokens, keys - low, scale, offset, quant_mode, sizes)
-    places = torch.arange(len(keys), device=x.device)
-    count = min(active_num, len(keys)) if active_num > 0 else len(keys)
+    places = torch.arange(keys.shape[0], device=x.device)
+    count = min(active_num, keys.shape[0]) if active_num > 0 else keys.shape[0]
     if not drop_pad_mode:
         rows, scales = rows.where(is_active[:, None], 0)[:count], scales.where(is_active, 0)[:count]
     else:
@@ -136,7 +144,9 @@ def init_routing_v2(
             expert_capacity,
         )
         require(not row_idx_type, "row_idx_type", "be 0 in drop_pad_mode 1", row_idx_type)
-        require(count == len(keys), "active_num", "keep all rows in drop_pad_mode 1", active_num)
+        require(
+            count == keys.shape[0], "active_num", "keep all rows in drop_pad_mode 1", active_num
+        )
         ranks, count = places - torch.searchsorted(keys, keys), expert_num * expert_capacity
         is_active &= ranks < expert_capacity
         places = (keys.clamp(max=high) * expert_capacity + ranks).where(is_active, count)
@@ -168,7 +178,7 @@ def gating_top_k_softmax(
     """
     require(0 < k <= x.shape[-1], "k", f"be from 1 to {x.shape[-1]}", k)
     check.shape(x.shape[:-1], **check.present(finished=finished))
-    shares, tokens = widened(x).softmax(-1).to(x.dtype), x.shape[:-1].numel()
+    shares, tokens = widened(x).softmax(-1).to(x.dtype), math.prod(x.shape[:-1])
     ids = _largest(shares, k)
     rows = torch.arange(k * tokens, device=x.device).view(k, tokens).T.reshape(ids.shape)
     marked = ids if finished is None else ids.masked_fill(finished[..., None], x.shape[-1])
@@ -234,11 +244,11 @@ def init_routing(
     require(active_num >= 0, "active_num", "not be negative", active_num)
     check.within("row_idx", row_idx, 0, row_idx.numel())
     experts, order = expert_idx.flatten().sort(stable=True)
-    sources, count = row_idx.flatten()[order].long(), min(active_num, len(x)) * row_idx.shape[1]
+    sources, count = row_idx.flatten()[order].long(), min(active_num, x.shape[0]) * row_idx.shape[1]
     places = torch.zeros_like(order).index_copy(
-        0, sources, torch.arange(len(order), device=x.device)
+        0, sources, torch.arange(order.shape[0], device=x.device)
     )
-    return x[sources[:count] % max(len(x), 1)], places.int(), experts.int()
+    return x[sources[:count] % max(x.shape[0], 1)], places.int(), experts.int()
 
 
 @declare(
@@ -275,14 +285,14 @@ def finalize_routing(
     check.rank(2 + mode % 2, expanded_permuted_rows=rows)
     rows, (tokens, copies) = (
         widened(rows.flatten(0, -2)),
-        (len(places), 1) if scales is None else scales.shape,
+        (places.shape[0], 1) if scales is None else scales.shape,
     )
     check.shape((tokens * copies,), expanded_src_to_dst_row=places)
     check.shape((tokens, rows.shape[1]), **(skips := check.present(skip1=skip1, skip2=skip2)))
-    check.within("expanded_src_to_dst_row", places, -(mode % 2), len(rows))
+    check.within("expanded_src_to_dst_row", places, -(mode % 2), rows.shape[0])
     places = places.reshape(copies, tokens).T if mode < 2 else places.reshape(tokens, copies)
     total = _experts.combine_rows.run(
-        rows, places.where(places >= 0, len(rows)).int(), scales, "npu_moe_finalize_routing"
+        rows, places.where(places >= 0, rows.shape[0]).int(), scales, "npu_moe_finalize_routing"
     )
     if bias is not None:
         if export_for_source_row is None:

@@ -49,7 +49,7 @@ def _of_integers(
         extras.get("per_token_scale"),
     )
     scale, bias, offset = (
-        products.for_each_row(extras[name], ends, len(x)) if name in extras else None
+        products.for_each_row(extras[name], ends, x.shape[0]) if name in extras else None
         for name in ("scale", "bias", "offset")
     )
     sums = products.exact(x, weight, ends)
@@ -61,7 +61,10 @@ def _of_integers(
             "scale must be given beside an integer x, unless the result is int32"
         )
     by_token = None if by_token is None else by_token[:, None]
-    return ending(products.dequantised(sums, codes.as_scale(scale), by_token, bias, offset), dtype)
+    values = products.dequantised(sums, codes.as_scale(scale), by_token, bias, offset)
+    if by_token is not None and len(ends):  # a spare row's scale may be anything
+        values = values.where(torch.arange(x.shape[0], device=x.device)[:, None] < ends[-1], 0)
+    return ending(values, dtype)
 
 
 def _product(
@@ -103,7 +106,7 @@ def _product(
             x, weight, ends, scale.reshape(shape), offset, sizes["K"] // runs
         )
     return ending(
-        values if bias is None else values + products.for_each_row(bias, ends, len(x)), dtype
+        values if bias is None else values + products.for_each_row(bias, ends, x.shape[0]), dtype
     )
 
 
@@ -112,6 +115,7 @@ def _ends(group_list: Tensor | None, kind: int, total: int) -> tuple[Tensor, Ten
     if group_list is None:
         raise check.ArgumentError("group_list must be given, to divide the one x")
     check_tensor("group_list", group_list, {}, (torch.int64,), "G 2" if kind == 2 else "G")
+    require(len(group_list), "group_list", "not be empty", group_list)
     owners, sizes = group_list.unbind(1) if kind == 2 else (None, group_list)
     check.within("group_list", sizes, 0, total + 1)
     check.running_totals(
@@ -131,6 +135,9 @@ def _in_order(ends: Tensor, owners: Tensor, count: int) -> Tensor | None:
 
 
 def _split(joined: Tensor, ends: Tensor) -> list[Tensor]:
+    if not check.has_values(ends):
+        sizes = (torch.library.get_ctx().new_dynamic_size() for _ in range(len(ends)))
+        return [joined.new_empty(each, *joined.shape[1:]) for each in sizes]
     return [joined[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist()])]
 
 
@@ -153,8 +160,13 @@ def _one_by_one(
 
 
 def _joined(name: str, parts: Sequence[Tensor]) -> Tensor:
-    kinds = {(each.shape[1:], each.dtype) for each in parts}
-    require(len(kinds) == 1, name, "have one dtype and width in all groups", kinds)
+    kinds = [(each.shape[1:], each.dtype) for each in parts]
+    require(
+        all(each == kinds[0] for each in kinds),
+        name,
+        "have one dtype and width in all groups",
+        kinds,
+    )
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
@@ -171,16 +183,17 @@ def _by_rows(
         check.rank(2, x=each)
     rows, is_stacked = _joined("x", x), len(weight) == 1 and weight[0].dim() == 3
     matrices: Any = weight[0] if is_stacked else weight
-    own = torch.tensor([*itertools.accumulate(map(len, x))], device=rows.device)
+    own = torch.stack([rows.new_full((), it.shape[0], dtype=torch.int64) for it in x]).cumsum(0)
     is_divided = group_list is not None or len(x) != len(matrices)
-    ends, owners = _ends(group_list, kind, len(rows)) if is_divided else (own, None)
+    ends, owners = _ends(group_list, kind, rows.shape[0]) if is_divided else (own, None)
     if len(x) > 1 and check.has_values(ends):
         require(torch.equal(ends, own), "group_list", "have the sizes of x", ends.tolist())
     by_token = lists.pop("per_token_scale", None)
     # What follows the weights is one tensor for all the groups, or one for each.
+    is_lone = len(weight) == 1 and not is_stacked
     tables = {
         name: it[0]
-        if len(it) == 1 and it[0].dim() > 1 and (is_stacked or len(weight) > 1)
+        if len(it) == 1 and it[0].dim() > 1 + (is_lone and name.startswith("antiquant"))
         else _joined(name, [each[None] for each in it])
         for name, it in lists.items()
     }
@@ -193,9 +206,8 @@ def _by_rows(
         group_list,
     )
     if totals is not None and (is_stacked or not check.has_values(rows)):
-        return _product(
-            rows, matrices if is_stacked else torch.stack(weight), totals, tables | extras, ending
-        ), ends
+        stacked = matrices if is_stacked else weight[0].expand(len(weight), -1, -1)  # as a fake
+        return _product(rows, stacked, totals, tables | extras, ending), ends
 
     for name, each in tables.items():
         require(len(each) == len(matrices), name, f"have {len(matrices)} groups", each)
@@ -244,9 +256,6 @@ _SHARED = """(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? sca
     int? per_token_scale_dtype=None) -> Tensor[]""",
     ignored="tuning_config",
 )
-@declare(
-    f"npu_grouped_matmul.List{_SHARED.format('int[]')} ScalarType? output_dtype=None) -> Tensor[]"
-)
 def grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
@@ -256,7 +265,7 @@ def grouped_matmul(
     antiquant_scale: Tensors,
     antiquant_offset: Tensors,
     per_token_scale: Tensors,
-    group_list: Tensor | list[int] | None,
+    group_list: Tensor | None,
     split_item: Literal[0, 1, 2, 3, None],
     group_type: int | None,
     group_list_type: Literal[0, 1, 2, None],
@@ -269,9 +278,6 @@ def grouped_matmul(
     """
     require(x, "x", "not be empty", x)
     require(weight, "weight", "not be empty", weight)
-    if isinstance(group_list, list):
-        group_type = (0 if group_list else -1) if group_type is None else group_type
-        group_list = torch.tensor(group_list, device=x[0].device) if group_list else None
     if group_type is None:
         raise check.ArgumentError("Requires manual passing group_type, which is -1, 0 or 2")
     if group_type not in (-1, 0, 2):
@@ -287,7 +293,7 @@ def grouped_matmul(
     if group_type == 0:
         joined, ends = _by_rows(x, weight, lists, group_list, kind, ending)
         if not is_joined and len(x) > 1:
-            return list(joined.split([len(each) for each in x]))
+            return list(joined.split([each.shape[0] for each in x]))
         return [joined] if is_joined else _split(joined, ends)
     if group_type == 2:
         _only({name: it[0] for name, it in lists.items()}, "in group_type 2")
@@ -296,3 +302,20 @@ def grouped_matmul(
     require(group_list is None, "group_list", "be None in group_type -1", group_list)
     results = _one_by_one(x, weight, lists, ending)
     return [_joined("weight", results)] if is_joined else results
+
+
+@declare(
+    f"""npu_grouped_matmul.List{_SHARED.format("int[]")} ScalarType? output_dtype=None)
+    -> Tensor[]""",
+    composite=True,
+)
+def grouped_matmul_by_list(
+    group_list: list[int] | None, group_type: int | None, **others: Any
+) -> list[Tensor]:
+    """The same with a list for `group_list`. By default `group_type` is 0, or -1 without one."""
+    require(others["x"], "x", "not be empty", [])
+    totals = torch.tensor(group_list, device=others["x"][0].device) if group_list else None
+    group_type = (0 if group_list else -1) if group_type is None else group_type
+    return torch.ops.npu.npu_grouped_matmul.default(
+        group_list=totals, group_type=group_type, **others
+    )

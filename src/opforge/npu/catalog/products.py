@@ -11,6 +11,7 @@ from torch import Tensor
 from ...backends.reference.precision import widened
 from ...dispatch.checks import has_values
 from ...ops._grouped import DEEPEST_EXACT, multiply
+from .codes import cast
 from .declaring import require
 
 
@@ -50,7 +51,7 @@ def unscaled(sums: Tensor, bias: Tensor | None, offset: Tensor | None) -> Tensor
     if bias is None:
         return sums
     require(bias.dtype is torch.int32, "bias", "be int32 for an int32 result", bias.dtype)
-    return sums + bias
+    return cast(sums.long() + bias, torch.int32)
 
 
 def with_codes(
@@ -59,13 +60,14 @@ def with_codes(
     """x @ ((weight + offset) * scale), not rounded. Both are (G, P, N), for runs of the depth.
 
     With one run the kernel reads the int8 weights where they lie, and the offset follows from each
-    row's sum. That would turn an infinity into NaN.
+    row's sum. That will not do if it overflows before it is scaled, or if it meets an infinity.
     """
-    if scale.shape[1] == 1 and (offset is None or not has_values(x) or x.isfinite().all()):
-        sums = multiply(x, weight, ends, widens=True)
+    if scale.shape[1] == 1:
+        sums, rows = multiply(x, weight, ends, widens=True), x.shape[0]
         if offset is not None:
-            sums += widened(x).sum(1, keepdim=True) * for_each_row(offset[:, 0], ends, len(x))
-        return sums * for_each_row(scale[:, 0], ends, len(x))
+            sums += widened(x).sum(1, keepdim=True) * for_each_row(offset[:, 0], ends, rows)
+        if not has_values(x) or sums.sum().isfinite():
+            return sums * for_each_row(scale[:, 0], ends, rows)
     values = weight.to((x := widened(x)).dtype)
     for at, own in enumerate(values.split(max(run, 1), 1)):
         own.add_(0 if offset is None else offset[:, at, None]).mul_(scale[:, at, None])

@@ -25,8 +25,13 @@ def _by_runs(x1: Tensor, x2: Tensor, scale: Tensor, run: int) -> Tensor:
         x2.unflatten(0, (-1, run)),
     )
     sums = products.exact(left, right, products.even_ends(left, len(right)))
-    sums = sums.view(len(right), len(x1), x2.shape[1]) - 8 * right.sum(1, keepdim=True)
+    sums = sums.view(len(right), x1.shape[0], x2.shape[1]) - 8 * right.sum(1, keepdim=True)
     return (sums * widened(scale)[:, None]).sum(0)
+
+
+def _broadcast(one: torch.Size, other: torch.Size) -> bool:
+    pairs = zip(reversed(one), reversed(other), strict=False)
+    return all(1 in each or each[0] == each[1] for each in pairs)
 
 
 def _batched(x1: Tensor, x2: Tensor) -> Tensor:
@@ -35,8 +40,7 @@ def _batched(x1: Tensor, x2: Tensor) -> Tensor:
         return products.exact(rows, x2[None], products.even_ends(rows)).view(
             *x1.shape[:-1], x2.shape[1]
         )
-    pairs = zip(reversed(x1.shape[:-2]), reversed(x2.shape[:-2]), strict=False)
-    require(all(1 in it or it[0] == it[1] for it in pairs), "x2", "have batches that suit x1", x2)
+    require(_broadcast(x1.shape[:-2], x2.shape[:-2]), "x2", "have batches that suit x1", x2)
     batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     rows, right = x1.expand(*batch, -1, -1).flatten(0, -2), x2.expand(*batch, -1, -1).flatten(0, -3)
     sums = products.exact(rows, right, products.even_ends(rows, len(right)))
@@ -66,7 +70,7 @@ def quant_matmul(
     x1 = codes.unpacked(x1)
     x2, scale = codes.unpacked(x2, x1.shape[-1]), codes.as_scale(scale)
     require(x2.shape[-2] == x1.shape[-1], "x2", f"have {x1.shape[-1]} rows", x2)
-    sizes = {"M": x1.shape[-2], "N": x2.shape[-1], "R": x1.shape[:-1].numel()}
+    sizes = {"M": x1.shape[-2], "N": x2.shape[-1], "R": math.prod(x1.shape[:-1])}
     if offset is not None:
         check_tensor("offset", offset, sizes, FLOAT, "1", "N", "1 N")
     if pertoken_scale is not None:
@@ -168,7 +172,7 @@ def dynamic_quant(
         group_index,
     )
     if smooth_scales is not None and group_index is not None:
-        check.running_totals("group_index", group_index, rows := input.shape[:-1].numel())
+        check.running_totals("group_index", group_index, rows := math.prod(input.shape[:-1]))
         smooth_scales = products.for_each_row(smooth_scales, group_index.contiguous(), rows).view(
             input.shape
         )
@@ -217,7 +221,7 @@ def quantize(
 def anti_quant(
     x: Annotated[Tensor, CODES, "... H"],
     scale: Annotated[Tensor, FLOAT, "N"],
-    offset: Annotated[Tensor | None, FLOAT, "N"],
+    offset: Annotated[Tensor | None, FLOAT, "N", "1"],
     dst_dtype: int | None,
     src_dtype: int | None,
 ) -> Tensor:
@@ -254,8 +258,7 @@ def trans_quant_param(
     bits = bits & 0xFFFFE000 | 1 << 46
     if offset is None:
         return bits
-    fits = check.covers(scale.shape, offset) or check.covers(offset.shape, scale)
-    require(fits, "offset", "broadcast with scale", offset)
+    require(_broadcast(scale.shape, offset.shape), "offset", "broadcast with scale", offset)
     return bits | (offset.round().clamp(-256, 255).long() & 0x1FF) << 37
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
 from ...ops._rotary import rotary_mul
+from ...runtime import internals
 from .declaring import FLOAT, INDEX, declare, require
 
 
@@ -44,7 +45,11 @@ def apply_rotary_pos_emb(
         check.writable(name, each)
         is_leaf = torch.is_grad_enabled() and each.requires_grad and each.is_leaf
         require(not is_leaf, name, "not be a leaf that requires grad, since it is changed", each)
-    first, second = (_turned(*each, cos, sin, rotary_mode) for each in tensors.items())
+    is_saved = internals.needs_grad(cos, sin)  # for the tables' gradients
+    first, second = (
+        _turned(name, it.clone() if is_saved else it, cos, sin, rotary_mode)
+        for name, it in tensors.items()
+    )
     return query.copy_(first), key.copy_(second)
 
 

@@ -51,14 +51,14 @@ def attend(
         query.new_zeros(batch * size, heads, width, dtype=dtype)
         for width, dtype in ((value.shape[3], query.dtype), (1, wide))
     ]
-    if check.has_values(query) and any(lengths.queries) and any(lengths.keys):
+    rows: Tensor | slice = slice(sum(lengths.queries))
+    if check.has_values(query) and batch > 1 and sum(lengths.queries) < batch * size:
+        limits = torch.tensor(lengths.queries, device=device)[:, None]
+        rows = (torch.arange(size, device=device) < limits).flatten()
+    if not any(lengths.keys):
+        results[1][rows] = -torch.inf
+    elif check.has_values(query) and any(lengths.queries):
         query_ends, key_ends = (tuple(itertools.accumulate(each)) for each in lengths)
-        rows: Tensor | slice = slice(query_ends[-1])
-        if batch > 1 and query_ends[-1] < batch * size:
-            rows = (
-                torch.arange(size, device=device)
-                < torch.tensor(lengths.queries, device=device)[:, None]
-            ).flatten()
         if pages is None and len(key) > 1:  # each batch is then one page
             pages = torch.arange(count, device=device)[:, None]
         elif pages is None:

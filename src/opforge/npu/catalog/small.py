@@ -149,7 +149,7 @@ def apply_adam_out(
     """
     check_state({"var": var, "m": m, "v": v}, {"grad": grad})
     first, second = torch.tensor([beta1_power, beta2_power], dtype=torch.float64, device="cpu")
-    rate, grad = float(lr * (1 - second).sqrt() / (1 - first)), widened(grad)
+    rate, grad = lr * (1 - second).sqrt() / (1 - first), widened(grad)
     mean = beta1 * widened(m) + (1 - beta1) * grad
     square = beta2 * widened(v) + (1 - beta2) * grad * grad
     direction = beta1 * mean + (1 - beta1) * grad if use_nesterov else mean
