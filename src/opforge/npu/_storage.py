@@ -70,7 +70,7 @@ def plain(tensor: Tensor | None, ledgers: list[Ledger | None], may_be_lazy: bool
     shape, strides = tensor.shape, tensor.stride()
     if shape == host.shape and strides == host.stride():
         return host
-    return restrided(host, shape, strides, tensor.storage_offset())
+    return restrided(host, tuple(shape), strides, tensor.storage_offset())
 
 
 def on_storage(storage: UntypedStorage, like: Tensor) -> Tensor:

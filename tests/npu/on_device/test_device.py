@@ -339,11 +339,9 @@ def test_out_of_memory_changes_nothing():
 def test_autocast_follows_cudas_lists():
     on_cuda = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
     differing = on_cuda ^ dict(_autocast.rules()).keys()
-    assert not [
-        it
-        for it in differing
-        if not re.search("cudnn|miopen|flash|upsample|rms_norm|vecdot|vdot", it)
-    ]
+    left_out = "cudnn|miopen|flash|upsample|rms_norm|vecdot|vdot"
+    of_other_versions = "[dD]imname|names_|matrix_sqrth"
+    assert not [it for it in differing if not re.search(f"{left_out}|{of_other_versions}", it)]
     x, gru = torch.ones(2, 2).npu(), nn.GRU(2, 2).npu()
     with npu.amp.autocast():
         half = F.linear(x, x)
@@ -415,7 +413,7 @@ def test_old_tensor_types():
 def test_save_and_load(as_zip, where, device):
     x, file = torch.arange(6.0, device="npu:1"), io.BytesIO()
     torch.save([x, x[2:]], file, _use_new_zipfile_serialization=as_zip)
-    whole, part = torch.load(io.BytesIO(file.getvalue()), where)
+    whole, part = torch.load(io.BytesIO(file.getvalue()), where, weights_only=as_zip)
     whole += 1
     assert part.device == torch.device(device) and part.tolist() == [3, 4, 5, 6]
 

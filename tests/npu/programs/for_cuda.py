@@ -38,7 +38,7 @@ torch.cuda.random.manual_seed(5)
 assert torch.npu.initial_seed() == 5 and torch.cuda.memory_allocated("cuda:1") > 0
 
 
-@torch.jit.script
+@getattr(torch.jit, "script", lambda function: function)  # torch 2.16 has none
 def scripted(x: torch.Tensor) -> torch.Tensor:
     return x + torch.ones_like(x) + torch.ones(2, device=x.device)
 
