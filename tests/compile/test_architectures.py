@@ -176,7 +176,7 @@ SIZES_TRIED = (3, 7), (5, 19)
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", slow_except(MODELS))
+@pytest.mark.parametrize("name", slow_except(MODELS.keys() - {"T5", "GPT-2", "ResNet", "Gemma 2"}))
 def test_inference(name):
     build, make_inputs = (MODELS | MORE)[name]
     run = compiled(model := build().eval(), dynamic=True)

@@ -48,10 +48,17 @@ def test_float64_on_the_reference(name):
 
 
 @every_entry
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "contiguous"])
 @pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [("cpu", torch.float32), ("cpu", torch.float16), ("reference", torch.float32)],
+    ("backend", "dtype", "layout"),
+    [
+        pytest.param(backend, dtype, layout, marks=() if layout in usual else pytest.mark.slow)
+        for backend, dtype, usual in (
+            ("cpu", torch.float32, LAYOUTS),
+            ("cpu", torch.float16, ["transposed"]),
+            ("reference", torch.float32, ["stepped"]),
+        )
+        for layout in list(LAYOUTS)[1:]
+    ],
     ids=str,
 )
 def test_layouts(name, backend, dtype, layout):

@@ -40,8 +40,9 @@ def test_the_back_end_has_the_signatures_of_the_reference():
 
 
 @every_entry
-def test_float32(name, device):
-    assert not misses(name, device, small_cases(name), [torch.float32], LAYOUTS)
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_float32(name, half, device):
+    assert not misses(name, device, small_cases(name)[half::2], [torch.float32], LAYOUTS)
 
 
 @every_entry

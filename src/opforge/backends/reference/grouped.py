@@ -11,7 +11,12 @@ __all__ = ["grouped_product"]
 
 
 def grouped_product(
-    left: Tensor, right: Tensor, ends: Tensor, bias: Tensor | None, dtype: torch.dtype
+    left: Tensor,
+    right: Tensor,
+    ends: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    failed: Tensor | None = None,
 ) -> Tensor:
     """`left` is (M, K), and `ends` are G running totals.
 
@@ -19,6 +24,7 @@ def grouped_product(
     group, and `bias` is (G, N). If it is (K, N), they cut the depth, and the result is (G, M, N).
 
     `right` may be int8. If `left` is too, K is even and the result is the exact sum, as int32.
+    `failed` is for the kernel, whose caller in a graph cannot check the `ends`.
     """
     if left.dtype is torch.int8:
         left, right = left.double(), right.double()
