@@ -32,7 +32,11 @@ def main() -> None:
         )
         start = time.perf_counter()
         tokens = model.generate(
-            **prompt, max_new_tokens=options.tokens, do_sample=False, streamer=streamer
+            prompt.input_ids,
+            attention_mask=prompt.attention_mask,
+            max_new_tokens=options.tokens,
+            do_sample=False,
+            streamer=streamer,
         )
         seconds, answer = time.perf_counter() - start, tokens[0, prompt.input_ids.shape[1] :]
         print(f"[{len(answer)} tokens at {len(answer) / seconds:.1f} a second]")

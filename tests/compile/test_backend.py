@@ -322,3 +322,18 @@ def test_new_sizes_compile_nothing_and_keep_little(monkeypatch):
     assert_same(run(x), layer(layer(layer(x))), 10)
     # At the peak, the layer's input and two forms of its query, key and value are live.
     assert arenas[-1] < 9 * x.numel()
+
+
+def test_a_float_is_a_constant_until_it_changes():
+    graphs, x = [], torch.randn(3, 40)
+
+    def counted(module, inputs):
+        graphs.append(torch._dynamo.lookup_backend("opforge")(module, inputs))
+        return graphs[-1]
+
+    run = torch.compile(lambda x, shift: x.exp() + shift, backend=counted, dynamic=True)
+    for shift in 0.5, 0.5, 0.25, 0.125, 2.0:
+        with opforge.explain() as calls:
+            assert torch.allclose(run(x, shift), x.exp() + shift)
+        assert shift != 0.5 or [each.backend for each in calls] == ["cpu"]
+    assert len(graphs) == 2

@@ -15,6 +15,9 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     """Dynamo finds this through an entry point."""
     if settings:
         raise ValueError(f"the opforge back end takes no mode or options, but got {settings}")
+    tracing.fix_steady_floats(module)
     tracing.guard_by_attribute(module, Quantised, "summary")
     substitutions.substitute(module)
-    return tracing.through_autograd(module, inputs, Compiled, partial(Compiled, is_backward=True))
+    run = tracing.through_autograd(module, inputs, Compiled, partial(Compiled, is_backward=True))
+    tracing.release_floats()
+    return run

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
+from torch._guards import CompileContext, TracingContext
 from torch._ops import OpOverload as Overload
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
@@ -95,6 +98,39 @@ def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:
         kept,
         [AttrSource(each, attribute).make_guard(GuardBuilder.EQUALS_MATCH) for each in sources],
     )
+
+
+_first_floats: dict[tuple[Any, str], float] = {}  # by the frame, and the way to reach each
+_fixed_symbols: set[str] = set()  # for the trace that is under way
+
+
+def fix_steady_floats(module: GraphModule) -> None:
+    """Has Dynamo trace again with each float as a constant, unless it was seen with another value.
+
+    Under `dynamic=True`, even a norm's epsilon is otherwise a float64 tensor that every call makes.
+    """
+    frame, restarts = getattr(CompileContext.current_compile_id(), "frame_id", None), False
+    for node in module.graph.find_nodes(op="placeholder"):
+        argument, fake = node.meta.get("grapharg"), node.meta.get("example_value")
+        number = getattr(fake, "item_memo", None)
+        if not (argument and argument.pass_arg_as_tensor and isinstance(number, torch.SymFloat)):
+            continue
+        name, value = str(number.node._expr), number.node.hint
+        is_steady = _first_floats.setdefault((frame, repr(argument.source)), value) == value
+        if is_steady and not (
+            config.assume_static_by_default or TensorifyState.should_specialize(name)
+        ):
+            TensorifyState.specialize(name)
+            _fixed_symbols.add(name)
+            restarts = True
+    if restarts:
+        raise TensorifyScalarRestartAnalysis
+
+
+def release_floats() -> None:
+    """Dynamo would otherwise keep them constant in every later trace."""
+    TensorifyState.force_specializations -= _fixed_symbols
+    _fixed_symbols.clear()
 
 
 class Boxed:
