@@ -16,6 +16,7 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     if settings:
         raise ValueError(f"the opforge back end takes no mode or options, but got {settings}")
     tracing.fix_steady_floats(module)
+    tracing.guard_every_tensor()
     tracing.guard_by_attribute(module, Quantised, "summary")
     substitutions.substitute(module)
     run = tracing.through_autograd(module, inputs, Compiled, partial(Compiled, is_backward=True))

@@ -75,6 +75,16 @@ def through_autograd(
     return direct[0] if direct else wrapped
 
 
+def guard_every_tensor() -> None:
+    """Kernels trust a weight's layout, but torch 2.11 skips its guard while its dict is unchanged.
+
+    The settings are read after the back end has returned, so they have to stay.
+    """
+    if torch.__version__ < "2.12":
+        config.use_recursive_dict_tags_for_guards = False
+        config.skip_tensor_guards_with_matching_dict_tags = False
+
+
 def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:
     """For inputs of a tensor subclass whose metadata this one attribute sums up.
 
@@ -93,7 +103,7 @@ def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:
 
     guards: Any = context.guards_context.dynamo_guards
     kept = [each for each in guards if not is_slow(each)]
-    guards.clear()
+    guards.__init__()  # torch 2.11 has no `clear`
     guards.update(
         kept,
         [AttrSource(each, attribute).make_guard(GuardBuilder.EQUALS_MATCH) for each in sources],
