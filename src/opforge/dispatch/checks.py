@@ -9,7 +9,8 @@ from torch import Tensor
 from ..runtime import internals
 from . import routing
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INDICES = (torch.int32, torch.int64)
 HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -38,7 +39,7 @@ def floats(**tensors: Tensor) -> None:
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         same_device(name, tensor, first_name, first)
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOATS:
             raise ArgumentError(
                 f"{name} must be float32, bfloat16, float16 or float64, but got {tensor.dtype}"
             )
@@ -79,6 +80,19 @@ def covers(shape: Sequence[int], tensor: Tensor) -> bool:
     """Whether the tensor broadcasts to this shape."""
     pairs = zip(reversed(shape), reversed(tensor.shape), strict=False)
     return tensor.dim() <= len(shape) and all(own == size or own == 1 for size, own in pairs)
+
+
+def broadcast(names: tuple[str, str], first: Tensor, second: Tensor) -> Tensor:
+    """`first`, expanded to the shape of its sum with `second`."""
+    if covers(first.shape, second):
+        return first
+    try:
+        return torch.broadcast_tensors(first, second)[0]
+    except RuntimeError:
+        raise ArgumentError(
+            f"{names[1]} of shape {tuple(second.shape)} does not broadcast with "
+            f"{names[0]} of shape {tuple(first.shape)}"
+        ) from None
 
 
 def view(name: str, shape: Sequence[int], numel: int) -> None:
@@ -168,7 +182,7 @@ def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Ten
 def integers(name: str, tensor: Tensor, beside: Tensor) -> None:
     same_device(name, tensor, "the input", beside)
     has_memory(name, tensor)
-    if tensor.dtype not in (torch.int32, torch.int64):
+    if tensor.dtype not in INDICES:
         raise ArgumentError(f"{name} must be int32 or int64, but got {tensor.dtype}")
 
 

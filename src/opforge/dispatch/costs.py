@@ -6,7 +6,7 @@ the same call always runs on the same code. Times are in nanoseconds, and work i
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -109,17 +109,10 @@ def _is_lowered(operation: str) -> bool:
     return _onednn_has(_LOWERING.get(internals.float32_precision("mkldnn", operation), frozenset()))
 
 
-def _takes_pairs(dtype: torch.dtype, depth: int) -> bool:
+def _ask_kernels(question: str, *args: Any) -> bool:
     """If the kernels cannot even be loaded, PyTorch runs whatever this says."""
     try:
-        return routing.cpu().in_pairs(dtype, depth)
-    except KernelError as error:
-        return not routing.give_up(error)
-
-
-def _takes_integers(left: Tensor, right: Tensor) -> bool:
-    try:
-        return internals.allows_rounding() and routing.cpu().in_integers(left, right)
+        return getattr(routing.cpu(), question)(*args)
     except KernelError as error:
         return not routing.give_up(error)
 
@@ -134,7 +127,7 @@ def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> s
             return ACCELERATE
         if not is_steady and _is_lowered("matmul"):
             return LOWERED
-    elif _is_native(dtype) and not _takes_pairs(dtype, depth):
+    elif _is_native(dtype) and not _ask_kernels("in_pairs", dtype, depth):
         return NATIVE
     has_fewer = machine.current.kernel_threads() < torch.get_num_threads()
     return FEWER_THREADS if has_fewer and not is_steady else None
@@ -199,7 +192,8 @@ def stock_product_loses(left: Tensor, right: Tensor, has_addend: bool) -> str | 
             is_brief = batches * (work + 32 * rows * columns) < _MOST_BRIEF_IN_PAIRS
             return None if is_brief or (rows <= _SKINNY_ROWS and depth >= _SHALLOW) else EVEN
         return reason or (None if gains else TOO_SMALL)
-    if reason in (None, UNMEASURED) and _takes_integers(left, right):
+    may_round = reason in (None, UNMEASURED) and internals.allows_rounding()
+    if may_round and _ask_kernels("in_integers", left, right):
         return None
     is_linear = batches == 1 and left.stride(-1) == right.stride(-2) == 1  # as `nn.Linear` has it
     if is_linear and has_addend and work < _MOST_BRIEF and reason in (None, UNMEASURED):
@@ -340,7 +334,8 @@ def stock_convolution_loses(
     if how.is_winograd(outputs, inputs) and (is_last or not is_backward or pixels > _FEW_PIXELS):
         return None
     is_wide = min(outputs, inputs) >= 4 * _LINE
-    if is_wide and pixels >= _MANY_PIXELS and _rounds_convolutions():
+    is_large = is_wide and pixels >= _MANY_PIXELS
+    if is_large and _ask_kernels("may_round", weight.dtype, weight.dtype, "conv"):
         return None
     if "avx512_f" in machine.current.features:
         return UNMEASURED
@@ -348,10 +343,10 @@ def stock_convolution_loses(
     if (outputs, inputs) == (1, 1):  # oneDNN is quick on small windows, and only in two dimensions
         is_slow = across.taps > 7 if is_signal else is_backward and across.taps > 5
         return None if is_slow else AHEAD
-    if pixels <= _SOME_ROWS and how.groups == 1:  # it reorders the weights in every call
-        return None
     if how.groups > 1:
         return AHEAD
+    if pixels <= _SOME_ROWS:  # it reorders the weights in every call
+        return None
     if is_backward and is_last:
         gains = is_wide or inputs <= 3
     elif is_backward:  # oneDNN gathers a strided input first, and is slow on signals
@@ -365,10 +360,3 @@ def stock_convolution_loses(
     else:
         gains = is_wide and not how.is_transposed and not is_signal
     return None if gains else AHEAD
-
-
-def _rounds_convolutions() -> bool:
-    try:
-        return routing.cpu().may_round(torch.float32, torch.float32, "conv")
-    except KernelError as error:
-        return not routing.give_up(error)

@@ -23,7 +23,6 @@ DefaultDevice = _device.DeviceContext  # behind `with torch.device(...)` and `se
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key  # (qualified name, key)
 has_computed_kernel = _C._dispatch_has_computed_kernel_for_dispatch_key  # composite ones count
 parse_schema = _C.parse_schema
-below_autograd = _C._AutoDispatchBelowAutograd
 borrowed_storage = _C._construct_storage_from_data_pointer  # (address, device, bytes)
 restrided = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unchecked and undispatched
 

@@ -71,7 +71,7 @@ def implement(
         tensors = tensors_in([*given.values()])
 
         def run() -> Any:
-            with _internals.below_autograd():
+            with internals.below_autograd():
                 return op(*args, **kwargs)
 
         if internals.has_dual_level() and any(

@@ -33,7 +33,7 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
 
 @_for("histc", "histc.out")
 def _histc(stock: Function, self: Tensor, *args: Any, **out: Tensor) -> Tensor:
-    if self.dtype not in (torch.int32, torch.int64):
+    if self.dtype not in check.INDICES:
         return stock(self, *args, **out)
     return _into(out.get("out"), torch.histc(self.double(), *args).to(self.dtype))
 

@@ -15,7 +15,7 @@ _WIDE = torch.float64, torch.complex128
 # The chip holds and moves float64, but does not compute with it.
 _MOVES = {f"aten::{name}" for name in ("_local_scalar_dense", "clone", "copy_", "fill_", "zero_")}
 _SOFTMAX_SIZES = 128, 256, 384, 512
-_CAUSAL_MASK_SHAPE = 2048, 2048
+CAUSAL_MASK_SHAPE = 2048, 2048
 
 
 def _refuse(op: str, limit: str) -> None:
@@ -78,7 +78,7 @@ def _attention(
         return None
     found, axis = tuple(atten_mask.shape), input_layout.upper().find("S")
     if sparse_mode in (2, 3, 4):
-        expected: tuple[int, ...] = _CAUSAL_MASK_SHAPE
+        expected: tuple[int, ...] = CAUSAL_MASK_SHAPE
     elif 0 <= axis < min(query.dim(), key.dim()):
         expected = *found[:-2], query.shape[axis], key.shape[axis]
     else:

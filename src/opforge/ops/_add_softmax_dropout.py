@@ -21,19 +21,6 @@ def _name(byte_mask: bool) -> str:
     return "npu_dropout_with_add_softmax" if byte_mask else "add_softmax_dropout"
 
 
-def _broadcast(names: tuple[str, str], scores: Tensor, bias: Tensor) -> Tensor:
-    """`scores`, expanded to the shape of its sum with `bias`."""
-    if check.covers(scores.shape, bias):
-        return scores
-    try:
-        return torch.broadcast_tensors(scores, bias)[0]
-    except RuntimeError:
-        raise check.ArgumentError(
-            f"{names[1]} of shape {tuple(bias.shape)} does not broadcast with "
-            f"{names[0]} of shape {tuple(scores.shape)}"
-        ) from None
-
-
 @op(
     "_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, float scale,"
     " float p, int dim, bool byte_mask) -> (Tensor, Tensor, Tensor)",
@@ -136,7 +123,7 @@ def _seeded(
 def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -> Any:
     check.alike(self=self, x1=x1)
     check.probability("prob", prob, may_be_one=False)
-    scores = _broadcast(("self", "x1"), self, x1)
+    scores = check.broadcast(("self", "x1"), self, x1)
     mask, probabilities, output = _seeded(
         scores, x1, check.real("alpha", alpha), prob, dim, byte_mask=True
     )
@@ -162,5 +149,5 @@ def add_softmax_dropout(
 ) -> Tensor:
     check.floats(scores=scores, **check.present(bias=bias))
     if bias is not None:
-        scores = _broadcast(("scores", "bias"), scores, bias)
+        scores = check.broadcast(("scores", "bias"), scores, bias)
     return _seeded(scores, bias, scale, p, dim)[2]

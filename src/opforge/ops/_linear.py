@@ -118,7 +118,7 @@ def _bmm_grads(grad_output: Tensor, left: Tensor | None, right: Tensor | None) -
     }
 
 
-def _batch_of(left: Tensor, right: Tensor) -> torch.Size | None:
+def batch_of(left: Tensor, right: Tensor) -> torch.Size | None:
     """The leading axes of the product, or None if there is no product."""
     try:  # `broadcast_shapes` would take a second to import SymPy
         batch = torch.broadcast_tensors(left[..., :0, :0], right[..., :0, :0])[0].shape[:-2]
@@ -133,7 +133,7 @@ def bmm_v2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
     # As in `matmul`, a vector is a row on the left and a column on the right.
     left = self[None] if self.dim() == 1 else self
     right = mat2[:, None] if mat2.dim() == 1 else mat2
-    if not (self.dim() and mat2.dim()) or (batch := _batch_of(left, right)) is None:
+    if not (self.dim() and mat2.dim()) or (batch := batch_of(left, right)) is None:
         raise check.ArgumentError(
             f"self of shape {tuple(self.shape)} cannot be multiplied by "
             f"mat2 of shape {tuple(mat2.shape)}"

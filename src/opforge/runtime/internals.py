@@ -94,7 +94,7 @@ _dispatch_keys = _private("_C._dispatch_keys")
 _find_schema = _private("_C._dispatch_find_schema_or_throw")
 _parse_key = _private("_C._parse_dispatch_key", lambda key: key)
 _BELOW_AUTOGRAD_KEYS = _private("_C._after_autograd_keyset")
-_below_autograd = _private("_C._AutoDispatchBelowAutograd")
+below_autograd = _private("_C._AutoDispatchBelowAutograd")
 without_dispatch_modes = _private("_C._DisableTorchDispatch")
 without_function_modes = _private("_C.DisableTorchFunction")
 without_subclass_functions = _private("_C.DisableTorchFunctionSubclass")
@@ -272,7 +272,7 @@ def is_more_than_arithmetic(*args: Any) -> bool:
 
 def continue_below_autograd(overload: Any, keys: Any, direct: Callable[[], Any], args: Any) -> Any:
     """Goes on with a dispatch, straight to `direct` if only the CPU key is left."""
-    with _below_autograd():
+    with below_autograd():
         if keys.raw_repr() == _PLAIN_KEYS:
             return direct()
         return overload.redispatch(keys & _BELOW_AUTOGRAD_KEYS, *args)

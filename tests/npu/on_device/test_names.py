@@ -9,19 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
+from calling import on_npu
 from helpers import assert_close, ran
 from samples import ADAM, VALID, filled
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch_npu.contrib import function, module
 
 import opforge
 from opforge.npu.catalog import CATALOG
 
 CUSTOM = [name for name in VALID if "npu_" in name]
-
-
-def on_npu(arguments):
-    return tree_map_only(torch.Tensor, torch.Tensor.npu, arguments)
 
 
 def test_the_table_of_names_is_true():

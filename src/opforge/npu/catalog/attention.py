@@ -12,6 +12,7 @@ from ...ops._cached_attention import used_pages
 from ...ops._head_layouts import heads_first, in_layout
 from ...spec import philox
 from ...spec.attention import UNLIMITED, Operands, Options
+from .._strict import CAUSAL_MASK_SHAPE
 from . import sequences
 from .declaring import FLOAT, INDEX, INT8, MASK, declare, require
 
@@ -21,7 +22,6 @@ Mask = Annotated[Tensor | None, MASK]
 Mode = Literal[0, 1, 2, 3, 4]
 
 _BATCHED, _PACKED = ("BSH", "BSND", "BNSD"), ("TND", "NTD")
-_CAUSAL_MASK_SHAPE = 2048, 2048
 
 
 def _layouts(input_layout: str) -> tuple[str, str]:
@@ -69,7 +69,7 @@ def _masking(
     """The hidden keys, and the band. For a single query, only the mask counts."""
     if mask is None:
         return None, {}
-    if mask.shape[-2:] == _CAUSAL_MASK_SHAPE and mode > 1:  # which only stands for the mode
+    if mask.shape[-2:] == CAUSAL_MASK_SHAPE and mode > 1:  # which only stands for the mode
         is_single = False
     if mode > 1 and not is_single:
         return None, _fusion_attention.band(mode, *reaches)

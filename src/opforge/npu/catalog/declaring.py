@@ -20,13 +20,12 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import torch
 from torch import Tensor
 
-from ...dispatch.checks import ArgumentError, has_memory
+from ...dispatch.checks import FLOATS, INDICES, ArgumentError, has_memory
 from .. import _internals
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
-FLOAT = torch.float32, torch.float16, torch.bfloat16, torch.float64
-INDEX = torch.int32, torch.int64
+FLOAT, INDEX = FLOATS, INDICES
 INT8 = (torch.int8,)
 CODES = torch.int8, torch.int32  # an int32 holds eight codes of 4 bits
 MASK = torch.bool, torch.int8, torch.uint8

@@ -1,13 +1,14 @@
 """Quantising, and products of quantised values."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
 
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
+from ...ops._linear import batch_of
 from ...ops._npu_norms import rms_norm
 from . import codes, products
 from .codes import INT4, chosen
@@ -29,19 +30,14 @@ def _by_runs(x1: Tensor, x2: Tensor, scale: Tensor, run: int) -> Tensor:
     return (sums * widened(scale)[:, None]).sum(0)
 
 
-def _broadcast(one: torch.Size, other: torch.Size) -> bool:
-    pairs = zip(reversed(one), reversed(other), strict=False)
-    return all(1 in each or each[0] == each[1] for each in pairs)
-
-
 def _batched(x1: Tensor, x2: Tensor) -> Tensor:
     if x2.dim() == 2:
         rows = x1.flatten(0, -2)
         return products.exact(rows, x2[None], products.even_ends(rows)).view(
             *x1.shape[:-1], x2.shape[1]
         )
-    require(_broadcast(x1.shape[:-2], x2.shape[:-2]), "x2", "have batches that suit x1", x2)
-    batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    batch: Any = batch_of(x1, x2)
+    require(batch is not None, "x2", "have batches that suit x1", x2)
     rows, right = x1.expand(*batch, -1, -1).flatten(0, -2), x2.expand(*batch, -1, -1).flatten(0, -3)
     sums = products.exact(rows, right, products.even_ends(rows, len(right)))
     return sums.view(*batch, x1.shape[-2], x2.shape[-1])
@@ -258,7 +254,7 @@ def trans_quant_param(
     bits = bits & 0xFFFFE000 | 1 << 46
     if offset is None:
         return bits
-    require(_broadcast(scale.shape, offset.shape), "offset", "broadcast with scale", offset)
+    check.broadcast(("scale", "offset"), scale, offset)
     return bits | (offset.round().clamp(-256, 255).long() & 0x1FF) << 37
 
 

@@ -41,7 +41,7 @@ from ..tuning import (
     tile_rows,
 )
 from .matrices import Matrix, Strides
-from .plans import is_thin, takes_dots, thin_blocking, with_unit_stride
+from .plans import most_thin_rows, takes_dots, thin_blocking, with_unit_stride
 from .sinks import Sink
 from .sources import Left, Right
 from .splits import Box, Sizes
@@ -53,7 +53,6 @@ from .tiling import blocking_for
 __all__ = ["grouped_product"]
 
 _MATRIX_ROWS = 8  # fetching or storing a group's matrix takes as long as multiplying this many rows
-_MOST_THIN_ROWS = 32  # that `is_thin` ever accepts
 
 Range = tuple[Value, Value]
 
@@ -124,7 +123,7 @@ def _grouped_kernel(
     columns: Int,
     depth: Int,
     splits_depth: Int,
-    most_thin_rows: Int,
+    thin_rows: Int,
     blocking: Blocking,
     thin: ThinBlocking,
     left_strides: Strides,
@@ -157,7 +156,7 @@ def _grouped_kernel(
         with when(box.depth[0] == box.depth[1]):
             _clear(Matrix(sink.out, columns), box.rows, box.columns)
         with when((box.depth[0] < box.depth[1]) & (height > 0)):
-            for is_few in [False] if is_exact else either(height <= most_thin_rows):
+            for is_few in [False] if is_exact else either(height <= thin_rows):
                 if is_few:
                     product = Thin(own, thin, a.corner(top), b, height, depth)
                     for column, width in blocks(*box.columns, thin.columns):
@@ -203,15 +202,10 @@ def grouped_product(
     box = Sizes(1, height, padded(columns), depth if by_depth else places)
     blocking = blocking_for(box, threads, is_staged, integers, right.itemsize * (1 + pairs))
 
-    few = [
-        it
-        for it in range(1, _MOST_THIN_ROWS + 1)
-        if is_thin(box._replace(rows=it, columns=columns, depth=depth), right_strides)
-    ]
-    most_thin_rows = 0 if by_depth else max(few, default=0)
-    usual = Sizes(1, max(min(height, most_thin_rows), 1), padded(columns), depth)
-    by_dots = takes_dots(usual._replace(columns=columns), right_strides)
-    thin = thin_blocking(usual, right_strides, by_dots, most_thin_rows)
+    group = Sizes(1, height, columns, depth)
+    thin_rows = 0 if by_depth else most_thin_rows(group, right_strides)
+    usual = Sizes(1, max(min(height, thin_rows), 1), padded(columns), depth)
+    thin = thin_blocking(usual, right_strides, takes_dots(group, right_strides), thin_rows)
 
     ends, bias = all_contiguous((ends, bias))  # type: ignore[assignment]
     room = scratch(threads * max(blocking[-1], thin[-1]))
@@ -228,7 +222,7 @@ def grouped_product(
         dtypes = [None if each is None else each.dtype for each in tensors]
         _grouped_kernel.build(*dtypes, pairs=pairs, integers=not integers)
     _grouped_kernel(
-        *(threads, *tensors, count, rows, columns, depth, by_depth, most_thin_rows),
+        *(threads, *tensors, count, rows, columns, depth, by_depth, thin_rows),
         *(*blocking, *thin, *left_strides, *right_strides),
         pairs=pairs,
         integers=integers,

@@ -89,12 +89,16 @@ def takes_dots(sizes: Sizes, right: Strides) -> bool:
     return right[1] == 1 and (right[2] != 1 or sizes.columns == 1)
 
 
-def is_thin(sizes: Sizes, right: Strides) -> bool:
-    _, rows, _, depth = sizes
-    if takes_dots(sizes, right):
-        most_rows = _MOST_DOT_ROWS if depth <= _MODEST_DEPTH else _MOST_THIN_ROWS
-        return rows <= most_rows and depth >= max(16 * (rows - 1), _LEAST_THIN_DEPTH)
-    return rows <= (_MOST_NARROW_ROWS if right[1] <= _NARROW_COLUMNS else _MOST_THIN_ROWS)
+def most_thin_rows(sizes: Sizes, right: Strides) -> int:
+    """That a product of these columns and this depth may have, and still pack nothing."""
+    if not takes_dots(sizes, right):
+        return _MOST_NARROW_ROWS if right[1] <= _NARROW_COLUMNS else _MOST_THIN_ROWS
+    most_rows = _MOST_DOT_ROWS if sizes.depth <= _MODEST_DEPTH else _MOST_THIN_ROWS
+    return min(most_rows, sizes.depth // 16 + 1) if sizes.depth >= _LEAST_THIN_DEPTH else 0
+
+
+def _is_thin(sizes: Sizes, right: Strides) -> bool:
+    return sizes.rows <= most_thin_rows(sizes, right)
 
 
 def thin_blocking(box: Sizes, right: Strides, by_dots: bool, most_rows: int) -> tuple[int, ...]:
@@ -179,8 +183,8 @@ def multiply_into(
     a, b = _Operand(*with_unit_stride(left)), _Operand(*with_unit_stride(right))
     threads = product_threads(sizes)
     # A few columns are a few rows of the transpose.
-    turned, has_few_rows = Sizes(batches, columns, rows, depth), is_thin(sizes, b.strides)
-    may_turn = is_thin(turned, a.transposed().strides)
+    turned, has_few_rows = Sizes(batches, columns, rows, depth), _is_thin(sizes, b.strides)
+    may_turn = _is_thin(turned, a.transposed().strides)
     may_turn &= columns == 1 or depth >= _LEAST_THIN_DEPTH
     if batches == depth == 1 < columns and b.strides[2] == 1 and bias is None and not epilogue:
         outer_kernel(threads, a.tensor, b.tensor, out, rows, columns, a.strides[1])
