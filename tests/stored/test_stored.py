@@ -67,14 +67,50 @@ def test_exported_programs(name):
                 assert_close(result, expected, torch.float32)
 
 
+def unpickled(name):
+    return torch.load(quantised.FOLDER / f"{name}.pt", weights_only=False)
+
+
+def stored_state(name):
+    return safetensors.torch.load_file(quantised.FOLDER / f"{name}.safetensors")
+
+
+def assert_answers(model, answer, operators):
+    with opforge.explain() as calls:
+        found = model(quantised.TOKENS)
+    products = sum(call.op != "embedding_int8" for call in calls)  # each of which rounds its input
+    assert relative_error(found, answer) < INT8_INPUT_ERROR * products**0.5
+    assert ran(calls) == operators
+
+
+def quantised_operators(prefix, weights):
+    convolutions = {"convolution_int8"} if prefix else set()
+    return {"embedding_int8", "linear_int8", f"linear_{weights}"} | convolutions
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_quantised_models(weights):
+@pytest.mark.parametrize("prefix", quantised.MODELS)
+def test_quantised_models(prefix, weights):
     """The weights stand for the same values, however this machine would have packed them."""
-    model = opforge.freeze(quantised.model(), weights)
-    model.load_state_dict(safetensors.torch.load_file(quantised.FOLDER / f"{weights}.safetensors"))
-    pickled, values, answer = torch.load(quantised.FOLDER / f"{weights}.pt", weights_only=False)
-    for each in model, pickled:
-        assert_close([weight.clone() for weight in each.parameters()], values)
-        assert relative_error(each(quantised.TOKENS), answer) < INT8_INPUT_ERROR
+    model = opforge.freeze(quantised.MODELS[prefix](), weights)
+    model.load_state_dict(stored_state(prefix + weights))
+    pickled, values, answer = unpickled(prefix + weights)
+    for loaded in model, pickled:
+        assert_close([weight.clone() for weight in loaded.parameters()], values)
+        assert_answers(loaded, answer, quantised_operators(prefix, weights))
     pickled.load_state_dict(model.state_dict())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("suffix", ["", "-decomposed"])
+def test_exported_quantised_programs(suffix, weights):
+    name = f"convolutional-{weights}"
+    program = torch.export.load(quantised.FOLDER / f"{name}{suffix}.pt2").module()
+    assert_answers(program, unpickled(name)[-1], quantised_operators("convolutional-", weights))
+
+
+def test_pickled_views_of_a_quantised_weight():
+    views, values = unpickled("views")
+    assert_close([view.clone() for view in views], values)
