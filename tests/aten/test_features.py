@@ -251,7 +251,7 @@ def test_autocast_gives_stocks_dtypes(way, dtype):
     (expected, dtypes, _), (found, our_dtypes, calls) = run("stock"), run(way)
     assert our_dtypes == dtypes
     assert_close(found, expected, torch.bfloat16)
-    assert "gru" in ran(calls) or opforge.dispatch.routing.cpu().loses_to_torch(dtype, 0)
+    assert "gru" in ran(calls)
 
 
 @pytest.mark.parametrize("name", ["GRU", "GRUCell", "Linear", "LayerNorm"])
