@@ -1,8 +1,10 @@
 """The `opforge` command and the examples."""
 
 import json
+import os
 import re
 import threading
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -60,6 +62,25 @@ def test_run(tmp_path, as_module):
 def test_mistakes_get_one_line(arguments, message, capsys):
     assert main(arguments) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has another error for a closed pipe")
+@pytest.mark.parametrize("command", [["check"], ["bench", "--list", "^tiny"], ["--help"]])
+def test_a_closed_pipe_ends_a_command_in_silence(command, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, redirect_stdout(pipe):  # closing flushes, as exiting does
+        assert main(command) == 141
+    assert not capsys.readouterr().err
+
+
+def test_another_broken_pipe_is_reported(monkeypatch):
+    def fail(_):
+        raise BrokenPipeError("a socket")
+
+    monkeypatch.setattr("opforge.cli.run.main", fail)
+    with pytest.raises(BrokenPipeError, match="a socket"):
+        main(["run", "program.py"])
 
 
 def test_check_passes_and_can_fail(monkeypatch, capsys):

@@ -1,11 +1,16 @@
 """The `opforge` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
+from typing import TextIO
 
 from .errors import UsageError
+
+_CLOSED_PIPE = 141  # the status that a shell reports for a command that SIGPIPE ended
 
 
 def _positive(text: str) -> int:
@@ -49,11 +54,42 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+def _run(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(argv, argparse.Namespace(argv=argv))
     try:
         return import_module(f".{arguments.command}", __name__).main(arguments)
     except UsageError as error:
         print(f"opforge {arguments.command}: {error}", file=sys.stderr)
         return 2
+
+
+def _send(text: str, stream: TextIO) -> None:
+    with suppress(ValueError):  # the program under `opforge run` has closed the stream
+        print(text, end="", file=stream, flush=True)
+
+
+def _has_reader(stream: TextIO) -> bool:
+    """Only a write can tell, so this adds a line break."""
+    try:
+        _send("\n", stream)
+    except BrokenPipeError:
+        return False
+    return True
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. If its output is a pipe that nobody reads any more, it stops in silence."""
+    output = sys.stdout
+    try:
+        try:
+            status = _run(sys.argv[1:] if argv is None else argv)
+        except SystemExit:  # as after `--help`
+            _send("", output)
+            raise
+        _send("", output)
+        return status
+    except BrokenPipeError:
+        if _has_reader(output):  # so the pipe was another, such as a program's socket
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())  # Python flushes again at exit
+        return _CLOSED_PIPE
