@@ -45,9 +45,12 @@ def launch(folder, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(functions, "_addresses", {})
             patch.setattr(add_one, "_symbols", {})
-            patch.setattr(compiler, "object_code", lambda *a: compiled.append(1) or object_code(*a))
+            patch.setattr(
+                compiler, "object_code", lambda *a: compiled.append(str(a[0])) or object_code(*a)
+            )
             jit.bind(kernel(body), 1, x)()
-        return x.item(), len(compiled)
+        # A process's first launch also builds the loop that runs plans.
+        return x.item(), sum("add_one" in module for module in compiled)
 
     return launch
 
@@ -143,6 +146,37 @@ def test_an_unusable_cache_is_one_warning(launch, folder, monkeypatch, trouble):
     assert ["cannot cache" in str(each.message) for each in caught] == [True]
     assert "entries" not in jit.describe_cache().replace("(0 entries)", "")
     assert {each.name for each in folder.parent.rglob("*")} <= {"cache"}
+
+
+def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch):
+    names = [f"kernel.{number:032x}" for number in range(8)]
+    entry = cache.Entry(bytes(967), [])  # 1,000 bytes on disk
+    for day, name in enumerate(names[:5], 1):
+        cache.write(name, entry)
+        os.utime(folder / name, (day * 86400,) * 2)
+    foreign = {"notes.txt", f"photo.{0:032x}", ".draft"}
+    for name in foreign:
+        (folder / name).write_bytes(bytes(9000))
+        os.utime(folder / name, (0, 0))
+    (folder / f"album.{0:032x}").mkdir()
+    foreign.add(f"album.{0:032x}")
+    monkeypatch.setattr(cache, "_MOST_BYTES", 5000)
+    monkeypatch.setattr(cache, "_SPARE_BYTES", 2000)
+    monkeypatch.setattr(cache, "_room", {})  # as in a new process
+    assert cache.read(names[0]) == entry
+    for name in names[5:]:
+        cache.write(name, entry)
+        assert len(list(folder.glob("kernel.*"))) <= 5
+    assert set(os.listdir(folder)) == {names[0], *names[5:], *foreign}
+
+
+def test_a_warm_start_neither_lists_nor_writes(launch, monkeypatch):
+    assert launch() == (2, 2)
+    monkeypatch.setattr(cache, "_room", {})
+    with monkeypatch.context() as patch:
+        for name in "scandir", "utime":
+            patch.setattr(os, name, raising(AssertionError(name)))
+        assert launch() == (2, 0)
 
 
 def test_a_users_kernel_follows_whatever_it_reads(launch, monkeypatch):
