@@ -15,7 +15,7 @@ import torch
 from .. import native
 from ..runtime import internals
 from ..runtime.errors import KernelError
-from . import costs, routing
+from . import attribution, costs, routing
 from .checks import ArgumentError
 from .operators import Function, Signature
 from .planning import Declined, Planned, Ready, Unplanned, guard
@@ -53,6 +53,7 @@ class TakeOver:
     def __post_init__(self) -> None:
         self.is_composite = "CPU" not in self.keys
         TAKE_OVERS[self.name] = self
+        attribution.covered.add(self.name.partition(".")[0])
 
     @cached_property
     def signature(self) -> Signature:

@@ -73,7 +73,7 @@ _is_tracing = _private("_C._is_tracing", lambda: False)
 _any_requires_grad = _private("_C._any_requires_grad", _requires_grad)
 has_storage = _private("_C._has_storage")
 _is_functional = _private("_is_functional_tensor")
-_use_count = _private("_C._storage_Use_Count")
+use_count_at = _private("_C._storage_Use_Count")  # takes the address of a storage's C++ object
 _unsafe_view = _private("ops.aten._unsafe_view.default", torch.reshape)
 _attention_choice = _private("_fused_sdp_choice")
 profiler_range = _private("_C._profiler._RecordFunctionFast")
@@ -212,7 +212,7 @@ def has_dual_level() -> bool:
 
 
 def use_count(storage: torch.UntypedStorage) -> int:
-    return _use_count(storage._cdata)
+    return use_count_at(storage._cdata)
 
 
 def is_transformed() -> bool:
@@ -392,6 +392,12 @@ def written_by(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
         each for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write
     ]
     return _leaves([given.get(each.name) for each in written])
+
+
+def may_return_view(packet: Any) -> bool:
+    """Whether any overload of an operator may return a view of an argument."""
+    is_view = any(getattr(packet, name).is_view for name in packet.overloads())
+    return is_view or packet.__name__ == "_unsafe_view"  # whose schema hides it from autograd
 
 
 def schema(overload: Any) -> str:
