@@ -1,5 +1,6 @@
 """`explain()` answers why a model is not faster."""
 
+import os
 import re
 import time
 
@@ -76,6 +77,46 @@ def test_timing_shows_what_we_cover_and_what_we_do_not():
     ]
     assert abs(ours - sum(share for backend, share in shares if backend == "cpu")) <= len(shares)
     assert abs(outside + sum(share for _, share in shares) - 100) <= len(shares)
+
+
+def reasons(calls):
+    return {call.op: call.reason for call in calls}
+
+
+def test_a_frozen_model_is_told_what_accelerate_would_add():
+    model = opforge.freeze(nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.Softplus()))
+    x = R(64, 1024)
+    with torch.no_grad(), opforge.explain() as plain, opforge.explain(timed=True) as timed:
+        model(x).t()
+    assert "accelerate()" not in str(plain)
+    expected = {
+        "npu_linear": "supported",
+        "layer_norm": "covered by accelerate()",
+        "softplus": "not covered",
+        "t": "a view or an allocation",
+    }
+    assert expected.items() <= reasons(timed).items()
+    assert "is off" not in str(timed) and str(timed).endswith("where that gains.")
+
+
+def test_a_compiled_model_needs_no_advice_but_to_warm_up():
+    function = torch.compile(lambda x: x.softmax(1).t(), backend="opforge")
+    x = R(8, 8)
+    with opforge.explain(timed=True) as first:
+        function(x)
+    with opforge.explain(timed=True) as second:
+        function(x)
+    assert "once before timing" in reasons(first)["(compiling)"]
+    assert "softmax" not in reasons(first)  # which ran on fake tensors
+    assert reasons(second)["_softmax"] == "compiled"
+    assert not re.search("accelerate|compiling", str(second))
+    uncovered = {call.op for call in second if call.reason == "not covered"}
+    assert uncovered <= {"fill_"}  # with which the tests poison new memory
+
+
+def test_timing_prints_nothing_and_hides_nothing(capfd):
+    explained(lambda: os.write(2, b"a warning\n"), timed=True)
+    assert capfd.readouterr() == ("", "a warning\n")
 
 
 def test_timing_refuses_to_share_the_profiler():

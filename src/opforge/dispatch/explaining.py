@@ -6,23 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..runtime import gate, internals
+from ..runtime.profiling import quiet_profile
+from .attribution import NOT_OFFERED, UNSEEN, Call, timed_calls
 
-NOT_COVERED = "not covered"
 _OURS = "cpu", "triton"
 _IS_OFF = "accelerate() is off, so stock PyTorch operators did not reach opforge."
 _NONE_COVERED = "Nothing ran on opforge's kernels."
-_SHOWN_SHARE = 0.002  # operators that we do not cover share one row below this
-
-
-class Call(NamedTuple):
-    op: str
-    backend: str
-    reason: str
+_COULD_GAIN = (
+    "With accelerate(), the operators that it covers run on opforge too, where that gains."
+)
+_SHOWN_SHARE = 0.002  # below this, the operators that we never saw share a row for each reason
 
 
 class Calls(list[Call]):
@@ -44,7 +42,7 @@ class Calls(list[Call]):
         rows: dict[Call, tuple[int, float]] = {}
         for call, count in counted:
             seconds = self._seconds.get(call, 0.0)
-            if call.reason == NOT_COVERED and seconds < _SHOWN_SHARE * self._elapsed:
+            if call.reason in UNSEEN and seconds < _SHOWN_SHARE * self._elapsed:
                 call = call._replace(op="(others)")
             before = rows.get(call, (0, 0.0))
             rows[call] = before[0] + count, before[1] + seconds
@@ -61,8 +59,12 @@ class Calls(list[Call]):
                 f"Of {1e3 * self._elapsed:.1f} ms, {ours / self._elapsed:.0%} ran on opforge's "
                 f"kernels, and {between / self._elapsed:.0%} was spent outside any operator."
             )
-        if not self._was_accelerated:
+        # A compiled or frozen model, an operator of ours and the npu device need no accelerate().
+        was_reached = self._notes or any(call.reason not in UNSEEN for call in self)
+        if not (self._was_accelerated or was_reached):
             yield _IS_OFF
+        elif any(call.reason == NOT_OFFERED for call in self):
+            yield _COULD_GAIN
         if not any(call.backend in _OURS for call in self):
             yield _NONE_COVERED
         yield from self._notes
@@ -131,24 +133,6 @@ def running(op: str, backend: str, reason: str) -> Iterator[None]:
         _state.is_in_stock = before
 
 
-def _attribute(event: Any, calls: Calls, ranges: dict[str, Call]) -> float:
-    """Adds the time of an event and its children to their calls. Returns how much that was."""
-
-    def has_range(each: Any) -> bool:
-        return each.name in ranges or any(map(has_range, each.cpu_children))
-
-    seconds, call = event.cpu_time_total * 1e-6, ranges.get(event.name)
-    if call is None and event.name.startswith("aten::") and not has_range(event):
-        calls.append(call := _call(event.name.removeprefix("aten::"), "torch", NOT_COVERED))
-    elif call is None:
-        return sum(_attribute(child, calls, ranges) for child in event.cpu_children)
-    within = sum(
-        _attribute(child, calls, ranges) for child in event.cpu_children if has_range(child)
-    )
-    calls._seconds[call] = calls._seconds.get(call, 0.0) + seconds - within
-    return seconds
-
-
 @contextmanager
 def _timing(calls: Calls) -> Iterator[None]:
     global _timed_ranges
@@ -157,7 +141,7 @@ def _timing(calls: Calls) -> Iterator[None]:
     ranges: dict[str, Call] = {}
     _timed_ranges = ranges
     try:
-        with torch.autograd.profiler.profile() as profile:
+        with quiet_profile() as profile:
             start = time.perf_counter()
             yield
             elapsed = time.perf_counter() - start
@@ -166,7 +150,10 @@ def _timing(calls: Calls) -> Iterator[None]:
     calls._elapsed = elapsed
     for event in profile.function_events:
         if event.cpu_parent is None:
-            _attribute(event, calls, ranges)
+            for call, seconds in timed_calls(event, ranges, calls._was_accelerated):
+                calls._seconds[call] = calls._seconds.get(call, 0.0) + seconds
+                if call.reason in UNSEEN:
+                    calls.append(call)
 
 
 @contextmanager
@@ -174,7 +161,7 @@ def explain(*, timed: bool = False) -> Iterator[Calls]:
     """Records every call that opforge sees, on any thread, with `.op`, `.backend` and `.reason`.
 
     With `timed`, the printed table also has the time of each operator on this thread, and at the
-    end the list gains the operators that opforge does not cover.
+    end the list gains the operators that opforge never saw.
     """
     calls = Calls()
     with ExitStack() as stack:
