@@ -351,5 +351,6 @@ def test_modes_with_a_mask_for_each_sequence(options, seen, backend):
         batch = (
             each[-size:].expand(2, -1, -1, -1) for each, size in ((query, 3), (key, 4), (value, 4))
         )
-        own = attention(*batch, 1, "BSND", **totals, **options | {"sparse_mode": 5})[0]
+        options = options | {"atten_mask": totals["atten_mask"], "sparse_mode": 5}
+        own = attention(*batch, 1, "BSND", **options)[0]
         assert torch.equal(own[1, :, 0] > 0, found[2:])

@@ -170,12 +170,24 @@ cross_entropy.with_grad = _with_grad
     is_public=True,
 )
 def npu_cross_entropy_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, *others: Any
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    lse_square_scale_for_zloss: float,
+    return_zloss: bool,
 ) -> tuple[Tensor, ...]:
-    """There is no z-loss: its two arguments have no effect, and its two results are empty."""
+    """There is no z-loss: its two arguments must keep their defaults, and its results are empty."""
     if reduction not in REDUCTIONS:
         raise check.ArgumentError(f"reduction must be one of {REDUCTIONS}, but got {reduction!r}")
-    options = REDUCTIONS.index(reduction), *others[:2], True
+    if lse_square_scale_for_zloss or return_zloss:
+        raise check.ArgumentError(
+            "z-loss is not supported, so lse_square_scale_for_zloss must be 0 and return_zloss "
+            f"False, but got {lse_square_scale_for_zloss} and {return_zloss}"
+        )
+    options = REDUCTIONS.index(reduction), ignore_index, label_smoothing, True
     loss, log_prob, _divisor = cross_entropy(input, target, weight, *options)
     if reduction != "none":
         loss = internals.unshared_view(loss, (1,))

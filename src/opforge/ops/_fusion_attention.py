@@ -49,7 +49,8 @@ class Call(NamedTuple):
 def _check_options(call: Call) -> None:
     check.alike(query=call.query, key=call.key, value=call.value)
     check.floats(query=call.query, **check.present(pse=call.pse, sink=call.sink))
-    modes = (*range(5), *((6, 7, 8) if call.input_layout == "TND" else (5, 6)))
+    is_packed = call.input_layout == "TND"
+    modes = (*range(5), *((6, 7, 8) if is_packed else (5, 6)))
     for name, is_valid, expected in (
         ("input_layout", call.input_layout in _LAYOUTS, f"one of {', '.join(_LAYOUTS)}"),
         ("head_num", call.head_num > 0, "positive"),
@@ -62,7 +63,8 @@ def _check_options(call: Call) -> None:
             bool(call.prefix) == (call.sparse_mode in (5, 6)),
             "given in modes 5 and 6 alone",
         ),
-        ("pse", call.pse is None or call.input_layout != "TND", "None in the TND layout"),
+        ("pse", call.pse is None or not is_packed, "None in the TND layout"),
+        ("softmax_layout", is_packed or not call.softmax_layout, "empty outside the TND layout"),
     ):
         if not is_valid:
             found = getattr(call, name)
@@ -121,13 +123,27 @@ def _hidden_by_sequence(call: Call, lengths: Sequence[tuple[int, int]]) -> Tenso
     return torch.stack(masks)[:, None]
 
 
+def _check_whole(name: str, given: Sequence[int] | None, x: Tensor) -> None:
+    """Only TND has sequences of their own lengths. Elsewhere a list may only repeat the shape."""
+    length = x.shape[2]
+    if given and not all(found in (length, length * at) for at, found in enumerate(given, 1)):
+        raise check.ArgumentError(
+            f"{name} needs the TND layout, since here each sequence has {length} tokens, "
+            f"but got {list(given)}"
+        )
+
+
 def _options(call: Call, query: Tensor, key: Tensor) -> Options:
     options = Options(call.scale, call.scale, 1 - call.keep_prob, order=order_of(call.input_layout))
     if call.atten_mask is not None and call.sparse_mode <= 4:
         options = options._replace(**band(call.sparse_mode, call.pre_tockens, call.next_tockens))
     if call.input_layout != "TND":
+        _check_whole("actual_seq_qlen", call.actual_seq_qlen, query)
+        _check_whole("actual_seq_kvlen", call.actual_seq_kvlen, key)
         return options
-    query_ends, key_ends = call.actual_seq_qlen or (), call.actual_seq_kvlen or ()
+    unlisted = () if query.shape[2] or key.shape[2] else (0,)  # without tokens, no list is needed
+    query_ends = call.actual_seq_qlen or unlisted
+    key_ends = call.actual_seq_kvlen or unlisted
     _attention.check_ends(query.shape[2], actual_seq_qlen=query_ends)
     _attention.check_ends(key.shape[2], actual_seq_kvlen=key_ends)
     if len(query_ends) != len(key_ends):
