@@ -24,7 +24,7 @@ from . import (
     _strict,
 )
 from ._ledger import ledger_of
-from ._settings import index_of
+from ._settings import CANN_VERSION, index_of
 
 _libraries: dict[str, torch.library.Library] = {}  # dropping one would unregister its kernels
 
@@ -82,5 +82,6 @@ def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
     _hide_mps()
     _internals.keep_from_inductor()
     _internals.print_from_host()
+    vars(torch.version)["cann"] = CANN_VERSION
     vars(torch)["Generator"] = _random.Generator
     return _operators.register(_libraries)

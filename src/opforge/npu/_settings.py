@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 MOST_DEVICES = 16
+CANN_VERSION = "9.0.0"  # programs parse it, and enable operators by it
 _DEVICES, _STRICT = "_OPFORGE_NPU_DEVICES", "_OPFORGE_NPU_STRICT"
 
 Device = torch.device | str | int | None

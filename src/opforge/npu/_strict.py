@@ -43,6 +43,13 @@ def check_format_cast(before: Layout, after: Layout) -> None:
         )
 
 
+def check_causal_mask(op: str, mask: Tensor) -> None:
+    """Checks the mask that stands for a `sparse_mode` from 2 to 4 in attention for inference."""
+    shapes = [(1,) * ones + CAUSAL_MASK_SHAPE for ones in range(3)]
+    if settings.strict and mask.shape not in shapes:
+        _refuse(op, f"atten_mask must have shape {CAUSAL_MASK_SHAPE}, but got {tuple(mask.shape)}")
+
+
 def suits_fused_softmax(scores: Tensor) -> bool:
     return (
         scores.dim() == 4
@@ -91,6 +98,7 @@ _LIMITS: dict[str, Callable[..., str | None]] = {
     "npu_linear": _linear,
     "npu_linear_backward": _linear,
     "npu_fusion_attention": _attention,
+    "npu_fusion_attention_grad": _attention,
 }
 
 

@@ -51,6 +51,36 @@ def test_rows_in_every_form(splits_x, splits_weight, split_item, dtype):
         assert split_item or kind == 2 or [len(each) for each in found] == SIZES
 
 
+@pytest.mark.parametrize("group_list", [None, [2, 2, 7], torch.tensor([2, 2, 7])])
+def test_rows_in_lists_of_different_depths(group_list):
+    shapes = (2, 16), (0, 16), (5, 64)
+    x = [integers(*shape) for shape in shapes]
+    weight = [integers(depth, N) for _, depth in shapes]
+    sums = torch.cat(
+        [left.double() @ right.double() for left, right in zip(x, weight, strict=True)]
+    )
+    owners, bias, scale, by_token = [0, 0, 2, 2, 2, 2, 2], R(3, N), R(3, N) / 99, R(7)
+    options = {"group_list": group_list, "group_type": 0, "split_item": 2, "bias": [bias]}
+    floats = [[tensor.float() for tensor in tensors] for tensors in (x, weight)]
+    assert_close(call(GMM, *floats, **options), [sums + bias[owners]])
+    scales = {"scale": [*scale], "per_token_scale": [by_token], "output_dtype": torch.bfloat16}
+    expected = sums * scale[owners] * by_token[:, None] + bias[owners]
+    assert_close(call(GMM, x, weight, **options, **scales), [expected])
+    floats[1][0] = floats[1][0][:, :3]
+    found = call(GMM, *floats, group_list=group_list, group_type=0)
+    assert_close(found, [sums[:2, :3], sums[:0], sums[2:]])
+    refuses(GMM, "weight", *floats, group_list=group_list, group_type=0, split_item=2)
+
+
+def test_no_groups():
+    nothing = torch.zeros(0, dtype=torch.int64)
+    (found,) = call(GMM, [R(0, K)], [R(0, K, N)], **JOINED | {"group_list": nothing})
+    assert found.shape == (0, N)
+    pairs = {"group_list": nothing.view(0, 2), "group_list_type": 2}
+    (found,) = call(GMM, [R(2, K)], [R(K, N)] * 3, **JOINED | pairs)
+    assert torch.equal(found, torch.zeros(2, N))
+
+
 def test_groups_in_any_order_and_spare_rows():
     x, weight, bias = R(7, K), R(3, K, N), R(3, N)
     options = JOINED | {"group_list": torch.tensor([[2, 4], [0, 1], [0, 0]]), "group_list_type": 2}
@@ -239,8 +269,18 @@ def test_routing_over_a_range():
     values = x[tokens].double() * smooth[[0, 0, 2, 2, 2]]
     assert_close(scales[:5], values.abs().amax(1) / 127)
     assert_rounded(rows[:5], values / scales[:5, None])
-    assert call(V2, x[:0], IDS[:0], **options)[2].tolist() == [0, 0, 0]
     refuses(V2, "active_expert_range", x, IDS, **options | {"expert_num": 3})
+
+
+@pytest.mark.parametrize("quant_mode", [-1, 0, 1])
+def test_routing_without_tokens(quant_mode):
+    options = {"expert_num": 3, "expert_tokens_num_type": 1, "expert_tokens_num_flag": True}
+    rows, places, counts, scales = call(
+        V2, R(0, 6), IDS[:0], scale=R(0), quant_mode=quant_mode, **options
+    )
+    assert (rows.shape, places.shape, scales.shape) == ((0, 6), (0,), (0,))
+    assert rows.dtype is (torch.float32 if quant_mode < 0 else torch.int8)
+    assert counts.tolist() == [0, 0, 0]
 
 
 def test_routing_with_a_capacity():

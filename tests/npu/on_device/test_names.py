@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
-from calling import on_npu
+from calling import on_npu, refuses
 from helpers import assert_close, ran
 from samples import ADAM, VALID, filled
 from torch.utils._pytree import tree_leaves
@@ -42,6 +42,18 @@ def test_the_table_of_names_is_true():
 def test_metadata():
     assert importlib.metadata.version("torch_npu") == torch_npu.__version__
     assert torch_npu.__version__.split(".")[:2] == torch.__version__.split(".")[:2]
+
+
+def test_names_that_projects_read():
+    from torch_npu.utils import get_cann_version
+
+    assert re.fullmatch(r"\d+\.\d+\.\d+", torch.version.cann)
+    assert get_cann_version() == torch_npu.npu.utils.get_cann_version("CANN") == torch.version.cann
+    x = torch.ones(2, device=torch.npu.native_device)
+    storage = x.untyped_storage()
+    users = torch_npu._C._storage_Use_Count(storage._cdata)
+    view = x[1:]
+    assert view.is_npu and torch_npu._C._storage_Use_Count(storage._cdata) == users + 1
 
 
 @pytest.mark.parametrize("owner", [torch_npu, torch.npu, torch.npu.amp, torch_npu.profiler, module])
@@ -170,6 +182,18 @@ def attention(mask, **options):
     return torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD", atten_mask=ones(*mask) < 0, **options)
 
 
+def inference(name, mask, rows=4):
+    x = ones(1, rows, 8)
+    return getattr(torch_npu, name)(x, x, x, atten_mask=ones(*mask) < 0, sparse_mode=3)
+
+
+def attention_grad(mask):
+    x = ones(1, 1, 4, 8)
+    results = {"softmax_max": x, "softmax_sum": x, "attention_in": x}
+    options = {"atten_mask": ones(*mask) < 0, "sparse_mode": 3}
+    return torch_npu.npu_fusion_attention_grad(x, x, x, x, 1, "BNSD", **results, **options)
+
+
 LIMITS = [
     (lambda: fused_softmax((4, 8, 128, 100)), "self must be"),
     (lambda: fused_softmax((4, 7, 128, 128)), "multiple of 32"),
@@ -178,6 +202,9 @@ LIMITS = [
     (lambda: torch_npu.npu_linear(ones(2, 2, 2), ones(2, 2)), "input must be a matrix"),
     (lambda: attention((1, 1, 1, 4)), "atten_mask must have shape"),
     (lambda: attention((4, 4), sparse_mode=3), "2048"),
+    (lambda: attention_grad((4, 4)), "2048"),
+    (lambda: inference("npu_fused_infer_attention_score", (4, 4)), "2048"),
+    (lambda: inference("npu_prompt_flash_attention", (2, 2048, 2048)), "2048"),
     (lambda: torch_npu.npu_format_cast(torch_npu.npu_format_cast(ones(2, 2) + 1, 3), 29), "family"),
 ]
 
@@ -194,6 +221,22 @@ def test_strict_mode_allows_what_the_chip_does(strict):
     assert fused_softmax((4, 8, 128, 128))[2].sum().item() == 4 * 8 * 128
     for output, *_ in attention((4, 4)), attention((2048, 2048), sparse_mode=3):
         assert_close(output, torch.ones(1, 1, 4, 8))
+    for mask, rows in ((1, 1, 2048, 2048), 4), ((1, 1), 1):
+        assert_close(inference("npu_prompt_flash_attention", mask, rows), torch.ones(1, rows, 8))
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("npu_cross_entropy_loss", "lse_square_scale_for_zloss", 1e-4),
+        ("npu_cross_entropy_loss", "return_zloss", True),
+        ("npu_fusion_attention", "actual_seq_qlen", [0]),
+        ("npu_fusion_attention", "actual_seq_kvlen", [0]),
+        ("npu_fusion_attention", "softmax_layout", "TND"),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(name, argument, value):
+    refuses(name, argument, **VALID[name] | {argument: value})
 
 
 @pytest.mark.parametrize(("shape", "factor"), [((4, 8, 128, 128), 1), ((2, 2, 5, 5), 3)])

@@ -142,6 +142,34 @@ def test_trans_quant_param():
         ]
 
 
+def test_a_packed_scale_adds_its_offset_to_an_int8_result():
+    x, weight = integers(5, 16, bits=4), integers(16, 8, bits=4)
+    scale = torch.tensor([0.25, -0.5] * 4)
+    offset = torch.tensor([-256.0, -100, -1, 0, 1, 17, 200, 255])
+    packed = call("npu_trans_quant_param", scale, offset)
+    exact = x.double() @ weight.double() * scale
+    groups = {"group_list": torch.tensor([2, 5]), "group_type": 0, "split_item": 2}
+    runs = {"group_sizes": [0, 0, 8]}
+    for found in (
+        call(MATMUL, x, weight, packed),
+        call(MATMUL, x + 8, int4(weight), packed.expand(2, 8), **runs),
+        call(WEIGHT_ONLY, x.half(), weight, torch.ones(8).half(), quant_scale=packed),
+        *call("npu_grouped_matmul", [x], [weight] * 2, scale=[packed] * 2, **groups),
+    ):
+        assert torch.equal(found, (exact + offset).round().clamp(-128, 127).char())
+    assert torch.equal(call(MATMUL, x, weight, packed, output_dtype=torch.float16), exact.half())
+    refuses(MATMUL, "scale", x, int4(weight), torch.stack([packed, packed.flip(0)]), **runs)
+
+
+def test_products_without_a_depth_are_zero():
+    x, weight, scale = integers(2, 0), integers(0, 8), R(0, 8)
+    for found in (
+        call(MATMUL, x, int4(weight), scale, group_sizes=[0, 0, 4]),
+        call(WEIGHT_ONLY, x.half(), weight, scale, antiquant_group_size=4),
+    ):
+        assert found.tolist() == [[0] * 8] * 2
+
+
 def test_norms():
     (x1, x2), (gamma, beta, first, second) = R(2, 3, 16).half(), R(4, 16).half()
     x = x1.double() + x2
@@ -187,6 +215,12 @@ X, W = integers(2, 8), integers(8, 8)
         (MATMUL, "x1", (X.float(), W, R(1)), {}),
         (MATMUL, "scale", (X, W, R(7)), {}),
         (MATMUL, "pertoken_scale", (X, W, R(8)), {"pertoken_scale": R(3)}),
+        (
+            MATMUL,
+            "pertoken_scale",
+            (X, W, R(8)),
+            {"pertoken_scale": R(2), "output_dtype": torch.int32},
+        ),
         (MATMUL, "bias", (X, W, R(8)), {"bias": R(3, 1, 8)}),
         (MATMUL, "output_dtype", (X, W, R(8)), {"output_dtype": torch_npu.float8_e5m2}),
         (MATMUL, "y_scale", (X, W, R(8)), {"y_scale": R(1)}),

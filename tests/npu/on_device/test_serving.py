@@ -229,6 +229,58 @@ def test_attention_within_packed_sequences():
     assert_close(out, packed(attended(*tensors, lengths, lengths)[0], lengths).flatten(1))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_mask_of_ones_hides_in_bfloat16_and_is_added_in_float16(dtype):
+    tensors = [R(1, heads, 6, 8).to(dtype) for heads in (4, 2, 2)]
+    tokens = [packed(tensor, [6]) for tensor in tensors]
+    mask = torch.ones(8, 8, dtype=dtype).triu(1)
+    others = torch.tensor([6]).int(), 0.3, 4, 2
+    out = torch.empty_like(tokens[0]).npu()
+    torch_npu._npu_flash_attention(*on_npu([*tokens, mask]), *others, out)
+    effect = {"is_causal": True} if dtype is torch.bfloat16 else {"bias": mask[None, None]}
+    assert_close(out, packed(attended(*tensors, [6], [6], **effect)[0], [6]))
+    if dtype is torch.bfloat16:
+        refuses("_npu_flash_attention", "mask", *tokens, (1 - mask).log(), *others, tokens[0])
+
+
+@pytest.mark.parametrize("mode", [2, 3, 4])
+@pytest.mark.parametrize("name", [FUSED, "npu_prompt_flash_attention"])
+def test_several_queries_need_a_mask_in_a_causal_mode(name, mode):
+    x = R(2, 3, 8)
+    refuses(name, "atten_mask", x, x, x, sparse_mode=mode)
+    totals = {"actual_seq_lengths": [2], "actual_seq_lengths_kv": [2]}
+    refuses(
+        name, "atten_mask", x, x, x, sparse_mode=mode, num_heads=3, input_layout="TND", **totals
+    )
+    assert_close(call(name, x[:, :1], x, x, sparse_mode=mode), call(name, x[:, :1], x, x))
+
+
+def test_lengths_that_are_not_read():
+    query, key, value = R(2, 4, 3, 8), R(2, 2, 9, 8), R(2, 2, 9, 8)
+    options = HEADS | {"input_layout": "BNSD", "scale": 0.3, "actual_seq_lengths_kv": [9, 4, 99]}
+    found = call(FUSED, query, key, value, actual_seq_lengths=[3, 2, 99], **options)
+    assert_close(found[0], attended(query, key, value, [3, 2], [9, 4])[0])
+    found = call(FUSED, query[:, :, :1], key, value, actual_seq_lengths=[0, 7], **options)
+    assert_close(found[0], attended(query[:, :, :1], key, value, [1, 1], [9, 4])[0])
+    x = R(3, 2, 8)
+    refuses(FUSED, "actual_seq_lengths", x, x, x, actual_seq_lengths=[2, 2])
+
+
+def test_attention_without_sequences():
+    x, pool = R(0, 1, 8), R(3, 4, 8)
+    no_lengths = {"actual_seq_lengths": [], "actual_seq_lengths_kv": []}
+    pages = {"block_table": torch.zeros(0, 2).int(), "block_size": 4}
+    totals = {"actual_seq_qlen": [], "actual_seq_kvlen": []}
+    for found in (
+        call(FUSED, x, x, x, atten_mask=torch.zeros(0, 1, 1).bool())[0],
+        call(FUSED, x, x, x, input_layout="TND", **no_lengths)[0],
+        call(FUSED, x, pool, pool, input_layout="TND", **no_lengths, **pages)[0],
+        call("npu_incre_flash_attention", x, pool, pool, actual_seq_lengths=[], **pages),
+        torch_npu.npu_fusion_attention(*on_npu([x] * 3), 1, "TND", **totals)[0],
+    ):
+        assert found.shape == x.shape
+
+
 def test_pages_and_slots_out_of_range():
     pool, token, table, lengths = (
         R(3, 4, 2, 8),
@@ -436,6 +488,7 @@ def test_small_operators():
             a * (1.702 * a).sigmoid() * (b.clamp(-7, 7) + 1),
         )
     assert_close([call("npu_silu", x), torch_npu.npu_silu_(x.npu())], [F.silu(x.double())] * 2)
+    assert call("npu_prefetch", x.clone().requires_grad_(), None, 1 << 20) is None
     signs = call("npu_sign_bits_pack", torch.tensor([0.0, -1, 2, -3, -4, -5, -6, 7, -8, 9]), 2)
     assert signs.dtype is torch.uint8 and signs.tolist() == [[0b10000101], [0b10]]
     assert call("npu_sign_bits_unpack", signs[1], 2, torch.float16).tolist() == [

@@ -1,4 +1,14 @@
 """The `torch_npu` operators that exist only on the device. `declaring` says how to add one."""
 
-from . import attention, caches, collectives, experts, grouped, quantisation, rotary, small
+from . import (
+    attention,
+    attention_gradient,
+    caches,
+    collectives,
+    experts,
+    grouped,
+    quantisation,
+    rotary,
+    small,
+)
 from .declaring import CATALOG

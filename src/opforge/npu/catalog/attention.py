@@ -1,4 +1,4 @@
-"""Attention for inference in the layouts of `npu_fusion_attention`, and its gradient."""
+"""Attention for inference in the layouts of `npu_fusion_attention`."""
 
 from typing import Annotated, Any, Literal
 
@@ -10,9 +10,8 @@ from ...dispatch import checks as check
 from ...ops import _attention, _fusion_attention
 from ...ops._cached_attention import used_pages
 from ...ops._head_layouts import heads_first, in_layout
-from ...spec import philox
 from ...spec.attention import UNLIMITED, Operands, Options
-from .._strict import CAUSAL_MASK_SHAPE
+from .._strict import CAUSAL_MASK_SHAPE, check_causal_mask
 from . import sequences
 from .declaring import FLOAT, INDEX, INT8, MASK, declare, require
 
@@ -64,14 +63,20 @@ def _dequantised(name: str, x: Tensor, scale: Tensor | None, offset: Tensor | No
 
 
 def _masking(
-    mask: Tensor | None, mode: int, reaches: tuple[int, int], is_single: bool
+    mask: Tensor | None, mode: int, reaches: tuple[int, int], rows: int, is_single: bool
 ) -> tuple[Any, dict[str, Any]]:
-    """The hidden keys, and the band. For a single query, only the mask counts."""
+    """Returns the hidden keys and the band, for sequences of at most `rows` queries.
+
+    If the call `is_single`, which means plain decoding, only the mask counts.
+    """
     if mask is None:
+        hides_nothing = mode < 2 or is_single or (mode == 3 and rows <= 1)
+        require(hides_nothing, "atten_mask", f"be given in sparse_mode {mode}", mask)
         return None, {}
     if mask.shape[-2:] == CAUSAL_MASK_SHAPE and mode > 1:  # which only stands for the mode
         is_single = False
     if mode > 1 and not is_single:
+        check_causal_mask("attention for inference", mask)
         return None, _fusion_attention.band(mode, *reaches)
     if mask.dim() == 3 or (is_single and mask.dim() == 2):  # the first axis is the batch
         mask = mask.reshape(len(mask), 1, *mask.shape[1:-1] or [1], mask.shape[-1])
@@ -123,7 +128,8 @@ def fused_attention(
 ) -> tuple[Tensor, Tensor]:
     """`softmax(mask(scale * query @ key.T + pse_shift)) @ value`, and each row's log-sum-exp. With
     `block_table`, the key and the value are pools of pages. Lengths are running totals in `TND` and
-    `NTD`, except those of paged keys.
+    `NTD`, except those of paged keys. In other layouts, lengths beyond the batch are unread, and so
+    is `actual_seq_lengths` if there is one query. Several queries need a mask in modes 2 to 4.
     """
     (layout, wanted), dtype, shared = (
         _layouts(input_layout),
@@ -164,13 +170,13 @@ def fused_attention(
             **{name: each},
         )
 
-    is_packed, of_keys = layout in _PACKED, ("actual_seq_lengths_kv", actual_seq_lengths_kv)
-    of_queries = "actual_seq_lengths", actual_seq_lengths
-    queries = (
-        sequences.from_totals(*of_queries, rows)
-        if is_packed
-        else sequences.for_each(*of_queries, batch, rows)
-    )
+    is_packed = layout in _PACKED
+    of_keys = "actual_seq_lengths_kv", actual_seq_lengths_kv
+    if is_packed:
+        queries = sequences.from_totals("actual_seq_lengths", actual_seq_lengths, rows)
+    else:
+        lengths = None if rows == 1 else actual_seq_lengths
+        queries = sequences.for_each("actual_seq_lengths", lengths, batch, rows)
     if block_table is None:
         keys = (
             sequences.from_totals(*of_keys, size)
@@ -180,7 +186,8 @@ def fused_attention(
         require(len(keys) == len(queries), of_keys[0], f"have {len(queries)} totals", of_keys[1])
     else:
         require(block_size == size, "block_size", f"be that of the pages, {size}", block_size)
-        require(actual_seq_lengths_kv, of_keys[0], "be given beside block_table", of_keys[1])
+        has_lengths = actual_seq_lengths_kv or not queries
+        require(has_lengths, of_keys[0], "be given beside block_table", of_keys[1])
         keys = sequences.for_each(*of_keys, len(queries), block_table.shape[1] * size)
         is_changed = key_rope is not None or torch.int8 in (key.dtype, value.dtype)
         if (
@@ -201,11 +208,12 @@ def fused_attention(
     if not query.dtype is key.dtype is value.dtype:
         query, key, value = (each.to(widened(query[:0]).dtype) for each in (query, key, value))
     is_single = rows == 1 and key_rope is None and not is_packed
-    hidden, band = _masking(atten_mask, sparse_mode, (pre_tokens, next_tokens), is_single)
+    longest = max(queries, default=0) if is_packed else rows
+    hidden, band = _masking(atten_mask, sparse_mode, (pre_tokens, next_tokens), longest, is_single)
     scores = [(1, num_heads, *each) for each in zip(queries, keys, strict=True)]
-    _attention.check_covers(
-        scores or [(1,) * 4], True, **check.present(pse_shift=pse_shift, atten_mask=hidden)
-    )
+    if scores:
+        masks = check.present(pse_shift=pse_shift, atten_mask=hidden)
+        _attention.check_covers(scores, True, **masks)
     output, logarithms = sequences.attend(
         "npu_fused_infer_attention_score",
         *(Operands(query, key, value, pse_shift, None, hidden), Options(scale, **band)),
@@ -309,7 +317,8 @@ def incremental_attention(
         check.rank(len(input_layout), key=key)
         most = key.shape[input_layout.index("S")]
     else:
-        require(actual_seq_lengths, "actual_seq_lengths", "be given beside block_table", None)
+        has_lengths = actual_seq_lengths or not query.shape[0]
+        require(has_lengths, "actual_seq_lengths", "be given beside block_table", None)
         require(block_size > 0, "block_size", "be given beside block_table", block_size)
         most = block_table.shape[1] * block_size
     sequences.for_each("actual_seq_lengths", actual_seq_lengths, query.shape[0], most)
@@ -329,62 +338,3 @@ def incremental_attention(
         block_table=block_table,
         block_size=block_size,
     )[0]
-
-
-@declare(
-    f"""npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
-    str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
-    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None,
-    Tensor? attention_in=None, float scale_value=1., float keep_prob=1.,
-    int pre_tockens={UNLIMITED}, int next_tockens={UNLIMITED}, int inner_precise=0, int seed=0,
-    int offset=0, int numels=0, int[]? prefix=None, int[]? actual_seq_qlen=None,
-    int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
-    str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    ignored="inner_precise numels gen_mask_parallel sync",
-)
-def fusion_attention_grad(
-    dy: Tensor,
-    softmax_max: Floats,
-    softmax_sum: Floats,
-    softmax_in: Tensor | None,
-    attention_in: Floats,
-    scale_value: float,
-    **others: Any,
-) -> tuple[Tensor, ...]:
-    """The gradients of `npu_fusion_attention` in the query, the key, the value, `pse` and `sink`.
-    It uses the statistics and the output as they are given, so the keys may be one block of a ring.
-    """
-    require(softmax_in is None or not softmax_in.numel(), "softmax_in", "be empty", softmax_in)
-    fields = {name: others.get(name) for name in _fusion_attention.Call._fields} | {
-        "scale": scale_value
-    }
-    call, operands, options = _fusion_attention.prepared(_fusion_attention.Call(**fields))  # type: ignore[arg-type]
-    (query, _, value, pse, sink), layout, results = operands[:5], call.input_layout, []
-    for name, each in {
-        "dy": dy,
-        "attention_in": attention_in,
-        "softmax_max": softmax_max,
-        "softmax_sum": softmax_sum,
-    }.items():
-        if each is None:
-            raise check.ArgumentError(f"{name} must be given")
-        if name.startswith("softmax"):
-            each = _fusion_attention.statistic_by_heads(name, each, call, operands, options)
-            results.append(each.to(torch.promote_types(query.dtype, torch.float32)))
-        else:
-            results.append(heads_first(name, each, layout, call.head_num, "head_num"))
-            check.shape((*query.shape[:3], value.shape[3]), **{name: results[-1]})
-            check.dtype_of("query", query, or_float32=name != "dy", **{name: each})
-    if call.keep_prob < 1:
-        operands = operands._replace(seed=philox.given_seed(call.seed, call.offset, query.device))
-    grad, *results = results
-    *grads, scores = _attention.backward_of_part(
-        "npu_fusion_attention_grad", grad, results, operands, options
-    )
-    grad_pse = (
-        dy.new_empty(0)
-        if pse is None
-        else (scores.sum_to_size(pse.shape) * scale_value).to(pse.dtype)
-    )
-    grad_sink = dy.new_empty(0) if sink is None else _attention.sink_grad(grad, results, sink)
-    return *(in_layout(each, layout) for each in grads), grad_pse, grad_sink.float()

@@ -17,6 +17,7 @@ Floats = Annotated[Tensor, FLOAT]
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _RUNS = 8, 16, 32  # the innermost sizes of `FRACTAL_NZ`
+_BFLOAT16_MASK_FACTOR = -3e38
 
 
 def _scatter(name: str, slots: Tensor, is_blocked: bool, **pairs: tuple[Tensor, Tensor]) -> None:
@@ -192,6 +193,21 @@ def paged_attention(
     _attend_into(out, "_npu_paged_attention", operands, scale_value, lengths, block_table)
 
 
+def _as_bias(mask: Tensor, longest: int) -> Tensor:
+    """Returns what the mask adds to the scores of a sequence of the `longest` length."""
+    require(min(mask.shape) >= longest, "mask", "cover the longest sequence", mask)
+    corner = mask[:longest, :longest]
+    if mask.dtype is not torch.bfloat16:
+        return corner
+    bias = corner.float() * _BFLOAT16_MASK_FACTOR
+    if bias.isposinf().any():  # which would make the whole row NaN
+        raise check.ArgumentError(
+            f"mask must hide with 1 in bfloat16, where it is multiplied by "
+            f"{_BFLOAT16_MASK_FACTOR}, but holds {corner.min().item()}"
+        )
+    return bias
+
+
 _SELF_ATTENTION = (
     "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()"
 )
@@ -217,7 +233,7 @@ def flash_attention(
     mask: Annotated[Tensor | None, FLOAT, "R C"] = None,
 ) -> None:
     """Self-attention within each packed sequence. If there is a `mask`, its top left corner is
-    added to the scaled scores.
+    added to the scaled scores. A bfloat16 mask is first multiplied by -3e38, so 1 hides.
     """
     query, lengths = _tokens("query", query, num_heads, "num_heads"), seq_len.tolist()
     key, value = (
@@ -225,16 +241,11 @@ def flash_attention(
         _tokens("value", value, num_kv_heads, "num_kv_heads"),
     )
     check.running_totals("seq_len", seq_len.cumsum(0), min(query.shape[2], key.shape[2]))
-    require(
-        mask is None or min(mask.shape) >= max(lengths, default=0),
-        "mask",
-        "cover the longest sequence",
-        mask,
-    )
+    bias = None if mask is None else _as_bias(mask, max(lengths, default=0))
     _attend_into(
         out,
         "_npu_flash_attention",
-        Operands(query, key, value, mask),
+        Operands(query, key, value, bias),
         scale_value,
         sequences.Lengths(lengths, lengths),
     )

@@ -26,6 +26,10 @@ _BY_NUMBER = {  # as the dispatcher passes a dtype for an `int`
     **{5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16},
 }
 _IN_A_WORD = 8
+# A packed scale has a float32 in its low half, then a signed offset in bits 37 to 45, then a 1.
+_OFFSET_BIT = 37
+_OFFSET_LIMIT = 256
+_MARK_BIT = 46
 
 
 def chosen(name: str, given: Any, *allowed: torch.dtype) -> torch.dtype:
@@ -53,7 +57,7 @@ def unpacked(codes: Tensor, depth: int | None = None) -> Tensor:
     """As int8. A weight of this `depth` is packed along that if it is a transposed view."""
     if codes.dtype is not torch.int32:
         return codes
-    is_ambiguous = depth is not None and codes.shape[-2] * _IN_A_WORD == depth  # at a size of 1
+    is_ambiguous = depth is not None and 0 < codes.shape[-2] * _IN_A_WORD == depth  # at a size of 1
     if codes.dim() > 1 and codes.stride(-2) == 1 and (codes.stride(-1) != 1 or is_ambiguous):
         return unpacked(codes.mT.clone(memory_format=torch.contiguous_format)).mT
     pairs = _viewed(codes, torch.int8)
@@ -79,6 +83,26 @@ def by_rows(
     return cast(values / scales[..., None], dtype, name), scales.float()
 
 
-def as_scale(scale: Tensor) -> Tensor:
-    """An int64 from `npu_trans_quant_param` has a float32 in its low half."""
-    return scale.int().view(torch.float32) if scale.dtype is torch.int64 else scale
+def packed_scale(scale: Tensor, offset: Tensor | None, rounds: bool) -> Tensor:
+    """Returns an int64 with the top 19 bits of the float32 `scale`, and 9 bits of `offset`."""
+    bits = scale.view(torch.int32).long() & 0xFFFFFFFF
+    if rounds:  # to nearest, and ties to even
+        bits += 0xFFF + (bits >> 13 & 1)
+    bits = bits & 0xFFFFE000 | 1 << _MARK_BIT
+    if offset is None:
+        return bits
+    field = offset.round().clamp(-_OFFSET_LIMIT, _OFFSET_LIMIT - 1).long() % (2 * _OFFSET_LIMIT)
+    return bits | field << _OFFSET_BIT
+
+
+def scale_and_offset(scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Undoes `packed_scale` for a result of this dtype. Only int8 gets the offset.
+
+    A float scale is returned as it is, with no offset.
+    """
+    if scale.dtype is not torch.int64:
+        return scale, None
+    factor = scale.int().view(torch.float32)
+    if dtype is not torch.int8:
+        return factor, None
+    return factor, ((scale >> _OFFSET_BIT) + _OFFSET_LIMIT) % (2 * _OFFSET_LIMIT) - _OFFSET_LIMIT

@@ -75,14 +75,17 @@ def _quantised(
     sizes: dict[str, int],
 ) -> tuple[Tensor, Tensor]:
     """The rows and their scales. For each row, `tokens` has its token and `owners` its expert."""
-    require((offset is not None) == (mode == 0), "offset", "be given in quant_mode 0 alone", offset)
     require(mode < 0 or rows.is_floating_point(), "x", "hold floats to be quantised", rows.dtype)
+    blank = rows.new_zeros(rows.shape[0], dtype=torch.float32)
+    if scale is not None and scale.shape == (0,) and sizes["T"] == 0:  # it suits every mode
+        return rows if mode < 0 else rows.to(torch.int8), blank
+    require((offset is not None) == (mode == 0), "offset", "be given in quant_mode 0 alone", offset)
+    check.shape((1,), **check.present(offset=offset))
     if scale is not None:
         check_tensor("scale", scale, sizes, FLOAT, *{-1: ["T"], 0: ["1"], 1: ["1 H", "E H"]}[mode])
     if mode == 1:
-        factor = 1 if scale is None else scale[owners.clamp(0, len(scale) - 1)]
+        factor = 1 if scale is None or not len(scale) else scale[owners.clamp(0, len(scale) - 1)]
         return codes.by_rows(widened(rows) * factor)
-    blank = rows.new_zeros(rows.shape[0], dtype=torch.float32)
     if mode < 0:
         return rows, blank if scale is None else scale[tokens].float()
     require(scale is not None, "scale", "be given in quant_mode 0", scale)
@@ -98,7 +101,7 @@ def init_routing_v2(
     x: Annotated[Tensor, (*FLOAT, *INT8), "T H"],
     expert_idx: Annotated[Tensor, INDEX, "T K"],
     scale: Tensor | None,
-    offset: Annotated[Tensor | None, FLOAT, "1"],
+    offset: Annotated[Tensor | None, FLOAT],
     active_num: int,
     expert_capacity: int,
     expert_num: int,
@@ -138,7 +141,7 @@ def init_routing_v2(
         rows, scales = rows.where(is_active[:, None], 0)[:count], scales.where(is_active, 0)[:count]
     else:
         require(
-            expert_capacity > 0,
+            expert_capacity > 0 or expert_capacity == x.shape[0] == 0,
             "expert_capacity",
             "be positive in drop_pad_mode 1",
             expert_capacity,

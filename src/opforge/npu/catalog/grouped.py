@@ -55,13 +55,13 @@ def _of_integers(
     sums = products.exact(x, weight, ends)
     if dtype is torch.int32:
         require(not ending.activation, "act_type", "be 0 for an int32 result", ending.activation)
-        return products.unscaled(sums, bias, offset)
+        return products.unscaled(sums, bias, offset=offset, per_token_scale=by_token)
     if scale is None:
         raise check.ArgumentError(
             "scale must be given beside an integer x, unless the result is int32"
         )
     by_token = None if by_token is None else by_token[:, None]
-    values = products.dequantised(sums, codes.as_scale(scale), by_token, bias, offset)
+    values = products.dequantised(sums, scale, by_token, bias, offset, dtype)
     if by_token is not None and len(ends):  # a spare row's scale may be anything
         values = values.where(torch.arange(x.shape[0], device=x.device)[:, None] < ends[-1], 0)
     return ending(values, dtype)
@@ -115,7 +115,6 @@ def _ends(group_list: Tensor | None, kind: int, total: int) -> tuple[Tensor, Ten
     if group_list is None:
         raise check.ArgumentError("group_list must be given, to divide the one x")
     check_tensor("group_list", group_list, {}, (torch.int64,), "G 2" if kind == 2 else "G")
-    require(len(group_list), "group_list", "not be empty", group_list)
     owners, sizes = group_list.unbind(1) if kind == 2 else (None, group_list)
     check.within("group_list", sizes, 0, total + 1)
     check.running_totals(
@@ -170,6 +169,40 @@ def _joined(name: str, parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
+def _groups_of_rows(
+    x: list[Tensor], count: int, group_list: Tensor | None, kind: int
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the result of `_ends` for `count` weights. A list `x` is divided already."""
+    sizes = [part.new_full((), part.shape[0], dtype=torch.int64) for part in x]
+    own = torch.stack(sizes).cumsum(0)
+    if group_list is None and len(x) == count:
+        return own, None
+    ends, owners = _ends(group_list, kind, sum(part.shape[0] for part in x))
+    if len(x) > 1 and check.has_values(ends):
+        require(torch.equal(ends, own), "group_list", "have the sizes of x", ends.tolist())
+    if owners is not None and not len(owners):  # no weight has rows
+        return ends.new_zeros(count), None
+    return ends, owners
+
+
+def _tables(lists: dict[str, Any], is_lone: bool) -> dict[str, Any]:
+    """Returns what follows the weights, each as one tensor for all groups or a list of them.
+
+    Beside a weight that `is_lone`, a matrix of antiquant factors has a row for each run.
+    """
+    return {
+        name: given[0]
+        if len(given) == 1 and given[0].dim() > 1 + (is_lone and name.startswith("antiquant"))
+        else given
+        for name, given in lists.items()
+        if name in _BY_GROUP
+    }
+
+
+def _stacked(name: str, table: Tensor | list[Tensor]) -> Tensor:
+    return table if isinstance(table, Tensor) else _joined(name, [row[None] for row in table])
+
+
 def _by_rows(
     x: list[Tensor],
     weight: list[Tensor],
@@ -177,48 +210,51 @@ def _by_rows(
     group_list: Tensor | None,
     kind: int,
     ending: _Ending,
-) -> tuple[Tensor, Tensor]:
-    """The joined result, and its running totals."""
-    for each in x:
-        check.rank(2, x=each)
-    rows, is_stacked = _joined("x", x), len(weight) == 1 and weight[0].dim() == 3
+    is_joined: bool,
+) -> list[Tensor]:
+    """Returns the results of `group_type` 0. Given two lists, each pair has its own widths."""
+    for part in x:
+        check.rank(2, x=part)
+    is_stacked = len(weight) == 1 and weight[0].dim() == 3
     matrices: Any = weight[0] if is_stacked else weight
-    own = torch.stack([rows.new_full((), it.shape[0], dtype=torch.int64) for it in x]).cumsum(0)
-    is_divided = group_list is not None or len(x) != len(matrices)
-    ends, owners = _ends(group_list, kind, rows.shape[0]) if is_divided else (own, None)
-    if len(x) > 1 and check.has_values(ends):
-        require(torch.equal(ends, own), "group_list", "have the sizes of x", ends.tolist())
-    by_token = lists.pop("per_token_scale", None)
-    # What follows the weights is one tensor for all the groups, or one for each.
-    is_lone = len(weight) == 1 and not is_stacked
-    tables = {
-        name: it[0]
-        if len(it) == 1 and it[0].dim() > 1 + (is_lone and name.startswith("antiquant"))
-        else _joined(name, [each[None] for each in it])
-        for name, it in lists.items()
-    }
-    extras = {} if by_token is None else {"per_token_scale": _joined("per_token_scale", by_token)}
-    totals = ends if owners is None else _in_order(ends, owners, len(matrices))
+    count = len(matrices)
+    ends, owners = _groups_of_rows(x, count, group_list, kind)
+    totals = ends if owners is None else _in_order(ends, owners, count)
     require(
-        totals is None or len(totals) == len(matrices),
-        "group_list",
-        f"have {len(matrices)} groups",
-        group_list,
+        totals is None or len(totals) == count, "group_list", f"have {count} groups", group_list
     )
-    if totals is not None and (is_stacked or not check.has_values(rows)):
-        stacked = matrices if is_stacked else weight[0].expand(len(weight), -1, -1)  # as a fake
-        return _product(rows, stacked, totals, tables | extras, ending), ends
+    rows = sum(part.shape[0] for part in x)
+    tables = _tables(lists, len(weight) == 1 and not is_stacked)
+    by_token = {}
+    if "per_token_scale" in lists:
+        by_token["per_token_scale"] = _joined("per_token_scale", lists["per_token_scale"])
+        check.shape((rows,), **by_token)
 
-    for name, each in tables.items():
-        require(len(each) == len(matrices), name, f"have {len(matrices)} groups", each)
-    for name, each in extras.items():
-        check.shape((len(rows),), **{name: each})
-    order = range(len(ends)) if owners is None else owners.clamp(0, len(matrices) - 1).tolist()
-    lists = {name: [each[at] for at in order] for name, each in tables.items()}
-    lists |= {name: _split(each, ends) for name, each in extras.items()}
-    parts = _one_by_one(_split(rows, ends), [matrices[at] for at in order], lists, ending)
-    spare = parts[0].new_zeros(len(rows) - int(ends[-1]), parts[0].shape[1])
-    return _joined("weight", [*parts, spare]), ends
+    def divided(joined: Tensor) -> list[Tensor]:
+        if len(x) == 1:
+            return _split(joined, ends)
+        return list(joined.split([part.shape[0] for part in x]))
+
+    # A tracer cannot divide one x, and needs only the shape of the result.
+    if totals is not None and (is_stacked or (len(x) == 1 and not check.has_values(ends))):
+        stacked = matrices if is_stacked else weight[0].expand(count, -1, -1)
+        extras = {name: _stacked(name, table) for name, table in tables.items()} | by_token
+        joined = _product(_joined("x", x), stacked, totals, extras, ending)
+        return [joined] if is_joined else divided(joined)
+
+    for name, table in tables.items():
+        require(len(table) == count, name, f"have {count} groups", len(table))
+    order: Sequence[int] = range(len(ends))
+    if owners is not None:  # a group without rows may name any weight
+        order = owners.clamp(0, count - 1).tolist() if check.has_values(owners) else [0] * len(ends)
+    lists = {name: [table[at] for at in order] for name, table in tables.items()}
+    lists |= {name: divided(scales) for name, scales in by_token.items()}
+    parts = x if len(x) > 1 else divided(x[0])
+    results = _one_by_one(parts, [matrices[at] for at in order], lists, ending)
+    if not is_joined:
+        return results
+    spare = rows - sum(part.shape[0] for part in parts)
+    return [_joined("weight", [*results, results[0].new_zeros(spare, results[0].shape[1])])]
 
 
 def _by_depth(
@@ -273,8 +309,9 @@ def grouped_matmul(
     output_dtype: Any,
 ) -> list[Tensor]:
     """A product for each group. `group_list` divides the rows in `group_type` 0 and the depth in
-    type 2, and type -1 pairs two lists. Integer operands follow `npu_quant_matmul`, and an integer
-    weight beside a float `x` follows `npu_weight_quant_batchmatmul`.
+    type 2, and type -1 pairs two lists. So does type 0, where each pair may have its own depth.
+    Integer operands follow `npu_quant_matmul`, and an integer weight beside a float `x` follows
+    `npu_weight_quant_batchmatmul`.
     """
     require(x, "x", "not be empty", x)
     require(weight, "weight", "not be empty", weight)
@@ -291,10 +328,7 @@ def grouped_matmul(
     ending, kind = _Ending(_ACTIVATIONS.get(act_type or 0), output_dtype), group_list_type or 0
     is_joined = split_item in (2, 3)
     if group_type == 0:
-        joined, ends = _by_rows(x, weight, lists, group_list, kind, ending)
-        if not is_joined and len(x) > 1:
-            return list(joined.split([each.shape[0] for each in x]))
-        return [joined] if is_joined else _split(joined, ends)
+        return _by_rows(x, weight, lists, group_list, kind, ending, is_joined)
     if group_type == 2:
         _only({name: it[0] for name, it in lists.items()}, "in group_type 2")
         stacked = _by_depth(x, weight, group_list, kind, ending)

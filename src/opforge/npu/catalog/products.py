@@ -11,7 +11,7 @@ from torch import Tensor
 from ...backends.reference.precision import widened
 from ...dispatch.checks import has_values
 from ...ops._grouped import DEEPEST_EXACT, multiply
-from .codes import cast
+from .codes import cast, scale_and_offset
 from .declaring import require
 
 
@@ -33,21 +33,34 @@ def exact(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return multiply(x, weight, ends)
 
 
+def shifted(values: Tensor, *terms: Tensor | None) -> Tensor:
+    """Adds the terms that are given."""
+    return sum((term for term in terms if term is not None), values)
+
+
 def dequantised(
-    sums: Tensor, scale: Tensor, by_token: Tensor | None, bias: Tensor | None, offset: Tensor | None
+    sums: Tensor,
+    scale: Tensor,
+    by_token: Tensor | None,
+    bias: Tensor | None,
+    offset: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """An int32 `bias` belongs to the sums, and a float one to the result. All broadcast."""
+    """Returns the values that a result of this dtype is rounded from. All tensors broadcast.
+
+    An int32 `bias` belongs to the sums, and a float one to the result. `scale` may be packed.
+    """
+    factor, packed_offset = scale_and_offset(scale, dtype)
     is_integer = bias is not None and not bias.is_floating_point()
-    values = (sums.long() + bias if bias is not None and is_integer else sums).float() * scale
+    values = (sums.long() + bias if bias is not None and is_integer else sums).float() * factor
     values = values if by_token is None else values * by_token
-    for term in None if is_integer else bias, offset:
-        values = values if term is None else values + term
-    return values
+    return shifted(values, None if is_integer else bias, offset, packed_offset)
 
 
-def unscaled(sums: Tensor, bias: Tensor | None, offset: Tensor | None) -> Tensor:
-    """An int32 result."""
-    require(offset is None, "offset", "be None for an int32 result", offset)
+def unscaled(sums: Tensor, bias: Tensor | None, **unusable: Tensor | None) -> Tensor:
+    """Returns an int32 result. The `unusable` arguments must be None."""
+    for name, tensor in unusable.items():
+        require(tensor is None, name, "be None for an int32 result", tensor)
     if bias is None:
         return sums
     require(bias.dtype is torch.int32, "bias", "be int32 for an int32 result", bias.dtype)
@@ -69,6 +82,7 @@ def with_codes(
         if not has_values(x) or sums.sum().isfinite():
             return sums * for_each_row(scale[:, 0], ends, rows)
     values = weight.to((x := widened(x)).dtype)
-    for at, own in enumerate(values.split(max(run, 1), 1)):
+    for at in range(scale.shape[1]):
+        own = values[:, at * run : (at + 1) * run]
         own.add_(0 if offset is None else offset[:, at, None]).mul_(scale[:, at, None])
     return multiply(x, values, ends)

@@ -30,6 +30,15 @@ def _by_runs(x1: Tensor, x2: Tensor, scale: Tensor, run: int) -> Tensor:
     return (sums * widened(scale)[:, None]).sum(0)
 
 
+def _shared_by_runs(offsets: Tensor | None) -> Tensor | None:
+    """Returns one row of the offsets in packed scales, since a result has one for all its runs."""
+    if offsets is None or not len(offsets):
+        return None
+    is_shared = not check.has_values(offsets) or (offsets == offsets[0]).all()
+    require(is_shared, "scale", "hold the same offsets in each of its rows", offsets)
+    return offsets[0]
+
+
 def _batched(x1: Tensor, x2: Tensor) -> Tensor:
     if x2.dim() == 2:
         rows = x1.flatten(0, -2)
@@ -64,7 +73,7 @@ def quant_matmul(
     dtype, is_mixed = chosen("output_dtype", output_dtype, *INTEGER_PRODUCTS), x1.dtype != x2.dtype
     require(not is_mixed or x1.dtype is torch.int8, "x2", "be packed, as x1 is", x2.dtype)
     x1 = codes.unpacked(x1)
-    x2, scale = codes.unpacked(x2, x1.shape[-1]), codes.as_scale(scale)
+    x2 = codes.unpacked(x2, x1.shape[-1])
     require(x2.shape[-2] == x1.shape[-1], "x2", f"have {x1.shape[-1]} rows", x2)
     sizes = {"M": x1.shape[-2], "N": x2.shape[-1], "R": math.prod(x1.shape[:-1])}
     if offset is not None:
@@ -81,19 +90,21 @@ def quant_matmul(
         require(dtype is not torch.int32, "output_dtype", "not be int32 beside group_sizes", dtype)
         check.rank(2, x1=x1, x2=x2)
         check.shape((len(x2) // run, sizes["N"]), scale=scale)
-        values = _by_runs(x1, x2, scale, run) + (0 if offset is None else offset)
-        return codes.cast(values if pertoken_scale is None else values * pertoken_scale, dtype)
+        factor, packed_offset = codes.scale_and_offset(scale, dtype)
+        values = products.shifted(_by_runs(x1, x2, factor, run), offset)
+        values = values if pertoken_scale is None else values * pertoken_scale
+        return codes.cast(products.shifted(values, _shared_by_runs(packed_offset)), dtype)
     require(
         not any(group_sizes or ()), "group_sizes", "be None unless x2 alone is packed", group_sizes
     )
-    check_tensor("scale", scale, sizes, FLOAT, "1", "N", "1 N")
+    check_tensor("scale", scale, sizes, SCALE, "1", "N", "1 N")
     sums = _batched(x1, x2)
     if bias is not None:
         check_tensor("bias", bias, sizes, BIAS, "N", "... 1 N")
         require(check.covers(sums.shape, bias), "bias", "have the batches of the result", bias)
     if dtype is torch.int32:
-        return products.unscaled(sums, bias, offset)
-    return codes.cast(products.dequantised(sums, scale, pertoken_scale, bias, offset), dtype)
+        return products.unscaled(sums, bias, offset=offset, pertoken_scale=pertoken_scale)
+    return codes.cast(products.dequantised(sums, scale, pertoken_scale, bias, offset, dtype), dtype)
 
 
 @declare(
@@ -144,8 +155,8 @@ def weight_quant_batchmatmul(
     values = values if bias is None else values + bias
     if quant_scale is None:
         return values.to(x.dtype)
-    shift = 0 if quant_offset is None else quant_offset
-    return codes.cast(values * codes.as_scale(quant_scale) + shift, torch.int8)
+    factor, packed_offset = codes.scale_and_offset(quant_scale, torch.int8)
+    return codes.cast(products.shifted(values * factor, quant_offset, packed_offset), torch.int8)
 
 
 @declare("""npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None,
@@ -246,16 +257,11 @@ def trans_quant_param(
     round_mode: Literal[0, 1, None],
 ) -> Tensor:
     """An int64 with the top 19 bits of `scale` in its low half, `offset` in bits 37 to 45, and bit
-    46 set. The products read only the scale from it.
+    46 set. The products take it as a scale, and add its offset to an int8 result.
     """
-    bits = scale.view(torch.int32).long() & 0xFFFFFFFF
-    if round_mode:  # to nearest, and ties to even
-        bits += 0xFFF + (bits >> 13 & 1)
-    bits = bits & 0xFFFFE000 | 1 << 46
-    if offset is None:
-        return bits
-    check.broadcast(("scale", "offset"), scale, offset)
-    return bits | (offset.round().clamp(-256, 255).long() & 0x1FF) << 37
+    if offset is not None:
+        check.broadcast(("scale", "offset"), scale, offset)
+    return codes.packed_scale(scale, offset, bool(round_mode))
 
 
 def _normalised(

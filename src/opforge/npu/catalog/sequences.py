@@ -19,20 +19,18 @@ class Lengths(NamedTuple):
 
 
 def from_totals(name: str, totals: Sequence[int] | None, most: int) -> list[int]:
-    require(
-        totals and check.are_running_totals(totals, most),
-        name,
-        f"be running totals up to {most}",
-        totals,
-    )
+    """Returns the lengths. The totals may be left out only if there are no tokens."""
+    is_valid = check.are_running_totals(totals, most) if totals else most == 0
+    require(is_valid, name, f"be running totals up to {most}", totals)
     return [stop - start for start, stop in itertools.pairwise([0, *(totals or ())])]
 
 
 def for_each(name: str, lengths: Sequence[int] | None, count: int, most: int) -> list[int]:
-    """One length may stand for all, and by default they are the `most`."""
-    found = list(lengths or [most]) * (count if len(lengths or [most]) == 1 else 1)
-    is_valid = len(found) == count and all(0 <= each <= most for each in found)
-    require(is_valid, name, f"be 1 or {count} lengths from 0 to {most}", lengths)
+    """Returns the first `count` lengths. One may stand for all, and the default is the `most`."""
+    given = list(lengths or [most])
+    found = given * count if len(given) == 1 else given[:count]
+    is_valid = len(found) == count and all(0 <= length <= most for length in found)
+    require(is_valid, name, f"be 1 or at least {count} lengths from 0 to {most}", lengths)
     return found
 
 

@@ -72,6 +72,15 @@ def silu_(self: Annotated[Tensor, FLOAT]) -> Tensor:
     return F.silu(self, inplace=True)
 
 
+@declare(
+    "npu_prefetch(Tensor self, Tensor? dependency, int max_size, int offset=0) -> ()",
+    composite=True,
+    ignored="self dependency max_size offset",
+)
+def prefetch() -> None:
+    """It does nothing, since it is a hint to the chip's cache."""
+
+
 def _in_rows(flat: Tensor, size: int) -> Tensor:
     require(size > 0 and len(flat) % size == 0, "size", f"divide {len(flat)}", size)
     return flat.view(size, len(flat) // size)

@@ -13,7 +13,7 @@ from opforge.npu._layouts import Format
 from opforge.npu._missing import lacking
 from opforge.npu.catalog.codes import DTYPE_NUMBERS
 
-from . import npu, optim, profiler
+from . import _C, npu, optim, profiler, utils
 
 refuse_if_harmful()  # a child process comes here without `install`
 add_to_childrens_path(metadata_folder())
@@ -27,5 +27,5 @@ def get_npu_format(self: torch.Tensor) -> Format:
 
 
 __version__ = metadata.version("torch_npu")
-__all__ = ["Format", "npu", "optim", "profiler", *_operators, *DTYPE_NUMBERS]
+__all__ = ["Format", "npu", "optim", "profiler", "utils", *_operators, *DTYPE_NUMBERS]
 __getattr__ = lacking(__name__)

@@ -83,6 +83,10 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     ledger_of(device).limit(int(fraction * TOTAL_BYTES))
 
 
+def _set_allocator_settings(settings: str) -> None:
+    """Does nothing, since host memory has no segments to configure."""
+
+
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     rows = (f"{name:40}{value:>16,}" for name, value in memory_stats(device).items())
     return "\n".join([f"Memory of npu:{index_of(device)}", *rows])

@@ -10,12 +10,15 @@ from opforge.npu._ledger import TOTAL_BYTES
 from opforge.npu._missing import lacking
 from opforge.npu._settings import Device, current, index_of, settings
 
+from ..utils import get_cann_version
+
 __all__ = [
     "can_device_access_peer",
     "current_device",
     "device",
     "device_count",
     "device_of",
+    "get_cann_version",
     "get_device_capability",
     "get_device_name",
     "get_device_properties",
@@ -26,11 +29,14 @@ __all__ = [
     "is_bf16_supported",
     "is_current_stream_capturing",
     "is_initialized",
+    "native_device",
     "set_device",
     "synchronize",
     "utilization",
 ]
 __getattr__ = lacking(__name__)
+
+native_device = "npu"  # what `torch.device` calls the device
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,12 @@
+"""What programs ask about Huawei's toolkit, CANN, which is not here."""
+
+from opforge.npu._missing import lacking
+from opforge.npu._settings import CANN_VERSION
+
+__all__ = ["get_cann_version"]
+__getattr__ = lacking(__name__)
+
+
+def get_cann_version(module: str = "CANN") -> str:
+    """Returns `torch.version.cann`, for any part of the toolkit."""
+    return CANN_VERSION
