@@ -87,13 +87,14 @@ def test_a_frozen_model_is_told_what_accelerate_would_add():
     model = opforge.freeze(nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.Softplus()))
     x = R(64, 1024)
     with torch.no_grad(), opforge.explain() as plain, opforge.explain(timed=True) as timed:
-        model(x).t()
+        F.dropout(model(x).t(), training=False)
     assert "accelerate()" not in str(plain)
     expected = {
         "npu_linear": "supported",
         "layer_norm": "covered by accelerate()",
         "softplus": "not covered",
-        "t": "a view or an allocation",
+        "t": "no arithmetic",
+        "dropout": "no arithmetic",
     }
     assert expected.items() <= reasons(timed).items()
     assert "is off" not in str(timed) and str(timed).endswith("where that gains.")

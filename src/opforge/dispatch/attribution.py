@@ -12,7 +12,7 @@ from ..runtime import internals
 NOT_COVERED = "not covered"
 NOT_OFFERED = "covered by accelerate()"
 LEFT_ALONE = "left to PyTorch in this form"
-NO_ARITHMETIC = "a view or an allocation"
+NO_ARITHMETIC = "no arithmetic"
 COMPILING = "call the model once before timing it"
 UNSEEN = NOT_COVERED, NOT_OFFERED, LEFT_ALONE, NO_ARITHMETIC, COMPILING
 
@@ -45,6 +45,8 @@ def _computes(op: str) -> bool:
 def _reason(event: Any, is_accelerated: bool) -> str:
     """Goes by all that an operator calls, since we cover `linear` by taking `addmm` over."""
     ops = {name.removeprefix(_ATEN) for name in _names(event)}
+    if ops == {"dropout"}:  # in eval mode, where it calls nothing
+        return NO_ARITHMETIC
     if ops & covered:
         return LEFT_ALONE if is_accelerated else NOT_OFFERED
     return NOT_COVERED if any(map(_computes, ops)) else NO_ARITHMETIC
