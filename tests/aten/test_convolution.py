@@ -1,6 +1,7 @@
 """Stock's convolutions and batch norm under `accelerate()`, against float64."""
 
 import copy
+import itertools
 import math
 import random
 from functools import partial
@@ -16,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 import opforge
 from opforge import jit
 from opforge.backends import cpu
-from opforge.backends.cpu.conv import layouts
+from opforge.backends.cpu.conv import direct, layouts, shifted_gradient
 from opforge.ops._convolution import checked, images_layout
 from opforge.runtime import machine, memory, recording
 from opforge.testing.rounding import precision
@@ -73,7 +74,19 @@ def odd_convolution(draw):
     return lambda x, w, b=None: torch.convolution(x, w, b, *options), tensors[: draw([2, 3])]
 
 
-@pytest.mark.parametrize("seed", [*range(4), pytest.param(range(4, 40), marks=pytest.mark.slow)])
+@pytest.fixture(params=["F(2 x 2)", "F(4 x 4)"])
+def _each_method(request, monkeypatch):
+    """The second needs "high" precision, which is kept from also rounding to int16."""
+    monkeypatch.setattr(jit.Target, "has_fast_int16", False)
+    with precision("highest" if request.param == "F(2 x 2)" else "high"):
+        yield
+
+
+each_method = pytest.mark.usefixtures("_each_method")
+
+
+@each_method
+@pytest.mark.parametrize("seed", [*range(3), pytest.param(range(3, 40), marks=pytest.mark.slow)])
 def test_odd_shapes_between_guard_pages(seed, monkeypatch):
     monkeypatch.setattr(memory, "empty", guarded)
     monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
@@ -96,6 +109,7 @@ def test_odd_shapes_between_guard_pages(seed, monkeypatch):
     assert tried > 25
 
 
+@each_method
 @pytest.mark.parametrize("value", [math.nan, math.inf, 3e38])
 @pytest.mark.parametrize("groups", [1, 32])
 def test_a_value_that_is_not_finite_reaches_only_its_own_windows(value, groups):
@@ -109,6 +123,32 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_windows(value, groups):
     found = on_our_kernels(function, tensors)
     assert (~found[0].isfinite()).sum() == (0 if value == 3e38 else 9 * 32 // groups)
     assert_close(found, exactly(function, tensors))
+
+
+@each_method
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((2, 17, 30, 131), 33), ((1, 145, 9, 9), 150), ((9, 129, 6, 7), 49)]
+)
+def test_ordinary_data_does_not_fall_back_on_the_direct_product(shape, outputs, monkeypatch):
+    monkeypatch.setattr(direct, "correlate", lambda work: None)
+    monkeypatch.setattr(direct, "filters_gradient", lambda *_: None)
+    monkeypatch.setattr(shifted_gradient, "_GATHERING_WORK", math.inf)
+    tensors = R(shape).relu(), R(outputs, shape[1], 3, 3)
+    function = partial(F.conv2d, padding=1)
+    assert_close(on_our_kernels(function, tensors), exactly(function, tensors))
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2])
+@pytest.mark.parametrize("threads", [1, 5])
+def test_an_impulse_anywhere_gives_the_filters_exactly(padding, threads):
+    torch.set_num_threads(threads)
+    weight = R(40, 35, 3, 3)
+    for image, y, x in itertools.product((0, 7), (0, 1, 8, 15, 16), (0, 7, 8, 17, 18)):
+        impulse = torch.zeros(8, 35, 17, 19)
+        impulse[image, 34, y, x] = 1
+        with opforge.accelerate(), opforge.backend("cpu"):
+            found = F.conv2d(impulse, weight, padding=padding)
+        assert torch.equal(found, F.conv2d(impulse, weight, padding=padding))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +180,7 @@ def test_mistakes_get_stocks_errors(call):
         (machines.ZEN_3, partial(nn.Conv2d, 64, 64, 3), True),
         (machines.ZEN_3, partial(nn.Conv2d, 64, 64, 3, groups=16), False),
         (machines.ICE_LAKE, partial(nn.Conv2d, 64, 64, 3), True),
+        (machines.ICE_LAKE, partial(nn.Conv2d, 64, 16, 3), False),
         (machines.ICE_LAKE, partial(nn.Conv2d, 64, 64, 5, 2), False),
         (machines.APPLE_M2, partial(nn.Conv2d, 64, 64, 3), False),
     ],
@@ -161,9 +202,8 @@ def test_default_routing(host, layer, is_taken, way, monkeypatch):
 
 
 @pytest.mark.parametrize("taps", [1, 5])
-def test_either_precision_setting_allows_int16(taps):
-    if not jit.target().has_fast_int16:
-        pytest.skip("integers are no faster on this CPU")
+def test_either_precision_setting_allows_int16(taps, monkeypatch):
+    monkeypatch.setattr(jit.Target, "has_fast_int16", True)
     torch.set_num_threads(1)
     tensors = [
         each.contiguous(memory_format=LAST) for each in (R(3, 128, 20, 20), R(256, 128, taps, taps))
@@ -187,6 +227,7 @@ def test_either_precision_setting_allows_int16(taps):
         torch.backends.mkldnn.conv.fp32_precision = "none"
 
 
+@each_method
 @pytest.mark.parametrize("threads", [4, 16, 128])
 @pytest.mark.parametrize(
     ("shape", "outputs", "taps", "stride"),

@@ -58,9 +58,8 @@ def test_odd_calls_stay_stocks():
             F.grouped_mm(x, weight, offs=OFFS.long())
 
 
-def test_high_precision():
-    if not jit.target().has_fast_int16:
-        pytest.skip("integers are no faster on this CPU")
+def test_high_precision(monkeypatch):
+    monkeypatch.setattr(jit.Target, "has_fast_int16", True)
     x, weight, offs = R(900, 256), R(3, 256, 256), torch.tensor([2, 30, 900], dtype=torch.int32)
     with opforge.accelerate(), precision("high"):
         found = F.grouped_mm(x, weight, offs=offs)

@@ -88,6 +88,7 @@ _LINE = 16  # channels, below which our vectors are partly empty
 _ALWAYS_MAPPED = 32 << 20  # bytes, from which malloc never reuses memory
 _MOST_PHASES = 16  # of a transposed convolution, each of which is a launch
 _FEW_PIXELS, _MANY_PIXELS = 128, 2048
+_TINY_PLANE = 16  # pixels of an image, whose tiles are then mostly padding
 
 # A recurrent layer gains by its fused steps, until their products outweigh that. A step of stock's
 # costs 12 us and more beside them, which is our time for 2^19 multiply-adds, and up to 2^24 we are
@@ -319,6 +320,20 @@ def convolution_loses(weight: Tensor, how: Convolution) -> str | None:
     return AHEAD if is_narrow or phases > _MOST_PHASES else None
 
 
+def _gains_by_winograd(weight: Tensor, how: Convolution, out: Layout) -> bool:
+    """Says whether the products that the method saves outweigh its transforms.
+
+    F(2 x 2) is level with oneDNN at 16 channels and 1.2 to 1.4 times as fast at 24 (Zen 1). Vectors
+    of twice the width are taken to need twice the channels.
+    """
+    outputs, inputs = _channels(weight, how)
+    if not how.is_winograd(outputs, inputs) or out.shape[2] * out.shape[3] <= _TINY_PLANE:
+        return False
+    least = 48 if "avx512_f" in machine.current.features else 24
+    harmonic_mean = 2 * outputs * inputs / (outputs + inputs)
+    return harmonic_mean >= least or internals.allows_rounding("conv")
+
+
 def stock_convolution_loses(
     weight: Tensor, how: Convolution, out: Layout, is_backward: bool
 ) -> str | None:
@@ -331,11 +346,13 @@ def stock_convolution_loses(
     if weight.dtype is not torch.float32:  # for which it has only slow code here
         return None
     pixels, is_last = math.prod(out.shape) // out.shape[1], out.strides[1] == 1
-    if how.is_winograd(outputs, inputs) and (is_last or not is_backward or pixels > _FEW_PIXELS):
+    if _gains_by_winograd(weight, how, out) and (
+        is_last or not is_backward or pixels > _FEW_PIXELS
+    ):
         return None
     is_wide = min(outputs, inputs) >= 4 * _LINE
     is_large = is_wide and pixels >= _MANY_PIXELS
-    if is_large and _ask_kernels("may_round", weight.dtype, weight.dtype, "conv"):
+    if is_large and _ask_kernels("may_round", "conv"):
         return None
     if "avx512_f" in machine.current.features:
         return UNMEASURED

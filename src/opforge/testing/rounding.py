@@ -72,19 +72,20 @@ HAZARDS: dict[str, Callable[[Tensor, Tensor], None]] = {
 
 
 @contextmanager
-def _rounding() -> Iterator[None]:
-    """On one thread, whose part of a product is then large enough to be rounded."""
+def reproducibly(setting: str) -> Iterator[None]:
+    """Sets the precision and a seed, and gives whole products to one thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with torch.random.fork_rng(devices=[]), precision("high"), routing.backend("cpu"):
+        with torch.random.fork_rng(devices=[]), precision(setting):
             torch.manual_seed(0)
             yield
     finally:
         torch.set_num_threads(threads)
 
 
-@_rounding()
+@reproducibly("high")
+@routing.backend("cpu")
 def error_under(hazard: str) -> float:
     HAZARDS[hazard](left := torch.randn(301, 777), right := torch.randn(777, 403))
     return worst_row_error(ops.npu_linear(left, right.T), left, right)
@@ -93,10 +94,11 @@ def error_under(hazard: str) -> float:
 _LAYERS = {
     "npu_fusion_attention": ("BNSD", (1, 2, 2), 200, 260, 64, 64, ""),
     "gru": (16, 33, 40, 260, 1, "bias"),
+    "convolution": ((2, 20, 9, 14), (35, 20, 3, 3), 1, 1, 1, 1, False),
 }
 
 
-@_rounding()
+@reproducibly("high")
 def errors_of_layers() -> dict[str, float]:
     """The worst of each one's results and gradients."""
     trials = {

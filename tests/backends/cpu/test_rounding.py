@@ -1,4 +1,4 @@
-"""Products in int16, at "high" precision and for the 16-bit dtypes."""
+"""Products in int16, at "high" precision."""
 
 import copy
 import dataclasses
@@ -20,6 +20,7 @@ from opforge.backends.cpu.attention import launches
 from opforge.backends.cpu.attention import plans as attention_plans
 from opforge.backends.cpu.gemm import tiling
 from opforge.backends.cpu.rnn import recurrence
+from opforge.dispatch import planning
 from opforge.runtime import machine
 from opforge.testing.rounding import HAZARDS, precision
 from opforge.testing.tolerance import (
@@ -169,10 +170,10 @@ def test_nan_and_infinity_land_where_float32_puts_them(sizes, turns, specials):
 
 @at_any_size
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_the_narrow_dtypes_need_no_switch(dtype):
+def test_the_narrow_dtypes_follow_the_switch(dtype):
     left, right = R(70, 301).to(dtype), R(301, 90).to(dtype)
-    assert cpu.in_integers(left, right)
-    assert_close(jit.bind(cpu.matmul, left, right, None)(), left.double() @ right.double())
+    assert not cpu.in_integers(left, right)
+    assert_close(multiply(left, right), left.double() @ right.double())
 
 
 def both_passes(function, *inputs):
@@ -215,6 +216,25 @@ def test_recurrent_layers(kind, batch, hidden):
         )
 
 
+@at_any_size
+@pytest.mark.parametrize("kind", ["attention", "gru"])
+def test_float16_layers_use_integers_only_with_the_switch(kind):
+    gru, x = nn.GRU(40, 50).half(), R(2, 70, 40).half()
+
+    def results():
+        planning.forget()
+        with opforge.accelerate(), opforge.backend("cpu"):
+            if kind == "gru":
+                return both_passes(lambda x: gru(x)[0], x)
+            return both_passes(F.scaled_dot_product_attention, x[None], x[None], x[None])
+
+    default = results()
+    with precision("high"):
+        assert not all(map(torch.equal, results(), default))
+    jit.Target.has_fast_int16 = False  # the fixture puts it back
+    assert all(map(torch.equal, results(), default))
+
+
 @pytest.mark.parametrize(
     ("name", "model", "extra", "is_faster"),
     [
@@ -232,14 +252,14 @@ def test_recurrent_layers(kind, batch, hidden):
 def test_only_cpus_that_gain_use_integers(name, model, extra, is_faster):
     plain, x = jit.TARGETS[name], R(1024, 1024)
     with jit.use_target(dataclasses.replace(plain, cpu=model, features=plain.features + extra)):
-        assert cpu.in_integers(x.half(), x.half()) == is_faster
+        assert not cpu.in_integers(x.half(), x.half())
         with precision("high"):
             assert cpu.in_integers(x, x) == is_faster
 
 
-@pytest.mark.skipif(not jit.target().has_fast_int16, reason="integers are no faster on this CPU")
 @pytest.mark.parametrize("host", ["ZEN_3", "ALDER_LAKE", "ICE_LAKE"])
-def test_stock_calls_follow_the_switch_in_both_passes(host):
+def test_stock_calls_follow_the_switch_in_both_passes(host, monkeypatch):
+    monkeypatch.setattr(jit.Target, "has_fast_int16", True)
     x, weight, grad = R(600, 520).requires_grad_(), R(640, 520).requires_grad_(), R(600, 640)
     wide = [each.detach().double() for each in (x, weight, grad)]
     exact = wide[0] @ wide[1].T, wide[2] @ wide[1], wide[2].T @ wide[0]

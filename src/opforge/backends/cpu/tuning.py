@@ -17,14 +17,12 @@ def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
     return dtype is torch.bfloat16 and target().has_fast_pairs and depth % 2 == 0
 
 
-def may_round(left: torch.dtype, right: torch.dtype, operation: str = "matmul") -> bool:
-    """Whether a product of these dtypes may use int16.
+def may_round(operation: str = "matmul") -> bool:
+    """Says whether products may use int16, which needs the user's precision setting in any dtype.
 
-    It is finer than either 16-bit format, and float32 needs the user's leave.
+    A block shares one scale, so its small elements lose digits that even bfloat16 keeps.
     """
-    is_narrow = torch.float32 not in (left, right)
-    is_allowed = is_narrow or internals.allows_rounding(operation)
-    return is_allowed and target().has_fast_int16
+    return internals.allows_rounding(operation) and target().has_fast_int16
 
 
 def is_zen_4_or_later() -> bool:

@@ -75,7 +75,7 @@ class _Launch:
         self.shape = Shape(
             sequences, key_heads, heads // key_heads, queries, keys, width, value_width
         )
-        self.may_round = may_round(query.dtype, key.dtype) and is_zen_4_or_later()
+        self.may_round = may_round() and is_zen_4_or_later()
         self.longest, self.spans = longest, View(spans, torch.int64)
 
         bias, bias_strides = _mask(operands.bias, keys)

@@ -111,7 +111,7 @@ def correlate(work: Correlation) -> None:
         multiply_into(out, as_rows(input), matrices[0], bias, epilogue, residual, OPERATION)
         return
     sizes = Sizes(groups, out.shape[:3].numel(), outputs, terms)
-    may_be_rounded = may_round(input.dtype, filters.dtype, OPERATION)
+    may_be_rounded = may_round(OPERATION)
     dtypes = torch.float32, input.dtype, filters.dtype, *result.dtypes
     for each in {False, may_be_rounded}:  # so that no later size has to wait for the compiler
         _direct_kernel.build(*dtypes, integers=each, epilogue=result.epilogue)
@@ -133,7 +133,7 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
         multiply_into(sums, as_rows(grad).t(), as_rows(input), operation=OPERATION)
         return
     sizes = Sizes(groups, outputs, sums.shape[2:].numel(), grad.shape[:3].numel())
-    may_be_rounded, wide = may_round(grad.dtype, input.dtype, OPERATION), torch.float32
+    may_be_rounded, wide = may_round(OPERATION), torch.float32
     for each in {False, may_be_rounded}:
         _direct_gradient_kernel.build(wide, grad.dtype, input.dtype, wide, integers=each)
     parts_kernel.build(wide, wide, None, None, wide, epilogue=())

@@ -16,9 +16,10 @@ from ..copies import as_rows, copy_into, fill
 from ..gemm.plans import multiply_into
 from ..gemm.sinks import Result
 from ..rows.sums import sum_rows_into
-from . import depthwise, direct, winograd, winograd_gradient
+from . import depthwise, direct, shifted_gradient, winograd, winograd_gradient
 from .grids import Correlation, is_pointwise
 from .layouts import allocated, by_pixels, chunks, in_chunks, readable, writable
+from .methods import F4
 
 __all__ = ["convolution_backward", "convolution_forward"]
 
@@ -86,10 +87,12 @@ def convolution_forward(
 def _filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows) -> None:
     if depthwise.suits(sums):
         depthwise.filters_gradient(sums, grad, input, windows)
-    elif winograd.suits(windows, sums.shape):
+    elif not winograd.suits(windows, sums.shape):
+        direct.filters_gradient(sums, grad, input, windows)
+    elif F4 in winograd.allowed_methods():
         winograd_gradient.filters_gradient(sums, grad, input, windows)
     else:
-        direct.filters_gradient(sums, grad, input, windows)
+        shifted_gradient.filters_gradient(sums, grad, input, windows)
 
 
 class _Sums:

@@ -138,7 +138,8 @@ def _prefers_winograd(out: Tensor, channels: int) -> bool:
     """In the units of `winograd.cost`. Decoding takes 400, and scaling a group 16 terms' time."""
     speed = 3.0 if target().has_int16_dots or target().has("dotprod") else 1.9
     in_integers = 9 * out.shape[:3].numel() * (1 + 16 / min(channels, GROUP)) / speed
-    return winograd.cost(out, out.shape[3], channels) + 400 < in_integers
+    method = winograd.fastest_method(out, out.shape[3], channels)
+    return winograd.cost(method, out, out.shape[3], channels) + 400 < in_integers
 
 
 def _convolve(packed: Tensor, how: Convolution, input: Tensor, result: Result) -> None:

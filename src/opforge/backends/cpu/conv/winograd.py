@@ -1,7 +1,7 @@
-"""3 x 3 convolutions as 36 products of (tiles, channels) by (channels, outputs).
+"""3 x 3 convolutions as a product of (tiles, channels) by (channels, outputs) at each point.
 
-A tile mixes its pixels, so it would spread NaN and infinity beyond the windows that hold them. A
-kernel that meets one therefore sets a flag, and the direct product then does the work again.
+A kernel that meets data on which the method would be inaccurate sets the flag `failed`, as
+`screening.py` explains. The others then stop early, and the direct product does the work.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,6 @@ from ....jit import (
     ceil_div,
     combine_all,
     constant,
-    fold,
     kernel,
     loop,
     minimum,
@@ -33,12 +32,13 @@ from ....jit import (
     where,
     zeros,
 )
+from ....runtime import internals
 from ....runtime.recording import View, only_if, scratch
 from ....spec.convolution import Convolution, Windows
 from ....spec.epilogues import Epilogue
 from ..copies import contiguous, zeroed
 from ..gemm.matrices import Matrix, Panels
-from ..gemm.sinks import Sink
+from ..gemm.sinks import Result, Sink
 from ..gemm.splits import Boxes, Sizes, own_boxes, split
 from ..gemm.tiles import Region, bursts_for, multiply
 from ..tuning import (
@@ -54,33 +54,22 @@ from ..tuning import (
 )
 from . import direct
 from .grids import Correlation, Grid, grid_of
-from .transforms import (
-    POINTS,
-    SIDE,
-    TAPS,
-    FilterLayout,
-    Points,
-    tiles_of,
-    transform_filters,
-    transform_images,
-)
-
-PRODUCTS = POINTS * POINTS
+from .methods import F2, F4, TAPS, Method
+from .screening import build_windows_screen, flag_unless_finite, screen_windows
+from .transforms import FilterLayout, Points, tiles_of, transform_filters, transform_images
 
 # Filters are transformed beforehand for more tiles than this, if they then stay in L3.
 _LEAST_SHARING_TILES, _MOST_SHARED_FLOATS = 64, 1 << 20
 # The most tiles, outputs and channels in a block. Half or twice as many lose up to a tenth (Zen 3).
-_SHARED_BLOCK, _OWN_BLOCK = (32, 288, 256), (64, 288, 128)
+_SHARED_BLOCK = {F2: (48, 288, 256), F4: (32, 288, 256)}
+_OWN_BLOCK = {F2: (128, 288, 128), F4: (64, 288, 128)}
+# A transform of a tile or of a filter takes as long as this many multiply-adds.
+_TRANSFORM_WORK = {F2: 80, F4: 200}
 
 
 def point_stride(floats: Any) -> Any:
     """An odd number of lines, so that the points fall in different sets of the caches."""
     return padded(floats) | LINE_FLOATS
-
-
-def report_unless_finite(failed: Pointer, total: Value) -> None:
-    with when(fold(total - total) != 0.0):
-        failed[0] = constant(1, INT64)
 
 
 class _Blocks(NamedTuple):
@@ -93,12 +82,13 @@ class _Blocks(NamedTuple):
 class _Buffers:
     """One thread's scratch. A planner asks for the `size` alone."""
 
-    def __init__(self, sizes: Any, start: Any = 0) -> None:
+    def __init__(self, method: Method, sizes: Any, start: Any = 0) -> None:
         tiles, outputs, channels, _ = sizes
+        self._products = method.products
         self.blank = start
         self.addend = self.blank + padded(channels + outputs)
         self.staging = self.addend + outputs
-        self.inputs = self._points(self.staging + SIDE * SIDE * outputs, tiles, channels)
+        self.inputs = self._points(self.staging + method.side**2 * outputs, tiles, channels)
         self.sums = self._points(self.size, tiles, outputs)
         self.shared_size = self.size  # with filters that were transformed beforehand
         self.filters = self._points(self.size, channels, panel_columns(), is_strip=False)
@@ -106,7 +96,7 @@ class _Buffers:
     def _points(self, start: Any, rows: Any, columns: Any, is_strip: bool = True) -> Points:
         row_stride = point_stride(columns) if is_strip else columns
         points = Points(start, point_stride(rows * row_stride), row_stride)
-        self.size = start + PRODUCTS * points.stride
+        self.size = start + self._products * points.stride
         return points
 
 
@@ -116,17 +106,27 @@ def _shared_stride(channels: Any, outputs: Any) -> Any:
 
 @kernel
 def _filters_kernel(
-    team: Team, filters: Pointer, shared: Pointer, layout: FilterLayout, channels: Int, outputs: Int
+    team: Team,
+    filters: Pointer,
+    shared: Pointer,
+    failed: Pointer,
+    layout: FilterLayout,
+    channels: Int,
+    outputs: Int,
+    *,
+    method: Method,
 ) -> None:
     """`shared` is (points, panels, channels, `panel_columns()`)."""
-    panel, parts = panel_columns(), ceil_div(channels, LINE_FLOATS)
+    panel, parts = panel_columns(), channels // LINE_FLOATS
     for task in loop(*team.share(ceil_div(outputs, panel) * parts)):
         output, channel = task // parts * panel, task % parts * LINE_FLOATS
+        count = where(task % parts == parts - 1, channels - channel, LINE_FLOATS)
         transform_filters(
             layout.moved(filters, output, channel),
             shared + output * channels + channel * panel,
-            *(*layout, minimum(channels - channel, LINE_FLOATS), minimum(outputs - output, panel)),
+            *(failed, *layout, count, minimum(outputs - output, panel)),
             _shared_stride(channels, outputs),
+            method=method,
         )
 
 
@@ -139,16 +139,18 @@ def _restore_tile(
     stride: Int,
     width: Int,
     pixel_stride: Int,
+    *,
+    method: Method,
 ) -> None:
-    """From one row at each point to 4 x 4 rows of whole vectors."""
-    lanes = target().lanes
-    totals, no_row = [Variable(zeros(lanes)) for _ in range(SIDE)], constant(0, INT64)
+    """Turns one row at each point into a row of whole vectors for each pixel of a tile."""
+    lanes, side = target().lanes, method.side
+    totals, no_row = [Variable(zeros(lanes)) for _ in range(side)], constant(0, INT64)
     for column in loop(0, width, lanes):
         at = Span(column, lanes)
-        for i, j, value in Points(sums, stride, no_row).restored(no_row, at, SIDE):
-            (pixels + (i * SIDE + j) * pixel_stride)[at] = value + addend[at]
+        for i, j, value in Points(sums, stride, no_row).restored(method, no_row, at, side):
+            (pixels + (i * side + j) * pixel_stride)[at] = value + addend[at]
             totals[i] += value
-    report_unless_finite(failed, combine_all(totals))
+    flag_unless_finite(failed, combine_all(totals))
 
 
 @kernel
@@ -171,15 +173,17 @@ def _winograd_kernel(
     left: Int,
     layout: FilterLayout,
     *,
+    method: Method,
     epilogue: Epilogue,
 ) -> None:
     """A box is tiles by outputs. `shared`, if it exists, has the transformed filters.
 
-    They are four times as large as the filters. So with few tiles it does not exist, and each
-    panel is transformed into the cache as it is needed, while the next is fetched.
+    They are up to four times as large as the filters. So with few tiles it does not exist, and
+    each panel is transformed into the cache as it is needed, while the next is fetched.
     """
-    lanes, panel, tiles = target().lanes, panel_columns(), tiles_of(out_grid)
-    own, channels = _Buffers(block, scratch + team.index * scratch_stride), boxes.depth
+    lanes, panel = target().lanes, panel_columns()
+    side, tiles = method.side, tiles_of(out_grid, method)
+    own, channels = _Buffers(method, block, scratch + team.index * scratch_stride), boxes.depth
     sink = Sink(bias, residual, out, boxes.columns, epilogue)
     stride = where(shared.exists, _shared_stride(channels, boxes.columns), own.filters.stride)
     for at in vectors(0, block.channels + block.outputs):
@@ -191,13 +195,15 @@ def _winograd_kernel(
         for output, columns in blocks(0, width, where(shared.exists, width, panel)):
             with when(~shared.exists):
                 source = layout.moved(filters, first + output, k)
-                transform_filters(source, right, *layout, depth, columns, stride)
+                transform_filters(
+                    source, right, failed, *layout, depth, columns, stride, method=method
+                )
             is_last = output + panel >= width
             following = first + where(is_last, 0, output + panel), k + where(is_last, depth, 0)
             next_panel = layout.region(layout.moved(filters, *following), depth)
-            for point in loop(0, PRODUCTS):
+            for point in loop(0, where(failed[0] == 0, method.products, 0)):
                 next_point = Region(right + (point + 1) * stride, 1, 4 * depth * columns, 0)
-                share = next_panel.part(point, point + 1, constant(PRODUCTS, INT64))
+                share = next_panel.part(point, point + 1, constant(method.products, INT64))
                 sums = own.sums.matrix(point).corner(0, output)
                 multiply(
                     own.inputs.matrix(point),
@@ -213,44 +219,58 @@ def _winograd_kernel(
             own.sums.start + row * own.sums.row_stride,
             Matrix(own.staging, block.outputs),
         )
-        _restore_tile(sums, own.addend, pixels.start, failed, own.sums.stride, width, block.outputs)
-        for i in loop(0, minimum(out_grid.height - y, SIDE)):
-            for j in loop(0, minimum(out_grid.width - x, SIDE)):
+        sizes = own.sums.stride, width, block.outputs
+        _restore_tile(sums, own.addend, pixels.start, failed, *sizes, method=method)
+        for i in loop(0, minimum(out_grid.height - y, side)):
+            for j in loop(0, minimum(out_grid.width - x, side)):
                 offset = out_grid.offset(image, y + i, x + j)
                 for at in vectors(0, width, joined=STEP_VECTORS):
-                    sink.put(pixels.row(i * SIDE + j)[at.whole], offset, first, at)
+                    sink.put(pixels.row(i * side + j)[at.whole], offset, first, at)
 
     for box in own_boxes(team, boxes, 1, panel):
         for first, width in blocks(*box.columns, block.outputs):
             sink.start(own.addend, first, width)
             for first_tile, count in blocks(*box.rows, block.tiles):
-                for k, depth in blocks(0, channels, block.channels):
+                for k, depth in blocks(0, where(failed[0] == 0, channels, 0), block.channels):
                     transform_images(
                         *(input + k, own.blank.view(input.dtype), own.inputs.start),
                         *(*grid, *tiles, top, left, first_tile, count, depth, *own.inputs[1:]),
-                        side=POINTS,
+                        method=method,
                     )
                     add_products(count, first, width, k, depth)
-                for row, image, y, x in tiles.walk(first_tile, count):
-                    store(row, image, y * SIDE, x * SIDE, first, width)
+                for row, image, y, x in tiles.walk(first_tile, where(failed[0] == 0, count, 0)):
+                    store(row, image, y * side, x * side, first, width)
 
 
-def count_tiles(images: Tensor) -> int:
-    return len(images) * ceil_div(images.shape[1], SIDE) * ceil_div(images.shape[2], SIDE)
+def count_tiles(images: Tensor, method: Method) -> int:
+    count, height, width, _ = images.shape
+    return count * ceil_div(height, method.side) * ceil_div(width, method.side)
 
 
 def suits(windows: Windows, shape: Sequence[int]) -> bool:
-    """For filters of this shape."""
+    """Says whether Winograd's methods can serve these windows, with filters of this shape."""
     return Convolution(windows, shape[0]).is_winograd(shape[1], shape[4])
 
 
-def cost(out: Tensor, outputs: int, channels: int) -> float:
-    """In multiply-adds, for one vector of filters. Each transform takes about 200."""
-    return 200 + count_tiles(out) * (PRODUCTS + 200 / outputs + 200 / channels)
+def allowed_methods() -> tuple[Method, ...]:
+    """F(4 x 4) mixes the terms of different outputs, so it needs the user's precision setting."""
+    return (F2, F4) if internals.allows_rounding(direct.OPERATION) else (F2,)
 
 
-def gains(out: Tensor, filters: Tensor) -> bool:
-    return cost(out, *filters.shape[1::3]) < TAPS * TAPS * (out.shape[:3].numel() + 8)
+def cost(method: Method, out: Tensor, outputs: int, channels: int) -> float:
+    """Returns the time in multiply-adds, for one vector of filters."""
+    transform = _TRANSFORM_WORK[method]
+    for_a_tile = method.products + transform / outputs + transform / channels
+    return transform + count_tiles(out, method) * for_a_tile
+
+
+def fastest_method(out: Tensor, outputs: int, channels: int) -> Method:
+    return min(allowed_methods(), key=lambda method: cost(method, out, outputs, channels))
+
+
+def gains(method: Method, out: Tensor, filters: Tensor) -> bool:
+    """Says whether the method is faster than the direct product."""
+    return cost(method, out, *filters.shape[1::3]) < TAPS * TAPS * (out.shape[:3].numel() + 8)
 
 
 def affordable(limits: Sequence[int], threads: int) -> list[int]:
@@ -269,39 +289,54 @@ def _readable(filters: Tensor) -> Tensor:
     return filters if 1 in (output, channel) or (row, column) == (TAPS, 1) else contiguous(filters)
 
 
-def _split(threads: int, sizes: Sizes, is_shared: bool) -> tuple[int, int, int]:
+def _split(method: Method, threads: int, sizes: Sizes, is_shared: bool) -> tuple[int, int, int]:
     panels = ceil_div(sizes.columns, panel_columns())
 
     def cost(tile_parts: int, column_parts: int, _: int) -> float:
         """Transforming a tile takes as long as 6 columns, and a panel as 6 tiles."""
         m, n = ceil_div(sizes.rows, tile_parts), ceil_div(panels, column_parts) * panel_columns()
         transforms = 6 * m + (1 if is_shared else 6) * n
-        return PRODUCTS * sizes.depth * (m * min(n, sizes.columns) + transforms)
+        return method.products * sizes.depth * (m * min(n, sizes.columns) + transforms)
 
     return split(threads, sizes, cost)
 
 
-def correlate(work: Correlation) -> None:
-    """For one that it `suits`."""
+def _build(method: Method, input: torch.dtype, filters: torch.dtype, result: Result) -> None:
+    wide, flag = torch.float32, torch.int64
+    build_windows_screen(input)
+    _filters_kernel.build(filters, wide, flag, method=method)
+    dtypes = wide, flag, input, filters, wide, *result.dtypes
+    _winograd_kernel.build(*dtypes, method=method, epilogue=result.epilogue)
+
+
+def _share_filters(method: Method, filters: Tensor, layout: Sequence[int], failed: Tensor) -> Any:
+    """Transforms the filters for all threads and returns them, or None if they would leave L3."""
+    outputs, channels = filters.shape[1::3]
+    floats = method.products * _shared_stride(channels, outputs)
+    if floats > _MOST_SHARED_FLOATS:
+        return None
+    threads, shared = threads_for(floats * ELEMENT_WORK), scratch(floats)
+    _filters_kernel(threads, filters, shared, failed, *layout, channels, outputs, method=method)
+    return shared
+
+
+def _launch(method: Method, work: Correlation, failed: Tensor) -> None:
     input, _, windows, result = work
-    filters, out, wide = _readable(work.filters), result.out, torch.float32
-    _filters_kernel.build(filters.dtype, wide)
-    dtypes = wide, torch.int64, input.dtype, filters.dtype, wide, *result.dtypes
-    _winograd_kernel.build(*dtypes, epilogue=result.epilogue)
-    if not gains(out, filters):
-        return direct.correlate(work)
-    _, tiles, outputs, channels = sizes = Sizes(1, count_tiles(out), *filters.shape[1::3])
-    threads, panel = threads_for(PRODUCTS * (tiles + 6) * outputs * channels), panel_columns()
+    filters, out = _readable(work.filters), result.out
+    _, tiles, outputs, channels = sizes = Sizes(1, count_tiles(out, method), *filters.shape[1::3])
+    corner = [min(0, each.dilation) * (TAPS - 1) - each.padding for each in windows]
+    if method == F2:
+        screen_windows(failed, input, out, corner)
+
     layout = *filters.stride()[1:], windows[0].dilation < 0
-    shared_floats = PRODUCTS * _shared_stride(channels, outputs)
-    is_shared = tiles > _LEAST_SHARING_TILES and shared_floats <= _MOST_SHARED_FLOATS
-    shared = scratch(shared_floats) if is_shared else None
-    if is_shared:
-        workers = threads_for(shared_floats * ELEMENT_WORK)
-        _filters_kernel(workers, filters, shared, *layout, channels, outputs)
-    parts = _split(threads, sizes, is_shared)
+    has_many_tiles = tiles > _LEAST_SHARING_TILES
+    shared = _share_filters(method, filters, layout, failed) if has_many_tiles else None
+    is_shared = shared is not None
+    threads = threads_for(method.products * (tiles + 6) * outputs * channels)
+    parts = _split(method, threads, sizes, is_shared)
+    panel = panel_columns()
     own_outputs = ceil_div(ceil_div(outputs, panel), parts[1]) * panel
-    limits = affordable(_SHARED_BLOCK if is_shared else _OWN_BLOCK, threads)
+    limits = affordable((_SHARED_BLOCK if is_shared else _OWN_BLOCK)[method], threads)
     block_tiles = even_block(ceil_div(tiles, parts[0]), limits[0], tile_rows())
     block = (
         block_tiles,
@@ -309,12 +344,22 @@ def correlate(work: Correlation) -> None:
         whole_blocks(channels, limits[2]),
         bursts_for(block_tiles, 4 if is_shared else 1),
     )
-    buffers = _Buffers(block)
+    buffers = _Buffers(method, block)
     stride = buffers.shared_size if is_shared else buffers.size
-    corner = [min(0, each.dilation) * (TAPS - 1) - each.padding for each in windows]
-    failed = zeroed((1,), torch.int64)
-    tensors = scratch(threads * stride), failed, input, filters, View(shared, wide), *result[:3]
+    operands = input, filters, View(shared, torch.float32)
+    tensors = scratch(threads * stride), failed, *operands, *result[:3]
     numbers = *sizes, *parts, *block, stride, *grid_of(input), *grid_of(out), *corner, *layout
-    _winograd_kernel(threads, *tensors, *numbers, epilogue=result.epilogue)
+    _winograd_kernel(threads, *tensors, *numbers, method=method, epilogue=result.epilogue)
+
+
+def correlate(work: Correlation) -> None:
+    """Plans a correlation that Winograd's methods suit, by the fastest way that is allowed."""
+    for method in allowed_methods():  # so that no later size has to wait for the compiler
+        _build(method, work.input.dtype, work.filters.dtype, work.result)
+    method = fastest_method(work.result.out, *work.filters.shape[1::3])
+    if not gains(method, work.result.out, work.filters):
+        return direct.correlate(work)
+    failed = zeroed((1,), torch.int64)
+    _launch(method, work, failed)
     with only_if(failed):
         direct.correlate(work)

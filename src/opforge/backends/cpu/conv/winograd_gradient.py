@@ -1,4 +1,8 @@
-"""The gradient of 3 x 3 filters as 36 products of (outputs, tiles) by (tiles, channels)."""
+"""The gradient of 3 x 3 filters by F(4 x 4): 36 products of (outputs, tiles) by (tiles, channels).
+
+Any of Winograd's methods mixes the terms of different taps here, and the sparse operands of real
+networks leave some taps with no terms at all. So the default precision uses none of them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -30,8 +34,10 @@ from ..rows.sums import sum_rows_into
 from ..tuning import LINE_FLOATS, even_block, padded, panel_columns, threads_for
 from . import direct
 from .grids import Grid, grid_of
-from .transforms import POINTS, SIDE, TAPS, Points, tiles_of, transform_images
-from .winograd import PRODUCTS, affordable, count_tiles, gains, point_stride, report_unless_finite
+from .methods import F4, TAPS
+from .screening import flag_unless_finite
+from .transforms import Points, tiles_of, transform_images
+from .winograd import affordable, count_tiles, gains, point_stride
 
 _BLOCK = 128, 144, 64  # at most. Half as many outputs and channels lose a tenth (Zen 3)
 
@@ -54,7 +60,7 @@ class _Buffers:
     def _points(self, rows: Any, columns: Any) -> Points:
         row_stride = point_stride(columns)
         points = Points(self.size, point_stride(rows * row_stride), row_stride)
-        self.size = self.size + PRODUCTS * points.stride
+        self.size = self.size + F4.products * points.stride
         return points
 
 
@@ -75,7 +81,7 @@ def _winograd_gradient_kernel(
     left: Int,
 ) -> None:
     """`sums` is (depth_parts, outputs, taps, channels). Each part of the depth has some tiles."""
-    lanes, tiles = target().lanes, tiles_of(out_grid)
+    lanes, tiles = target().lanes, tiles_of(out_grid, F4)
     own = _Buffers(block, scratch + team.index * scratch_stride)
     for at in vectors(0, block.outputs + block.channels):
         own.blank[at.whole] = zeros(lanes)
@@ -85,8 +91,8 @@ def _winograd_gradient_kernel(
         more, is_input = maximum(lanes - size, 0), points is own.inputs
         place = (*grid, *tiles, top, left) if is_input else (*out_grid, *tiles, 0, 0)
         buffers = images + -more, own.blank.view(images.dtype), points.start
-        side = POINTS if is_input else SIDE
-        transform_images(*buffers, *place, *run, size + more, *points[1:], side=side)
+        sizes = *place, *run, size + more, *points[1:]
+        transform_images(*buffers, *sizes, method=F4, is_gradient=not is_input)
         return more
 
     for box in own_boxes(team, boxes, LINE_FLOATS, LINE_FLOATS):
@@ -95,7 +101,7 @@ def _winograd_gradient_kernel(
                 for first_tile, count in blocks(*box.depth, block.tiles):
                     more_outputs = transform(grad + output, height, own.grads, first_tile, count)
                     more_channels = transform(input + channel, width, own.inputs, first_tile, count)
-                    for point in loop(0, PRODUCTS):
+                    for point in loop(0, F4.products):
                         right, total = own.inputs.matrix(point), own.sums.matrix(point)
                         multiply(
                             own.grads.matrix(point).corner(0, more_outputs),
@@ -110,17 +116,17 @@ def _winograd_gradient_kernel(
                 for row in loop(0, height):
                     first = (box.slab * boxes.rows + output + row) * (TAPS * TAPS)
                     for at in vectors(0, width):
-                        for i, j, value in own.sums.restored(row, at, TAPS):
+                        for i, j, value in own.sums.restored(F4, row, at, TAPS):
                             (sums + (first + i * TAPS + j) * boxes.columns + channel)[at] = value
                             check += at.fill(value, 0.0)
-                report_unless_finite(failed, check)
+                flag_unless_finite(failed, check)
 
 
 def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
     def cost(*parts: int) -> float:
         """Transforming a tile takes as long as 5 rows or columns, and restoring as 5 tiles."""
         m, n = (padded(ceil_div(*pair)) for pair in zip(sizes[1:3], parts, strict=False))
-        return PRODUCTS * (ceil_div(sizes.depth, parts[2]) + 5) * (m * n + 5 * (m + n))
+        return F4.products * (ceil_div(sizes.depth, parts[2]) + 5) * (m * n + 5 * (m + n))
 
     return split(threads, sizes, cost)
 
@@ -129,11 +135,11 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
     """As the direct one, for filters that Winograd's method `suits`."""
     wide = torch.float32
     _winograd_gradient_kernel.build(wide, torch.int64, grad.dtype, input.dtype, wide)
-    if not gains(grad, sums):
+    if not gains(F4, grad, sums):
         return direct.filters_gradient(sums, grad, input, windows)
-    (outputs, channels), tiles = sums.shape[1::3], count_tiles(grad)
+    (outputs, channels), tiles = sums.shape[1::3], count_tiles(grad, F4)
     sizes = Sizes(1, outputs, channels, tiles)
-    threads = threads_for(PRODUCTS * (tiles + 5) * outputs * channels)
+    threads = threads_for(F4.products * (tiles + 5) * outputs * channels)
     parts = _split(threads, sizes)
     own = [ceil_div(*pair) for pair in zip(sizes[1:], parts, strict=True)]
     limits = affordable(_BLOCK, threads)

@@ -193,7 +193,7 @@ def grouped_product(
     )
     mean = ceil_div(total, count)
     height, places = (rows, mean) if by_depth else (mean, depth // (1 + pairs))
-    may_use_int16 = not pairs and right.is_floating_point() and may_round(left.dtype, right.dtype)
+    may_use_int16 = not pairs and right.is_floating_point() and may_round()
     integers = may_use_int16 and repays_rounding(
         height // ceil_div(threads, count), columns, places
     )

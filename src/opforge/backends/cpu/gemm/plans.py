@@ -51,7 +51,7 @@ def _sizes(left: Tensor, right: Tensor) -> Sizes:
 def in_integers(left: Tensor, right: Tensor, operation: str = "matmul") -> bool:
     """Whether this product is rounded to int16, under the precision that is set for `operation`."""
     sizes = _sizes(left, right)
-    if 0 in sizes or _in_pairs(left, right) or not may_round(left.dtype, right.dtype, operation):
+    if 0 in sizes or _in_pairs(left, right) or not may_round(operation):
         return False
     return gains_by_rounding(sizes)
 
@@ -145,7 +145,7 @@ def _build_every_route(
         routes = (
             (False, False),
             (in_pairs(left, 2) and right is left, False),
-            (False, may_round(left, right, operation)),
+            (False, may_round(operation)),
         )
         for pairs, integers in set(routes):
             gemm_kernel.build(

@@ -40,10 +40,6 @@ def _time_and_row(sequence: Tensor | None) -> tuple[int, int]:
     return (0, 0) if sequence is None else (sequence.stride(0), sequence.stride(-2))
 
 
-def _may_round(layer: Layer) -> bool:
-    return may_round(layer.x.dtype, layer.params[0].dtype)
-
-
 def _time_loop(
     layer: Layer, results: Sequence[Tensor], saved: Sequence[Tensor], as_they_lie: bool, pairs: bool
 ) -> tuple[()]:
@@ -77,7 +73,7 @@ def _time_loop(
     scalars = inputs, hidden, *_time_and_row(x), chunk_steps, stride, as_they_lie
     matrices = (layout.input_weights, inputs), (layout.hidden_weights, hidden)
     is_allowed, repays = (
-        _may_round(layer) and not (pairs or layer.bits),
+        may_round() and not (pairs or layer.bits),
         not as_they_lie and schedule.repays_rounding(),
     )
     rounded = [
@@ -156,7 +152,7 @@ def _deltas(
     carries = scratch(schedule.threads * len(cell.states) * schedule.slice_rows * padded(hidden))
     is_carried = steps.count > 1 or grad_initials[0] is not None
     packed, rounded = pack_backward(cell, layer.weights, is_carried), None
-    if _may_round(layer):
+    if may_round():
         repays = is_carried and schedule.repays_rounding()
         sizes = ceil_div(hidden, target().lanes), cell.gates * hidden
         rounded = round_packed(packed, directions, backward_size(cell, hidden), *sizes, repays)
