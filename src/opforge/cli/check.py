@@ -8,10 +8,11 @@ import torch
 
 from .. import jit
 from ..dispatch.routing import KERNEL_DTYPES
+from ..testing.elements import DATA, PRODUCTS, element_error
 from ..testing.entries import STOCK_ENTRIES, entries_for
 from ..testing.graphs import GRAPHS, attempt_graph
 from ..testing.rounding import HAZARDS, error_under, errors_of_layers
-from ..testing.tolerance import INT8_INPUT_ERROR, LIMITS, ROUNDED_ROW_LIMIT
+from ..testing.tolerance import ELEMENT_LIMIT, INT8_INPUT_ERROR, LIMITS, ROUNDED_ROW_LIMIT
 from ..testing.trials import Entry, Trial
 from . import machine
 
@@ -19,6 +20,10 @@ from . import machine
 def _heading(title: str) -> None:
     names = "".join(f"{str(dtype).removeprefix('torch.'):>14}" for dtype in KERNEL_DTYPES)
     print(f"\n{title:38}{names}")
+
+
+def _cell(error: float, is_missed: bool = False) -> str:
+    return f"{'MISS ' * is_missed + f'{error:.1e}':>14}"
 
 
 def _row(name: str, attempt: Callable[[torch.dtype], list[Trial]]) -> int:
@@ -29,8 +34,7 @@ def _row(name: str, attempt: Callable[[torch.dtype], list[Trial]]) -> int:
         trials = attempt(dtype)
         worst = max((max(trial.errors.values()) for trial in trials), default=0.0)
         misses += (is_missed := any(trial.misses() for trial in trials))
-        text = "MISS " * is_missed + f"{worst:.1e}" if trials else "PyTorch"
-        print(f"{text:>14}", end="", flush=True)
+        print(_cell(worst, is_missed) if trials else f"{'PyTorch':>14}", end="", flush=True)
     print()
     return misses
 
@@ -47,7 +51,7 @@ def count_misses(backend: str, device: str) -> int:
     _heading("stock calls under accelerate()" if is_stock else "relative RMS error")
     entries = STOCK_ENTRIES if is_stock else entries_for(backend)
     misses = sum(_row(name, partial(attempt, entry)) for name, entry in entries.items())
-    print(f"{'limit':38}" + "".join(f"{LIMITS[dtype]:14.1e}" for dtype in KERNEL_DTYPES))
+    print(f"{'limit':38}" + "".join(_cell(LIMITS[dtype]) for dtype in KERNEL_DTYPES))
     if backend == "cpu":
         print(f"Quantised layers round their input, and may add {INT8_INPUT_ERROR:.0e} to that.")
     return misses
@@ -58,13 +62,27 @@ def count_graph_misses() -> int:
     return sum(_row(name, partial(attempt_graph, function)) for name, function in GRAPHS.items())
 
 
+def count_element_misses() -> int:
+    _heading("worst element, over its own terms")
+    misses = 0
+    for name, data in DATA.items():
+        errors = [
+            max(element_error(product, data, dtype) for product in PRODUCTS.values())
+            for dtype in KERNEL_DTYPES
+        ]
+        misses += sum(error > ELEMENT_LIMIT for error in errors)
+        print(f"{name:38}" + "".join(_cell(error, error > ELEMENT_LIMIT) for error in errors))
+    print(f"{'limit':38}" + _cell(ELEMENT_LIMIT) * len(KERNEL_DTYPES))
+    return misses
+
+
 def count_rounding_misses() -> int:
     title = 'products at "high" precision'
     print(f"\n{title:38}{'worst row':>14}")
     errors = {hazard: error_under(hazard) for hazard in HAZARDS} | errors_of_layers()
     for hazard, error in errors.items():
-        print(f"{hazard:38}{'MISS ' * (error > ROUNDED_ROW_LIMIT) + f'{error:.1e}':>14}")
-    print(f"{'limit':38}{ROUNDED_ROW_LIMIT:14.1e}")
+        print(f"{hazard:38}{_cell(error, error > ROUNDED_ROW_LIMIT)}")
+    print(f"{'limit':38}{_cell(ROUNDED_ROW_LIMIT)}")
     return sum(error > ROUNDED_ROW_LIMIT for error in errors.values())
 
 
@@ -73,6 +91,7 @@ def main(arguments: Namespace) -> int:
     machine.show(facts | {"cache": jit.describe_cache()} if on_cpu else facts)
     backends = ("cpu", "auto") if on_cpu else ("triton",)
     misses = sum(count_misses(backend, arguments.device) for backend in backends)
-    misses += count_graph_misses() + count_rounding_misses() if on_cpu else 0
+    if on_cpu:
+        misses += count_graph_misses() + count_element_misses() + count_rounding_misses()
     print(f"\n{misses} results are beyond the limit." if misses else "\nEvery kernel passed.")
     return 1 if misses else 0

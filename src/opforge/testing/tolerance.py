@@ -7,6 +7,10 @@ from torch import Tensor
 
 LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
+# Of one element of a product, over the sum of its terms' magnitudes. The sums are float32 in every
+# dtype, so this is the same for all, beyond rounding the result once.
+ELEMENT_LIMIT = LIMITS[torch.float32]
+
 # At "high" precision. Operands that are rounded to TF32 give the first, on ordinary values.
 TF32_ERROR = 2.9e-4
 ROUNDED_ROW_LIMIT = 4 * TF32_ERROR
@@ -27,6 +31,19 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if error == 0:
         return 0.0
     return error / size if size and math.isfinite(error) else math.inf
+
+
+def worst_element_error(actual: Tensor, expected: Tensor, terms: Tensor) -> float:
+    """Returns the largest error over `terms`, beyond that of rounding to the dtype of `actual`.
+
+    `terms` has the sum of the magnitudes of each element's terms. Where it is 0, so must the
+    element be.
+    """
+    limits = torch.finfo(actual.dtype)
+    rounding = expected.abs().clamp(min=limits.smallest_normal) * limits.eps / 2
+    errors = (actual.double() - expected).abs() - rounding
+    errors = errors.where(actual != expected.to(actual.dtype), 0).nan_to_num(math.inf, math.inf)
+    return float(torch.where(errors <= 0, 0, errors / terms).max())
 
 
 def worst_row_error(product: Tensor, left: Tensor, right: Tensor) -> float:
