@@ -85,10 +85,10 @@ def reproducibly(setting: str) -> Iterator[None]:
 
 
 @reproducibly("high")
-@routing.backend("cpu")
 def error_under(hazard: str) -> float:
     HAZARDS[hazard](left := torch.randn(301, 777), right := torch.randn(777, 403))
-    return worst_row_error(ops.npu_linear(left, right.T), left, right)
+    with routing.backend("cpu"):
+        return worst_row_error(ops.npu_linear(left, right.T), left, right)
 
 
 _LAYERS = {
