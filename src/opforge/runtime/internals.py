@@ -116,6 +116,10 @@ OUTPUT_PROJECTION = _private("nn.modules.linear.NonDynamicallyQuantizableLinear"
 map_only = _private("utils._pytree.tree_map_only")
 _leaves = _private("utils._pytree.tree_leaves")
 _swap_implementations = _private("_C._swap_tensor_impl")
+_forbid_address = _private("_C._set_throw_on_mutable_data_ptr", lambda _: None)
+shares_storage = _private("_C._is_alias_of")
+# `Module._apply` calls this with each parameter and its replacement, and assigns `.data` if true.
+CAN_ASSIGN_DATA = _private("_has_compatible_shallow_copy_type")
 
 IS_COMPLETE = describe_missing() is None
 if IS_COMPLETE:
@@ -370,9 +374,36 @@ def state_dict_hooks(module: torch.nn.Module) -> Any:
     return module._state_dict_hooks.values()
 
 
-def wrapper(kind: Any, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance of a subclass of `Tensor` that has no memory of its own."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+def wrapper(
+    kind: Any, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Returns an instance of a subclass of `Tensor` that has no memory of its own.
+
+    Nothing may read its null address. So its storage is empty and refuses to give the address, and
+    it has the key `STRAY_KEY`.
+    """
+    made = torch.Tensor._make_wrapper_subclass(
+        kind,
+        shape,
+        strides,
+        offset,
+        dtype=dtype,
+        device=device,
+        storage_size=0,
+        _extra_dispatch_keys=_stray_keys(),
+    )
+    _forbid_address(made)
+    return made
+
+
+# An otherwise unused key that ranks below Python's, so a wrapper's own calls never reach it.
+# `plain.data = wrapper` cannot be intercepted, and gives `plain` the null address and this key.
+STRAY_KEY = "CustomRNGKeyId"
+
+
+@cache
+def _stray_keys() -> Any:
+    return _KeySet(_parse_key(STRAY_KEY))
 
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -386,11 +417,16 @@ def swap(first: torch.Tensor, second: torch.Tensor) -> None:
 
 
 def written_by(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator writes to."""
+    """Returns the arguments that an operator writes to.
+
+    Some schemas, such as those of the collectives, say so only by the underscore in their name.
+    """
     given = dict(zip(parameter_defaults(overload), args, strict=False)) | kwargs
     written = [
         each for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write
     ]
+    if not written and overload._schema.name.endswith("_") and overload.namespace != "aten":
+        return _leaves(args[:1])
     return _leaves([given.get(each.name) for each in written])
 
 
