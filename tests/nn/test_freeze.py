@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch._dynamo.testing
 import torch.nn.functional as F
-from helpers import DTYPES, assert_close, ran, torchscript
+from helpers import DTYPES, assert_close, ran, run_python, torchscript
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim.sgd import sgd
@@ -442,3 +442,14 @@ def test_compile_makes_one_graph_that_follows_the_weights(frozen):
                 assert_close(compiled(x, **options), model(x, **options))
             add_through_data(model)
         assert counter.frame_count == 1
+
+
+def test_a_frozen_model_is_silent_at_exit():
+    """Python empties the modules that outlive `sys.modules`, and ours before the program's."""
+    code = """
+        import sys, torch, opforge
+        sys.survivors = sys.modules["__main__"], opforge
+        model = opforge.freeze(torch.nn.Linear(8, 8))
+        model(torch.randn(2, 8))
+    """
+    assert run_python(code=code) == ""

@@ -8,7 +8,9 @@ through an attribute of the instance.
 import copy
 import inspect
 import operator
+import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -43,11 +45,19 @@ def _is_ours(attribute: Any) -> bool:
     return isinstance(getattr(attribute, "__self__", None), _Frozen)
 
 
-def _thaw(state: dict[str, Any], *_: Any) -> None:
+def _thaw(state: dict[str, Any]) -> None:
     """Another library may have wrapped our forward in its own, which stays."""
     for name in _ATTRIBUTES:
         if _is_ours(state.get(name)):
             del state[name]
+
+
+def _release(
+    state: dict[str, Any], _: Any, is_exiting: Callable[[], bool] = sys.is_finalizing
+) -> None:
+    """Runs when a frozen module dies. At exit, this file's globals may be gone by then."""
+    if not is_exiting():
+        _thaw(state)
 
 
 def _thawed(kind: type, state: dict[str, Any]) -> Any:
@@ -66,7 +76,7 @@ class _Frozen:
     def __init__(self, module: torch.nn.Module) -> None:
         self._kind, self._state = type(module), vars(module)
         # A cycle would keep a deleted model's weights until the garbage collector's next full pass.
-        self._reference = weakref.ref(module, partial(_thaw, self._state))
+        self._reference = weakref.ref(module, partial(_release, self._state))
 
     def attach(self) -> None:
         for name, method in _ATTRIBUTES.items():
