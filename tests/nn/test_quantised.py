@@ -1,9 +1,8 @@
-"""A quantised model computes with the values that its weights stand for, and loses no write."""
+"""A quantised model computes with the values that its weights stand for."""
 
 import copy
 import dataclasses
 import gc
-import io
 import pickle
 import weakref
 
@@ -14,6 +13,15 @@ import torch.nn.functional as F
 from helpers import assert_close, ran
 from hypothesis import given
 from hypothesis import strategies as st
+from quantised_models import (
+    TOKENS,
+    WEIGHT_ERROR,
+    Model,
+    R,
+    assert_near,
+    both,
+    exact_twin,
+)
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -25,39 +33,6 @@ from opforge import jit
 from opforge.backends.reference.quantised import _hadamard
 from opforge.testing.rounding import HAZARDS
 from opforge.testing.tolerance import INT8_INPUT_ERROR, relative_error, worst_row_error
-
-both = pytest.mark.parametrize("weights", ["int8", "int4"])
-WEIGHT_ERROR = {"int8": 0.008, "int4": 0.085}  # on normal values, 0.0065 and 0.075
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.conv = nn.Embedding(90, 72, padding_idx=0), Conv1D(72, 72)
-        self.encoder = nn.TransformerEncoderLayer(72, 3, 100, activation="gelu", batch_first=True)
-        self.gru, self.lstm = nn.GRU(72, 36, bidirectional=True), nn.LSTM(72, 72)
-        self.head = nn.Linear(72, 90)
-        self.head.weight = self.embedding.weight
-
-    def forward(self, tokens):
-        x = self.encoder(self.conv(self.embedding(tokens)))
-        return self.head(self.lstm(self.gru(x)[0])[0])
-
-
-TOKENS = torch.arange(24).view(3, 8) * 7 % 90
-
-
-def exact_twin(stock, frozen):
-    """In float64, with the values that the quantised weights stand for."""
-    twin = copy.deepcopy(stock).double().eval()
-    for own, other in zip(twin.parameters(), frozen.parameters(), strict=True):
-        own.data.copy_(other)
-    return twin
-
-
-def assert_near(found, expected, layers=1):
-    for pair in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        assert pair[0] is pair[1] or relative_error(*pair) < INT8_INPUT_ERROR * layers**0.5
 
 
 @both
@@ -91,7 +66,6 @@ def ragged():
     return pack_padded_sequence(torch.randn(5, 3, 70), torch.tensor([2, 5, 3]), False, False)
 
 
-R = torch.randn
 CALLS = {
     "self-attention": (attention, lambda: [R(5, 2, 200)] * 3, {}),
     "masks": (
@@ -219,6 +193,17 @@ def test_an_index_out_of_range_raises(index):
         opforge.freeze(nn.Embedding(90, 64), "int8")(torch.tensor([3, index]))
 
 
+@pytest.mark.parametrize(
+    "lookup", [lambda w, i: F.embedding(i, w), lambda w, i: w[i], lambda w, i: w.index_select(0, i)]
+)
+def test_indices_that_were_left_on_meta_raise(lookup):
+    weight = opforge.freeze(nn.Embedding(90, 64), "int8").weight
+    indices = torch.arange(3, device="meta")
+    with pytest.raises(RuntimeError, match=r"on the meta device.*position_ids"):
+        lookup(weight, indices)
+    assert F.linear(lookup(weight.to("meta"), indices), weight.to("meta")).shape == (3, 90)
+
+
 def test_wrong_input_raises():
     layer = opforge.freeze(nn.Linear(64, 64), "int8")
     for x, message in (R(2, 65), "input must have shape"), (R(2, 64).double(), "dtype"):
@@ -264,6 +249,31 @@ def test_a_refusal_leaves_the_model_as_it_was(weights, value, message):
     assert pickle.dumps(model) == before and "forward" not in vars(model.conv)
 
 
+@both
+@pytest.mark.parametrize(
+    ("build", "relay"),
+    [
+        (lambda: Conv1D(128, 128), lambda w: w),
+        (lambda: nn.Linear(256, 32), lambda w: w.T.contiguous().T),
+        (lambda: nn.Linear(128, 48), lambda w: w.repeat(2, 2)[::2, 1::2]),
+        (lambda: nn.Linear(128, 48), lambda w: w[:1].expand(48, -1)),
+        (lambda: nn.Conv1d(128, 16, 1), lambda w: w.transpose(0, 1).contiguous().transpose(0, 1)),
+        (lambda: nn.Conv2d(128, 16, 3), lambda w: w.to(memory_format=torch.channels_last)),
+    ],
+)
+def test_any_layout_gives_the_same_bytes(build, relay, weights):
+    """None of these sizes needs padding, which would make a dense copy."""
+    values = relay(build().weight.data)
+    dense, strided, written = build(), build(), opforge.freeze(build(), weights)
+    dense.weight.data = values.contiguous()
+    strided.weight.data = values
+    written.weight.copy_(values)
+    expected = opforge.freeze(dense, weights).weight
+    assert relative_error(expected, values) < 1.5 * WEIGHT_ERROR[weights]
+    for layer in opforge.freeze(strided, weights), written:
+        assert torch.equal(layer.weight.packed, expected.packed)
+
+
 def test_freezing_again():
     model = opforge.freeze(opforge.freeze(Model()), "int8")
     expected = model(TOKENS)
@@ -293,7 +303,7 @@ def test_explain_says_what_was_left_alone():
     assert [key for key in model.state_dict() if key.endswith("_format")] == ["taken.weight_format"]
 
 
-# Gradients and writes
+# Gradients, dtypes and tracing
 
 
 def test_gradients_pass_through_to_inputs_and_biases():
@@ -337,111 +347,6 @@ def test_an_earlier_graph_raises():
     opforge.freeze(layer, "int8")
     with pytest.raises(RuntimeError, match="has no gradient"):
         loss.backward()
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "write",
-    [
-        "w.requires_grad_()",
-        "w.requires_grad = True",
-        "w.data += 1",
-        "w.mul_(2)",
-        "w[3] = 0",
-        "w[:16].copy_(torch.ones(16, 64))",
-        "w.data.view(-1)[5:9].zero_()",
-        "w.T[0].fill_(1)",
-        "w.unbind()[0].add_(1)",
-        "w.data = torch.empty(0)",
-        "w.detach().numpy()[0] = 1",
-        "torch._foreach_add_([w], 1)",
-        "torch.add(w, 1, out=w)",
-        "nn.init.normal_(w)",
-        "w.copy_(torch.full((64, 64), torch.nan))",
-    ],
-)
-def test_a_write_that_cannot_be_kept_raises(write, mode):
-    w = opforge.freeze(nn.Linear(64, 64), "int8").weight
-    before = w.clone()
-    with mode(), pytest.raises((RuntimeError, ValueError), match=r"quantised|read-only"):
-        exec(write, {"w": w, "torch": torch, "nn": nn})
-    assert torch.equal(w, before) and not w.requires_grad
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(
-    "write",
-    [
-        "layer.weight.copy_(new)",
-        "layer.weight.data.copy_(new)",
-        "layer.weight.data = new",
-        "layer.weight = nn.Parameter(new)",
-        "layer.load_state_dict({'weight': new}, strict=False)",
-        "layer.load_state_dict({'weight': new}, strict=False, assign=True)",
-    ],
-)
-def test_a_whole_new_weight_is_kept(write):
-    layer, new, x = opforge.freeze(nn.Linear(64, 64), "int8"), R(64, 64), R(9, 64)
-    layer(x)
-    exec(write, {"layer": layer, "new": new, "nn": nn})
-    assert_near(layer(x), F.linear(x, new, layer.bias))
-
-
-# State dicts and copies
-
-
-@both
-@torch.no_grad()
-def test_state_dicts(weights):
-    stock = Model()
-    source, target = opforge.freeze(copy.deepcopy(stock), weights), opforge.freeze(Model(), weights)
-    state = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
-    assert "head.weight" not in state and "weight" in source.head.state_dict()
-    with torch.device("meta"):
-        empty = opforge.freeze(Model(), weights)
-    empty.load_state_dict(state, assign=True)
-    target.load_state_dict(state)
-    (again := opforge.freeze(Model(), weights)).load_state_dict(stock.state_dict())
-    for each in empty, target, again:
-        assert torch.equal(each(TOKENS), source(TOKENS))
-    del state["embedding.weight"], state["embedding.weight_format"]
-    missing = target.load_state_dict(state, strict=False).missing_keys
-    assert missing == ["embedding.weight", "head.weight"]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda state: state["weight_format"][0].add_(1), "version 2"),
-        (lambda state: state["weight_format"][1].fill_(4), "int4 of shape .* has int8"),
-        (lambda state: state.pop("weight_format"), "nor has it a format"),
-        (lambda state: state.update(weight=state["weight"][1:]), "elements of torch.uint8"),
-        (lambda state: state.update(weight_format=torch.tensor([])), "format"),
-    ],
-)
-def test_a_wrong_state_dict_is_refused(change, message):
-    layer, other = (opforge.freeze(nn.Linear(64, 64), "int8") for _ in range(2))
-    before = layer.weight.clone()
-    change(state := other.state_dict())
-    with pytest.raises(RuntimeError, match=message):
-        layer.load_state_dict(state)
-    assert torch.equal(layer.weight, before)
-
-
-def reloaded(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
-def test_a_copy_is_quantised_and_independent(duplicate):
-    model = opforge.freeze(Model(), "int4")
-    twin, expected = duplicate(model), model(TOKENS)
-    assert_near(twin(TOKENS), expected)
-    assert twin.head.weight is twin.embedding.weight
-    twin.load_state_dict(opforge.freeze(Model(), "int4").state_dict())
-    assert torch.equal(model(TOKENS), expected) and relative_error(twin(TOKENS), expected) > 0.5
 
 
 @torch.no_grad()

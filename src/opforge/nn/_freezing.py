@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,10 +11,11 @@ from torch.nn import Module, Parameter
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..dispatch import explaining
+from ..dispatch.checks import FLOATS
 from ..runtime import internals, memory
 from ..spec.quantised import BITS, BLOCK, PANEL_ROWS, Format
-from . import _frozen, _modules, _state_dicts
-from ._quantised import Quantised, become
+from . import _adapters, _frozen, _modules, _state_dicts
+from ._quantised import Quantised, become, extent
 
 Model = TypeVar("Model", bound=Module)
 
@@ -26,6 +28,7 @@ _SMALL = "its weights are too small to shrink"
 _NARROW = "it is grouped, or its channels do not suit the kernels in 8 bits"
 _WRITTEN = "max_norm rewrites its weights"
 _PROJECTED = "an LSTM with projections has no kernel"
+_ADAPTER = "it is an adapter, or one of the few layers that are being trained"
 _SHARED = "its weights share memory with another tensor"
 
 # Their forward is stock's even when they are frozen, but they may have quantised weights.
@@ -65,32 +68,40 @@ class _Choice(NamedTuple):
         return Format(rows * math.prod(window), depth, self.bits)
 
 
+def _overlapping(tensors: Iterable[Tensor]) -> set[int]:
+    """Returns the ids of the tensors whose range of addresses meets another's."""
+    spans = sorted(
+        (tensor.data_ptr(), tensor.data_ptr() + extent(tensor) * tensor.itemsize, id(tensor))
+        for tensor in tensors
+        if type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
+        if not (tensor.is_meta or tensor.is_nested) and tensor.numel()
+    )
+    found: set[int] = set()
+    furthest_end = furthest_id = 0
+    for start, end, tensor_id in spans:
+        if start < furthest_end:
+            found |= {tensor_id, furthest_id}
+        if end > furthest_end:
+            furthest_end, furthest_id = end, tensor_id
+    return found
+
+
 class _Holders:
-    """Which modules hold each tensor, and which tensors each storage."""
+    """Which modules hold each tensor, which are adapters, and which tensors share memory."""
 
     def __init__(self, model: Module) -> None:
         self.modules: dict[int, list[Module]] = defaultdict(list)
-        self._spans: dict[int, range] = {}
+        tensors = {}
         for module in model.modules():
-            for each in *module.parameters(recurse=False), *module.buffers(recurse=False):
-                self.modules[id(each)].append(module)
-                if (
-                    type(each) in (Tensor, Parameter)
-                    and each.layout is torch.strided
-                    and not each.is_meta
-                ):
-                    last = sum(
-                        (size - 1) * step
-                        for size, step in zip(each.shape, each.stride(), strict=True)
-                    )
-                    self._spans[id(each)] = range(
-                        each.data_ptr(), each.data_ptr() + (last + 1) * each.itemsize
-                    )
+            for tensor in *module.parameters(recurse=False), *module.buffers(recurse=False):
+                self.modules[id(tensor)].append(module)
+                tensors[id(tensor)] = tensor
+        self.adapters = _adapters.find(model)
+        self.overlapping = _overlapping(tensors.values())
 
-    def overlaps_another(self, weight: Tensor) -> bool:
-        own = self._spans.get(id(weight), range(0))
-        others = (span for key, span in self._spans.items() if key != id(weight))
-        return any(span.start < own.stop and own.start < span.stop for span in others)
+
+def _is_dense_float(weight: Tensor) -> bool:
+    return weight.dtype in FLOATS and weight.layout is torch.strided
 
 
 def _suits_8_bits(layer: Any) -> bool:
@@ -113,15 +124,17 @@ def _choose(prefix: str, module: Module, bits: int, holders: _Holders) -> list[_
         if type(weight) is Quantised:
             if weight.form.bits != choice.bits:
                 raise ValueError(f"{choice.name} is already quantised to int{weight.form.bits}")
-        elif type(weight) is not Parameter or not weight.is_floating_point() or weight.is_sparse:
+        elif type(weight) is not Parameter or not _is_dense_float(weight):
             return _NOT_FLOATS
+        elif not holders.adapters.isdisjoint(sharers):
+            return _ADAPTER
         elif is_window and not _suits_8_bits(module):
             return _NARROW
         elif weight.dim() != 2 and not is_window:
             return _NOT_FLOATS
         elif any(getattr(each, "max_norm", None) is not None for each in sharers):
             return _WRITTEN
-        elif holders.overlaps_another(weight):
+        elif id(weight) in holders.overlapping:
             return _SHARED
         elif not weight.is_meta and not weight.isfinite().all():
             raise ValueError(
@@ -153,13 +166,18 @@ def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
             found = _choose(name + "." * bool(name), module, bits, holders)
             if isinstance(found, str):
                 reasons[name] = found
-            else:
-                chosen = {id(each.weight): each for each in found} | chosen
+                continue
+            for choice in found:
+                chosen.setdefault(id(choice.weight), choice)
     ready = [(each.weight, _quantised(each)) for each in chosen.values()]
     for weight, quantised in ready:
         become(weight, quantised)
         for module in holders.modules[id(weight)]:
             _state_dicts.attach(module)
+    for name, module in model.named_modules():
+        if reasons[name] is _ADAPTER:
+            _adapters.mark(module)
+            _state_dicts.attach(module)  # older state dicts hold adapters quantised
     memory.return_to_system()
 
 

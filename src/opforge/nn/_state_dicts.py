@@ -6,23 +6,54 @@ layers share is saved once, by the first.
 """
 
 import math
-from collections.abc import Iterator
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..backends.reference.quantised import check_stored
 from ..runtime import internals
-from ..spec.quantised import VERSION
-from ._quantised import Quantised, check_version
+from ..spec.quantised import BITS, VERSION, Format
+from ._quantised import Quantised, ReadOnly, check_version, with_values
 
 _FORMAT = "_format"
+_TIED = (
+    'the model ties it to "{}", for which the state dict has other values. Give the two layers'
+    " weights of their own before you freeze the model, as in the one that was saved"
+)
 
 
-def _weights(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Quantised]]:
-    for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-        if type(weight) is Quantised:
-            yield prefix + name, weight
+@dataclass
+class _Saved:
+    """Which layer last put a weight's bytes in a state dict, and under which key."""
+
+    holder: tuple[int, str]
+    weight_id: int
+    key: str
+
+
+@dataclass
+class _Loading:
+    """What one call of `load_state_dict` has done to a weight, which several layers may hold."""
+
+    errors: list[str]  # one list for the whole call, so it identifies that
+    source: str | None  # the key that the present bytes were stored under, perhaps in another shard
+    displaced: str | None = None  # the source whose bytes this call has replaced with others
+    loaded: str | None = None  # the key that this call has loaded
+    floats: "weakref.ref[Tensor] | None" = None  # its entry, unless that was quantised
+    absent: set[str] = field(default_factory=set)  # the keys for which it had no entry
+
+
+# By the weight's bytes, since PyTorch cannot swap a parameter that has a weak reference.
+_saved = WeakTensorKeyDictionary()
+_loadings = WeakTensorKeyDictionary()
+
+
+def _parameters(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    return list(module.named_parameters(recurse=False, remove_duplicate=False))
 
 
 def _format(weight: Quantised) -> list[int]:
@@ -31,59 +62,162 @@ def _format(weight: Quantised) -> list[int]:
 
 def _described(fields: list[int]) -> str:
     _, bits, rows, depth, is_turned, *window = fields
-    shape = (depth, rows) if is_turned else (rows // max(math.prod(window), 1), depth, *window)
+    shape = (depth, rows) if is_turned else (rows // math.prod(window), depth, *window)
     return f"int{bits} of shape {shape}"
 
 
+def _is_in(state: dict[str, Any], packed: Tensor, holder: tuple[int, str]) -> bool:
+    """Searches only for the shared bytes whose key another hook may have changed."""
+    if (saved := _saved.get(packed)) is None:
+        return False
+    if state.get(saved.key) is packed:
+        return True
+    return saved.holder != holder and any(entry is packed for entry in state.values())
+
+
 def save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for key, weight in _weights(module, prefix):
-        if any(each is weight.packed for each in state.values()):
-            del state[key]
-        else:
+    for name, weight in _parameters(module):
+        key = prefix + name
+        if not isinstance(weight, ReadOnly) or key not in state:
+            continue
+        if type(weight) is not Quantised or not weight.is_whole():  # the format has no views
+            state[key] = weight.clone()
+            continue
+        holder = id(module), name
+        if not _is_in(state, weight.packed, holder):
             state[key] = weight.packed
-            state[key + _FORMAT] = torch.tensor(_format(weight), device="cpu")
+            _saved[weight.packed] = _Saved(holder, id(weight), key)
+        elif _saved[weight.packed].weight_id == id(weight):
+            del state[key]
+            continue
+        else:  # two parameters share their data, as they will not in the model that loads this
+            state[key] = weight.packed.clone()
+        state[key + _FORMAT] = torch.tensor(_format(weight), device="cpu")
 
 
-def _stored(weight: Quantised, packed: Tensor, format: Tensor) -> Quantised:
-    fields = format.flatten().tolist()
+def _parsed(format: Tensor) -> list[int]:
+    fields = [int(number) for number in format.flatten().tolist()]
     check_version(fields[0] if fields else 0)
-    if len(fields) != len(_format(weight)):
+    is_valid = len(fields) >= 5 and fields[1] in BITS.values() and min(fields[2:4] + fields[5:]) > 0
+    if not is_valid or fields[2] % math.prod(fields[5:]):
         raise ValueError(f"its format is {fields}")
-    if fields != _format(weight):
-        raise ValueError(
-            f"it is {_described(fields)}, but the model has {_described(_format(weight))}"
-        )
-    if (packed.dtype, packed.shape) != (torch.uint8, weight.packed.shape):
-        raise ValueError(f"it must be {weight.form.nbytes} elements of torch.uint8")
-    return weight.with_bytes(packed, weight.dtype)
+    return fields
 
 
-def _load(weight: Quantised, given: Tensor, fields: Tensor | None) -> None:
-    if fields is not None:
-        given = _stored(weight, given, fields)
-    elif given.shape != weight.shape or not given.is_floating_point():
-        raise ValueError(
-            f"it is neither floats of shape {tuple(weight.shape)}, nor has it a format"
-        )
-    if weight.is_meta:
-        weight.data = given.to(weight.dtype, copy=True)
+def _stored(entry: Tensor, fields: list[int], dtype: torch.dtype) -> Quantised:
+    """Checks an entry's bytes, and returns a weight with a copy of them."""
+    _, bits, rows, depth, is_turned, *window = fields
+    form = Format(rows, depth, bits)
+    if (entry.dtype, entry.shape) != (torch.uint8, (form.nbytes,)):
+        raise ValueError(f"it must be {form.nbytes} elements of torch.uint8")
+    with torch.inference_mode(False):
+        packed = entry.clone(memory_format=torch.contiguous_format)
+        if not packed.is_meta:
+            check_stored(packed, form)
+        return Quantised.around(packed, form, dtype, bool(is_turned), None, tuple(window))
+
+
+def _check_format(weight: Quantised, fields: list[int]) -> None:
+    if fields != (own := _format(weight)):
+        raise ValueError(f"it is {_described(fields)}, but the model has {_described(own)}")
+
+
+def _is_bytes(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype is torch.uint8 and entry.dim() == 1
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return first.is_meta or second.is_meta or torch.equal(*with_values([first, second]))
+
+
+def _load_entry(
+    weight: Quantised,
+    key: str,
+    entry: Tensor,
+    fields: list[int] | None,
+    loading: _Loading,
+    assigns: bool,
+) -> None:
+    is_stored = fields is not None or _is_bytes(entry)
+    if is_stored:  # without a format if that is in another shard, where it will be checked
+        entry = _stored(entry, fields or _format(weight), weight.dtype)
+    elif entry.shape != weight.shape or not entry.is_floating_point():
+        raise ValueError(f"it is neither floats of shape {tuple(weight.shape)}, nor bytes")
+    if loading.loaded:
+        earlier = loading.floats() if loading.floats else None
+        if not _are_equal(entry, weight if earlier is None else earlier):
+            raise ValueError(_TIED.format(loading.loaded))
+        return
+    if is_stored and loading.source not in (None, key) and not _are_equal(entry, weight):
+        loading.displaced = loading.source
+    loading.loaded = key
+    loading.source = key if is_stored else None
+    loading.floats = None if isinstance(entry, ReadOnly) else weakref.ref(entry)
+    if assigns:
+        weight.data = entry
+    elif weight.is_meta:
+        weight.data = entry if is_stored else entry.to(weight.dtype, copy=True)
     else:
-        weight.copy_(given)
+        weight.copy_(entry)
+
+
+def _load_weight(
+    weight: Quantised, key: str, state: dict[str, Any], assigns: bool, errors: list[str]
+) -> None:
+    """Puts the weight itself in place of what it loaded, which leaves PyTorch nothing to do."""
+    loading = _loadings.get(weight.packed)
+    if loading is None or loading.errors is not errors:
+        loading = _Loading(errors, loading.source if loading else None)
+    entry = state.get(key)
+    format = state.pop(key + _FORMAT, None)
+    if isinstance(entry, Tensor) or loading.loaded:
+        state[key] = weight
+    try:
+        fields = None if format is None else _parsed(format)
+        if fields and not loading.loaded:
+            _check_format(weight, fields)
+        if isinstance(entry, Tensor):
+            _load_entry(weight, key, entry, fields, loading, assigns)
+        else:
+            loading.absent.add(key)
+        if loading.displaced in loading.absent:
+            other = loading.loaded if key == loading.displaced else loading.displaced
+            loading.displaced = None
+            raise ValueError(_TIED.format(other))
+    finally:
+        _loadings[weight.packed] = loading
+
+
+def _decode_entry(weight: Tensor, key: str, state: dict[str, Any]) -> None:
+    """Lets a weight that was left in float load from a model in which it was quantised."""
+    if key in state and key + _FORMAT in state:
+        fields = _parsed(state.pop(key + _FORMAT))
+        state[key] = _stored(state[key], fields, weight.dtype).clone()
 
 
 @torch.no_grad()
-def load(module: torch.nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
-    """Puts each weight itself in place of what it loaded, which leaves PyTorch nothing to do."""
-    errors = others[-1]  # one list for a whole call of `load_state_dict`, so it identifies that
-    for key, weight in _weights(module, prefix):
-        if isinstance(state.get(key), Tensor):
-            try:
-                _load(weight, state[key], state.pop(key + _FORMAT, None))
-            except ValueError as error:
-                errors.append(f'The quantised weight "{key}" cannot be loaded: {error}.')
-            vars(weight)["loaded_in"] = errors
-        if vars(weight).get("loaded_in") is errors:
-            state[key] = weight
+def load(
+    module: torch.nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: dict[str, Any],
+    strict: bool,
+    missing: list[str],
+    unexpected: list[str],
+    errors: list[str],
+) -> None:
+    assigns = metadata.get("assign_to_params_buffers", False)
+    for name, weight in _parameters(module):
+        key = prefix + name
+        try:
+            if type(weight) is not Quantised:
+                _decode_entry(weight, key, state)
+                continue
+            if _is_bytes(state.get(key)) and key + _FORMAT not in state:
+                missing.append(key + _FORMAT)
+            _load_weight(weight, key, state, assigns, errors)
+        except (ValueError, RuntimeError) as error:
+            errors.append(f'The quantised weight "{key}" cannot be loaded: {error}.')
 
 
 def attach(module: torch.nn.Module) -> None:

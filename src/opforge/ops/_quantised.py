@@ -116,6 +116,17 @@ def _rows(
     return backend.quantised_rows(packed, form, indices, like.dtype)
 
 
+def check_not_meta(name: str, tensor: Tensor, packed: Tensor) -> None:
+    """PyTorch's lookups would return uninitialised memory for such indices."""
+    if tensor.is_meta and not packed.is_meta:
+        raise check.ArgumentError(
+            f"a quantised weight on {packed.device} got {name} on the meta device. A state dict"
+            " leaves out buffers that are not persistent, such as position_ids, so loading it does"
+            " not fill them. Build the model on the CPU, or under accelerate.init_empty_weights(),"
+            " which keeps its buffers there"
+        )
+
+
 @primitive(
     "_quantised_rows(Tensor packed, Tensor? indices, int rows, int depth, int bits,"
     " ScalarType dtype) -> Tensor"
@@ -136,6 +147,8 @@ def values(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
 
 def _values_like(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
     rows, depth, _, dtype = fields
+    if indices is not None:  # a call with any meta tensor comes here
+        check_not_meta("indices", indices, packed)
     return packed.new_empty(*((rows,) if indices is None else indices.shape), depth, dtype=dtype)
 
 

@@ -18,6 +18,7 @@ from ...spec.quantised import (
     WORD_TERMS,
     ZERO_CODE,
     Format,
+    block_lines,
 )
 from .linear import matmul
 from .precision import rounded
@@ -41,19 +42,39 @@ def _hadamard(like: Tensor) -> Tensor:
     return _rotated(torch.eye(BLOCK, dtype=like.dtype, device=like.device))
 
 
-def _balance(chunks: tuple[Tensor, ...]) -> Tensor:
+def chunk_rows(form: Format) -> int:
+    """Returns how many rows to work on at a time. They make whole panels."""
+    return max(_CHUNK // form.depth // PANEL_ROWS, 1) * PANEL_ROWS
+
+
+def stored_balance(packed: Tensor, form: Format) -> Tensor:
+    return packed[: 4 * form.depth].view(torch.float32)
+
+
+def _stored_words(packed: Tensor, form: Format) -> Tensor:
+    """Returns a view of shape (panels, lines, rows of a panel, bytes of a word)."""
+    return packed[form.balance_bytes : form.nbytes].view(form.panels, -1, PANEL_ROWS, 4)
+
+
+def _widened(rows: Tensor) -> Tensor:
+    """Makes them contiguous too, so that the bytes do not depend on a weight's layout."""
+    return rows.double().contiguous()
+
+
+def _balance(chunks: tuple[Tensor, ...], seed: int) -> Tensor:
     """Each column's size, up to a factor of `_MOST_IMBALANCE`, with a fixed but irregular sign.
 
     The whole size would bound the error for any input. But in real models a large column often
     meets a large feature, and the root of the size then halves the divergence. The signs keep an
     input's mean from piling up in one term of a block. No factor is so large that x @ H overflows.
     """
-    squares = sum(F.normalize(each.double(), eps=1e-300).square_().sum(0) for each in chunks)
+    squares = sum(F.normalize(_widened(each), eps=1e-300).square_().sum(0) for each in chunks)
     assert isinstance(squares, Tensor)
     sizes = squares.sqrt()
     typical = sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(1.0)
     factors = sizes / (sizes / typical).sqrt().clamp(1 / _MOST_IMBALANCE, _MOST_IMBALANCE)
-    coins = torch.randint(2, sizes.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    generator = torch.Generator().manual_seed(seed)
+    coins = torch.randint(2, sizes.shape, generator=generator, device="cpu")
     signs = 2 * coins.to(sizes.device) - 1
     return (factors * signs / (BLOCK * factors.max().clamp_min(1e-300))).float()
 
@@ -79,7 +100,7 @@ def _nibbles(codes: Tensor) -> tuple[Tensor, Tensor]:
 def _panels(rows: Tensor, inverses: Tensor, form: Format) -> Tensor:
     """Packs whole panels, or the last rows."""
     padding = 0, -form.depth % GROUP, 0, -len(rows) % PANEL_ROWS
-    values = F.pad(rows.double() * inverses, padding).view(-1, BLOCK)
+    values = F.pad(_widened(rows) * inverses, padding).view(-1, BLOCK)
     values = (values @ _hadamard(values)).view(-1, form.groups, GROUP)
     scales = values.abs().amax(-1, keepdim=True) / LARGEST
     codes = (values / scales.clamp_min(1e-300)).float() + ZERO_CODE
@@ -96,23 +117,46 @@ def _panels(rows: Tensor, inverses: Tensor, form: Format) -> Tensor:
     return lines[:, : form.panel_bytes // LINE_BYTES].flatten()
 
 
-def quantise(weight: Tensor, bits: int) -> Tensor:
-    """Packs a matrix that is not empty. A `ValueError` says why it cannot."""
+def quantise(weight: Tensor, bits: int, seed: int = 0, balance: Tensor | None = None) -> Tensor:
+    """Packs a matrix that is not empty. A `ValueError` says why it cannot.
+
+    Unless a `balance` is given, `seed` draws its signs. Two seeds give independent rounding errors.
+    """
     form = Format(len(weight), weight.shape[1], bits)
-    if weight.is_meta:
-        return weight.new_empty(form.nbytes, dtype=torch.uint8)
-    chunks = weight.split(max(_CHUNK // form.depth // PANEL_ROWS, 1) * PANEL_ROWS)
-    if not all(each.isfinite().all() for each in chunks):
+    packed = weight.new_zeros(form.nbytes, dtype=torch.uint8)
+    chunks = weight.split(chunk_rows(form))
+    if weight.is_meta or not any(chunk.any() for chunk in chunks):
+        return packed
+    if not all(chunk.isfinite().all() for chunk in chunks):
         raise ValueError("it has values that are not finite")
-    balance, packed = _balance(chunks), weight.new_empty(form.nbytes, dtype=torch.uint8)
+    balance = _balance(chunks, seed) if balance is None else balance
     inverses = torch.where(balance == 0, 0, 1 / (BLOCK * balance.double()))
-    packed[: form.balance_bytes] = F.pad(balance, (0, -form.depth % BLOCK)).view(torch.uint8)
-    places = packed[form.balance_bytes :].split(
-        form._replace(rows=len(chunks[0])).panels * form.panel_bytes
-    )
+    stored_balance(packed, form).copy_(balance)
+    places = _stored_words(packed, form).split(chunk_rows(form) // PANEL_ROWS)
     for place, rows in zip(places, chunks, strict=True):
-        place.copy_(_panels(rows, inverses, form))
+        place.view(-1).copy_(_panels(rows, inverses, form))
     return packed
+
+
+def copy_rows(
+    target: Tensor, form: Format, source: Tensor, source_form: Format, indices: Tensor
+) -> None:
+    """Copies the codes and scales of these rows between matrices that have the same balance."""
+    rows = indices // PANEL_ROWS, slice(None), indices % PANEL_ROWS
+    _stored_words(target, form)[rows] = _stored_words(source, source_form)[rows]
+
+
+def check_stored(packed: Tensor, form: Format) -> None:
+    """Raises a `ValueError` for bytes that `quantise` cannot have written."""
+    words = _stored_words(packed, form)
+    scales = words[:, :: form.group_lines].view(torch.float32)
+    balance = packed[: form.balance_bytes].view(torch.float32)
+    if not (scales.isfinite().all() and balance.isfinite().all()):
+        raise ValueError("it is damaged: some of its scales are not finite")
+    for first_line in range(1, form.group_lines, block_lines(4)) if form.bits == 4 else ():
+        fits = words[:, first_line :: form.group_lines].int()
+        if (fits[..., 1::2] + _NIBBLE * fits[..., ::2] > _BYTE).any():
+            raise ValueError("it is damaged: some of its codes do not fit in a byte")
 
 
 def quantised_rows(
@@ -130,8 +174,7 @@ def quantised_rows(
     chosen = given.clamp(0, form.rows - 1)
     if failed is not None:
         failed |= (chosen != given).any()
-    panels = packed[form.balance_bytes : form.nbytes].view(form.panels, -1, PANEL_ROWS, 4)
-    words = panels[chosen // PANEL_ROWS, :, chosen % PANEL_ROWS]
+    words = _stored_words(packed, form)[chosen // PANEL_ROWS, :, chosen % PANEL_ROWS]
     words = F.pad(words, (0, 0, 0, form.groups * form.group_lines - words.shape[1]))
     words = words.unflatten(1, (form.groups, form.group_lines))
     scales, codes = words[:, :, 0].contiguous().view(torch.float32), words[:, :, 1:]
@@ -142,7 +185,7 @@ def quantised_rows(
         codes = starts + steps * nibbles.flatten(3).unflatten(3, (2, HALF_BLOCK))
     wide = torch.promote_types(dtype, torch.float32)
     values = _rotated(((codes.flatten(2).to(wide) - ZERO_CODE) * scales).flatten(1))
-    values = values[:, : form.depth] * packed[: 4 * form.depth].view(torch.float32)
+    values = values[:, : form.depth] * stored_balance(packed, form)
     return rounded(values if indices is None else values.view(*indices.shape, form.depth), dtype)
 
 
