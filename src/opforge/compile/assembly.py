@@ -27,7 +27,7 @@ def _narrowed(view: View, axis: int, start: Size, length: Size, step: int = 1) -
 def _joined(out: View, tensors: list[View], dim: int) -> Iterator[Part]:
     start = 0
     for each in tensors:
-        if each.numel != 0:
+        if each.numel != 0 and len(each.shape) == len(out.shape):  # an empty vector joins anything
             yield each, _narrowed(out, dim, start, each.shape[dim])
             start += each.shape[dim]
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from ..dispatch.routing import KERNEL_DTYPES
 from . import tracing
 from .graphs import fake, first_input, is_view, packet
-from .sizes import Size, View, is_ordinary, is_whole, shape_of, size_of
+from .sizes import Size, View, broadcast_strides, is_ordinary, is_whole, shape_of, size_of
 
 aten = torch.ops.aten
 
@@ -112,7 +112,7 @@ class Builder:
             source = first_input(source)
         if (fill := _fill_of(source)) is not None:
             return cast(self.operand(fill, fake(node).dtype), fake(node).dtype)
-        return load(node, fake(node).dtype, View.of(fake(node)).strides_over(self.shape))
+        return load(node, fake(node).dtype, broadcast_strides(fake(node), self.shape))
 
     def operand(self, value: Any, dtype: torch.dtype) -> Expression:
         if isinstance(value, Expression):
@@ -205,7 +205,7 @@ def _indexed(f: Builder, x: Node, first: int, indices: Sequence[Node], wraps: bo
     before, after = _strides(x)[:first], _strides(x)[first + len(indices) :]
     middle = f.shape[first : len(f.shape) - len(after)]
     spread = [
-        (*[0] * first, *View.of(fake(each)).strides_over(middle), *[0] * len(after))
+        (*[0] * first, *broadcast_strides(fake(each), middle), *[0] * len(after))
         for each in indices
     ]
     picks = zip(indices, spread, range(first, first + len(indices)), strict=True)

@@ -64,7 +64,7 @@ class LaidOut:
 def are_alike(*nodes: Any) -> bool:
     """Tensors of one dtype, which the kernels take."""
     fakes = list(map(fake, nodes))
-    if not all(is_ordinary(each) and View.of(each).numel != 0 for each in fakes):
+    if not all(is_ordinary(each) and hint(each.numel()) != 0 for each in fakes):
         return False
     return {each.dtype for each in fakes} in [{each} for each in routing.KERNEL_DTYPES]
 
@@ -184,7 +184,7 @@ def as_product(node: Node) -> tuple[Any, ...] | None:
     """The target and the arguments of a `Product` that does the same."""
     args = arguments(node)
     if node.target is _quantised.linear.overload:
-        is_usual = _suits(node) and all(type(each) is int for each in args[3:])
+        is_usual = _suits(node) and are_alike(node) and all(type(each) is int for each in args[3:])
         return (Product(args[3:]), *args[:3], None) if is_usual else None
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs or not _suits(node):
         return None
@@ -192,7 +192,7 @@ def as_product(node: Node) -> tuple[Any, ...] | None:
     assert left and right
     if bias and shape_of(bias) != shape_of(node)[1:]:
         return None
-    if any(fake(each).dtype is not fake(node).dtype for each in node.all_input_nodes):
+    if not are_alike(node, *node.all_input_nodes):
         return None
     if _product_refusal(left, right, bool(bias)):
         return None

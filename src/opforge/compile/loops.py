@@ -6,7 +6,7 @@ from typing import Any
 
 from ..spec.formulas import ADJACENT, REPEATED, STRIDED, Formula, Term
 from .formulas import Expression, Read
-from .sizes import Size, View, plain, same, without_floors
+from .sizes import Size, View, plain, same_stride, without_floors
 
 
 def _in_order(values: Sequence[Expression]) -> list[Expression]:
@@ -35,7 +35,7 @@ class Loop:
     """The target of a node with several results. `inputs` name its arguments as the `Read`s do."""
 
     name: str
-    shape: Sequence[Size]
+    shape: tuple[Size, ...]
     reduced: int  # how many of the last axes make a row
     values: Sequence[Expression]
     inputs: Sequence[Any]
@@ -49,16 +49,17 @@ class Loop:
 
 
 def _merged(
-    shape: Sequence[Size], strides: Sequence[Sequence[Size]], order: Sequence[int]
+    shape: tuple[Size, ...], strides: Sequence[Sequence[Size]], order: Sequence[int]
 ) -> list[list[Size]]:
     """The fewest axes for the same places, innermost first, as [size, *each operand's stride]."""
     axes: list[list[Size]] = []
     for axis in reversed(order):
-        steps = [without_floors(each[axis]) for each in strides]
+        steps = [without_floors(each[axis], shape) for each in strides]
         if shape[axis] == 1:
             continue
         if axes and all(
-            same(step, axes[-1][0] * inner) for step, inner in zip(steps, axes[-1][1:], strict=True)
+            same_stride(step, axes[-1][0] * inner, shape)
+            for step, inner in zip(steps, axes[-1][1:], strict=True)
         ):
             axes[-1][0] *= shape[axis]
         else:

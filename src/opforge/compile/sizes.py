@@ -6,12 +6,14 @@ every call, and so never leaves a guard, as comparing PyTorch's `SymInt`s would.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Size = Any
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -71,7 +73,7 @@ class View(NamedTuple):
         return plain(math.prod(self.shape))
 
     def strides_over(self, shape: Sequence[Size]) -> tuple[Size, ...]:
-        """Those that broadcast it to this shape."""
+        """Returns strides for this shape. Only a size that is the constant 1 is repeated."""
         own = [
             0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True)
         ]
@@ -81,23 +83,70 @@ class View(NamedTuple):
         return is_dense(self, range(len(self.shape)))
 
 
+def _broadcast_stride(size: Any, stride: Any, wanted: Size) -> Size:
+    if hint(size) != 1:  # so tracing has guarded that it is the wanted size
+        return size_of(stride)
+    if statically_known_true(size == 1):
+        return 0
+    if same(size_of(size), wanted):
+        return size_of(stride)
+    return size_of(stride) * sympy.Min(size_of(size) - 1, 1)
+
+
+def broadcast_strides(fake: Tensor, shape: Sequence[Size]) -> tuple[Size, ...]:
+    """Returns the strides that broadcast a tensor to this shape, in every call of its graph.
+
+    A derived size such as `s // 7` keeps its expression even where a guard says that it is 1.
+    """
+    missing = len(shape) - fake.dim()
+    axes = zip(fake.shape, fake.stride(), shape[missing:], strict=True)
+    return (*[0] * missing, *(_broadcast_stride(*axis) for axis in axes))
+
+
 def is_dense(view: View, order: Sequence[int]) -> bool:
     """Whether it has no gaps, with its axes in this order, outermost first."""
     expected: Size = 1
     for axis in reversed(order):
-        if view.shape[axis] != 1 and not same(without_floors(view.strides[axis]), expected):
+        if view.shape[axis] != 1 and not same_stride(view.strides[axis], expected, view.shape):
             return False
         expected *= view.shape[axis]
     return True
 
 
-def without_floors(stride: Size) -> Size:
-    """PyTorch counts a size of 0 as 1 in a stride, which no access can tell apart."""
+def same_stride(first: Size, second: Size, shape: tuple[Size, ...]) -> bool:
+    """Returns whether two strides are equal in every call in which this shape is not empty."""
+    return same(without_floors(first, shape), without_floors(second, shape))
+
+
+def _is_factor(part: Size, size: Size) -> bool:
+    """Returns whether `part` is at least 1 whenever `size` is."""
+    if not isinstance(size, sympy.Basic):
+        return False
+    rest = 1 if part == size else plain(sympy.cancel(size / part))
+    return (
+        rest > 0
+        if type(rest) is int
+        else bool(getattr(rest, "is_integer", 0) and rest.is_nonnegative)
+    )
+
+
+@lru_cache(maxsize=4096)
+def without_floors(stride: Size, shape: tuple[Size, ...]) -> Size:
+    """Simplifies a stride for the calls in which this shape is not empty.
+
+    PyTorch writes `Max(1, size)` for a size in a stride. A `Max` of anything but a factor of this
+    shape may be the model's own, and stays.
+    """
     if type(stride) is int:
         return stride
+
+    def unfloored(floor: Any) -> Size:
+        inner = next(each for each in floor.args if each != 1)
+        return inner if any(_is_factor(inner, size) for size in shape) else floor
+
     return stride.replace(
         lambda each: type(each).__name__ == "Max" and len(each.args) == 2 and 1 in each.args,
-        lambda each: next(arg for arg in each.args if arg != 1),
+        unfloored,
     )
 
 

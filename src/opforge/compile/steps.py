@@ -41,8 +41,10 @@ def _views_in(nested: Any) -> list[View]:
     return [each for each in found if type(each) is View]
 
 
-def _laid_out(result: Tensor, view: View) -> Tensor:
+def _laid_out(result: Tensor | None, view: View) -> Tensor:
     """In the strides that the graph expects. A dense result may have split or joined axes."""
+    if result is None:
+        raise Declined("our kernel lacks one of PyTorch's results")
     if result.shape != view.shape and result.is_contiguous() and result.numel() == view.numel:
         result = result.view(view.shape)
     if result.shape != view.shape or result.dtype is not view.dtype:
@@ -58,6 +60,8 @@ def plan_body(body: Any, args: Sequence[Any], results: Sequence[View | None]) ->
         pairs = zip([found] if isinstance(found, Tensor) else found, results, strict=True)
         return [_laid_out(result, view) for result, view in pairs if view is not None]
 
+    if any(view.numel == 0 for view in _views_in((args, results))):
+        raise Declined("a tensor is empty")
     plan = recording.record(
         planner, *mapped(lambda it: _described(it) if type(it) is View else it, args, View)
     )
