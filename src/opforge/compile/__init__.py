@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from ..nn._quantised import Quantised
 from . import substitutions, tracing
+from .decompositions import DECOMPOSITIONS
 from .running import Compiled
 
 
@@ -19,6 +20,8 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     tracing.guard_every_tensor()
     tracing.guard_by_attribute(module, Quantised, "summary")
     substitutions.substitute(module)
-    run = tracing.through_autograd(module, inputs, Compiled, partial(Compiled, is_backward=True))
+    run = tracing.through_autograd(
+        module, inputs, Compiled, partial(Compiled, is_backward=True), DECOMPOSITIONS
+    )
     tracing.release_floats()
     return run

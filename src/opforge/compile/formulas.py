@@ -51,21 +51,26 @@ def cast(value: Expression, dtype: torch.dtype) -> Expression:
     )
 
 
+def fits(value: float, dtype: torch.dtype) -> bool:
+    """Returns whether a number is in the range of a dtype. Some operators raise if it is not."""
+    if dtype is torch.bool:
+        return True
+    if dtype.is_floating_point:
+        return abs(value) <= torch.finfo(dtype).max or not abs(value) < math.inf
+    return type(value) is not float and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
 def number(value: Any, dtype: torch.dtype) -> Expression:
-    """In the form that `dtype` has in registers."""
-    dtype = _in_registers(dtype)
+    """Returns a Python number or a symbolic size, rounded to `dtype`."""
     if type(value) not in (bool, int, float):
         if not getattr(value, "is_integer", False):
             raise Unsupported
         return cast(Expression("size", torch.int64, constant=value), dtype)
-    if dtype in _INDICES and not (
-        type(value) is not float and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
-    ):
+    if not fits(value, dtype):
         raise Unsupported
-    if dtype is torch.float32 and math.isfinite(value) and abs(value) > torch.finfo(dtype).max:
-        raise Unsupported
-    kind: Any = {torch.float32: float, torch.bool: lambda each: int(bool(each))}.get(dtype, int)
-    return Expression("number", dtype, constant=repr(kind(value)))
+    wide = _in_registers(dtype)
+    kind: Any = {torch.float32: float, torch.bool: lambda each: int(bool(each))}.get(wide, int)
+    return cast(Expression("number", wide, constant=repr(kind(value))), dtype)
 
 
 def load(node: Node | str | None, dtype: torch.dtype, strides: Sequence[Size]) -> Expression:
@@ -111,7 +116,7 @@ class Builder:
         while is_view(source):
             source = first_input(source)
         if (fill := _fill_of(source)) is not None:
-            return cast(self.operand(fill, fake(node).dtype), fake(node).dtype)
+            return self.operand(fill, fake(node).dtype)
         return load(node, fake(node).dtype, broadcast_strides(fake(node), self.shape))
 
     def operand(self, value: Any, dtype: torch.dtype) -> Expression:
@@ -121,6 +126,15 @@ class Builder:
             return number(size_of(fake(value)), dtype)
         is_exact = fake(value).dtype is dtype
         return self._tensor(value) if is_exact else cast(self._tensor(value), dtype)
+
+    def unrounded(self, value: Any) -> Expression:
+        """Returns an operand that stock keeps in float32 beside 16-bit tensors."""
+        return self.operand(value, _in_registers(self.dtype))
+
+    def factor(self, value: Any) -> Any:
+        """Returns the second operand of `mul` or `div`, which is not rounded if it is one number."""
+        is_single = not isinstance(fake(value), Tensor) or View.of(fake(value)).numel == 1
+        return self.unrounded(value) if is_single else value
 
     def __call__(self, operator: str, *values: Any, dtype: Any = None) -> Expression:
         dtype = dtype or self.dtype
@@ -136,9 +150,7 @@ class Builder:
         dtype = torch.int32 if dtype is torch.bool else dtype
         if dtype not in DTYPES:
             raise Unsupported
-        return Expression(
-            operator, torch.bool, tuple(cast(self.operand(each, dtype), dtype) for each in values)
-        )
+        return Expression(operator, torch.bool, tuple(self.operand(each, dtype) for each in values))
 
     def where(self, condition: Any, *values: Any) -> Expression:
         inputs = (
@@ -186,8 +198,9 @@ def _power(f: Builder, x: Any, exponent: Any) -> Expression:
 
 
 def _clamp(f: Builder, x: Any, min: Any = None, max: Any = None) -> Expression:
-    x = x if min is None else f("maximum", x, min)
-    return f.operand(x, f.dtype) if max is None else f("minimum", x, max)
+    """A tie gives the second operand of `maximum` and `minimum`, so -0 stays -0, as in stock."""
+    x = x if min is None else f("maximum", min, x)
+    return f.operand(x, f.dtype) if max is None else f("minimum", max, x)
 
 
 def _arange(f: Builder, *args: Any, **_: Any) -> Expression:
@@ -238,7 +251,7 @@ def _summed(f: Builder, x: Node, *_: Any, **__: Any) -> Expression:
 
 def _mean(f: Builder, x: Node, *_: Any, **__: Any) -> Expression:
     count = math.prod(f.shape[len(f.shape) - reduced_axes(f.node) :])
-    return f("truediv", f("sum", x), number(count, f.dtype))
+    return f("truediv", f("sum", x), f.unrounded(count))
 
 
 def _amax(f: Builder, x: Node, *_: Any) -> Expression:
@@ -266,11 +279,20 @@ def _copy(f: Builder, x: Node, *_: Any, **__: Any) -> Expression:
 def _divide(f: Builder, a: Any, b: Any, rounding_mode: Any = None) -> Expression:
     if rounding_mode:
         raise Unsupported
-    return f("truediv", a, b)
+    return f("truediv", a, f.factor(b))
+
+
+def _leaky_relu(f: Builder, x: Node, negative_slope: Any = 0.01) -> Expression:
+    return f.where(f.compare("gt", x, 0), x, f("mul", x, f.unrounded(negative_slope)))
+
+
+def _threshold_backward(f: Builder, grad: Node, x: Node, threshold: Any) -> Expression:
+    is_cut = Expression("le", torch.bool, (f.operand(x, f.dtype), f.unrounded(threshold)))
+    return f.where(is_cut, 0, grad)
 
 
 _LOGIC = {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}
-_NAMESAKES = "mul neg abs maximum minimum sqrt exp log erf sigmoid tanh silu silu_backward"
+_NAMESAKES = "neg abs maximum minimum sqrt exp log erf sigmoid tanh silu silu_backward"
 _LOOKUPS: dict[Any, Callable[..., Expression]] = {
     aten.embedding: lambda f, weight, indices, *_: _indexed(f, weight, 0, [indices], False),
     aten.index: _index,
@@ -297,6 +319,7 @@ _FORMULAS: dict[Any, Callable[..., Expression]] = {
     aten.add: lambda f, a, b, alpha=1: f("add", a, f.scaled(b, alpha)),
     aten.sub: lambda f, a, b, alpha=1: f("sub", a, f.scaled(b, alpha)),
     aten.rsub: lambda f, a, b, alpha=1: f("sub", b, f.scaled(a, alpha)),
+    aten.mul: lambda f, a, b: f("mul", a, f.factor(b)),
     aten.div: _divide,
     aten.reciprocal: lambda f, x: _power(f, x, -1),
     aten.rsqrt: lambda f, x: _power(f, x, -0.5),
@@ -308,12 +331,12 @@ _FORMULAS: dict[Any, Callable[..., Expression]] = {
     aten.hardtanh: lambda f, x, min=-1, max=1: _clamp(f, x, min, max),
     aten.where: Builder.where,
     aten.masked_fill: lambda f, x, mask, value: f.where(mask, value, x),
-    aten.leaky_relu: lambda f, x, slope=0.01: f.where(f.compare("gt", x, 0), x, f("mul", x, slope)),
+    aten.leaky_relu: _leaky_relu,
     aten.gelu: lambda f, x, approximate="none": f(_gelu_name(approximate), x),
     aten.gelu_backward: lambda f, grad, x, approximate="none": f(
         f"{_gelu_name(approximate)}_backward", grad, x
     ),
-    aten.threshold_backward: lambda f, grad, x, limit: f.where(f.compare("le", x, limit), 0, grad),
+    aten.threshold_backward: _threshold_backward,
     aten.tanh_backward: lambda f, grad, y: f("mul", grad, f("sub", 1, f("mul", y, y))),
     aten.sigmoid_backward: lambda f, grad, y: f("mul", f("mul", grad, f("sub", 1, y)), y),
     aten.arange: _arange,
@@ -347,7 +370,7 @@ def expression(node: Node, shape: Sequence[Size], known: dict[Node, Expression])
         raise Unsupported
     f = Builder(node, shape, known)
     if (fill := _fill_of(node)) is not None:
-        return cast(f.operand(fill, f.dtype), f.dtype)
+        return f.operand(fill, f.dtype)
     if packet(node) not in _FORMULAS:
         raise Unsupported
     return cast(_FORMULAS[packet(node)](f, *node.args, **node.kwargs), f.dtype)

@@ -6,7 +6,7 @@ So a repeated layer is planned once.
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -18,6 +18,7 @@ from ..dispatch.planning import Declined
 from ..runtime import recording
 from ..runtime.plans import FIRST_INPUT, Place, Plan
 from ..spec.formulas import Formula
+from .formulas import fits
 from .sizes import Size, View, mapped
 
 _MOST_PLANS = 128  # of one kind
@@ -81,6 +82,17 @@ def plan_body(body: Any, args: Sequence[Any], results: Sequence[View | None]) ->
     return plan._replace(launches=tuple(launches))
 
 
+def _conversions_of_sizes(formula: Formula) -> Iterator[tuple[int, torch.dtype]]:
+    """Yields the place of each size among the table's numbers, with each dtype that it takes."""
+    for term in formula.terms:
+        if term.operator == "size":
+            yield term.constant, term.dtype
+        elif (
+            term.operator == "cast" and (source := formula.terms[term.inputs[0]]).operator == "size"
+        ):
+            yield source.constant, term.constant
+
+
 def plan_formula(
     formula: Formula, table: Sequence[int], failed: View, operands: Sequence[View | None]
 ) -> Plan:
@@ -88,9 +100,11 @@ def plan_formula(
     width, *sizes = table[: 1 + formula.outer_axes]
     if formula.reduces and not width and all(sizes):
         raise Declined("a reduction is empty")
-    bounds = [term.constant[0] for term in formula.terms if term.operator == "offset"]
-    if not all(table[(1 + formula.outer_axes) * (1 + len(operands)) + each] for each in bounds):
+    numbers = table[(1 + formula.outer_axes) * (1 + len(operands)) :]
+    if not all(numbers[term.constant[0]] for term in formula.terms if term.operator == "offset"):
         raise Declined("an indexed tensor is empty")
+    if not all(fits(numbers[place], dtype) for place, dtype in _conversions_of_sizes(formula)):
+        raise Declined("a number is out of the range of its dtype")
     views, slots = (failed, *operands), itertools.count(FIRST_INPUT)
     places = [each and Place(next(slots), _start(each)) for each in views]
     launches = routing.cpu().formula_launch(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
+from torch._decomp import get_decompositions as decompositions_of
 from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -21,12 +21,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
 
 aten, leaves = torch.ops.aten, tree_leaves
-
-# PyTorch's own formulas for these are made of operators that we fuse.
-_DECOMPOSED = [
-    *(aten.addcdiv, aten.addcmul, aten.elu, aten.elu_backward, aten.hardsigmoid, aten.hardswish),
-    *(aten.hardtanh_backward, aten.leaky_relu_backward, aten.stack),
-]
 
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
@@ -54,7 +48,7 @@ def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
 
 
 def through_autograd(
-    module: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any
+    module: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, decompositions: Any
 ) -> Callable[..., Any]:
     """The two compilers get functional graphs of aten operators, and return `Boxed` functions."""
     direct = []
@@ -70,7 +64,7 @@ def through_autograd(
         fw_compiler=lambda graph, _: forward(graph),
         bw_compiler=lambda graph, _: backward(graph),
         partition_fn=min_cut_rematerialization_partition,
-        decompositions=get_decompositions(_DECOMPOSED),
+        decompositions=decompositions,
     )(module, inputs)
     return direct[0] if direct else wrapped
 

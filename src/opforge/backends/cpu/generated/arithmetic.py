@@ -46,8 +46,14 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
 
 
 def larger(a: Value, b: Value) -> Value:
-    """NaN if either is."""
+    """Returns the larger value, `b` if they are equal, and NaN if either is NaN."""
     return where((a > b) | (a != a), a, b)
+
+
+def _exp(x: Value) -> Value:
+    """Unlike `exp`, this gives subnormal results. Adding 32 to such an x is exact."""
+    is_tiny = x < -80.0
+    return exp(where(is_tiny, x + 32.0, x)) * where(is_tiny, math.exp(-32), 1.0)
 
 
 def _log(x: Value) -> Value:
@@ -77,7 +83,7 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "minimum": lambda a, b: where((a < b) | (a != a), a, b),
     "where": where,
     "sqrt": sqrt,
-    "exp": exp,
+    "exp": _exp,
     "log": _log,
     "erf": _erf,
     "sigmoid": sigmoid,
