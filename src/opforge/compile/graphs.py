@@ -16,6 +16,9 @@ aten = torch.ops.aten
 RESHAPES = aten.view, aten._unsafe_view
 # Their results do not follow from the first argument's own elements alone.
 _OPAQUE_VIEWS = aten.as_strided, aten._reshape_alias
+_ADDRESS_STORAGE = aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter
+# Their results have a copy of the first argument's whole storage, and its offset.
+_COPY_STORAGE = aten.copy, aten.select_scatter, aten.slice_scatter
 _COMMUTATIVE = aten.add, aten.mul
 
 
@@ -59,14 +62,36 @@ def is_view(node: Node) -> bool:
     )
 
 
+def owners(node: Node) -> list[Node]:
+    """Returns the node and those whose memory it may share, down to the one that made it."""
+    chain = [node]
+    while may_alias(chain[-1]):
+        chain.append(first_input(chain[-1]))
+    return chain
+
+
 def escaping(graph: Graph) -> set[Node]:
-    """The nodes whose memory the caller may get."""
-    found, waiting = set(), list(graph.output_node().all_input_nodes)
-    while waiting:
-        found.add(node := waiting.pop())
-        if may_alias(node):
-            waiting.append(first_input(node))
-    return found
+    """Returns the nodes whose memory the caller may get."""
+    return {owner for result in graph.output_node().all_input_nodes for owner in owners(result)}
+
+
+def reads_only_values(node: Node) -> bool:
+    """Returns whether the operator is known not to share or look into its arguments' storage."""
+    if not isinstance(target := node.target, tracing.Overload) or may_alias(node):
+        return False
+    is_known = target.namespace == "opforge" or {torch.Tag.core, torch.Tag.pointwise} & {
+        *target.tags
+    }
+    return bool(is_known) and packet(node) not in _COPY_STORAGE
+
+
+def addresses_input_storage(graph: Graph) -> bool:
+    """Returns whether the graph finds elements of an input by their place in its storage."""
+    return any(
+        owners(first_input(node))[-1].op == "placeholder"
+        for node in graph.nodes
+        if packet(node) in _ADDRESS_STORAGE
+    )
 
 
 def replace(node: Node, target: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """Gives each tensor of a graph its buffer, and each node its steps, or else a call of PyTorch."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -13,8 +14,8 @@ from torch.fx import GraphModule, Node
 from ..dispatch import routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.planning import Declined, settings
-from . import assembly, library
-from .graphs import arguments, fake, first_input, is_view, packet
+from . import assembly, library, tracing
+from .graphs import arguments, fake, first_input, is_view, owners, packet
 from .loops import Loop, formula_of
 from .sizes import SYMBOLIC, View, is_ordinary, is_whole, mapped, memory_order, plain, size_of
 from .steps import Step, Steps, plan_body, plan_formula
@@ -26,6 +27,13 @@ class Held(NamedTuple):
     """A buffer that is no ordinary tensor, and that only PyTorch gets to see."""
 
     buffer: int
+
+
+class Alias(NamedTuple):
+    """A result of the graph that is a view. It is a tensor object of its own, as in eager mode."""
+
+    view: View
+    is_detached: bool  # whether autograd must not take it for a view
 
 
 class Call(NamedTuple):
@@ -58,7 +66,7 @@ class Lowered:
                 self._values[node] = self._buffer(value)
             elif node.op == "call_function":
                 self._values[node] = self._lower(node)
-        self.outputs = self._resolved(module.graph.output_node().args[0])
+        self.outputs = mapped(self._output, module.graph.output_node().args[0])
 
     def hinted(self, size: Any) -> Any:
         return plain(size.xreplace(self._hints)) if isinstance(size, sympy.Basic) else size
@@ -75,6 +83,13 @@ class Lowered:
             return size_of(fake(each)) if isinstance(fake(each), SYMBOLIC) else self._values[each]
 
         return mapped(value_of, nested)
+
+    def _output(self, result: Any) -> Any:
+        value = self._resolved(result)
+        if type(value) is not View or not is_view(result):
+            return value
+        views = itertools.takewhile(is_view, owners(result))
+        return Alias(value, any(tracing.hides_alias(each.target) for each in views))
 
     def _lower(self, node: Node) -> Any:
         value = fake(node)

@@ -14,7 +14,9 @@ from .graphs import (
     RESHAPES,
     arguments,
     erase_unused,
-    escaping,
+    is_view,
+    owners,
+    reads_only_values,
     fake,
     first_input,
     match,
@@ -23,22 +25,30 @@ from .graphs import (
     replace,
 )
 from .library import Product, activation_of, are_alike
-from .sizes import View, is_whole, same, shape_of
+from .sizes import View, is_ordinary, is_whole, same, shape_of
 
 aten = torch.ops.aten
 _END = (1 << 63) - 1  # of a slice that has none
 
 
 def drop_copies(graph: Graph) -> None:
-    """Such as dropout leaves in inference. Nothing writes in a graph, so only results need them."""
-    kept = escaping(graph)
+    """Removes copies that change nothing, such as those that dropout leaves in inference.
+
+    Nothing writes in a graph, so a copy matters only to whoever can see its storage.
+    """
+    kept = {
+        owner
+        for user in graph.nodes
+        if not (is_view(user) or reads_only_values(user))
+        for node in user.all_input_nodes
+        for owner in owners(node)
+    }
     for node in graph.nodes:
         is_copy = packet(node) in (aten.clone, aten._to_copy) or match((aten.mul, "x", 1), node)
         if not is_copy or node in kept or not isinstance(source := node.args[0], Node):
             continue
         fakes = fake(source), fake(node)
-        is_alike = all(map(is_whole, fakes)) and View.of(fakes[0]) == View.of(fakes[1])
-        if is_alike and all(packet(user) is not aten.as_strided for user in node.users):
+        if all(map(is_whole, fakes)) and View.of(fakes[0]) == View.of(fakes[1]):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
@@ -98,11 +108,26 @@ def find_rotaries(graph: Graph) -> None:
                 replace(node, library.rotary, *operands, library.order_of(node))
 
 
-def _before(node: Any, *operators: Any) -> Any:
-    """What a chain of these operators starts from, if nothing else uses its links."""
-    while packet(node) in operators and len(node.users) == 1:
+def _before(node: Any, *operators: Any, keeping: torch.dtype | None = None) -> Any:
+    """Returns what a chain of these operators starts from, if nothing else uses its links.
+
+    With `keeping`, the chain may also have casts to any dtype that holds all values of that one.
+    """
+    while packet(node) in operators or _is_cast_keeping(node, keeping):
+        if len(node.users) != 1:
+            break
         node = node.args[0]
     return node
+
+
+def _is_cast_keeping(node: Any, dtype: torch.dtype | None) -> bool:
+    if dtype is None or packet(node) is not aten._to_copy:
+        return False
+    return is_ordinary(fake(node.args[0])) and fake(node).dtype in (
+        dtype,
+        torch.float32,
+        torch.float64,
+    )
 
 
 def _heads_of(batch: Node) -> Node | None:
@@ -146,14 +171,15 @@ def _joined_heads(product: Node, scores: tuple[Any, ...]) -> Node | None:
 def find_attention(graph: Graph) -> None:
     """softmax(query @ key.mT * scale + mask) @ value, if nothing else wants the weights."""
     for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
-        softmax = _before(node.args[0], *RESHAPES, aten.expand, aten.clone, aten._to_copy)
+        dtype = fake(node).dtype
+        softmax = _before(node.args[0], *RESHAPES, aten.expand, aten.clone, keeping=dtype)
         found = match((aten._softmax, "scores", "axis", False), softmax)
         if not found or not only_user(softmax) or found["axis"] not in (-1, 3):
             continue
         if len(shape := shape_of(softmax)) != 4 or shape[2:] != shape_of(first_input(node))[1:]:
             continue
-        scores, bias = _before(found["scores"], aten._to_copy), None
-        if packet(scores) is aten.add and len(scores.users) == 1 and not scores.kwargs:
+        scores, bias = _before(found["scores"], keeping=dtype), None
+        if scores.target is aten.add.Tensor and len(scores.users) == 1 and not scores.kwargs:
             scores, bias = scores.args
         if not (scaled := _scaled_product(scores)) or shape_of(scores) != shape:
             continue
@@ -162,7 +188,7 @@ def find_attention(graph: Graph) -> None:
             continue
         is_usual = all(shape_of(each)[:2] == shape[:2] for each in operands)
         is_usual &= bias is None or are_alike(bias)
-        if is_usual and not costs.loses_to_torch(fake(node).dtype, 0):
+        if is_usual and not costs.loses_to_torch(dtype, 0):
             joined = _joined_heads(node, shape)
             replace(joined or node, library.attention, *operands, bias, scaled[1], bool(joined))
 

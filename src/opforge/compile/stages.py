@@ -14,7 +14,7 @@ from ..dispatch import explaining, routing
 from ..runtime import internals, memory
 from ..runtime.recording import arrange
 from ..spec.attention import unexpanded
-from .lowering import FAILED, Call, Held, Lowered
+from .lowering import FAILED, Alias, Call, Held, Lowered
 from .schedule import Segment
 from .sizes import Size, View, mapped
 
@@ -65,6 +65,12 @@ def reader(nested: Any, graph: Lowered, sizes: Sizes) -> Reader:
             return base.as_strided(shape(values), strides(values), start)
 
         return view
+    if type(nested) is Alias:
+        read = reader(nested.view, graph, sizes)
+        if not nested.is_detached and nested.view != graph.buffers[nested.view.buffer]:
+            return read
+        alias = Tensor.detach if nested.is_detached else torch.ops.aten.alias.default
+        return lambda tensors, values: alias(read(tensors, values))
     if isinstance(nested, dict):
         named = {key: reader(each, graph, sizes) for key, each in nested.items()}
         return lambda *given: {key: each(*given) for key, each in named.items()}

@@ -22,6 +22,12 @@ from torch.utils._sympy.printers import PythonPrinter
 
 aten, leaves = torch.ops.aten, tree_leaves
 
+_UNDECLARED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
+
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch._grouped_mm
@@ -160,7 +166,12 @@ def writes(target: Any) -> bool:
 
 def may_alias(target: Any) -> bool:
     """Whether a result may share memory with the first argument."""
-    return target is aten._unsafe_view.default or (isinstance(target, Overload) and target.is_view)
+    return target in _UNDECLARED_VIEWS or (isinstance(target, Overload) and target.is_view)
+
+
+def hides_alias(target: Any) -> bool:
+    """Returns whether autograd takes the result of this view for a tensor of its own."""
+    return target in _UNDECLARED_VIEWS or target is aten.detach.default
 
 
 def by_name(overload: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
