@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -47,6 +47,12 @@ class Call(NamedTuple):
     results: Any
 
 
+def references(nested: Any) -> list[View | Held]:
+    found: list[Any] = []
+    mapped(found.append, nested, (View, Held))
+    return [each for each in found if type(each) in (View, Held)]
+
+
 class Lowered:
     """A graph as a list of `Step`s and `Call`s. The first buffers are its inputs."""
 
@@ -67,6 +73,14 @@ class Lowered:
             elif node.op == "call_function":
                 self._values[node] = self._lower(node)
         self.outputs = mapped(self._output, module.graph.output_node().args[0])
+
+    @cached_property
+    def relied_on(self) -> set[int]:
+        """The buffers that a step uses or a view is taken of, which must be like their fakes."""
+        calls = [(work.args, work.kwargs) for work in self.work if isinstance(work, Call)]
+        passed = references((calls, self.outputs))
+        viewed = {each.buffer for each in passed if each != self.buffers[each.buffer]}
+        return viewed.union(*(work.buffers for work in self.work if isinstance(work, Step)))
 
     def hinted(self, size: Any) -> Any:
         return plain(size.xreplace(self._hints)) if isinstance(size, sympy.Basic) else size

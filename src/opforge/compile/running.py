@@ -13,12 +13,12 @@ from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.planning import Declined, settings
 from ..runtime.errors import KernelError
-from . import fusion, images, layouts, patterns, tracing
+from . import fakes, fusion, images, layouts, patterns, tracing
 from .graphs import fake
-from .lowering import Call, Lowered
+from .lowering import Call, Lowered, references
 from .schedule import Schedule
 from .sizes import SYMBOLIC, View, hint, size_of
-from .stages import BadIndex, Native, OnTorch, Sizes, conformer, reader, tuple_getter
+from .stages import BadIndex, Mispredicted, Native, OnTorch, Sizes, conformer, reader, tuple_getter
 
 PASSES = (
     patterns.drop_copies,
@@ -88,6 +88,7 @@ class _Executable:
     def __init__(self, module: GraphModule, is_backward: bool) -> None:
         if any(tracing.writes(node.target) for node in module.graph.nodes):
             raise Declined("the graph changes a tensor in place")
+        fakes.forget_generator_states(module.graph)
         self.symbols = _Symbols(module)
         for each in PASSES:
             each(module.graph)
@@ -99,8 +100,14 @@ class _Executable:
         # Dynamo has guarded a forward pass's inputs. A hook may have changed what that saved.
         unguarded = graph.buffers[: graph.inputs] if is_backward else []
         self.conformers = [
-            (each.buffer, conformer(each, sizes)) for each in unguarded if type(each) is View
+            (each.buffer, conformer(each, graph, sizes)) for each in unguarded if type(each) is View
         ]
+        self.trusts_calls = any(
+            result.buffer in graph.relied_on
+            for work in graph.work
+            if isinstance(work, Call)
+            for result in references(work.results)
+        )
         self.others = [
             graph.constants.get(each) for each in range(graph.inputs, len(graph.buffers))
         ]
@@ -108,38 +115,43 @@ class _Executable:
         self.evaluate = tracing.as_function(list(self.symbols.hints), list(sizes.places))
 
 
+def _reason_for(error: Exception) -> str:
+    """Returns why PyTorch has to run a graph that we failed to compile or to plan."""
+    if isinstance(error, Declined | ArgumentError):
+        return getattr(error, "reason", "") or routing.UNUSUAL
+    if isinstance(error, KernelError):
+        return routing.give_up(error)
+    reason = f"opforge could not compile it: {error!r}"
+    warnings.warn(f"PyTorch will run a graph, since {reason}", RuntimeWarning, stacklevel=1)
+    return reason
+
+
 class Compiled(tracing.Boxed):
     """A functional graph of aten operators. What we cannot run of it, PyTorch does."""
 
     def __init__(self, module: GraphModule, is_backward: bool = False) -> None:
         super().__init__()
-        self._on_torch, self._is_backward = module, is_backward
+        self._on_torch = module
+        self._is_backward = is_backward
         self._instances: dict[Hashable, Any] = {}
-        self._executable, self._reason = None, routing.failure
+        self._executable = None
+        self._reason = routing.failure
         try:
             if not self._reason:
-                self._executable = _Executable(
-                    GraphModule(module, copy.deepcopy(module.graph)), is_backward
-                )
-        except Declined as declined:
-            self._reason = declined.reason
-        except KernelError as error:
-            self._reason = routing.give_up(error)
-        except Exception as error:  # a fault of ours, which must not cost the user their answer
-            self._reason = f"opforge could not compile it: {error!r}"
-            warnings.warn(
-                f"PyTorch will run a graph, since {self._reason}", RuntimeWarning, stacklevel=1
-            )
+                copied = GraphModule(module, copy.deepcopy(module.graph))
+                self._executable = _Executable(copied, is_backward)
+        except Exception as error:  # even a fault of ours must not cost the user their answer
+            self._reason = _reason_for(error)
+        # Until one run has borne out the fakes of PyTorch's results, we must be able to start over.
+        self._is_proven = not (self._executable and self._executable.trusts_calls)
 
     def _instance(self, own: _Executable, symbols: Sequence[Any], now: Hashable) -> Any:
         """The values of its sizes and its bound stages, or the reason why these are PyTorch's."""
-        values = own.evaluate(*symbols)
         try:
+            values = own.evaluate(*symbols)
             return values, [(stage.bind(values, now), freed) for stage, freed in own.stages]
-        except (Declined, ArgumentError) as error:
-            return getattr(error, "reason", "") or routing.UNUSUAL
-        except KernelError as error:
-            return routing.give_up(error)
+        except Exception as error:
+            return _reason_for(error)
 
     def _run_on_torch(self, args: list[Any], reason: str) -> Any:
         with explaining.running("a whole graph", "torch", reason):
@@ -156,19 +168,33 @@ class Compiled(tracing.Boxed):
             instance = self._instances[key] = self._instance(own, *key)
         if type(instance) is str:
             return self._run_on_torch(args, instance)
-        (values, stages), tensors = instance, [*args, *own.others]
-        if self._is_backward:
-            args.clear()
+        values, stages = instance
+        tensors = [*args, *own.others]
+        try:
             for buffer, conform in own.conformers:
                 tensors[buffer] = conform(tensors[buffer], values)
+        except Mispredicted as error:
+            return self._run_on_torch(args, str(error))
+        generator_state = None if self._is_proven else torch.get_rng_state()
+        if frees_args := self._is_backward and self._is_proven:
+            args.clear()
         try:
             for run, freed in stages:
                 run(tensors)
                 for buffer in freed:
                     tensors[buffer] = None
         except BadIndex:
-            if self._is_backward:
+            if frees_args:
+                raise
+            reason = "an index is out of range"  # for PyTorch's own error
+        except Mispredicted as error:
+            reason = self._instances[key] = str(error)
+            self._is_proven = False
+            if frees_args:
                 raise
         else:
+            self._is_proven = True
             return own.outputs(tensors, values)
-        return self._run_on_torch(args, "an index is out of range")  # for PyTorch's own error
+        if generator_state is not None:
+            torch.set_rng_state(generator_state)
+        return self._run_on_torch(args, reason)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from .lowering import FAILED, Call, Held, Lowered
-from .sizes import View, mapped
+from .lowering import FAILED, Call, Lowered, references
+from .sizes import View
 from .steps import Step
 
 # A segment's tensors are all made before it and freed after it. So it ends once it could free this
@@ -24,12 +24,6 @@ class Segment:
     made: list[View] = field(default_factory=list)  # the tensors that it fills
     read: list[int] = field(default_factory=list)  # those that were there before
     arena: dict[int, tuple[int, int]] = field(default_factory=dict)  # (first step, last step)
-
-
-def references(nested: Any) -> list[View | Held]:
-    found: list[Any] = []
-    mapped(found.append, nested, (View, Held))
-    return [each for each in found if type(each) in (View, Held)]
 
 
 def _buffers(work: Step | Call | Segment) -> list[int]:

@@ -45,13 +45,16 @@ def shape_of(node: Node) -> tuple[Size, ...]:
     return tuple(map(size_of, node.meta["val"].shape))
 
 
+def is_strided_on_cpu(value: Any) -> bool:
+    is_strided = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    return is_strided and value.is_cpu
+
+
 def is_ordinary(value: Any) -> bool:
     """Whether this fake tensor stands for one that a kernel can find by its address and strides."""
-    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
+    if not is_strided_on_cpu(value) or value.device.type != "cpu":
         return False
-    return value.device.type == "cpu" and not (
-        value.is_neg() or value.is_conj() or value.is_quantized
-    )
+    return not (value.is_neg() or value.is_conj() or value.is_quantized)
 
 
 class View(NamedTuple):

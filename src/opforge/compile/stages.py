@@ -16,7 +16,7 @@ from ..runtime.recording import arrange
 from ..spec.attention import unexpanded
 from .lowering import FAILED, Alias, Call, Held, Lowered
 from .schedule import Segment
-from .sizes import Size, View, mapped
+from .sizes import Size, View, is_strided_on_cpu, mapped
 
 Values = Sequence[Any]
 Reader = Callable[[list[Any], Values], Any]  # from the tensors of the buffers
@@ -27,6 +27,10 @@ _LEAST_ADDRESS = 1 << 32  # a tensor whose storage was freed has only its offset
 
 class BadIndex(IndexError):
     """A kernel met an index that is out of range, and read no memory for it."""
+
+
+class Mispredicted(RuntimeError):
+    """A real tensor has another shape, dtype or kind than the fake one that kernels were made for."""
 
 
 class Sizes:
@@ -84,18 +88,23 @@ def reader(nested: Any, graph: Lowered, sizes: Sizes) -> Reader:
     return lambda *_: nested
 
 
-def conformer(view: View, sizes: Sizes) -> Callable[[Any, Values], Any]:
-    """For a tensor that no guard has seen. Steps and views rely on its lying as its fake did."""
+def conformer(view: View, graph: Lowered, sizes: Sizes) -> Callable[[Any, Values], Any]:
+    """Returns a function that gives a tensor which no guard has seen the strides of its fake.
+
+    A tensor that differs in more than that passes as it is, unless a step or a view relies on it.
+    """
     shape, strides = sizes.getter(view.shape), sizes.getter(view.strides)
+    is_relied_on = view.buffer in graph.relied_on
 
     def conform(tensor: Any, values: Values) -> Any:
-        if tensor is None:
-            return None
-        if tensor.shape != shape(values) or tensor.dtype is not view.dtype or not tensor.is_cpu:
-            raise RuntimeError(
-                f"a compiled graph expected a CPU tensor of {view.dtype} and {shape(values)}, but "
-                f"got one of {tensor.dtype} and {tuple(tensor.shape)} on {tensor.device}"
-            )
+        if not (
+            is_strided_on_cpu(tensor)
+            and tensor.dtype is view.dtype
+            and tensor.shape == shape(values)
+        ):
+            if is_relied_on:
+                raise Mispredicted("a tensor is not as PyTorch's tracing predicted")
+            return tensor
         wanted = strides(values)
         lies_alike = tensor.stride() == wanted or all(
             size <= 1 or own == step
@@ -118,7 +127,7 @@ class OnTorch:
         self._args = reader(call.args, graph, sizes)
         self._kwargs = reader(call.kwargs, graph, sizes)
         self._results = [
-            (at, each.buffer, conformer(each, sizes) if type(each) is View else None)
+            (at, each.buffer, conformer(each, graph, sizes) if type(each) is View else None)
             for at, each in enumerate(leaves)
             if type(each) in (View, Held)
         ]

@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions as decompositions_of
+from torch._dispatch.python import enable_python_dispatcher as symbolic_dispatch
 from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext
 from torch._ops import OpOverload as Overload
+from torch._prims.rng_prims import run_and_save_rng_state
 from torch._subclasses import FakeTensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -32,12 +35,19 @@ INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch._grouped_mm
 SELF_ATTENTION = torch._native_multi_head_attention
+SAVE_GENERATOR = run_and_save_rng_state
+NORMS = (
+    *(aten.native_layer_norm, aten.native_layer_norm_backward),
+    *(aten.native_group_norm, aten.native_group_norm_backward),
+    *(aten.native_batch_norm, aten.native_batch_norm_backward, aten._native_batch_norm_legit),
+    *(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training),
+)
 
 
 def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether AOTAutograd would only pass the arguments and the results of this graph along."""
     facts = getattr(TracingContext.try_get(), "fw_metadata", None)
-    if facts is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+    if facts is None or torch.is_grad_enabled():
         return False
     kinds = FakeTensor, torch.Tensor, torch.nn.Parameter, torch.SymInt, int
     return (
@@ -53,26 +63,68 @@ def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     )
 
 
+def _without_wrapper(compiled: Any, has_autocast: bool) -> Callable[..., Any]:
+    """The graph already has the casts that autocast made, so it must not get any more."""
+
+    def without_autocast(*args: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return compiled(args)
+
+    return without_autocast if has_autocast else lambda *args: compiled(args)
+
+
 def through_autograd(
-    module: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any, decompositions: Any
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    decompositions: Any,
+    prepare: Callable[[Graph], None],
+    forward: Callable[[GraphModule], "Boxed"],
+    backward: Callable[[GraphModule], "Boxed"],
 ) -> Callable[..., Any]:
-    """The two compilers get functional graphs of aten operators, and return `Boxed` functions."""
+    """Traces the module to functional graphs of aten operators, and compiles each pass.
+
+    `prepare` gets the whole graph first, before it is split into the two passes.
+    """
+    has_autocast = torch._C._is_any_autocast_enabled()  # AOTAutograd turns it off for compilers
     direct = []
 
     def for_inference(graph: GraphModule, _: Any) -> Any:
+        prepare(graph.graph)
         compiled = forward(graph)
         if _needs_no_wrapper(graph, inputs):  # which takes as long as a small model does
-            direct.append(lambda *args: compiled(args))
+            direct.append(_without_wrapper(compiled, has_autocast))
         return compiled
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        prepare(joint.graph)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     wrapped = aot_autograd(
         inference_compiler=for_inference,
         fw_compiler=lambda graph, _: forward(graph),
         bw_compiler=lambda graph, _: backward(graph),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=decompositions,
     )(module, inputs)
     return direct[0] if direct else wrapped
+
+
+def check_mode(mode: str) -> None:
+    """Raises PyTorch's own error unless `torch.compile` has this mode."""
+    torch._inductor.list_mode_options(mode)
+
+
+def guard_storage_offsets(module: GraphModule) -> None:
+    """Has Dynamo trace again for an input with another offset, which it otherwise ignores."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        argument = node.meta.get("grapharg")
+        fake = node.meta.get("example_value")
+        if not argument or argument.pass_arg_as_tensor or not isinstance(fake, FakeTensor):
+            continue
+        if fake.layout is torch.strided and type(fake.storage_offset()) is int:
+            offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def guard_every_tensor() -> None:
@@ -153,6 +205,11 @@ class Boxed:
 def mode_of(fake: Any) -> Any:
     """Under it, new tensors are fakes like this one."""
     return fake.fake_mode
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Returns whether it is of a subclass that handles operators itself, such as `DTensor`."""
+    return is_traceable_wrapper_subclass(tensor)
 
 
 def schema_name(overload: Any) -> str:
