@@ -158,6 +158,12 @@ class Compiled(tracing.Boxed):
             return self._on_torch(*args)
 
     def __call__(self, args: list[Any]) -> Any:
+        if tracing.has_autocast():  # whose casts the graph already has
+            with tracing.without_autocast():
+                return self._run(args)
+        return self._run(args)
+
+    def _run(self, args: list[Any]) -> Any:
         own = self._executable
         if own is None or routing.cpu_mode() is None:
             return self._run_on_torch(args, self._reason or routing.failure or "forced")

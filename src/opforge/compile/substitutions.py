@@ -15,22 +15,26 @@ from torch.fx import GraphModule, Node
 from ..dispatch import costs, routing
 from ..dispatch.checks import ArgumentError
 from ..ops import _attention, _bit_dropout, _cross_entropy, _grouped
+from ..runtime import internals
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options
 from . import layers, tracing
-from .graphs import first_input
-from .sizes import hint
+from .sizes import hint, is_strided_on_cpu
+
+
+def _are_plain(*tensors: Tensor | None) -> bool:
+    """Returns whether our operators can be traced on these. None stands for an absent tensor."""
+    return not internals.is_transformed() and all(
+        is_strided_on_cpu(each)
+        and not tracing.is_wrapper(each)
+        and hint(each.numel()) not in (0, None)  # None if it depends on data
+        for each in tensors
+        if each is not None
+    )
 
 
 def _suit(*tensors: Tensor) -> bool:
-    return all(
-        each.device.type == "cpu"
-        and each.layout is torch.strided
-        and not each.is_nested
-        and each.dtype in routing.KERNEL_DTYPES
-        and hint(each.numel()) != 0
-        for each in tensors
-    )
+    return _are_plain(*tensors) and all(each.dtype in routing.KERNEL_DTYPES for each in tensors)
 
 
 def _attend(
@@ -49,6 +53,7 @@ def _attend(
     heads, width = (query, key, value), query.shape[-1]
     is_usual = (
         _suit(*heads)
+        and _are_plain(attn_mask)
         and all(each.dim() == 4 for each in heads)
         and (enable_gqa or query.shape[1] == key.shape[1])
         and type(dropout_p) in (int, float)
@@ -60,6 +65,8 @@ def _attend(
         bias, hidden = attn_mask, None
         if attn_mask is not None and attn_mask.dtype is torch.bool:
             bias, hidden = None, ~attn_mask
+        elif attn_mask is not None and torch.is_autocast_enabled("cpu"):
+            bias = attn_mask.to(dtype)
         factor = int(width) ** -0.5 if scale is None else scale
         options = Options(factor, p=dropout_p, after=0 if is_causal else UNLIMITED, order=order)
         operands = Operands(query.to(dtype), key.to(dtype), value.to(dtype), bias, None, hidden)
@@ -117,6 +124,7 @@ def _loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         and all(given.get(each) is None for each in ("weight", "size_average", "reduce"))
         and type(given["label_smoothing"]) is float
         and _suit(input)
+        and _are_plain(target)
         and (input.dim(), target.dim(), target.dtype) == (2, 1, torch.int64)
         and (input.dtype is torch.float32 or not torch.is_autocast_enabled("cpu"))
     )
@@ -143,7 +151,8 @@ def _grouped_mm(
     mat_a: Tensor, mat_b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
     is_usual = offs is not None and bias is None and out_dtype is None and mat_a.dim() == 2
-    if is_usual and _suit(mat_a, mat_b) and not costs.product_loses_to_torch(mat_a.dtype, 0):
+    is_usual = is_usual and _suit(mat_a, mat_b) and _are_plain(offs)
+    if is_usual and not costs.product_loses_to_torch(mat_a.dtype, 0):
         return _grouped.grouped_product(mat_a, mat_b, offs)
     return F.grouped_mm(mat_a, mat_b, offs=offs, bias=bias, out_dtype=out_dtype)
 
@@ -155,18 +164,23 @@ def _grouped_loop(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
     return torch.ops.transformers.grouped_mm_fallback(input, weight, offs)
 
 
+def _encoder_layer(src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    is_usual = not kwargs and _suit(src) and not torch.is_autocast_enabled("cpu")
+    return (layers.encoder_layer if is_usual else tracing.ENCODER_LAYER)(src, *args, **kwargs)
+
+
+def _self_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_usual = query is key is value and _suit(query) and not torch.is_autocast_enabled("cpu")
+    return (layers.attention if is_usual else tracing.SELF_ATTENTION)(
+        query, key, value, *args, **kwargs
+    )
+
+
 def _substitute_for(node: Node) -> Any:
     if str(node.target) == "transformers.grouped_mm_fallback":
         return _grouped_loop
     if node.target is F.scaled_dot_product_attention:
         return _attention_for(node)
-    if node.target in (tracing.ENCODER_LAYER, tracing.SELF_ATTENTION):
-        is_usual = _suit(first_input(node).meta["example_value"])
-        if not is_usual or torch.is_autocast_enabled("cpu"):
-            return node.target
-        if node.target is tracing.ENCODER_LAYER:
-            return layers.encoder_layer
-        return layers.attention if node.args[0] is node.args[1] is node.args[2] else node.target
     return _SUBSTITUTES.get(node.target, node.target)
 
 
@@ -174,6 +188,8 @@ _SUBSTITUTES: dict[Any, Any] = {
     F.dropout: _dropout,
     F.grouped_mm: _grouped_mm,
     tracing.GROUPED_MM: _grouped_mm,
+    tracing.ENCODER_LAYER: _encoder_layer,
+    tracing.SELF_ATTENTION: _self_attention,
     F.cross_entropy: _loss,
     F.multi_head_attention_forward: _multi_head_attention,
 }

@@ -31,6 +31,9 @@ _UNDECLARED_VIEWS = (
     aten.unsafe_split_with_sizes.default,
 )
 
+has_autocast = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch._grouped_mm
@@ -63,37 +66,26 @@ def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     )
 
 
-def _without_wrapper(compiled: Any, has_autocast: bool) -> Callable[..., Any]:
-    """The graph already has the casts that autocast made, so it must not get any more."""
-
-    def without_autocast(*args: Any) -> Any:
-        with torch._C._DisableAutocast():
-            return compiled(args)
-
-    return without_autocast if has_autocast else lambda *args: compiled(args)
-
-
 def through_autograd(
     module: GraphModule,
     inputs: Sequence[Any],
     *,
     decompositions: Any,
     prepare: Callable[[Graph], None],
-    forward: Callable[[GraphModule], "Boxed"],
-    backward: Callable[[GraphModule], "Boxed"],
+    forward: Callable[[GraphModule], Any],
+    backward: Callable[[GraphModule], Any],
 ) -> Callable[..., Any]:
     """Traces the module to functional graphs of aten operators, and compiles each pass.
 
     `prepare` gets the whole graph first, before it is split into the two passes.
     """
-    has_autocast = torch._C._is_any_autocast_enabled()  # AOTAutograd turns it off for compilers
     direct = []
 
     def for_inference(graph: GraphModule, _: Any) -> Any:
         prepare(graph.graph)
         compiled = forward(graph)
         if _needs_no_wrapper(graph, inputs):  # which takes as long as a small model does
-            direct.append(_without_wrapper(compiled, has_autocast))
+            direct.append(lambda *args: compiled(args))
         return compiled
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
