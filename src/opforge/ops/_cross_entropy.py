@@ -19,6 +19,10 @@ REDUCTIONS = "none", "mean", "sum"  # in the order of aten's numbers for them
 NONE, MEAN, SUM = range(3)
 
 
+class _TargetError(check.ArgumentError, IndexError):
+    """It has stock's type and words too, since a compiled graph runs our loss for stock's."""
+
+
 def _check_logits(input: Tensor) -> None:
     check.dense("input", input)
     check.rank(2, input=input)
@@ -48,9 +52,11 @@ def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
         return
     lowest, highest = map(int, target.masked_fill(target == ignore_index, 0).aminmax())
     if lowest < 0 or highest >= classes:
-        raise check.ArgumentError(
-            f"target must be in [0, {classes}) or be ignore_index, {ignore_index}, "
-            f"but got {lowest if lowest < 0 else highest}"
+        is_wrong = ((target < 0) | (target >= classes)) & (target != ignore_index)
+        first = int(target[is_wrong][0])
+        raise _TargetError(
+            f"Target {first} is out of bounds. "
+            f"target must be in [0, {classes}) or be ignore_index, {ignore_index}, but got {first}"
         )
 
 
