@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ..nn._quantised import Quantised
-from . import fakes, graphs, substitutions, tracing
+from . import fakes, graphs, running, substitutions, tracing
 from .decompositions import DECOMPOSITIONS
 from .running import Compiled
 
@@ -29,13 +29,23 @@ def backend(
     tracing.guard_every_tensor()
     tracing.guard_by_attribute(module, Quantised, "summary")
     substitutions.substitute(module)
-    run = tracing.through_autograd(
-        module,
-        inputs,
-        decompositions=DECOMPOSITIONS,
-        prepare=prepare,
-        forward=Compiled,
-        backward=partial(Compiled, is_backward=True),
-    )
+    try:
+        run = tracing.through_autograd(
+            module,
+            inputs,
+            decompositions=DECOMPOSITIONS,
+            prepare=prepare,
+            forward=Compiled,
+            backward=partial(Compiled, is_backward=True),
+        )
+    except tracing.DYNAMO_SIGNALS:
+        raise
+    except Exception as error:  # AOTAutograd cannot trace all that eager mode can run
+        substitutions.restore(module)
+        reason = running.reason_for(error)
+
+        def run(*args: Any) -> Any:
+            return running.run_on_torch(module, args, reason)
+
     tracing.release_floats()
     return run

@@ -18,14 +18,17 @@ _HALVES = torch.bfloat16, torch.float16
 
 
 def _with_statistics_as_stock(node: Node, results: Any) -> Any:
-    """Beside a 16-bit input, a norm's other results are float32 exactly if its parameters are."""
+    """Beside a 16-bit input, a norm's later results are float32 exactly if its parameters are."""
     x = fake(node.args[0])
     if not is_ordinary(x) or x.dtype not in _HALVES:
         return results
     dtypes = {getattr(fake(each), "dtype", None) for each in node.all_input_nodes}
     dtype = torch.float32 if torch.float32 in dtypes else x.dtype
     with tracing.mode_of(x):
-        return results[0], *(None if each is None else each.to(dtype) for each in results[1:])
+        return tuple(
+            None if result is None else result.to(dtype if place else x.dtype)
+            for place, result in enumerate(results)
+        )
 
 
 def _recomputed(node: Node) -> Any:

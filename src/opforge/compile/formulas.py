@@ -132,7 +132,7 @@ class Builder:
         return self.operand(value, _in_registers(self.dtype))
 
     def factor(self, value: Any) -> Any:
-        """Returns the second operand of `mul` or `div`, which is not rounded if it is one number."""
+        """Returns the second operand of `mul` or `div`, unrounded if it is one number."""
         is_single = not isinstance(fake(value), Tensor) or View.of(fake(value)).numel == 1
         return self.unrounded(value) if is_single else value
 

@@ -14,14 +14,14 @@ from .graphs import (
     RESHAPES,
     arguments,
     erase_unused,
-    is_view,
-    owners,
-    reads_only_values,
     fake,
     first_input,
+    is_view,
     match,
     only_user,
+    owners,
     packet,
+    reads_only_values,
     replace,
 )
 from .library import Product, activation_of, are_alike

@@ -115,7 +115,7 @@ class _Executable:
         self.evaluate = tracing.as_function(list(self.symbols.hints), list(sizes.places))
 
 
-def _reason_for(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     """Returns why PyTorch has to run a graph that we failed to compile or to plan."""
     if isinstance(error, Declined | ArgumentError):
         return getattr(error, "reason", "") or routing.UNUSUAL
@@ -126,12 +126,17 @@ def _reason_for(error: Exception) -> str:
     return reason
 
 
+def run_on_torch(module: GraphModule, args: Sequence[Any], reason: str) -> Any:
+    with explaining.running("a whole graph", "torch", reason):
+        return module(*args)
+
+
 class Compiled(tracing.Boxed):
     """A functional graph of aten operators. What we cannot run of it, PyTorch does."""
 
     def __init__(self, module: GraphModule, is_backward: bool = False) -> None:
         super().__init__()
-        self._on_torch = module
+        self._module = module
         self._is_backward = is_backward
         self._instances: dict[Hashable, Any] = {}
         self._executable = None
@@ -141,7 +146,7 @@ class Compiled(tracing.Boxed):
                 copied = GraphModule(module, copy.deepcopy(module.graph))
                 self._executable = _Executable(copied, is_backward)
         except Exception as error:  # even a fault of ours must not cost the user their answer
-            self._reason = _reason_for(error)
+            self._reason = reason_for(error)
         # Until one run has borne out the fakes of PyTorch's results, we must be able to start over.
         self._is_proven = not (self._executable and self._executable.trusts_calls)
 
@@ -151,11 +156,7 @@ class Compiled(tracing.Boxed):
             values = own.evaluate(*symbols)
             return values, [(stage.bind(values, now), freed) for stage, freed in own.stages]
         except Exception as error:
-            return _reason_for(error)
-
-    def _run_on_torch(self, args: list[Any], reason: str) -> Any:
-        with explaining.running("a whole graph", "torch", reason):
-            return self._on_torch(*args)
+            return reason_for(error)
 
     def __call__(self, args: list[Any]) -> Any:
         if tracing.has_autocast():  # whose casts the graph already has
@@ -166,21 +167,21 @@ class Compiled(tracing.Boxed):
     def _run(self, args: list[Any]) -> Any:
         own = self._executable
         if own is None or routing.cpu_mode() is None:
-            return self._run_on_torch(args, self._reason or routing.failure or "forced")
+            return run_on_torch(self._module, args, self._reason or routing.failure or "forced")
         key = own.symbols.of(args), settings()
         if (instance := self._instances.get(key)) is None:
             if len(self._instances) >= _MOST_INSTANCES:
                 self._instances.clear()
             instance = self._instances[key] = self._instance(own, *key)
         if type(instance) is str:
-            return self._run_on_torch(args, instance)
+            return run_on_torch(self._module, args, instance)
         values, stages = instance
         tensors = [*args, *own.others]
         try:
             for buffer, conform in own.conformers:
                 tensors[buffer] = conform(tensors[buffer], values)
         except Mispredicted as error:
-            return self._run_on_torch(args, str(error))
+            return run_on_torch(self._module, args, str(error))
         generator_state = None if self._is_proven else torch.get_rng_state()
         if frees_args := self._is_backward and self._is_proven:
             args.clear()
@@ -203,4 +204,4 @@ class Compiled(tracing.Boxed):
             return own.outputs(tensors, values)
         if generator_state is not None:
             torch.set_rng_state(generator_state)
-        return self._run_on_torch(args, reason)
+        return run_on_torch(self._module, args, reason)

@@ -30,6 +30,11 @@ def size_of(value: Any) -> Size:
     return plain(value.node.expr) if isinstance(value, SYMBOLIC) else value
 
 
+def specialised(value: Any) -> Any:
+    """Returns a symbolic number that guards have fixed as Python's own, and all else as it is."""
+    return value if isinstance(known := size_of(value), sympy.Basic) else known
+
+
 def hint(value: Any) -> Any:
     """What a `SymInt` was in the call that is being compiled. None if it depends on data."""
     return value.node.hint if isinstance(value, SYMBOLIC) else value

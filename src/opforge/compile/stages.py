@@ -30,7 +30,7 @@ class BadIndex(IndexError):
 
 
 class Mispredicted(RuntimeError):
-    """A real tensor has another shape, dtype or kind than the fake one that kernels were made for."""
+    """A real tensor has another shape, dtype or kind than the fake that we compiled for."""
 
 
 class Sizes:

@@ -3,6 +3,7 @@
 Each substitute runs once, on fake tensors, and leaves what it cannot take to the stock function.
 """
 
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -19,7 +20,9 @@ from ..runtime import internals
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options
 from . import layers, tracing
-from .sizes import hint, is_strided_on_cpu
+from .sizes import hint, is_strided_on_cpu, specialised
+
+_STOCK_TARGET = "opforge_stock_target"  # a key in a node's metadata
 
 
 def _are_plain(*tensors: Tensor | None) -> bool:
@@ -51,6 +54,7 @@ def _attend(
 ) -> Tensor:
     """Stock's result has this `dtype`, which autocast may have chosen, and this `order` of axes."""
     heads, width = (query, key, value), query.shape[-1]
+    dropout_p, scale = map(specialised, (dropout_p, scale))
     is_usual = (
         _suit(*heads)
         and _are_plain(attn_mask)
@@ -111,6 +115,7 @@ def _named(function: Any, name: str) -> Any:
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    p = specialised(p)
     drops = training and type(p) is float and 0 < p < 1 and not inplace
     if drops and _suit(input) and input.is_contiguous():
         return _bit_dropout.draw_and_apply_mask(input, philox.new_seed(input.device), p)[0]
@@ -195,11 +200,25 @@ _SUBSTITUTES: dict[Any, Any] = {
 }
 
 
-def substitute(module: GraphModule) -> None:
-    """In Dynamo's graph, and in those within it, such as a checkpoint's."""
+def _retarget(module: GraphModule, target_for: Callable[[Node], Any]) -> None:
     for each in module.modules():
         if isinstance(each, GraphModule):
-            for node in list(each.graph.nodes):
+            for node in each.graph.nodes:
                 if node.op == "call_function":
-                    node.target = _substitute_for(node)
+                    node.target = target_for(node)
             each.recompile()
+
+
+def substitute(module: GraphModule) -> None:
+    """Changes Dynamo's graph, and those within it, such as a checkpoint's."""
+
+    def noted(node: Node) -> Any:
+        node.meta.setdefault(_STOCK_TARGET, node.target)
+        return _substitute_for(node)
+
+    _retarget(module, noted)
+
+
+def restore(module: GraphModule) -> None:
+    """Undoes `substitute`."""
+    _retarget(module, lambda node: node.meta.get(_STOCK_TARGET, node.target))

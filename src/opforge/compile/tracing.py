@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions as decompositions_of
-from torch._dispatch.python import enable_python_dispatcher as symbolic_dispatch
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import RestartAnalysis, SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import TensorifyState
@@ -31,9 +31,12 @@ _UNDECLARED_VIEWS = (
     aten.unsafe_split_with_sizes.default,
 )
 
+decompositions_of = get_decompositions
+symbolic_dispatch = enable_python_dispatcher  # without which fakes would fix their sizes
 has_autocast = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 
+DYNAMO_SIGNALS = RestartAnalysis, SkipFrame  # which are no failures
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch._grouped_mm
