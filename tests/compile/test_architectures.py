@@ -3,10 +3,11 @@
 import pytest
 import torch
 import transformers as hf
-from compiled import assert_same, compiled, explained
+from compiled import assert_same, compiled, explained, watched
 from torch import nn
 
 import opforge
+from opforge.testing.tolerance import LIMITS, relative_error
 
 DEEP = 10  # the error of many layers, over that of one operator
 VOCABULARY = 60
@@ -175,26 +176,88 @@ def slow_except(names):
 SIZES_TRIED = (3, 7), (5, 19)
 
 
+SDPA = "scaled_dot_product_attention"
+ENCODER = {SDPA: 1, "linear+gelu": 1, "linear+residual": 2}
+GATED = {"linear+silu": 1, "linear+gate": 1, "linear+residual": 2, "rotary": 2}
+# In inference: how many native calls a model takes, and how often each fused kernel runs in them.
+# PyTorch computes the sines of a rotary embedding, between two calls.
+FUSED = {
+    "BERT": (1, ENCODER | {"linear+gelu": 2, "native_layer_norm": 4}),
+    "GPT-2": (1, {SDPA: 1, "linear+gelu_tanh": 1, "linear+residual": 2}),
+    "Llama, eager attention": (2, GATED | {"attention": 1, "rms_norm": 3}),
+    "ViT": (1, ENCODER | {"convolution": 1}),
+    "Whisper": (None, {SDPA: 3, "convolution+gelu": 2, "linear+gelu": 2, "linear+residual": 3}),
+    "T5": (None, {SDPA: 3, "rms_norm": 7, "linear+gate": 2, "linear+gelu_tanh": 2}),
+    "Gemma 2": (2, {"linear+gate": 1, "linear+gelu_tanh": 1, "rms_norm": 5, "rotary": 2}),
+    "Qwen3": (2, GATED | {SDPA: 1, "rms_norm": 5}),
+    "GPT-NeoX": (2, ENCODER | {"linear+residual": 1, "rotary": 2}),
+    "ResNet": (1, {"convolution+batch_norm+relu": 5, "convolution+batch_norm+residual+relu": 2}),
+    "an encoder layer": (1, {"attention": 1, "linear+relu": 1, "linear+residual": 2}),
+}
+# Some of the kernels of a training step.
+TRAINED = {
+    "BERT": {f"{SDPA}_backward", "native_layer_norm_backward", "gelu_backward"},
+    "GPT-2": {
+        f"{SDPA}_backward",
+        "native_layer_norm_backward",
+        "embedding_dense_backward+residual",
+    },
+    "Llama, eager attention": {"_softmax_backward_data", "linear+residual"},
+    "ViT": {f"{SDPA}_backward", "native_layer_norm_backward", "convolution_backward"},
+    "ResNet": {"convolution", "convolution_backward"},
+}
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("name", slow_except(MODELS.keys() - {"T5", "GPT-2", "ResNet", "Gemma 2"}))
 def test_inference(name):
     build, make_inputs = (MODELS | MORE)[name]
+    native_calls, fused = FUSED.get(name, (None, {}))
     run = compiled(model := build().eval(), dynamic=True)
     for size in SIZES_TRIED:
-        found, steps, others = explained(run, **(inputs := make_inputs(*size)))
-        assert_same(found["logits"], model(**inputs)["logits"], DEEP)
-        assert steps and "a whole graph" not in others
+        inputs = make_inputs(*size)
+        with watched() as ran:
+            assert_same(run(**inputs)["logits"], model(**inputs)["logits"], DEEP)
+        assert ran.steps and not ran.refusals
+        assert {step: ran.steps.count(step) for step in fused} == fused
+        assert native_calls in (None, ran.native_calls)
 
 
-@pytest.mark.parametrize("name", slow_except(["BERT", "GPT-2", "Llama, eager attention", "ResNet"]))
+@pytest.mark.parametrize("name", slow_except(["GPT-2", "Llama, eager attention", "ResNet"]))
 def test_training(name):
     """Tracing a backward pass with symbolic sizes takes PyTorch three times as long."""
-    (build, make_inputs), is_dynamic = (MODELS | MORE)[name], name in ("BERT", "Qwen3")
+    build, make_inputs = (MODELS | MORE)[name]
+    is_dynamic = name in ("BERT", "Qwen3")
     run = compiled(model := build().eval(), dynamic=is_dynamic)
     for size in SIZES_TRIED[: 1 + is_dynamic]:
-        found, steps, others = explained(both_passes, model, run, inputs := make_inputs(*size))
-        assert_same(found, both_passes(model, model, inputs), DEEP)
-        assert steps and "a whole graph" not in others
+        inputs = make_inputs(*size)
+        with watched() as ran:
+            assert_same(both_passes(model, run, inputs), both_passes(model, model, inputs), DEEP)
+        assert ran.steps and not ran.refusals
+        assert TRAINED.get(name, set()) <= {*ran.steps}
+
+
+@pytest.mark.parametrize(
+    "name", ["BERT", *(pytest.param(it, marks=pytest.mark.slow) for it in ("GPT-2", "ViT"))]
+)
+def test_training_with_autocast_checkpoints_and_dropout(name):
+    def step(run):
+        with torch.autocast("cpu"):
+            loss = run(**inputs)["loss"]
+        grads = torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
+        return torch.cat([each.flatten() for each in grads])
+
+    build, make_inputs = MODELS[name]
+    model = build().train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 1e-9  # which draws a seed, and drops nothing
+    inputs = make_inputs(*SIZES_TRIED[0])
+    with watched() as ran:
+        found = step(compiled(model))
+    assert relative_error(found, step(model)) < 2 * LIMITS[torch.bfloat16]
+    assert TRAINED[name] | {"_npu_dropout"} <= {*ran.steps} and not ran.refusals
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled import assert_same, compiled, explained
+from compiled import assert_same, compiled, explained, watched
 from helpers import guarded, run_python
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 import opforge
@@ -162,6 +163,75 @@ def test_results_alias_only_as_stocks_do():
     assert [int(each[0]) for each in (x, second, part, copied, scaled)] == [0, 0, 6, 1, 0]
 
 
+def test_a_copy_stays_behind_views_that_declare_no_alias():
+    def f(x):
+        return (
+            x.clone().unsafe_chunk(2)[0],
+            (x * 1).unsafe_split_with_sizes([1, 3])[1],
+            x.clone().dequantize(),
+        )
+
+    for result in compiled(f)(x := torch.zeros(4)):
+        result += 1
+    assert not x.any()
+
+
+def test_results_that_share_memory_keep_their_own_places_in_autograd():
+    def f(x):
+        y = x * 2
+        return y.sum(), y[:, 0], y.detach(), x[None] @ x.T
+
+    def outcome(function):
+        total, _, detached, product = function(x)
+        product /= 3
+        return detached.requires_grad, torch.autograd.grad(total + product.sum(), x)
+
+    x = R(3, 4, requires_grad=True)
+    assert_same(outcome(compiled(f)), outcome(f))
+
+
+def test_a_target_out_of_range_raises_as_stock_does():
+    run = compiled(lambda logits, target: F.cross_entropy(logits, target))
+    logits, target = R(512, 2048, requires_grad=True), torch.arange(512)
+    with watched() as ran:
+        assert_same(run(logits, target), F.cross_entropy(logits, target))
+    assert "_cross_entropy" in ran.operators
+    with pytest.raises(IndexError, match="Target 2048 is out of bounds"):
+        run(logits, target + 1537)
+
+
+def test_our_operators_step_aside_for_sizes_that_depend_on_data():
+    def f(logits, target, mask):
+        return F.cross_entropy(logits[mask], target[mask]), F.dropout(logits[mask], 0.5).shape
+
+    inputs = R(9, 5), torch.randint(5, (9,)), torch.arange(9) % 2 == 0
+    assert_same(compiled(f, fullgraph=True)(*inputs), f(*inputs))
+
+
+def test_our_operators_step_aside_for_distributed_tensors():
+    def f(x):
+        attended = F.scaled_dot_product_attention(x, x, x[..., :4]) * 2
+        return attended, F.dropout(x, 0.5)
+
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        x = distribute_tensor(R(2, 2, 30, 8), distributed.init_device_mesh("cpu", (1,)))
+        with watched() as ran:
+            attended, dropped = (each.to_local() for each in compiled(f, fullgraph=True)(x))
+        assert_same(attended, f(x)[0].to_local())
+    finally:
+        distributed.destroy_process_group()
+    assert {*(dropped / x.to_local()).unique().tolist()} == {0, 2}
+    assert ran.steps and not ran.refusals
+
+
+def test_pytorchs_modes_are_accepted_and_others_are_not():
+    for mode in "reduce-overhead", "max-autotune":
+        assert explained(compiled(lambda x: x + 1, mode=mode), R(3))[1] == ["fused(add)"]
+    with pytest.raises(Exception, match="Unrecognized mode"):
+        compiled(lambda x: x + 2, mode="fast")(R(3))
+
+
 @pytest.mark.parametrize("weights", [None, "int8"])
 @torch.no_grad()
 def test_changed_weights_are_followed(weights):
@@ -190,22 +260,28 @@ def test_a_freed_weight_raises():
         run(x)
 
 
+RATES = {"input": 0.5, "attention": 0.3}  # which `dynamic=True` makes symbolic, unlike literals
+
+
 def dropping(x):
-    heads = F.dropout(x, 0.5).view(2, 2, 30, 8)
-    return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3) * torch.rand(8)
+    heads = F.dropout(x, RATES["input"]).view(2, 2, 30, 8)
+    attended = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=RATES["attention"])
+    return attended * torch.rand(8)
 
 
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_dropout_replays_from_the_seed(is_checkpointed):
+@pytest.mark.parametrize(("is_checkpointed", "dynamic"), [(False, False), (True, True)])
+def test_dropout_replays_from_the_seed(is_checkpointed, dynamic):
     def step(function, seed):
         torch.manual_seed(seed)
         return (y := function(x)), *torch.autograd.grad(y.square().sum(), x)
 
     x = R(120, 8, requires_grad=True)
     run = compiled(
-        (lambda x: checkpoint(dropping, x, use_reentrant=False)) if is_checkpointed else dropping
+        (lambda x: checkpoint(dropping, x, use_reentrant=False)) if is_checkpointed else dropping,
+        dynamic=dynamic,
     )
-    found, own, _ = explained(step, run, 1)
+    found, own, others = explained(step, run, 1)
+    assert "a whole graph" not in others
     assert {"_npu_dropout", "scaled_dot_product_attention_backward"} <= set(own)
     assert all(map(torch.equal, found, step(run, 1))) and not torch.equal(found[0], step(run, 2)[0])
     with opforge.accelerate(), opforge.backend("cpu"):  # which draws the same masks
