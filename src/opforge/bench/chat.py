@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -46,6 +46,22 @@ class _Watched:
         return remembered
 
 
+def _continuing(model: Any, prompt: Tensor) -> Callable[[], Tensor]:
+    """Each call goes on with one text, so that no length is repeated, as in a user's process."""
+    state: dict[str, Any] = {"inputs": prompt, "past_key_values": None}
+    settings = {"do_sample": False, "eos_token_id": None, "max_new_tokens": _NEW_TOKENS}
+
+    def generate() -> Tensor:
+        mask = torch.ones_like(state["inputs"])
+        found = model.generate(
+            **state, attention_mask=mask, return_dict_in_generate=True, **settings
+        )
+        state.update(inputs=found.sequences, past_key_values=found.past_key_values)
+        return found.sequences
+
+    return inferring(generate)
+
+
 def _on_llama(
     stock: Any, kind: str, work: str, prompt: list[int], text: list[int]
 ) -> Iterator[Contender]:
@@ -53,7 +69,7 @@ def _on_llama(
         peer = llama.Llama(stock, kind, flash_attention)
         run: Any = {
             _PROMPT: partial(peer.logits, prompt),
-            _GENERATE: partial(peer.generate, prompt, _NEW_TOKENS),
+            _GENERATE: partial(peer.generate, [*prompt], _NEW_TOKENS),
             _GRAPH: partial(peer.logits, prompt[:1], _SHORT_PROMPT + _NEW_TOKENS - 2),
         }[work]
         yield Contender(f"llama.cpp {kind}", run, answer=partial(peer.logits, text, rows=len(text)))
@@ -69,16 +85,10 @@ def _smollm(weights: str, is_compiled: bool, work: str) -> Benchmark:
     if is_compiled:
         frozen.forward = through_backend(frozen.forward, backend)
 
-    def run(model: Any) -> Any:
-        if work == _PROMPT:
-            return model(prompt, logits_to_keep=1).logits
-        settings = {"do_sample": False, "eos_token_id": None, "max_new_tokens": _NEW_TOKENS}
-        return model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
-
     def contender(name: str, model: Any) -> Contender:
-        return Contender(
-            name, inferring(run, model), answer=inferring(lambda: model(text).logits[0])
-        )
+        read_prompt = inferring(lambda: model(prompt, logits_to_keep=1).logits)
+        run = read_prompt if work == _PROMPT else _continuing(model, prompt)
+        return Contender(name, run, answer=inferring(lambda: model(text).logits[0]))
 
     ours, peers = contender("opforge", frozen), [contender("stock", stock)]
     if not is_compiled:
@@ -87,6 +97,8 @@ def _smollm(weights: str, is_compiled: bool, work: str) -> Benchmark:
         ours.run()
         ours, peers = replace(ours, run=inferring(backend.last_call)), []
     peers += _on_llama(stock, f"Q{weights[-1]}_0", work, prompt[0].tolist(), text[0].tolist())
+    for each in (ours, *peers) if work == _GENERATE else ():  # so that none is timed on the prompt
+        each.run()
     expected = inferring(lambda: stock(text).logits[0])
     return Benchmark(ours, peers, expected, losses=[Loss("KL divergence", _divergence, 1.5)])
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CONTEXT = 512
+_CONTEXT = 4096
+_BATCH = 512
 
 
 def is_installed() -> bool:
@@ -70,13 +71,15 @@ class Llama:
                 bytes(path), library.llama_model_default_params()
             )
         settings = library.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = settings.n_ubatch = _CONTEXT
+        settings.n_ctx = _CONTEXT
+        settings.n_batch = settings.n_ubatch = _BATCH
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         settings.flash_attn_type, self._vocabulary = int(flash_attention), model.config.vocab_size
         self._context, self._batch = (
             library.llama_init_from_model(loaded, settings),
-            library.llama_batch_init(_CONTEXT, 0, 1),
+            library.llama_batch_init(_BATCH, 0, 1),
         )
+        self._seen: list[int] = []
         weakref.finalize(self, library.llama_model_free, loaded)
         weakref.finalize(self, library.llama_free, self._context)
 
@@ -84,6 +87,7 @@ class Llama:
         """Of the last `rows` tokens, which follow the first `start` that it has seen."""
         library, batch = self._library, self._batch
         library.llama_memory_seq_rm(library.llama_get_memory(self._context), 0, start, -1)
+        self._seen[start:] = tokens
         batch.n_tokens = len(tokens)
         for at, token in enumerate(tokens):
             batch.token[at], batch.pos[at], batch.logits[at] = (
@@ -98,10 +102,10 @@ class Llama:
         floats = (ctypes.c_float * (rows * self._vocabulary)).from_address(address)
         return torch.frombuffer(floats, dtype=torch.float32).view(rows, -1)
 
-    def generate(self, prompt: list[int], count: int) -> list[int]:
-        tokens = [int(self.logits(prompt).numpy().argmax())]
-        while len(tokens) < count:
-            tokens.append(
-                int(self.logits(tokens[-1:], len(prompt) + len(tokens) - 1).numpy().argmax())
-            )
+    def generate(self, tokens: list[int], count: int) -> list[int]:
+        """Adds `count` greedy tokens to the list, and reads only those that its cache lacks."""
+        start = len(self._seen) if self._seen == tokens[:-1] else 0
+        for _ in range(count):
+            tokens.append(int(self.logits(tokens[start:], start).numpy().argmax()))
+            start = len(tokens) - 1
         return tokens

@@ -13,6 +13,7 @@ import torch
 
 from .. import freeze
 from ..aten import accelerate
+from ..dispatch import planning
 from .benchmarks import Benchmark, Case, Contender
 from .building import through_backend
 from .models import DEEP_ERROR, ROUNDED_ERROR, at_high_precision, training_benchmark, training_steps
@@ -88,6 +89,7 @@ def _decoding(name: str, batch: int) -> Benchmark:
 
     @torch.inference_mode()
     def decode(model: Any) -> torch.Tensor:
+        planning.forget()  # or every length would be one that the process has met
         found = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
