@@ -28,6 +28,17 @@ def test_layer_norm_when_a_row_begins_with_outliers(backend):
     assert_close(functional.layer_norm(x, [4096]), F.layer_norm(x.double(), [4096]))
 
 
+def test_tiny_probabilities_are_subnormal_and_not_zero(backend):
+    logits = torch.cat([torch.linspace(0, -103, 200), torch.tensor([-104.5, -1e4, -math.inf])])
+    leaf, exact = logits[None].requires_grad_(), logits.double().softmax(0)
+    with opforge.accelerate():
+        losses = -functional.log_softmax(leaf, 1)[0, 0], F.cross_entropy(leaf, torch.tensor([0]))
+        grads = [torch.autograd.grad(loss, leaf)[0][0] for loss in losses]
+    for found in functional.softmax(logits, 0), *grads:
+        torch.testing.assert_close(found[1:].double(), exact[1:], rtol=2e-5, atol=2**-148)
+        assert found[:195].all() and not found[200:].any()
+
+
 def test_long_sums_do_not_stall(backend):
     assert_close(functional.softmax(torch.zeros(3000).bfloat16(), 0), torch.full([3000], 1 / 3000))
     x = torch.cat([torch.zeros(1, 2), torch.full((2_000_000, 2), -0.1)])

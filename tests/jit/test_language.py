@@ -37,7 +37,7 @@ def floats_of_every_size():
 @pytest.mark.parametrize(
     ("function", "lowest", "highest", "bound"),
     [
-        ("exp", -86.9, 88.72, 2.5e-7),
+        ("exp", -87.3, 88.72, 3e-7),
         ("exp_nonpositive", -87.3, 0, 5e-7),
         ("sigmoid", -87, math.inf, 3.5e-7),
         ("tanh", -math.inf, math.inf, 3.5e-7),
@@ -73,7 +73,8 @@ def test_the_ends_of_the_range(target):
     x = floats_of_every_size()
     x = torch.cat([x, torch.tensor([math.inf, -math.inf])])
     exp, sigmoid, tanh = (mapped(x, name) for name in ("exp", "sigmoid", "tanh"))
-    assert (exp[x < -87] == 0).all()
+    assert ((exp - x.double().exp()).abs() < 2**-147)[x < -87.4].all()
+    assert (exp[x < -104] == 0).all()
     assert (exp[x > 88.73] == math.inf).all()
     assert (sigmoid[x < -89] == 0).all()
     assert (sigmoid[x > 20] == 1).all()

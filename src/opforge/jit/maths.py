@@ -158,25 +158,34 @@ def _split_exponent(
     return r, (rounded.view(INT32) << 23).view(FLOAT32)
 
 
-def exp(x: Value) -> Value:
-    """e^x, within a relative 2.5e-7. Overflows to infinity and passes NaN on.
-
-    Below x = -86.99 (e^x < 1.7e-38) the result is exactly 0, so it is never subnormal.
-    """
+def _normal_exp(x: Value) -> Value:
+    """Returns e^x, or exactly 0 below x = -86.99, so that the result is never subnormal."""
     # 2^n itself would overflow at n = 128, where e^x may not: use 2^(n - 1) and double the rest.
     r, scale = _split_exponent(minimum(maximum(x, -87.3), 88.9), shift=-1)
     return _polynomial(r, [2 * coefficient for coefficient in _EXP]) * scale
 
 
-def exp_nonpositive(x: Value) -> Value:
-    """e^x for x <= 0, within a relative 5e-7, in two instructions fewer. 0 below x = -87.68."""
-    r, scale = _split_exponent(maximum(x, -88.0), shift=0, roughly=True)
-    return _polynomial(r, _EXP) * scale
+def exp(x: Value) -> Value:
+    """Returns e^x, within a relative 3e-7. It underflows and overflows as float32 does."""
+    is_tiny = x < -80.0  # and adding 32 to such an x is exact
+    return _normal_exp(where(is_tiny, x + 32.0, x)) * where(is_tiny, math.exp(-32), 1.0)
+
+
+def exp_nonpositive(x: Value, *, subnormal: bool = False) -> Value:
+    """Returns e^x for x <= 0, within a relative 5e-7, in about half the instructions of `exp`.
+
+    Unless it may be `subnormal`, it is 0 below x = -87.68. That suits a term of a far larger sum,
+    since Intel's cores take a hundred cycles over each product with a subnormal number.
+    """
+    shift = 24 if subnormal else 0  # which the last product takes back, and so rounds only once
+    least = -(127 + shift) * math.log(2)
+    r, scale = _split_exponent(maximum(x, least), shift=shift, roughly=True)
+    return _polynomial(r, [each * 2.0**-shift for each in _EXP]) * scale
 
 
 def sigmoid(x: Value) -> Value:
     """1/(1 + e^-x), within a relative 3.5e-7 wherever that is a normal float."""
-    return 1.0 / (1.0 + exp(-x))
+    return 1.0 / (1.0 + _normal_exp(-x))
 
 
 def tanh(x: Value) -> Value:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...spec.extents import Extents
 from . import devices
 from .devices import dense
-from .language import Blocks, Float, Int, Pointer, exp, load, loop, store
+from .language import Blocks, Float, Int, Pointer, load, loop, store
 from .lines import (
     SIZES,
     Lines,
@@ -116,7 +116,7 @@ def _cross_entropy_backward_kernel(
         labels = tl.where(features_at(start, lines, TILE)[0] == classes, at_target, 0)
         if smoothing is not None:
             labels += weights_at(start, weight, lines, TILE) * (smoothing / width)
-        probabilities = exp(load(log_prob + at, inside))
+        probabilities = tl.exp(load(log_prob + at, inside))
         store(grad_logits + at, factor * (probabilities * label_sum - labels), inside)
 
 

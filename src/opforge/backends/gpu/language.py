@@ -71,7 +71,10 @@ def dot(left: Block, right: Block, total: Block) -> Block:
 
 @triton.jit
 def exp(x: Block) -> Block:
-    """Within 2 + |x| ulp, and 0 below 2^-126. `tl.exp` spends three instructions more on those."""
+    """Returns e^x within 2 + |x| ulp, and 0 below 2^-126, which suits a term of a larger sum.
+
+    `tl.exp` keeps the subnormal results, for three instructions more.
+    """
     return tl.exp2(x * _LOG2_E)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...spec.extents import Extents
 from . import devices
 from .devices import dense
-from .language import Int, Pointer, exp, load, loop, store
+from .language import Int, Pointer, load, loop, store
 from .lines import SIZES, block_at, launch_over_lines, line_sum, lines_of, per_line
 from .softmax import logits_at, peak_and_total
 from .tuning import ONE_VALUE, TWO_VALUES
@@ -47,7 +47,7 @@ def _log_softmax_backward_kernel(
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
         dy, y = load(grad_output + at, inside), load(output + at, inside)
-        store(grad_input + at, dy - exp(y) * total, inside)
+        store(grad_input + at, dy - tl.exp(y) * total, inside)
 
 
 def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:

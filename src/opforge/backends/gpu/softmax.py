@@ -107,7 +107,7 @@ def _softmax_forward_kernel(
     for start in loop(0, lines.reach, TILE.block):
         at, inside = block_at(start, lines, TILE)
         logits = logits_at(start, lines, TILE, scores, scale, bias, runs, filler)
-        s = exp(logits - peak) * inverse
+        s = tl.exp(logits - peak) * inverse
         y = s
         if bits is not None:
             kept = is_kept(bits, start, lines, TILE, True)

@@ -123,7 +123,7 @@ def _cross_entropy_backward_kernel(
         at_targets = fma(exp_nonpositive(own.pick(line, log_prob)), slope, -g * label)
         for at in line:
             line.prefetch(at, y, dx)
-            p = exp_nonpositive(y[at])
+            p = exp_nonpositive(y[at], subnormal=True)
             dx[at] = fma(p, slope, floor * w[at] if w else floor) if smooths else p * slope
         for row, place, value in zip(dx.rows, own.classes, line.scatter(at_targets), strict=True):
             row[place] = value

@@ -92,14 +92,14 @@ def _softmax_forward_kernel(
         @line.sum
         def total(at: Step) -> Value:
             line.prefetch(at, x, s, y)
-            weight = exp_nonpositive((masked[at] if masked else logit(at)) - peak)
+            weight = exp_nonpositive((masked[at] if masked else logit(at)) - peak, subnormal=True)
             if held:
                 held[at] = weight
             return weight
 
         inverse = 1.0 / total
         for at in line:
-            weight = held[at] if held else exp_nonpositive(logit(at) - peak)
+            weight = held[at] if held else exp_nonpositive(logit(at) - peak, subnormal=True)
             s[at] = probability = weight * inverse
             if y:
                 y[at] = _dropped(probability, line, at, bits, boost, packed=True)
