@@ -145,6 +145,13 @@ def test_shared_data_and_views_are_saved_whole():
     assert relative_error(target[2].weight, longer[40:]) < WEIGHT_ERROR["int8"]
 
 
+def test_freezing_again_finds_a_layer_that_was_tied_since():
+    model = opforge.freeze(language_model(True), "int8")
+    model[1] = language_model(False)[1]
+    model[1].weight = model[0].weight
+    assert list(opforge.freeze(model, "int8").state_dict()) == ["0.weight", "0.weight_format"]
+
+
 def test_assigning_takes_the_dtype_of_the_floats():
     with torch.device("meta"):
         layer = opforge.freeze(nn.Linear(64, 64), "int8")

@@ -130,7 +130,7 @@ def test_floats_near_the_original_get_the_bytes_of_freeze(write, weights):
 def test_a_change_to_its_own_values_is_kept_or_raises(write, weights, size):
     """`size` is that of the change, relative to the rounding error."""
     layer = opforge.freeze(nn.Linear(256, 128), weights)
-    before = layer.weight.clone()
+    before = layer.weight.double().clone().float()
     change = size * WEIGHT_ERROR[weights] * before.std() * R(128, 256)
     if size < 0.5:
         with pytest.raises(RuntimeError, match=r"would lose the change.*float model"):
@@ -155,6 +155,14 @@ def test_rows_that_do_not_change_keep_their_values(weights):
     nudged[3, 4] += 1e-4
     with pytest.raises(RuntimeError, match="would lose the change"):
         weight.copy_(nudged)
+
+
+def test_sparse_floats_are_not_taken_for_an_edit():
+    """A row with one term is stored exactly, and so seems to have been copied from the weight."""
+    layer = nn.Linear(64, 192)
+    sparse = layer.weight.data.mul_(torch.rand(192, 64) < 0.05).bfloat16()
+    opforge.freeze(layer, "int8").weight.copy_(sparse)
+    assert torch.equal(layer.weight.packed, frozen_bytes(sparse, "int8"))
 
 
 def test_a_row_may_fill_a_column_that_was_zero():

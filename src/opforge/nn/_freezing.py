@@ -172,12 +172,12 @@ def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
     ready = [(each.weight, _quantised(each)) for each in chosen.values()]
     for weight, quantised in ready:
         become(weight, quantised)
-        for module in holders.modules[id(weight)]:
-            _state_dicts.attach(module)
     for name, module in model.named_modules():
-        if reasons[name] is _ADAPTER:
+        if is_adapter := reasons[name] is _ADAPTER:
             _adapters.mark(module)
-            _state_dicts.attach(module)  # older state dicts hold adapters quantised
+        # An adapter may be given a state dict in which it was quantised.
+        if is_adapter or Quantised in map(type, module.parameters(recurse=False)):
+            _state_dicts.attach(module)
     memory.return_to_system()
 
 

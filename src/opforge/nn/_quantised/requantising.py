@@ -53,10 +53,9 @@ class _Change:
             self._distances(self._new, partial(weight.rows, dtype=dtype))
             for dtype in {weight.dtype, rows.dtype}
         ]
-        self.is_changed = ~(
-            torch.stack(moves).amin(0) < _UNCHANGED * norms + _TINY
-        )  # or not finite
-        self.is_partial = bool(norms[~self.is_changed].any())
+        is_unchanged = torch.stack(moves).amin(0) < _UNCHANGED * norms + _TINY
+        self.is_changed = ~is_unchanged  # which a row that is not finite is too
+        self.is_partial = bool(norms[is_unchanged].any())
         self.sizes = self._distances(self._new, self._old)[self.is_changed]
 
     def _from(self, rows: Rows, result: Quantised) -> Tensor:
@@ -100,16 +99,18 @@ def _total_error(result: Quantised, rows: Tensor, skipped: Tensor) -> Tensor:
 def _with_rows_kept(
     weight: Quantised, values: Tensor, fresh: Quantised, change: _Change
 ) -> Quantised | None:
-    """Rounds only the rows that are new. Returns None if the present balance does not suit them."""
+    """Rounds only the rows that are new. Returns None if all have to be rounded afresh."""
     edited = _quantised_like(weight, values, balance=stored_balance(weight.packed, weight.form))
     unchanged = (~change.is_changed).nonzero()[:, 0]
     copy_rows(edited.packed, edited.form, weight.packed, weight.form, unchanged)
     rows = as_rows(values, weight.is_turned)
     if _total_error(edited, rows, unchanged) > _MOST_MISFIT * _total_error(fresh, rows, unchanged):
         return None
-    if not (change.is_kept(edited) or _has_same_bytes(edited, weight)):
+    if change.is_kept(edited) or _has_same_bytes(edited, weight):
+        return edited
+    if weight.packed in read_as_floats:
         raise RuntimeError(refusals.TOO_SMALL.format(weight.form.bits))
-    return edited
+    return None  # the rows agree by chance, as those with a single term do
 
 
 def _with_change_kept(weight: Quantised, values: Tensor, change: _Change) -> Quantised:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...dispatch.checks import FLOATS, axis
 from ...runtime import internals
 from . import refusals
-from .tensors import FUNCTIONS, OPERATORS, Quantised, of_weight
+from .tensors import FUNCTIONS, OPERATORS, Quantised, of_weight, read_as_floats
 
 aten = torch.ops.aten
 
@@ -54,6 +54,7 @@ def _converted(weight: Quantised, dtype: Any = None, device: Any = None, **_: An
     dtype = dtype or weight.dtype
     if dtype not in FLOATS or not weight.is_whole():
         return NotImplemented
+    read_as_floats[weight.packed] = True  # as `weight.float() + change` would read the copy
     return weight.with_bytes(weight.packed.to(device, copy=True), dtype)
 
 
