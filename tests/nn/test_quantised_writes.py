@@ -130,12 +130,13 @@ def test_floats_near_the_original_get_the_bytes_of_freeze(write, weights):
 def test_a_change_to_its_own_values_is_kept_or_raises(write, weights, size):
     """`size` is that of the change, relative to the rounding error."""
     layer = opforge.freeze(nn.Linear(256, 128), weights)
+    packed = layer.weight.packed.clone()
     before = layer.weight.double().clone().float()
     change = size * WEIGHT_ERROR[weights] * before.std() * R(128, 256)
     if size < 0.5:
         with pytest.raises(RuntimeError, match=r"would lose the change.*float model"):
             write(layer, before + change)
-        assert torch.equal(layer.weight, before)
+        assert torch.equal(layer.weight.packed, packed)
     else:
         write(layer, before + change)
         assert ((layer.weight - before) * change).sum() / change.square().sum() > 0.95
