@@ -9,7 +9,7 @@ from .nn._freezing import freeze
 from .runtime import sources, threads
 from .runtime.memory import empty_cache, memory_stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "accelerate",
