@@ -18,6 +18,7 @@ import opforge
 from opforge import jit
 from opforge.backends import cpu
 from opforge.backends.cpu.conv import direct, layouts, shifted_gradient
+from opforge.dispatch.takeovers import TakeOver
 from opforge.ops._convolution import checked, images_layout
 from opforge.runtime import machine, memory, recording
 from opforge.testing.rounding import precision
@@ -199,6 +200,24 @@ def test_default_routing(host, layer, is_taken, way, monkeypatch):
             assert_close(stock(x), expected)
         stock.weight.data.zero_()
         assert torch.equal(stock(x)[0, :, 0, 0], stock.bias)
+
+
+@torch.no_grad()
+def test_a_frozen_layer_asks_again_only_when_something_has_changed(monkeypatch):
+    layer, x = opforge.freeze(nn.Conv2d(16, 16, 3)), R(2, 16, 30, 30).contiguous(memory_format=LAST)
+    asked, attempt = [], TakeOver.attempt
+    monkeypatch.setattr(TakeOver, "attempt", lambda *args: asked.append(1) or attempt(*args))
+    for _ in range(3):
+        layer.weight.neg_()
+        stock = F.conv2d(x, layer.weight, layer.bias)
+        assert torch.equal(layer(x), stock)
+    assert len(asked) == 1
+    with precision("high"):  # at which so few channels gain
+        assert_close(found := layer(x), stock)
+    assert not torch.equal(found, stock)
+    with opforge.explain() as calls:
+        layer(x)
+    assert "A frozen convolution ran on PyTorch: oneDNN" in str(calls)
 
 
 @pytest.mark.parametrize("taps", [1, 5])

@@ -1,8 +1,8 @@
 """The forward passes that `freeze` gives a model's layers.
 
-They keep nothing: every call reads the parameters as they are, so no way of writing to them can go
-unseen. A module keeps its class too, since tools pick layers by exact type. Its forward is replaced
-through an attribute of the instance.
+They keep no weight: every call reads the parameters as they are, so no way of writing to them can
+go unseen. A module keeps its class too, since tools pick layers by exact type. Its forward is
+replaced through an attribute of the instance.
 """
 
 import copy
@@ -10,7 +10,7 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -19,10 +19,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..dispatch import costs, explaining, routing
-from ..dispatch.planning import planned
+from ..dispatch.planning import planned, settings
 from ..dispatch.takeovers import TAKE_OVERS
 from ..ops import _linear
-from ..runtime import internals
+from ..runtime import gate, internals
 from ..runtime.errors import KernelError
 from . import _attention, _dynamo, _modules, _recurrent
 from ._quantised import Quantised
@@ -148,6 +148,11 @@ def _is_small(input: Tensor, weight: Tensor) -> bool:
     return costs.is_small_linear(input, weight) and not (routing.forcing and routing.is_forced())
 
 
+def _note_stock(layer: str, reason: str | None) -> None:
+    if explaining.recorders:
+        explaining.note(f"A frozen {layer} ran on PyTorch: {reason}.")
+
+
 def _project(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, on our kernel if that gains."""
     if _is_left_to_torch(input, weight):
@@ -161,8 +166,7 @@ def _project(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         except KernelError as error:  # with a forced back end, which must not break a stock call
             routing.give_up(error)
         reason = "PyTorch is the faster for its tensors, or our kernels cannot take them"
-    if explaining.recorders:
-        explaining.note(f"A frozen linear layer ran on PyTorch: {reason}.")
+    _note_stock("linear layer", reason)
     return F.linear(input, weight, bias)
 
 
@@ -187,25 +191,48 @@ class _FrozenConv1D(_Frozen):
             is_ours = has_original_class(module) and not _is_left_to_torch(x, weight)
             if is_ours and not _is_small(x, weight):
                 return _project(x, weight.t(), bias)
+            if is_ours:
+                _note_stock("linear layer", costs.TOO_SMALL)
         return type(module).forward(module, x)
 
 
 class _FrozenConvolution(_Frozen):
+    """Remembers its last call that was left to PyTorch, and so passes a repeat on at once.
+
+    Between layers Python's caches are cold. Asking again would then take 30 us, which is a tenth of
+    the time of a MobileNet's layer (Zen 1).
+    """
+
     forwards = torch.nn.Conv1d.forward, torch.nn.Conv2d.forward
+    _declined: Hashable = None
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.module()
         own = type(layer).forward
         if torch.compiler.is_compiling() or type(input) is not Tensor or own not in self.forwards:
             return own(layer, input)
-        tensors = input, *internals.linear_weights(layer)
-        is_plain = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-        if is_plain and not (_is_left_to_torch(*tensors[:2]) or _why_not_ours(*tensors)):
-            options = layer.stride, layer.padding, layer.dilation, False, (0,), layer.groups
-            is_small = costs.is_small_convolution(*tensors[:2], in_python=True)
-            if type(found := _CONVOLUTION.attempt((*tensors, *options), {}, is_small)) is not str:
+        if layer.padding_mode != "zeros" or type(layer.padding) is str or internals.is_tracing():
+            return own(layer, input)
+        weight, bias = internals.linear_weights(layer)
+        steps = layer.stride, layer.padding, layer.dilation
+        call = input.shape, input.stride(), input.dtype, weight.stride(), steps, settings()
+        if (call != self._declined or gate.closers.value) and _may_take(input, weight, bias):
+            arguments = input, weight, bias, *steps, False, (0,), layer.groups
+            is_small = costs.is_small_convolution(input, weight, in_python=True)
+            if type(found := _CONVOLUTION.attempt(arguments, {}, is_small)) is not str:
                 return found
-        return own(layer, input)
+            self._declined = None if gate.closers.value else call
+            _note_stock("convolution", found or routing.UNUSUAL)
+        stock = F.conv2d if own is self.forwards[1] else F.conv1d
+        return stock(input, weight, bias, *steps, layer.groups)
+
+
+def _may_take(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if _is_left_to_torch(input, weight):
+        return False
+    if reason := _why_not_ours(input, weight, bias):
+        _note_stock("convolution", reason)
+    return not reason
 
 
 def _gains_apart(input: Any, attention: Any) -> bool:
@@ -215,8 +242,12 @@ def _gains_apart(input: Any, attention: Any) -> bool:
     weight = attention.out_proj.weight
     if type(weight) is Quantised:
         return True
-    is_plain = _is_left_to_torch(input, weight) or _is_small(input, weight)
-    return not (is_plain or _why_not_ours(input, weight, None))
+    if _is_left_to_torch(input, weight):
+        return False
+    reason = costs.TOO_SMALL if _is_small(input, weight) else _why_not_ours(input, weight, None)
+    if reason:
+        _note_stock("attention layer", reason)
+    return not reason
 
 
 class _FrozenAttention(_Frozen):

@@ -69,7 +69,7 @@ _functorch_is_active = _private("_C._are_functorch_transforms_active")
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 0)
 _has_function_modes = _private("_C._is_torch_function_mode_enabled", lambda: False)
 _function_modes = _private("overrides._get_current_function_mode_stack", list)
-_is_tracing = _private("_C._is_tracing", lambda: False)
+is_tracing = _private("_C._is_tracing", lambda: False)
 _any_requires_grad = _private("_C._any_requires_grad", _requires_grad)
 has_storage = _private("_C._has_storage")
 _is_functional = _private("_is_functional_tensor")
@@ -243,7 +243,7 @@ def can_run_functions() -> bool:
 
 
 def is_exporting_onnx() -> bool:
-    is_traced = torch.compiler.is_compiling() or _is_tracing() or _dispatch_modes() > 0
+    is_traced = torch.compiler.is_compiling() or is_tracing() or _dispatch_modes() > 0
     return is_traced and torch.onnx.is_in_onnx_export()
 
 
@@ -265,7 +265,7 @@ def has_function_mode() -> bool:
 def is_observed() -> bool:
     """Whether something follows the operators that run, and would miss a kernel's raw writes."""
     return (
-        torch.compiler.is_compiling() or _dispatch_modes() > 0 or _is_tracing() or is_transformed()
+        torch.compiler.is_compiling() or _dispatch_modes() > 0 or is_tracing() or is_transformed()
     )
 
 
