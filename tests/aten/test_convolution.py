@@ -131,7 +131,7 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_windows(value, groups):
     ("shape", "outputs"), [((2, 17, 30, 131), 33), ((1, 145, 9, 9), 150), ((9, 129, 6, 7), 49)]
 )
 def test_ordinary_data_does_not_fall_back_on_the_direct_product(shape, outputs, monkeypatch):
-    monkeypatch.setattr(direct, "correlate", lambda work: None)
+    monkeypatch.setattr(direct, "correlate", lambda *_: None)
     monkeypatch.setattr(direct, "filters_gradient", lambda *_: None)
     monkeypatch.setattr(shifted_gradient, "_GATHERING_WORK", math.inf)
     tensors = R(shape).relu(), R(outputs, shape[1], 3, 3)

@@ -69,10 +69,17 @@ def test_a_mask_grows_by_its_windows_alone(by_default):
     assert torch.equal(found > 0, F.max_pool2d(mask, 3, 1, 1) > 0)
 
 
-def test_a_pixel_with_no_data_leaves_other_windows_unchanged(by_default):
-    x, weight = R(1, 32, 40, 40), R(32, 32, 3, 3)
-    x[..., 21, 18] = 1e30
-    found = by_default(lambda x, w: F.conv2d(x, w), x, weight)
+@pytest.mark.parametrize("channels", [1, 32])
+def test_a_pixel_with_no_data_leaves_other_windows_unchanged(channels, by_default):
+    def layer(x, weight):
+        return F.conv2d(x, weight)
+
+    x, weight = R(2, 32, 40, 40), R(32, 32, 3, 3)
+    clean = by_default(layer, x, weight)
+    x[1, :channels, 21, 18] = 1e30
+    found = by_default(layer, x, weight)
+    clean[1, :, 19:22, 16:19] = found[1, :, 19:22, 16:19]
+    assert torch.equal(found, clean)
     exact, terms = (F.conv2d(f(x.double()), f(weight.double())) for f in (torch.clone, torch.abs))
     assert worst_element_error(found, exact, terms) < ELEMENT_LIMIT
 

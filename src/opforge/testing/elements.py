@@ -94,6 +94,18 @@ def _masked(shape: Shape) -> Tensor:
     return torch.randn(shape) * (torch.arange(shape[-1]) < shape[-1] * 2 // 3)
 
 
+def _masked_in_a_few_channels(shape: Shape) -> Tensor:
+    weight = torch.randn(shape)
+    weight[:, :3] *= _masked(shape)[:, :3] != 0
+    return weight
+
+
+def _in_a_few_channels(shape: Shape) -> Tensor:
+    x = _with_a_huge_place(shape)
+    x[:, 3:] = 0
+    return x
+
+
 def _rare_ones(shape: Shape) -> Tensor:
     return (torch.rand(shape[0], 1, *shape[2:]) < 0.03).expand(shape).float()
 
@@ -115,10 +127,13 @@ DATA = {
     "a huge row or pixel": Data(_with_a_huge_place, torch.randn),
     "a huge element": Data(_with_a_huge_element, torch.randn),
     "a huge pixel under a mask": Data(_with_a_huge_place, _masked),
+    "the same in a few channels": Data(_in_a_few_channels, _masked_in_a_few_channels),
     "a selection": Data(_probabilities, _selection, 1),
     "an impulse": Data(_one_impulse, torch.randn, 3),
     "counts": Data(_whole_numbers(0, 1), _whole_numbers(-1, 0, 1), 3),
-    "counts with no zero weight": Data(_whole_numbers(0, 1, 2), _whole_numbers(-3, -1, 1, 2), 3),
+    "counts of up to 2^24": Data(
+        _whole_numbers(*range(200, 256)), _whole_numbers(*range(99, 128)), 1
+    ),
     "a sparse mask": Data(_rare_ones, torch.ones, 3),
 }
 

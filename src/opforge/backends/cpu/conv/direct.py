@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....jit import INT64, Int, Pointer, Team, constant, kernel
+from ....jit import INT64, Int, Pointer, Team, Variable, constant, kernel, when
+from ....runtime.recording import View
 from ....spec.convolution import Windows
 from ....spec.epilogues import Epilogue
 from ..axes import merged_axes
@@ -18,8 +19,8 @@ from ..gemm.splits import Box, Boxes, Sizes
 from ..gemm.tiled import Blocking, multiply_boxes
 from ..gemm.tiling import gains_by_rounding, plan_tiled
 from ..tuning import may_round
-from .grids import Correlation, Grid, Slide, geometry_of, is_even, is_pointwise
-from .patches import LeftPatches, Patches, RightPatches
+from .grids import Correlation, Grid, PixelList, Slide, geometry_of, is_even, is_pointwise
+from .patches import LeftPatches, Patches, RightPatches, Rows
 
 OPERATION = "conv"  # as PyTorch's precision settings call it
 
@@ -33,6 +34,8 @@ def _direct_kernel(
     bias: Pointer | None,
     residual: Pointer | None,
     out: Pointer,
+    indices: Pointer,
+    length: Pointer,
     boxes: Boxes,
     blocking: Blocking,
     grid: Grid,
@@ -45,8 +48,15 @@ def _direct_kernel(
     integers: bool,
     epilogue: Epilogue,
 ) -> None:
-    """out = patches @ filters, where those are (groups, terms, outputs)."""
-    sink = Sink(bias, residual, out, boxes.batches * boxes.columns, epilogue, out_grid)
+    """out = patches @ filters, where those are (groups, terms, outputs).
+
+    If `indices` and their `length` exist, it computes only those pixels.
+    """
+    rows, count = Rows(out_grid, indices), Variable(boxes.rows)
+    with when(length.exists):
+        count.set(length[0])
+    boxes = boxes._replace(rows=count.get())
+    sink = Sink(bias, residual, out, boxes.batches * boxes.columns, epilogue, rows)
 
     def parts(box: Box, strip: Matrix, block: Pointer) -> tuple[LeftPatches, Right, Sink]:
         patches = Patches(input + box.batch * channels, grid, out_grid, down, across, channels)
@@ -54,7 +64,7 @@ def _direct_kernel(
             Right(filter_strides.matrix(filters, box.batch), block),
             box.batch * boxes.columns,
         )
-        return LeftPatches(patches, strip), right, sink.moved(first, first)
+        return LeftPatches(patches, rows, strip), right, sink.moved(first, first)
 
     multiply_boxes(team, scratch, boxes, blocking, parts, False, integers)
 
@@ -103,7 +113,8 @@ def _as_matrices(filters: Tensor) -> Tensor:
     return matrices.as_strided((groups, size, outputs), (size * outputs, 1, size))
 
 
-def correlate(work: Correlation) -> None:
+def correlate(work: Correlation, only: PixelList | None = None) -> None:
+    """Plans a correlation, or `only` some pixels of one whose windows have several taps."""
     (input, filters, windows, result), matrices = work, _as_matrices(work.filters)
     (groups, terms, outputs), out = matrices.shape, result.out
     if groups == 1 and is_pointwise(input, out, windows) and is_even(input) and out.is_contiguous():
@@ -112,18 +123,21 @@ def correlate(work: Correlation) -> None:
         return
     sizes = Sizes(groups, out.shape[:3].numel(), outputs, terms)
     may_be_rounded = may_round(OPERATION)
-    dtypes = torch.float32, input.dtype, filters.dtype, *result.dtypes
+    dtypes = torch.float32, input.dtype, filters.dtype, *result.dtypes, torch.int32, torch.int64
     for each in {False, may_be_rounded}:  # so that no later size has to wait for the compiler
         _direct_kernel.build(*dtypes, integers=each, epilogue=result.epilogue)
     integers = may_be_rounded and gains_by_rounding(sizes, splits_depth=False)
 
     def launch(threads: int, room: Tensor, _: Result, tiling: tuple[int, ...]) -> None:
-        tensors = room, input, matrices, *result[:3]
+        listed = map(View, only or (None, None), dtypes[-2:])
+        tensors = room, input, matrices, *result[:3], *listed
         numbers = *tiling, *work.geometry, filters.shape[4], *matrices.stride()
         _direct_kernel(threads, *tensors, *numbers, integers=integers, epilogue=result.epilogue)
 
-    layout: Any = {"place_bytes": filters.itemsize, "splits_depth": False, "is_even": is_even(out)}
-    plan_tiled(sizes, result, launch, integers=integers, **layout)
+    layout: Any = {"place_bytes": filters.itemsize, "splits_depth": False}
+    plan_tiled(
+        sizes, result, launch, integers=integers, is_even=is_even(out) and not only, **layout
+    )
 
 
 def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows) -> None:

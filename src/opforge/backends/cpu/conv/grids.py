@@ -47,8 +47,6 @@ class Grid(NamedTuple):
         for _, image, y, segment in segments.walk(first, last - first):
             yield image, y, segment * _SEGMENT, minimum((segment + 1) * _SEGMENT, self.width)
 
-    # With these two it is the `Spacing` of a result.
-
     @property
     def even_stride(self) -> Value:
         is_even = self.row_stride == self.width * self.column_stride
@@ -89,6 +87,13 @@ class Slide(NamedTuple):
 
 def is_within(position: Value, size: Value) -> Value:
     return (position >= 0) & (position < size)
+
+
+class PixelList(NamedTuple):
+    """Some pixels of a result, which an earlier launch chooses."""
+
+    indices: Tensor  # int32, among the pixels of all images
+    length: Tensor  # one int64
 
 
 class Correlation(NamedTuple):

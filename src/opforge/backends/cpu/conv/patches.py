@@ -24,6 +24,7 @@ from ....jit import (
     routine,
     target,
     vectors,
+    when,
     where,
     zeros,
 )
@@ -129,12 +130,38 @@ class Patches(NamedTuple):
         return Region(start, runs, where(is_one_run, pixels * step, length) * size, step * size)
 
 
+class Rows(NamedTuple):
+    """The pixel of each row of a product: the next in the grid, or in `indices` if that exists.
+
+    It is the `Spacing` of the result.
+    """
+
+    grid: Grid
+    indices: Pointer
+
+    def pixel(self, row: Value) -> Value:
+        pixel = Variable(row)
+        with when(self.indices.exists):
+            pixel.set(self.indices[row].to(INT64))
+        return pixel.get()
+
+    @property
+    def even_stride(self) -> Value:
+        return where(self.indices.exists, 0, self.grid.even_stride)
+
+    def offset_of(self, row: Value) -> Value:
+        return self.grid.offset_of(self.pixel(row))
+
+
 class LeftPatches(NamedTuple):
     patches: Patches
+    rows: Rows
     buffer: Matrix
 
     def strip(self, row: Value, k: Value, rows: Value, depth: Value) -> Matrix:
-        self.patches.gather(self.buffer, row, k, rows, depth)
+        for step, count in blocks(0, rows, where(self.rows.indices.exists, 1, rows)):
+            pixel = self.rows.pixel(row + step)
+            self.patches.gather(self.buffer.corner(step), pixel, k, count, depth)
         return self.buffer
 
     def region(self, row: Value, k: Value, rows: Value, depth: Value) -> Region:

@@ -30,7 +30,7 @@ from ..gemm.tiles import Region
 from ..tuning import panel_columns
 from .grids import Grid, is_within
 from .methods import F2, TAPS, Method, on_both_axes
-from .screening import TapBalance
+from .screening import FilterScreen
 
 
 class Points(NamedTuple):
@@ -141,13 +141,13 @@ def transform_filters(
     """Gives each point one panel of (channels, outputs): E of the filters.
 
     Either their outputs or their channels are adjacent, or else their taps are. For F(2 x 2) it
-    sets `failed` if their taps are too uneven, which takes at least a line of channels to tell.
+    sets `failed` if they are unsuitable, which takes at least a line of channels to tell.
     """
     lanes, panel, taps = target().lanes, panel_columns(), TAPS * TAPS
     packed = on_stack(_PACKED_CHANNELS * taps * panel // 2, CACHE_LINE).view(torch.float32)
     by_taps = (layout.output == 1) | (layout.channel == 1)
     is_one_run = layout.channel == taps
-    balances = {output: TapBalance() for output in range(0, panel, lanes)}
+    screens = {output: FilterScreen() for output in range(0, panel, lanes)}
     for first, count in blocks(0, channels, _PACKED_CHANNELS):
         # Whichever way it is read, the buffer becomes (channels, taps, outputs).
         source = filters + first * layout.channel
@@ -164,16 +164,16 @@ def transform_filters(
                 pack(Matrix(start, 1, layout.output), rows, joined * taps, outputs)
         corner = packed + where(layout.is_flipped != 0, (taps - 1) * panel, 0)
         step = where(layout.is_flipped != 0, -panel, panel)
-        for output, balance in balances.items():
+        for output, screen in screens.items():
             at = Span(output, lanes)
             for channel in loop(0, where(output < outputs, count, 0)):
                 own = corner + channel * taps * panel
                 weights = [(own + tap * step)[at] for tap in range(taps)]
                 if method == F2:
-                    balance.add(weights)
+                    screen.add(weights)
                 row = points + (first + channel) * panel
                 values = on_both_axes(method.evaluate, TAPS, lambda i, j: weights[i * TAPS + j])
                 for i, j, value in values:
                     (row + (i * method.points + j) * point_stride)[at] = value
-    for balance in balances.values() if method == F2 else ():
-        balance.flag_if_uneven(failed)
+    for screen in screens.values() if method == F2 else ():
+        screen.flag_if_unsuitable(failed)

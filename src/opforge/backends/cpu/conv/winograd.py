@@ -1,7 +1,7 @@
 """3 x 3 convolutions as a product of (tiles, channels) by (channels, outputs) at each point.
 
-A kernel that meets data on which the method would be inaccurate sets the flag `failed`, as
-`screening.py` explains. The others then stop early, and the direct product does the work.
+The direct product takes over where the method would be inaccurate, as `screening.py` explains. Once
+the flag `failed` has given it the whole layer, these kernels stop early.
 """
 
 from collections.abc import Sequence
@@ -320,14 +320,10 @@ def _share_filters(method: Method, filters: Tensor, layout: Sequence[int], faile
     return shared
 
 
-def _launch(method: Method, work: Correlation, failed: Tensor) -> None:
+def _launch(method: Method, work: Correlation, corner: Sequence[int], failed: Tensor) -> None:
     input, _, windows, result = work
     filters, out = _readable(work.filters), result.out
     _, tiles, outputs, channels = sizes = Sizes(1, count_tiles(out, method), *filters.shape[1::3])
-    corner = [min(0, each.dilation) * (TAPS - 1) - each.padding for each in windows]
-    if method == F2:
-        screen_windows(failed, input, out, corner)
-
     layout = *filters.stride()[1:], windows[0].dilation < 0
     has_many_tiles = tiles > _LEAST_SHARING_TILES
     shared = _share_filters(method, filters, layout, failed) if has_many_tiles else None
@@ -360,6 +356,11 @@ def correlate(work: Correlation) -> None:
     if not gains(method, work.result.out, work.filters):
         return direct.correlate(work)
     failed = zeroed((1,), torch.int64)
-    _launch(method, work, failed)
+    corner = [min(0, each.dilation) * (TAPS - 1) - each.padding for each in work.windows]
+    listed = screen_windows(failed, work.input, work.result.out, corner) if method == F2 else None
+    _launch(method, work, corner, failed)
+    if listed:
+        with only_if(listed.length):
+            direct.correlate(work, listed)
     with only_if(failed):
         direct.correlate(work)
