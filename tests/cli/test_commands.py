@@ -54,6 +54,7 @@ def test_run(tmp_path, as_module):
     [
         (["run"], "name a script"),
         (["run", "nowhere.py"], "no such script: nowhere.py"),
+        (["run", "-m", "nowhere"], "no such module: nowhere"),
         (["bench", "nothing"], "no case matches"),
         (["bench", "("], "bad pattern"),
         (["bench", "--json", "no/where.json"], "no such folder"),

@@ -6,6 +6,7 @@ import runpy
 import sys
 from argparse import Namespace
 from contextlib import ExitStack, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -71,6 +72,9 @@ def main(arguments: Namespace) -> int:
     sys.argv = program
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if arguments.is_module else str(Path(name).resolve().parent)
+    package = name.partition(".")[0]  # which can be found without importing anything
+    if arguments.is_module and not (package and find_spec(package)):
+        raise UsageError(f"no such module: {name}")
 
     with explain() if arguments.explain else nullcontext() as calls:
         try:
