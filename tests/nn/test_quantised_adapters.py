@@ -120,3 +120,16 @@ def test_a_state_dict_with_quantised_adapters_loads():
     assert is_quantised(source.down.weight) and not is_quantised(model.down.weight)
     assert torch.equal(model.down.weight, source.down.weight)
     assert_near(model(x), source(x))
+
+
+def test_modules_to_save_of_a_quantised_base_are_floats_that_train_and_load(tmp_path):
+    base, tokens = opforge.freeze(llama(), "int8"), torch.arange(12).view(2, 6)
+    model = peft.get_peft_model(copy.deepcopy(base), ADAPTERS["modules_to_save"]())
+    head = model.lm_head.modules_to_save["default"].weight
+    assert type(head) is torch.nn.Parameter and torch.equal(head, base.lm_head.weight.clone())
+    model(tokens, labels=tokens).loss.backward()
+    assert head.grad.any()
+    nudge(model)
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)

@@ -41,7 +41,7 @@ TOO_SMALL = (
 )
 
 # Whose frames lie between a caller and our handlers, unless they are running a module or a graph.
-_PASSING_ON = "opforge.", "torch."
+_PASSING_ON = "opforge.", "torch.", "copy."
 _RUNNING = "torch.nn.modules.", "torch.autograd"
 
 

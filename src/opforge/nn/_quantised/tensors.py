@@ -27,6 +27,7 @@ OPERATORS: dict[Any, Handler] = {}  # below it, where PyTorch's own functions en
 read_as_floats = WeakTensorKeyDictionary()
 
 _SHARDING = "torch.distributed.fsdp", "torch.distributed.tensor"
+_COPIES_TO_TRAIN = "peft.utils.other"  # makes a trainable copy of each of the `modules_to_save`
 
 
 class ReadOnly(Tensor):
@@ -319,6 +320,8 @@ class Quantised(ReadOnly):
         return unpickled, (VERSION, self.packed, facts, isinstance(self, Parameter))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if refusals.is_called_by(_COPIES_TO_TRAIN):
+            return Parameter(self.values_held(), requires_grad=False)
         version, packed, *others = self.__reduce_ex__(0)[1]
         return unpickled(version, packed.clone(), *others)
 
