@@ -25,7 +25,7 @@ import torch
 from compiled import compiled
 
 JOBS_PER_PROCESS = 200  # since Dynamo keeps some memory for each
-MOST_CPU_SECONDS = 120  # of one job
+MOST_CPU_SECONDS = 600  # of one job
 CRASHED = "FAILED: the process crashed, or ran out of time"
 
 

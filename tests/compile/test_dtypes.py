@@ -146,6 +146,7 @@ def test_attention_is_fused_only_across_casts_that_lose_nothing():
         lossy = torch.float8_e4m3fn, torch.int32, torch.bool, torch.bfloat16
         weights = [(q @ k.mT).softmax(-1).to(dtype).float() for dtype in lossy]
         weights.append((q @ k.mT).int().float().softmax(-1))
+        weights.append((q @ k.mT * 0).softmax(-1).view(torch.int32).float())
         q, k, half = q.bfloat16(), k.bfloat16(), v.bfloat16()
         kept = (q @ k.mT).softmax(-1, dtype=torch.float32).bfloat16() @ half
         return [each @ v for each in weights], kept

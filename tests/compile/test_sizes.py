@@ -76,6 +76,19 @@ def test_a_later_input_may_have_another_offset(function):
         assert ran.steps
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_returned_view_of_a_written_input_keeps_its_place(dynamic):
+    def f(x):
+        return x.chunk(2, -1)[0].neg_()
+
+    run = compiled(f, dynamic=dynamic)
+    for offset in 0, 3:
+        own, stock = (torch.arange(20.0)[offset : offset + 16].view(4, 4) for _ in range(2))
+        with watched() as ran:
+            assert_same([run(own), own], [f(stock), stock])
+        assert bool(ran.refusals) == bool(offset)
+
+
 def test_an_offset_that_tracing_bakes_in_is_guarded():
     run = compiled(lambda x: x.fill_diagonal_(7) + 1)
     assert run(torch.zeros(2, 2)).tolist() == [[8, 1], [1, 8]]

@@ -24,6 +24,7 @@ common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*ar
 OPERATORS = {op.full_name: op for op in common_methods_invocations.op_db}
 MODULES = {f"module {info.name}": info for info in module_db}
 BATCH = 8  # samples in one graph
+FIRST_BATCH = 2  # which is small, so that every operator has its turn early
 OWN_MASKS = {"randint"}  # how a graph draws the seeds of our dropout
 
 
@@ -83,8 +84,9 @@ def samples_of(name):
 
 def _urgency(job):
     """First batches come first, and among equals the variants that cost the least."""
-    _, first, variant = job
-    return first > 0 or variant == "training", "static" not in variant, variant == "training", first
+    name, first, variant = job
+    is_late = first > 0 or variant == "training" or ("dynamic" in variant and "Transformer" in name)
+    return is_late, "static" not in variant, variant == "training", first
 
 
 def jobs(count=None):
@@ -101,15 +103,19 @@ def jobs(count=None):
         (name, first, variant)
         for variant in variants
         for name in names
-        for first in range(0, len(samples_of(name)), BATCH)
-        if variant in VARIANTS or not first
+        for first in (0, FIRST_BATCH, *range(BATCH, len(samples_of(name)), BATCH))
+        if first < len(samples_of(name)) and (variant in VARIANTS or not first)
     ]
     return sorted(every, key=_urgency)
 
 
-def size_of(job):
+def _batch(job):
     name, first, _ = job
-    return len(samples_of(name)[first : first + BATCH])
+    return samples_of(name)[first : first - first % BATCH + BATCH if first else FIRST_BATCH]
+
+
+def size_of(job):
+    return len(_batch(job))
 
 
 def _fresh(sample, variant):
@@ -257,9 +263,9 @@ def _verdicts(name, samples, variant):
 
 def check(job):
     """Returns a verdict for each sample of the batch."""
-    name, first, label = job
+    name, _, label = job
     variant = (VARIANTS | EXTRA_VARIANTS)[label]
-    samples = samples_of(name)[first : first + BATCH]
+    samples = _batch(job)
     obstacles = [_obstacle(sample, variant) for sample in samples]
     runnable = [sample for sample, obstacle in zip(samples, obstacles, strict=True) if not obstacle]
     verdicts = iter(_verdicts(name, runnable, variant) if runnable else ())

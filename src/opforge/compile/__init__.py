@@ -4,12 +4,33 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
+from ..dispatch.planning import Declined
 from ..nn._quantised import Quantised
 from . import fakes, graphs, running, substitutions, tracing
 from .decompositions import DECOMPOSITIONS
 from .running import Compiled
+from .sizes import is_whole
+
+
+def _forward(traced: GraphModule, module: GraphModule) -> Compiled:
+    """Compiles a forward pass, and guards the inputs' offsets if it depends on them.
+
+    AOTAutograd may rebuild a view of an input that was written to from the offset and the strides
+    of our result. Those are right only for an input that is laid out as a new tensor would be.
+    """
+    viewed = tracing.written_and_viewed_inputs(module.graph)
+    if not all(is_whole(graphs.fake(each)) for each in viewed):
+        raise Declined("the graph writes to part of a storage, and returns a view of it")
+    if viewed or graphs.addresses_input_storage(module.graph):
+        tracing.guard_storage_offsets(traced)
+    return Compiled(module)
+
+
+def _eagerly(module: GraphModule, reason: str) -> Callable[..., Any]:
+    substitutions.restore(module)
+    return lambda *args: running.run_on_torch(module, args, reason)
 
 
 def backend(
@@ -20,11 +41,6 @@ def backend(
     if options:
         raise ValueError(f"the opforge back end takes no options, but got {options}")
 
-    def prepare(graph: Graph) -> None:
-        fakes.correct_dtypes(graph)
-        if graphs.addresses_input_storage(graph):
-            tracing.guard_storage_offsets(module)
-
     tracing.fix_steady_floats(module)
     tracing.guard_every_tensor()
     tracing.guard_by_attribute(module, Quantised, "summary")
@@ -34,18 +50,15 @@ def backend(
             module,
             inputs,
             decompositions=DECOMPOSITIONS,
-            prepare=prepare,
-            forward=Compiled,
+            prepare=fakes.correct_dtypes,
+            forward=partial(_forward, module),
             backward=partial(Compiled, is_backward=True),
         )
     except tracing.DYNAMO_SIGNALS:
         raise
+    except tracing.DEPENDS_ON_DATA:
+        run = _eagerly(module, running.DEPENDS_ON_DATA)
     except Exception as error:  # AOTAutograd cannot trace all that eager mode can run
-        substitutions.restore(module)
-        reason = running.reason_for(error)
-
-        def run(*args: Any) -> Any:
-            return running.run_on_torch(module, args, reason)
-
+        run = _eagerly(module, running.reason_for(error))
     tracing.release_floats()
     return run

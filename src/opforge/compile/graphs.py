@@ -27,8 +27,12 @@ def fake(node: Any) -> Any:
 
 
 def packet(node: Any) -> Any:
-    """The operator that a node calls, without its overload."""
-    return getattr(node.target, "overloadpacket", node.target) if isinstance(node, Node) else None
+    """Returns the operator that a node calls, without its overload."""
+    if not isinstance(node, Node):
+        return None
+    if node.target is aten.view.dtype:  # which changes values, unlike every other `view`
+        return node.target
+    return getattr(node.target, "overloadpacket", node.target)
 
 
 def arguments(node: Node) -> tuple[Any, ...]:

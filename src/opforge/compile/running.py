@@ -34,6 +34,7 @@ PASSES = (
     fusion.fuse,
 )
 
+DEPENDS_ON_DATA = "a size depends on the values in a tensor"
 _MOST_INSTANCES = 256  # of one graph, each for other sizes
 
 
@@ -70,7 +71,7 @@ class _Symbols:
                     for each in sizes
                     if isinstance(each, sympy.Basic)
                 ):
-                    raise Declined("a size depends on the values in a tensor")
+                    raise Declined(DEPENDS_ON_DATA)
 
     def _is_new(self, value: Any) -> bool:
         is_symbol = isinstance(value, SYMBOLIC) and isinstance(size_of(value), sympy.Symbol)

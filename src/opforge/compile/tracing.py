@@ -18,6 +18,7 @@ from torch._guards import CompileContext, TracingContext
 from torch._ops import OpOverload as Overload
 from torch._prims.rng_prims import run_and_save_rng_state
 from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import Graph, GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
@@ -37,6 +38,7 @@ has_autocast = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 
 DYNAMO_SIGNALS = RestartAnalysis, SkipFrame  # which are no failures
+DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch._grouped_mm
@@ -67,6 +69,18 @@ def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
         )
         and facts.grad_enabled_mutation is None
     )
+
+
+def written_and_viewed_inputs(graph: Graph) -> list[Any]:
+    """Returns the inputs that a forward pass changes in place, and also returns a view of."""
+    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if facts is None:
+        return []
+    inputs = graph.find_nodes(op="placeholder")[len(facts.tokens) :]
+    viewed = [
+        each.base_idx for each in facts.output_info if each.output_type.name == "alias_of_input"
+    ]
+    return [inputs[place] for place in viewed if facts.input_info[place].mutates_data]
 
 
 def through_autograd(
