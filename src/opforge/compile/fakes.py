@@ -32,7 +32,8 @@ def _with_statistics_as_stock(node: Node, results: Any) -> Any:
 
 
 def _recomputed(node: Node) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), fake)
+    args: Any = map_arg(node.args, fake)
+    kwargs = map_arg(node.kwargs, fake)
     if node.target is operator.getitem:
         return args[0][args[1]]
     tensors = [each for each in tracing.leaves((args, kwargs)) if isinstance(each, Tensor)]

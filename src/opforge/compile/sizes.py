@@ -130,12 +130,8 @@ def _is_factor(part: Size, size: Size) -> bool:
     """Returns whether `part` is at least 1 whenever `size` is."""
     if not isinstance(size, sympy.Basic):
         return False
-    rest = 1 if part == size else plain(sympy.cancel(size / part))
-    return (
-        rest > 0
-        if type(rest) is int
-        else bool(getattr(rest, "is_integer", 0) and rest.is_nonnegative)
-    )
+    rest = sympy.S.One if part == size else sympy.cancel(size / part)
+    return bool(rest.is_integer and rest.is_nonnegative)
 
 
 @lru_cache(maxsize=4096)
