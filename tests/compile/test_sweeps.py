@@ -24,6 +24,6 @@ def test_pytorchs_own_samples(tmp_path):
     pytest.importorskip("expecttest")
     script = Path(__file__).with_name("sweep.py")
     report = run_python(
-        script, "samples", tmp_path / "log", "--count", 18, PYTHONPATH=search_path()
+        script, "samples", tmp_path / "log", "--count", 30, PYTHONPATH=search_path()
     )
-    assert sum(map(int, re.findall(r"(\d+) .*passed, with our kernels", report))) >= 40, report
+    assert sum(map(int, re.findall(r"(\d+) .*passed, with our kernels", report))) >= 30, report

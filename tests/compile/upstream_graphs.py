@@ -6,6 +6,7 @@ Importing them changes global settings, so only `sweep.py` does, in a process of
 import copy
 import itertools
 import random
+import re
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ OPERATORS = {op.full_name: op for op in common_methods_invocations.op_db}
 MODULES = {f"module {info.name}": info for info in module_db}
 BATCH = 8  # samples in one graph
 FIRST_BATCH = 2  # which is small, so that every operator has its turn early
+AUTOCAST_NAMES = r"mm$|matmul|cdist|functional\.(conv|linear)"  # some that autocast changes
 OWN_MASKS = {"randint"}  # how a graph draws the seeds of our dropout
 
 
@@ -97,8 +99,10 @@ def jobs(count=None):
     names = [*OPERATORS, *MODULES]
     variants = VARIANTS | EXTRA_VARIANTS
     if count:
-        chosen = random.Random(0).sample(names, count)
-        return [(name, 0, variant) for name, variant in zip(chosen, itertools.cycle(variants))]
+        rng = random.Random(0)
+        cast = [name for name in names if re.search(AUTOCAST_NAMES, name)]
+        labels = itertools.islice(itertools.cycle(variants), count)
+        return [(rng.choice(cast if "autocast" in each else names), 0, each) for each in labels]
     every = [
         (name, first, variant)
         for variant in variants
