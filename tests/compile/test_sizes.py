@@ -89,6 +89,15 @@ def test_a_returned_view_of_a_written_input_keeps_its_place(dynamic):
         assert bool(ran.refusals) == bool(offset)
 
 
+def test_a_result_with_overlapping_windows_has_eagers_gradient():
+    def f(x):
+        return (x * 2).unfold(-1, 2, 1)
+
+    x = R(2, 5, requires_grad=True)
+    grad = R(2, 4, 2)
+    assert_same(*(torch.autograd.grad(each(x), x, grad) for each in (compiled(f), f)))
+
+
 def test_an_offset_that_tracing_bakes_in_is_guarded():
     run = compiled(lambda x: x.fill_diagonal_(7) + 1)
     assert run(torch.zeros(2, 2)).tolist() == [[8, 1], [1, 8]]

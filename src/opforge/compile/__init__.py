@@ -11,7 +11,7 @@ from ..nn._quantised import Quantised
 from . import fakes, graphs, running, substitutions, tracing
 from .decompositions import DECOMPOSITIONS
 from .running import Compiled
-from .sizes import is_whole
+from .sizes import has_overlapping_windows, is_ordinary, is_whole
 
 
 def _forward(traced: GraphModule, module: GraphModule) -> Compiled:
@@ -26,6 +26,14 @@ def _forward(traced: GraphModule, module: GraphModule) -> Compiled:
     if viewed or graphs.addresses_input_storage(module.graph):
         tracing.guard_storage_offsets(traced)
     return Compiled(module)
+
+
+def _check_results(module: GraphModule) -> None:
+    """Declines a graph for which AOTAutograd would give wrong gradients."""
+    for node in module.graph.output_node().all_input_nodes:
+        result: Any = node.meta.get("example_value")
+        if is_ordinary(result) and result.requires_grad and has_overlapping_windows(result):
+            raise Declined("a result that needs a gradient has overlapping windows")
 
 
 def _eagerly(module: GraphModule, reason: str) -> Callable[..., Any]:
@@ -46,6 +54,7 @@ def backend(
     tracing.guard_by_attribute(module, Quantised, "summary")
     substitutions.substitute(module)
     try:
+        _check_results(module)
         run = tracing.through_autograd(
             module,
             inputs,

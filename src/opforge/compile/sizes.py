@@ -166,6 +166,19 @@ def is_whole(fake: Any) -> bool:
     return View.of(fake).numel == 0 or is_dense(View.of(fake), memory_order(fake))
 
 
+def has_overlapping_windows(fake: Tensor) -> bool:
+    """Returns whether axes that are not broadcast may share elements, as those of `unfold` do."""
+    axes = [
+        (hint(stride), hint(size)) for stride, size in zip(fake.stride(), fake.shape, strict=True)
+    ]
+    last = 0  # the offset of the last element along the inner axes
+    for stride, size in sorted(axis for axis in axes if all(axis) and axis[1] > 1):
+        if stride <= last:
+            return True
+        last += stride * (size - 1)
+    return False
+
+
 def mapped(function: Callable[[Any], Any], nested: Any, leaf: Any = ()) -> Any:
     """Applies it to all that is in lists, tuples and dictionaries, or is of the type `leaf`."""
     if isinstance(nested, leaf) or not isinstance(nested, list | tuple | dict):
