@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from compiled import assert_same, compiled, explained, watched
 from helpers import guarded, run_python
 from torch import distributed, nn
+from torch.autograd import forward_ad
 from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -413,3 +414,27 @@ def test_a_float_is_a_constant_until_it_changes():
             assert torch.allclose(run(x, shift), x.exp() + shift)
         assert shift != 0.5 or [each.backend for each in calls] == ["cpu"]
     assert len(graphs) == 2
+
+
+def doubled_tanh(x):
+    return (x * 2).tanh()
+
+
+def test_tangents_pass_through_a_graph_that_was_compiled_without_them():
+    run, x = compiled(doubled_tanh), R(40)
+    assert explained(run, x)[1]
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones(40))
+        assert_same(forward_ad.unpack_dual(run(dual)), forward_ad.unpack_dual(doubled_tanh(dual)))
+
+
+def test_batched_gradients():
+    x = R(5)
+    found = torch.autograd.functional.jacobian(compiled(doubled_tanh), x, vectorize=True)
+    assert_same(found, torch.autograd.functional.jacobian(doubled_tanh, x, vectorize=True))
+
+
+def test_an_input_of_zeros_without_memory():
+    x = R(40, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert torch.equal(compiled(lambda x: doubled_tanh(x) + 1)(zeros), torch.ones(40))

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.planning import Declined, settings
+from ..runtime import internals
 from ..runtime.errors import KernelError
 from . import fakes, fusion, images, layouts, patterns, tracing
 from .graphs import fake
@@ -169,6 +170,8 @@ class Compiled(tracing.Boxed):
         own = self._executable
         if own is None or routing.cpu_mode() is None:
             return run_on_torch(self._module, args, self._reason or routing.failure or "forced")
+        if internals.is_transformed():  # Dynamo does not guard a tensor's tangent
+            return run_on_torch(self._module, args, routing.TRANSFORMED)
         key = own.symbols.of(args), settings()
         if (instance := self._instances.get(key)) is None:
             if len(self._instances) >= _MOST_INSTANCES:

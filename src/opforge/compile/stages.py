@@ -99,6 +99,7 @@ def conformer(view: View, graph: Lowered, sizes: Sizes) -> Callable[[Any, Values
     def conform(tensor: Any, values: Values) -> Any:
         if not (
             is_strided_on_cpu(tensor)
+            and internals.has_storage(tensor)  # which a batch of gradients lacks
             and tensor.dtype is view.dtype
             and tensor.shape == shape(values)
         ):
@@ -221,6 +222,8 @@ class Native:
             tensors[buffer] = allocate(*layout)
         addresses = list(map(Tensor.data_ptr, own := self._tensors(tensors)))
         is_suspect = min(addresses, default=_LEAST_ADDRESS) < _LEAST_ADDRESS
+        if is_suspect and any(map(internals.is_placeholder, own)):
+            raise Mispredicted("a tensor of zeros has no memory")
         if is_suspect and any(map(internals.storage_was_freed, own)):
             raise RuntimeError(f"cannot compute: {routing.NO_STORAGE}")
         arena = memory.workspace(bound.arena_floats)

@@ -129,7 +129,8 @@ def correlate(work: Correlation, only: PixelList | None = None) -> None:
     integers = may_be_rounded and gains_by_rounding(sizes, splits_depth=False)
 
     def launch(threads: int, room: Tensor, _: Result, tiling: tuple[int, ...]) -> None:
-        listed = map(View, only or (None, None), dtypes[-2:])
+        indices, length = only or (None, None)
+        listed = View(indices, torch.int32), View(length, torch.int64)
         tensors = room, input, matrices, *result[:3], *listed
         numbers = *tiling, *work.geometry, filters.shape[4], *matrices.stride()
         _direct_kernel(threads, *tensors, *numbers, integers=integers, epilogue=result.epilogue)

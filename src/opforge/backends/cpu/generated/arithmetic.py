@@ -50,12 +50,6 @@ def larger(a: Value, b: Value) -> Value:
     return where((a > b) | (a != a), a, b)
 
 
-def _exp(x: Value) -> Value:
-    """Unlike `exp`, this gives subnormal results. Adding 32 to such an x is exact."""
-    is_tiny = x < -80.0
-    return exp(where(is_tiny, x + 32.0, x)) * where(is_tiny, math.exp(-32), 1.0)
-
-
 def _log(x: Value) -> Value:
     is_tiny = x < _LEAST_NORMAL
     inner = log(where(is_tiny, x * 2.0**32, x)) - where(is_tiny, 32 * math.log(2), 0.0)
@@ -83,7 +77,7 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "minimum": lambda a, b: where((a < b) | (a != a), a, b),
     "where": where,
     "sqrt": sqrt,
-    "exp": _exp,
+    "exp": exp,
     "log": _log,
     "erf": _erf,
     "sigmoid": sigmoid,
