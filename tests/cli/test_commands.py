@@ -54,7 +54,6 @@ def test_run(tmp_path, as_module):
     [
         (["run"], "name a script"),
         (["run", "nowhere.py"], "no such script: nowhere.py"),
-        (["run", "-m", "nowhere"], "no such module: nowhere"),
         (["bench", "nothing"], "no case matches"),
         (["bench", "("], "bad pattern"),
         (["bench", "--json", "no/where.json"], "no such folder"),
@@ -63,6 +62,12 @@ def test_run(tmp_path, as_module):
 def test_mistakes_get_one_line(arguments, message, capsys):
     assert main(arguments) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_missing_module_gets_one_line():
+    """In a new process, since the command has changed its environment by the time that it looks."""
+    output = run_python("-m", "opforge", "run", "-m", "nowhere", status=2)
+    assert output == "opforge run: no such module: nowhere\n"
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows has another error for a closed pipe")

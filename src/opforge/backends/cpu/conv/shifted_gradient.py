@@ -131,13 +131,14 @@ def _shifted_gradient_kernel(
                     pack_input(own_image, y + top, x + left, rows, width)
                     for first in loop(0, width, lanes):
                         plane = own.planes + first * own.plane_pixels
+                        next_plane = plane + lanes * own.plane_pixels
                         multiply(
                             own.grads,
                             Panels(plane, lanes, own.pitch * lanes),
                             sums_of(first).unless(step == 0, Matrix(own.blank, 0)),
                             sums_of(first),
                             (height, constant(taps, INT64), rows * own.pitch - _SPARE),
-                            Region(plane, 0, 0, 0),
+                            Region(next_plane, 1, 4 * lanes * own.plane_pixels, 0),
                             transposed=True,
                         )
                 check = Variable(zeros(lanes))
