@@ -48,7 +48,7 @@ class _Watched:
 
 def _continuing(model: Any, prompt: Tensor) -> Callable[[], Tensor]:
     """Each call goes on with one text, so that no length is repeated, as in a user's process."""
-    state: dict[str, Any] = {"inputs": prompt, "past_key_values": None}
+    state: dict[str, Any] = {"inputs": prompt, "cache": None}
     settings = {"do_sample": False, "eos_token_id": None, "max_new_tokens": _NEW_TOKENS}
 
     def generate() -> Tensor:
@@ -56,7 +56,7 @@ def _continuing(model: Any, prompt: Tensor) -> Callable[[], Tensor]:
         found = model.generate(
             **state, attention_mask=mask, return_dict_in_generate=True, **settings
         )
-        state.update(inputs=found.sequences, past_key_values=found.past_key_values)
+        state.update(inputs=found.sequences, cache=found.cache)
         return found.sequences
 
     return inferring(generate)
