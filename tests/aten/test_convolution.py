@@ -204,7 +204,10 @@ def test_default_routing(host, layer, is_taken, way, monkeypatch):
 
 @torch.no_grad()
 def test_a_frozen_layer_asks_again_only_when_something_has_changed(monkeypatch):
-    layer, x = opforge.freeze(nn.Conv2d(16, 16, 3)), R(2, 16, 30, 30).contiguous(memory_format=LAST)
+    layer, x = (
+        opforge.freeze(nn.Conv2d(16, 16, 3)),
+        R(16, 16, 30, 30).contiguous(memory_format=LAST),
+    )
     asked, attempt = [], TakeOver.attempt
     monkeypatch.setattr(TakeOver, "attempt", lambda *args: asked.append(1) or attempt(*args))
     for _ in range(3):

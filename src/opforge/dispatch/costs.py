@@ -32,6 +32,7 @@ LEVEL = "PyTorch is as fast on this shape"
 # What it costs to reach a kernel. A native call starts sooner than PyTorch's own kernels do, but
 # has to repay its planning, of about 200 us, within a few hundred repeats.
 IN_PYTHON = 15_000
+IN_COLD_PYTHON = 100_000  # between the layers of an image model, which empty the caches (Zen 1)
 WITH_AUTOGRAD = 60_000  # for an `autograd.Function`, or for a draw that the journal notes
 WHEN_REPEATED = 500 if native.IS_SUPPORTED else IN_PYTHON
 
@@ -297,7 +298,7 @@ def is_small_convolution(x: Tensor, weight: Tensor, in_python: bool = False) -> 
     if type(x) not in routing.PLAIN_TYPES or x.dim() < 3:
         return False
     work = x.shape[0] * x.shape[2:].numel() * weight.numel()
-    return work < CONVOLUTION.least(IN_PYTHON if in_python else WHEN_REPEATED)
+    return work < CONVOLUTION.least(IN_COLD_PYTHON if in_python else WHEN_REPEATED)
 
 
 def _channels(weight: Tensor, how: Convolution) -> tuple[int, int]:
