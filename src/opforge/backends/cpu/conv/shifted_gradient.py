@@ -30,16 +30,14 @@ from ....jit import (
     vectors,
     zeros,
 )
-from ....runtime.recording import empty, only_if, scratch
 from ....spec.convolution import Windows
-from ..copies import zeroed
 from ..gemm.matrices import Matrix, Panels
 from ..gemm.splits import Boxes, Sizes, own_boxes, split
 from ..gemm.tiles import Region, multiply
-from ..rows.sums import sum_rows_into
 from ..tuning import LINE_FLOATS, STEP_VECTORS, even_block, padded, threads_for
 from . import direct
-from .grids import Grid, grid_of, is_within
+from .gradient_launch import Blocking, launch_gradient
+from .grids import Grid, is_within
 from .methods import TAPS
 from .screening import flag_unless_finite
 from .winograd import affordable, point_stride
@@ -185,13 +183,5 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
         rows,
         columns,
     )
-    failed, stride = zeroed((1,), torch.int64), padded(_Buffers(block).size)
-    partial = sums if parts[2] == 1 else empty((parts[2], sums.numel()), wide)
-    _shifted_gradient_kernel(
-        *(threads, scratch(threads * stride), failed, grad, input, partial, *sizes, *parts, *block),
-        *(stride, *grid_of(input), *grid_of(grad), *(-each.padding for each in windows)),
-    )
-    if partial is not sums:
-        sum_rows_into(sums, partial)
-    with only_if(failed):
-        direct.filters_gradient(sums, grad, input, windows)
+    blocking = Blocking(threads, sizes, parts, block, padded(_Buffers(block).size))
+    launch_gradient(_shifted_gradient_kernel, blocking, sums, grad, input, windows)

@@ -24,16 +24,14 @@ from ....jit import (
     vectors,
     zeros,
 )
-from ....runtime.recording import empty, only_if, scratch
 from ....spec.convolution import Windows
-from ..copies import zeroed
 from ..gemm.matrices import Matrix, Panels
 from ..gemm.splits import Boxes, Sizes, own_boxes, split
 from ..gemm.tiles import Region, multiply
-from ..rows.sums import sum_rows_into
 from ..tuning import LINE_FLOATS, even_block, padded, panel_columns, threads_for
 from . import direct
-from .grids import Grid, grid_of
+from .gradient_launch import Blocking, launch_gradient
+from .grids import Grid
 from .methods import F4, TAPS
 from .screening import flag_unless_finite
 from .transforms import Points, tiles_of, transform_images
@@ -148,13 +146,5 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
         even_block(padded(own[1]), limits[1], LINE_FLOATS),
         even_block(own[2], limits[2], 1),
     )
-    failed, stride = zeroed((1,), torch.int64), _Buffers(block).size
-    partial = sums if parts[2] == 1 else empty((parts[2], sums.numel()), wide)
-    _winograd_gradient_kernel(
-        *(threads, scratch(threads * stride), failed, grad, input, partial, *sizes, *parts, *block),
-        *(stride, *grid_of(input), *grid_of(grad), *(-each.padding for each in windows)),
-    )
-    if partial is not sums:
-        sum_rows_into(sums, partial)
-    with only_if(failed):
-        direct.filters_gradient(sums, grad, input, windows)
+    blocking = Blocking(threads, sizes, parts, block, _Buffers(block).size)
+    launch_gradient(_winograd_gradient_kernel, blocking, sums, grad, input, windows)
