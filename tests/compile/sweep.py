@@ -106,6 +106,7 @@ def main():
     parser.add_argument("suite", choices=["samples", "programs"])
     parser.add_argument("log", type=Path)
     parser.add_argument("--count", type=int, help="the number of programs, or of batches to choose")
+    parser.add_argument("--variant", default="", help='only those with this word, as "dynamic"')
     parser.add_argument("--report", action="store_true", help="only count what the log has")
     options = parser.parse_args()
     suite = Programs
@@ -114,7 +115,7 @@ def main():
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "PyTorch will run a graph")
-    jobs = suite.jobs(options.count)
+    jobs = [job for job in suite.jobs(options.count) if options.variant in job[-1]]
     if not options.report:
         run(suite, jobs, options.log)
     sys.exit(not report(suite, jobs, options.log))
