@@ -16,7 +16,7 @@ from . import direct
 from .grids import grid_of
 
 
-class Blocking(NamedTuple):
+class GradientBlocking(NamedTuple):
     threads: int
     sizes: Sizes
     parts: tuple[int, int, int]  # of the outputs, the channels and the depth
@@ -25,7 +25,12 @@ class Blocking(NamedTuple):
 
 
 def launch_gradient(
-    code: kernel, blocking: Blocking, sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
+    code: kernel,
+    blocking: GradientBlocking,
+    sums: Tensor,
+    grad: Tensor,
+    input: Tensor,
+    windows: Windows,
 ) -> None:
     """Adds up the parts of the depth, and starts over if the kernel flags a sum as not finite."""
     threads, sizes, parts, block, stride = blocking

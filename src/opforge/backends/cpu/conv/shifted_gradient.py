@@ -36,7 +36,7 @@ from ..gemm.splits import Boxes, Sizes, own_boxes, split
 from ..gemm.tiles import Region, multiply
 from ..tuning import LINE_FLOATS, STEP_VECTORS, even_block, padded, threads_for
 from . import direct
-from .gradient_launch import Blocking, launch_gradient
+from .gradient_launch import GradientBlocking, launch_gradient
 from .grids import Grid, is_within
 from .methods import TAPS
 from .screening import flag_unless_finite
@@ -183,5 +183,5 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
         rows,
         columns,
     )
-    blocking = Blocking(threads, sizes, parts, block, padded(_Buffers(block).size))
+    blocking = GradientBlocking(threads, sizes, parts, block, padded(_Buffers(block).size))
     launch_gradient(_shifted_gradient_kernel, blocking, sums, grad, input, windows)

@@ -30,7 +30,7 @@ from ..gemm.splits import Boxes, Sizes, own_boxes, split
 from ..gemm.tiles import Region, multiply
 from ..tuning import LINE_FLOATS, even_block, padded, panel_columns, threads_for
 from . import direct
-from .gradient_launch import Blocking, launch_gradient
+from .gradient_launch import GradientBlocking, launch_gradient
 from .grids import Grid
 from .methods import F4, TAPS
 from .screening import flag_unless_finite
@@ -146,5 +146,5 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
         even_block(padded(own[1]), limits[1], LINE_FLOATS),
         even_block(own[2], limits[2], 1),
     )
-    blocking = Blocking(threads, sizes, parts, block, _Buffers(block).size)
+    blocking = GradientBlocking(threads, sizes, parts, block, _Buffers(block).size)
     launch_gradient(_winograd_gradient_kernel, blocking, sums, grad, input, windows)
