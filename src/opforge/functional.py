@@ -9,7 +9,8 @@ from torch.overrides import has_torch_function_variadic
 
 from .dispatch import checks as _checks
 from .dispatch import routing
-from .ops import _add_softmax_dropout, _layer_norm, _linear, _softmax
+from .ops.gemm import _linear
+from .ops.rows import _add_softmax_dropout, _layer_norm, _softmax
 
 __all__ = ["add_softmax_dropout", "layer_norm", "linear", "log_softmax", "softmax"]
 

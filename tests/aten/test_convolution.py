@@ -19,7 +19,7 @@ from opforge import jit
 from opforge.backends import cpu
 from opforge.backends.cpu.conv import direct, layouts, shifted_gradient
 from opforge.dispatch.takeovers import TakeOver
-from opforge.ops._convolution import checked, images_layout
+from opforge.ops.conv._convolution import checked, images_layout
 from opforge.runtime import machine, memory, recording
 from opforge.testing.rounding import precision
 from opforge.testing.tolerance import LIMITS, ROUNDED_ROW_LIMIT, relative_error

@@ -12,7 +12,7 @@ import opforge
 from opforge import jit
 from opforge.backends.cpu.gemm import grouped
 from opforge.jit import Int, Pointer, Team, Variable, kernel, loop
-from opforge.ops import _experts
+from opforge.ops.rows import _experts
 from opforge.testing.rounding import precision
 from opforge.testing.tolerance import LIMITS, ROUNDED_ROW_LIMIT, relative_error
 

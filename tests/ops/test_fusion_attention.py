@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import opforge
 from opforge.backends.reference.dropout import philox_words
-from opforge.ops import _fusion_attention
+from opforge.ops.attention import _fusion_attention
 from opforge.runtime import memory
 from opforge.spec import philox
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..dispatch import costs, routing
 from ..dispatch.planning import Declined, decline_if
 from ..dispatch.takeovers import CPU_COMPOSITE, CPU_LEAF, TakeOver, take_over
-from ..ops import _attention
+from ..ops.attention import _attention
 from ..runtime import internals, memory
 from ..spec import philox
 from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, UNLIMITED, Operands, Options, unexpanded

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..dispatch import costs, routing
 from ..dispatch.planning import Declined, Planned, decline_if
 from ..dispatch.takeovers import COMPOSITE, CPU_COMPOSITE, TakeOver
-from ..ops import _autocast, _rnn
+from ..ops.rnn import _autocast, _rnn
 from ..runtime import internals
 from ..spec.recurrent import GRU, LSTM, Cell
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..aten import accelerate
-from ..ops import _experts
+from ..ops.rows import _experts
 from . import pretrained
 from .benchmarks import Benchmark, Case, Contender
 from .building import beside_eager, label

@@ -10,8 +10,9 @@ from torch.fx import Graph, Node
 
 from ..dispatch import costs
 from ..dispatch.checks import ArgumentError
-from ..ops import _convolution, _quantised
-from ..ops._convolution import as_images, like
+from ..ops.conv import _convolution
+from ..ops.conv._convolution import as_images, like
+from ..ops.quantised import _quantised
 from ..runtime.plans import Layout
 from ..spec.convolution import Convolution, Windows, windows_of
 from ..spec.epilogues import AFFINE, RESIDUAL, Epilogue

@@ -12,7 +12,10 @@ from ..dispatch import costs, routing
 from ..dispatch.operators import OPERATORS
 from ..dispatch.planning import Planned
 from ..dispatch.takeovers import TAKE_OVERS
-from ..ops import _attention, _embedding, _grouped, _quantised
+from ..ops.attention import _attention
+from ..ops.gemm import _grouped
+from ..ops.quantised import _quantised
+from ..ops.rows import _embedding
 from ..runtime import recording
 from ..runtime.plans import Layout
 from ..spec.attention import HEADS_FIRST, SEQUENCE_FIRST, Operands, Options

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..dispatch import costs
-from ..ops import _attention
+from ..ops.attention import _attention
 from ..spec.epilogues import GATE, RESIDUAL
 from . import library
 from .graphs import (

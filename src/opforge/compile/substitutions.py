@@ -15,7 +15,10 @@ from torch.fx import GraphModule, Node
 
 from ..dispatch import costs, routing
 from ..dispatch.checks import ArgumentError
-from ..ops import _attention, _bit_dropout, _cross_entropy, _grouped
+from ..ops.attention import _attention
+from ..ops.gemm import _grouped
+from ..ops.pointwise import _bit_dropout
+from ..ops.rows import _cross_entropy
 from ..runtime import internals
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options

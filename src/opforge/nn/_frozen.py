@@ -21,7 +21,7 @@ from torch import Tensor
 from ..dispatch import costs, explaining, routing
 from ..dispatch.planning import planned, settings
 from ..dispatch.takeovers import TAKE_OVERS
-from ..ops import _linear
+from ..ops.gemm import _linear
 from ..runtime import gate, internals
 from ..runtime.errors import KernelError
 from . import _attention, _dynamo, _modules, _recurrent

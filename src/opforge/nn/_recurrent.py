@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.takeovers import TAKE_OVERS
-from ..ops import _autocast, _gru, _rnn
+from ..ops.rnn import _autocast, _gru, _rnn
 from ..runtime import internals
 from ..spec.recurrent import GRU
 from ._quantised import Quantised

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.checks import ArgumentError
-from ..ops._rnn import run
+from ..ops.rnn._rnn import run
 from ..runtime.internals import decomposition, is_transformed
 from ..spec.recurrent import GRU, LSTM, Cell
 from . import _internals

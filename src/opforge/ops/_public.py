@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ def _function(name: str, usual: Operator) -> Callable[..., Any]:
 
 def public_functions(package: str) -> dict[str, Callable[..., Any]]:
     """Imports every module of the package, each of which declares its operators."""
-    for module in iter_modules(import_module(package).__path__):
-        import_module(f"{package}.{module.name}")
+    for module in walk_packages(import_module(package).__path__, f"{package}."):
+        import_module(module.name)
     public = {name.partition(".")[0]: op for name, op in OPERATORS.items() if op.is_public}
     return {name: _function(name, op) for name, op in public.items()}

@@ -17,7 +17,7 @@ from .. import ops
 from ..aten import accelerate
 from ..dispatch import routing
 from ..dispatch.explaining import explain
-from ..ops import _grouped
+from ..ops.gemm import _grouped
 from .rounding import reproducibly
 from .tolerance import worst_element_error
 

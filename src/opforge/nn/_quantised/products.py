@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...dispatch.checks import ArgumentError
-from ...ops import _quantised
-from ...ops._rnn_layer import sizes_of
+from ...ops.quantised import _quantised
+from ...ops.rnn._rnn_layer import sizes_of
 from ...runtime import internals
 from ...spec.quantised import PANEL_ROWS
 from ...spec.recurrent import GRU, LSTM, Cell

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...backends.reference.quantised import quantise
 from ...dispatch import routing
-from ...ops import _quantised
+from ...ops.quantised import _quantised
 from ...runtime import internals
 from ...runtime.memory import dense_strides
 from ...spec.quantised import VERSION, Format

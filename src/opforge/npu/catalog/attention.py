@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
-from ...ops import _attention, _fusion_attention
-from ...ops._cached_attention import used_pages
-from ...ops._head_layouts import heads_first, in_layout
+from ...ops.attention import _attention, _fusion_attention
+from ...ops.attention._cached_attention import used_pages
+from ...ops.attention._head_layouts import heads_first, in_layout
 from ...spec.attention import UNLIMITED, Operands, Options
 from .._strict import CAUSAL_MASK_SHAPE, check_causal_mask
 from . import sequences

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...dispatch import checks as check
-from ...ops import _attention, _fusion_attention
-from ...ops._head_layouts import heads_first, in_layout
+from ...ops.attention import _attention, _fusion_attention
+from ...ops.attention._head_layouts import heads_first, in_layout
 from ...spec import philox
 from ...spec.attention import UNLIMITED
 from .declaring import FLOAT, declare, require

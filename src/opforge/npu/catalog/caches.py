@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...dispatch import checks as check
-from ...ops._attention import check_heads
-from ...ops._head_layouts import heads_first
+from ...ops.attention._attention import check_heads
+from ...ops.attention._head_layouts import heads_first
 from ...spec.attention import Operands, Options
 from .. import _formats
 from . import sequences

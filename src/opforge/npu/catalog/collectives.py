@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...dispatch import checks as check
-from ...ops._grouped import multiply
+from ...ops.gemm._grouped import multiply
 from .. import _hccl
 from .declaring import FLOAT, declare, require
 from .products import even_ends

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
-from ...ops import _experts
+from ...ops.rows import _experts
 from . import codes
 from .declaring import FLOAT, INDEX, INT8, check_tensor, declare, require
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...backends.reference.activations import activated
 from ...dispatch import checks as check
-from ...ops._grouped import multiply
+from ...ops.gemm._grouped import multiply
 from . import codes, products
 from .declaring import CODES, FLOAT, check_tensor, declare, require
 from .quantisation import BIAS, INTEGER_PRODUCTS, SCALE

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...backends.reference.precision import widened
 from ...dispatch.checks import has_values
-from ...ops._grouped import DEEPEST_EXACT, multiply
+from ...ops.gemm._grouped import DEEPEST_EXACT, multiply
 from .codes import cast, scale_and_offset
 from .declaring import require
 

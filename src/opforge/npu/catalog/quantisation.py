@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
-from ...ops._linear import batch_of
-from ...ops._npu_norms import rms_norm
+from ...ops.gemm._linear import batch_of
+from ...ops.rows._npu_norms import rms_norm
 from . import codes, products
 from .codes import INT4, chosen
 from .declaring import CODES, FLOAT, INDEX, check_tensor, declare, require

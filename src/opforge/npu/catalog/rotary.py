@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
-from ...ops._rotary import rotary_mul
+from ...ops.pointwise._rotary import rotary_mul
 from ...runtime import internals
 from .declaring import FLOAT, INDEX, declare, require
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch import checks as check
-from ...ops import _cached_attention
+from ...ops.attention import _cached_attention
 from ...spec.attention import SEQUENCE_FIRST, Operands, Options
 from .declaring import require
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
-from ...ops._adam import check_state
-from ...ops._grouped import multiply
+from ...ops.gemm._grouped import multiply
+from ...ops.pointwise._adam import check_state
 from .declaring import FLOAT, INDEX, declare, require
 from .products import even_ends
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...backends.reference.dropout import draw_mask, unpack_mask
-from ...ops._cached_attention import attend
+from ...ops.attention._cached_attention import attend
 from ...spec.attention import Operands, Options
 from ..trials import Trial
 from .table import Shape, entry

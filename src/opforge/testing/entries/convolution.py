@@ -12,7 +12,7 @@ from ...dispatch import routing
 from ...dispatch.planning import planned
 from ...dispatch.takeovers import TAKE_OVERS
 from ...nn._quantised import Quantised
-from ...ops._convolution import images_layout
+from ...ops.conv._convolution import images_layout
 from ...spec.convolution import windows_of
 from ..tolerance import INT8_INPUT_ERROR
 from ..trials import Trial

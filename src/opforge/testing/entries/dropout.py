@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops import _dropout
+from ...ops.pointwise import _dropout
 from ...spec import philox
 from ..trials import Trial
 from .table import WIDTHS, Shape, entry

@@ -5,7 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from ...ops import _experts, _grouped
+from ...ops.gemm import _grouped
+from ...ops.rows import _experts
 from ..trials import Trial
 from .table import entry
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops import _rnn
+from ...ops.rnn import _rnn
 from ...spec.recurrent import LSTM
 from .. import oracle
 from ..trials import Trial

@@ -1,0 +1,1 @@
+"""Attention: the two primitives, and the operators with `torch_npu`'s layouts on top of them."""

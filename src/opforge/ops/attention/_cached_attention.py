@@ -1,0 +1,62 @@
+"""Attention for inference, on packed queries, and on keys that are packed too or lie in pages.
+
+`opforge.spec.attention` defines the arguments.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...dispatch.planning import planned
+from ...spec.attention import Operands, Options
+from ._attention import check_covers, check_ends, check_heads, score_shapes
+
+
+@planned(lambda name, *_: name, cpu_only=True, integers=(torch.int32,))
+def _attend(backend: Any, name: str, operands: Operands, options: Options, pages: Any) -> Any:
+    query, key, value, bias, _, hidden = operands[:6]
+    check.rank(4, query=query, key=key, value=value)
+    if pages is None:
+        check_heads(query, key, value)
+        check_ends(key.shape[2], key_ends=options.key_ends)
+    else:
+        check_heads(query.expand(len(key), -1, -1, -1), key, value)
+    check_ends(query.shape[2], query_ends=options.query_ends)
+    check.floats(query=query, **check.present(bias=bias))
+    if len(query) != 1 or any(each is not None for each in (operands.sink, *operands[6:])):
+        raise check.ArgumentError("query must be one batch, with no sink and no dropout")
+    if hidden is not None:
+        check.buffer("hidden", hidden, torch.bool, 0, query)
+    check_covers(score_shapes(query, key, options), True, **check.present(bias=bias, hidden=hidden))
+    return backend.attention_forward(operands, options, False, pages)
+
+
+def used_pages(table: Tensor, lengths: list[int], pool: Tensor) -> Tensor:
+    """Checks a `block_table`, and returns which of its entries these lengths reach."""
+    count, _, size, _ = pool.shape
+    check.integers("block_table", table, pool)
+    if table.dim() != 2 or len(table) < len(lengths) or not (table.shape[1] and size):
+        raise check.ArgumentError(
+            f"block_table must have pages for {len(lengths)} sequences, "
+            f"but has shape {tuple(table.shape)}"
+        )
+    if not 0 <= min(lengths) <= max(lengths) <= table.shape[1] * size:
+        raise check.ArgumentError(
+            f"block_table has room for {table.shape[1] * size} keys, but the lengths are {lengths}"
+        )
+    firsts = torch.arange(table.shape[1], device=table.device) * size
+    is_used = firsts < firsts.new_tensor([*lengths, *[0] * (len(table) - len(lengths))])[:, None]
+    check.within("block_table", table[is_used], 0, count)
+    return is_used
+
+
+def attend(
+    name: str, operands: Operands, options: Options, pages: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, and each row's log-sum-exp. `name` is the one to record."""
+    if pages is not None:
+        used_pages(pages, [keys for _, keys in options.lengths()], operands.key)
+    output, peak, total = _attend(name, operands, options, pages)
+    return output, peak + total.log()

@@ -1,0 +1,124 @@
+"""Stock's convolutions over one axis or two, and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...dispatch import costs
+from ...dispatch.planning import decline_if
+from ...dispatch.takeovers import CPU_LEAF, take_over
+from ...runtime import internals
+from ...runtime.plans import Layout
+from ...spec.convolution import Convolution, windows_of
+
+Ints = Sequence[int]
+
+
+def as_images(x: Tensor) -> Tensor:
+    return x.unsqueeze(2) if x.dim() == 3 else x
+
+
+def images_layout(shape: Ints, dtype: torch.dtype, is_channels_last: bool) -> Layout:
+    _, channels, height, width = shape
+    last, first = (1, width * channels, channels), (height * width, width, 1)
+    strides = channels * height * width, *(last if is_channels_last else first)
+    return Layout(tuple(shape), strides, dtype)
+
+
+def for_each_axis(name: str, values: Ints, axes: int, least: int) -> Ints:
+    if len(values) not in (1, axes) or min(values) < least:
+        raise check.ArgumentError(
+            f"{name} must be {axes} numbers of {least} or more, but got {values}"
+        )
+    return [*values] * (axes // len(values))
+
+
+def checked(
+    x: Tensor,
+    weight_shape: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool = False,
+    output_padding: Ints = (0,),
+    groups: int = 1,
+) -> tuple[Convolution, tuple[int, ...]]:
+    """Also returns the shape of the result, as images."""
+    if x.dim() not in (3, 4) or len(weight_shape) != x.dim() or 0 in (*x.shape, *weight_shape):
+        raise check.ArgumentError("input and weight must have 3 or 4 dimensions, none of them 0")
+    axes, (leading, inner, *taps) = x.dim() - 2, weight_shape
+    windows = windows_of(
+        taps,
+        for_each_axis("stride", stride, axes, 1),
+        for_each_axis("padding", padding, axes, 0),
+        for_each_axis("dilation", dilation, axes, 1),
+    )
+    extras = [0, *for_each_axis("output_padding", output_padding, axes, 0)][-2:]
+    if groups < 1 or leading % groups:
+        raise check.ArgumentError(f"groups must divide {leading}, but got {groups}")
+    channels, outputs = (leading, inner * groups) if transposed else (inner * groups, leading)
+    check.shape((x.shape[0], channels, *x.shape[2:]), input=x)
+    sizes = []
+    for window, size, extra in zip(windows, as_images(x).shape[2:], extras, strict=True):
+        sizes.append(window.inputs(size, extra) if transposed else window.outputs(size))
+        if sizes[-1] < 1 or extra >= (window.stride if transposed else 1):
+            raise check.ArgumentError("the window does not fit the input and its padding")
+    return Convolution(windows, groups, transposed), (x.shape[0], outputs, *sizes)
+
+
+def checked_call(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> tuple[Convolution, Layout]:
+    check.alike(input=x, weight=weight, **(given := check.present(bias=bias)))
+    how, shape = checked(x, weight.shape, *options)
+    check.shape(shape[1:2], **given)
+    return how, images_layout(shape, x.dtype, _is_channels_last(x, weight))
+
+
+def _is_channels_last(x: Tensor, weight: Tensor) -> bool:
+    """Whether stock's results are. It makes a signal contiguous first."""
+    return (x.dim() == 4 and internals.is_channels_last(x)) or internals.is_channels_last(
+        as_images(weight)
+    )
+
+
+def like(x: Tensor, images: Tensor) -> Tensor:
+    return images.squeeze(2) if x.dim() == 3 else images
+
+
+def _is_small(x: Tensor, weight: Tensor, *_: Any) -> bool:
+    return costs.is_small_convolution(x, weight)
+
+
+def _by_torch(*args: Any) -> Tensor:
+    """What `convolution` itself calls. The last four settings are cuDNN's."""
+    return internals.convolution(*args, False, False, False, False)
+
+
+@take_over("convolution", keys=CPU_LEAF, is_small=_is_small, fallback=_by_torch, cpu_only=True)
+def forward(backend: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    how, out = checked_call(x, weight, bias, *options)
+    decline_if(costs.stock_convolution_loses, weight, how, out, False)
+    return like(x, backend.convolution_forward(as_images(x), as_images(weight), bias, how, out))
+
+
+@take_over(
+    "convolution_backward",
+    keys=CPU_LEAF,
+    is_small=lambda _, *others: _is_small(*others),
+    cpu_only=True,
+)
+def backward(backend: Any, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+    check.alike(grad_output=grad, input=x)
+    how, out = checked_call(x, weight, None, *options[:-1])
+    check.shape(out.shape if x.dim() == 4 else (*out.shape[:2], out.shape[3]), grad_output=grad)
+    decline_if(costs.stock_convolution_loses, weight, how, out, True)
+    is_last, images = _is_channels_last(x, weight), [*map(as_images, (grad, x, weight))]
+    layouts = [images_layout(each.shape, x.dtype, is_last) for each in images[1:]]
+    layouts.append(Layout(out.shape[1:2], (1,), x.dtype))
+    wanted = [it if is_needed else None for it, is_needed in zip(layouts, options[-1], strict=True)]
+    *grads, grad_bias = backend.convolution_backward(*images, how, wanted)
+    return *(None if each is None else like(x, each) for each in grads), grad_bias

@@ -1,0 +1,1 @@
+"""Matrix products: PyTorch's own, linear layers and grouped products."""

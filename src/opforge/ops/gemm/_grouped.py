@@ -1,0 +1,147 @@
+"""Products whose rows, or whose depth, are cut into groups. The reference has the shapes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...dispatch import costs, routing
+from ...dispatch.derivatives import Grads
+from ...dispatch.operators import primitive
+from ...dispatch.planning import Declined, decline_if, planned
+from ...dispatch.takeovers import CPU_LEAF, TakeOver
+
+DEEPEST_EXACT = (1 << 17) - 2  # terms of int8 whose sum fits in int32
+_INTEGERS = torch.int8, torch.int32
+_STOCK_ALIGNMENT = 16  # bytes
+
+
+def check_operands(
+    left: Tensor, right: Tensor, ends: Tensor, bias: Tensor | None = None
+) -> tuple[int, ...]:
+    """Returns the shape of the result."""
+    check.integers("ends", ends, left)
+    check.rank(1, ends=ends)
+    check.rank(2, left=left)
+    check.same_device("right", right, "left", left)
+    if left.dtype is torch.int8:
+        check.dtype_of("left", left, right=right)
+        if (
+            left.shape[1] % 2
+            or left.shape[1] > DEEPEST_EXACT
+            or right.dim() != 3
+            or bias is not None
+        ):
+            raise check.ArgumentError(
+                f"int8 needs groups of rows, an even depth up to {DEEPEST_EXACT}, and no bias"
+            )
+    else:
+        check.alike(left=left, **({} if right.dtype is torch.int8 else {"right": right}))
+    (rows, depth), groups, columns = left.shape, ends.shape[0], right.shape[-1:]
+    if right.dim() == 2 and bias is None:
+        check.shape((depth, *columns), right=right)
+        return groups, rows, *columns
+    check.shape((groups, depth, *columns), right=right)
+    if bias is not None:
+        check.floats(left=left, bias=bias)
+        check.shape((groups, *columns), bias=bias)
+    return rows, *columns
+
+
+@planned("grouped_mm", cpu_only=True, integers=_INTEGERS)
+def _product(
+    backend: Any, left: Tensor, right: Tensor, ends: Tensor, bias: Any, dtype: torch.dtype
+) -> Tensor:
+    check_operands(left, right, ends, bias)
+    if left.shape[1] == 0 and bias is not None:
+        raise check.ArgumentError("a bias needs a depth of 1 or more")
+    return backend.grouped_product(left, right, ends, bias, dtype)
+
+
+def multiply(
+    left: Tensor,
+    right: Tensor,
+    ends: Tensor,
+    bias: Tensor | None = None,
+    *,
+    widens: bool = False,
+    name: str = "ends",
+) -> Tensor:
+    """With no derivative. If it `widens`, sums of 16-bit values stay in float32."""
+    shape = check_operands(left, right, ends, bias)
+    dtype = torch.promote_types(left.dtype, torch.float32) if widens else left.dtype
+    dtype = torch.int32 if left.dtype is torch.int8 else dtype
+    if not check.has_values(ends):
+        return left.new_empty(shape, dtype=dtype)
+    check.running_totals(name, ends, left.shape[right.dim() == 2])
+    return _product(left, right, ends, bias, dtype)
+
+
+@primitive("_grouped_product(Tensor left, Tensor right, Tensor offs) -> Tensor")
+def grouped_product(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
+    check.alike(left=left, right=right)
+    return multiply(left, right, offs, name="offs")
+
+
+@grouped_product.derivative()
+def _grads(grad_output: Tensor, left: Tensor, right: Tensor, offs: Tensor, needs: Any) -> Grads:
+    """The two ways of grouping are each other's derivative, to any order."""
+    grads, grad = {}, grad_output
+    if "left" in needs and right.dim() == 2:
+        grads["left"] = grouped_product(right, grad.mT, offs).T
+    elif "left" in needs:
+        grads["left"] = grouped_product(grad, right.mT, offs)
+    if "right" in needs and right.dim() == 3 and right.stride(1) == 1:  # to lie as the weights do
+        grads["right"] = grouped_product(grad.T, left, offs).mT
+    elif "right" in needs:
+        grads["right"] = grouped_product(left.T, grad, offs)
+    return grads
+
+
+def suits_stock(left: Tensor, right: Tensor, offs: Any, bias: Any, dtype: Any) -> bool:
+    """Whether stock takes the call, would give a result without gaps, and groups as we do."""
+
+    def is_aligned(matrix: Tensor) -> bool:
+        (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+        step = across if down == 1 and across >= max(rows, 1) else down
+        is_dense = (down == 1 and across >= max(rows, 1)) or (
+            across == 1 and down >= max(columns, 1)
+        )
+        return is_dense and step * matrix.itemsize % _STOCK_ALIGNMENT == 0
+
+    return (
+        getattr(offs, "dtype", None) is torch.int32
+        and bias is None
+        and left.dim() == 2
+        and right.dim() in (2, 3)
+        and left.dtype is right.dtype is (dtype or left.dtype)
+        and left.dtype in routing.KERNEL_DTYPES
+        and is_aligned(left)
+        and is_aligned(right)
+        and right.shape[-1] * right.itemsize % _STOCK_ALIGNMENT == 0
+    )
+
+
+@planned("grouped_mm", cpu_only=True, integers=_INTEGERS)
+def _stock_product(backend: Any, left: Tensor, right: Tensor, offs: Any, *others: Any) -> Tensor:
+    if not suits_stock(left, right, offs, *others):
+        raise Declined(routing.UNUSUAL)
+    check_operands(left, right, offs)
+    decline_if(costs.product_loses_to_torch, left.dtype, 1 if right.dim() == 2 else left.shape[1])
+    return backend.grouped_product(left, right, offs, None, left.dtype)
+
+
+def _in_place_of_stock(left: Tensor, right: Tensor, offs: Any, *others: Any) -> Any:
+    args = left, right, offs, *others
+    if reason := _stock_product.obstacle(args):
+        return reason
+    if offs is None or offs.dim() != 1 or left.dim() != 2:
+        return routing.UNUSUAL
+    if not check.are_running_totals(offs.tolist(), left.shape[right.dim() == 2]):
+        return routing.UNUSUAL
+    with routing.past_take_overs():  # or the reference's products would come back here
+        return _stock_product.call_or_decline(args)
+
+
+TakeOver("_grouped_mm", keys=CPU_LEAF, run=_in_place_of_stock, reads_values=True)

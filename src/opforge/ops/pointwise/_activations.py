@@ -1,0 +1,171 @@
+"""The GELUs, the gated activations, and stock's activations."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...dispatch import costs
+from ...dispatch.derivatives import Grads
+from ...dispatch.operators import composite, op
+from ...dispatch.planning import Declined
+from ...dispatch.takeovers import CPU_LEAF, by_out_form, take_over
+from .._layouts import in_memory_order
+
+# The back ends' name for each activation, and the operator that is recorded for it.
+_PLAIN = {"gelu": "npu_gelu", "gelu_tanh": "npu_gelu", "fast_gelu": "npu_fast_gelu"}
+_GATED = {"gelu": "npu_geglu", "gelu_tanh": "npu_geglu", "silu": "npu_swiglu"}
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def _check_grad(grad: Tensor, self: Tensor, name: str = "grad_output") -> None:
+    check.alike(self=self, **{name: grad})
+    check.shape(self.shape, **{name: grad})
+
+
+def _gated_axis(self: Tensor, dim: int) -> int:
+    check.floats(self=self)
+    dim = check.axis(dim, self)
+    if not self.dim() or self.shape[dim] % 2:
+        raise check.ArgumentError(
+            f"self must have an even size along dim {dim}, but got shape {tuple(self.shape)}"
+        )
+    return dim
+
+
+def _gelu_for(approximate: str) -> str:
+    if approximate not in _GELUS:
+        raise check.ArgumentError(f"approximate must be 'none' or 'tanh', but got {approximate!r}")
+    return _GELUS[approximate]
+
+
+def _geglu_for(approximate: int) -> str:
+    if approximate not in (0, 1):
+        raise check.ArgumentError(f"approximate must be 0 (erf) or 1 (tanh), but got {approximate}")
+    return "gelu_tanh" if approximate else "gelu"
+
+
+@op(
+    "_activation(Tensor self, str activation) -> Tensor",
+    name=lambda _, activation: _PLAIN[activation],
+    cpu_only=True,
+)
+def _activation(backend: Any, self: Tensor, activation: str) -> Tensor:
+    check.floats(self=self)
+    return backend.activation_forward(self, activation)
+
+
+@op(
+    "_activation_backward(Tensor grad_output, Tensor self, str activation) -> Tensor",
+    name=lambda *args: _PLAIN[args[-1]] + "_backward",
+    cpu_only=True,
+)
+def _activation_backward(backend: Any, grad: Tensor, self: Tensor, activation: str) -> Tensor:
+    _check_grad(grad, self)
+    return backend.activation_backward(grad, self, activation)
+
+
+@op(
+    "_gated_backward(Tensor grad_output, Tensor self, int dim, bool gate_first, str activation)"
+    " -> Tensor",
+    name=lambda *args: _GATED[args[-1]] + "_backward",
+    cpu_only=True,
+)
+def _gated_backward(backend: Any, grad: Tensor, self: Tensor, dim: int, *options: Any) -> Tensor:
+    check.alike(self=self, grad_output=grad)
+    dim, shape = _gated_axis(self, dim), self.shape
+    check.shape((*shape[:dim], shape[dim] // 2, *shape[dim + 1 :]), grad_output=grad)
+    return backend.gated_backward(grad, self, dim, *options)
+
+
+@composite("npu_gelu(Tensor self, *, str approximate='none') -> Tensor", is_public=True)
+def gelu(self: Tensor, approximate: str) -> Tensor:
+    return _activation(self, _gelu_for(approximate))
+
+
+@composite(
+    "npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor",
+    is_public=True,
+)
+def gelu_backward(grad: Tensor, self: Tensor, approximate: str) -> Tensor:
+    return _activation_backward(grad, self, _gelu_for(approximate))
+
+
+@op("npu_fast_gelu(Tensor self) -> Tensor", is_public=True, cpu_only=True)
+def fast_gelu(backend: Any, self: Tensor) -> Tensor:
+    return _activation.body(backend, self, "fast_gelu")
+
+
+@composite("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", is_public=True)
+def fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
+    _check_grad(grad, self, "grad")  # under the name that it has here
+    return _activation_backward(grad, self, "fast_gelu")
+
+
+@op("npu_swiglu(Tensor self, int dim=-1) -> Tensor", is_public=True, cpu_only=True)
+def swiglu(backend: Any, self: Tensor, dim: int) -> Tensor:
+    return backend.gated_forward(self, _gated_axis(self, dim), True, "silu", False)[0]
+
+
+@composite(
+    "npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor", is_public=True
+)
+def swiglu_backward(grad: Tensor, self: Tensor, dim: int) -> Tensor:
+    return _gated_backward(grad, self, dim, True, "silu")
+
+
+@op(
+    "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
+    " -> (Tensor, Tensor)",
+    is_public=True,
+    cpu_only=True,
+)
+def geglu(backend: Any, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
+    activation, dim = _geglu_for(approximate), _gated_axis(self, dim)
+    y, activated = backend.gated_forward(self, dim, activate_left, activation, True)
+    return y, activated.detach()
+
+
+# Each derivative keeps only the input, and computes the rest again.
+
+
+@_activation.derivative()
+def _activation_grads(grad_output: Tensor, self: Tensor, activation: str) -> Grads:
+    return {"self": _activation_backward(grad_output, self, activation)}
+
+
+@fast_gelu.derivative()
+def _fast_gelu_grads(grad_output: Tensor, self: Tensor) -> Grads:
+    return _activation_grads(grad_output, self, "fast_gelu")
+
+
+@swiglu.derivative()
+def _swiglu_grads(grad_output: Tensor, self: Tensor, dim: int) -> Grads:
+    return {"self": _gated_backward(grad_output, self, dim, True, "silu")}
+
+
+@geglu.derivative("y", "activated")
+def _geglu_grads(
+    grad_y: Tensor, self: Tensor, dim: int, approximate: int, activate_left: bool
+) -> Grads:
+    return {"self": _gated_backward(grad_y, self, dim, activate_left, _geglu_for(approximate))}
+
+
+def _take_over(name: str, gain: costs.Gain) -> None:
+    is_backward, activation = name.endswith("_backward"), name.removesuffix("_backward")
+    run, count = (_activation_backward.body, 2) if is_backward else (_activation.body, 1)
+    fallback = by_out_form(name, "grad_input" if is_backward else "out")
+
+    @take_over(name, keys=CPU_LEAF, is_small=gain.by_size(), fallback=fallback, cpu_only=True)
+    def _stock(backend: Any, *args: Any) -> Tensor:
+        tensors, kind = args[:count], _gelu_for(args[-1]) if activation == "gelu" else activation
+        if len({(each.shape, each.dtype) for each in tensors}) > 1:
+            raise Declined("the shapes or the dtypes differ")
+        return in_memory_order(lambda *each: [run(backend, *each, kind)], *tensors)[0]
+
+
+_take_over("gelu", costs.GELU)
+_take_over("gelu_backward", costs.GELU_BACKWARD)
+_take_over("silu", costs.SILU)
+_take_over("silu_backward", costs.SILU)
+_take_over("tanh", costs.TANH)  # its backward already runs as fast as memory does

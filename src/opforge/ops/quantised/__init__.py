@@ -1,0 +1,1 @@
+"""Operators whose weight is quantised."""

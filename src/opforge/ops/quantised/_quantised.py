@@ -1,0 +1,181 @@
+"""Operators on a quantised matrix, which they take as its bytes and the fields of its `Format`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...dispatch.derivatives import Grads
+from ...dispatch.operators import op, primitive
+from ...dispatch.planning import Unplanned, planned
+from ...runtime import internals
+from ...runtime.plans import Layout
+from ...spec.convolution import Convolution
+from ...spec.quantised import BITS, PANEL_ROWS, Format
+from ...spec.recurrent import Cell
+from ..conv import _convolution
+from ..rnn import _rnn
+
+
+def check_packed(packed: Tensor, form: Format, beside: Tensor) -> None:
+    """The matrix may have more rows than these."""
+    if form.bits not in BITS.values():
+        raise check.ArgumentError(f"bits must be 8 or 4, but got {form.bits}")
+    if form.rows < 1 or form.depth < 1:
+        raise check.ArgumentError(f"rows and depth must be positive, but got {form[:2]}")
+    check.buffer("packed", packed, torch.uint8, form.nbytes, beside)
+    if packed.stride() != (1,):
+        raise check.ArgumentError("packed must have one dimension, and be contiguous")
+
+
+def check_linear(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> None:
+    form, first, given = Format(*sizes[:3]), sizes[3], check.present(bias=bias)
+    check.alike(input=input, **given)
+    check_packed(packed, form, input)
+    if first % PANEL_ROWS or not 0 <= first < form.rows:
+        raise check.ArgumentError(f"first must be a row that begins a panel, but got {first}")
+    check.shape((*input.shape[:-1], form.depth), input=input)
+    check.shape((form.rows - first,), **given)
+
+
+@op(
+    "_quantised_linear(Tensor input, Tensor packed, Tensor? bias, int rows, int depth, int bits,"
+    " int first) -> Tensor",
+    name=lambda *args: f"linear_int{args[-2]}",
+    cpu_only=True,
+)
+def linear(backend: Any, input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> Tensor:
+    """input @ weight[first:rows].T + bias."""
+    check_linear(input, packed, bias, *sizes)
+    return backend.quantised_linear(input, packed, Format(*sizes[:3]), sizes[3], bias)
+
+
+def _product_like(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> Tensor:
+    check_linear(input, packed, bias, *sizes)
+    return input.new_empty(*input.shape[:-1], sizes[0] - sizes[3])
+
+
+linear.fake = _product_like
+
+
+@linear.derivative()
+def _linear_grads(
+    grad_output: Tensor, packed: Tensor, rows: int, depth: int, bits: int, first: int, needs: Any
+) -> Grads:
+    """The rounding of the input passes a gradient on unchanged."""
+    grads = {"bias": grad_output[None].flatten(0, -2).sum(0)} if "bias" in needs else {}
+    if "input" in needs:
+        weight = values(packed, None, rows, depth, bits, grad_output.dtype)
+        grads["input"] = grad_output @ weight[first:]
+    return grads
+
+
+def checked_convolution(
+    input: Tensor, packed: Tensor, bias: Tensor | None, shape: Sequence[int], *options: Any
+) -> tuple[Convolution, Layout]:
+    check.alike(input=input, **(given := check.present(bias=bias)))
+    how, result = _convolution.checked(input, shape, *options)
+    if how.taps > 1 and shape[0] % PANEL_ROWS:
+        raise check.ArgumentError(f"shape must begin with whole panels, but got {list(shape)}")
+    check_packed(packed, Format(how.taps * shape[0], shape[1], 8), input)
+    check.shape(shape[:1], **given)
+    is_last = input.dim() == 4 and internals.is_channels_last(input)
+    return how, _convolution.images_layout(result, input.dtype, is_last)
+
+
+@op(
+    "_quantised_convolution(Tensor input, Tensor packed, Tensor? bias, int[] shape, int[] stride,"
+    " int[] padding, int[] dilation) -> Tensor",
+    name="convolution_int8",
+    cpu_only=True,
+)
+def convolution(backend: Any, input: Tensor, packed: Tensor, bias: Any, *options: Any) -> Tensor:
+    """`shape` is that of the weight. It runs below autograd, which differentiates stock's call."""
+    how, layout = checked_convolution(input, packed, bias, *options)
+    images = backend.quantised_convolution(_convolution.as_images(input), packed, bias, how, layout)
+    return _convolution.like(input, images)
+
+
+def _convolved_like(input: Tensor, *others: Any) -> Tensor:
+    shape, strides, _ = checked_convolution(input, *others)[1]
+    return _convolution.like(input, input.new_empty_strided(shape, strides))
+
+
+convolution.fake = _convolved_like
+
+
+@planned(
+    lambda *args: f"{'rows' if args[2] is None else 'embedding'}_int{args[3].bits}", cpu_only=True
+)
+def _rows(
+    backend: Any, like: Tensor, packed: Tensor, indices: Tensor | None, form: Format
+) -> Tensor:
+    check.floats(dtype=like)
+    check_packed(packed, form, like if indices is None else indices)
+    return backend.quantised_rows(packed, form, indices, like.dtype)
+
+
+def check_not_meta(name: str, tensor: Tensor, packed: Tensor) -> None:
+    """PyTorch's lookups would return uninitialised memory for such indices."""
+    if tensor.is_meta and not packed.is_meta:
+        raise check.ArgumentError(
+            f"a quantised weight on {packed.device} got {name} on the meta device. A state dict"
+            " leaves out buffers that are not persistent, such as position_ids, so loading it does"
+            " not fill them. Build the model on the CPU, or under accelerate.init_empty_weights(),"
+            " which keeps its buffers there"
+        )
+
+
+@primitive(
+    "_quantised_rows(Tensor packed, Tensor? indices, int rows, int depth, int bits,"
+    " ScalarType dtype) -> Tensor"
+)
+def values(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
+    """weight[indices], or all of it."""
+    form, dtype = Format(*fields[:3]), fields[3]
+    if indices is not None:
+        if indices.dtype not in (torch.int64, torch.int32):
+            raise check.ArgumentError(f"indices must be int64 or int32, but got {indices.dtype}")
+        check.has_memory("indices", indices)
+        indices = indices.long()
+        for end in map(int, indices.aminmax()) if indices.numel() else ():
+            if not 0 <= end < form.rows:
+                raise IndexError(f"index out of range: indices has {end}, of {form.rows} rows")
+    return _rows(packed.new_empty(0, dtype=dtype), packed, indices, form)
+
+
+def _values_like(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
+    rows, depth, _, dtype = fields
+    if indices is not None:  # a call with any meta tensor comes here
+        check_not_meta("indices", indices, packed)
+    return packed.new_empty(*((rows,) if indices is None else indices.shape), depth, dtype=dtype)
+
+
+values.fake = _values_like
+
+
+@planned(lambda cell, *args: f"{cell.name}_int{args[-1]}", cpu_only=True)
+def recurrence(
+    backend: Any,
+    cell: Cell,
+    sizes: Any,
+    tensors: Sequence[Tensor],
+    flags: Any,
+    shapes: Sequence[Sequence[int]],
+    bits: int,
+) -> Any:
+    """As `_rnn.infer`, with bytes in place of each matrix. `shapes` are those of the parameters."""
+    x, first = tensors[0], len(tensors) - len(shapes)
+    stand_ins = list(tensors)
+    for place, shape in enumerate(shapes, first):
+        if len(shape) == 2:
+            check_packed(tensors[place], Format(shape[0], shape[1], bits), x)
+            stand_ins[place] = x.new_empty(shape)
+        elif tensors[place].dtype is torch.uint8:
+            raise Unplanned
+    stack, options = _rnn.with_work(cell, sizes, stand_ins, flags)
+    return _rnn.infer_stack(
+        backend, stack._replace(params=tensors[first:], bits=bits), options, flags
+    )

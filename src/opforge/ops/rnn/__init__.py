@@ -1,0 +1,1 @@
+"""GRUs and LSTMs."""

@@ -1,0 +1,94 @@
+"""`gru`, with `aten::gru`'s two schemas, and the forms of it that a graph holds as one node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from ... import native
+from ...dispatch import checks as check
+from ...dispatch import routing
+from ...dispatch.operators import composite, op
+from ...dispatch.planning import Declined
+from ...runtime import internals, recording
+from ...spec.recurrent import GRU
+from ._rnn import Options, cell_options, infer, run
+
+
+def as_one_node(
+    input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, flags: Any
+) -> Any:
+    """`run` for a graph, where sizes may be symbolic and tensors have no addresses."""
+    if batch_sizes is None:
+        return gru_padded(input, hx, params, *flags)
+    return gru_packed(input, batch_sizes, hx, params, *tuple(flags)[:-1])
+
+
+def gru_cell(tensors: Sequence[Tensor]) -> Tensor:
+    """A single step, in a graph too."""
+    if not torch.compiler.is_compiling():
+        return run(GRU, None, tensors, None)
+    input, hx, *params = tensors
+    check.rank(2, input=input, hx=hx)
+    return gru_padded(input[None], hx[None], params, *cell_options(params))[1][0]
+
+
+@op(
+    "_gru_inference(Tensor[] tensors, int[] flags) -> (Tensor, Tensor)",
+    name="gru",
+    otherwise=lambda *_: (None, None),
+)
+def _inference(backend: Any, tensors: Sequence[Tensor], flags: Sequence[int]) -> Any:
+    """Here for the dispatcher's sake, which can serve a repeated call natively. No graph has it."""
+    if not recording.is_recording():
+        raise Declined
+    if not flags:
+        return infer.body(backend, GRU, None, tensors, None), None
+    has_biases, layers, bidirectional, batch_first = flags
+    options = bool(has_biases), layers, 0.0, False, bool(bidirectional), bool(batch_first)
+    return infer.body(backend, GRU, None, tensors, options)
+
+
+def attempt_inference(tensors: Sequence[Tensor], options: Options | None) -> Any:
+    """What `run` would give, or None if the call has to take the long way."""
+    if internals.is_more_than_arithmetic(*tensors) or has_torch_function(tensors):
+        return None
+    if not native.IS_SUPPORTED or routing.forcing:
+        return infer.attempt(GRU, None, tensors, options)
+    if options and options.drops:
+        return None
+    try:
+        y, final = _inference.overload(tensors, (*options[:2], *options[4:]) if options else ())
+    except RuntimeError:  # the long way has better words for a mistake
+        return None
+    return y if final is None else (y, final)
+
+
+_OPTIONS = (
+    "Tensor hx, Tensor[] params, bool has_biases, int num_layers, float dropout, bool train,"
+    " bool bidirectional"
+)
+
+
+@composite(
+    f"gru.input(Tensor input, {_OPTIONS}, bool batch_first) -> (Tensor, Tensor)",
+    torch.Tag.nondeterministic_seeded,
+    is_public=True,
+)
+def gru_padded(input: Tensor, hx: Tensor, params: Any, *flags: Any) -> tuple[Tensor, Tensor]:
+    if internals.is_exporting_onnx():  # which has a node for stock's, of any length
+        return torch.gru(input, hx, params, *flags)
+    return run(GRU, None, (input, hx, *params), flags)
+
+
+@composite(
+    f"gru.data(Tensor data, Tensor batch_sizes, {_OPTIONS}) -> (Tensor, Tensor)",
+    torch.Tag.nondeterministic_seeded,
+)
+def gru_packed(
+    data: Tensor, batch_sizes: Tensor, hx: Tensor, params: Any, *flags: Any
+) -> tuple[Tensor, Tensor]:
+    check.dense("batch_sizes", batch_sizes)
+    return run(GRU, batch_sizes, (data, hx, *params), flags)

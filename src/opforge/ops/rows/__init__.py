@@ -1,0 +1,1 @@
+"""Operators that reduce or move whole rows: softmax, norms, losses, embeddings and experts."""

@@ -1,0 +1,34 @@
+"""The gradient of an embedding table, for which PyTorch fills fresh pages with zeros."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...dispatch import costs
+from ...dispatch.planning import Declined
+from ...dispatch.takeovers import CPU_LEAF, take_over
+
+
+def _is_small(grad: Tensor, _: Tensor, rows: int, *__: Any) -> bool:
+    return rows * grad.shape[-1:].numel() < costs.FRESH_PAGES.least(costs.IN_PYTHON)
+
+
+@take_over("embedding_dense_backward", keys=CPU_LEAF, is_small=_is_small, cpu_only=True)
+def embedding_backward(
+    backend: Any,
+    grad: Tensor,
+    indices: Tensor,
+    rows: int,
+    padding: int,
+    by_frequency: bool,
+    addend: Tensor | None = None,
+) -> Tensor:
+    if by_frequency or grad.dtype is not torch.float32 or not grad.dim() or rows < 0:
+        raise Declined("the gradient is scaled by frequency, or is not float32")
+    check.buffer("indices", indices, torch.int64, 0, grad)
+    check.shape(grad.shape[:-1], indices=indices)
+    check.alike(grad=grad, **(given := check.present(addend=addend)))
+    check.shape((rows, grad.shape[-1]), **given)
+    return backend.embedding_backward(grad, indices, rows, padding, addend)

@@ -1,0 +1,108 @@
+"""Softmax and log-softmax."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...dispatch import checks as check
+from ...dispatch import costs, routing
+from ...dispatch.derivatives import Grads
+from ...dispatch.operators import Operator, composite, op
+from ...dispatch.planning import Declined, planned
+from ...dispatch.takeovers import by_out_form, take_over
+from ...runtime import internals
+from ...runtime.errors import KernelError
+
+_BACKWARD = "Tensor grad_output, Tensor output, int dim, ScalarType input_dtype"
+
+
+@op("_softmax(Tensor self, int dim) -> Tensor")
+def softmax(backend: Any, input: Tensor, dim: int) -> Tensor:
+    check.floats(input=input)
+    return backend.softmax_forward(input, check.axis(dim, input))
+
+
+@op("_log_softmax(Tensor self, int dim) -> Tensor")
+def log_softmax(backend: Any, input: Tensor, dim: int) -> Tensor:
+    check.floats(input=input)
+    return backend.log_softmax_forward(input, check.axis(dim, input))
+
+
+def _checked(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> tuple[Any, ...]:
+    """The same arguments, with the axis counted from the front and the dtype of the result."""
+    check.alike(grad_output=grad, output=output)
+    check.shape(grad.shape, output=output)
+    narrows = grad.dtype is torch.float32 and input_dtype in check.HALVES
+    return grad, output, check.axis(dim, output), input_dtype if narrows else grad.dtype
+
+
+@op(f"_softmax_backward_data({_BACKWARD}) -> Tensor")
+def softmax_backward(backend: Any, *args: Any) -> Tensor:
+    return backend.softmax_backward(*_checked(*args))
+
+
+@op(f"_log_softmax_backward_data({_BACKWARD}) -> Tensor", is_public=True)
+def log_softmax_backward(backend: Any, *args: Any) -> Tensor:
+    return backend.log_softmax_backward(*_checked(*args))
+
+
+@planned("_log_softmax_backward_data")
+def _log_softmax_backward_into(backend: Any, out: Tensor, *args: Any) -> tuple[()]:
+    backend.log_softmax_backward(*args, out)
+    return ()
+
+
+@composite(f"_log_softmax_backward_data.out({_BACKWARD}, *, Tensor(a!) out) -> Tensor(a!)")
+def log_softmax_backward_out(
+    grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype, out: Tensor
+) -> Tensor:
+    *_, dtype = args = _checked(grad, output, dim, input_dtype)
+    check.same_device("out", out, "grad_output", grad)
+    check.has_memory("out", out)
+    if out.dtype != dtype:
+        raise check.ArgumentError(f"out must have dtype {dtype}, but got {out.dtype}")
+    if internals.needs_grad(grad, output, out):
+        raise check.ArgumentError("out= does not support autograd, but an argument requires grad")
+    fits = out.shape == grad.shape
+    is_direct = fits and routing.may_bypass_dispatcher(grad, output, out)
+    if is_direct and check.takes_raw_writes(out, grad, output):
+        torch.autograd.graph.increment_version(out)
+        with suppress(KernelError):  # the operator below deals with that
+            _log_softmax_backward_into(out, *args)
+            return out
+    result = log_softmax_backward(grad, output, dim, input_dtype)
+    return (out if fits else out.resize_(result.shape)).copy_(result)
+
+
+def _connect(forward: Operator, backward: Operator, has_few: Callable[..., bool]) -> None:
+    """Both pairs have the names and the derivative of their aten namesakes."""
+
+    @forward.derivative()
+    def _(grad_output: Tensor, output: Tensor, dim: int) -> Grads:
+        return {"self": backward(grad_output, output, dim, grad_output.dtype)}
+
+    @take_over(forward.name, is_small=costs.SOFTMAX.by_size(), fallback=by_out_form(forward.name))
+    def _stock(backend: Any, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+        if half_to_float:
+            raise Declined("half_to_float is for CUDA")
+        return forward.body(backend, x, dim)
+
+    @take_over(
+        backward.name,
+        is_small=lambda grad, output, *_: has_few(grad) and grad.shape == output.shape,
+        fallback=by_out_form(backward.name),
+        has_unchecked_stock=True,
+    )
+    def _stock_backward(backend: Any, grad: Tensor, output: Tensor, dim: int, dtype: Any) -> Tensor:
+        check.shape(grad.shape, output=output)
+        if not grad.dtype == output.dtype == dtype:
+            raise Declined("the dtypes differ")
+        return backward.body(backend, grad, output, dim, dtype)
+
+
+# PyTorch keeps up with the first in all that stays in cache, and larger results go through Python.
+_connect(softmax, softmax_backward, costs.SOFTMAX_BACKWARD.by_size(costs.IN_PYTHON))
+_connect(log_softmax, log_softmax_backward, costs.SOFTMAX.by_size())
