@@ -1,18 +1,15 @@
 """`@kernel` and `@routine`: Python functions that run once, over traced values, to emit code.
 
-Positional parameters are run-time values: pointers first, then scalars. The dtype of each
-pointer, whether it is None, and the keyword arguments select a specialisation. Scalars may be
-grouped in a NamedTuple, whose fields the caller passes one by one. A kernel that has no scalars may
-end in `*pointers`.
+Positional parameters are run-time values, in any order: pointers, scalars, and named records of
+them, which callers pass whole. `signatures.py` has the annotations. The dtype of each pointer,
+whether it is None, and the keyword arguments select a specialisation. The `repr` of a keyword
+argument goes into the key of the kernel cache, so it must be the same in every process.
 """
 
 import hashlib
-import inspect
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import torch
@@ -25,24 +22,11 @@ from . import cache as disk
 from . import compiler, runtime
 from .failures import attempting
 from .pointers import Pointer
+from .signatures import Dtypes, Signature, flat_dtypes
 from .targets import Target, target
 from .teams import launched
-from .values import (
-    ADDRESS,
-    FLOAT32,
-    INT64,
-    VOID,
-    Float,
-    Int,
-    Value,
-    builder,
-    call,
-    define,
-    tracing,
-    unify,
-)
+from .values import ADDRESS, FLOAT32, INT64, VOID, Value, builder, call, define, tracing, unify
 
-Dtypes = tuple[torch.dtype | None, ...]
 Constants = tuple[tuple[str, Any], ...]
 
 _addresses: dict[str, int] = {}
@@ -51,7 +35,7 @@ _provided: dict[str, int] = {}
 
 @cache
 def _machine_facts() -> tuple[Any, ...]:
-    """All that tracing may read about this machine besides the target, such as cache sizes."""
+    """Returns all that tracing may read about this machine besides the target."""
     return sorted(torch.cpu.get_capabilities().items()), pool.runs_teams_at_once()
 
 
@@ -78,26 +62,12 @@ def _link_cached(symbol: str) -> bool:
     return True
 
 
-def _is_group(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, tuple)
-
-
 class _Function(ABC):
-    def __init__(self, body: Callable[..., Any]) -> None:
+    def __init__(self, body: Callable[..., Any], skipped: int = 0) -> None:
         if body.__closure__:
             raise TypeError("captured variables would escape the cache key; pass them by keyword")
         self.body = body
-        positional = body.__code__.co_varnames[: body.__code__.co_argcount]
-        kinds = [body.__annotations__[name] for name in positional]
-        self._pointer_count = sum(kind in (Pointer, Pointer | None) for kind in kinds)
-        if body.__code__.co_flags & inspect.CO_VARARGS:
-            self._pointer_count = sys.maxsize
-        self._scalar_kinds = [kind for kind in kinds if kind in (Int, Float) or _is_group(kind)]
-        self._scalar_types = [
-            field.__metadata__[0]
-            for kind in self._scalar_kinds
-            for field in (kind.__annotations__.values() if _is_group(kind) else [kind])
-        ]
+        self._signature = Signature(body, skipped)
         self._symbols: dict[tuple[Target, Dtypes, Constants], str] = {}
         self.specialisations: set[tuple[Dtypes, Constants]] = set()
 
@@ -105,15 +75,8 @@ class _Function(ABC):
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
         """Defines `symbol` in `module`."""
 
-    def _grouped(self, scalars: Iterable[Any]) -> list[Any]:
-        values = map(Value, scalars)
-        return [
-            kind(*islice(values, len(kind._fields))) if _is_group(kind) else next(values)
-            for kind in self._scalar_kinds
-        ]
-
     def _symbol(self, dtypes: Dtypes, constants: Constants) -> str:
-        """A name that changes with anything that the machine code rests on."""
+        """Returns a name that changes with anything that the machine code rests on."""
         key = target(), dtypes, constants
         if key not in self._symbols:
             name = self.body.__name__
@@ -146,7 +109,7 @@ class _Function(ABC):
             return symbol
 
     def assembly(self, dtypes: Dtypes, constants: Constants = ()) -> str:
-        """The machine code of a specialisation for the current target, which need not run here."""
+        """Returns a specialisation's assembly for the current target, which need not run here."""
         with pool.build_lock:
             return compiler.assembly(self._module(dtypes, constants), target())
 
@@ -162,27 +125,29 @@ class routine(_Function):
         return VOID if self.body.__annotations__.get("return") is None else INT64
 
     def __call__(self, *arguments: Any, **constants: Any) -> Value:
-        pointers, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
-        variant = tuple(pointer and pointer.dtype for pointer in pointers), tuple(constants.items())
+        dtypes, pointers, scalars = self._signature.flatten(arguments)
+        variant = tuple(dtypes), tuple(constants.items())
         values = [unify(scalar)[0] for scalar in scalars]
-        if [value.ir.type for value in values] != self._scalar_types:
+        if [value.ir.type for value in values] != self._signature.scalar_types:
             raise TypeError(f"wrong scalar arguments for {self.body.__name__}")
         builder().module.callees[self, *variant] = None
-        given = [builder().bitcast(each.ir, ADDRESS) for each in pointers if each]
+        given = [builder().bitcast(pointer.ir, ADDRESS) for pointer in pointers if pointer]
         symbol = self._symbol(*variant)
-        return Value(call(symbol, self._result_type, *given, *(each.ir for each in values)))
+        return Value(call(symbol, self._result_type, *given, *(value.ir for value in values)))
 
     def address(self, *dtypes: torch.dtype, **constants: Any) -> int:
-        """That of a specialisation, as a C function."""
+        """Returns the address of a specialisation, which is a C function."""
         return _addresses[self._link(dtypes, tuple(constants.items()))]
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
-        types = [ADDRESS for dtype in dtypes if dtype] + self._scalar_types
+        present = flat_dtypes(dtypes)
+        types = [ADDRESS for dtype in present if dtype] + self._signature.scalar_types
         function = define(module, symbol, self._result_type, types)
         with tracing(function):
-            arguments = iter(function.args)
-            pointers = [dtype and Pointer(next(arguments), dtype) for dtype in dtypes]
-            result = self.body(*pointers, *self._grouped(arguments), **dict(constants))
+            words = iter(function.args)
+            addresses = [dtype and next(words) for dtype in present]
+            arguments = self._signature.rebuild(dtypes, iter(addresses), words)
+            result = self.body(*arguments, **dict(constants))
             if result is not None:
                 builder().ret(result.ir)
 
@@ -194,18 +159,24 @@ class kernel(_Function):
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        super().__init__(body)
+        super().__init__(body, skipped=1)
         self._codes: dict[tuple[Any, ...], Code] = {}
-        self._conversions = [float if each == FLOAT32 else int for each in self._scalar_types]
+        types = self._signature.scalar_types
+        self._conversions = [float if kind == FLOAT32 else int for kind in types]
 
     def __call__(self, threads: int, *arguments: Any, **constants: Any) -> None:
         """Adds a launch to the plan that is being recorded."""
-        tensors, scalars = arguments[: self._pointer_count], arguments[self._pointer_count :]
-        code = self.build(*[None if each is None else each.dtype for each in tensors], **constants)
-        numbers = [kind(each) for kind, each in zip(self._conversions, scalars, strict=True)]
+        dtypes, tensors, scalars = self._signature.flatten(arguments)
+        code = self.build(*dtypes, **constants)
+        numbers = [kind(scalar) for kind, scalar in zip(self._conversions, scalars, strict=True)]
         recording.launch(code, threads if pool.has_workers else 1, tensors, numbers)
 
-    def build(self, *dtypes: torch.dtype | None, **constants: Any) -> Code:
+    def build_for(self, *arguments: Any, **constants: Any) -> None:
+        """Compiles what a launch with these arguments would run, so that none has to wait later."""
+        self.build(*self._signature.flatten(arguments).dtypes, **constants)
+
+    def build(self, *dtypes: Any, **constants: Any) -> Code:
+        """Compiles the specialisation for pointers of these dtypes."""
         key = (target(), *dtypes, *constants.items())
         if (code := self._codes.get(key)) is None:
             address = _addresses[self._link(dtypes, tuple(constants.items()))]
@@ -213,13 +184,12 @@ class kernel(_Function):
         return code
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
-        """Every thread gets one block of 8-byte words: the thread count, pointers, scalars."""
+        """Defines a function of one block of words: the thread count, pointers and scalars."""
         with launched(module, symbol) as (team, block):
             words = Pointer(block, torch.int64)
-            types = [*(ADDRESS for _ in dtypes), *self._scalar_types]
-            slots = (builder().load((words + at).ir, typ=each) for at, each in enumerate(types, 1))
-            addresses = [next(slots) for _ in dtypes]
-            pointers = [
-                each and Pointer(at, each) for at, each in zip(addresses, dtypes, strict=True)
-            ]
-            self.body(team, *pointers, *self._grouped(slots), **dict(constants))
+            address_types = [ADDRESS] * len(flat_dtypes(dtypes))
+            types = address_types + self._signature.scalar_types
+            slots = (builder().load((words + at).ir, typ=kind) for at, kind in enumerate(types, 1))
+            addresses = [next(slots) for _ in address_types]
+            arguments = self._signature.rebuild(dtypes, iter(addresses), slots)
+            self.body(team, *arguments, **dict(constants))

@@ -1,0 +1,32 @@
+"""Lays out a thread's scratch once, for both the planner and the kernel."""
+
+from typing import Any
+
+from .gemm.matrices import Matrix
+from .tuning import LINE_FLOATS, padded
+
+
+def row_stride(columns: Any) -> Any:
+    """Returns a stride one cache line longer than a row, which spreads rows over the L1's sets."""
+    return padded(columns) + LINE_FLOATS
+
+
+class Arena:
+    """Hands out consecutive buffers of 4-byte words, each of which begins a cache line.
+
+    A kernel gives it a pointer and traced sizes. A planner runs the same code on plain numbers,
+    with no pointer, and reads `size` afterwards.
+    """
+
+    def __init__(self, start: Any = 0) -> None:
+        self._start = start
+        self.size: Any = 0
+
+    def take(self, words: Any) -> Any:
+        start = self._start + self.size
+        self.size = self.size + padded(words)
+        return start
+
+    def matrix(self, rows: Any, columns: Any) -> Matrix:
+        stride = row_stride(columns)
+        return Matrix(self.take(rows * stride), stride)
