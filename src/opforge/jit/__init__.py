@@ -45,6 +45,7 @@ from .maths import (
     tanh,
 )
 from .pointers import CACHE_LINE, Pointer
+from .signatures import Address
 from .stubs import returning_pair
 from .targets import TARGETS, Target, host_targets, target, use_target
 from .teams import Barrier, Team, publish, wait_until

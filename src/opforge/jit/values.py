@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from llvmlite import ir
 
@@ -138,9 +138,10 @@ class Value:
 
 Operand: TypeAlias = Value | float
 
-# Kernel parameters are annotated with these, which tell the launch how to pass them.
-Int: TypeAlias = Annotated[Value, INT64]
-Float: TypeAlias = Annotated[Value, FLOAT32]
+# Kernel parameters are annotated with these, which tell the launch how to pass them. A field of a
+# record holds a number in the planner, and a `Value` in the kernel.
+Int: TypeAlias = Annotated[Any, INT64]
+Float: TypeAlias = Annotated[Any, FLOAT32]
 
 
 class Variable(Value):
