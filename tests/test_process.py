@@ -298,11 +298,12 @@ def test_a_read_only_cache_is_read_and_another_cpus_entries_are_not(tmp_path):
 def test_thousands_of_steps_of_changing_shapes_hold_flat_memory():
     run_python(
         code="""
-        import ctypes, random, re, torch, opforge
+        import ctypes, functools, random, re, torch, opforge
         from pathlib import Path
         from opforge.dispatch import planning
         from opforge.native import publishing
-        planning._CAPACITY = publishing._CAPACITY = 200  # so that both fill many times
+        publishing._CAPACITY = 200  # so that both caches fill many times
+        planning._entry_for = functools.lru_cache(200)(planning._entry_for.__wrapped__)
         torch.set_num_threads(1)
         random.seed(0)
         gru, linear = opforge.nn.GRU(4, 8), opforge.nn.Linear(8, 160)

@@ -266,8 +266,31 @@ def test_a_small_draw_that_was_forced_is_recomputed_alike():
     assert torch.equal(x.grad, y.detach())
 
 
+def test_a_full_table_evicts_its_least_recently_used_call(monkeypatch):
+    monkeypatch.setattr(publishing, "_CAPACITY", 4)
+    favourite, *others = (partial(torch.softmax, R(200 + rows, 200), 1) for rows in range(9))
+    favourite()
+    for call in others:
+        call()
+        assert not enters_python(favourite)
+    assert not any(map(enters_python, others[-3:]))
+    assert enters_python(others[-4])
+
+
+def test_a_full_guarded_cache_evicts_its_least_recently_used_plan():
+    planned = []
+    copy = planning.Planned("copy", lambda cpu, x: planned.append(len(x)) or cpu.zeros_like(x))
+    for size in 1, 2:
+        copy(R(size))
+    for filler in range(planning._CAPACITY - 2):
+        planning._entry_for(filler)
+    for size in 1, 3, 1, 2:
+        copy(R(size))
+    assert planned == [1, 2, 3, 2]
+
+
 def test_many_threads_while_the_table_overflows(monkeypatch):
-    monkeypatch.setattr(publishing, "_CAPACITY", 12)
+    monkeypatch.setattr(publishing, "_CAPACITY", 4)
     wrong = []
 
     def work(seed):

@@ -1,4 +1,4 @@
-"""Plans are data: they print, compare and join, and their scratch is shared by lifetime."""
+"""Plans are data: they print and compare, and their scratch is shared by lifetime."""
 
 import pytest
 import torch
@@ -11,13 +11,13 @@ from opforge.backends import cpu
 from opforge.backends.cpu import copies
 from opforge.runtime import recording
 from opforge.runtime.errors import KernelError
-from opforge.runtime.recording import include, record
+from opforge.runtime.recording import record
 
 R = torch.randn
 
 
 def run(plan, *tensors):
-    return jit.Program(plan)([each.data_ptr() for each in tensors])
+    return jit.Executable(plan)([each.data_ptr() for each in tensors])
 
 
 def test_a_plan_depends_on_layouts_and_not_on_tensors():
@@ -37,24 +37,6 @@ def test_a_plan_prints_its_launches():
     ]
     assert lines[3].startswith("copy_kernel<1>(constants, in0, scratch, ")
     assert lines[4:] == ["log_softmax_forward_kernel<1>(scratch, out0, 6, 10, 1)"]
-
-
-def test_joined_plans_run_as_one_and_reuse_their_scratch():
-    x, weight = R(40, 64), R(64, 64)
-    linear = record(cpu.linear_forward, x, weight, None)
-    gelu = record(cpu.activation_forward, x, "gelu")
-
-    def layers(x, weight, count):
-        for _ in range(count):
-            x = include(gelu, include(linear, x, weight))
-        return x
-
-    two, ten = (record(layers, x, weight, count) for count in (2, 10))
-    assert len(ten.launches) == 20 and ten.scratch_bytes <= two.scratch_bytes + x.nbytes
-    hidden = torch.nn.functional.gelu(x.double() @ weight.double().T)
-    assert_close(run(two, x, weight), torch.nn.functional.gelu(hidden @ weight.double().T))
-    with pytest.raises(KernelError, match="other layouts"):
-        record(layers, x[:5], weight, 1)
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ class Kind:
         """The cost model has no say here: it had that when the graph was compiled."""
         if (found := self._programs.get((values, settings))) is None:
             with routing.past_the_cost_model():
-                found = routing.jit().Program(self.plan(values))
+                found = routing.jit().Executable(self.plan(values))
             if len(self._programs) >= _MOST_PLANS:
                 self._programs.clear()
             self._programs[values, settings] = found

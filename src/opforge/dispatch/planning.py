@@ -2,11 +2,11 @@
 
 A call's *guard* is all that its checks and its plan can depend on: the layouts of its tensors, its
 other arguments, and the machine's settings. No value of a tensor is part of it, and no tensor is
-kept, so nothing here can go stale.
+kept, so nothing here can go stale. When the cache is full, its least recently used entry goes.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,14 +26,14 @@ _CONSTANTS = frozenset([type(None), bool, int, float, str, torch.dtype, torch.Si
 
 
 class Declined(Exception):
-    """Raised by a body whose call is not for the kernels, with the reason to record, if any."""
+    """A body raises this if its call is not for the kernels, with any reason to record."""
 
     def __init__(self, reason: str = "") -> None:
         self.reason = reason
 
 
 class Unplanned(Declined):
-    """Raised by a body whose call takes more than a plan can do."""
+    """A body raises this if its call takes more than a plan can do."""
 
 
 def decline_if(verdict: Callable[..., str | None], *args: Any) -> None:
@@ -43,39 +43,62 @@ def decline_if(verdict: Callable[..., str | None], *args: Any) -> None:
 
 
 class Ready(NamedTuple):
-    op: str
-    program: Any  # a `jit.Program`
+    """The outcome of a call that has a plan."""
 
-    def run(self, addresses: Sequence[int]) -> Any:
+    op: str
+    executable: Any  # a `jit.Executable`
+
+    @property
+    def program(self) -> Any:
+        return self.executable
+
+    def run(self, addresses: Sequence[int], publish: native.Publish | None = None) -> Any:
+        """Runs the plan. With `publish`, it also offers the plan to the native path."""
+        op, executable = self
+        if publish and not executable.needs_python:
+            publish(executable)
         if not (explaining.recorders or internals.is_profiling()):
-            return self.program(addresses)
-        with explaining.running(self.op, "cpu", routing.reason_for_kernels()):
-            return self.program(addresses)
+            return executable(addresses)
+        with explaining.running(op, "cpu", routing.reason_for_kernels()):
+            return executable(addresses)
 
 
 Outcome = Ready | Declined | None  # None where the CPU's kernels cannot take the tensors
-_cache: dict[Hashable, Outcome] = {}
+
+
+@lru_cache(_CAPACITY)
+def _entry_for(*key: Hashable) -> list[Outcome]:
+    """Returns the cache's entry for a key, which is empty until the caller adds the outcome.
+
+    The outcome cannot be computed here, since that takes the tensors, which no key may hold.
+    """
+    return []
 
 
 def forget() -> None:
-    _cache.clear()
+    """Drops every plan and verdict, in Python and in the native table."""
+    _entry_for.cache_clear()
     native.clear()
 
 
 def settings() -> Hashable:
-    """All that a plan depends on, other than its call."""
+    """Returns all that a plan depends on, other than its call."""
     return (
-        *(torch.get_num_threads(), threads.has_workers, machine.substitutes),
-        *(internals.float32_precision("mkldnn", "matmul"), internals.is_onednn_enabled()),
-        *(
-            internals.float32_precision("mkldnn", "rnn"),
-            internals.float32_precision("mkldnn", "conv"),
-        ),
+        torch.get_num_threads(),
+        threads.has_workers,
+        machine.substitutes,
+        internals.is_onednn_enabled(),
+        internals.float32_precision("mkldnn", "matmul"),
+        internals.float32_precision("mkldnn", "rnn"),
+        internals.float32_precision("mkldnn", "conv"),
     )
 
 
 def guard(values: Sequence[Any], addresses: list[int]) -> tuple[Any, ...]:
-    """Adds each tensor's address to `addresses`. Raises for a tensor that is not ordinary."""
+    """Returns the guard of these arguments, and adds each tensor's address to `addresses`.
+
+    It raises `TypeError` for a tensor that is not ordinary.
+    """
     parts = []
     for value in values:
         kind = type(value)
@@ -102,7 +125,9 @@ class _Routed:
     """The back end of a call that has no plan. It is chosen at its first use, after the checks."""
 
     def __init__(self, op: str, choose: Callable[[], Any]) -> None:
-        self._op, self._choose, self._choice = op, choose, None
+        self._op = op
+        self._choose = choose
+        self._choice: Any = None
 
     def _call(self, function: str, *args: Any, **kwargs: Any) -> Any:
         if self._choice is None:
@@ -136,20 +161,24 @@ class Planned:
         unread: int | None = None,
         otherwise: Callable[..., Any] | None = None,
     ) -> None:
-        """`op` is the name to record, or a function from the arguments to it.
+        """Wraps a body. `op` is the name to record, or a function from the arguments to it.
 
         `unread` is the place of a tensor that counts only by its layout, and `otherwise` takes the
         calls that the body declines.
         """
-        self.body, self._op, self._otherwise = body, op, otherwise
-        self._cpu_only, self._allows_dual, self._unread = cpu_only, allows_dual, unread
+        self.body = body
+        self._op = op
+        self._otherwise = otherwise
+        self._cpu_only = cpu_only
+        self._allows_dual = allows_dual
+        self._unread = unread
         self._integers = integers
 
     def name(self, args: Sequence[Any]) -> str:
         return self._op if isinstance(self._op, str) else self._op(*args)
 
     def _needs(self, args: Sequence[Any]) -> routing.Needs:
-        tensors = tensors_in([each for at, each in enumerate(args) if at != self._unread])
+        tensors = tensors_in([arg for index, arg in enumerate(args) if index != self._unread])
         return routing.Needs(tensors, self._cpu_only, self._allows_dual, True, self._integers)
 
     def obstacle(self, args: Sequence[Any]) -> str | None:
@@ -162,27 +191,22 @@ class Planned:
             plan = recording.record(partial(self.body, _Kernels), *args)
         except Declined as declined:
             return type(declined)(declined.reason)  # without the frames, which hold the tensors
-        return Ready(self.name(args), routing.jit().Program(plan))
+        return Ready(self.name(args), routing.jit().Executable(plan))
 
     def lookup(self, args: Sequence[Any], addresses: list[int]) -> Outcome:
-        """Fills `addresses` for a `Ready` outcome. Raises whatever the checks raise."""
+        """Returns the call's outcome, and fills `addresses` if it is `Ready`. Checks may raise."""
         mode = routing.cpu_mode()
         if mode is None or (internals.is_transformed() and not self._takes_transform()):
             return None
         try:
-            return _cache[key := (self, mode, settings(), guard(args, addresses))]
-        except KeyError:
-            pass
+            entry = _entry_for(self, mode, settings(), guard(args, addresses))
         except (TypeError, RuntimeError):  # too odd to describe, or unhashable
-            key = None
-        outcome = self._decide(args)
-        if key is None:
-            addresses[:] = [each.data_ptr() for each in tensors_in(args)] if outcome else ()
+            outcome = self._decide(args)
+            addresses[:] = map(Tensor.data_ptr, tensors_in(args)) if outcome else ()
             return outcome
-        if len(_cache) >= _CAPACITY:
-            _cache.clear()
-        _cache[key] = outcome
-        return outcome
+        if not entry:
+            entry.append(self._decide(args))
+        return entry[0]
 
     def _takes_transform(self) -> bool:
         return self._allows_dual and internals.is_only_dual()
@@ -195,9 +219,7 @@ class Planned:
         addresses: list[int] = []
         outcome = self.lookup(args, addresses)
         if type(outcome) is Ready:
-            if publish and not outcome.program.needs_python:
-                publish(outcome.program)
-            return outcome.run(addresses)
+            return outcome.run(addresses, publish)
         if isinstance(outcome, Declined):
             raise type(outcome)(outcome.reason)
         return self.run_routed(args)
@@ -218,7 +240,7 @@ class Planned:
             return False
 
     def attempt(self, *args: Any) -> Any:
-        """The result if the call has a plan, and else None. It leaves mistakes to a later check."""
+        """Returns the result if the call has a plan, or None. Mistakes wait for a later check."""
         try:
             addresses: list[int] = []
             outcome = self.lookup(args, addresses)

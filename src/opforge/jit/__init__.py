@@ -11,7 +11,7 @@ from .elementwise import (
     pipelined,
     streamed_vectors,
 )
-from .executor import Program, bind
+from .executor import Executable, bind
 from .functions import kernel, provide, routine
 from .lanes import (
     Combine,

@@ -62,7 +62,7 @@ def _encoded(argument: Argument, constants: int) -> tuple[int, int]:
     return _NUMBER, argument or 0  # type: ignore[return-value]
 
 
-class Program:
+class Executable:
     """A plan in the form that `run_launches` reads."""
 
     needs_python = False  # set once the native path has turned it down
@@ -99,6 +99,6 @@ class Program:
 
 def bind(planner: Callable[..., Any], *args: Any, **constants: Any) -> Callable[[], Any]:
     """Runs a planner or a kernel on these very CPU tensors, with no cache and no checks."""
-    program = Program(recording.record(partial(planner, **constants), *args))
+    program = Executable(recording.record(partial(planner, **constants), *args))
     tensors = recording.tensors_in(args)
     return lambda: program([each.data_ptr() for each in tensors])

@@ -33,11 +33,11 @@ _CALLS_BEFORE_LOADING = 32  # LLVM takes a moment to load, which a few small cal
 _calls_left = _CALLS_BEFORE_LOADING
 server: Any = None  # a `publishing.Server`, once it is loaded
 
-Publish = Callable[[Any], None]  # takes a `Program`, or None for PyTorch's kernel
+Publish = Callable[[Any], None]  # takes a `jit.Executable`, or None for PyTorch's kernel
 
 
 def load() -> None:
-    """If this fails, the Python kernels go on serving every call."""
+    """Loads the native code. If that fails, the Python kernels go on serving every call."""
     global server, _calls_left
     with threads.build_lock, suppress(Exception):
         _calls_left = 0
@@ -59,17 +59,19 @@ class Site:
     """One operator at one dispatch key, which has or will have a Python kernel of ours."""
 
     def __init__(self, name: str, key: str, stock: Any = None) -> None:
-        """`stock` is from `get_kernel`, and gets the calls that we decline."""
-        self.name, self.key, self.stock = name, key, stock
+        self.name = name
+        self.key = key
+        self.stock = stock  # PyTorch's kernel from `get_kernel`, which gets the calls we decline
         self.own: Any = None  # our kernel, as `get_kernel` gave it just after its registration
         self.binding: Any = None
 
     def registered(self) -> None:
+        """Notes our Python kernel, which must have been registered just now."""
         if IS_SUPPORTED:
             self.own = torch.library.get_kernel(self.name, self.key)
 
     def publisher(self, keys: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A `Publish` for this call, or None. Ask before deciding, so that a `clear` voids it."""
+        """Returns a `Publish` for this call, or None. Ask before deciding, so `clear` voids it."""
         global _calls_left
         if self.own is None or gate.closers.value:
             return None
@@ -78,4 +80,4 @@ class Site:
                 load()
             return None
         table = server.table
-        return lambda program: server.publish(table, self, program, keys, args, kwargs)
+        return lambda executable: server.publish(table, self, executable, keys, args, kwargs)

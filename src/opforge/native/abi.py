@@ -16,8 +16,10 @@ from ..runtime import internals
 from ..runtime.errors import KernelError
 
 KEYS = "CPU", "AutogradCPU", "BackendSelect"  # at which a kernel may be served natively
-VALUE_WORDS, OBJECT_HEADER_WORDS = 2, 2
-CPU_DEVICE, ONEDNN = 0, 2  # in DeviceType and Float32Backend
+VALUE_WORDS = 2  # of an IValue
+OBJECT_HEADER_WORDS = 2  # the vtable and the counts, before a list's or a string's own fields
+CPU_DEVICE = 0  # in DeviceType
+ONEDNN = 2  # in Float32Backend
 OPERATIONS = 1, 2, 3  # in Float32Op: convolutions, recurrent layers and products
 
 # Those of the C interface return an error code. The others cannot fail.
@@ -41,7 +43,8 @@ SYMBOLS = {
     "undefined": "_ZN3c1019UndefinedTensorImpl10_singletonE",  # no function, but a TensorImpl
 }
 _PROBE = "probe(Tensor a, Tensor? b, int c, float d, bool e, int[] f, str g) -> ()"
-_MOST_TABLE_WORDS, _MOST_TENSOR_WORDS = 2048, 26
+_MOST_TABLE_WORDS = 2048
+_MOST_TENSOR_WORDS = 26
 
 _library = ctypes.CDLL(torch._C.__file__)
 
@@ -61,6 +64,8 @@ class Abi(NamedTuple):
 
 
 class Findings(NamedTuple):
+    """What the probe has learnt about this build of torch."""
+
     abi: Abi
     python_kernel: int  # the boxed function of every kernel that is written in Python
     table_words: dict[str, int]  # where an operator has the KernelFunction of each key
@@ -79,7 +84,7 @@ def words(address: int) -> Any:
 
 
 def contents(bound: Any) -> Any:
-    """The words of the C++ object behind one of pybind11's, which the caller must keep alive."""
+    """Returns the words of the C++ object behind a pybind11 one, which must be kept alive."""
     return words(words(id(bound) + object.__basicsize__)[0])
 
 
@@ -114,11 +119,13 @@ def _tags(kernel: Any, tensor: torch.Tensor) -> list[int]:
 
 
 def probe() -> Findings:
-    """Looks at an operator of its own, whose kernels it knows."""
-    library, name = torch.library.Library("_opforge", "DEF"), "_opforge::probe"
+    """Finds torch's layouts by looking at an operator of its own, whose kernels it knows."""
+    library = torch.library.Library("_opforge", "DEF")
+    name = "_opforge::probe"
     try:
         library.define(_PROBE)
-        operator, table_words = operator_words(name), {}
+        operator = operator_words(name)
+        table_words = {}
         for key in KEYS:
             library.impl("probe", lambda *_: None, key, with_keyset=True)
             kernel = torch.library.get_kernel(name, key)

@@ -2,13 +2,26 @@
 
 import torch
 
-from ..jit import INT64, Int, Pointer, Value, Variable, loop, routine, when, where
+from ..jit import INT64, Int, Pointer, Value, Variable, loop, repeat_while, routine, when, where
 from ..jit.foreign import Word, at_address, leave, load_published, on_stack, word
 from .abi import CPU_DEVICE, OBJECT_HEADER_WORDS, ONEDNN, OPERATIONS, VALUE_WORDS, Abi
-from .state import MOST_KEY_WORDS, MOST_TENSORS, SLOTS, WORKSPACES, field, torch_call
+from .state import (
+    BUCKETS,
+    CLOCK,
+    FIRST_BUCKET,
+    KEY,
+    KEY_LENGTH,
+    LAST_USE,
+    MOST_KEY_WORDS,
+    MOST_TENSORS,
+    NEXT,
+    field,
+    torch_call,
+)
 
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)  # 2^64 over the golden ratio, which mixes bits upwards
-_BYTE, _INT32 = 0xFF, 0xFFFFFFFF
+_BYTE = 0xFF
+_INT32 = 0xFFFFFFFF
 
 
 def tag_of(value: Pointer) -> Value:
@@ -35,7 +48,9 @@ def build_key(
 
     `tensors` receives their number, and then a handle for each, in the order of a plan's inputs.
     """
-    length, found, answer = Variable(0), Variable(0), on_stack(1)
+    length = Variable(0)
+    found = Variable(0)  # tensors
+    answer = on_stack(1)
 
     def add(*parts: Word) -> None:
         _refuse_if(length + len(parts) > MOST_KEY_WORDS)
@@ -52,10 +67,12 @@ def build_key(
         tensor = at_address(value[0])
         _refuse_if((tensor[abi.keys_word] & ~abi.plain_keys != 0) | (found == MOST_TENSORS))
         _refuse_if(at_address(torch_call("tangent", tensor, 0, value))[0] != field("undefined")[0])
-        rank, has_memory = ask("get_dim", value), ask("get_storage_size", value) != 0
+        rank = ask("get_dim", value)
+        has_memory = ask("get_storage_size", value) != 0
         flags = (torch_call("requires_grad", tensor) & 1) * 2 + has_memory.to(INT64)
         add(rank, ask("get_dtype", value) * 4 + flags)
-        sizes, strides = (at_address(ask(each, value)) for each in ("get_sizes", "get_strides"))
+        sizes = at_address(ask("get_sizes", value))
+        strides = at_address(ask("get_strides", value))
         for axis in loop(0, rank):
             add(sizes[axis], strides[axis])
         found.set(found + 1)
@@ -85,9 +102,10 @@ def build_key(
         *(torch_call("precision", context, ONEDNN, operation) for operation in OPERATIONS),
     )
     add(functor, keys, ask("get_num_threads"))
-    add(sum((each & _BYTE) << 8 * at for at, each in enumerate(settings)))
+    add(sum((setting & _BYTE) << 8 * index for index, setting in enumerate(settings)))
     for at in loop(0, count * VALUE_WORDS, VALUE_WORDS):
-        items, size = Variable(word(values + at)), Variable(VALUE_WORDS)
+        items = Variable(word(values + at))
+        size = Variable(VALUE_WORDS)
         with when(tag_of(values + at) == abi.sequence):
             bounds = at_address(values[at]) + OBJECT_HEADER_WORDS
             items.set(bounds[0])
@@ -100,33 +118,43 @@ def build_key(
 
 
 @routine
-def find_slot(table: Pointer, key: Pointer, length: Int) -> Value:
-    """The address of the slot that has this key, or of the empty one where it belongs.
+def find_link(table: Pointer, key: Pointer, length: Int) -> Value:
+    """Returns the address of the word that points to this key's entry, or that ends its bucket.
 
-    A writer may fill an empty slot at any moment, and so `lookup` reports that as 0 instead.
+    Only the writer may use it, since that word can change at any moment.
     """
-    return _search(table, key, length, wants_slot=True)
+    return _search(table, key, length, is_writer=True)
 
 
 @routine
 def lookup(table: Pointer, key: Pointer, length: Int) -> Value:
-    """The address of what follows this key in its entry, or 0."""
-    return _search(table, key, length, wants_slot=False)
+    """Returns the address of what follows this key in its entry, or 0, and notes the use."""
+    return _search(table, key, length, is_writer=False)
 
 
-def _search(table: Pointer, key: Pointer, length: Value, wants_slot: bool) -> Value:
+def _search(table: Pointer, key: Pointer, length: Value, is_writer: bool) -> Value:
     mixed = Variable(0)
     for at in loop(0, length):
         mixed.set((mixed + key[at] + (mixed >> 32)) * _GOLDEN)
-    for step in loop(0, SLOTS):
-        slot = table + WORKSPACES + ((mixed >> 40) + step) % SLOTS
-        entry = at_address(load_published(slot))
+    link = Variable(word(table + FIRST_BUCKET + (mixed >> 40) % BUCKETS))
+    for _ in repeat_while(Variable(0), 1):  # until it leaves
+        entry = at_address(load_published(at_address(link.get())))
         with when(~entry.exists):
-            leave(slot if wants_slot else 0)
-        with when(entry[0] == length):
+            leave(link if is_writer else 0)
+        with when(entry[KEY_LENGTH] == length):
             difference = Variable(0)
             for at in loop(0, length):
-                difference.set(difference | (entry[1 + at] ^ key[at]))
+                difference.set(difference | (entry[KEY + at] ^ key[at]))
             with when(difference == 0):
-                leave(slot if wants_slot else entry + 1 + length)
+                if not is_writer:
+                    _note_use(table, entry)
+                leave(link if is_writer else entry + KEY + length)
+        link.set(word(entry + NEXT))
     return word(0)
+
+
+def _note_use(table: Pointer, entry: Pointer) -> None:
+    """Stores nothing while no entry is added, so that threads do not fight over the cache line."""
+    now = table[CLOCK]
+    with when(entry[LAST_USE] != now):
+        entry[LAST_USE] = now

@@ -1,12 +1,14 @@
-"""Python's side of the table: it adds entries, and keeps alive what they point to."""
+"""Python's side of the table: it adds and evicts entries, and keeps alive what they point to."""
 
 import ctypes
+import heapq
 import math
 import mmap
 import threading
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +17,7 @@ from ..runtime import gate, internals
 from ..runtime.plans import Plan
 from . import POOLED_BYTES, abi, keys, serving, state
 
-_CAPACITY = state.SLOTS // 2  # so that a search stays short
+_CAPACITY = state.BUCKETS // 2  # calls, so that a search stays short
 _WORD = ctypes.c_int64
 
 
@@ -23,29 +25,75 @@ def _address(words: "array[int]") -> int:
     return words.buffer_info()[0]
 
 
+class _CallEntry(NamedTuple):
+    """The entry of a call, in the order of its last use."""
+
+    last_use: int  # as Python last saw it; native code may have noted a later one since
+    added: int
+    words: "array[int]"
+    executable: jit.Executable | None  # which the words point to
+
+
 class _Table:
+    """A hash table that native code reads. `state` has its layout."""
+
     def __init__(self) -> None:
         size = state.FIRST_WORKSPACE + state.WORKSPACES * state.WORKSPACE_BYTES
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.kept: list[Any] = []  # for each entry
-        self.sites: set[Any] = set()
+        self.sites: dict[Any, Any] = {}  # whose entries are never evicted
+        self.calls: list[_CallEntry] = []  # a heap
+
+    @property
+    def clock(self) -> int:
+        return abi.words(self.address)[state.CLOCK]
+
+    def _link_to(self, entry: "array[int]") -> Any:
+        key = _address(entry) + 8 * state.KEY
+        return abi.words(_find_link()(self.address, key, entry[state.KEY_LENGTH]))
+
+    def insert(self, key: Sequence[int], action: Sequence[int]) -> "array[int] | None":
+        """Returns the new entry, which the caller must keep, or None if the key has one."""
+        entry = array("q", [0, self.clock, len(key), *key, *action])
+        link = self._link_to(entry)
+        if link[0]:
+            return None
+        abi.words(self.address)[state.CLOCK] += 1
+        link[0] = _address(entry)  # x86 keeps stores in order, so the entry is visible first
+        return entry
+
+    def evict(self) -> _CallEntry:
+        """Unlinks the least recently used call, and returns its entry."""
+        while (last_use := self.calls[0].words[state.LAST_USE]) != self.calls[0].last_use:
+            heapq.heapreplace(self.calls, self.calls[0]._replace(last_use=last_use))
+        oldest = heapq.heappop(self.calls)
+        self._link_to(oldest.words)[0] = oldest.words[state.NEXT]
+        return oldest
+
+
+@cache
+def _find_link() -> Any:
+    return ctypes.PYFUNCTYPE(*[_WORD] * 4)(keys.find_link.address(torch.int64, torch.int64))
 
 
 def _suits(plan: Plan, arguments: int) -> bool:
+    """Returns whether native code can run a plan for an operator of so many arguments."""
     is_large = any(
-        math.prod(each.shape) * each.dtype.itemsize >= POOLED_BYTES for each in plan.outputs
+        math.prod(shape) * dtype.itemsize >= POOLED_BYTES for shape, _, dtype in plan.outputs
     )
     fits = plan.scratch_bytes <= state.WORKSPACE_BYTES and len(plan.results) <= arguments
     return fits and not is_large
 
 
-def _action(program: jit.Program) -> list[int]:
-    plan = program.plan
-    words = [program.address, plan.scratch_bytes > 0, len(plan.results)]
-    for each in plan.results:
-        layout = each and (abi.dtype_code(each.dtype), len(each.shape), *each.shape, *each.strides)
-        words += layout or (-1, 0)
+def _action(executable: jit.Executable) -> list[int]:
+    """Returns what follows the key of a call that has a plan, as `serving` describes it."""
+    plan = executable.plan
+    words = [executable.address, plan.scratch_bytes > 0, len(plan.results)]
+    for result in plan.results:
+        if result is None:
+            words += -1, 0
+        else:
+            words += abi.dtype_code(result.dtype), len(result.shape), *result.shape, *result.strides
     return words
 
 
@@ -54,22 +102,27 @@ class _Binding:
 
     def __init__(self, site: Any, findings: abi.Findings, describe: int) -> None:
         self.python = abi.contents(site.own)[:2]
-        self.operator, self.at = abi.operator_words(site.name), findings.table_words[site.key]
+        self.operator = abi.operator_words(site.name)
+        self.at = findings.table_words[site.key]
         self.arguments = internals.count_arguments(site.name)
         self.is_usable = self.python[1] == findings.python_kernel
         abi.contents(site.own)[1] = describe  # a copy, which is called for nothing else
 
     def redirect(self, enter: int) -> None:
-        """Torch writes its table anew whenever a kernel is registered, and may have undone this."""
+        """Points the site at native code. Torch undoes that whenever a kernel is registered."""
         if self.operator[self.at : self.at + 2] == self.python:
             self.operator[self.at + 1] = enter
 
 
 class Server:
+    """The native code, its shared state, and the current table."""
+
     def __init__(self) -> None:
-        self._findings, self._lock = abi.probe(), threading.RLock()
+        self._findings = abi.probe()
+        self._lock = threading.RLock()
         self._described = array("q", [0] * (1 + state.MOST_KEY_WORDS))
-        self.table, self._retired = _Table(), list[_Table]()
+        self.table = _Table()
+        self._retired: list[_Table | _CallEntry] = []  # which a thread may still be reading
         fields = {name: abi.address_of(name) for name in abi.SYMBOLS} | {
             "readers": 0,
             "table": self.table.address,
@@ -82,56 +135,54 @@ class Server:
         self._enter = serving.enter.address(abi=self._findings.abi)
         self._describe = serving.describe.address(abi=self._findings.abi)
         self._swap = ctypes.PYFUNCTYPE(_WORD, _WORD)(serving.swap_table.address())
-        finds = keys.find_slot.address(torch.int64, torch.int64)
-        self._find_slot = ctypes.PYFUNCTYPE(*[_WORD] * 4)(finds)
+        _find_link()  # so that a failure to build it shows now
         # The dispatcher may call us until the process ends, whatever Python tears down before.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, gate.closers)))
 
+    def _retire(self, unreachable: _Table | _CallEntry) -> None:
+        """Frees what no new reader can reach, as soon as no earlier reader is left."""
+        self._retired.append(unreachable)
+        if not self._swap(self.table.address):
+            self._retired.clear()
+
     def clear(self) -> None:
         with self._lock:
-            self._retired.append(self.table)
-            self.table = _Table()
-            if not self._swap(self.table.address):
-                self._retired.clear()
+            old, self.table = self.table, _Table()
+            self._retire(old)
 
     def reset_in_child(self) -> None:
-        """The parent's other threads are gone, and so are the workers that its plans count on."""
-        self._lock, self._state[state.FIELDS.index("readers")] = threading.RLock(), 0
+        """Starts afresh after a fork, which ends other threads and the workers that plans need."""
+        self._lock = threading.RLock()
+        self._state[state.FIELDS.index("readers")] = 0
         self.clear()
-
-    def _insert(self, key: Sequence[int], action: Sequence[int], *kept: Any) -> None:
-        entry = array("q", [len(key), *key, *action])
-        slot = abi.words(self._find_slot(self.table.address, _address(entry) + 8, len(key)))
-        if not slot[0]:
-            self.table.kept.append((entry, *kept))
-            slot[0] = _address(entry)  # x86 keeps stores in order, so the entry is visible first
 
     def publish(
         self,
         table: _Table,
         site: Any,
-        program: jit.Program | None,
+        executable: jit.Executable | None,
         dispatch_keys: Any,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
-        """Has calls like this one run the program, or without one, PyTorch's kernel."""
-        if program and not _suits(program.plan, internals.count_arguments(site.name)):
-            program.needs_python = True
+        """Has calls like this one run the plan, or without one, PyTorch's kernel."""
+        if executable and not _suits(executable.plan, internals.count_arguments(site.name)):
+            executable.needs_python = True
             return
         with self._lock:
-            if len(table.kept) >= _CAPACITY and table is self.table:
-                self.clear()
             if table is not self.table or gate.closers.value or internals.is_observed():
                 return
             site.binding = binding = site.binding or _Binding(site, self._findings, self._describe)
             if not binding.is_usable:
                 return
             if site not in table.sites:
-                table.sites.add(site)
-                self._insert(binding.python[:1], [binding.arguments])
+                table.sites[site] = table.insert(binding.python[:1], [binding.arguments])
             site.own.call_boxed(dispatch_keys, *args, **kwargs)
             if length := self._described[0]:
-                action = _action(program) if program else [0, *abi.contents(site.stock)[:2]]
-                self._insert(self._described[1 : 1 + length], action, program)
+                action = _action(executable) if executable else [0, *abi.contents(site.stock)[:2]]
+                now = table.clock
+                if words := table.insert(self._described[1 : 1 + length], action):
+                    heapq.heappush(table.calls, _CallEntry(now, now, words, executable))
+                if len(table.calls) > _CAPACITY:
+                    self._retire(table.evict())
                 binding.redirect(self._enter)

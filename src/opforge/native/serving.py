@@ -4,8 +4,8 @@ The key of a site is its functor alone, and its entry has the operator's number 
 the key of a call comes one of:
 
     0, PyTorch's functor and its boxed function
-    a program, whether it needs scratch, and the number of results. Each of those is -1 if it is
-    absent and else its dtype, then its rank, its sizes and its strides.
+    a plan's launches, whether it needs scratch, and the number of results. Each of those is -1 if
+    it is absent and else its dtype, then its rank, its sizes and its strides.
 """
 
 from ..jit import Int, Pointer, Value, Variable, loop, routine, when, where
@@ -25,7 +25,7 @@ from .state import (
 
 
 def _arguments(table: Pointer, functor: Value, stack: Pointer) -> tuple[Pointer, Value]:
-    """Where a call's own values begin on the stack, and their number. Leaves if it is not known."""
+    """Returns where a call's values begin on the stack, and their number. Leaves if unknown."""
     key = on_stack(1)
     key[0] = functor
     site = at_address(lookup(table, key, 1))
@@ -35,12 +35,12 @@ def _arguments(table: Pointer, functor: Value, stack: Pointer) -> tuple[Pointer,
 
 
 def _take_workspace(table: Pointer, is_needed: Value) -> Value:
-    """The number of a workspace for scratch, or -1. Leaves if all are taken."""
+    """Returns the number of a workspace for scratch, or -1 for none. Leaves if all are taken."""
     workspace = Variable(-1)
     with when(is_needed):
-        for each in loop(0, WORKSPACES):
+        for lock in loop(0, WORKSPACES):
             with when(workspace < 0):
-                workspace.set(where(atomic("xchg", table + each, 1) == 0, each, -1))
+                workspace.set(where(atomic("xchg", table + lock, 1) == 0, lock, -1))
         with when(workspace < 0):
             leave(0)
     return workspace.get()
@@ -48,17 +48,21 @@ def _take_workspace(table: Pointer, is_needed: Value) -> Value:
 
 @routine
 def _run(table: Pointer, action: Pointer, tensors: Pointer, results: Pointer) -> Value:
-    """Gives each result a new handle, or 0 if it is absent. Returns whether all went well."""
-    slots, errors, count = on_stack(2 + 2 * MOST_TENSORS), Variable(0), action[2]
+    """Gives lock result a new handle, or 0 if it is absent. Returns whether all went well."""
+    slots = on_stack(2 + 2 * MOST_TENSORS)
+    errors = Variable(0)
+    count = action[2]
     workspace = _take_workspace(table, action[1] != 0)
-    slots[0], slots[1] = word(0), word(table) + FIRST_WORKSPACE + workspace * WORKSPACE_BYTES
+    slots[0] = word(0)
+    slots[1] = word(table) + FIRST_WORKSPACE + workspace * WORKSPACE_BYTES
 
     def check(code: Value) -> None:
         errors.set(errors | (code & 0xFFFFFFFF))
 
     for at in loop(0, tensors[0]):
         check(torch_call("get_data_ptr", tensors[1 + at], slots + 2 + at))
-    slot, position = Variable(2 + tensors[0]), Variable(3)
+    slot = Variable(2 + tensors[0])
+    position = Variable(3)  # of the next result's layout in the action
     for at in loop(0, count):
         dtype, rank, sizes = action[position], action[position + 1], action + position + 2
         results[at] = word(0)
@@ -81,7 +85,8 @@ def _run(table: Pointer, action: Pointer, tensors: Pointer, results: Pointer) ->
 
 def _replace(values: Pointer, count: Value, results: Pointer, returns: Value, abi: Abi) -> None:
     """Puts the results in the place of the arguments, of which there are at least as many."""
-    box, undefined = on_stack(1), field("undefined")[0]
+    box = on_stack(1)
+    undefined = field("undefined")[0]
     for at in loop(0, count * VALUE_WORDS, VALUE_WORDS):
         tag = tag_of(values + at)
         with when((tag == abi.tensor) | (tag == abi.sequence) | (tag == abi.string)):
@@ -92,7 +97,8 @@ def _replace(values: Pointer, count: Value, results: Pointer, returns: Value, ab
                 at_address(box[0])[0], at_address(box[0])[1] = values[at], values[at + 1]
                 torch_call("delete_c10_value_object", box[0])
     for at in loop(0, returns):
-        value, handle = values + at * VALUE_WORDS, at_address(results[at])
+        value = values + at * VALUE_WORDS
+        handle = at_address(results[at])
         value[0], value[1] = undefined, word(abi.tensor)
         with when(handle.exists):
             value[0], handle[0] = handle[0], undefined
@@ -102,7 +108,9 @@ def _replace(values: Pointer, count: Value, results: Pointer, returns: Value, ab
 @routine
 def _serve(table: Pointer, stack: Pointer, onwards: Pointer, keys: Int, *, abi: Abi) -> Value:
     """Returns whether the call is done. If not, `onwards` has the kernel to go on to."""
-    key, tensors, results = (on_stack(size) for size in (MOST_KEY_WORDS, *[MOST_TENSORS + 1] * 2))
+    key = on_stack(MOST_KEY_WORDS)
+    tensors = on_stack(MOST_TENSORS + 1)
+    results = on_stack(MOST_TENSORS + 1)
     values, count = _arguments(table, onwards[0], stack)
     length = build_key(key, tensors, values, count, onwards[0], keys, abi=abi)
     action = at_address(lookup(table, key, length))
@@ -138,7 +146,8 @@ def enter(functor: Int, operator: Int, keys: Int, stack: Int, *, abi: Abi) -> Va
 @routine
 def describe(functor: Int, operator: Int, keys: Int, stack: Int, *, abi: Abi) -> Value:
     """Leaves a call's key, after its length, for Python to publish. So keys have one maker."""
-    described, table = at_address(field("described")[0]), at_address(field("table")[0])
+    described = at_address(field("described")[0])
+    table = at_address(field("table")[0])
     described[0] = word(0)
     values, count = _arguments(table, functor, at_address(stack))
     tensors = on_stack(MOST_TENSORS + 1)
@@ -148,6 +157,6 @@ def describe(functor: Int, operator: Int, keys: Int, stack: Int, *, abi: Abi) ->
 
 @routine
 def swap_table(table: Int) -> Value:
-    """Returns how many threads may still be reading an earlier one."""
+    """Makes this the current table, and returns how many threads may still see older memory."""
     atomic("xchg", field("table"), table)
     return load_published(field("readers"))

@@ -1,10 +1,12 @@
 """The memory that native code shares with Python. All of it is int64 words.
 
     state   the fields below, and then the addresses of `abi.SYMBOLS`
-    table   `WORKSPACES` locks, then `SLOTS` addresses of entries or zeros, then the workspaces
-    entry   the length of its key, the key, and what to do
+    table   `WORKSPACES` locks, the clock, `BUCKETS` addresses of entries or zeros, the workspaces
+    entry   the address of its bucket's next entry, its last use, its key's length, the key, and
+            what to do
 
-An entry never changes once its slot is set, so readers take no lock.
+Readers take no lock. An entry is complete before anything points to it, and one that is unlinked
+stays in memory until no thread is reading. The clock counts the entries that were ever added.
 """
 
 from ..jit import Pointer, Value
@@ -14,11 +16,17 @@ from .abi import SYMBOLS
 NAME = "opforge_state"
 FIELDS = "readers", "table", "gate", "python_kernel", "described", *SYMBOLS
 
-SLOTS = 1 << 15
-MOST_KEY_WORDS, MOST_TENSORS = 512, 64
+BUCKETS = 1 << 15
+MOST_KEY_WORDS = 512
+MOST_TENSORS = 64
 # Each call that is under way takes a workspace. Only the pages that kernels touch become resident.
-WORKSPACES, WORKSPACE_BYTES = 16, 4 << 20
-FIRST_WORKSPACE = 8 * SLOTS + 4096  # in bytes
+WORKSPACES = 16
+WORKSPACE_BYTES = 4 << 20
+
+CLOCK = WORKSPACES  # in words, as are the next two lines
+FIRST_BUCKET = CLOCK + 1
+NEXT, LAST_USE, KEY_LENGTH, KEY = range(4)
+FIRST_WORKSPACE = 8 * BUCKETS + 4096  # in bytes
 
 
 def field(name: str) -> Pointer:
@@ -26,5 +34,5 @@ def field(name: str) -> Pointer:
 
 
 def torch_call(name: str, *arguments: Word) -> Value:
-    """Only as many low bits of the result count as its C type has."""
+    """Calls one of `abi.SYMBOLS`. Only as many low bits of the result count as its C type has."""
     return call_address(field(name)[0], *arguments)

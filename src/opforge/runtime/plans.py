@@ -1,4 +1,4 @@
-"""A plan: the launches of one call, as data that can be printed, compared and joined.
+"""A plan: the launches of one call, as data that can be printed and compared.
 
 Addresses are a slot and an offset in bytes, so one plan serves all tensors of the same layouts.
 The slots are the scratch, the plan's own constants, the inputs and then the results.
@@ -12,6 +12,8 @@ SCRATCH, CONSTANTS, FIRST_INPUT = range(3)
 
 
 class Layout(NamedTuple):
+    """How a tensor lies in memory, from its first element on."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -25,6 +27,8 @@ class Layout(NamedTuple):
 
 
 class Place(NamedTuple):
+    """An address, as an offset in bytes from the start of a slot."""
+
     slot: int
     offset: int
 
@@ -36,19 +40,23 @@ class Code(NamedTuple):
     address: int
 
 
-# Takes an int64 and a count. If the int64 is 0, that many launches after it are left out.
+# This takes an int64 and a count. If the int64 is 0, that many launches after it are left out.
 SKIP_UNLESS = Code("skip_unless", 0)
 
 Argument = Place | int | float | None  # None is the address 0
 
 
 class Launch(NamedTuple):
+    """One call of a kernel on a team of threads."""
+
     code: Code
     threads: int
     arguments: tuple[Argument, ...]
 
 
 class Plan(NamedTuple):
+    """The launches that compute results of these layouts from inputs of those."""
+
     inputs: tuple[Layout, ...]
     results: tuple[Layout | None, ...]  # an absent result has no slot
     is_single: bool  # whether the call returns its one result bare, and not in a tuple
@@ -58,11 +66,12 @@ class Plan(NamedTuple):
 
     @property
     def outputs(self) -> list[Layout]:
-        return [each for each in self.results if each]
+        """Returns the results that are present, in the order of their slots."""
+        return [layout for layout in self.results if layout]
 
     def __str__(self) -> str:
-        tensors = {f"in{at}": each for at, each in enumerate(self.inputs)}
-        tensors |= {f"out{at}": each for at, each in enumerate(self.outputs)}
+        tensors = {f"in{index}": layout for index, layout in enumerate(self.inputs)}
+        tensors |= {f"out{index}": layout for index, layout in enumerate(self.outputs)}
         names = "scratch", "constants", *tensors
 
         def show(argument: Argument) -> str:
@@ -71,8 +80,10 @@ class Plan(NamedTuple):
             return names[argument.slot] + (f"+{argument.offset}" if argument.offset else "")
 
         lines = [f"{name}: {layout}" for name, layout in tensors.items()]
-        lines += [f"scratch: {self.scratch_bytes} bytes"] * (self.scratch_bytes > 0)
-        lines += [f"constants: {list(self.constants)}"] * bool(self.constants)
+        if self.scratch_bytes:
+            lines.append(f"scratch: {self.scratch_bytes} bytes")
+        if self.constants:
+            lines.append(f"constants: {list(self.constants)}")
         lines += [
             f"{code.name}<{threads}>({', '.join(map(show, arguments))})"
             for code, threads, arguments in self.launches

@@ -35,11 +35,14 @@ _META = torch.device("meta")
 _ALIGNMENT = 64  # of each buffer in the scratch: a cache line, and whole vectors
 
 
-class View(NamedTuple):
+class Reinterpreted(NamedTuple):
     """A kernel's argument that has another dtype than its tensor. No tensor is the address 0."""
 
     tensor: Tensor | None
     dtype: torch.dtype
+
+
+View = Reinterpreted
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +72,7 @@ class _Recording:
         return tensor
 
     def describe(self, value: Any) -> Any:
-        """The value, with a description for each tensor in it. Those become the inputs."""
+        """Returns the value with a description for each tensor in it. Those become the inputs."""
         if isinstance(value, Tensor):
             self.inputs.append(layout := Layout.of(value))
             return self.add(layout, Place(FIRST_INPUT + len(self.inputs) - 1, 0))
@@ -82,32 +85,35 @@ class _Recording:
             return buffer
         raise KernelError("a planner used a tensor that is neither an input nor from `empty`")
 
-    def refer(self, tensor: Tensor, offset: int = 0) -> _Reference:
-        """For the launch that is noted next."""
+    def refer(self, tensor: Tensor) -> _Reference:
+        """Returns the tensor's address as an argument of the launch that is noted next."""
         buffer = self.buffer_of(tensor)
         buffer.uses.append(len(self.launches))
-        return _Reference(buffer, int(tensor.storage_offset()) * tensor.itemsize + offset)
+        return _Reference(buffer, int(tensor.storage_offset()) * tensor.itemsize)
 
     def finish(self, returned: Any) -> Plan:
         is_single = isinstance(returned, Tensor)
         results = [returned] if is_single else returned or ()
-        present = [each for each in results if each is not None]
+        present = [result for result in results if result is not None]
         for slot, result in enumerate(present, FIRST_INPUT + len(self.inputs)):
             buffer = self.buffer_of(result)
             if buffer.place or result.storage_offset() or result.nbytes != buffer.storage.nbytes():
                 raise KernelError("a planner's result must be the whole of a buffer of its own")
             buffer.place = Place(slot, 0)
-        inner = [each for each in self.buffers.values() if each.uses and not each.place]
-        starts, size = arrange([(it.storage.nbytes(), (it.uses[0], it.uses[-1])) for it in inner])
-        for buffer, start in zip(inner, starts, strict=True):
+        temporary = [buffer for buffer in self.buffers.values() if buffer.uses and not buffer.place]
+        starts, size = arrange(
+            [(buffer.storage.nbytes(), (buffer.uses[0], buffer.uses[-1])) for buffer in temporary]
+        )
+        for buffer, start in zip(temporary, starts, strict=True):
             buffer.place = Place(SCRATCH, start)
         launches = [
-            Launch(code, threads, tuple([_resolved(each) for each in arguments]))
+            Launch(code, threads, tuple(map(_resolved, arguments)))
             for code, threads, arguments in self.launches
         ]
-        layouts = tuple([None if each is None else Layout.of(each) for each in results])
-        inputs, constants = tuple(self.inputs), tuple(self.constants)
-        return Plan(inputs, layouts, is_single, size, constants, tuple(launches))
+        layouts = tuple([None if result is None else Layout.of(result) for result in results])
+        return Plan(
+            tuple(self.inputs), layouts, is_single, size, tuple(self.constants), tuple(launches)
+        )
 
 
 def _resolved(argument: Any) -> Argument:
@@ -123,30 +129,34 @@ def arrange(buffers: Sequence[tuple[int, tuple[int, int]]]) -> tuple[list[int], 
     Returns where each starts, and the bytes needed.
     """
     live: list[tuple[int, int, int]] = []  # (start, end, last use), in the order of memory
-    starts, total = [0] * len(buffers), 0
-    for first, before_last, at, size in sorted(
-        (a, -b, at, size) for at, (size, (a, b)) in enumerate(buffers)
+    starts = [0] * len(buffers)
+    total = 0
+    # Of the buffers that begin together, those that live longest lie lowest.
+    for first, negated_last, index, size in sorted(
+        (first, -last, index, size) for index, (size, (first, last)) in enumerate(buffers)
     ):
-        size, start = size + -size % _ALIGNMENT, 0
-        live = [each for each in live if each[2] >= first]
+        size += -size % _ALIGNMENT
+        live = [span for span in live if span[2] >= first]
+        start = 0
         for other_start, other_end, _ in live:
             if start + size <= other_start:
                 break
             start = other_end
-        live = sorted([*live, (start, start + size, -before_last)])
-        starts[at], total = start, max(total, start + size)
+        live = sorted([*live, (start, start + size, -negated_last)])
+        starts[index] = start
+        total = max(total, start + size)
     return starts, total
 
 
-class _ThreadState(threading.local):
+class _CurrentRecording(threading.local):
     recording: Any = None
 
 
-_state = _ThreadState()
+_current = _CurrentRecording()
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
-    """In the order of a plan's inputs."""
+    """Returns the tensors among nested arguments, in the order of a plan's inputs."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -157,70 +167,58 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
 
 
 def is_recording() -> bool:
-    return _state.recording is not None
+    return _current.recording is not None
 
 
 def record(planner: Callable[..., Any], *args: Any) -> Plan:
-    """The plan for arguments like these. Its inputs are their tensors, depth first.
+    """Returns the plan for arguments like these. Its inputs are their tensors, depth first.
 
     The planner returns a tensor, a sequence of tensors and Nones, or nothing.
     """
-    outer, _state.recording = _state.recording, (recording := _Recording())
+    outer = _current.recording
+    recording = _current.recording = _Recording()
     try:
         with internals.without_function_modes(), internals.without_dispatch_modes():
             return recording.finish(planner(*recording.describe(args)))
     finally:
-        _state.recording = outer
+        _current.recording = outer
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
-    """A new buffer. It is a result if the planner returns it, and otherwise scratch."""
-    return _state.recording.add((shape, strides or dense_strides(shape), dtype))
+    """Returns a new buffer. It is a result if the planner returns it, and otherwise scratch."""
+    return _current.recording.add((shape, strides or dense_strides(shape), dtype))
 
 
 def scratch(floats: int) -> Tensor:
-    return _state.recording.add(((floats,), (1,), torch.float32))
+    return _current.recording.add(((floats,), (1,), torch.float32))
 
 
 def table(numbers: Sequence[int]) -> Tensor:
-    """Constants for a kernel to read, as int64."""
-    recording = _state.recording
+    """Returns a buffer of int64 constants for a kernel to read."""
+    recording = _current.recording
     place = Place(CONSTANTS, 8 * len(recording.constants))
     recording.constants += numbers
     return recording.add(((len(numbers),), (1,), torch.int64), place)
 
 
 def launch(
-    code: Code, threads: int, pointers: Sequence[Tensor | View | None], scalars: Sequence[float]
+    code: Code,
+    threads: int,
+    pointers: Sequence[Tensor | Reinterpreted | None],
+    scalars: Sequence[float],
 ) -> None:
-    recording = _state.recording
-    tensors = [each.tensor if type(each) is View else each for each in pointers]
-    references = [None if each is None else recording.refer(each) for each in tensors]
+    """Notes one launch of a kernel, whose pointers come before its scalars."""
+    recording = _current.recording
+    tensors = [given.tensor if type(given) is Reinterpreted else given for given in pointers]
+    references = [None if tensor is None else recording.refer(tensor) for tensor in tensors]
     recording.launches.append((code, threads, [*references, *scalars]))
 
 
 @contextmanager
 def only_if(flag: Tensor) -> Iterator[None]:
-    """The launches within run only if an earlier one has left this int64 other than 0."""
-    launches = _state.recording.launches
-    launches.append((SKIP_UNLESS, 1, arguments := [_state.recording.refer(flag)]))
+    """Makes the launches within run only if an earlier one has left this int64 other than 0."""
+    launches = _current.recording.launches
+    launches.append((SKIP_UNLESS, 1, arguments := [_current.recording.refer(flag)]))
     first = len(launches)
     yield
     arguments.append(len(launches) - first)
-
-
-def include(plan: Plan, *inputs: Tensor) -> Any:
-    """Joins a finished plan to the one that is being recorded, and returns its results."""
-    if tuple(map(Layout.of, inputs)) != plan.inputs:
-        raise KernelError("a plan was joined to tensors of other layouts than it was made for")
-    recording = _state.recording
-    results = [each and recording.add(each) for each in plan.results]
-    slots = [empty((plan.scratch_bytes,), torch.uint8), table(plan.constants), *inputs]
-    slots += [each for each in results if each is not None]
-    for code, threads, arguments in plan.launches:
-        moved = [
-            recording.refer(slots[each.slot], each.offset) if isinstance(each, Place) else each
-            for each in arguments
-        ]
-        recording.launches.append((code, threads, moved))
-    return results[0] if plan.is_single else tuple(results)
