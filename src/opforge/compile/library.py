@@ -10,8 +10,6 @@ from torch.fx import Node
 
 from ..dispatch import costs, routing
 from ..dispatch.operators import OPERATORS
-from ..dispatch.planning import Planned
-from ..dispatch.takeovers import TAKE_OVERS
 from ..ops.attention import _attention
 from ..ops.gemm import _grouped
 from ..ops.quantised import _quantised
@@ -84,7 +82,7 @@ def fused(name: str) -> Callable[[Body], Fused]:
 
 
 embedding_backward = Fused(
-    "embedding_dense_backward+residual", _embedding.embedding_backward, may_overwrite=True
+    "embedding_dense_backward+residual", _embedding.embedding_backward.body, may_overwrite=True
 )
 
 
@@ -262,10 +260,9 @@ def lowering(node: Node) -> Lowering | str:
     is_product = packet(node) in (aten.mm, aten.addmm, aten.bmm)
     if is_product and (reason := _product_refusal(args[-2], args[-1], len(args) == 3)):
         return reason
-    tables: dict[str, Any] = {"aten": TAKE_OVERS, "opforge": OPERATORS}
-    declared = tables.get(target.namespace, {}).get(tracing.schema_name(target))
-    planned = getattr(declared, "planned", None) or getattr(declared, "run", None)
-    if not isinstance(planned, Planned):
+    declared = OPERATORS.get(f"{target.namespace}::{tracing.schema_name(target)}")
+    if not (declared and declared.has_body):
         return NO_KERNEL
+    planned = declared.planned
     values = list(given.values())
     return Lowering(planned.name(values), planned.body, values, is_settled=is_product)

@@ -1,194 +1,168 @@
-"""Declares an operator under `torch.ops.opforge`.
-
-Its function always gets every argument of the schema by position, with the defaults filled in.
-"""
+"""The record of an operator, and the registry of them all. `declaring.py` makes the records."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
 
-from .. import native
 from ..runtime import internals
-from ..runtime.errors import KernelError
 from . import routing
 from .derivatives import Grads, ViaReference, from_formula
 from .planning import Planned
 
-_library = torch.library.Library("opforge", "DEF")
-OPERATORS: dict[str, "Operator"] = {}
-
 Function = Callable[..., Any]
+Predicate = Callable[..., bool]
+Decorated = TypeVar("Decorated", bound=Function)
 
 
 class Signature:
+    """The names and the default values of a schema's arguments."""
+
     def __init__(self, overload: Any) -> None:
         self._defaults = internals.parameter_defaults(overload)
-        self.names, self._values = list(self._defaults), tuple(self._defaults.values())
+        self._values = tuple(self._defaults.values())
+        self.names = list(self._defaults)
 
     def complete(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        """The dispatcher leaves out the defaults at the end, and passes some by keyword."""
+        """Returns all arguments by position. The dispatcher leaves out defaults at the end."""
         if not kwargs:
             return args + self._values[len(args) :]
         return *args, *[kwargs.get(name, self._defaults[name]) for name in self.names[len(args) :]]
 
 
+@dataclass(eq=False, repr=False)
 class Operator:
-    """Calling it goes through torch's dispatcher. `run` is the function itself.
+    """All that is known about an operator.
 
-    By default the fake kernel is `run` on the reference, and the derivative is autograd's of the
-    reference. Set `fake` where that would be slow. To differentiate on kernels, declare a
-    `derivative`, or set `with_grad` where no formula will do.
+    Calling one of `opforge::` goes through PyTorch's dispatcher. Calling any other runs it at once.
     """
 
-    def __init__(self, schema: str, run: Function, is_public: bool, tags: Sequence[Any]) -> None:
-        _library.define(schema, tags=tags)
-        self.name, self.run, self.is_public = schema.partition("(")[0], run, is_public
-        self.overload = internals.find_overload(torch.ops.opforge, self.name)
-        self.signature = Signature(self.overload)
-        self.autocasts = False
-        self.fake: Function = self._run_on_reference
+    text: str  # such as "aten::gru.input", or "opforge::npu_gelu(Tensor self) -> Tensor"
+    function: Function
+    _: KW_ONLY
+    # What `explain()` calls it, or a function from its arguments to that. The default is its name.
+    label: str | Callable[..., str] = ""
+    # A composite runs above autograd, which differentiates the operators that it calls.
+    is_composite: bool = False
+    cpu_only: bool = False  # Triton has no kernel for it
+
+    # For a body:
+    allows_dual: bool = False  # its caller sees to forward-mode AD
+    integers: tuple[torch.dtype, ...] = ()  # the dtypes that its kernels take besides the usual
+    unread: int | None = None  # the position of a tensor whose values it never reads
+    otherwise: Function | None = None  # computes the calls that it declines, on PyTorch
+
+    # For `opforge::`
+    is_public: bool = False  # it is in `opforge.ops`
+    tags: Sequence[torch.Tag] = ()
+    autocasts: bool = False  # autocast runs its namesake in PyTorch in 16 bits
+
+    # For `aten::`. The predicates get only the arguments that the dispatcher passes by position.
+    keys: tuple[str, ...] = ()  # the dispatch keys, if not those that `takeovers.py` derives
+    is_small: Predicate | None = None  # is asked first, and of every call, so it must be quick
+    unplanned: Function | None = None  # takes the calls for which the body can have no plan
+    reads_values: bool = False  # it may decline a call for a reason that the guard does not hold
+    draws: Predicate | None = None  # says whether we and PyTorch would draw different numbers
+    is_explained: Predicate | None = None  # says whether to record a call that is left to PyTorch
+    has_unchecked_stock: bool = False  # PyTorch's kernel would read out of bounds where ours raises
+    # When Python calls the kernel that we replaced, it keeps the GIL, which stalls other threads.
+    # This reaches the same code through another operator, or returns None, or raises.
+    fallback: Function | None = None
+
+    # For `graph::`
+    takes_layout: bool = False  # the `Layout` of its result comes before the node's arguments
+    may_overwrite: bool = False  # its result may take the memory of its last argument
+
+    def __post_init__(self) -> None:
+        self.name = self.text.partition("(")[0]
+        self.namespace, _, self.short_name = self.name.partition("::")
+        self.__name__ = self.short_name.partition(".")[0]  # FX prints a node's target by this
+        self.has_body = _is_body(self.function)
+        self.run: Function = self.planned if self.has_body else self.function  # past the dispatcher
+        self.overload: Any = None  # in `torch.ops.opforge`
+        self.fake: Function = self.run_on_reference
         self.with_grad: Function = partial(ViaReference.apply, self)
-        OPERATORS[self.name] = self
+
+    @cached_property
+    def planned(self) -> Planned:
+        """The body, together with the cache of its plans."""
+        assert self.has_body, f"{self.name} has no body"
+        return Planned(
+            self.label or self.__name__,
+            self.function,
+            cpu_only=self.cpu_only,
+            allows_dual=self.allows_dual,
+            integers=self.integers,
+            unread=self.unread,
+            otherwise=self.otherwise,
+        )
+
+    def __repr__(self) -> str:
+        return self.name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if internals.is_exporting_onnx():  # which has no node for us, but has for the reference's
-            return self._run_on_reference(*self.signature.complete(args, kwargs))
+        if self.overload is None:
+            return self.planned.call(args) if self.has_body else self.function(*args)
+        if internals.is_exporting_onnx():  # ONNX has no node for ours, but has for the reference's
+            return self.run_on_reference(*self.signature.complete(args, kwargs))
         return self.overload(*args, **kwargs)
 
+    def run_on_reference(self, *args: Any) -> Any:
+        with routing.reference_only(""):
+            return self.run(*args)
+
     def as_stock(self, *args: Any) -> Any:
-        """For a caller that stands in for PyTorch. By itself, it has no rule for autocast."""
+        """Calls it with autocast's rule for its namesake in PyTorch. A plain call has no rule."""
         if self.autocasts and torch.is_autocast_enabled("cpu"):
             dtype = torch.get_autocast_dtype("cpu")
-            args = tuple([each.to(dtype) if routing.is_autocast(each) else each for each in args])
+            args = tuple([arg.to(dtype) if routing.is_autocast(arg) else arg for arg in args])
         return self(*args)
 
-    @property
-    def body(self) -> Function:
-        """For another body to call, with its own back end."""
-        assert isinstance(self.run, Planned)
-        return self.run.body
+    def register_fake(self, fake: Decorated) -> Decorated:
+        """Sets the fake kernel. The default runs the function on the reference."""
+        self.fake = fake
+        return fake
+
+    def register_autograd(self, with_grad: Decorated) -> Decorated:
+        """Sets what runs a call that needs gradients. By default they are the reference's."""
+        self.with_grad = with_grad
+        return with_grad
 
     def derivative(
         self, *results: str, saves_for: Mapping[str, Sequence[str]] | None = None
     ) -> Callable[[Callable[..., Grads]], Callable[..., Grads]]:
-        """Declares the formula for the gradients, given names for the results: `from_formula`."""
+        """Returns a decorator that sets the formula for the gradients: see `from_formula`.
 
-        def declare(formula: Callable[..., Grads]) -> Callable[..., Grads]:
+        `results` names the operator's results, if it has other than one named "output".
+        """
+
+        def register(formula: Callable[..., Grads]) -> Callable[..., Grads]:
             names = self.signature.names, results or ["output"]
-            self.with_grad = from_formula(self, self.name, *names, formula, saves_for or {})
+            self.with_grad = from_formula(self, self.short_name, *names, formula, saves_for or {})
             return formula
 
-        return declare
+        return register
 
-    def _run_on_reference(self, *args: Any) -> Any:
-        with routing.reference_only(""):
-            return self.run(*args)
+    @property
+    def body(self) -> Function:
+        """The function, for another body or a compiled step to call with its own back end."""
+        return self.planned.body
 
-    def _run_or_recover(self, args: tuple[Any, ...], publish: native.Publish | None = None) -> Any:
-        try:
-            return self.run.call(args, publish) if publish else self.run(*args)  # type: ignore[attr-defined]
-        except KernelError as error:
-            with routing.recover(error):
-                return self.run(*args)
-
-    @internals.hidden_from_dynamo
-    def _compute(self, site: native.Site | None, keys: Any, *args: Any) -> Any:
-        publish = site.publisher(keys, args, {}) if site else None
-        return self._run_or_recover(self.signature.complete(args, {}), publish)
-
-    @internals.hidden_from_dynamo
-    def _differentiate(self, site: native.Site | None, keys: Any, *given: Any) -> Any:
-        args = self.signature.complete(given, {})
-        if internals.is_transformed():
-            is_dual = internals.is_only_dual() and internals.needs_grad(*args)
-            if is_dual and internals.saving_hooks():
-                return self._with_tangents(args)
-            return self.run(*args)  # routed to the reference, which the transform can follow
-        if internals.needs_grad(*args):
-            return self.with_grad(*args)
-        publish = site.publisher(keys, args, {}) if site else None
-        direct = partial(self._run_or_recover, args, publish)
-        return internals.continue_below_autograd(self.overload, keys, direct, args)
-
-    def _with_tangents(self, args: Sequence[Any]) -> Any:
-        """Shows saved-tensor hooks what a call without forward-mode AD would, and nothing else.
-
-        A checkpoint may run only one of its two passes under it, and pairs their tensors by order.
-        """
-        self.with_grad(*map(_primal, args))
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
-            return self.run(*args)
+    @cached_property
+    def signature(self) -> Signature:
+        namespace = getattr(torch.ops, self.namespace)
+        return Signature(internals.find_overload(namespace, self.short_name))
 
 
-def _primal(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_primal, value))
-    return forward_ad.unpack_dual(value).primal if isinstance(value, Tensor) else value
+def _is_body(function: Function) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_varnames[: code.co_argcount][:1] == ("backend",)
 
 
-def primitive(schema: str, *, is_public: bool = False) -> Callable[[Function], Operator]:
-    """An operator whose function calls planned ones, and may do more. It is one node in a graph."""
-
-    def declare(run: Function) -> Operator:
-        op = Operator(schema, run, is_public, ())
-        keys = internals.known_keys("CompositeExplicitAutograd", "FuncTorchBatched", "Batched")
-        for key, kernel in *((key, op._compute) for key in keys), ("Autograd", op._differentiate):
-            _library.impl(op.name, partial(kernel, None), key, with_keyset=True)
-        if isinstance(run, Planned) and native.IS_SUPPORTED:
-            for key, kernel in ("CPU", op._compute), ("AutogradCPU", op._differentiate):
-                site = native.Site(f"opforge::{op.name}", key)
-                _library.impl(op.name, partial(kernel, site), key, with_keyset=True)
-                site.registered()
-        torch.library.register_fake(
-            op.overload, lambda *args: op.fake(*op.signature.complete(args, {})), lib=_library
-        )
-        return op
-
-    return declare
+OPERATORS: dict[str, Operator] = {}  # by name, such as "aten::mm"
 
 
-def op(
-    schema: str,
-    *,
-    is_public: bool = False,
-    name: Any = None,
-    autocasts: bool = False,
-    **options: Any,
-) -> Callable[[Function], Operator]:
-    """An operator whose function is the body of a `Planned`, which takes the `options`.
-
-    `name` is what `explain()` calls it, by default its own. With `autocasts`, its stock namesake is
-    one that autocast runs in 16 bits.
-    """
-
-    def declare(body: Function) -> Operator:
-        planned = Planned(name or schema.partition("(")[0], body, **options)
-        declared = primitive(schema, is_public=is_public)(planned)
-        declared.autocasts = autocasts
-        return declared
-
-    return declare
-
-
-def composite(
-    schema: str, *tags: torch.Tag, is_public: bool = False
-) -> Callable[[Function], Operator]:
-    """An operator made of others, from which it gets its derivative and its fake kernel."""
-
-    def declare(run: Function) -> Operator:
-        op = Operator(schema, run, is_public, tags)
-
-        @internals.hidden_from_dynamo
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            return run(*op.signature.complete(args, kwargs))
-
-        # At the front of torch.func, `run` sees its transforms as a caller in Python would.
-        for key in internals.known_keys("CompositeImplicitAutograd", internals.FUNCTORCH_KEY):
-            _library.impl(op.name, kernel, key)
-        return op
-
-    return declare
+def declared_in(namespace: str) -> list[Operator]:
+    return [operator for operator in OPERATORS.values() if operator.namespace == namespace]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import native
-from ..backends import reference
+from ..backends import CpuBackend, reference
 from ..runtime import gate, internals, threads
 from ..runtime.errors import KernelError
 from .explaining import record
@@ -178,7 +178,7 @@ def without_recovery() -> AbstractContextManager[None]:
     return _setting("raises", True)
 
 
-def _imported(name: str) -> ModuleType:
+def _imported(name: str) -> Any:
     try:
         with threads.build_lock:
             return import_module(f"..{name}", __package__)
@@ -195,7 +195,7 @@ def jit() -> ModuleType:
 
 
 @cache
-def cpu() -> ModuleType:
+def cpu() -> CpuBackend:
     jit()
     return _imported("backends.cpu")
 

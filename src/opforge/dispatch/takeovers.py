@@ -1,13 +1,15 @@
-"""Declares that `accelerate()` takes over one of PyTorch's operators.
+"""Runs an operator of `aten::` in place of PyTorch's, or says why the call stays with PyTorch.
 
 A *leaf* is replaced below autograd, which stays PyTorch's own. A *composite* is replaced above it,
 since PyTorch would otherwise differentiate the pieces that it is made of.
+
+A body declines a call by raising `Declined`. A plain function may also return the reason as a
+string, which is empty if there is nothing to tell. The body's `unplanned` function gets the calls
+that raise `Unplanned`, and those of a composite that autograd or a transform has to follow.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,130 +17,138 @@ import torch
 from .. import native
 from ..runtime import internals
 from ..runtime.errors import KernelError
-from . import attribution, costs, routing
+from . import costs, routing
 from .checks import ArgumentError
-from .operators import Function, Signature
-from .planning import Declined, Planned, Ready, Unplanned, guard
-
-LEAF = "CPU", "CUDA"
-CPU_LEAF = ("CPU",)
-# Inference mode skips the autograd keys. BackendSelect is the next that every call passes; a
-# kernel under CPU would stop torch.export from decomposing the operator.
-COMPOSITE = "AutogradCPU", "AutogradCUDA", "BackendSelect"
-CPU_COMPOSITE = "AutogradCPU", "BackendSelect"
-
-TAKE_OVERS: dict[str, "TakeOver"] = {}
+from .declaring import declare
+from .operators import OPERATORS, Function, Operator, declared_in
+from .planning import Declined, Ready, Unplanned, guard
 
 
-@dataclass(eq=False)
-class TakeOver:
-    """`planned` and `run` get every argument of the schema. The predicates get the first few."""
+def keys_of(operator: Operator) -> tuple[str, ...]:
+    """Returns the dispatch keys under which the operator replaces PyTorch's."""
+    if operator.keys:
+        return operator.keys
+    devices = ("CPU",) if operator.cpu_only else ("CPU", "CUDA")
+    if not operator.is_composite:
+        return devices
+    # Inference mode skips the autograd keys. BackendSelect is the next that every call passes; a
+    # kernel under CPU would stop torch.export from decomposing the operator.
+    return *(f"Autograd{device}" for device in devices), "BackendSelect"
 
-    name: str  # such as "mm" or "gru.input"
-    _: KW_ONLY
-    keys: tuple[str, ...] = LEAF
-    is_small: Callable[..., bool] | None = None  # asked first, and of every call, so it is brief
-    planned: Planned | None = None
-    # Takes what no plan can: calls that are `Unplanned`, and a composite's under autograd. It
-    # returns its result, or a reason to let PyTorch; "" if there is none to tell.
-    run: Function | None = None
-    reads_values: bool = False  # whether `run` may decline by more than a call's guard
-    draws: Callable[..., bool] | None = None  # whether we and stock would draw different numbers
-    # From Python, a leaf's stock kernel keeps the GIL, which stalls other threads. This reaches
-    # the same code through another operator, or returns None, or raises.
-    fallback: Function | None = None
-    has_unchecked_stock: bool = False  # PyTorch's kernel would read out of bounds where ours raises
-    is_explained: Callable[..., bool] | None = None  # whether a call left to PyTorch has a record
 
-    def __post_init__(self) -> None:
-        self.is_composite = "CPU" not in self.keys
-        TAKE_OVERS[self.name] = self
-        attribution.covered.add(self.name.partition(".")[0])
+def attempt(
+    operator: Operator,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    is_small: bool = False,
+    publish: native.Publish | None = None,
+) -> Any:
+    """Returns our result, or else a string: the reason why the call is PyTorch's."""
+    if routing.is_past_take_overs():
+        return ""
+    if is_small and not routing.is_forced():
+        return costs.TOO_SMALL
+    args = operator.signature.complete(args, kwargs)
+    try:
+        result = _run(operator, args, publish)
+    except Declined as declined:
+        result = declined.reason
+    except ArgumentError:
+        if operator.has_unchecked_stock:
+            raise
+        return routing.UNUSUAL  # PyTorch then computes it, or raises its own error
+    except KernelError as error:
+        return routing.give_up(error)
+    if type(result) is str and publish and not operator.reads_values and _is_plain(args):
+        publish(None)
+    return result
 
-    @cached_property
-    def signature(self) -> Signature:
-        return Signature(internals.find_overload(torch.ops.aten, self.name))
 
-    def _decide(self, args: tuple[Any, ...], publish: native.Publish | None) -> Any:
-        planned = self.planned
-        if planned and not (self.is_composite and internals.is_more_than_arithmetic(*args)):
-            addresses: list[int] = []
-            outcome = planned.lookup(args, addresses)
-            if type(outcome) is Ready:
-                if publish and not outcome.program.needs_python:
-                    publish(outcome.program)
-                return outcome.run(addresses)
-            if type(outcome) is Declined:
-                return outcome.reason
-            if outcome is None and not self.is_composite:
-                if reason := planned.obstacle(args):
-                    return reason
-                try:
-                    with routing.past_take_overs():
-                        return planned.run_routed(args)
-                except Unplanned:
-                    pass
-        assert self.run
-        with routing.without_recovery() if self.is_composite else nullcontext():
-            return self.run(*args)
-
-    def attempt(
-        self,
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-        is_small: bool = False,
-        publish: native.Publish | None = None,
-    ) -> Any:
-        """Our result, or else a string: the reason why the call is PyTorch's."""
-        if routing.is_past_take_overs():
-            return ""
-        if is_small and not routing.is_forced():
-            return costs.TOO_SMALL
-        args = self.signature.complete(args, kwargs)
-        try:
-            result = self._decide(args, publish)
-        except Declined as declined:
-            result = declined.reason
-        except ArgumentError:
-            if self.has_unchecked_stock:
-                raise
-            return routing.UNUSUAL  # PyTorch knows which, and says so
-        except KernelError as error:
-            return routing.give_up(error)
-        if type(result) is str and publish and not self.reads_values and _is_plain(args):
-            publish(None)
-        return result
+def _run(operator: Operator, args: tuple[Any, ...], publish: native.Publish | None) -> Any:
+    """Tries the CPU's plan, then the body on another back end, and then plain Python."""
+    is_composite = operator.is_composite
+    if operator.has_body and not (is_composite and internals.is_more_than_arithmetic(*args)):
+        planned = operator.planned
+        addresses: list[int] = []
+        outcome = planned.lookup(args, addresses)
+        if type(outcome) is Ready:
+            if publish and not outcome.program.needs_python:
+                publish(outcome.program)
+            return outcome.run(addresses)
+        if type(outcome) is Declined:
+            return outcome.reason
+        if outcome is None and not is_composite:
+            if reason := planned.obstacle(args):
+                return reason
+            try:
+                with routing.past_take_overs():
+                    return planned.run_routed(args)
+            except Unplanned:
+                pass
+    function = operator.unplanned if operator.has_body else operator.function
+    assert function
+    with routing.without_recovery() if is_composite else nullcontext():
+        return function(*args)
 
 
 def _is_plain(args: tuple[Any, ...]) -> bool:
-    """Native code cannot see a tensor's Python class, so a subclass must decide nothing for it."""
+    """Returns whether no tensor is a subclass, which native code could not tell from any other."""
     try:
         return bool(guard(args, []))
     except (TypeError, RuntimeError):
         return False
 
 
-def take_over(name: str, op: Any = None, **options: Any) -> Callable[[Function], Function]:
-    """For a body with the signature of an aten operator. `op` is the name to record, if another.
-
-    The options are the fields of `TakeOver`, and those of `Planned`.
-    """
-
-    def declare(body: Function) -> Function:
-        own = {key: options.pop(key) for key in ("cpu_only", "unread") if key in options}
-        TakeOver(name, planned=Planned(op or name.partition(".")[0], body, **own), **options)
-        return body
-
-    return declare
-
-
 def by_out_form(name: str, overload: str = "out") -> Function:
-    """A fallback for an operator whose result has the common dtype of its tensors."""
+    """Returns a `fallback` for an operator whose result has the common dtype of its tensors."""
 
     def fallback(first: torch.Tensor, *others: Any, **kwargs: Any) -> torch.Tensor:
-        if any(isinstance(each, torch.Tensor) and each.dtype != first.dtype for each in others):
+        if any(isinstance(arg, torch.Tensor) and arg.dtype != first.dtype for arg in others):
             raise RuntimeError("the out form would cast the result")
-        op = internals.find_overload(torch.ops.aten, f"{name}.{overload}")
-        return op(first, *others, **kwargs, **{overload: first.new_empty(0)})
+        out_form = internals.find_overload(torch.ops.aten, f"{name}.{overload}")
+        return out_form(first, *others, **kwargs, **{overload: first.new_empty(0)})
 
     return fallback
+
+
+# ---- The old spellings, until aten/, nn/ and npu/ have followed.
+LEAF, CPU_LEAF = ("CPU", "CUDA"), ("CPU",)
+COMPOSITE = "AutogradCPU", "AutogradCUDA", "BackendSelect"
+CPU_COMPOSITE = "AutogradCPU", "BackendSelect"
+
+
+class TakeOver:
+    def __init__(self, name: str, *, planned: Any = None, run: Any = None, **options: Any) -> None:
+        self.name = name
+        if not (planned or run):
+            return
+        options["is_composite"] = "CPU" not in options.setdefault("keys", LEAF)
+        if planned:
+            options |= {"label": planned._op, "unplanned": run, "cpu_only": planned._cpu_only}
+            run = lambda backend, *args: planned.body(backend, *args)  # noqa: E731
+        declare(f"aten::{name}", **options)(run)
+
+    def __getattr__(self, field: str) -> Any:
+        operator = OPERATORS[f"aten::{self.name}"]
+        return keys_of(operator) if field == "keys" else getattr(operator, field)
+
+    def attempt(self, *args: Any) -> Any:
+        return attempt(OPERATORS[f"aten::{self.name}"], *args)
+
+
+class _TakeOvers(Mapping[str, TakeOver]):
+    def __getitem__(self, name: str) -> TakeOver:
+        return TakeOver(OPERATORS[f"aten::{name}"].short_name)
+
+    def __iter__(self) -> Any:
+        return iter([operator.short_name for operator in declared_in("aten")])
+
+    def __len__(self) -> int:
+        return len(declared_in("aten"))
+
+
+TAKE_OVERS = _TakeOvers()
+
+
+def take_over(name: str, label: str, **options: Any) -> Any:
+    return declare(f"aten::{name}", label=label, **options)

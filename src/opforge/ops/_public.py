@@ -9,7 +9,7 @@ import torch
 
 from ..dispatch import routing
 from ..dispatch.checks import ArgumentError
-from ..dispatch.operators import OPERATORS, Operator
+from ..dispatch.operators import Operator, declared_in
 from ..runtime import internals
 
 _APPROXIMATE_AT = {"npu_gelu": 1, "npu_gelu_backward": 2}
@@ -79,5 +79,5 @@ def public_functions(package: str) -> dict[str, Callable[..., Any]]:
     """Imports every module of the package, each of which declares its operators."""
     for module in walk_packages(import_module(package).__path__, f"{package}."):
         import_module(module.name)
-    public = {name.partition(".")[0]: op for name, op in OPERATORS.items() if op.is_public}
+    public = {op.__name__: op for op in declared_in("opforge") if op.is_public}
     return {name: _function(name, op) for name, op in public.items()}

@@ -1,6 +1,27 @@
 """The SIMD back end. Each function plans what its namesake in the reference computes."""
 
-from .. import functions_of
+from .attention.launches import *
+from .conv.batch_norm import *
+from .conv.plans import *
+from .conv.pooling import *
+from .conv.quantised import *
+from .copies import *
+from .gemm.grouped import *
+from .gemm.linear import *
+from .gemm.plans import *
+from .generated.loops import *
+from .pointwise.activations import *
+from .pointwise.dropout import *
+from .pointwise.masks import *
+from .pointwise.rotary import *
+from .quantised.linear import *
+from .quantised.weights import *
+from .rnn.layers import *
+from .rows.cross_entropy import *
+from .rows.embedding import *
+from .rows.experts import *
+from .rows.layer_norm import *
+from .rows.log_softmax import *
+from .rows.softmax import *
+from .rows.sums import *
 from .tuning import in_pairs, may_round
-
-globals().update(functions_of(__name__))

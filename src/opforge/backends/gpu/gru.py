@@ -66,8 +66,13 @@ def _weight_grads(
 
 
 def rnn_backward(
-    layer: Layer, saved: Sequence[Tensor], grads: Sequence[Tensor | None], needs: Sequence[bool]
+    layer: Layer,
+    saved: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    grad_memories: Tensor | None = None,
 ) -> list[Tensor | None]:
+    assert grad_memories is None, "a GRU has no memory"
     x, batch_sizes, (initial,), weights = layer.x, layer.batch_sizes, layer.states, layer.weights
     (grad_y, grad_final), (needs_x, needs_initial, *needs_params) = grads, needs
     (directions, _, hidden), tokens = initial.shape, x.shape[:-1].numel()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...spec.epilogues import Epilogue
 from . import devices
 
 
@@ -17,7 +18,15 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+def matmul(
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None = None,
+    epilogue: Epilogue = (),
+    residual: Tensor | None = None,
+) -> Tensor:
+    assert not epilogue, "only the CPU's plans fuse an epilogue"
     out = devices.empty(left, (*left.shape[:-1], right.shape[-1])) if out is None else out
     left, right = left.detach(), right.detach()
     left, target = (as_rows(left), as_rows(out)) if right.dim() == 2 else (left, out)

@@ -4,6 +4,21 @@ Arguments have been checked, and `dim` is not negative. Results are contiguous, 
 share memory with nothing. All of it is differentiable, which is where second derivatives come from.
 """
 
-from .. import functions_of
-
-globals().update(functions_of(__name__))
+from .activations import *
+from .attention import *
+from .batch_norm import *
+from .convolution import *
+from .cross_entropy import *
+from .dropout import *
+from .embedding import *
+from .experts import *
+from .grouped import *
+from .layer_norm import *
+from .linear import *
+from .log_softmax import *
+from .pooling import *
+from .precision import *
+from .quantised import *
+from .rnn import *
+from .rotary import *
+from .softmax import *

@@ -9,7 +9,9 @@ from ...runtime import internals
 
 __all__ = ["converted", "zeros_like"]
 
-zeros_like = torch.zeros_like
+
+def zeros_like(x: Tensor) -> Tensor:
+    return torch.zeros_like(x)
 
 
 def widened(tensor: Tensor) -> Tensor:

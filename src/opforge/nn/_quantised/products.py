@@ -65,7 +65,7 @@ def _recurrence(cell: Cell, stock: Any, x: Tensor, *others: Any, **named: Any) -
             call = sizes_of(sizes), (x, *([hx] if cell is GRU else hx), *stored)
             flags, shapes = None if is_step else tuple(rest[1:]), [each.shape for each in params]
             if (
-                result := _quantised.recurrence.attempt(cell, *call, flags, shapes, bits)
+                result := _quantised.recurrence.planned.attempt(cell, *call, flags, shapes, bits)
             ) is not None:
                 return result
     return stock(x, *with_values(others), **with_values(named))

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import grads_via_reference
-from ...dispatch.operators import op
-from ...dispatch.planning import planned
 from ...spec.attention import HEADS_FIRST, Operands, Options
 
 _PARAMETERS = (
@@ -111,24 +111,24 @@ def check_backward(
         check.buffer(name, statistic, torch.promote_types(query.dtype, torch.float32), 0, query)
 
 
-@op(
-    f"_attention({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
-    name=lambda *args: args[0],
+@declare(
+    f"opforge::_attention({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
+    label=lambda *args: args[0],
     cpu_only=True,
 )
-def attention(backend: Any, name: str, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def attention(backend: Backend, name: str, *args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns the output, and each row's peak and its sum of exp(score - peak)."""
     check_forward(*_split(args))
     return backend.attention_forward(*_split(args))
 
 
-@op(
-    "_attention_backward(Tensor grad, Tensor output, Tensor peak, Tensor total, bool needs_scores,"
-    f" {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    name=lambda *args: f"{args[5]}_backward",
+@declare(
+    "opforge::_attention_backward(Tensor grad, Tensor output, Tensor peak, Tensor total,"
+    f" bool needs_scores, {_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    label=lambda *args: f"{args[5]}_backward",
     cpu_only=True,
 )
-def _backward(backend: Any, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+def _backward(backend: Backend, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     results, needs_scores, (operands, options) = args[:3], args[3], _split(args[5:])
     if needs_scores and options.query_ends:
         raise check.ArgumentError("needs_scores must be false for packed sequences")
@@ -136,10 +136,10 @@ def _backward(backend: Any, grad: Tensor, *args: Any) -> tuple[Tensor | None, ..
     return backend.attention_backward(grad, results, operands, options, needs_scores)
 
 
-@planned(lambda name, *_: name, cpu_only=True)
+@declare("internal::attention_backward_of_part", label=lambda name, *_: name, cpu_only=True)
 def backward_of_part(
-    backend: Any, name: str, grad: Tensor, results: Any, operands: Operands, options: Options
-) -> tuple[Tensor, ...]:
+    backend: Backend, name: str, grad: Tensor, results: Any, operands: Operands, options: Options
+) -> tuple[Tensor | None, ...]:
     """For keys that are only some of those that the `results` cover, as in ring attention."""
     check_backward(grad, results, operands, options)
     return backend.attention_backward(
@@ -151,6 +151,7 @@ def _laid_out(shape: Sequence[int], options: Options, like: Tensor, dtype: torch
     return torch.empty_permuted(shape, [*options.order], dtype=dtype, device=like.device)
 
 
+@attention.register_fake
 def _results_like(name: str, *args: Any) -> tuple[Tensor, ...]:
     operands, options = _split(args)
     check_forward(operands, options)
@@ -160,6 +161,7 @@ def _results_like(name: str, *args: Any) -> tuple[Tensor, ...]:
     return output, *(query.new_empty(*query.shape[:3], 1, dtype=wide) for _ in range(2))
 
 
+@_backward.register_fake
 def _grads_like(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     operands, options = _split(args[5:])
     check_backward(grad, args[:3], operands, options)
@@ -169,9 +171,6 @@ def _grads_like(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
         (*grad.shape[:3], operands.key.shape[2]),
     )
     return *grads, grad.new_empty(scores, dtype=wide) if args[3] else None
-
-
-attention.fake, _backward.fake = _results_like, _grads_like
 
 
 def sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:
@@ -209,4 +208,4 @@ class _Attention(torch.autograd.Function):
         return None, *grads, grad_bias, grad_sink, *[None] * (len(args) - 6)
 
 
-attention.with_grad = _Attention.apply
+attention.register_autograd(_Attention.apply)

@@ -8,14 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
-from ...dispatch.planning import planned
+from ...dispatch.declaring import declare
 from ...spec.attention import Operands, Options
 from ._attention import check_covers, check_ends, check_heads, score_shapes
 
 
-@planned(lambda name, *_: name, cpu_only=True, integers=(torch.int32,))
-def _attend(backend: Any, name: str, operands: Operands, options: Options, pages: Any) -> Any:
+@declare(
+    "internal::cached_attention",
+    label=lambda name, *_: name,
+    cpu_only=True,
+    integers=(torch.int32,),
+)
+def _attend(backend: Backend, name: str, operands: Operands, options: Options, pages: Any) -> Any:
     query, key, value, bias, _, hidden = operands[:6]
     check.rank(4, query=query, key=key, value=value)
     if pages is None:

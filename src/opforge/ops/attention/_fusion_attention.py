@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...dispatch import checks as check
 from ...dispatch import explaining, routing
-from ...dispatch.operators import composite
+from ...dispatch.declaring import declare
 from ...spec import philox
 from ...spec.attention import UNLIMITED, Operands, Options
 from . import _attention, _stock_attention
@@ -202,16 +202,18 @@ def _suits_stock(call: Call) -> bool:
     )
 
 
-@composite(
-    "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,"
-    " Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1.,"
-    f" float keep_prob=1., int pre_tockens={UNLIMITED}, int next_tockens={UNLIMITED},"
-    " int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None,"
-    " int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,"
+@declare(
+    "opforge::npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num,"
+    " str input_layout, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,"
+    f" float scale=1., float keep_prob=1., int pre_tockens={UNLIMITED},"
+    f" int next_tockens={UNLIMITED}, int inner_precise=0, int[]? prefix=None,"
+    " int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0,"
+    " bool gen_mask_parallel=True, ->"
     ' bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None,'
     " int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
-    torch.Tag.nondeterministic_seeded,
     is_public=True,
+    is_composite=True,
+    tags=[torch.Tag.nondeterministic_seeded],
 )
 def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
     call, operands, options = prepared(Call(*args))

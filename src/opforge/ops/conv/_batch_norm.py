@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs
+from ...dispatch.declaring import declare
 from ...dispatch.planning import Declined, decline_if
-from ...dispatch.takeovers import CPU_LEAF, take_over
 
 _IS_SMALL = costs.BATCH_NORM.by_size()
 
@@ -28,9 +29,9 @@ def _check(x: Tensor, trains: bool, **vectors: Tensor | None) -> None:
     decline_if(costs.batch_norm_loses, x, trains)
 
 
-@take_over("native_batch_norm", keys=CPU_LEAF, is_small=_IS_SMALL, cpu_only=True)
+@declare("aten::native_batch_norm", is_small=_IS_SMALL, cpu_only=True)
 def forward(
-    backend: Any, x: Tensor, gain: Any, shift: Any, mean: Any, variance: Any, *options: Any
+    backend: Backend, x: Tensor, gain: Any, shift: Any, mean: Any, variance: Any, *options: Any
 ) -> Any:
     trains, momentum, eps = options
     if (mean is None) != (variance is None) or (mean is None and not trains):
@@ -43,8 +44,8 @@ def forward(
     )
 
 
-@take_over("native_batch_norm_backward", keys=CPU_LEAF, is_small=_IS_SMALL, cpu_only=True)
-def backward(backend: Any, grad: Tensor, x: Tensor, gain: Any, *others: Any) -> Any:
+@declare("aten::native_batch_norm_backward", is_small=_IS_SMALL, cpu_only=True)
+def backward(backend: Backend, grad: Tensor, x: Tensor, gain: Any, *others: Any) -> Any:
     _, _, mean, inverse_deviation, trains, _, needs = others
     if not trains or mean is None or inverse_deviation is None:
         raise Declined("it uses running statistics")

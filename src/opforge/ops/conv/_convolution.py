@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs
+from ...dispatch.declaring import declare
 from ...dispatch.planning import decline_if
-from ...dispatch.takeovers import CPU_LEAF, take_over
 from ...runtime import internals
 from ...runtime.plans import Layout
 from ...spec.convolution import Convolution, windows_of
@@ -98,20 +99,23 @@ def _by_torch(*args: Any) -> Tensor:
     return internals.convolution(*args, False, False, False, False)
 
 
-@take_over("convolution", keys=CPU_LEAF, is_small=_is_small, fallback=_by_torch, cpu_only=True)
-def forward(backend: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+@declare("aten::convolution", is_small=_is_small, fallback=_by_torch, cpu_only=True)
+def forward(
+    backend: Backend, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
     how, out = checked_call(x, weight, bias, *options)
     decline_if(costs.stock_convolution_loses, weight, how, out, False)
     return like(x, backend.convolution_forward(as_images(x), as_images(weight), bias, how, out))
 
 
-@take_over(
-    "convolution_backward",
-    keys=CPU_LEAF,
+@declare(
+    "aten::convolution_backward",
     is_small=lambda _, *others: _is_small(*others),
     cpu_only=True,
 )
-def backward(backend: Any, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+def backward(
+    backend: Backend, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any
+) -> Any:
     check.alike(grad_output=grad, input=x)
     how, out = checked_call(x, weight, None, *options[:-1])
     check.shape(out.shape if x.dim() == 4 else (*out.shape[:2], out.shape[3]), grad_output=grad)
@@ -120,5 +124,5 @@ def backward(backend: Any, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *opt
     layouts = [images_layout(each.shape, x.dtype, is_last) for each in images[1:]]
     layouts.append(Layout(out.shape[1:2], (1,), x.dtype))
     wanted = [it if is_needed else None for it, is_needed in zip(layouts, options[-1], strict=True)]
-    *grads, grad_bias = backend.convolution_backward(*images, how, wanted)
+    *grads, grad_bias = backend.convolution_backward(images[0], images[1], images[2], how, wanted)
     return *(None if each is None else like(x, each) for each in grads), grad_bias

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs, routing
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import primitive
-from ...dispatch.planning import Declined, decline_if, planned
-from ...dispatch.takeovers import CPU_LEAF, TakeOver
+from ...dispatch.planning import Declined, decline_if
 
 DEEPEST_EXACT = (1 << 17) - 2  # terms of int8 whose sum fits in int32
 _INTEGERS = torch.int8, torch.int32
@@ -49,9 +49,9 @@ def check_operands(
     return rows, *columns
 
 
-@planned("grouped_mm", cpu_only=True, integers=_INTEGERS)
+@declare("internal::grouped_product", label="grouped_mm", cpu_only=True, integers=_INTEGERS)
 def _product(
-    backend: Any, left: Tensor, right: Tensor, ends: Tensor, bias: Any, dtype: torch.dtype
+    backend: Backend, left: Tensor, right: Tensor, ends: Tensor, bias: Any, dtype: torch.dtype
 ) -> Tensor:
     check_operands(left, right, ends, bias)
     if left.shape[1] == 0 and bias is not None:
@@ -78,7 +78,7 @@ def multiply(
     return _product(left, right, ends, bias, dtype)
 
 
-@primitive("_grouped_product(Tensor left, Tensor right, Tensor offs) -> Tensor")
+@declare("opforge::_grouped_product(Tensor left, Tensor right, Tensor offs) -> Tensor")
 def grouped_product(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
     check.alike(left=left, right=right)
     return multiply(left, right, offs, name="offs")
@@ -123,8 +123,10 @@ def suits_stock(left: Tensor, right: Tensor, offs: Any, bias: Any, dtype: Any) -
     )
 
 
-@planned("grouped_mm", cpu_only=True, integers=_INTEGERS)
-def _stock_product(backend: Any, left: Tensor, right: Tensor, offs: Any, *others: Any) -> Tensor:
+@declare("internal::stock_grouped_product", label="grouped_mm", cpu_only=True, integers=_INTEGERS)
+def _stock_product(
+    backend: Backend, left: Tensor, right: Tensor, offs: Any, *others: Any
+) -> Tensor:
     if not suits_stock(left, right, offs, *others):
         raise Declined(routing.UNUSUAL)
     check_operands(left, right, offs)
@@ -132,16 +134,14 @@ def _stock_product(backend: Any, left: Tensor, right: Tensor, offs: Any, *others
     return backend.grouped_product(left, right, offs, None, left.dtype)
 
 
+@declare("aten::_grouped_mm", cpu_only=True, reads_values=True)
 def _in_place_of_stock(left: Tensor, right: Tensor, offs: Any, *others: Any) -> Any:
     args = left, right, offs, *others
-    if reason := _stock_product.obstacle(args):
+    if reason := _stock_product.planned.obstacle(args):
         return reason
     if offs is None or offs.dim() != 1 or left.dim() != 2:
         return routing.UNUSUAL
     if not check.are_running_totals(offs.tolist(), left.shape[right.dim() == 2]):
         return routing.UNUSUAL
     with routing.past_take_overs():  # or the reference's products would come back here
-        return _stock_product.call_or_decline(args)
-
-
-TakeOver("_grouped_mm", keys=CPU_LEAF, run=_in_place_of_stock, reads_values=True)
+        return _stock_product.planned.call_or_decline(args)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs, routing
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import composite, op
 from ...dispatch.planning import decline_if
 from ...runtime import internals
 from ._products import check_product
@@ -55,13 +56,13 @@ def _torchs_linear_backward(grad: Tensor, input: Tensor, weight: Tensor, *needs:
     )
 
 
-@op(
-    "npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
+@declare(
+    "opforge::npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
     is_public=True,
     autocasts=True,
     otherwise=_torchs_linear,
 )
-def linear(backend: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(backend: Backend, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     given = check.present(bias=bias)
     _check(input=input, weight=weight, **given)
     check.shape(weight.shape[:1], **given)
@@ -69,13 +70,13 @@ def linear(backend: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
     return backend.linear_forward(input, weight, bias)
 
 
-@op(
-    "_linear_backward(Tensor grad, Tensor input, Tensor weight, bool needs_input,"
+@declare(
+    "opforge::_linear_backward(Tensor grad, Tensor input, Tensor weight, bool needs_input,"
     " bool needs_weight, bool needs_bias) -> (Tensor, Tensor, Tensor)",
-    name="npu_linear_backward",
+    label="npu_linear_backward",
     otherwise=_torchs_linear_backward,
 )
-def _backward(backend: Any, grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Any:
+def _backward(backend: Backend, grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Any:
     _check(input=input, weight=weight, grad=grad)
     check.shape((*input.shape[:-1], weight.shape[0]), grad=grad)
     decline_if(costs.own_product_loses, grad, input, weight)
@@ -95,16 +96,21 @@ def _linear_grads(
     return dict(zip(names, grads, strict=True))
 
 
-@composite(
-    "npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)",
+@declare(
+    "opforge::npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)",
     is_public=True,
+    is_composite=True,
 )
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return _backward(grad, input, weight, True, True, False)[:2]
 
 
-@op("_bmm(Tensor left, Tensor right) -> Tensor", name="npu_bmmV2", otherwise=_torchs_product)
-def _bmm(backend: Any, left: Tensor, right: Tensor) -> Tensor:
+@declare(
+    "opforge::_bmm(Tensor left, Tensor right) -> Tensor",
+    label="npu_bmmV2",
+    otherwise=_torchs_product,
+)
+def _bmm(backend: Backend, left: Tensor, right: Tensor) -> Tensor:
     check_product(3, left, right, None)
     decline_if(costs.own_product_loses, left, right)
     return backend.matmul(left, right, None)
@@ -127,7 +133,11 @@ def batch_of(left: Tensor, right: Tensor) -> torch.Size | None:
     return batch if left.shape[-1] == right.shape[-2] else None
 
 
-@composite("npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor", is_public=True)
+@declare(
+    "opforge::npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor",
+    is_public=True,
+    is_composite=True,
+)
 def bmm_v2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
     check.alike(self=self, mat2=mat2)
     # As in `matmul`, a vector is a row on the left and a column on the right.

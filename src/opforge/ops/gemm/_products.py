@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs, explaining, routing
-from ...dispatch.planning import Declined, Planned, Unplanned, decline_if
-from ...dispatch.takeovers import CPU_LEAF, TakeOver, take_over
+from ...dispatch.declaring import declare
+from ...dispatch.planning import Declined, Unplanned, decline_if
 from ...runtime import memory, recording
 from ...spec.epilogues import RESIDUAL
 
@@ -38,7 +39,7 @@ def _is_small(*operands: Tensor, in_python: bool = False) -> bool:
 
 
 def _multiply(
-    backend: Any,
+    backend: Backend,
     rank: int,
     left: Tensor,
     right: Tensor,
@@ -101,7 +102,7 @@ def _fallback(rank: int, *operands: Tensor, out: Tensor | None = None, **factors
 
 
 def _take_over(name: str, rank: int) -> None:
-    shared: Any = {"keys": CPU_LEAF, "fallback": partial(_fallback, rank)}
+    shared: Any = {"keys": ("CPU",), "fallback": partial(_fallback, rank)}
 
     def in_the_pool(*args: Any) -> Tensor:
         """PyTorch's product, in memory of ours: fresh pages can cost more than the arithmetic."""
@@ -112,26 +113,29 @@ def _take_over(name: str, rank: int) -> None:
                 memory.empty(_result_shape(left, right), left.dtype), left, right, addend
             )
 
-    @take_over(name, run=in_the_pool, is_small=_is_small, **shared)
-    def _stock(backend: Any, *args: Any) -> Tensor:
+    @declare(f"aten::{name}", unplanned=in_the_pool, is_small=_is_small, **shared)
+    def _stock(backend: Backend, *args: Any) -> Tensor:
         return _multiply(backend, rank, *_operands(args))
 
-    def _stock_into(backend: Any, *args: Any) -> tuple[()]:
+    @declare(f"internal::{name}.out")
+    def _stock_into(backend: Backend, *args: Any) -> tuple[()]:
         _multiply(backend, rank, *_operands(args[:-1]), out=args[-1])
         return ()
 
+    @declare(
+        f"aten::{name}.out",
+        reads_values=True,
+        is_small=partial(_is_small, in_python=True),
+        **shared,
+    )
     def into(*args: Any) -> Any:
-        if reason := planned.obstacle(args):
+        if reason := _stock_into.planned.obstacle(args):
             return reason
         if not _takes_result(args[-1], *_operands(args[:-1])[:3]):
             return _AWKWARD_OUT
         with routing.past_take_overs():  # or the reference's product would come back here
-            planned.call_or_decline(args)
+            _stock_into.planned.call_or_decline(args)
         return args[-1]
-
-    planned = Planned(name, _stock_into)
-    is_small = partial(_is_small, in_python=True)
-    TakeOver(f"{name}.out", run=into, reads_values=True, is_small=is_small, **shared)
 
 
 _take_over("mm", 2)
@@ -139,9 +143,15 @@ _take_over("bmm", 3)
 _take_over("addmm", 2)
 
 
-@take_over("_addmm_activation", keys=CPU_LEAF, is_small=_is_small, cpu_only=True)
+@declare("aten::_addmm_activation", is_small=_is_small, cpu_only=True)
 def _addmm_activation(
-    backend: Any, bias: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any, use_gelu: bool
+    backend: Backend,
+    bias: Tensor,
+    left: Tensor,
+    right: Tensor,
+    beta: Any,
+    alpha: Any,
+    use_gelu: bool,
 ) -> Tensor:
     """The first half of the feed-forward block in `nn.TransformerEncoderLayer`'s fast path."""
     check_product(2, left, right, bias)

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import composite, op
 from ...dispatch.planning import Declined
-from ...dispatch.takeovers import CPU_LEAF, by_out_form, take_over
+from ...dispatch.takeovers import by_out_form
 from .._layouts import in_memory_order
 
 # The back ends' name for each activation, and the operator that is recorded for it.
@@ -45,84 +46,99 @@ def _geglu_for(approximate: int) -> str:
     return "gelu_tanh" if approximate else "gelu"
 
 
-@op(
-    "_activation(Tensor self, str activation) -> Tensor",
-    name=lambda _, activation: _PLAIN[activation],
+@declare(
+    "opforge::_activation(Tensor self, str activation) -> Tensor",
+    label=lambda _, activation: _PLAIN[activation],
     cpu_only=True,
 )
-def _activation(backend: Any, self: Tensor, activation: str) -> Tensor:
+def _activation(backend: Backend, self: Tensor, activation: str) -> Tensor:
     check.floats(self=self)
     return backend.activation_forward(self, activation)
 
 
-@op(
-    "_activation_backward(Tensor grad_output, Tensor self, str activation) -> Tensor",
-    name=lambda *args: _PLAIN[args[-1]] + "_backward",
+@declare(
+    "opforge::_activation_backward(Tensor grad_output, Tensor self, str activation) -> Tensor",
+    label=lambda *args: _PLAIN[args[-1]] + "_backward",
     cpu_only=True,
 )
-def _activation_backward(backend: Any, grad: Tensor, self: Tensor, activation: str) -> Tensor:
+def _activation_backward(backend: Backend, grad: Tensor, self: Tensor, activation: str) -> Tensor:
     _check_grad(grad, self)
     return backend.activation_backward(grad, self, activation)
 
 
-@op(
-    "_gated_backward(Tensor grad_output, Tensor self, int dim, bool gate_first, str activation)"
-    " -> Tensor",
-    name=lambda *args: _GATED[args[-1]] + "_backward",
+@declare(
+    "opforge::_gated_backward(Tensor grad_output, Tensor self, int dim, bool gate_first,"
+    " str activation) -> Tensor",
+    label=lambda *args: _GATED[args[-1]] + "_backward",
     cpu_only=True,
 )
-def _gated_backward(backend: Any, grad: Tensor, self: Tensor, dim: int, *options: Any) -> Tensor:
+def _gated_backward(
+    backend: Backend, grad: Tensor, self: Tensor, dim: int, *options: Any
+) -> Tensor:
     check.alike(self=self, grad_output=grad)
     dim, shape = _gated_axis(self, dim), self.shape
     check.shape((*shape[:dim], shape[dim] // 2, *shape[dim + 1 :]), grad_output=grad)
     return backend.gated_backward(grad, self, dim, *options)
 
 
-@composite("npu_gelu(Tensor self, *, str approximate='none') -> Tensor", is_public=True)
+@declare(
+    "opforge::npu_gelu(Tensor self, *, str approximate='none') -> Tensor",
+    is_public=True,
+    is_composite=True,
+)
 def gelu(self: Tensor, approximate: str) -> Tensor:
     return _activation(self, _gelu_for(approximate))
 
 
-@composite(
-    "npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor",
+@declare(
+    "opforge::npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none')"
+    " -> Tensor",
     is_public=True,
+    is_composite=True,
 )
 def gelu_backward(grad: Tensor, self: Tensor, approximate: str) -> Tensor:
     return _activation_backward(grad, self, _gelu_for(approximate))
 
 
-@op("npu_fast_gelu(Tensor self) -> Tensor", is_public=True, cpu_only=True)
-def fast_gelu(backend: Any, self: Tensor) -> Tensor:
+@declare("opforge::npu_fast_gelu(Tensor self) -> Tensor", is_public=True, cpu_only=True)
+def fast_gelu(backend: Backend, self: Tensor) -> Tensor:
     return _activation.body(backend, self, "fast_gelu")
 
 
-@composite("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", is_public=True)
+@declare(
+    "opforge::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor",
+    is_public=True,
+    is_composite=True,
+)
 def fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
     _check_grad(grad, self, "grad")  # under the name that it has here
     return _activation_backward(grad, self, "fast_gelu")
 
 
-@op("npu_swiglu(Tensor self, int dim=-1) -> Tensor", is_public=True, cpu_only=True)
-def swiglu(backend: Any, self: Tensor, dim: int) -> Tensor:
+@declare("opforge::npu_swiglu(Tensor self, int dim=-1) -> Tensor", is_public=True, cpu_only=True)
+def swiglu(backend: Backend, self: Tensor, dim: int) -> Tensor:
     return backend.gated_forward(self, _gated_axis(self, dim), True, "silu", False)[0]
 
 
-@composite(
-    "npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor", is_public=True
+@declare(
+    "opforge::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
+    is_public=True,
+    is_composite=True,
 )
 def swiglu_backward(grad: Tensor, self: Tensor, dim: int) -> Tensor:
     return _gated_backward(grad, self, dim, True, "silu")
 
 
-@op(
-    "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
+@declare(
+    "opforge::npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
     " -> (Tensor, Tensor)",
     is_public=True,
     cpu_only=True,
 )
-def geglu(backend: Any, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
+def geglu(backend: Backend, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
     activation, dim = _geglu_for(approximate), _gated_axis(self, dim)
     y, activated = backend.gated_forward(self, dim, activate_left, activation, True)
+    assert activated is not None
     return y, activated.detach()
 
 
@@ -156,8 +172,8 @@ def _take_over(name: str, gain: costs.Gain) -> None:
     run, count = (_activation_backward.body, 2) if is_backward else (_activation.body, 1)
     fallback = by_out_form(name, "grad_input" if is_backward else "out")
 
-    @take_over(name, keys=CPU_LEAF, is_small=gain.by_size(), fallback=fallback, cpu_only=True)
-    def _stock(backend: Any, *args: Any) -> Tensor:
+    @declare(f"aten::{name}", is_small=gain.by_size(), fallback=fallback, cpu_only=True)
+    def _stock(backend: Backend, *args: Any) -> Tensor:
         tensors, kind = args[:count], _gelu_for(args[-1]) if activation == "gelu" else activation
         if len({(each.shape, each.dtype) for each in tensors}) > 1:
             raise Declined("the shapes or the dtypes differ")

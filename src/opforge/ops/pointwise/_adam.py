@@ -9,7 +9,7 @@ from torch import Tensor
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
 from ...dispatch import routing
-from ...dispatch.operators import composite
+from ...dispatch.declaring import declare
 from ...runtime import internals
 
 _NUMBERS = "beta1_power", "beta2_power", "lr", "weight_decay", "beta1", "beta2", "epsilon"
@@ -49,14 +49,19 @@ def check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
                 raise check.ArgumentError(f"{name} must not share memory with {other}")
 
 
-@composite(f"npu_apply_adam_w({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", is_public=True)
+@declare(
+    f"opforge::npu_apply_adam_w({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    is_public=True,
+    is_composite=True,
+)
 def apply_adam_w(*_: Any) -> Any:
     raise check.ArgumentError("npu_apply_adam_w works in place, and needs out=(var, m, v)")
 
 
-@composite(
-    f"npu_apply_adam_w.out({_ARGUMENTS}, *, Tensor(a!) var, Tensor(b!) m, Tensor(c!) v)"
-    " -> (Tensor(a!), Tensor(b!), Tensor(c!))"
+@declare(
+    f"opforge::npu_apply_adam_w.out({_ARGUMENTS}, *, Tensor(a!) var, Tensor(b!) m, Tensor(c!) v)"
+    " -> (Tensor(a!), Tensor(b!), Tensor(c!))",
+    is_composite=True,
 )
 def apply_adam_w_out(*args: Any) -> tuple[Tensor, ...]:
     *numbers, grad, max_grad_norm, amsgrad, maximize, var, m, v = args

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import composite, op, primitive
-from ...dispatch.planning import planned
 from ...spec import philox
 
 
@@ -18,28 +18,29 @@ def _mask_bytes(numel: int) -> int:
     return (numel + 127) // 128 * 16
 
 
-def _drawn(backend: Any, seed: Tensor, numel: int, p: float) -> Tensor:
+def _drawn(backend: Backend, seed: Tensor, numel: int, p: float) -> Tensor:
     """A caller's mask has none of the room that a back end leaves at the end of its own."""
     bits = backend.draw_mask(seed, numel, p)[: _mask_bytes(numel)]
     return backend.converted(bits, torch.uint8) if p < 1 else backend.zeros_like(bits)
 
 
-@planned("_npu_dropout_gen_mask")
-def _draw_beside(backend: Any, _: Tensor, seed: Tensor, numel: int, p: float) -> Tensor:
+@declare("internal::draw_mask", label="_npu_dropout_gen_mask")
+def _draw_beside(backend: Backend, _: Tensor, seed: Tensor, numel: int, p: float) -> Tensor:
     """The first tensor is there to pick the back end, which goes by floats."""
     check.seed(seed, seed)
     return _drawn(backend, seed, numel, p)
 
 
-@primitive("_draw_mask(Tensor seed, int numel, float p) -> Tensor")
+@declare("opforge::_draw_mask(Tensor seed, int numel, float p) -> Tensor")
 def _draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
     return _draw_beside(seed.new_empty(0, dtype=torch.float32), seed, numel, p)
 
 
-@composite(
-    "_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *,"
-    " bool? parallel=True, bool? sync=None) -> Tensor",
+@declare(
+    "opforge::_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed,"
+    " int offset, *, bool? parallel=True, bool? sync=None) -> Tensor",
     is_public=True,
+    is_composite=True,
 )
 def gen_mask(self: Tensor, size: Sequence[int], p: float, seed: int, offset: int, *_: Any) -> Any:
     check.dense("self", self)
@@ -59,37 +60,38 @@ def _check_mask(self: Tensor, mask: Tensor, p: float) -> None:
     check.buffer("mask", mask, torch.uint8, _mask_bytes(self.numel()), self)
 
 
-@op("_apply_mask(Tensor self, Tensor mask, float p) -> Tensor", name="npu_dropout_do_mask")
-def _apply_mask(backend: Any, self: Tensor, mask: Tensor, p: float) -> Tensor:
+@declare(
+    "opforge::_apply_mask(Tensor self, Tensor mask, float p) -> Tensor", label="npu_dropout_do_mask"
+)
+def _apply_mask(backend: Backend, self: Tensor, mask: Tensor, p: float) -> Tensor:
     _check_mask(self, mask, p)
     dense = mask if mask.is_contiguous() else backend.converted(mask, torch.uint8)
     return backend.apply_mask(self, dense.view(-1), philox.boost(p))
 
 
-@op(
-    "_draw_and_apply_mask(Tensor self, Tensor seed, float p) -> (Tensor, Tensor)",
-    name="_npu_dropout",
+@declare(
+    "opforge::_draw_and_apply_mask(Tensor self, Tensor seed, float p) -> (Tensor, Tensor)",
+    label="_npu_dropout",
 )
-def draw_and_apply_mask(backend: Any, self: Tensor, seed: Tensor, p: float) -> Any:
+def draw_and_apply_mask(backend: Backend, self: Tensor, seed: Tensor, p: float) -> Any:
     _check(self, p)
     check.seed(seed, self)
     mask = _drawn(backend, seed, self.numel(), p)
     return backend.apply_mask(self, mask, philox.boost(p)), mask
 
 
+# The reference would ask for the value of a symbolic size.
+@draw_and_apply_mask.register_fake
 def _drawn_like(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
     _check(self, p)
     check.seed(seed, self)
     return self.new_empty(self.shape), self.new_empty(_mask_bytes(self.numel()), dtype=torch.uint8)
 
 
+@_apply_mask.register_fake
 def _masked_like(self: Tensor, mask: Tensor, p: float) -> Tensor:
     _check_mask(self, mask, p)
     return self.new_empty(self.shape)
-
-
-# The reference would ask for the value of a symbolic size.
-draw_and_apply_mask.fake, _apply_mask.fake = _drawn_like, _masked_like
 
 
 @_apply_mask.derivative()
@@ -99,10 +101,11 @@ def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
     return {"self": _apply_mask(grad_output, mask, p)}
 
 
-@composite(
-    "_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)",
-    torch.Tag.nondeterministic_seeded,
+@declare(
+    "opforge::_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)",
     is_public=True,
+    is_composite=True,
+    tags=[torch.Tag.nondeterministic_seeded],
 )
 def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     check.floats_in_memory(self=self)  # before the generator moves
@@ -110,8 +113,10 @@ def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     return draw_and_apply_mask(self, philox.new_seed(self.device), p)
 
 
-@composite(
-    "npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)", is_public=True
+@declare(
+    "opforge::npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)",
+    is_public=True,
+    is_composite=True,
 )
 def do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
     return _apply_mask(self, mask, p), mask.clone()

@@ -5,20 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs, routing
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import op
-from ...dispatch.planning import planned
-from ...dispatch.takeovers import CPU_COMPOSITE, TakeOver, take_over
 from ...runtime import internals
 from ...spec import philox
 from .._layouts import in_memory_order
 
 
 # The seed is an argument, so that a compiled graph neither freezes it nor merges two calls.
-@op("_dropout(Tensor input, Tensor seed, float p) -> (Tensor, Tensor)", name="native_dropout")
-def seeded_dropout(backend: Any, input: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
+@declare(
+    "opforge::_dropout(Tensor input, Tensor seed, float p) -> (Tensor, Tensor)",
+    label="native_dropout",
+)
+def seeded_dropout(
+    backend: Backend, input: Tensor, seed: Tensor, p: float
+) -> tuple[Tensor, Tensor]:
     check.floats(input=input)
     check.seed(seed, input)
     check.probability("p", p)
@@ -26,11 +30,11 @@ def seeded_dropout(backend: Any, input: Tensor, seed: Tensor, p: float) -> tuple
     return backend.dropout_forward(input, bits, philox.boost(p))
 
 
-@op(
-    "_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor",
-    name="native_dropout_backward",
+@declare(
+    "opforge::_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor",
+    label="native_dropout_backward",
 )
-def dropout_backward(backend: Any, grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
+def dropout_backward(backend: Backend, grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
     check.floats(grad_output=grad_output)
     check.buffer("mask", mask, torch.bool, 0, grad_output)
     check.shape(grad_output.shape, mask=mask)
@@ -43,8 +47,8 @@ def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
 
 
 # Autograd, which is above stock's operator, applies the mask to a tangent.
-@planned("native_dropout", allows_dual=True)
-def _in_stocks_layout(backend: Any, x: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
+@declare("internal::native_dropout", allows_dual=True)
+def _in_stocks_layout(backend: Backend, x: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
     bits, boost = backend.draw_mask(seed, x.numel(), p), philox.boost(p)
     output, mask = in_memory_order(lambda x: backend.dropout_forward(x, bits, boost), x)
     if mask.is_contiguous():
@@ -56,6 +60,10 @@ def _in_stocks_layout(backend: Any, x: Tensor, seed: Tensor, p: float) -> tuple[
     return in_memory_order(lambda mask, x: [apply(x, mask, boost)], mask, x)[0], mask
 
 
+_has_few = costs.DROPOUT.by_size(costs.WITH_AUTOGRAD)
+
+
+@declare("aten::native_dropout", is_small=_has_few, draws=lambda x, p, train: train is not False)
 def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if train is False or not 0 <= p <= 1:
         return "nothing is dropped"
@@ -63,8 +71,8 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return reason or _in_stocks_layout(x, philox.new_seed(x.device), p)
 
 
-@take_over("native_dropout_backward", is_small=costs.DROPOUT_BACKWARD.by_size())
-def _native_dropout_backward(backend: Any, grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+@declare("aten::native_dropout_backward", is_small=costs.DROPOUT_BACKWARD.by_size())
+def _native_dropout_backward(backend: Backend, grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     check.shape(grad.shape, mask=mask)
     run = dropout_backward.body
     return in_memory_order(lambda mask, grad: [run(backend, grad, mask, scale)], mask, grad)[0]
@@ -74,6 +82,14 @@ def _drops(x: Tensor, p: float, train: bool) -> bool:
     return train and 0 < p < 1 and x.is_cpu  # other devices have a fused operator of their own
 
 
+@declare(
+    "aten::dropout",
+    is_composite=True,
+    keys=("AutogradCPU", "BackendSelect", internals.FUNCTORCH_KEY),
+    is_small=lambda x, p, train: not (train and p) or _has_few(x),
+    draws=_drops,
+    is_explained=_drops,
+)
 def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
     """On a CPU, stock dropout is a Bernoulli draw and two products. This makes it the leaf."""
     if not _drops(x, p, train):
@@ -84,20 +100,3 @@ def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
     if internals.has_dual_level():  # the leaf's backward pass would refuse a tangent
         return x * torch.native_dropout(x.detach(), p, True)[1] * philox.boost(p)
     return torch.native_dropout(x, p, True)[0]
-
-
-_has_few = costs.DROPOUT.by_size(costs.WITH_AUTOGRAD)
-TakeOver(
-    "native_dropout",
-    run=_native_dropout,
-    is_small=_has_few,
-    draws=lambda x, p, train: train is not False,
-)
-TakeOver(
-    "dropout",
-    keys=(*CPU_COMPOSITE, internals.FUNCTORCH_KEY),
-    run=_stock_dropout,
-    is_small=lambda x, p, train: not (train and p) or _has_few(x),
-    draws=_drops,
-    is_explained=_drops,
-)

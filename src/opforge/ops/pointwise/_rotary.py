@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ...backends import Backend
 from ...backends.reference.precision import rounded, widened
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import op, primitive
-from ...dispatch.planning import Declined, planned
+from ...dispatch.planning import Declined
 from ..gemm._linear import linear
 
 _MODES = "half", "interleave"
@@ -35,19 +36,20 @@ def _check(self: Tensor, r1: Tensor, r2: Tensor) -> None:
         )
 
 
-@op(
-    "_rotary(Tensor self, Tensor r1, Tensor r2, bool interleaved, bool transposed) -> Tensor",
-    name=lambda *args: "npu_rotary_mul_backward" if args[-1] else "npu_rotary_mul",
+@declare(
+    "opforge::_rotary(Tensor self, Tensor r1, Tensor r2, bool interleaved, bool transposed)"
+    " -> Tensor",
+    label=lambda *args: "npu_rotary_mul_backward" if args[-1] else "npu_rotary_mul",
     cpu_only=True,
 )
-def _rotary(backend: Any, self: Tensor, r1: Tensor, r2: Tensor, *options: bool) -> Tensor:
+def _rotary(backend: Backend, self: Tensor, r1: Tensor, r2: Tensor, *options: bool) -> Tensor:
     _check(self, r1, r2)
     return backend.rotary_product(self, r1, r2, *options)
 
 
-@planned("npu_rotary_mul_backward", cpu_only=True)
+@declare("internal::rotary_table_terms", label="npu_rotary_mul_backward", cpu_only=True)
 def _table_terms(
-    backend: Any, grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, *mode: bool
+    backend: Backend, grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, *mode: bool
 ) -> Any:
     _check(self, r1, r2)
     check.alike(self=self, grad=grad)
@@ -55,9 +57,9 @@ def _table_terms(
     return backend.rotary_table_terms(grad, self, r1, r2, *mode)
 
 
-@primitive(
-    "_rotary_table_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, bool interleaved)"
-    " -> (Tensor, Tensor)"
+@declare(
+    "opforge::_rotary_table_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2,"
+    " bool interleaved) -> (Tensor, Tensor)"
 )
 def _table_backward(*args: Any) -> Any:
     pairs = zip(_table_terms(*args), args[2:4], strict=True)
@@ -99,19 +101,19 @@ def _of_others(self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor |
     return rounded(x * r1 + turned * r2, self.dtype)
 
 
-@op(
-    "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
+@declare(
+    "opforge::npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
     " Tensor? rotate=None) -> Tensor",
     is_public=True,
     cpu_only=True,
     otherwise=_of_others,
 )
 def rotary_mul(
-    backend: Any, self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Any
+    backend: Backend, self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Any
 ) -> Tensor:
     if rotate is not None:
         raise Declined
     return _rotary.body(backend, self, r1, r2, _is_interleaved(mode), False)
 
 
-rotary_mul.with_grad = _of_others
+rotary_mul.register_autograd(_of_others)

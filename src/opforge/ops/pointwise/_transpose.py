@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch import checks as check
-from ...dispatch.operators import composite
+from ...dispatch.declaring import declare
 from ...runtime import internals
 
 
@@ -15,9 +15,11 @@ def _check_permutation(perm: Sequence[int], rank: int) -> None:
         raise check.ArgumentError(f"perm must name each of {rank} axes once, but got {list(perm)}")
 
 
-@composite(
-    "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first) -> Tensor",
+@declare(
+    "opforge::npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first)"
+    " -> Tensor",
     is_public=True,
+    is_composite=True,
 )
 def confusion_transpose(
     self: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend, CpuBackend
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import op, primitive
-from ...dispatch.planning import Unplanned, planned
+from ...dispatch.planning import Unplanned
 from ...runtime import internals
 from ...runtime.plans import Layout
 from ...spec.convolution import Convolution
@@ -40,24 +41,24 @@ def check_linear(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int
     check.shape((form.rows - first,), **given)
 
 
-@op(
-    "_quantised_linear(Tensor input, Tensor packed, Tensor? bias, int rows, int depth, int bits,"
-    " int first) -> Tensor",
-    name=lambda *args: f"linear_int{args[-2]}",
+@declare(
+    "opforge::_quantised_linear(Tensor input, Tensor packed, Tensor? bias, int rows, int depth,"
+    " int bits, int first) -> Tensor",
+    label=lambda *args: f"linear_int{args[-2]}",
     cpu_only=True,
 )
-def linear(backend: Any, input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> Tensor:
+def linear(
+    backend: Backend, input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int
+) -> Tensor:
     """input @ weight[first:rows].T + bias."""
     check_linear(input, packed, bias, *sizes)
     return backend.quantised_linear(input, packed, Format(*sizes[:3]), sizes[3], bias)
 
 
+@linear.register_fake
 def _product_like(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> Tensor:
     check_linear(input, packed, bias, *sizes)
     return input.new_empty(*input.shape[:-1], sizes[0] - sizes[3])
-
-
-linear.fake = _product_like
 
 
 @linear.derivative()
@@ -85,32 +86,34 @@ def checked_convolution(
     return how, _convolution.images_layout(result, input.dtype, is_last)
 
 
-@op(
-    "_quantised_convolution(Tensor input, Tensor packed, Tensor? bias, int[] shape, int[] stride,"
-    " int[] padding, int[] dilation) -> Tensor",
-    name="convolution_int8",
+@declare(
+    "opforge::_quantised_convolution(Tensor input, Tensor packed, Tensor? bias, int[] shape,"
+    " int[] stride, int[] padding, int[] dilation) -> Tensor",
+    label="convolution_int8",
     cpu_only=True,
 )
-def convolution(backend: Any, input: Tensor, packed: Tensor, bias: Any, *options: Any) -> Tensor:
+def convolution(
+    backend: Backend, input: Tensor, packed: Tensor, bias: Any, *options: Any
+) -> Tensor:
     """`shape` is that of the weight. It runs below autograd, which differentiates stock's call."""
     how, layout = checked_convolution(input, packed, bias, *options)
     images = backend.quantised_convolution(_convolution.as_images(input), packed, bias, how, layout)
     return _convolution.like(input, images)
 
 
+@convolution.register_fake
 def _convolved_like(input: Tensor, *others: Any) -> Tensor:
     shape, strides, _ = checked_convolution(input, *others)[1]
     return _convolution.like(input, input.new_empty_strided(shape, strides))
 
 
-convolution.fake = _convolved_like
-
-
-@planned(
-    lambda *args: f"{'rows' if args[2] is None else 'embedding'}_int{args[3].bits}", cpu_only=True
+@declare(
+    "internal::quantised_rows",
+    label=lambda *args: f"{'rows' if args[2] is None else 'embedding'}_int{args[3].bits}",
+    cpu_only=True,
 )
 def _rows(
-    backend: Any, like: Tensor, packed: Tensor, indices: Tensor | None, form: Format
+    backend: Backend, like: Tensor, packed: Tensor, indices: Tensor | None, form: Format
 ) -> Tensor:
     check.floats(dtype=like)
     check_packed(packed, form, like if indices is None else indices)
@@ -128,8 +131,8 @@ def check_not_meta(name: str, tensor: Tensor, packed: Tensor) -> None:
         )
 
 
-@primitive(
-    "_quantised_rows(Tensor packed, Tensor? indices, int rows, int depth, int bits,"
+@declare(
+    "opforge::_quantised_rows(Tensor packed, Tensor? indices, int rows, int depth, int bits,"
     " ScalarType dtype) -> Tensor"
 )
 def values(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
@@ -146,6 +149,7 @@ def values(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
     return _rows(packed.new_empty(0, dtype=dtype), packed, indices, form)
 
 
+@values.register_fake
 def _values_like(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
     rows, depth, _, dtype = fields
     if indices is not None:  # a call with any meta tensor comes here
@@ -153,12 +157,13 @@ def _values_like(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor
     return packed.new_empty(*((rows,) if indices is None else indices.shape), depth, dtype=dtype)
 
 
-values.fake = _values_like
-
-
-@planned(lambda cell, *args: f"{cell.name}_int{args[-1]}", cpu_only=True)
+@declare(
+    "internal::quantised_recurrence",
+    label=lambda cell, *args: f"{cell.name}_int{args[-1]}",
+    cpu_only=True,
+)
 def recurrence(
-    backend: Any,
+    backend: CpuBackend,
     cell: Cell,
     sizes: Any,
     tensors: Sequence[Tensor],

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from ... import native
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import routing
-from ...dispatch.operators import composite, op
+from ...dispatch.declaring import declare
 from ...dispatch.planning import Declined
 from ...runtime import internals, recording
 from ...spec.recurrent import GRU
@@ -35,12 +36,12 @@ def gru_cell(tensors: Sequence[Tensor]) -> Tensor:
     return gru_padded(input[None], hx[None], params, *cell_options(params))[1][0]
 
 
-@op(
-    "_gru_inference(Tensor[] tensors, int[] flags) -> (Tensor, Tensor)",
-    name="gru",
+@declare(
+    "opforge::_gru_inference(Tensor[] tensors, int[] flags) -> (Tensor, Tensor)",
+    label="gru",
     otherwise=lambda *_: (None, None),
 )
-def _inference(backend: Any, tensors: Sequence[Tensor], flags: Sequence[int]) -> Any:
+def _inference(backend: Backend, tensors: Sequence[Tensor], flags: Sequence[int]) -> Any:
     """Here for the dispatcher's sake, which can serve a repeated call natively. No graph has it."""
     if not recording.is_recording():
         raise Declined
@@ -56,7 +57,7 @@ def attempt_inference(tensors: Sequence[Tensor], options: Options | None) -> Any
     if internals.is_more_than_arithmetic(*tensors) or has_torch_function(tensors):
         return None
     if not native.IS_SUPPORTED or routing.forcing:
-        return infer.attempt(GRU, None, tensors, options)
+        return infer.planned.attempt(GRU, None, tensors, options)
     if options and options.drops:
         return None
     try:
@@ -72,10 +73,11 @@ _OPTIONS = (
 )
 
 
-@composite(
-    f"gru.input(Tensor input, {_OPTIONS}, bool batch_first) -> (Tensor, Tensor)",
-    torch.Tag.nondeterministic_seeded,
+@declare(
+    f"opforge::gru.input(Tensor input, {_OPTIONS}, bool batch_first) -> (Tensor, Tensor)",
     is_public=True,
+    is_composite=True,
+    tags=[torch.Tag.nondeterministic_seeded],
 )
 def gru_padded(input: Tensor, hx: Tensor, params: Any, *flags: Any) -> tuple[Tensor, Tensor]:
     if internals.is_exporting_onnx():  # which has a node for stock's, of any length
@@ -83,9 +85,10 @@ def gru_padded(input: Tensor, hx: Tensor, params: Any, *flags: Any) -> tuple[Ten
     return run(GRU, None, (input, hx, *params), flags)
 
 
-@composite(
-    f"gru.data(Tensor data, Tensor batch_sizes, {_OPTIONS}) -> (Tensor, Tensor)",
-    torch.Tag.nondeterministic_seeded,
+@declare(
+    f"opforge::gru.data(Tensor data, Tensor batch_sizes, {_OPTIONS}) -> (Tensor, Tensor)",
+    is_composite=True,
+    tags=[torch.Tag.nondeterministic_seeded],
 )
 def gru_packed(
     data: Tensor, batch_sizes: Tensor, hx: Tensor, params: Any, *flags: Any

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import grads_via_reference
-from ...dispatch.operators import primitive
-from ...dispatch.planning import Planned
 from ...spec.recurrent import GRU, Layer
 from ._npu_layer import (
     INTEGERS,
@@ -22,8 +21,8 @@ from ._npu_layer import (
     gradients,
 )
 
-_run_forward = Planned("npu_gru", forward_body)
-_run_backward = Planned("npu_gru_backward", backward_body)
+_run_forward = declare("internal::npu_gru")(forward_body)
+_run_backward = declare("internal::npu_gru_backward")(backward_body)
 
 
 def _check(
@@ -62,10 +61,10 @@ def _layer(input: Tensor, hx: Tensor, params: Sequence[Tensor]) -> Layer:
     return Layer(GRU, True, None, input, [as_state(hx)], transposed)
 
 
-@primitive(
-    "npu_gru(Tensor input, Tensor hx, Tensor weight_input, Tensor weight_hidden, Tensor bias_input,"
-    " Tensor bias_hidden, Tensor seq_length, bool has_biases, int num_layers, float dropout,"
-    " bool train, bool bidirectional, bool batch_first)"
+@declare(
+    "opforge::npu_gru(Tensor input, Tensor hx, Tensor weight_input, Tensor weight_hidden,"
+    " Tensor bias_input, Tensor bias_hidden, Tensor seq_length, bool has_biases, int num_layers,"
+    " float dropout, bool train, bool bidirectional, bool batch_first)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     is_public=True,
 )
@@ -82,6 +81,7 @@ def npu_gru(input: Tensor, hx: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return y, packing.held(y, layer.states[0], False), *map(packing.unpack, gates)
 
 
+@npu_gru.register_fake
 def _fake(input: Tensor, hx: Tensor, *others: Any) -> tuple[Tensor, ...]:
     shape = _check(input, hx, *others[:4])
     return tuple(others[2].new_empty(shape) for _ in range(6))
@@ -101,8 +101,8 @@ def _check_backward(
     check.shape(shape, **per_step)
 
 
-@primitive(
-    "npu_gru_backward(Tensor? grady, Tensor? gradh, Tensor input, Tensor weight_input,"
+@declare(
+    "opforge::npu_gru_backward(Tensor? grady, Tensor? gradh, Tensor input, Tensor weight_input,"
     " Tensor weight_hidden, Tensor bias_input, Tensor bias_hidden, Tensor seq_length, Tensor hx,"
     f" {', '.join(f'Tensor {name}' for name in _OUTPUTS)})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -123,6 +123,7 @@ def npu_gru_backward(
     return *transposed, grad_x, *grads[2:], grad_hx.view(hx.shape).clone()
 
 
+@npu_gru_backward.register_fake
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
     _check_backward(*args)
     _, _, input, weight_input, weight_hidden, bias_input, bias_hidden, _, hx, *_ = args
@@ -158,4 +159,4 @@ class _NpuGru(torch.autograd.Function):
         return grad_x, grad_hx, *matrices, grad_bias_input, grad_bias_hidden, None, *ignored
 
 
-npu_gru.fake, npu_gru.with_grad, npu_gru_backward.fake = _fake, _NpuGru.apply, _fake_backward
+npu_gru.register_autograd(_NpuGru.apply)

@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
-from ...dispatch.planning import Planned
+from ...dispatch.operators import Operator
 from ...spec.recurrent import Layer
 
 INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 
-def forward_body(backend: Any, layer: Layer, dtype: torch.dtype) -> Sequence[Tensor]:
+def forward_body(backend: Backend, layer: Layer, dtype: torch.dtype) -> Sequence[Tensor]:
     """For a layer that has been checked. Returns the output, and then the saved values."""
     (y, *_), saved = backend.rnn_forward(layer, dtype, True)
     return y, *saved
 
 
-def backward_body(backend: Any, *args: Any) -> Sequence[Tensor | None]:
+def backward_body(backend: Backend, *args: Any) -> Sequence[Tensor | None]:
     return backend.rnn_backward(*args)
 
 
@@ -98,7 +99,7 @@ def before_each_step(states: Tensor, initial: Tensor, is_reversed: bool) -> Tens
 
 
 def gradients(
-    backward: Planned,
+    backward: Operator,
     layer: Layer,
     packing: Packing | None,
     saved: Sequence[Tensor],

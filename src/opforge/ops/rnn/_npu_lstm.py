@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import grads_via_reference
-from ...dispatch.operators import primitive
-from ...dispatch.planning import Planned
 from ...spec.recurrent import LSTM, Layer
 from ._npu_layer import (
     INTEGERS,
@@ -22,8 +21,8 @@ from ._npu_layer import (
     gradients,
 )
 
-_run_forward = Planned("npu_lstm", forward_body, cpu_only=True)
-_run_backward = Planned("npu_lstm_backward", backward_body, cpu_only=True)
+_run_forward = declare("internal::npu_lstm", cpu_only=True)(forward_body)
+_run_backward = declare("internal::npu_lstm_backward", cpu_only=True)(backward_body)
 
 _TENSORS = "Tensor input, Tensor weight, Tensor bias, Tensor seq_mask, Tensor h, Tensor c"
 _COUNT = 6  # of those. In both operators, `flag_seq` and `direction` come last
@@ -72,8 +71,8 @@ def _layer(*args: Any) -> tuple[Layer, Packing | None]:
     return Layer(LSTM, True, None, input, [as_state(h), as_state(c)], params, direction), packing
 
 
-@primitive(
-    f"npu_lstm({_TENSORS}, bool has_biases, int num_layers, float dropout, bool train,"
+@declare(
+    f"opforge::npu_lstm({_TENSORS}, bool has_biases, int num_layers, float dropout, bool train,"
     " bool bidirectional, bool batch_first, bool flag_seq, bool direction)"
     f" -> ({', '.join(['Tensor'] * 8)})",
     is_public=True,
@@ -94,6 +93,7 @@ def npu_lstm(*args: Any) -> tuple[Tensor, ...]:
     return y, h, c, *gates
 
 
+@npu_lstm.register_fake
 def _fake(*args: Any) -> tuple[Tensor, ...]:
     shape = _check(*args)
     return tuple(args[2].new_empty(shape) for _ in range(8))
@@ -113,8 +113,8 @@ def _check_backward(*args: Any) -> None:
     check.shape(shape, **per_step)
 
 
-@primitive(
-    f"_lstm_steps_backward({_TENSORS}, Tensor[] saved, Tensor?[] grads, bool needs_params,"
+@declare(
+    f"opforge::_lstm_steps_backward({_TENSORS}, Tensor[] saved, Tensor?[] grads, bool needs_params,"
     " bool flag_seq, bool direction) -> Tensor[]"
 )
 def _backward(*args: Any) -> list[Tensor]:
@@ -134,6 +134,7 @@ def _backward(*args: Any) -> list[Tensor]:
     return found
 
 
+@_backward.register_fake
 def _fake_backward(*args: Any) -> list[Tensor]:
     _check_backward(*args)
     (input, weight, bias, _, h, c), needs_params = args[:_COUNT], args[-3]
@@ -168,4 +169,4 @@ class _NpuLstm(torch.autograd.Function):
         return grad_x, *(params or (None, None)), None, grad_h, grad_c, *[None] * len(ctx.flags)
 
 
-npu_lstm.fake, npu_lstm.with_grad, _backward.fake = _fake, _NpuLstm.apply, _fake_backward
+npu_lstm.register_autograd(_NpuLstm.apply)

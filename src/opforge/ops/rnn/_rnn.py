@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...backends import CpuBackend
 from ...dispatch import checks as check
 from ...dispatch import routing
-from ...dispatch.planning import Unplanned, planned
+from ...dispatch.declaring import declare
+from ...dispatch.planning import Unplanned
 from ...runtime import internals
 from ...runtime.errors import KernelError
 from ...spec.recurrent import GRU, Cell, Layer
@@ -120,13 +122,15 @@ def with_work(*call: Any) -> tuple[Layer, Options]:
     return stack, options
 
 
-@planned(lambda cell, *_: cell.name)
-def infer(backend: Any, cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any) -> Any:
+@declare("internal::rnn_inference", label=lambda cell, *_: cell.name)
+def infer(
+    backend: CpuBackend, cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any
+) -> Any:
     """All the layers as one plan. Only the CPU has this, so it is only ever attempted."""
     return infer_stack(backend, *with_work(cell, sizes, tensors, flags), flags)
 
 
-def infer_stack(backend: Any, stack: Layer, options: Options, flags: Any) -> Any:
+def infer_stack(backend: CpuBackend, stack: Layer, options: Options, flags: Any) -> Any:
     if options.drops:
         raise Unplanned
     params = by_layer(stack.params, options.num_layers)
@@ -136,8 +140,8 @@ def infer_stack(backend: Any, stack: Layer, options: Options, flags: Any) -> Any
     return y.transpose(0, 1) if options.batch_first else y, *finals
 
 
-@planned("")
-def _suits_the_kernels(_: Any, *call: Any) -> tuple[()]:
+@declare("internal::rnn_checks")
+def _suits_the_kernels(backend: CpuBackend, *call: Any) -> tuple[()]:
     """Launches nothing. It is here so that a repeated call skips the checks."""
     with_work(*call)
     return ()
@@ -151,9 +155,12 @@ def run(cell: Cell, sizes: Tensor | None, tensors: Sequence[Tensor], flags: Any)
     direct = False
     if not internals.is_observed():
         call = cell, sizes_of(sizes), tensors, flags
-        if not internals.needs_grad(*tensors) and (result := infer.attempt(*call)) is not None:
+        if (
+            not internals.needs_grad(*tensors)
+            and (result := infer.planned.attempt(*call)) is not None
+        ):
             return result
-        direct = _suits_the_kernels.has_plan(*call)
+        direct = _suits_the_kernels.planned.has_plan(*call)
     if not direct:
         _as_stack(cell, sizes, tensors, flags)
     if flags is None:

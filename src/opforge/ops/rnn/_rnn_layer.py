@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import grads_via_reference
-from ...dispatch.operators import primitive
-from ...dispatch.planning import Planned
 from ...runtime import internals
 from ...spec.recurrent import CELLS, LSTM, Cell, Layer
 
@@ -104,13 +104,13 @@ def _checked(layer: Layer) -> Layer:
     return layer
 
 
-def _forward(backend: Any, layer: Layer, save: bool) -> Sequence[Tensor]:
+def _forward(backend: Backend, layer: Layer, save: bool) -> Sequence[Tensor]:
     check_batch_sizes(_checked(layer))
     results, saved = backend.rnn_forward(layer, layer.x.dtype, save)
     return *results, *saved
 
 
-def _backward(backend: Any, layer: Layer, saved: Any, grads: Any, needs: Any) -> Sequence[Any]:
+def _backward(backend: Backend, layer: Layer, saved: Any, grads: Any, needs: Any) -> Sequence[Any]:
     check_batch_sizes(_checked(layer))
     cell, tensors = layer.cell, layer.tensors
     if [*map(len, (saved, grads, needs))] != [len(cell.saved), 1 + len(cell.states), len(tensors)]:
@@ -127,18 +127,22 @@ def _backward(backend: Any, layer: Layer, saved: Any, grads: Any, needs: Any) ->
 
 
 _FORWARD, _BACKWARD = (
-    {cell: Planned(cell.name + suffix, body, cpu_only=cell.cpu_only) for cell in CELLS.values()}
+    {
+        cell: declare(f"internal::{cell.name}{suffix}", cpu_only=cell.cpu_only)(body)
+        for cell in CELLS.values()
+    }
     for suffix, body in (("", _forward), ("_backward", _backward))
 )
 
 
-@primitive(f"_rnn_layer({_LAYER}, bool save) -> Tensor[]")
+@declare(f"opforge::_rnn_layer({_LAYER}, bool save) -> Tensor[]")
 def rnn_layer(*arguments: Any) -> list[Tensor]:
     """Returns the output, the final states and, with `save`, the saved values."""
     layer = with_values(_of_arguments(*arguments[:-1]))
     return list(_FORWARD[layer.cell](layer, arguments[-1]))
 
 
+@rnn_layer.register_fake
 def _fake_layer(*arguments: Any) -> list[Tensor]:
     layer, save = _checked(_of_arguments(*arguments[:-1])), arguments[-1]
     x, shape = layer.x, layer.output_shape
@@ -147,8 +151,9 @@ def _fake_layer(*arguments: Any) -> list[Tensor]:
     return [x.new_empty(shape), *(x.new_empty(state.shape) for state in layer.states), *saved]
 
 
-@primitive(
-    f"_rnn_layer_backward({_LAYER}, Tensor[] saved, Tensor?[] grads, bool[] needs) -> Tensor[]"
+@declare(
+    f"opforge::_rnn_layer_backward({_LAYER}, Tensor[] saved, Tensor?[] grads, bool[] needs)"
+    " -> Tensor[]"
 )
 def rnn_layer_backward(*arguments: Any) -> list[Tensor]:
     """`grads` are of the output and the final states. Returns only the needed gradients."""
@@ -156,6 +161,7 @@ def rnn_layer_backward(*arguments: Any) -> list[Tensor]:
     return [grad for grad in _BACKWARD[layer.cell](layer, *arguments[-3:]) if grad is not None]
 
 
+@rnn_layer_backward.register_fake
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     wanted = zip(_checked(_of_arguments(*arguments[:-3])).tensors, arguments[-1], strict=True)
     return [tensor.new_empty(tensor.shape) for tensor, needed in wanted if needed]
@@ -193,7 +199,7 @@ class _Differentiable(torch.autograd.Function):
             return None, None, *grads_via_reference(again, tensors, needs, grads)
         layer = Layer.of(cell, has_biases, batch_sizes, tensors)
         if direct and not internals.is_observed():
-            planned = _BACKWARD[cell].attempt(with_values(layer), saved, grads, needs)
+            planned = _BACKWARD[cell].planned.attempt(with_values(layer), saved, grads, needs)
             if planned is not None:
                 return None, None, *planned
         found = iter(rnn_layer_backward(*as_arguments(layer), saved, grads, needs))
@@ -217,13 +223,10 @@ def run_layer(direct: bool, layer: Layer) -> Sequence[Tensor]:
     return rnn_layer(*as_arguments(layer), False)
 
 
+@rnn_layer.register_autograd
 def _with_grad(*arguments: Any) -> list[Tensor]:
     layer, save = _checked(_of_arguments(*arguments[:-1])), arguments[-1]
     results = _Differentiable.apply(False, layer, *layer.tensors)
     with torch.no_grad():  # only a graph that was traced through torch.func wants both
         saved = rnn_layer(*arguments)[len(results) :] if save else []
     return [*results, *saved]
-
-
-rnn_layer.fake, rnn_layer.with_grad = _fake_layer, _with_grad
-rnn_layer_backward.fake = _fake_backward

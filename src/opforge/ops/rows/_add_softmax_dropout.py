@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import composite, op
 from ...spec import philox
 
 _BYTE_MASK_ALIGNMENT = 128
@@ -21,13 +22,13 @@ def _name(byte_mask: bool) -> str:
     return "npu_dropout_with_add_softmax" if byte_mask else "add_softmax_dropout"
 
 
-@op(
-    "_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, float scale,"
+@declare(
+    "opforge::_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, float scale,"
     " float p, int dim, bool byte_mask) -> (Tensor, Tensor, Tensor)",
-    name=lambda *args: _name(args[-1]),
+    label=lambda *args: _name(args[-1]),
 )
 def _forward(
-    backend: Any,
+    backend: Backend,
     scores: Tensor,
     bias: Tensor | None,
     seed: Tensor | None,
@@ -35,7 +36,7 @@ def _forward(
     p: float,
     dim: int,
     byte_mask: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor | None, Tensor, Tensor]:
     """Returns (mask, probabilities, output). With no seed nothing is dropped, and no bits kept."""
     check.floats(scores=scores, **check.present(bias=bias))
     if bias is not None and not check.covers(scores.shape, bias):
@@ -53,13 +54,13 @@ def _forward(
     return mask, probabilities, output
 
 
-@op(
-    "_add_softmax_dropout_backward(Tensor grad, Tensor? mask, Tensor softmax_out, float scale,"
-    " float p, int dim, bool byte_mask, bool needs_bias) -> (Tensor, Tensor)",
-    name=lambda *args: _name(args[-2]) + "_backward",
+@declare(
+    "opforge::_add_softmax_dropout_backward(Tensor grad, Tensor? mask, Tensor softmax_out,"
+    " float scale, float p, int dim, bool byte_mask, bool needs_bias) -> (Tensor, Tensor)",
+    label=lambda *args: _name(args[-2]) + "_backward",
 )
 def _backward(
-    backend: Any,
+    backend: Backend,
     grad: Tensor,
     mask: Tensor | None,
     softmax_out: Tensor,
@@ -114,11 +115,12 @@ def _seeded(
     return _forward(scores, bias, seed, scale, p, dim, byte_mask)
 
 
-@composite(
-    "npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob, int dim)"
-    " -> (Tensor, Tensor, Tensor)",
-    torch.Tag.nondeterministic_seeded,
+@declare(
+    "opforge::npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob,"
+    " int dim) -> (Tensor, Tensor, Tensor)",
     is_public=True,
+    is_composite=True,
+    tags=[torch.Tag.nondeterministic_seeded],
 )
 def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -> Any:
     check.alike(self=self, x1=x1)
@@ -130,10 +132,11 @@ def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -
     return mask, probabilities.detach(), output
 
 
-@composite(
-    "npu_dropout_with_add_softmax_backward(Tensor grad, Tensor mask, Tensor softmax_out,"
+@declare(
+    "opforge::npu_dropout_with_add_softmax_backward(Tensor grad, Tensor mask, Tensor softmax_out,"
     " Scalar alpha, float prob, int dim) -> (Tensor, Tensor)",
     is_public=True,
+    is_composite=True,
 )
 def npu_backward(
     grad: Tensor, mask: Tensor, softmax_out: Tensor, alpha: float, prob: float, dim: int

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs, routing
-from ...dispatch.operators import composite, primitive
-from ...dispatch.planning import planned
-from ...dispatch.takeovers import CPU_COMPOSITE, TakeOver
+from ...dispatch.declaring import declare
 from ...runtime import internals
 from ._softmax import log_softmax_backward
 
@@ -60,26 +59,26 @@ def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
         )
 
 
-@planned(_NAME)
-def _by_rows(backend: Any, input: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
+@declare("internal::cross_entropy", label=_NAME)
+def _by_rows(backend: Backend, input: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
     _check(input, target, weight, options[1])
     return backend.cross_entropy_forward(input, target, weight, *options)
 
 
-@planned(f"{_NAME}_backward")
-def _by_rows_backward(backend: Any, overwrites: bool, *args: Any) -> Any:
+@declare("internal::cross_entropy_backward", label=f"{_NAME}_backward")
+def _by_rows_backward(backend: Backend, overwrites: bool, *args: Any) -> Any:
     grad, divisor, log_prob, target, weight, *_ = args
     _check(log_prob, target, weight, 0.0)
     check.floats(log_prob=log_prob, grad=grad, divisor=divisor)
     check.shape(target.shape if grad.dim() else (), grad=grad)
     check.shape((), divisor=divisor)
-    gradient = backend.cross_entropy_backward(*args, overwrites)
+    gradient = backend.cross_entropy_backward(*args, overwrites=overwrites)
     return () if overwrites else gradient
 
 
-@primitive(
-    "_cross_entropy(Tensor input, Tensor target, Tensor? weight, int reduction, int ignore_index,"
-    " float label_smoothing, bool keeps_log_prob) -> (Tensor, Tensor, Tensor)"
+@declare(
+    "opforge::_cross_entropy(Tensor input, Tensor target, Tensor? weight, int reduction,"
+    " int ignore_index, float label_smoothing, bool keeps_log_prob) -> (Tensor, Tensor, Tensor)"
 )
 def cross_entropy(
     input: Tensor,
@@ -106,8 +105,8 @@ def cross_entropy(
     return loss.to(input.dtype), log_prob, divisor
 
 
-@primitive(
-    "_cross_entropy_backward(Tensor grad, Tensor divisor, Tensor log_prob, Tensor target,"
+@declare(
+    "opforge::_cross_entropy_backward(Tensor grad, Tensor divisor, Tensor log_prob, Tensor target,"
     " Tensor? weight, int ignore_index, float label_smoothing) -> Tensor"
 )
 def _backward(*args: Any) -> Tensor:
@@ -120,7 +119,7 @@ def _gradient(
     if is_spent and not internals.is_observed() and log_prob.is_contiguous():
         # If this pass is interrupted, another must raise, and not read the gradient.
         torch.autograd.graph.increment_version(log_prob)
-        if _by_rows_backward.attempt(True, grad, divisor, log_prob, *rest) is not None:
+        if _by_rows_backward.planned.attempt(True, grad, divisor, log_prob, *rest) is not None:
             return log_prob.detach()
     return _backward(grad, divisor, log_prob, *rest)
 
@@ -160,20 +159,19 @@ class _CrossEntropy(torch.autograd.Function):
         return reduce(torch.add, shares) if shares else None, *[None] * 6
 
 
+@cross_entropy.register_autograd
 def _with_grad(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Any:
     if internals.needs_grad(weight):
         raise check.ArgumentError("weight has no derivative, but requires grad")
     return _CrossEntropy.apply(input, target, weight, *options)
 
 
-cross_entropy.with_grad = _with_grad
-
-
-@composite(
-    f"{_NAME}(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',"
+@declare(
+    f"opforge::{_NAME}(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',"
     " int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0,"
     " bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
     is_public=True,
+    is_composite=True,
 )
 def npu_cross_entropy_loss(
     input: Tensor,
@@ -200,6 +198,13 @@ def npu_cross_entropy_loss(
     return loss, log_prob, input.new_empty(0), input.new_empty(0)
 
 
+@declare(
+    "aten::cross_entropy_loss",
+    is_composite=True,
+    cpu_only=True,
+    is_small=costs.CROSS_ENTROPY.by_size(costs.WITH_AUTOGRAD),
+    reads_values=True,
+)
 def _stock(
     x: Tensor,
     target: Tensor,
@@ -227,12 +232,3 @@ def _stock(
         x, target = x.movedim(1, -1).flatten(0, -2), target.contiguous().flatten()
     loss = cross_entropy(x, target, weight, reduction, ignore_index, smoothing, False)[0]
     return internals.unshared_view(loss, places) if reduction == NONE else loss
-
-
-TakeOver(
-    "cross_entropy_loss",
-    keys=CPU_COMPOSITE,
-    is_small=costs.CROSS_ENTROPY.by_size(costs.WITH_AUTOGRAD),
-    run=_stock,
-    reads_values=True,
-)

@@ -5,19 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs
+from ...dispatch.declaring import declare
 from ...dispatch.planning import Declined
-from ...dispatch.takeovers import CPU_LEAF, take_over
 
 
 def _is_small(grad: Tensor, _: Tensor, rows: int, *__: Any) -> bool:
     return rows * grad.shape[-1:].numel() < costs.FRESH_PAGES.least(costs.IN_PYTHON)
 
 
-@take_over("embedding_dense_backward", keys=CPU_LEAF, is_small=_is_small, cpu_only=True)
+@declare("aten::embedding_dense_backward", is_small=_is_small, cpu_only=True)
 def embedding_backward(
-    backend: Any,
+    backend: Backend,
     grad: Tensor,
     indices: Tensor,
     rows: int,

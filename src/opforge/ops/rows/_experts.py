@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import routing
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import primitive
-from ...dispatch.planning import Planned, planned
 from ...spec.experts import MOST_EXPERTS
 
 _OPTIONS: Any = {"cpu_only": True, "integers": (torch.int8, torch.int32, torch.int64)}
 _PERMUTE, _UNPERMUTE = "npu_moe_token_permute", "npu_moe_token_unpermute"
 
 
-@planned("sort_by_expert", **_OPTIONS)
-def _sort(backend: Any, keys: Tensor) -> Tensor:
+@declare("internal::sort_by_expert", **_OPTIONS)
+def _sort(backend: Backend, keys: Tensor) -> Tensor:
     return backend.sorted_places(keys)
 
 
-@primitive("_sorted_places(Tensor keys) -> Tensor")
+@declare("opforge::_sorted_places(Tensor keys) -> Tensor")
 def sorted_places(keys: Tensor) -> Tensor:
     check.integers("keys", keys, keys)
     check.rank(1, keys=keys)
@@ -33,8 +33,8 @@ def sorted_places(keys: Tensor) -> Tensor:
         return _sort(keys)
 
 
-@planned("check_places", **_OPTIONS)
-def _is_one_to_one(backend: Any, places: Tensor, count: int) -> Tensor:
+@declare("internal::check_places", **_OPTIONS)
+def _is_one_to_one(backend: Backend, places: Tensor, count: int) -> Tensor:
     check.buffer("places", places, torch.int32, 0, places)
     return backend.is_one_to_one(places, count)
 
@@ -47,14 +47,18 @@ def _check(rows: Tensor, places: Tensor, weights: Tensor | None) -> None:
         check.shape(places.shape, weights=weights)
 
 
-def _combine(backend: Any, rows: Tensor, places: Tensor, weights: Tensor | None, *_: Any) -> Tensor:
+@declare("internal::combine_rows", label=lambda *args: args[-1], **_OPTIONS)
+def _combine(
+    backend: Backend, rows: Tensor, places: Tensor, weights: Tensor | None, *_: Any
+) -> Tensor:
     check.floats(rows=rows)
     _check(rows, places, weights)
     return backend.combine_rows(rows, places, weights)
 
 
+@declare("internal::spread_rows", label=lambda *args: args[-1], **_OPTIONS)
 def _spread(
-    backend: Any, tokens: Tensor, places: Tensor, count: int, weights: Any, rows: Any, *_: Any
+    backend: Backend, tokens: Tensor, places: Tensor, count: int, weights: Any, rows: Any, *_: Any
 ) -> Any:
     _check(tokens, places, weights)
     check.shape((places.shape[0], tokens.shape[1]), tokens=tokens)
@@ -64,27 +68,23 @@ def _spread(
     return backend.spread_rows(tokens, places, count, weights, rows)
 
 
-_combined = Planned(lambda *args: args[-1], _combine, **_OPTIONS)
-_spread_out = Planned(lambda *args: args[-1], _spread, **_OPTIONS)
-
-
-@primitive("_combine_rows(Tensor rows, Tensor places, Tensor? weights, str name) -> Tensor")
+@declare("opforge::_combine_rows(Tensor rows, Tensor places, Tensor? weights, str name) -> Tensor")
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None, name: str) -> Tensor:
     """`name` is the one to record."""
     check.within("sorted_indices", places, 0, math.inf)
-    return _combined(rows, places, weights, name)
+    return _combine(rows, places, weights, name)
 
 
-@primitive(
-    "_spread_rows(Tensor tokens, Tensor places, SymInt count, Tensor? weights, Tensor? rows,"
-    " str name) -> (Tensor, Tensor)"
+@declare(
+    "opforge::_spread_rows(Tensor tokens, Tensor places, SymInt count, Tensor? weights,"
+    " Tensor? rows, str name) -> (Tensor, Tensor)"
 )
 def spread_rows(tokens: Tensor, places: Tensor, count: int, *others: Any) -> Any:
     if check.has_values(places) and not _is_one_to_one(places, count):
         check.within("places", places, 0, math.inf)
         with routing.reference_only("some rows have several places, or none"):
-            return _spread_out(tokens, places, count, *others)
-    return _spread_out(tokens, places, count, *others)
+            return _spread(tokens, places, count, *others)
+    return _spread(tokens, places, count, *others)
 
 
 @combine_rows.derivative(saves_for={"rows": ["weights"]})

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import op, primitive
-from ...dispatch.planning import Declined, Planned
-from ...dispatch.takeovers import take_over
+from ...dispatch.planning import Declined
 
 _BIAS = 6  # its place among the backward's arguments, where it is never read
 
@@ -42,30 +42,35 @@ def check_statistics(input: Tensor, axes: int, **statistics: Tensor) -> None:
             )
 
 
-@op(
-    "_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
-    " -> (Tensor, Tensor, Tensor)",
-    name="native_layer_norm",
+@declare(
+    "opforge::_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias,"
+    " float eps) -> (Tensor, Tensor, Tensor)",
+    label="native_layer_norm",
 )
 def layer_norm(
-    backend: Any, input: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+    backend: Backend,
+    input: Tensor,
+    shape: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
 ) -> tuple[Tensor, ...]:
     _check(input, shape, weight, bias)
     return backend.layer_norm_forward(input, len(shape), weight, bias, eps)
 
 
-@op(
-    "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None,"
+@declare(
+    "opforge::npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None,"
     " Tensor? bias=None, float eps=1e-05) -> Tensor",
+    label="native_layer_norm",
     is_public=True,
-    name="native_layer_norm",
 )
-def npu_layer_norm_eval(backend: Any, *args: Any) -> Tensor:
+def npu_layer_norm_eval(backend: Backend, *args: Any) -> Tensor:
     return layer_norm.body(backend, *args)[0]
 
 
 def _backward(
-    backend: Any,
+    backend: Backend,
     grad_out: Tensor,
     input: Tensor,
     shape: Sequence[int],
@@ -93,7 +98,7 @@ def _backward(
 
 def _with_any_statistics(name: str) -> Any:
     """Those in float64 are cast first, or they would rule the kernels out."""
-    planned = Planned(name, _backward, unread=_BIAS)
+    planned = declare(f"internal::{name}", unread=_BIAS)(_backward)
 
     def run(grad: Tensor, input: Tensor, shape: Any, mean: Any, rstd: Any, *others: Any) -> Any:
         dtypes = [getattr(each, "dtype", None) for each in (input, mean, rstd)]
@@ -105,15 +110,15 @@ def _with_any_statistics(name: str) -> Any:
     return run
 
 
-layer_norm_backward = primitive(
-    "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
+layer_norm_backward = declare(
+    "opforge::native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
     " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
     " -> (Tensor, Tensor, Tensor)",
     is_public=True,
 )(_with_any_statistics("native_layer_norm_backward"))
-npu_layernorm_grad = primitive(
-    "npu_layernorm_grad(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean,"
-    " Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)",
+npu_layernorm_grad = declare(
+    "opforge::npu_layernorm_grad(Tensor grad_out, Tensor input, int[] normalized_shape,"
+    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)",
     is_public=True,
 )(_with_any_statistics("npu_layernorm_grad"))
 
@@ -135,12 +140,12 @@ def _grads(
 
 
 # Neither namesake has a derivative. For the second, dropping it in silence would be the worse.
-npu_layernorm_grad.with_grad = torch.no_grad()(npu_layernorm_grad.overload.__call__)
-npu_layer_norm_eval.with_grad = lambda *args: layer_norm.with_grad(*args)[0]
+npu_layernorm_grad.register_autograd(torch.no_grad()(npu_layernorm_grad.overload.__call__))
+npu_layer_norm_eval.register_autograd(lambda *args: layer_norm.with_grad(*args)[0])
 
 
-@take_over("native_layer_norm", is_small=costs.LAYER_NORM.by_size())
-def _stock(backend: Any, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+@declare("aten::native_layer_norm", is_small=costs.LAYER_NORM.by_size())
+def _stock(backend: Backend, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     dtypes = {each.dtype for each in (weight, bias) if each is not None} or {x.dtype}
     if len(dtypes) > 1 or not x.numel():
         raise Declined("the input is empty, or the parameters' dtypes differ")
@@ -151,6 +156,6 @@ def _stock(backend: Any, x: Tensor, shape: Any, weight: Any, bias: Any, eps: flo
     return output, *statistics
 
 
-take_over("native_layer_norm_backward", is_small=costs.LAYER_NORM.by_size(), unread=_BIAS)(
+declare("aten::native_layer_norm_backward", is_small=costs.LAYER_NORM.by_size(), unread=_BIAS)(
     _backward
 )

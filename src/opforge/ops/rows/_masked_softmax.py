@@ -1,16 +1,15 @@
 """Softmax of scaled scores, some of which a boolean mask replaces."""
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import routing
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import primitive
-from ...dispatch.planning import planned
 
 _NAME = "npu_scaled_masked_softmax"
 _FILLER = -10000.0  # finite, so a row that is wholly masked is uniform
@@ -48,31 +47,32 @@ def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
     return (_kept_above_diagonal if is_private else _above_diagonal)(x.shape[-2:], x.device)
 
 
-@planned(_NAME)
-def _forward(backend: Any, x: Tensor, mask: Tensor, scale: float) -> Tensor:
+@declare("internal::masked_softmax", label=_NAME)
+def _forward(backend: Backend, x: Tensor, mask: Tensor, scale: float) -> Tensor:
     check.floats(x=x)
     _check_mask(x, mask)
     return backend.masked_softmax_forward(x, mask, scale, _FILLER)
 
 
-@planned(f"{_NAME}_backward")
-def _gradient(backend: Any, grad: Tensor, y: Tensor, mask: Tensor, scale: float) -> Tensor:
+@declare("internal::masked_softmax_backward", label=f"{_NAME}_backward")
+def _gradient(backend: Backend, grad: Tensor, y: Tensor, mask: Tensor, scale: float) -> Tensor:
     check.alike(grad=grad, y=y)
     check.shape(y.shape, grad=grad)
     _check_mask(y, mask)
     return backend.masked_softmax_backward(grad, y, mask, scale)
 
 
-@primitive(
-    f"{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor",
+@declare(
+    f"opforge::{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False)"
+    " -> Tensor",
     is_public=True,
 )
 def masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
     return _forward(x, _hidden(x, mask, fixed_triu_mask), check.real("scale", scale))
 
 
-@primitive(
-    "_masked_softmax_backward(Tensor grad, Tensor y, Tensor mask, float scale,"
+@declare(
+    "opforge::_masked_softmax_backward(Tensor grad, Tensor y, Tensor mask, float scale,"
     " bool fixed_triu_mask) -> Tensor"
 )
 def _backward(grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...backends.reference.precision import widened
 from ...dispatch import checks as check
 from ...dispatch import costs, routing
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import op, primitive
-from ...dispatch.planning import Declined, Planned, Unplanned
-from ...dispatch.takeovers import CPU_COMPOSITE, take_over
+from ...dispatch.planning import Declined, Unplanned
 from ...runtime import internals
 from ._layer_norm import check_statistics
 
@@ -33,11 +33,11 @@ def _check_gamma(name: str, input: Tensor, gamma: Tensor) -> None:
     _check_span(name, input, gamma)
 
 
-@op(
-    "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+@declare(
+    "opforge::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     is_public=True,
 )
-def rms_norm(backend: Any, self: Tensor, gamma: Tensor, epsilon: float) -> Any:
+def rms_norm(backend: Backend, self: Tensor, gamma: Tensor, epsilon: float) -> Any:
     _check_gamma("self", self, gamma)
     return backend.layer_norm_forward(self, gamma.dim(), gamma, None, epsilon, None, False)
 
@@ -49,36 +49,37 @@ def _plus_one(self: Tensor, gamma: Tensor) -> Tensor:
     return widened(gamma) + 1
 
 
-_gemma = Planned("npu_gemma_rms_norm", rms_norm.body)
+_gemma = declare("internal::npu_gemma_rms_norm")(rms_norm.body)
 
 
-@primitive(
-    "npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+@declare(
+    "opforge::npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06)"
+    " -> (Tensor, Tensor)",
     is_public=True,
 )
 def gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> Any:
     return _gemma(self, _plus_one(self, gamma), epsilon)
 
 
-@op(
-    "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
+@declare(
+    "opforge::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
     " -> (Tensor, Tensor, Tensor)",
     is_public=True,
 )
-def add_rms_norm(backend: Any, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Any:
+def add_rms_norm(backend: Backend, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Any:
     check.alike(x1=x1, x2=x2)
     check.shape(x1.shape, x2=x2)
     _check_gamma("x1", x1, gamma)
     return backend.layer_norm_forward(x1, gamma.dim(), gamma, None, epsilon, x2, False)
 
 
-@op(
-    "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05,"
-    " bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
+@declare(
+    "opforge::npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta,"
+    " float epsilon=1e-05, bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
     is_public=True,
 )
 def add_layer_norm(
-    backend: Any, x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, _: bool
+    backend: Backend, x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, _: bool
 ) -> Any:
     """The sum is returned whether or not it is asked for, since the backward pass reads it."""
     check.floats(x1=x1, x2=x2, gamma=gamma, beta=beta)
@@ -88,14 +89,14 @@ def add_layer_norm(
     return backend.layer_norm_forward(x1, gamma.dim(), gamma, beta, epsilon, x2, True)
 
 
-@op(
-    "_norm_backward(Tensor dy, Tensor self, Tensor? mean, Tensor rstd, Tensor gamma, Tensor? dx,"
-    " ScalarType? self_dtype, ScalarType? gamma_dtype, ScalarType? beta_dtype)"
+@declare(
+    "opforge::_norm_backward(Tensor dy, Tensor self, Tensor? mean, Tensor rstd, Tensor gamma,"
+    " Tensor? dx, ScalarType? self_dtype, ScalarType? gamma_dtype, ScalarType? beta_dtype)"
     " -> (Tensor, Tensor, Tensor)",
-    name=lambda *args: f"npu_{'rms' if args[2] is None else 'add_layer'}_norm_backward",
+    label=lambda *args: f"npu_{'rms' if args[2] is None else 'add_layer'}_norm_backward",
 )
 def _backward(
-    backend: Any,
+    backend: Backend,
     dy: Tensor,
     self: Tensor,
     mean: Tensor | None,
@@ -114,11 +115,14 @@ def _backward(
     return backend.layer_norm_backward(dy, self, gamma.dim(), mean, rstd, gamma, dtypes, dx)
 
 
-@op(
-    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
+@declare(
+    "opforge::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd)"
+    " -> (Tensor, Tensor)",
     is_public=True,
 )
-def rms_norm_backward(backend: Any, dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> Any:
+def rms_norm_backward(
+    backend: Backend, dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor
+) -> Any:
     _check_gamma("self", self, gamma)
     wide = torch.promote_types(self.dtype, torch.float32)
     return _backward.body(backend, dy, self, None, rstd, gamma, None, self.dtype, wide, None)[:2]
@@ -156,7 +160,9 @@ def _add_layer_grads(
     return _grads(grad_y, x, mean, rstd, gamma, grad_x, beta_dtype, needs)
 
 
-gemma_rms_norm.with_grad = lambda x, gamma, eps: rms_norm.with_grad(x, _plus_one(x, gamma), eps)
+gemma_rms_norm.register_autograd(
+    lambda x, gamma, eps: rms_norm.with_grad(x, _plus_one(x, gamma), eps)
+)
 
 
 def _check_stock(x: Tensor, shape: Sequence[int], weight: Tensor | None) -> None:
@@ -193,8 +199,17 @@ def _stock_in_python(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps
     return rms_norm.with_grad(x, gamma, eps)[0]
 
 
-@take_over("rms_norm", "npu_rms_norm", keys=CPU_COMPOSITE, is_small=_is_small, run=_stock_in_python)
-def _stock(backend: Any, x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: Any) -> Any:
+@declare(
+    "aten::rms_norm",
+    label="npu_rms_norm",
+    is_composite=True,
+    cpu_only=True,
+    is_small=_is_small,
+    unplanned=_stock_in_python,
+)
+def _stock(
+    backend: Backend, x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: Any
+) -> Any:
     if weight is None:
         raise Unplanned
     _check_stock(x, shape, weight)

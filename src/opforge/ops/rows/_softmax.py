@@ -7,26 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch import costs, routing
+from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...dispatch.operators import Operator, composite, op
-from ...dispatch.planning import Declined, planned
-from ...dispatch.takeovers import by_out_form, take_over
+from ...dispatch.operators import Operator
+from ...dispatch.planning import Declined
+from ...dispatch.takeovers import by_out_form
 from ...runtime import internals
 from ...runtime.errors import KernelError
 
 _BACKWARD = "Tensor grad_output, Tensor output, int dim, ScalarType input_dtype"
 
 
-@op("_softmax(Tensor self, int dim) -> Tensor")
-def softmax(backend: Any, input: Tensor, dim: int) -> Tensor:
+@declare("opforge::_softmax(Tensor self, int dim) -> Tensor")
+def softmax(backend: Backend, input: Tensor, dim: int) -> Tensor:
     check.floats(input=input)
     return backend.softmax_forward(input, check.axis(dim, input))
 
 
-@op("_log_softmax(Tensor self, int dim) -> Tensor")
-def log_softmax(backend: Any, input: Tensor, dim: int) -> Tensor:
+@declare("opforge::_log_softmax(Tensor self, int dim) -> Tensor")
+def log_softmax(backend: Backend, input: Tensor, dim: int) -> Tensor:
     check.floats(input=input)
     return backend.log_softmax_forward(input, check.axis(dim, input))
 
@@ -39,23 +41,26 @@ def _checked(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -
     return grad, output, check.axis(dim, output), input_dtype if narrows else grad.dtype
 
 
-@op(f"_softmax_backward_data({_BACKWARD}) -> Tensor")
-def softmax_backward(backend: Any, *args: Any) -> Tensor:
+@declare(f"opforge::_softmax_backward_data({_BACKWARD}) -> Tensor")
+def softmax_backward(backend: Backend, *args: Any) -> Tensor:
     return backend.softmax_backward(*_checked(*args))
 
 
-@op(f"_log_softmax_backward_data({_BACKWARD}) -> Tensor", is_public=True)
-def log_softmax_backward(backend: Any, *args: Any) -> Tensor:
+@declare(f"opforge::_log_softmax_backward_data({_BACKWARD}) -> Tensor", is_public=True)
+def log_softmax_backward(backend: Backend, *args: Any) -> Tensor:
     return backend.log_softmax_backward(*_checked(*args))
 
 
-@planned("_log_softmax_backward_data")
-def _log_softmax_backward_into(backend: Any, out: Tensor, *args: Any) -> tuple[()]:
-    backend.log_softmax_backward(*args, out)
+@declare("internal::log_softmax_backward_into", label="_log_softmax_backward_data")
+def _log_softmax_backward_into(backend: Backend, out: Tensor, *args: Any) -> tuple[()]:
+    backend.log_softmax_backward(*args, out=out)
     return ()
 
 
-@composite(f"_log_softmax_backward_data.out({_BACKWARD}, *, Tensor(a!) out) -> Tensor(a!)")
+@declare(
+    f"opforge::_log_softmax_backward_data.out({_BACKWARD}, *, Tensor(a!) out) -> Tensor(a!)",
+    is_composite=True,
+)
 def log_softmax_backward_out(
     grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype, out: Tensor
 ) -> Tensor:
@@ -84,19 +89,25 @@ def _connect(forward: Operator, backward: Operator, has_few: Callable[..., bool]
     def _(grad_output: Tensor, output: Tensor, dim: int) -> Grads:
         return {"self": backward(grad_output, output, dim, grad_output.dtype)}
 
-    @take_over(forward.name, is_small=costs.SOFTMAX.by_size(), fallback=by_out_form(forward.name))
-    def _stock(backend: Any, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    @declare(
+        f"aten::{forward.short_name}",
+        is_small=costs.SOFTMAX.by_size(),
+        fallback=by_out_form(forward.short_name),
+    )
+    def _stock(backend: Backend, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         if half_to_float:
             raise Declined("half_to_float is for CUDA")
         return forward.body(backend, x, dim)
 
-    @take_over(
-        backward.name,
+    @declare(
+        f"aten::{backward.short_name}",
         is_small=lambda grad, output, *_: has_few(grad) and grad.shape == output.shape,
-        fallback=by_out_form(backward.name),
+        fallback=by_out_form(backward.short_name),
         has_unchecked_stock=True,
     )
-    def _stock_backward(backend: Any, grad: Tensor, output: Tensor, dim: int, dtype: Any) -> Tensor:
+    def _stock_backward(
+        backend: Backend, grad: Tensor, output: Tensor, dim: int, dtype: Any
+    ) -> Tensor:
         check.shape(grad.shape, output=output)
         if not grad.dtype == output.dtype == dtype:
             raise Declined("the dtypes differ")

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import routing
-from ...dispatch.planning import planned
-from ...dispatch.takeovers import TAKE_OVERS
+from ...dispatch.declaring import declare
+from ...dispatch.operators import OPERATORS
 from ...nn._quantised import Quantised
 from ...ops.conv._convolution import images_layout
 from ...spec.convolution import windows_of
@@ -21,10 +22,8 @@ from .table import Shape, entry
 
 
 def _ours(name: str, *args: Any) -> Any:
-    body = TAKE_OVERS[name].planned
-    assert body
     with nullcontext() if routing.is_forced() else routing.past_the_cost_model():
-        return body.call_or_decline(args)
+        return OPERATORS[f"aten::{name}"].planned.call_or_decline(args)
 
 
 def _options(taps: Shape, stride: int = 1, padding: int = 0, dilation: int = 1) -> list[list[int]]:
@@ -116,8 +115,8 @@ def batch_norm(trial: Trial, is_last: bool, *shape: int) -> None:
         trial.compare(f"running {name}", found, old.lerp(new, 0.1), wide)
 
 
-@planned("pooling", cpu_only=True)
-def _pooled(backend: Any, x: Tensor, shape: Shape, *fields: int) -> tuple[Tensor, Tensor]:
+@declare("internal::pooling", cpu_only=True)
+def _pooled(backend: Backend, x: Tensor, shape: Shape, *fields: int) -> tuple[Tensor, Tensor]:
     windows = windows_of(*([each] * 2 for each in fields))
     return backend.max_pool(x, windows, images_layout(shape, x.dtype, True)), backend.channel_means(
         x

@@ -140,7 +140,7 @@ def attention_backward(
     options: Options,
     needs_scores: bool,
     is_part: bool = False,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The kernel always goes by the `results`, so a part of the keys needs nothing else."""
     dtype, wide = grad.dtype, torch.float32
     grads = [_empty(each, each.shape[3], options.order, dtype) for each in operands[:3]]

@@ -207,7 +207,9 @@ def rotary_product(
     return y
 
 
-def _table_sums(grad: Tensor, x: Tensor, sizes: Sequence[int], interleaved: bool) -> list[Tensor]:
+def _table_sums(
+    grad: Tensor, x: Tensor, sizes: Sequence[int], interleaved: bool
+) -> tuple[Tensor, Tensor]:
     """Float32 (blocks, *sizes, width), where `sizes` are those of x's other axes, or 1s."""
     repeats = [size // own for size, own in zip(x.shape[:-1], sizes, strict=True)]
     strides = grad.stride()[:-1], x.stride()[:-1]
@@ -215,7 +217,7 @@ def _table_sums(grad: Tensor, x: Tensor, sizes: Sequence[int], interleaved: bool
     if own is None or repeated is None:  # contiguous rows with a table each have just one axis
         return _table_sums(contiguous(grad), contiguous(x), x.shape[:-1], interleaved)
     shape = ceil_div(math.prod(repeats), _SUM_BLOCK), *sizes, x.shape[-1]
-    sums = [empty(shape, torch.float32) for _ in range(2)]
+    sums = empty(shape, torch.float32), empty(shape, torch.float32)
     tensors = table(own + repeated), grad, x, *sums
     _rotary_table_kernel(_threads(x), *tensors, x.shape[-1], interleaved=interleaved)
     return sums
@@ -223,9 +225,9 @@ def _table_sums(grad: Tensor, x: Tensor, sizes: Sequence[int], interleaved: bool
 
 def rotary_table_terms(
     grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
-) -> Sequence[Tensor]:
+) -> tuple[Tensor, Tensor]:
     if not x.numel():
-        return [empty(x.shape, torch.float32) for _ in range(2)]
+        return empty(x.shape, torch.float32), empty(x.shape, torch.float32)
     grad, x = (with_adjacent_columns(each, x.shape[-1]) for each in (grad, x))
     shapes = [(*[1] * (x.dim() - each.dim()), *each.shape)[:-1] for each in (cos, sin)]
     return _table_sums(grad, x, list(map(max, *shapes)), interleaved)

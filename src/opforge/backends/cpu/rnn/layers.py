@@ -119,7 +119,9 @@ def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tens
     return results, saved
 
 
-def rnn_inference(stack: Layer, params: Sequence[Sequence[Tensor]], keeps_output: bool) -> Any:
+def rnn_inference(
+    stack: Layer, params: Sequence[Sequence[Tensor]], keeps_output: bool
+) -> tuple[Tensor, ...]:
     """Runs a layer for each of `params`, where `stack` has the states of all. Nothing is empty.
 
     Returns the last output and the final states. Only a single step can do without the output.
