@@ -1,7 +1,8 @@
 """Fuses the pointwise nodes that follow a product or a convolution into its epilogue.
 
 An activation, a residual or a gate is then applied while the kernel's sums are still in cache.
-The last argument of such a kernel's node is the one tensor that its epilogue may read, or None.
+The last two arguments of such a kernel's node are its epilogue, and the one tensor that this may
+read, or None.
 """
 
 from collections.abc import Callable
@@ -61,8 +62,8 @@ def fuse_epilogues(graph: Graph, kernel_for: Callable[[Candidate], Any]) -> None
             kernel = kernel_for(candidate)
             if kernel is None or not only_user(kernel):
                 continue
-            *inputs, operand = kernel.args
+            *inputs, epilogue, operand = kernel.args
             if operand is None or candidate.operand is None:
-                target = kernel.target.followed_by(candidate.step)
-                replace(node, target, *inputs, operand or candidate.operand)
+                longer = *epilogue, candidate.step
+                replace(node, kernel.target, *inputs, longer, operand or candidate.operand)
                 break

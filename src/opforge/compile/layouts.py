@@ -4,15 +4,14 @@ It gives nodes other strides than the model has. A view, or an operator that mig
 model's strides, gets a copy that has them. What the caller can reach is never changed.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..dispatch.operators import OPERATORS, Operator
 from . import tracing
 from .graphs import arguments, escaping, fake, first_input, packet, replace
-from .library import Fused, LaidOut, are_alike, fused
+from .library import are_alike
 from .sizes import View, hint, is_whole, shape_of
 
 aten = torch.ops.aten
@@ -31,9 +30,8 @@ _FOLLOWING = (
 _INDIFFERENT = aten.clone, aten.mean, aten.convolution, aten.native_layer_norm
 
 
-@fused("mean")
-def _channel_means(backend: Any, x: Tensor) -> Tensor:
-    return backend.channel_means(x)
+def _takes_layout(node: Node) -> bool:
+    return isinstance(node.target, Operator) and node.target.takes_layout
 
 
 def _is_mean_of_images(node: Node) -> bool:
@@ -50,7 +48,7 @@ def _follows_inputs(node: Node) -> bool:
 
 
 def _takes_any_strides(node: Node) -> bool:
-    is_ours = isinstance(node.target, Fused | LaidOut)
+    is_ours = isinstance(node.target, Operator)
     return is_ours or _follows_inputs(node) or packet(node) in _INDIFFERENT
 
 
@@ -61,7 +59,7 @@ def _turned(node: Node, inputs: list[Node]) -> Tensor | None:
         if inputs and packet(node) in _TURNS:
             return packet(node)(fake(inputs[0]), *node.args[1:])
         strides = [hint(it.stride(1)) for it in map(fake, inputs) if it.dim() == before.dim()]
-        if not (isinstance(node.target, LaidOut) or (1 in strides and _follows_inputs(node))):
+        if not (_takes_layout(node) or (1 in strides and _follows_inputs(node))):
             return None
         order = 0, *range(2, before.dim()), 1
         after = torch.empty_permuted(before.shape, order, dtype=before.dtype, device=before.device)
@@ -73,13 +71,13 @@ def keep_channels_last(graph: Graph) -> None:
     kept, originals, copies = escaping(graph), dict[Node, Tensor](), dict[Node, Node]()
     for node in list(graph.nodes):
         inputs = [each for each in node.all_input_nodes if each in originals]
-        if not (inputs or isinstance(node.target, LaidOut)):
+        if not (inputs or _takes_layout(node)):
             continue
         is_free = node not in kept and is_whole(fake(node)) and fake(node).dim() in (3, 4)
         if is_free and (after := _turned(node, inputs)) is not None:
             originals[node], node.meta["val"] = fake(node), after
         elif _is_mean_of_images(node):
-            replace(node, _channel_means, node.args[0])
+            replace(node, OPERATORS["graph::channel_means"], node.args[0])
         elif not _takes_any_strides(node):
             for each in inputs:
                 if each not in copies:

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ..dispatch import routing
 from ..dispatch.checks import ArgumentError
+from ..dispatch.operators import OPERATORS, Operator
 from ..dispatch.planning import Declined, settings
 from . import assembly, library, tracing
 from .graphs import arguments, fake, first_input, is_view, owners, packet
@@ -153,7 +154,7 @@ class Lowered:
         view = self._values[source]
         while is_view(source) and len(source.users) == 1:
             source = first_input(source)
-        is_own = len(source.users) == 1 and isinstance(source.target, library.Product)
+        is_own = len(source.users) == 1 and source.target in library.PRODUCTS
         is_whole_buffer = view == self.buffers[view.buffer] == View.of(fake(node), view.buffer)
         return view if is_own and is_whole_buffer else None
 
@@ -173,7 +174,8 @@ class Lowered:
         """Returns why not, if it has no body that can be planned."""
         if isinstance(found := library.lowering(node), str):
             return found
-        name, body, args, is_settled = found
+        name, declared, args, is_settled = found
+        body = OPERATORS[declared].body
         is_single = isinstance(fake(node), Tensor)
         fakes, views = ([fake(node)], [results]) if is_single else (fake(node), results)
         parts = {arguments(it)[1] if it.target is operator.getitem else None for it in node.users}
@@ -198,7 +200,7 @@ class Lowered:
         return self._refusals[key]
 
     def _add_call(self, node: Node, reason: str, results: Any) -> None:
-        if isinstance(node.target, library.Fused | library.Product | library.LaidOut):
+        if isinstance(node.target, Operator):
             raise Declined(f"{node.target.__name__}: {reason}")
         name = getattr(packet(node), "__name__", str(node.target))
         args, kwargs = self._resolved((node.args, dict(node.kwargs)))

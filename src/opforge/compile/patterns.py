@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..dispatch import costs
+from ..dispatch.operators import OPERATORS
 from ..ops.attention import _attention
 from . import library
 from .epilogues import Candidate, fuse_epilogues
@@ -24,7 +25,7 @@ from .graphs import (
     reads_only_values,
     replace,
 )
-from .library import Product, are_alike
+from .library import PRODUCTS, are_alike
 from .sizes import View, is_ordinary, is_whole, same, shape_of
 
 aten = torch.ops.aten
@@ -108,7 +109,7 @@ def find_rms_norms(graph: Graph) -> None:
         x, gain = found["x"], found["gain"]
         is_usual = are_alike(node, x, gain) and shape_of(gain) == shape_of(x)[-1:]
         if is_usual and _is_contiguous(node):
-            replace(node, library.rms_norm, x, gain, found["eps"])
+            replace(node, OPERATORS["graph::rms_norm"], x, gain, found["eps"])
 
 
 _LOWER_HALF = aten.slice, "x", "sliced_axis", 0, "half"
@@ -133,7 +134,7 @@ def find_rotaries(graph: Graph) -> None:
             and found["end"] in (_OPEN_END, shape[-1])
         )
         if is_last_axis and is_halved and shape == shape_of(node) and is_whole(fake(node)):
-            replace(node, library.rotary, *operands, library.order_of(node))
+            replace(node, OPERATORS["graph::rotary"], *operands, library.order_of(node))
 
 
 def _heads_of(operand: Node) -> Node | None:
@@ -233,7 +234,8 @@ def find_attention(graph: Graph) -> None:
             operands[0] = query
             scale *= factor
         joined = _joined_heads(node, shape)
-        replace(joined or node, library.attention, *operands, bias, scale, bool(joined))
+        fused = OPERATORS["graph::attention"]
+        replace(joined or node, fused, *operands, bias, scale, bool(joined))
 
 
 def _unrepeated(heads: Any) -> Any:
@@ -274,14 +276,14 @@ def find_tied_gradients(graph: Graph) -> None:
         is_usual = (fake(node).dtype, fake(found["indices"]).dtype) == (torch.float32, torch.int64)
         if is_usual and shape_of(tied) == shape_of(node) and is_whole(fake(node)):
             given = [found[name] for name in ("grad", "indices", "rows", "padding")]
-            replace(node, library.embedding_backward, *given, False, tied)
+            replace(node, OPERATORS["graph::embedding_backward"], *given, False, tied)
 
 
 def _product_for(candidate: Candidate) -> Node | None:
     """Returns the product that can take this step, whose tensors it sees as one matrix each."""
     node, _, sums, operand = candidate
     product = _chain_start(sums, *RESHAPES)
-    if not isinstance(packet(product), Product):
+    if packet(product) not in PRODUCTS:
         return None
     layout = View.of(fake(node))
     if operand and any(View.of(fake(tensor)) != layout for tensor in (sums, operand)):

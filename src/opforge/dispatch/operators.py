@@ -71,7 +71,7 @@ class Operator:
     # This reaches the same code through another operator, or returns None, or raises.
     fallback: Function | None = None
 
-    # For `graph::`
+    # For `graph::`. An operator with an epilogue takes it and its one tensor, or None, last.
     takes_layout: bool = False  # the `Layout` of its result comes before the node's arguments
     may_overwrite: bool = False  # its result may take the memory of its last argument
 

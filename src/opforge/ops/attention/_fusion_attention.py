@@ -208,7 +208,7 @@ def _suits_stock(call: Call) -> bool:
     f" float scale=1., float keep_prob=1., int pre_tockens={UNLIMITED},"
     f" int next_tockens={UNLIMITED}, int inner_precise=0, int[]? prefix=None,"
     " int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0,"
-    " bool gen_mask_parallel=True, ->"
+    " bool gen_mask_parallel=True,"
     ' bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None,'
     " int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
     is_public=True,

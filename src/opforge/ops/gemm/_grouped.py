@@ -145,3 +145,12 @@ def _in_place_of_stock(left: Tensor, right: Tensor, offs: Any, *others: Any) -> 
         return routing.UNUSUAL
     with routing.past_take_overs():  # or the reference's products would come back here
         return _stock_product.planned.call_or_decline(args)
+
+
+@declare("graph::grouped_product", label="grouped_mm")
+def _in_graph(
+    backend: Backend, left: Tensor, right: Tensor, ends: Tensor, failed: Tensor
+) -> Tensor:
+    """Sets `failed` if `ends` are not running totals, since a graph cannot check their values."""
+    check_operands(left, right, ends)
+    return backend.grouped_product(left, right, ends, None, left.dtype, failed)

@@ -11,7 +11,7 @@ from ...dispatch import costs, explaining, routing
 from ...dispatch.declaring import declare
 from ...dispatch.planning import Declined, Unplanned, decline_if
 from ...runtime import memory, recording
-from ...spec.epilogues import RESIDUAL
+from ...spec.epilogues import RESIDUAL, Epilogue
 
 _AWKWARD_OUT = "out has to be resized, is strided, or shares memory with an operand"
 _SCALED = "the addend is scaled, or is neither a bias nor a matrix like the result"
@@ -159,3 +159,16 @@ def _addmm_activation(
         raise Declined(_SCALED)
     decline_if(costs.stock_product_loses, left, right, True)
     return backend.matmul(left, right, bias, None, ("gelu" if use_gelu else "relu",))
+
+
+@declare("graph::linear", label=lambda *args: "+".join(["linear", *args[-2]]))
+def _in_graph(
+    backend: Backend,
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    operand: Tensor | None,
+) -> Tensor:
+    """Returns epilogue(left @ right + bias). `operand` is the epilogue's residual or gate."""
+    return backend.matmul(left, right, bias, None, epilogue, operand)

@@ -117,3 +117,13 @@ def rotary_mul(
 
 
 rotary_mul.register_autograd(_of_others)
+
+
+@declare("graph::rotary")
+def _in_graph(
+    backend: Backend, x: Tensor, cos: Tensor, sin: Tensor, order: tuple[int, ...]
+) -> Tensor:
+    """Rotates by halves. `order` lists the result's axes as they lie in memory, outermost first."""
+    x, cos, sin = (tensor.expand(x.shape).permute(order) for tensor in (x, cos, sin))
+    inverse = [order.index(axis) for axis in range(len(order))]
+    return backend.rotary_product(x, cos, sin, False, False).permute(inverse)

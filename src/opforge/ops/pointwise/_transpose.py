@@ -1,10 +1,11 @@
-"""A permutation and a reshape in one operator."""
+"""Copies into another layout."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch.declaring import declare
 from ...runtime import internals
@@ -31,3 +32,8 @@ def confusion_transpose(
     permuted = (self if transpose_first else self.reshape(shape)).permute(list(perm))
     result = permuted.clone(memory_format=torch.contiguous_format)
     return internals.unshared_view(result, shape) if transpose_first else result
+
+
+@declare("graph::copy", label="clone")
+def _copy(backend: Backend, x: Tensor, strides: Sequence[int]) -> Tensor:
+    return backend.converted(x, x.dtype, strides)

@@ -14,6 +14,7 @@ from ...dispatch.planning import Unplanned
 from ...runtime import internals
 from ...runtime.plans import Layout
 from ...spec.convolution import Convolution
+from ...spec.epilogues import Epilogue
 from ...spec.quantised import BITS, PANEL_ROWS, Format
 from ...spec.recurrent import Cell
 from ..conv import _convolution
@@ -184,3 +185,41 @@ def recurrence(
     return _rnn.infer_stack(
         backend, stack._replace(params=tensors[first:], bits=bits), options, flags
     )
+
+
+@declare(
+    "graph::quantised_linear", label=lambda *args: "+".join([f"linear_int{args[5]}", *args[-2]])
+)
+def _linear_in_graph(
+    backend: Backend,
+    input: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    rows: int,
+    depth: int,
+    bits: int,
+    first: int,
+    epilogue: Epilogue,
+    operand: Tensor | None,
+) -> Tensor:
+    """Returns `linear` followed by an epilogue, whose residual or gate is `operand`."""
+    check_linear(input, packed, bias, rows, depth, bits, first)
+    form = Format(rows, depth, bits)
+    return backend.quantised_linear(input, packed, form, first, bias, epilogue, operand)
+
+
+@declare("graph::quantised_rows", label=lambda *args: f"embedding_int{args[4]}")
+def _rows_in_graph(
+    backend: Backend,
+    packed: Tensor,
+    indices: Tensor | None,
+    rows: int,
+    depth: int,
+    bits: int,
+    dtype: torch.dtype,
+    failed: Tensor,
+) -> Tensor:
+    """Returns `values`, and sets `failed` if an index is out of range."""
+    form = Format(rows, depth, bits)
+    check_packed(packed, form, packed)
+    return backend.quantised_rows(packed, form, indices, dtype, failed)

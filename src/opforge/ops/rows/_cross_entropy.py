@@ -67,12 +67,14 @@ def _by_rows(backend: Backend, input: Tensor, target: Tensor, weight: Any, *opti
 
 @declare("internal::cross_entropy_backward", label=f"{_NAME}_backward")
 def _by_rows_backward(backend: Backend, overwrites: bool, *args: Any) -> Any:
-    grad, divisor, log_prob, target, weight, *_ = args
+    grad, divisor, log_prob, target, weight, ignore_index, smoothing = args
     _check(log_prob, target, weight, 0.0)
     check.floats(log_prob=log_prob, grad=grad, divisor=divisor)
     check.shape(target.shape if grad.dim() else (), grad=grad)
     check.shape((), divisor=divisor)
-    gradient = backend.cross_entropy_backward(*args, overwrites=overwrites)
+    gradient = backend.cross_entropy_backward(
+        grad, divisor, log_prob, target, weight, ignore_index, smoothing, overwrites
+    )
     return () if overwrites else gradient
 
 

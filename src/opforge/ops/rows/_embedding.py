@@ -33,3 +33,9 @@ def embedding_backward(
     check.alike(grad=grad, **(given := check.present(addend=addend)))
     check.shape((rows, grad.shape[-1]), **given)
     return backend.embedding_backward(grad, indices, rows, padding, addend)
+
+
+# A table that an output layer shares has two gradients, and this adds the second to the first.
+declare("graph::embedding_backward", label="embedding_dense_backward+residual", may_overwrite=True)(
+    embedding_backward.body
+)

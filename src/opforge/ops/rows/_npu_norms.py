@@ -214,3 +214,8 @@ def _stock(
         raise Unplanned
     _check_stock(x, shape, weight)
     return rms_norm.body(backend, x, weight, _FLOAT32_EPSILON if eps is None else eps)[0]
+
+
+@declare("graph::rms_norm")
+def _in_graph(backend: Backend, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return backend.layer_norm_forward(x, 1, gain, None, eps, None, False)[0]

@@ -52,8 +52,10 @@ def log_softmax_backward(backend: Backend, *args: Any) -> Tensor:
 
 
 @declare("internal::log_softmax_backward_into", label="_log_softmax_backward_data")
-def _log_softmax_backward_into(backend: Backend, out: Tensor, *args: Any) -> tuple[()]:
-    backend.log_softmax_backward(*args, out=out)
+def _log_softmax_backward_into(
+    backend: Backend, out: Tensor, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype
+) -> tuple[()]:
+    backend.log_softmax_backward(grad, output, dim, dtype, out)
     return ()
 
 

@@ -147,7 +147,7 @@ def attention_backward(
     scores = (*grad.shape[:3], operands.key.shape[2])
     grad_scores = zeroed(scores, wide) if needs_scores else None
     if not math.prod(scores):
-        return *map(fill, grads), grad_scores
+        return fill(grads[0]), fill(grads[1]), fill(grads[2]), grad_scores
 
     launch = _Launch(operands, options)
     split = plan_backward(launch.shape, launch.longest, dtype is wide, launch.may_round)
@@ -160,4 +160,4 @@ def attention_backward(
         (*rows, *statistics, *grads, View(progress, torch.int64), View(grad_scores, wide)),
         *[stride for each in (*rows, *grads) for stride in each.stride()[:3]],
     )
-    return *grads, grad_scores
+    return grads[0], grads[1], grads[2], grad_scores
