@@ -1,26 +1,83 @@
-"""Descriptions of machines, from what torch reports on them."""
+"""Descriptions of machines, from what torch and LLVM report on them."""
 
+from unittest import mock
+
+import llvmlite.binding as llvm
+
+from opforge import jit
+from opforge.runtime import machine
 from opforge.runtime.machine import describe
+
+LINUX, WINDOWS = "x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc"
+ARM_LINUX, MACOS = "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
 
 _AVX2 = "avx2", "fma3", "f16c"
 _AVX512 = *_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"
-_ARM = "neon", "fp16_arith", "bf16"
+_ZEN = *_AVX2, "sse4a"
+_ZEN_4 = *_AVX512, "sse4a", "avx512_vnni", "avx512_bf16"
+_AMX = *_AVX512, "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16"
+_ARM_8_2 = "neon", "dot", "fp16_arith"
+_ARM_8_6 = *_ARM_8_2, "bf16", "i8mm"
+
+_LLVM = {}
 
 
-def _machine(name, architecture, features, l2_kilobytes, blas, has_onednn=True):
-    capabilities = {"cpu_name": name, "architecture": architecture, "amx_bf16": False}
-    capabilities |= dict.fromkeys(features, True) | {"l2_cache_size": l2_kilobytes << 10}
-    return describe(capabilities, f"Build settings: BLAS_INFO={blas}, USE_CUDA=0", has_onednn)
+def _machine(core, features, l2_kilobytes, triple=LINUX, blas="mkl"):
+    capabilities = {
+        "cpu_name": "Apple M2" if triple == MACOS else "",
+        "architecture": "x86_64" if triple.startswith("x86_64") else "arm64",
+        "l2_cache_size": l2_kilobytes << 10,
+        "amx_bf16": False,
+        **dict.fromkeys(features, True),
+    }
+    build = f"Build settings: BLAS_INFO={blas}, USE_CUDA=0"
+    described = describe(capabilities, build, has_onednn=triple != MACOS)
+    _LLVM[id(described)] = triple, core, features
+    return described
 
 
-ZEN_3 = _machine("AMD EPYC", "x86_64", (*_AVX2, "sse4a"), 512, "mkl")
-ZEN_4 = _machine("AMD EPYC", "x86_64", (*_AVX512, "sse4a", "avx512_bf16"), 1024, "mkl")
-ALDER_LAKE = _machine("Intel Core i7-12700", "x86_64", _AVX2, 1280, "mkl")
-ICE_LAKE = _machine("Intel Xeon Platinum 8375C", "x86_64", _AVX512, 1280, "mkl")
-_AMX = *_AVX512, "avx512_bf16", "avx512_fp16", "amx_bf16"
-SAPPHIRE_RAPIDS = _machine("Intel Xeon Platinum 8488C", "x86_64", _AMX, 2048, "mkl")
-GRANITE_RAPIDS = _machine("Intel Xeon 6975P-C", "x86_64", (*_AMX, "amx_fp16"), 2048, "mkl")
-APPLE_M2 = _machine("Apple M2", "arm64", _ARM, 16 << 10, "accelerate", has_onednn=False)
-GRAVITON_3 = _machine("Neoverse V1", "arm64", _ARM, 1024, "open")
+def triple_of(described):
+    return _LLVM[id(described)][0]
+
+
+def targets_of(described):
+    triple, core, features = _LLVM[id(described)]
+    names = [
+        name.replace("fma3", "fma").replace("amx_", "amx-").replace("_", "") for name in features
+    ]
+    answers = {
+        "get_process_triple": lambda: triple,
+        "get_host_cpu_name": lambda: core,
+        "get_host_cpu_features": lambda: llvm.FeatureMap.fromkeys(names, True),
+    }
+    with mock.patch.multiple(llvm, **answers), machine.use(described):
+        return jit.host_targets.__wrapped__()
+
+
+ZEN_1 = _machine("znver1", _ZEN, 512)
+ZEN_2 = _machine("znver2", _ZEN, 512)
+ZEN_3 = _machine("znver3", _ZEN, 512)
+ZEN_4 = _machine("znver4", _ZEN_4, 1024)
+ZEN_5 = _machine("znver5", (*_ZEN_4, "avx_vnni"), 1024)
+
+SANDY_BRIDGE = _machine("sandybridge", ("avx",), 256)
+HASWELL = _machine("haswell", _AVX2, 256)
+SKYLAKE = _machine("skylake", _AVX2, 256)
+ALDER_LAKE = _machine("alderlake", (*_AVX2, "avx_vnni"), 1280)
+SKYLAKE_SERVER = _machine("skylake-avx512", _AVX512, 1024)
+ICE_LAKE = _machine("icelake-server", (*_AVX512, "avx512_vnni"), 1280)
+SAPPHIRE_RAPIDS = _machine("sapphirerapids", _AMX, 2048)
+GRANITE_RAPIDS = _machine("graniterapids", (*_AMX, "amx_fp16"), 2048)
+
+APPLE_M2 = _machine("apple-m2", _ARM_8_6, 16 << 10, MACOS, "accelerate")
+CORTEX_A72 = _machine("cortex-a72", ("neon",), 1024, ARM_LINUX, "open")
+GRAVITON_2 = _machine("neoverse-n1", _ARM_8_2, 1024, ARM_LINUX, "open")
+GRAVITON_3 = _machine("neoverse-v1", _ARM_8_6, 1024, ARM_LINUX, "open")
+
+ZEN_3_ON_WINDOWS = _machine("znver3", _ZEN, 512, WINDOWS)
+ZEN_3_WITH_OPENBLAS = _machine("znver3", _ZEN, 512, blas="open")
+# A hypervisor may hide some features, here the dot products.
+MASKED_ZEN_4 = _machine("znver4", (*_AVX512, "sse4a"), 1024)
 # As in a forked child, or with a torch whose thread pool we cannot use.
 SERIAL_ZEN_3 = ZEN_3._replace(kernel_threads=lambda: 1)
+_LLVM[id(SERIAL_ZEN_3)] = _LLVM[id(ZEN_3)]
