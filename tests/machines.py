@@ -1,15 +1,14 @@
 """Descriptions of machines, from what torch and LLVM report on them."""
 
-from unittest import mock
-
-import llvmlite.binding as llvm
+from dataclasses import replace
 
 from opforge import jit
-from opforge.runtime import machine
 from opforge.runtime.machine import describe
 
-LINUX, WINDOWS = "x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc"
-ARM_LINUX, MACOS = "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
+LINUX = "x86_64-unknown-linux-gnu"
+WINDOWS = "x86_64-pc-windows-msvc"
+ARM_LINUX = "aarch64-unknown-linux-gnu"
+MACOS = "arm64-apple-darwin23.0.0"
 
 _AVX2 = "avx2", "fma3", "f16c"
 _AVX512 = *_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"
@@ -19,12 +18,9 @@ _AMX = *_AVX512, "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_b
 _ARM_8_2 = "neon", "dot", "fp16_arith"
 _ARM_8_6 = *_ARM_8_2, "bf16", "i8mm"
 
-_LLVM = {}
-
 
 def _machine(core, features, l2_kilobytes, triple=LINUX, blas="mkl"):
     capabilities = {
-        "cpu_name": "Apple M2" if triple == MACOS else "",
         "architecture": "x86_64" if triple.startswith("x86_64") else "arm64",
         "l2_cache_size": l2_kilobytes << 10,
         "amx_bf16": False,
@@ -32,26 +28,7 @@ def _machine(core, features, l2_kilobytes, triple=LINUX, blas="mkl"):
     }
     build = f"Build settings: BLAS_INFO={blas}, USE_CUDA=0"
     described = describe(capabilities, build, has_onednn=triple != MACOS)
-    _LLVM[id(described)] = triple, core, features
-    return described
-
-
-def triple_of(described):
-    return _LLVM[id(described)][0]
-
-
-def targets_of(described):
-    triple, core, features = _LLVM[id(described)]
-    names = [
-        name.replace("fma3", "fma").replace("amx_", "amx-").replace("_", "") for name in features
-    ]
-    answers = {
-        "get_process_triple": lambda: triple,
-        "get_host_cpu_name": lambda: core,
-        "get_host_cpu_features": lambda: llvm.FeatureMap.fromkeys(names, True),
-    }
-    with mock.patch.multiple(llvm, **answers), machine.use(described):
-        return jit.host_targets.__wrapped__()
+    return replace(described, triple=triple, core=core)
 
 
 ZEN_1 = _machine("znver1", _ZEN, 512)
@@ -79,5 +56,20 @@ ZEN_3_WITH_OPENBLAS = _machine("znver3", _ZEN, 512, blas="open")
 # A hypervisor may hide some features, here the dot products.
 MASKED_ZEN_4 = _machine("znver4", (*_AVX512, "sse4a"), 1024)
 # As in a forked child, or with a torch whose thread pool we cannot use.
-SERIAL_ZEN_3 = ZEN_3._replace(kernel_threads=lambda: 1)
-_LLVM[id(SERIAL_ZEN_3)] = _LLVM[id(ZEN_3)]
+SERIAL_ZEN_3 = replace(ZEN_3, kernel_threads=lambda: 1)
+
+
+def forcing(**is_fast):
+    """Returns a context in which these kinds of micro-kernel count as fast, or as slow.
+
+    `with forcing(bf16=True):` holds for the target in use, whether or not it has the instruction.
+    """
+    target = jit.target()
+    kinds = dict(target.tuning.fast_kinds)
+    for kind, is_wanted in is_fast.items():
+        is_now = kind in kinds and all(map(target.has, kinds[kind]))
+        if is_wanted and not is_now:  # a tuning that stays as it is keeps its compiled kernels
+            kinds[kind] = ()
+        elif is_now and not is_wanted:
+            del kinds[kind]
+    return jit.use_target(replace(target, tuning=target.tuning._replace(fast_kinds=kinds)))

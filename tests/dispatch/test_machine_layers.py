@@ -1,6 +1,5 @@
 """Who runs recurrent layers and attention on machines whose matrix unit only PyTorch can use."""
 
-import dataclasses
 from functools import partial
 
 import machines
@@ -11,7 +10,6 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import opforge
-from opforge import jit
 from opforge.dispatch.costs import ACCELERATE, LOWERED, NATIVE
 from opforge.runtime import machine
 
@@ -21,8 +19,8 @@ AMX, APPLE = machines.SAPPHIRE_RAPIDS, machines.APPLE_M2
 
 @pytest.fixture(autouse=True)
 def _plain_settings():
-    """The descriptions stand for the CPU, so the host's own pairs must not show."""
-    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=False)):
+    """The descriptions stand for the CPU, so the host's own bf16 kernels must not show."""
+    with machines.forcing(bf16=False):
         yield
     torch.set_float32_matmul_precision("highest")
     for each in torch.backends.mkldnn.matmul, torch.backends.mkldnn.rnn:

@@ -1,4 +1,3 @@
-# ruff: noqa: B023, E501, SIM905
 """What the cost model and the tuning decide on each described machine, beside `routing.txt`.
 
 The cases lie on both sides of each boundary between classes of shapes. After a change that is meant
@@ -6,18 +5,22 @@ to alter a decision, run `PYTHONPATH=tests python tests/dispatch/test_machine_ro
 the file again, and read its diff.
 """
 
+import importlib.util
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from string import ascii_uppercase
 from unittest import mock
 
 import machines
+import pytest
 import torch
 
 from opforge import jit, native
-from opforge.backends.cpu.gemm import tiling
+from opforge.backends.cpu import tuning
 from opforge.dispatch import costs
+from opforge.jit.targets import targets_of
 from opforge.runtime import machine, threads
 from opforge.runtime.plans import Layout
 from opforge.spec.convolution import Convolution, Window
@@ -31,7 +34,7 @@ MACHINES = """
     SAPPHIRE_RAPIDS GRANITE_RAPIDS APPLE_M2 CORTEX_A72 GRAVITON_2 GRAVITON_3 ZEN_3_ON_WINDOWS
     ZEN_3_WITH_OPENBLAS SERIAL_ZEN_3 MASKED_ZEN_4 ZEN_3/generic ZEN_4/avx2 ZEN_5/avx2 ICE_LAKE/avx2
     SAPPHIRE_RAPIDS/avx2
-""".split()
+""".split()  # noqa: SIM905
 LETTERS = dict(zip(MACHINES, ascii_uppercase, strict=True))
 SIGNS = {
     None: ".",
@@ -265,7 +268,7 @@ TABLES = [
 
 
 def least(is_true):
-    """Returns the least size for which a condition holds that also holds for all larger sizes."""
+    """Returns the least size from which a condition holds."""
     low, high = 0, 1 << 32
     while low < high:
         middle = (low + high) // 2
@@ -276,31 +279,40 @@ def least(is_true):
 GAINS = """
     gelu gelu_backward silu tanh softmax softmax_backward layer_norm rms_norm batch_norm
     cross_entropy dropout dropout_backward plain_attention fresh_pages
-""".split()
+""".split()  # noqa: SIM905
+
+
+def least_taken(is_small, *arguments):
+    """Returns the least n at which a call is not small. An argument may be a function of n."""
+
+    def is_taken(n):
+        return not is_small(*(given(n) if callable(given) else given for given in arguments))
+
+    return least(lambda n: n > 0 and is_taken(n))
 
 
 def smallest_calls(model):
     """Yields the size, called n, from which each kind of call is no longer too small."""
     single, half = torch.float32, torch.bfloat16
+    vector = partial(tensor, single)
+    for gain in GAINS:
+        sizes = [least_taken(model.by_size(gain), vector)]
+        sizes += [round(model.least_size(gain, model.IN_PYTHON))]
+        sizes += [round(model.least_size(gain, model.WITH_AUTOGRAD))]
+        yield f"{gain} of n elements: repeated, in Python, with autograd", sizes
 
-    def size(is_small):
-        return least(lambda n: n > 0 and not is_small(n))
-
-    for name in GAINS:
-        gain = getattr(model, name.upper())
-        is_small = gain.by_size()
-        overheads = model.IN_PYTHON, model.WITH_AUTOGRAD
-        sizes = [size(lambda n, is_small=is_small: is_small(tensor(single, n)))]
-        sizes += [round(gain.least(overhead)) for overhead in overheads]
-        yield f"{name} of n elements: repeated, in Python, with autograd", sizes
     for dtype, rows in (single, 8), (single, 9), (half, 8):
-        x = tensor(dtype, rows, 16)
+
+        def weight(n, dtype=dtype):
+            return tensor(dtype, n, 16)
+
         sizes = [
-            size(lambda n: model.is_small_product(rows, tensor(dtype, n, 16), False)),
-            size(lambda n: model.is_small_product(rows, tensor(dtype, n, 16), True)),
-            size(lambda n: model.is_small_linear(x, tensor(dtype, n, 16))),
+            least_taken(model.is_small_product, rows, weight, False),
+            least_taken(model.is_small_product, rows, weight, True),
+            least_taken(model.is_small_linear, tensor(dtype, rows, 16), weight),
         ]
         yield f"product of {rows} x n x 16 in {dtype}: repeated, in Python, frozen", sizes
+
     for dtype, heads, queries, width in [
         (single, 8, 1, 64),
         (half, 8, 1, 64),
@@ -309,107 +321,83 @@ def smallest_calls(model):
         (single, 1, 128, 128),
     ]:
         query = tensor(dtype, 1, heads, queries, width)
-        sizes = []
-        for threads_in_use in "float32", "float32, 64 threads":
-            with setting(threads_in_use):
-                sizes.append(size(lambda n: model.is_small_fused_attention(query, n)))
-        yield (
-            f"attention of {heads} x {queries} x {width} on n keys in {dtype}: 2, 64 threads",
-            sizes,
-        )
-    image, x, one = tensor(single, 2, 1, 3, 3), tensor(single, 4, 8), tensor(single, 1)
-    sizes = [
-        size(lambda n: model.is_small_convolution(image, tensor(single, n), in_python))
-        for in_python in (False, True)
-    ]
+        sizes = [least_taken(model.is_small_fused_attention, query, int)]
+        with setting("float32, 64 threads"):
+            sizes += [least_taken(model.is_small_fused_attention, query, int)]
+        title = f"attention of {heads} x {queries} x {width} on n keys in {dtype}: 2, 64 threads"
+        yield title, sizes
+
+    image = tensor(single, 2, 1, 3, 3)
+    sizes = [least_taken(model.is_small_convolution, image, vector, way) for way in (False, True)]
     yield "convolution of 18 pixels by n weights: repeated, in Python", sizes
-    malformed = model.is_small_linear(x, tensor(single, 1 << 30)), model.is_small_convolution(x, x)
+
+    x, one = tensor(single, 4, 8), vector(1)
+    malformed = model.is_small_linear(x, vector(1 << 30)), model.is_small_convolution(x, x)
     yield "too few dimensions count as small: linear, convolution", malformed
     sizes = [
-        size(lambda n: model.is_small_training_step(x, tensor(single, n), one)),
-        size(lambda n: model.is_small_packed_lstm(x, one, tensor(single, n), one)),
+        least_taken(model.is_small_training_step, x, vector, one),
+        least_taken(model.is_small_packed_lstm, x, one, vector, one),
     ]
     yield "recurrent step of 4 rows by n weights: training, packed LSTM", sizes
-    yield (
-        "packed LSTM of n steps",
-        [size(lambda n: model.is_small_packed_lstm(x, tensor(single, n), one, one))],
-    )
+    yield "packed LSTM of n steps", [least_taken(model.is_small_packed_lstm, x, vector, one, one)]
 
 
-def kernel_choices(tuning):
+def kernel_choices():
     """Yields the micro-kernels and the block sizes, and the least size n for each choice."""
-    with setting("float32, high"):
-        uses_int16 = tuning.may_round()
-    yield "bf16 and int16 pay", [tuning.in_pairs(torch.bfloat16, 2), uses_int16]
-    yield (
-        "MR in float32 and int16, NR",
-        [tuning.tile_rows(), tuning.tile_rows(True), tuning.panel_columns()],
-    )
-    yield (
-        "int8 tile's rows, panels and streamed rows",
-        [*tuning.int8_tile(), tuning.most_streamed_rows()],
-    )
-    yield "KC in float32 and int16", [tuning.deepest_block(), tuning.deepest_rounded_block()]
-    yield "L2 bytes, floats in KC x NC", [tuning.L2_BYTES, tuning.BLOCK_FLOATS]
+    yield "bf16 and int16 pay", [tuning.is_fast("bf16"), tuning.is_fast("int16")]
+    tile = tuning.tile_rows(), tuning.tile_rows(True), tuning.panel_columns()
+    yield "MR in float32 and int16, NR", tile
+    int8_tile = *tuning.int8_tile(), tuning.most_streamed_rows()
+    yield "int8 tile's rows, panels and streamed rows", int8_tile
+    yield "KC in float32 and int16", [tuning.max_kc(), tuning.max_int16_kc()]
+    yield "L2 bytes, floats in KC x NC", [jit.target().l2_bytes, tuning.block_floats()]
     with setting("float32, 64 threads"):
-        yield (
-            "2 and 64 threads from n multiply-adds",
-            [least(lambda n: tuning.threads_for(n) >= count) for count in (2, 64)],
-        )
-    if not uses_int16:
+        sizes = [least(lambda n: tuning.threads_for(n) > 1)]
+        sizes += [least(lambda n: tuning.threads_for(n) == 64)]
+    yield "2 and 64 threads from n multiply-adds", sizes
+    if not tuning.is_fast("int16"):
         return
-    pays, large = tuning.repays_rounding, 1 << 20
+    large = 1 << 20
     sizes = [
-        least(lambda n: pays(n, large, large)),
-        least(lambda n: pays(large, n, large)),
-        least(lambda n: pays(large, large, n)),
-        least(lambda n: pays(n, 128, 128)),
+        least(lambda n: tuning.int16_pays(n, large, large)),
+        least(lambda n: tuning.int16_pays(large, n, large)),
+        least(lambda n: tuning.int16_pays(large, large, n)),
+        least(lambda n: tuning.int16_pays(n, 128, 128)),
     ]
     yield "int16 from n rows, columns, depth, and rows of 128 x 128", sizes
-    if tuning.is_zen_4_or_later():
-        pays = tuning.repays_rounding_scores
+    if tuning.int16_pays_in_attention():
         sizes = [
-            least(lambda n: pays(n, large, 64)),
-            least(lambda n: pays(large, n, 64)),
-            least(lambda n: n > 128 or pays(large, large, n)),
-            least(lambda n: n > 128 and not pays(large, large, n)),
+            least(lambda n: tuning.int16_pays_for_scores(n, large, 64)),
+            least(lambda n: tuning.int16_pays_for_scores(large, n, 64)),
+            least(lambda n: n > 128 or tuning.int16_pays_for_scores(large, large, n)),
+            least(lambda n: n > 128 and not tuning.int16_pays_for_scores(large, large, n)),
         ]
         yield "int16 attention from n queries, keys and width, and below width n", sizes
 
 
 @cache
 def cost_model(has_native_calls):
-    """Returns a copy of `costs` as it is on a system with or without the native path."""
+    """Returns a copy of `costs`, as it is imported on a system with or without native calls."""
+    copy = importlib.util.module_from_spec(costs.__spec__)
     with mock.patch.object(native, "IS_SUPPORTED", has_native_calls):
-        return fresh(costs)
-
-
-def fresh(module):
-    copy = type(module)(module.__name__)
-    copy.__package__ = module.__package__
-    exec(compile(Path(module.__file__).read_text(), module.__file__, "exec"), vars(copy))
+        costs.__spec__.loader.exec_module(copy)
     return copy
 
 
 @contextmanager
-def running_on(name):
+def running_on(name, **changes):
     """Yields the cost model, with routing and tuning as they are on the machine of this name."""
     name, _, instruction_set = name.partition("/")
-    described = getattr(machines, name)
-    targets = machines.targets_of(described)
-    target = targets[instruction_set or next(iter(targets))]
-    has_native_calls = machines.triple_of(described) == machines.LINUX
+    described = replace(getattr(machines, name), **changes)
+    targets = targets_of(described)
+    has_native_calls = described.triple == machines.LINUX
     with (
         machine.use(described),
-        jit.use_target(target),
+        jit.use_target(targets[instruction_set or next(iter(targets))]),
         mock.patch.object(native, "IS_SUPPORTED", has_native_calls),
         mock.patch.object(torch, "get_num_threads", lambda: 2),
     ):
-        from opforge.backends.cpu import tuning
-
-        own = fresh(tuning)
-        with mock.patch.object(tiling, "BLOCK_FLOATS", own.BLOCK_FLOATS):
-            yield cost_model(has_native_calls), own
+        yield cost_model(has_native_calls)
 
 
 def verdicts(model):
@@ -426,9 +414,9 @@ def report():
     """Returns the lines of the record."""
     signs, numbers = [], {}
     for name, letter in LETTERS.items():
-        with running_on(name) as (model, tuning):
+        with running_on(name) as model:
             signs.append(verdicts(model))
-            for title, values in *kernel_choices(tuning), *smallest_calls(model):
+            for title, values in *kernel_choices(), *smallest_calls(model):
                 groups = numbers.setdefault(title, {})
                 groups.setdefault(", ".join(map(str, values)), []).append(letter)
 
@@ -452,6 +440,25 @@ def report():
 
 def test_every_machine_decides_as_recorded():
     assert report() == RECORD.read_text().splitlines()
+
+
+@pytest.mark.parametrize("part", ["products", "convolutions"])
+def test_the_record_would_show_a_change_in_any_class(part):
+    """It also shows that each class is reached, and that routing follows the machine's profile."""
+    for shape_class in getattr(machines.ZEN_3.profile, part):
+        name = "ZEN_4" if "bf16" in shape_class else "ZEN_3"
+        profile = getattr(machines, name).profile
+        standings = getattr(profile, part)
+        opposite = "no faster" if standings[shape_class] == "faster" else "faster"
+        changed = profile._replace(**{part: {**standings, shape_class: opposite}})
+        with running_on(name, profile=changed) as model:
+            assert verdicts(model) != recorded_verdicts(name), shape_class
+
+
+@cache
+def recorded_verdicts(name):
+    with running_on(name) as model:
+        return verdicts(model)
 
 
 if __name__ == "__main__":

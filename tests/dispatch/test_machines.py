@@ -1,7 +1,5 @@
 """Who multiplies on machines other than this one."""
 
-import dataclasses
-
 import machines
 import pytest
 import torch
@@ -9,7 +7,7 @@ import torch.nn.functional as F
 from helpers import DTYPES, assert_close
 
 import opforge
-from opforge import jit, ops
+from opforge import ops
 from opforge.dispatch import costs
 from opforge.dispatch.costs import ACCELERATE, FEWER_THREADS, LOWERED, NATIVE, UNMEASURED
 from opforge.runtime import machine
@@ -32,8 +30,8 @@ PRODUCTS = {
 
 @pytest.fixture(autouse=True)
 def _plain_settings():
-    """The descriptions stand for the CPU, so the host's own pairs must not show."""
-    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=False)):
+    """The descriptions stand for the CPU, so the host's own bf16 kernels must not show."""
+    with machines.forcing(bf16=False):
         yield
     torch.set_float32_matmul_precision("highest")
     for each in torch.backends, torch.backends.mkldnn.matmul, torch.backends.mkldnn.rnn:
@@ -45,15 +43,6 @@ def reasons(function, *args):
         function(*args)
     assert all((call.backend == "cpu") == (call.reason == OURS) for call in calls)
     return {call.reason for call in calls}
-
-
-def test_descriptions():
-    assert machines.ZEN_4.vendor == "AMD" and machines.ICE_LAKE.vendor == "Intel"
-    assert "amx_bf16" not in machines.ICE_LAKE.features
-    assert machines.SAPPHIRE_RAPIDS.l2_bytes == 2 << 20
-    assert machines.APPLE_M2.vendor == "Apple" and machines.APPLE_M2.l2_bytes <= (16 << 20) / 4
-    host = machine.describe(torch.cpu.get_capabilities(), torch.__config__.show(), True)
-    assert host.features and (host.blas == "mkl") == torch.backends.mkl.is_available()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -86,8 +75,7 @@ def test_bfloat16_beside_onednn_on_amd():
         left, right = (torch.empty(each).bfloat16() for each in ((rows, depth), (depth, columns)))
         return costs.stock_product_loses(left, right, False)
 
-    in_pairs = dataclasses.replace(jit.target(), has_fast_pairs=True)
-    with jit.use_target(in_pairs), machine.use(machines.ZEN_4):
+    with machines.forcing(bf16=True), machine.use(machines.ZEN_4):
         assert verdict(1, 768, 3072) is verdict(64, 64, 64) is None
         assert (verdict(512, 768, 768), verdict(1, 767, 768)) == (costs.EVEN, NATIVE)
         layer = LSTM, torch.bfloat16, 16, 1 << 14

@@ -87,8 +87,11 @@ def count_rounding_misses() -> int:
 
 
 def main(arguments: Namespace) -> int:
-    facts, on_cpu = machine.describe(arguments.device), arguments.device == "cpu"
-    machine.show(facts | {"cache": jit.describe_cache()} if on_cpu else facts)
+    on_cpu = arguments.device == "cpu"
+    facts = machine.describe(arguments.device)
+    if on_cpu:
+        facts |= {"profile": machine.describe_profile(), "cache": jit.describe_cache()}
+    machine.show(facts)
     backends = ("cpu", "auto") if on_cpu else ("triton",)
     misses = sum(count_misses(backend, arguments.device) for backend in backends)
     if on_cpu:

@@ -6,6 +6,7 @@ import torch
 
 from .. import __version__, jit
 from ..dispatch import routing
+from ..runtime import machine
 from ..runtime.errors import KernelError
 from .errors import UsageError
 
@@ -60,6 +61,18 @@ def _gpu_facts() -> dict[str, str]:
 def describe(device: str = "cpu") -> dict[str, str]:
     """Raises a `UsageError` if the device's kernels cannot run here."""
     return _cpu_facts() if device == "cpu" else _gpu_facts()
+
+
+def describe_profile() -> str:
+    """Returns the name of the profile in use, and where its verdicts on shapes were measured."""
+    profile = machine.current.profile
+    sources = (
+        f"{part} measured on {cpus}"
+        if (cpus := profile.measured_on.get(part))
+        else f"{part} unmeasured"
+        for part in ("products", "convolutions")
+    )
+    return f"{profile.name} ({'; '.join(sources)})"
 
 
 def show(facts: dict[str, str]) -> None:

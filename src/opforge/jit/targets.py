@@ -1,55 +1,64 @@
-"""The instruction sets that kernels are compiled for, and which of them this host can run."""
+"""The instruction sets that kernels are compiled for, derived from a machine's description."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
 from ..runtime import machine
+from ..runtime.cpu_families import BLANK
+from ..runtime.cpu_profile import Tuning
 from ..runtime.errors import KernelError
+from ..runtime.machine import Machine
 from ..runtime.threads import build_lock
 from .failures import attempting
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which each launch can afford
 class Target:
-    """What a kernel may know about its CPU, and what LLVM is told about it."""
+    """One instruction set on one machine: all that a kernel or its planner may know about the CPU.
+
+    Its `repr` is part of each kernel's name in the cache, so no field may print in a varying order.
+    """
 
     name: str
     lanes: int  # float32 values in a vector register
     registers: int
     triple: str
     cpu: str
-    features: str
-    has_fast_pairs: bool = False  # whether `fma_pairs` does more in a cycle than `fma`
+    features: str  # as LLVM takes them, such as "+avx2,-avx512f"
+    tuning: Tuning
+    l2_bytes: int = machine.USUAL_L2_BYTES
+    has_fast_pairs: bool | None = None  # TRANSITION
+
+    @property
+    def has_fast_int16(self) -> bool:  # TRANSITION
+        needed = self.tuning.fast_kinds.get("int16")
+        is_listed = self.name == "avx2" and self.cpu in ("skylake", "znver3")
+        return needed is not None and (is_listed or all(map(self.has, needed)))
+
+    @cached_property
+    def _flags(self) -> frozenset[str]:
+        return frozenset(self.features.split(","))
 
     def has(self, feature: str) -> bool:
-        """By LLVM's name for it. Without its foundation, no part of AVX-512 is there."""
-        flags = self.features.split(",")
-        return f"+{feature}" in flags and not (feature.startswith("avx512") and "-avx512f" in flags)
+        """Says whether kernels may use a feature. No part of AVX-512 counts without its base."""
+        is_excluded = feature.startswith("avx512") and "-avx512f" in self._flags
+        return f"+{feature}" in self._flags and not is_excluded
 
     @property
     def has_int16_dots(self) -> bool:
-        """Whether `fma_int16` is one instruction, where it is otherwise two."""
-        return (
-            self.has("avx512vnni") if self.lanes == 16 else self.lanes == 8 and self.has("avxvnni")
-        )
-
-    @property
-    def has_fast_int16(self) -> bool:
-        """Whether `fma_int16` does enough more in a cycle than `fma` to pay for rounding.
-
-        Two instructions need two multipliers, and a third unit to add. Haswell, Broadwell and
-        Zen 1 and 2 have one multiplier, and Intel has only two units for 512 bits.
-        """
-        return self.has_int16_dots or (self.name == "avx2" and self.cpu in ("skylake", "znver3"))
+        """Says whether `fma_int16` is one instruction. Otherwise it is two."""
+        if self.lanes == 16:
+            return self.has("avx512vnni")
+        return self.lanes == 8 and self.has("avxvnni")
 
     @property
     def int8_pairs_saturate(self) -> bool:
-        """Whether `fma_int8` passes through sums of two products in 16 bits."""
+        """Says whether `fma_int8` passes through sums of two products in 16 bits."""
         needed = {8: "avx2", 16: "avx512bw"}.get(self.lanes)
         return bool(needed and self.has(needed)) and not self.has_int16_dots
 
@@ -63,48 +72,74 @@ class Target:
 
 
 _X86 = "x86_64-unknown-linux-gnu"
+_ARM = "aarch64-unknown-linux-gnu"
 _AVX2 = "+avx2,+fma,+f16c"
 _AVX512 = _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
 
-# Best first. As they stand these cross-compile; `host_targets` fits them to this machine.
+# The least that each instruction set needs, best first. As they stand, these cross-compile.
 TARGETS = {
-    "avx512": Target("avx512", 16, 32, _X86, "x86-64-v4", _AVX512),
-    "avx2": Target("avx2", 8, 16, _X86, "x86-64-v3", _AVX2),
-    "neon": Target("neon", 4, 32, "aarch64-unknown-linux-gnu", "generic", "+neon"),
-    "generic": Target("generic", 4, 16, _X86, "generic", ""),
+    "avx512": Target("avx512", 16, 32, _X86, "x86-64-v4", _AVX512, BLANK.tunings["avx512"]),
+    "avx2": Target("avx2", 8, 16, _X86, "x86-64-v3", _AVX2, BLANK.tunings["avx2"]),
+    "neon": Target("neon", 4, 32, _ARM, "generic", "+neon", BLANK.tunings["neon"]),
+    "generic": Target("generic", 4, 16, _X86, "generic", "", BLANK.tunings["generic"]),
 }
+
+
+def targets_of(described: Machine) -> dict[str, Target]:
+    """Returns the targets that a machine can execute, best first."""
+
+    def fitted(name: str, cpu: str, features: str) -> Target:
+        return replace(
+            TARGETS[name],
+            triple=described.triple,
+            cpu=cpu,
+            features=features,
+            tuning=described.profile.tuning_for(name, described.core),
+            l2_bytes=described.l2_bytes,
+        )
+
+    targets = []
+    if described.triple.startswith("x86_64"):
+        known = sorted(described.features | described.absent_features)
+        flags = ",".join(("+" if name in described.features else "-") + name for name in known)
+        for name, excluded in ("avx512", ""), ("avx2", ",-avx512f"):
+            if all(flag[1:] in described.features for flag in TARGETS[name].features.split(",")):
+                # Without the last flag, LLVM splits the int16 dot product in two.
+                targets.append(fitted(name, described.core, f"{flags}{excluded},+fast-dpwssd"))
+    elif described.triple.startswith(("aarch64", "arm64")):
+        dot_product = ",+dotprod" if "dotprod" in described.features else ""
+        targets.append(fitted("neon", "generic", "+neon" + dot_product))
+    targets.append(fitted("generic", "generic", ""))
+    return {target.name: target for target in targets}
+
+
+def _completed(host: Machine) -> Machine:
+    """Adds what only LLVM knows to the host's description.
+
+    On x86 that is the state of every feature that LLVM may emit, which is more than torch reports.
+    A hypervisor may hide any of them, although the core's name implies it.
+    """
+    with build_lock:
+        host = replace(host, triple=llvm.get_process_triple(), core=llvm.get_host_cpu_name())
+        if not host.triple.startswith("x86_64"):
+            return host
+        is_present = llvm.get_host_cpu_features()
+    present = frozenset(filter(is_present.get, is_present))
+    return replace(host, features=present, absent_features=frozenset(is_present) - present)
 
 
 @cache
 @attempting("identify this CPU")
 def host_targets() -> dict[str, Target]:
-    """The targets that this CPU can execute, best first."""
-    with build_lock:
-        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-        present = llvm.get_host_cpu_features() if triple.startswith("x86_64") else llvm.FeatureMap()
-    found = {}
-    if triple.startswith("x86_64"):
-        for name, excluded in ("avx512", ""), ("avx2", ",-avx512f"):
-            if all(present.get(flag[1:]) for flag in TARGETS[name].features.split(",")):
-                # The whole list, since a hypervisor may hide features that the CPU's name implies.
-                # Without the last one, LLVM splits the int16 dot product in two.
-                features = present.flatten() + excluded + ",+fast-dpwssd"
-                # Intel has the bfloat16 dot product too, but at no gain over its two FMA units.
-                pairs = name == "avx512" and bool(present.get("avx512bf16")) and "znver" in cpu
-                found[name] = replace(
-                    TARGETS[name], triple=triple, cpu=cpu, features=features, has_fast_pairs=pairs
-                )
-    elif triple.startswith(("aarch64", "arm64")):
-        dots = ",+dotprod" if "dot" in machine.current.features else ""
-        found["neon"] = replace(TARGETS["neon"], triple=triple, features="+neon" + dots)
-    return found | {"generic": replace(TARGETS["generic"], triple=triple)}
+    """Returns the targets that this CPU can execute, best first."""
+    return targets_of(_completed(machine.host))
 
 
 _current: Target | None = None
 
 
 def target() -> Target:
-    """The target in use: the one that `OPFORGE_ISA` names, or else the host's best."""
+    """Returns the target in use: the one that `OPFORGE_ISA` names, or else the host's best."""
     global _current
     if _current is None:
         available = host_targets()
@@ -120,7 +155,8 @@ def target() -> Target:
 def use_target(chosen: Target) -> Iterator[None]:
     """Switches the whole process to another target, for tests and for reading assembly."""
     global _current
-    previous, _current = _current, chosen
+    previous = _current
+    _current = chosen
     try:
         with machine.substituted(chosen):
             yield

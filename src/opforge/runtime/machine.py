@@ -1,56 +1,91 @@
-"""The description of this machine that tuning and routing go by. Tests put others in its place."""
+"""The one description of this machine, which routing reads and LLVM's targets are derived from."""
 
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from . import gate
+from .cpu_families import profile_for
+from .cpu_profile import Profile
 from .threads import max_threads
 
-_USUAL_L2_BYTES = 512 << 10
+USUAL_L2_BYTES = 512 << 10
 # No x86 or Arm core has a larger L2 to itself. Apple's belongs to a cluster of up to six cores.
-_LARGEST_PRIVATE_L2_BYTES, _CLUSTER_CORES = 3 << 20, 6
+_LARGEST_PRIVATE_L2_BYTES = 3 << 20
+_CLUSTER_CORES = 6
+
+# Features have LLVM's names throughout. These are torch's names for the ones that we ask about.
+_LLVM_NAMES = {
+    "sse4a": "sse4a",
+    "avx2": "avx2",
+    "fma3": "fma",
+    "f16c": "f16c",
+    "avx_vnni": "avxvnni",
+    "avx512_f": "avx512f",
+    "avx512_bw": "avx512bw",
+    "avx512_dq": "avx512dq",
+    "avx512_vl": "avx512vl",
+    "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16",
+    "avx512_fp16": "avx512fp16",
+    "amx_bf16": "amx-bf16",
+    "amx_fp16": "amx-fp16",
+    "dot": "dotprod",
+    "bf16": "bf16",
+    "fp16_arith": "fullfp16",
+}
 
 
-class Machine(NamedTuple):
-    vendor: str  # "AMD", "Intel", "Apple", or "" for any other
-    features: frozenset[str]  # under the names of `torch.cpu.get_capabilities()`
+@dataclass(frozen=True, eq=False)  # hashed by identity, since it is part of a plan's guard in tests
+class Machine:
+    """A CPU, the PyTorch that runs on it, and its profile.
+
+    Routing must not load LLVM, so `describe` goes by what torch reports. The last three fields are
+    known only to LLVM, and `jit/targets.py` fills them in for the host before it derives a target.
+    """
+
+    features: frozenset[str]
     l2_bytes: int  # one core's share
-    blas: str  # that torch was built with, such as "mkl", "accelerate" or "open"
+    blas: str  # the library that torch was built with, such as "mkl", "accelerate" or "open"
     has_onednn: bool
+    profile: Profile
     kernel_threads: Callable[[], int] = max_threads  # fewer than torch's if we cannot use its pool
+    triple: str = ""
+    core: str = "generic"  # such as "znver3"
+    absent_features: frozenset[str] = frozenset()  # even if the core's name implies them
 
 
 def describe(capabilities: Mapping[str, Any], build: str, has_onednn: bool) -> Machine:
-    """From the results of `torch.cpu.get_capabilities()` and `torch.__config__.show()`."""
-    features = frozenset(name for name, value in capabilities.items() if value is True)
+    """Describes a machine from `torch.cpu.get_capabilities()` and `torch.__config__.show()`."""
+    features = frozenset(ours for torchs, ours in _LLVM_NAMES.items() if capabilities.get(torchs))
+    vendor = ""
     if capabilities.get("architecture") == "x86_64":
         vendor = "AMD" if "sse4a" in features else "Intel"  # a hypervisor may hide the name
-    else:
-        vendor = "Apple" if "Apple" in capabilities.get("cpu_name", "") else ""
-    l2_bytes = capabilities.get("l2_cache_size") or _USUAL_L2_BYTES
+    l2_bytes = capabilities.get("l2_cache_size") or USUAL_L2_BYTES
     if l2_bytes > _LARGEST_PRIVATE_L2_BYTES:
         l2_bytes //= _CLUSTER_CORES
-    blas = re.search(r"BLAS_INFO=(\w+)", build)
-    return Machine(vendor, features, l2_bytes, blas[1].lower() if blas else "", has_onednn)
+    blas_setting = re.search(r"BLAS_INFO=(\w+)", build)
+    blas = blas_setting[1].lower() if blas_setting else ""
+    return Machine(features, l2_bytes, blas, has_onednn, profile_for(vendor, features, blas))
 
 
-current = describe(
+host = describe(
     torch.cpu.get_capabilities(), torch.__config__.show(), torch.backends.mkldnn.is_available()
 )
-
-
-substitutes: tuple[Hashable, ...] = ()  # which plans and verdicts depend on, like all of `current`
+current = host  # routing reads this, and tests put other machines in its place
+substitutes: tuple[Hashable, ...] = ()  # the machines and targets that now stand in for the host's
 
 
 @contextmanager
 def substituted(part: Hashable) -> Iterator[None]:
     """Keeps what is decided meanwhile apart from what holds for the real machine."""
     global substitutes
-    previous, substitutes = substitutes, (*substitutes, part)
+    previous = substitutes
+    substitutes = (*substitutes, part)
     try:
         with gate.closed():
             yield
@@ -60,9 +95,13 @@ def substituted(part: Hashable) -> Iterator[None]:
 
 @contextmanager
 def use(other: Machine) -> Iterator[None]:
-    """Routes the whole process as on another machine. Kernels keep their target and blocks."""
+    """Routes the whole process as on another machine.
+
+    Kernels keep their target, and operators keep the least sizes that they were declared with.
+    """
     global current
-    previous, current = current, other
+    previous = current
+    current = other
     try:
         with substituted(other):
             yield

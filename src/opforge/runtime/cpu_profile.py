@@ -1,0 +1,60 @@
+"""The record of what was measured on a family of CPUs: which kernels pay, and on which shapes.
+
+A profile holds only numbers, strings, tuples and mappings, so that it can be stored as JSON.
+Nothing changes one after it is made. Times are in nanoseconds, and work is in multiply-adds.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+# How our kernels stand beside PyTorch's on a class of shapes. Only "faster" takes the call. A class
+# is "too small" if our gain on it does not repay the cost of reaching the kernel.
+Standing = Literal["faster", "no faster", "too small", "unmeasured"]
+
+
+class Tuning(NamedTuple):
+    """The micro-kernels and block sizes for one instruction set. It is part of a kernel's name."""
+
+    # The kinds of micro-kernel that beat float32's, each with the CPU features that it needs to.
+    fast_kinds: Mapping[str, tuple[str, ...]]
+    kc: int  # the depth of a block, so that a strip of the left operand stays in L1
+    int16_kc: int  # rounding errs by 9e-6 times its root, which must stay below TF32's 2.9e-4
+    block_bytes: int  # the most in a packed KC x NC block, however large L2 is
+    int16_rows: int  # the fewest rows in one thread's part of a product that repay the rounding
+    int16_side: int  # the least of its columns and of its depth, likewise
+    int16_attention: bool  # whether attention gains by int16 too
+    work_per_thread: int  # the least that repays waking a thread
+
+
+class Gain(NamedTuple):
+    """The time that a kernel saves over PyTorch's."""
+
+    per_unit: float  # for an element, or for a multiply-add of a product
+    fixed: float = 0.0  # for a call, where PyTorch takes far longer to start
+
+
+class Thresholds(NamedTuple):
+    """The sizes at which our kernels and PyTorch's break even."""
+
+    winograd_channels: int  # the least harmonic mean of a layer's inputs and outputs
+    training_step_work: int  # the least in a recurrent cell that autograd records
+    packed_lstm_steps: int  # a packed LSTM in inference needs this many steps,
+    packed_lstm_work: int  # or else this much work
+    step_work_beside_faster: int  # the most in a recurrent step, if PyTorch's product is faster
+    step_work_beside_unmeasured: int  # the same, if PyTorch's product may be faster
+
+
+class Profile(NamedTuple):
+    """All that routing and tuning know about a family of CPUs, beyond their description."""
+
+    name: str
+    measured_on: Mapping[str, str]  # for each field below that was measured, on which CPUs
+    tunings: Mapping[str, Tuning]  # by a key such as "avx2", or "avx2 on znver3" for one core
+    gains: Mapping[str, Gain]  # by operator
+    thresholds: Thresholds
+    products: Mapping[str, Standing]  # by the classes of `dispatch/shape_classes.py`
+    convolutions: Mapping[str, Standing]  # likewise
+
+    def tuning_for(self, instruction_set: str, core: str) -> Tuning:
+        """Returns the tuning for this core if it has its own, and otherwise the family's."""
+        return self.tunings.get(f"{instruction_set} on {core}") or self.tunings[instruction_set]

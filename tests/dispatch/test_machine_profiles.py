@@ -1,0 +1,100 @@
+"""A machine's description, the targets that follow from it, and its profile."""
+
+import json
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import machines
+import pytest
+import torch
+
+from opforge import jit
+from opforge.backends.cpu import tuning
+from opforge.jit.targets import targets_of
+from opforge.runtime import cpu_families, machine, sources
+from opforge.runtime.cpu_profile import Gain, Profile, Thresholds, Tuning
+from opforge.testing.tolerance import TF32_ERROR
+
+PROFILES = [value for value in vars(cpu_families).values() if isinstance(value, Profile)]
+every_profile = pytest.mark.parametrize("profile", PROFILES, ids=lambda profile: profile.name)
+
+
+def test_torch_and_llvm_agree_on_the_host():
+    assert (machine.host.blas == "mkl") == torch.backends.mkl.is_available()
+    if jit.target().is_x86:
+        is_present = llvm.get_host_cpu_features()
+        assert all(is_present[feature] for feature in machine.host.features)
+        best = next(iter(jit.host_targets().values()))
+        assert best.name == "generic" or best.features.startswith(is_present.flatten())
+
+
+def test_a_target_follows_from_the_description():
+    masked = replace(machines.MASKED_ZEN_4, absent_features=frozenset(["avx512vnni"]))
+    avx512, avx2, generic = targets_of(masked).values()
+    assert (avx512.name, avx512.cpu, avx512.l2_bytes) == ("avx512", "znver4", 1 << 20)
+    assert "-avx512vnni" in avx512.features.split(",")  # which LLVM would infer from the core
+    assert avx512.has("avx512bw") and not avx2.has("avx512bw") and not generic.has("avx2")
+    neon = targets_of(machines.APPLE_M2)["neon"]
+    assert (neon.triple, neon.features) == (machines.MACOS, "+neon,+dotprod")
+    assert targets_of(machines.CORTEX_A72)["neon"].features == "+neon"
+
+
+@pytest.mark.parametrize(
+    ("described", "name"),
+    [
+        (machines.ZEN_1, "AMD with AVX2"),
+        (machines.ZEN_5, "AMD with AVX-512"),
+        (machines.ZEN_3_WITH_OPENBLAS, "AMD with AVX2, without MKL"),
+        (machines.ALDER_LAKE, "Intel with AVX2"),
+        (machines.ICE_LAKE, "Intel with AVX-512"),
+        (machines.GRAVITON_3, "unmeasured CPU"),
+    ],
+)
+def test_each_family_has_its_profile(described, name):
+    assert described.profile.name == name
+
+
+@every_profile
+def test_a_profile_is_plain_data(profile):
+    stored = Profile(*json.loads(json.dumps(profile)))
+    tunings = {
+        key: Tuning({kind: tuple(needs) for kind, needs in kinds.items()}, *sizes)
+        for key, (kinds, *sizes) in stored.tunings.items()
+    }
+    gains = {name: Gain(*numbers) for name, numbers in stored.gains.items()}
+    thresholds = Thresholds(*stored.thresholds)
+    assert stored._replace(tunings=tunings, gains=gains, thresholds=thresholds) == profile
+
+
+@every_profile
+def test_a_profile_is_complete_and_keeps_int16_accurate(profile):
+    assert profile.products.keys() == cpu_families.BLANK.products.keys()
+    assert profile.convolutions.keys() == cpu_families.BLANK.convolutions.keys()
+    assert profile.tunings.keys() >= jit.TARGETS.keys()
+    assert profile.measured_on.keys() <= set(Profile._fields)
+    assert all(9e-6 * sizes.int16_kc**0.5 < TF32_ERROR for sizes in profile.tunings.values())
+
+
+@jit.kernel
+def _block_kernel(team: jit.Team, out: jit.Pointer):
+    out[0] = jit.constant(tuning.max_kc() * tuning.block_floats(), jit.INT64)
+
+
+def test_what_a_kernel_may_read_of_the_machine_is_in_its_name(monkeypatch):
+    monkeypatch.setattr(sources, "digest_for", lambda _: "as if it were in the package")
+    plain = jit.TARGETS["avx2"]
+    others = replace(plain, l2_bytes=1 << 20), replace(plain, tuning=plain.tuning._replace(kc=64))
+    symbols = []
+    for target in plain, replace(plain), *others:
+        with jit.use_target(target):
+            symbols.append(_block_kernel._symbol((torch.int64,), ()))
+    assert symbols[0] == symbols[1] and len(set(symbols)) == 3
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int16"])
+def test_a_kind_can_be_forced_on_any_target(kind):
+    for described in machines.ZEN_5, machines.GRAVITON_2:
+        for target in targets_of(described).values():
+            for is_fast in False, True:
+                with jit.use_target(target), machines.forcing(**{kind: is_fast}):
+                    assert tuning.is_fast(kind) == is_fast
