@@ -93,7 +93,9 @@ def test_check_passes_and_can_fail(monkeypatch, capsys):
     monkeypatch.setattr(table, "ENTRIES", {"softmax": ENTRIES["softmax"]})
     monkeypatch.setattr("opforge.cli.check.STOCK_ENTRIES", {})
     assert main(["check"]) == 0
-    assert "instruction set" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "instruction set" in output
+    assert re.search(r"profile: +AMD with AVX2 \(products measured on Zen 3;", output)
     monkeypatch.setattr(cpu, "softmax_forward", cpu.log_softmax_forward)
     planning.forget()
     assert main(["check"]) == 1

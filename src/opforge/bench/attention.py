@@ -12,7 +12,7 @@ from ..aten import accelerate
 from .benchmarks import Benchmark, Case, Contender
 from .building import random
 
-_P = 0.1
+_DROPOUT_RATE = 0.1
 
 
 class _Shape(NamedTuple):
@@ -21,8 +21,8 @@ class _Shape(NamedTuple):
     length: int
     width: int
     masking: str = ""
-    key_heads: int = 0
-    queries: int = 0
+    key_heads: int = 0  # if they are fewer than the heads
+    queries: int = 0  # if they are fewer than the length
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.key_heads}" if self.key_heads else self.heads
@@ -30,11 +30,12 @@ class _Shape(NamedTuple):
 
 
 def _benchmark(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Benchmark:
-    """Stock draws another mask, so with dropout the answers are checked without it."""
+    """Builds a case. Stock draws another mask, so the answers are checked without dropout."""
     batch, heads, length, width, masking = shape[:5]
-    own = batch, shape.queries or length, heads, width
-    shared = batch, length, shape.key_heads or heads, width
-    *inputs, grad = (each.transpose(1, 2) for each in random(own, shared, shared, own, dtype=dtype))
+    query_shape = batch, shape.queries or length, heads, width
+    key_shape = batch, length, shape.key_heads or heads, width
+    projections = random(query_shape, key_shape, key_shape, query_shape, dtype=dtype)
+    *inputs, grad = (x.transpose(1, 2) for x in projections)
     ends = torch.linspace(length, 0.75 * length, batch)[:, None, None, None]
     attend = partial(
         F.scaled_dot_product_attention,
@@ -45,18 +46,18 @@ def _benchmark(shape: _Shape, dtype: torch.dtype, p: float, trains: bool) -> Ben
 
     def run(tensors: list[Tensor], p: float) -> Any:
         output = attend(*tensors, dropout_p=p)
-        return (
-            [output, *torch.autograd.grad(output, tensors, grad.to(output))] if trains else output
-        )
+        if not trains:
+            return output
+        return [output, *torch.autograd.grad(output, tensors, grad.to(output))]
 
-    leaves = [each.requires_grad_(trains) for each in inputs]
-    exact = [each.detach().double().requires_grad_(trains) for each in inputs]
+    leaves = [x.requires_grad_(trains) for x in inputs]
+    exact = [x.detach().double().requires_grad_(trains) for x in inputs]
     # A rate this low takes the same path, and almost surely drops nothing.
     steps: dict[str, Any] = {
         "run": partial(run, leaves, p),
         "answer": partial(run, leaves, 1e-12 * bool(p)),
     }
-    scores = batch * heads * own[1] * length / (2 if masking == "causal" else 1)
+    scores = batch * heads * query_shape[1] * length / (2 if masking == "causal" else 1)
     return Benchmark(
         Contender("opforge", context=accelerate, **steps),
         [Contender("stock", **steps)],
@@ -83,7 +84,7 @@ _DECODING = _Shape(1, 12, 1024, 64, queries=1), _Shape(4, 32, 2048, 128, key_hea
 def cases() -> Iterator[Case]:
     for dtype, suffix in (torch.float32, ""), (torch.bfloat16, "-bfloat16"):
         for group, shapes, p, trains in (
-            ("attention-dropout", _SHAPES, _P, True),
+            ("attention-dropout", _SHAPES, _DROPOUT_RATE, True),
             ("attention-training", _SHAPES, 0.0, True),
             ("attention-inference", _SHAPES, 0.0, False),
             ("attention-decoding", _DECODING, 0.0, False),

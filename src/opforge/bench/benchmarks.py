@@ -18,19 +18,22 @@ _SETTLE_SECONDS = 0.03  # for the previous contender's workers to stop spinning
 
 @dataclass(frozen=True)
 class Contender:
-    """Several may share a name, as settings of one peer. The fastest then stands for it."""
+    """One way to compute a case's answer.
+
+    Several may share a name, as settings of one peer. The fastest then stands for that peer.
+    """
 
     name: str
     run: Callable[[], Any]  # returns a tensor, an array, or a sequence of them
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     answers_alike: bool = True  # False for other maths, or another random stream
     answer: Callable[[], Any] | None = None  # what is checked, if not the result of `run`
-    share: float = 1.0  # of its time that counts, where it does more work than we do
+    share: float = 1.0  # the part of its time that counts, if it does more work than we do
 
 
 @dataclass(frozen=True)
 class Loss:
-    """How far an answer is from the expected one, where contenders trade accuracy for speed."""
+    """A distance from the expected answer, for contenders that trade accuracy for speed."""
 
     name: str
     between: Callable[[torch.Tensor, torch.Tensor], float]
@@ -39,6 +42,8 @@ class Loss:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """Our contender and its peers on one input, with what to check and report."""
+
     ours: Contender
     peers: Sequence[Contender]
     expected: Callable[[], Any]
@@ -56,6 +61,8 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class Case:
+    """A named benchmark, whose tensors are made only when it is built."""
+
     group: str
     label: str
     build: Callable[[], Benchmark]
@@ -67,43 +74,51 @@ class Case:
 
 def _tensors(result: Any) -> list[torch.Tensor]:
     results = result if isinstance(result, list | tuple) else [result]
-    return [torch.as_tensor(each) for each in results]
+    return [torch.as_tensor(array) for array in results]
 
 
 def losses(benchmark: Benchmark) -> dict[Loss, dict[str, float]]:
-    """For each contender. Of settings that share a name, the worst."""
+    """Returns each loss of each contender. Of those that share a name, the worst counts."""
     found: dict[Loss, dict[str, float]] = {loss: {} for loss in benchmark.losses}
-    expected: Any = benchmark.expected() if found else None
-    for each in (benchmark.ours, *benchmark.peers) if found else ():
-        with each.context():
-            answer = torch.as_tensor((each.answer or each.run)())
+    if not found:
+        return found
+    expected = benchmark.expected()
+    for contender in benchmark.ours, *benchmark.peers:
+        with contender.context():
+            answer = torch.as_tensor((contender.answer or contender.run)())
         for loss, values in found.items():
-            values[each.name] = max(loss.between(answer, expected), values.get(each.name, 0.0))
+            worst = values.get(contender.name, 0.0)
+            values[contender.name] = max(loss.between(answer, expected), worst)
     return found
 
 
 def wrong_answers(benchmark: Benchmark) -> list[str]:
-    """Peers get ten times our tolerance: the aim is to catch a different computation."""
-    expected, wrong = _tensors(benchmark.expected()), []
+    """Returns the names of the contenders whose answers are off.
+
+    Peers get ten times our tolerance, since the aim is only to catch a different computation.
+    """
+    expected = _tensors(benchmark.expected())
+    our_limit = LIMITS[benchmark.dtype] * benchmark.tolerance
+    wrong = []
     for contender in benchmark.ours, *benchmark.peers:
         if contender.answers_alike:
             with contender.context():
                 found = _tensors((contender.answer or contender.run)())
-            limit = (
-                LIMITS[benchmark.dtype]
-                * benchmark.tolerance
-                * (1 if contender is benchmark.ours else 10)
-            )
+            limit = our_limit if contender is benchmark.ours else 10 * our_limit
             if any(relative_error(*pair) > limit for pair in zip(found, expected, strict=True)):
                 wrong.append(contender.name)
     return wrong
 
 
 def _best_of_a_turn(contender: Contender, device: str) -> float:
+    """Returns the least time of one call, over the samples that fit in a turn."""
     # Inductor leaves threads behind, beside which our kernels would stay in every peer's way.
     switch(False, others_are_idle=True)
     time.sleep(_SETTLE_SECONDS)
-    run, calls, best, samples = contender.run, 1, float("inf"), 0
+    run = contender.run
+    calls = 1
+    samples = 0
+    best = float("inf")
     finish = torch.get_device_module(device).synchronize
     with contender.context():
         finish()
@@ -114,12 +129,16 @@ def _best_of_a_turn(contender: Contender, device: str) -> float:
                 run()
             finish()
             best = min(best, (time.perf_counter() - start) / calls)
-            calls, samples = max(1, int(_SAMPLE_SECONDS / best)), samples + 1
+            calls = max(1, int(_SAMPLE_SECONDS / best))
+            samples += 1
     return best
 
 
 def best_seconds(contenders: Sequence[Contender], rounds: int, device: str) -> dict[str, float]:
-    """They take turns, so that a noisy spell hits all. Noise only adds, so the least counts."""
+    """Returns each contender's least time, since noise only adds to it.
+
+    The contenders take turns, so that a noisy spell hits all of them.
+    """
     best: dict[str, float] = {}
     for _ in range(rounds):
         for contender in contenders:

@@ -1,4 +1,4 @@
-"""What the benchmarks of single operators are made from."""
+"""The parts that the benchmarks of single operators are made from."""
 
 import os
 import shutil
@@ -32,12 +32,12 @@ def through_backend(function: Any, backend: Any = "opforge") -> Any:
 
 
 def can_compile() -> bool:
-    """On a CPU, Inductor needs a C++ compiler."""
+    """Says whether there is a C++ compiler, which Inductor needs on a CPU."""
     return any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))
 
 
 def compiled(function: Callable[..., Any], *inputs: Any, **options: Any) -> list[Contender]:
-    """Inductor's code for these very shapes, if it can be had here."""
+    """Returns Inductor's contender for these very shapes, or none if it cannot compile here."""
     if not can_compile():
         return []
     torch.compiler.reset()  # or an earlier case would count against Dynamo's limit of recompiles
@@ -52,13 +52,11 @@ def beside_eager(
     peers: Sequence[Contender] = (),
     **options: Any,
 ) -> Benchmark:
-    """The expected answer is eager's in float64."""
+    """Builds a benchmark of two functions, whose expected answer is the eager one's in float64."""
 
     def exact() -> Any:
-        return eager(*(each.double() if each.is_floating_point() else each for each in inputs))
+        return eager(*(x.double() if x.is_floating_point() else x for x in inputs))
 
-    mine, stock = (
-        Contender("opforge", partial(ours, *inputs)),
-        Contender("eager", partial(eager, *inputs)),
-    )
+    mine = Contender("opforge", partial(ours, *inputs))
+    stock = Contender("eager", partial(eager, *inputs))
     return Benchmark(mine, [stock, *peers], exact, inputs[0].dtype, **options)

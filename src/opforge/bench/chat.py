@@ -18,12 +18,15 @@ from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import inferring, through_backend
 
 _SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROMPT_TOKENS, _SHORT_PROMPT, _NEW_TOKENS, _SCORED_TOKENS = 128, 8, 64, 384
-_PROMPT, _GENERATE, _GRAPH = (
-    f"prompt of {_PROMPT_TOKENS}",
-    f"generate {_NEW_TOKENS}",
-    "one token's graph",
-)
+_PROMPT_TOKENS = 128
+_SHORT_PROMPT = 8
+_NEW_TOKENS = 64
+_SCORED_TOKENS = 384
+
+# These are the kinds of work, and the labels of their cases.
+_PROMPT = f"prompt of {_PROMPT_TOKENS}"
+_GENERATE = f"generate {_NEW_TOKENS}"
+_GRAPH = "one token's graph"
 
 
 def _divergence(found: Tensor, expected: Tensor) -> float:
@@ -31,7 +34,7 @@ def _divergence(found: Tensor, expected: Tensor) -> float:
     return float(F.kl_div(*logarithms, reduction="batchmean", log_target=True))
 
 
-class _Watched:
+class _RememberingBackend:
     """Our back end, which remembers the last call of any of its graphs."""
 
     def __call__(self, module: Any, inputs: Any) -> Any:
@@ -47,7 +50,7 @@ class _Watched:
 
 
 def _continuing(model: Any, prompt: Tensor) -> Callable[[], Tensor]:
-    """Each call goes on with one text, so that no length is repeated, as in a user's process."""
+    """Returns a function that goes on with one text, so that no length repeats, as for a user."""
     state: dict[str, Any] = {"inputs": prompt, "cache": None}
     settings = {"do_sample": False, "eos_token_id": None, "max_new_tokens": _NEW_TOKENS}
 
@@ -65,7 +68,9 @@ def _continuing(model: Any, prompt: Tensor) -> Callable[[], Tensor]:
 def _on_llama(
     stock: Any, kind: str, work: str, prompt: list[int], text: list[int]
 ) -> Iterator[Contender]:
-    for flash_attention in (False, True) if llama.is_installed() else ():
+    if not llama.is_installed():
+        return
+    for flash_attention in False, True:
         peer = llama.Llama(stock, kind, flash_attention)
         run: Any = {
             _PROMPT: partial(peer.logits, prompt),
@@ -76,12 +81,11 @@ def _on_llama(
 
 
 def _smollm(weights: str, is_compiled: bool, work: str) -> Benchmark:
-    stock, text = (
-        pretrained.load(_SMOLLM, "CausalLM").eval(),
-        pretrained.text(_SMOLLM, 1, _SCORED_TOKENS),
-    )
+    stock = pretrained.load(_SMOLLM, "CausalLM").eval()
+    text = pretrained.text(_SMOLLM, 1, _SCORED_TOKENS)
     prompt = text[:, : _PROMPT_TOKENS if work == _PROMPT else _SHORT_PROMPT]
-    frozen, backend = freeze(copy.deepcopy(stock), weights), _Watched()
+    frozen = freeze(copy.deepcopy(stock), weights)
+    backend = _RememberingBackend()
     if is_compiled:
         frozen.forward = through_backend(frozen.forward, backend)
 
@@ -90,15 +94,18 @@ def _smollm(weights: str, is_compiled: bool, work: str) -> Benchmark:
         run = read_prompt if work == _PROMPT else _continuing(model, prompt)
         return Contender(name, run, answer=inferring(lambda: model(text).logits[0]))
 
-    ours, peers = contender("opforge", frozen), [contender("stock", stock)]
+    ours = contender("opforge", frozen)
+    peers = [contender("stock", stock)]
     if not is_compiled:
         ours = replace(ours, context=accelerate)
     elif work == _GRAPH:
         ours.run()
-        ours, peers = replace(ours, run=inferring(backend.last_call)), []
+        ours = replace(ours, run=inferring(backend.last_call))
+        peers = []
     peers += _on_llama(stock, f"Q{weights[-1]}_0", work, prompt[0].tolist(), text[0].tolist())
-    for each in (ours, *peers) if work == _GENERATE else ():  # so that none is timed on the prompt
-        each.run()
+    if work == _GENERATE:
+        for entrant in ours, *peers:
+            entrant.run()  # so that none is timed on the prompt
     expected = inferring(lambda: stock(text).logits[0])
     return Benchmark(ours, peers, expected, losses=[Loss("KL divergence", _divergence, 1.5)])
 

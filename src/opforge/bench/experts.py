@@ -14,7 +14,7 @@ from ..aten import accelerate
 from ..ops.rows import _experts
 from . import pretrained
 from .benchmarks import Benchmark, Case, Contender
-from .building import beside_eager, label
+from .building import beside_eager, label, random
 from .models import training_benchmark
 
 # The number of experts, the fewest and the most rows of each, the depth and the columns.
@@ -30,22 +30,19 @@ _PRODUCTS = (
 _MOVES = (4096, 8, 2048), (8192, 2, 1024), (2048, 6, 1400)  # tokens, experts of each, width
 
 
-def _product(shape: tuple[int, ...], is_turned: bool, trains: bool) -> Benchmark:
-    """If it `is_turned`, each matrix lies as `nn.Linear`'s does, as in transformers."""
+def _product(shape: tuple[int, ...], is_transposed: bool, trains: bool) -> Benchmark:
+    """Builds a grouped product. Transposed matrices lie as in `nn.Linear` and transformers."""
     experts, fewest, most, depth, columns = shape
     sizes = torch.randint(fewest, most + 1, (experts,))
-    offs, x = sizes.cumsum(0).int(), torch.randn(int(sizes.sum()), depth)
-    weight = (
-        torch.randn(experts, columns, depth).mT
-        if is_turned
-        else torch.randn(experts, depth, columns)
-    )
+    offs = sizes.cumsum(0).int()
+    x = torch.randn(int(sizes.sum()), depth)
+    if is_transposed:
+        weight = torch.randn(experts, columns, depth).mT
+    else:
+        weight = torch.randn(experts, depth, columns)
     out, grad = torch.randn(2, len(x), columns)
-    parts = [
-        it
-        for it in zip(x.split(sizes.tolist()), weight, out.split(sizes.tolist()), strict=True)
-        if len(it[0])
-    ]
+    groups = zip(x.split(sizes.tolist()), weight, out.split(sizes.tolist()), strict=True)
+    parts = [(rows, matrix, result) for rows, matrix, result in groups if len(rows)]
 
     def loop() -> Tensor:
         for rows, matrix, result in parts:
@@ -54,7 +51,7 @@ def _product(shape: tuple[int, ...], is_turned: bool, trains: bool) -> Benchmark
 
     run: Any = partial(F.grouped_mm, x, weight, offs=offs)
     if trains:
-        leaves = [each.detach().requires_grad_() for each in (x, weight)]
+        leaves = [operand.detach().requires_grad_() for operand in (x, weight)]
         run = partial(torch.autograd.grad, F.grouped_mm(*leaves, offs=offs), leaves, grad, True)
     peers = [Contender("stock", run), *[Contender("a loop of mm", loop)] * (not trains)]
     return Benchmark(
@@ -66,35 +63,33 @@ def _product(shape: tuple[int, ...], is_turned: bool, trains: bool) -> Benchmark
 
 
 def _move(shape: tuple[int, ...], dtype: torch.dtype, permutes: bool, trains: bool) -> Benchmark:
-    """These are the kernels of `npu_moe_token_permute` and its inverse, on CPU tensors."""
+    """Builds a case of the kernel of `npu_moe_token_permute` or its inverse, on CPU tensors."""
     tokens, copies, width = shape
     experts = torch.rand(tokens, 64).topk(copies).indices
-    places = experts.flatten().argsort(stable=True).argsort().int().view(tokens, copies)
-    few, many, weights = (
-        torch.randn(each).to(dtype)
-        for each in ((tokens, width), (tokens * copies, width), places.shape)
+    positions = experts.flatten().argsort(stable=True).argsort().int().view(tokens, copies)
+    few, many, weights = random(
+        (tokens, width), (tokens * copies, width), (tokens, copies), dtype=dtype
     )
-    functions: Any = (
-        (
+    functions: Any
+    if permutes:
+        functions = (
             lambda x: _experts.permute(x, experts, len(many))[0],
             lambda x: x.index_select(0, experts.flatten().argsort(stable=True) // copies),
         )
-        if permutes
-        else (
-            lambda x, w: _experts.unpermute(x, places, w),
-            lambda x, w: (x[places] * w[..., None]).sum(1),
+    else:
+        functions = (
+            lambda x, w: _experts.unpermute(x, positions, w),
+            lambda x, w: (x[positions] * w[..., None]).sum(1),
         )
-    )
-    inputs, moved = (
-        [few] if permutes else [many, weights],
-        few.nbytes + many.nbytes * (1 + (trains and not permutes)),
-    )
+    inputs = [few] if permutes else [many, weights]
+    moved = few.nbytes + many.nbytes * (1 + (trains and not permutes))
     benchmark = beside_eager(*functions, *inputs, moved_bytes=moved)
     if not trains:
         return benchmark
-    leaves, grad = [each.requires_grad_() for each in inputs], many if permutes else few
+    leaves = [x.requires_grad_() for x in inputs]
+    grad = many if permutes else few
     ours, eager = (
-        partial(torch.autograd.grad, each(*leaves), leaves, grad, True) for each in functions
+        partial(torch.autograd.grad, move(*leaves), leaves, grad, True) for move in functions
     )
     return replace(
         benchmark,
@@ -121,20 +116,15 @@ def _model(batch: int, length: int) -> Benchmark:
 
 
 def cases() -> Iterator[Case]:
-    for trains, shape, is_turned in itertools.product((False, True), _PRODUCTS, (False, True)):
-        name = (
-            f"{shape[0]} of {shape[1]}-{shape[2]} rows, {label(shape[3:])}{' turned' * is_turned}"
-        )
-        yield Case(
-            "grouped" + "-backward" * trains, name, partial(_product, shape, is_turned, trains)
-        )
+    for trains, shape, is_transposed in itertools.product((False, True), _PRODUCTS, (False, True)):
+        group = "grouped" + "-backward" * trains
+        name = f"{shape[0]} of {shape[1]}-{shape[2]} rows, {label(shape[3:])}"
+        name += " turned" * is_transposed
+        yield Case(group, name, partial(_product, shape, is_transposed, trains))
     for permutes, trains in itertools.product((True, False), (False, True)):
         group = ("permute" if permutes else "unpermute") + "-backward" * trains
         for sizes, dtype in itertools.product(_MOVES, (torch.float32, torch.bfloat16)):
-            yield Case(
-                group,
-                f"{label(sizes)} {str(dtype)[6:]}",
-                partial(_move, sizes, dtype, permutes, trains),
-            )
+            name = f"{label(sizes)} {str(dtype).removeprefix('torch.')}"
+            yield Case(group, name, partial(_move, sizes, dtype, permutes, trains))
     if not pretrained.missing():
         yield Case("experts-model", "Qwen3-MoE of 64 experts 4x128", partial(_model, 4, 128))

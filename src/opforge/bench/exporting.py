@@ -17,7 +17,8 @@ class Part(nn.Module):
 
     def __init__(self, model: nn.Module, function: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.model, self.function = model, function
+        self.model = model
+        self.function = function
 
     def forward(self, *tensors: Tensor) -> Tensor:
         return self.function(self.model, *tensors)
@@ -26,7 +27,10 @@ class Part(nn.Module):
 def on_runtimes(
     part: Part, tensors: Sequence[Tensor], is_transformer: bool = False
 ) -> Iterator[Contender]:
-    """With static shapes. A transformer also goes through ONNX Runtime's optimiser for those."""
+    """Yields the runtimes' contenders for a part, which is exported with static shapes.
+
+    A transformer also goes through ONNX Runtime's optimiser for transformers.
+    """
     if runtimes.missing():
         return
     from onnxruntime.transformers.optimizer import optimize_model
@@ -34,14 +38,15 @@ def on_runtimes(
     program: Any = torch.onnx.export(part, tuple(tensors), verbose=False, output_names=["result"])
     plain = program.model_proto
     feed = {
-        each.name: tensor.numpy() for each, tensor in zip(plain.graph.input, tensors, strict=True)
+        port.name: tensor.numpy() for port, tensor in zip(plain.graph.input, tensors, strict=True)
     }
     settings = feed, torch.get_num_threads(), "result"
     yield from runtimes.on_onnxruntime(plain.SerializeToString(), *settings)
     yield from runtimes.on_openvino(plain.SerializeToString(), *settings)
     if is_transformer:
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "model.onnx")).write_bytes(plain.SerializeToString())
+            path = Path(folder, "model.onnx")
+            path.write_bytes(plain.SerializeToString())
             fused = optimize_model(str(path), "vit", opt_level=0).model
-        feed = {each.name: feed[each.name] for each in fused.graph.input}
+        feed = {port.name: feed[port.name] for port in fused.graph.input}
         yield from runtimes.on_onnxruntime(fused.SerializeToString(), feed, *settings[1:])

@@ -32,20 +32,21 @@ UNPOOLED = "unpooled"
 
 
 def unpooled(benchmark: Benchmark) -> list[Contender]:
-    """Our contender on PyTorch's own allocator, unless the benchmark does not ask for that."""
+    """Returns our contender on PyTorch's own allocator, if the benchmark asks for that."""
 
     @contextmanager
     def context() -> Iterator[None]:
-        limit, memory.pool.limit = memory.pool.limit, 0
+        limit = memory.pool.limit
+        memory.pool.limit = 0
         try:
             with benchmark.ours.context():
                 yield
         finally:
             memory.pool.limit = limit
 
-    return (
-        [replace(benchmark.ours, name=UNPOOLED, context=context)] if benchmark.splits_gain else []
-    )
+    if not benchmark.splits_gain:
+        return []
+    return [replace(benchmark.ours, name=UNPOOLED, context=context)]
 
 
 def _can_measure() -> bool:
@@ -66,7 +67,7 @@ class Footprint(NamedTuple):
 
 
 def _footprint(contender: Contender) -> Footprint:
-    """Over two calls, so that the second meets a full pool."""
+    """Measures a contender over two calls, so that the second meets a full pool."""
     gc.collect()
     memory.release()
     ctypes.CDLL(None).malloc_trim(0)
@@ -82,18 +83,18 @@ def _footprint(contender: Contender) -> Footprint:
 
 
 def peak_ratio(benchmark: Benchmark) -> float | None:
-    """None where it cannot be measured."""
+    """Returns our peak memory over the first peer's, or None where it cannot be measured."""
     if not (benchmark.weighs_memory and _can_measure()):
         return None
     ours, stock = (
-        max(each.growth + (0 if benchmark.weighs_growth else each.before), 1e-3)
-        for each in map(_footprint, (benchmark.ours, benchmark.peers[0]))
+        max(side.growth + (0 if benchmark.weighs_growth else side.before), 1e-3)
+        for side in map(_footprint, (benchmark.ours, benchmark.peers[0]))
     )
     return ours / stock
 
 
 def _measure(case: Case, is_ours: bool, count: int) -> Footprint:
-    """A call on one thread comes first, and loads the code."""
+    """Measures one side on `count` threads, after a call on one thread has loaded the code."""
     torch.set_num_threads(1)
     benchmark = case.build()
     contender = benchmark.ours if is_ours else benchmark.peers[0]
@@ -105,7 +106,10 @@ def _measure(case: Case, is_ours: bool, count: int) -> Footprint:
 
 
 def _in_a_new_process(case: Case, is_ours: bool, count: int) -> Footprint:
-    """MKL and malloc keep buffers for each thread, which a later case would get for nothing."""
+    """Measures one side in a process of its own.
+
+    MKL and malloc keep buffers for each thread, which a later case would get for nothing.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
     with ProcessPoolExecutor(1, context) as process:
@@ -119,11 +123,12 @@ def compare(group: Sequence[Case], counts: Sequence[int] | None) -> Iterator[dic
     print("\n" + line.format(f"{GROUP}: growth, and what restore() leaves", *titles))
     for case in group:
         for count in counts or _THREAD_COUNTS[: 1 if "kept" in case.label else None]:
-            ours, stock = both = [_in_a_new_process(case, each, count) for each in (True, False)]
-            cells = [f"{each.growth:.0f}" for each in both]
+            both = [_in_a_new_process(case, is_ours, count) for is_ours in (True, False)]
+            ours, stock = both
+            cells = [f"{side.growth:.0f}" for side in both]
             cells += [f"{ours.growth / max(stock.growth, 1):.0%}"]
-            cells += [f"{each.left:.0f}" for each in both]
-            cells += [f"{1e3 * each.seconds:.0f}" for each in both]
+            cells += [f"{side.left:.0f}" for side in both]
+            cells += [f"{1e3 * side.seconds:.0f}" for side in both]
             print(line.format(f"  {case.label}", count, *cells), flush=True)
             sides = {"ours": ours._asdict(), "stock": stock._asdict()}
             yield {"label": case.label, "threads": count, **sides}
@@ -131,7 +136,7 @@ def compare(group: Sequence[Case], counts: Sequence[int] | None) -> Iterator[dic
 
 @contextmanager
 def _forced() -> Iterator[None]:
-    """Routing might leave a call to PyTorch here that is ours on another machine."""
+    """Forces our kernels, since a call that is PyTorch's here may be ours on another machine."""
     with accelerate(), backend("cpu"):
         yield
 
@@ -141,9 +146,9 @@ def _benchmark(run: Callable[[], Any]) -> Benchmark:
 
 
 def _kept(count: int, shape: Shape, *functions: Callable[[Tensor], Tensor]) -> Benchmark:
-    """Each function's results are all kept, and freed before the next one's are made."""
+    """Builds a case that keeps all of a function's results, and frees them before the next's."""
     x = torch.randn(shape)
-    return _benchmark(lambda: [len([each(x) for _ in range(count)]) for each in functions])
+    return _benchmark(lambda: [len([function(x) for _ in range(count)]) for function in functions])
 
 
 def _kept_in_many_sizes() -> Benchmark:
@@ -158,21 +163,24 @@ def _inference(function: Callable[..., Tensor], *shapes: Shape, **options: Any) 
 
 
 def _training(function: Callable[..., Tensor], *shapes: Shape, **options: Any) -> Benchmark:
-    leaves = [each.requires_grad_() for each in random(*shapes, **options)]
+    leaves = [x.requires_grad_() for x in random(*shapes, **options)]
     grad = torch.randn_like(function(*leaves))
     return _benchmark(lambda: torch.autograd.grad(function(*leaves), leaves, grad))
 
 
 def _recurrent(kind: type[nn.Module]) -> Benchmark:
-    layer, x = kind(256, 256), torch.randn(32, 256, 256)
+    layer = kind(256, 256)
+    x = torch.randn(32, 256, 256)
     return _benchmark(lambda: torch.autograd.grad(layer(x)[0].sum(), list(layer.parameters())))
 
 
 def _changing_lengths() -> Benchmark:
-    """As with batches that are padded to their longest member."""
+    """Builds steps of many lengths, as with batches that are padded to their longest member."""
     layer = nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True)
-    model, x = nn.TransformerEncoder(layer, 2), torch.randn(16, 160, 256)
-    lengths, weights = (96, 144, 71, 160, 120, 83, 151, 110), list(model.parameters())
+    model = nn.TransformerEncoder(layer, 2)
+    x = torch.randn(16, 160, 256)
+    lengths = 96, 144, 71, 160, 120, 83, 151, 110
+    weights = list(model.parameters())
     return _benchmark(
         lambda: [len(torch.autograd.grad(model(x[:, :n]).sum(), weights)) for n in lengths]
     )
@@ -188,14 +196,14 @@ def _cross_entropy(logits: Tensor) -> Tensor:
 
 _ATTEND = partial(F.scaled_dot_product_attention, enable_gqa=True)
 _CAUSAL: Any = partial(_ATTEND, is_causal=True), (1, 8, 2048, 64), *[(1, 2, 2048, 64)] * 2
-_NARROW: Any = {"dtype": torch.bfloat16}
+_BFLOAT16: Any = {"dtype": torch.bfloat16}
 _BUILDERS: dict[str, Callable[[], Benchmark]] = {
     "20 kept of gelu, then of relu 4096x4096": partial(_kept, 20, (4096, 4096), F.gelu, F.relu),
     "200 kept of gelu, then of relu 1024x1024": partial(_kept, 200, (1024, 1024), F.gelu, F.relu),
     "5000 kept of gelu 128x1024": partial(_kept, 5000, (128, 1024), F.gelu),
     "20 kept of gelu, in 8 sizes": _kept_in_many_sizes,
     "attention N8/2 S2048 D64 causal": partial(_training, *_CAUSAL),
-    "attention N8/2 S2048 D64 causal bfloat16": partial(_training, *_CAUSAL, **_NARROW),
+    "attention N8/2 S2048 D64 causal bfloat16": partial(_training, *_CAUSAL, **_BFLOAT16),
     "attention N8/2 S2048 D64 causal inference": partial(_inference, *_CAUSAL),
     "attention B8 N12 S256 D64": partial(_training, _ATTEND, *[(8, 12, 256, 64)] * 3),
     "decoding N32/8 S8192 D128": partial(
@@ -206,7 +214,7 @@ _BUILDERS: dict[str, Callable[[], Benchmark]] = {
     "layer_norm 4096x1024": partial(_training, _layer_norm, (4096, 1024), (1024,), (1024,)),
     "layer_norm 64x65536": partial(_training, _layer_norm, (64, 65536), (65536,), (65536,)),
     "softmax 64x131072 bfloat16": partial(
-        _inference, partial(torch.softmax, dim=1), (64, 131072), **_NARROW
+        _inference, partial(torch.softmax, dim=1), (64, 131072), **_BFLOAT16
     ),
     "cross_entropy 256x32768": partial(_training, _cross_entropy, (256, 32768)),
     "GRU T32 B256 H256": partial(_recurrent, nn.GRU),
@@ -223,6 +231,6 @@ _MODELS = {
 
 def cases() -> Iterator[Case]:
     if _can_measure():
-        yield from (Case(GROUP, *each) for each in _BUILDERS.items())
+        yield from (Case(GROUP, label, build) for label, build in _BUILDERS.items())
         for label, settings in () if pretrained.missing() else _MODELS.items():
             yield Case(GROUP, label, partial(pretrained.training, *settings))

@@ -17,12 +17,14 @@ from ..aten import accelerate
 from .benchmarks import Benchmark, Case, Contender
 from .building import Shape, compiled, label, random
 
-Layer = Callable[..., Sequence[Tensor]]  # returns its differentiable results
+Function = Callable[..., Sequence[Tensor]]  # returns its differentiable results
 
 
 class _Pair(NamedTuple):
-    ours: Layer | None  # None for the stock layer under `accelerate()`
-    stock: Layer
+    """Our function and the stock one, with their inputs."""
+
+    ours: Function | None  # None for the stock layer under `accelerate()`
+    stock: Function
     inputs: Sequence[Tensor]
     passes: tuple[int, int]  # over tensors of the first input's size: forward, and both ways
 
@@ -72,18 +74,18 @@ def _benchmark(
     build: Callable[..., _Pair], shape: Shape, dtype: torch.dtype, trains: bool
 ) -> Benchmark:
     ours, stock, inputs, passes = build(shape, dtype)
-    grads = [torch.randn_like(each) for each in stock(*inputs)]
+    grads = [torch.randn_like(result) for result in stock(*inputs)]
 
     def step(run: Callable[[], Any], inputs: Sequence[Tensor] = inputs) -> Callable[[], Any]:
-        leaves = [each for each in inputs if each.requires_grad]
+        leaves = [x for x in inputs if x.requires_grad]
         return (lambda: torch.autograd.grad(run(), leaves, grads)) if trains else run
 
     def exact() -> Any:
-        wide = [each.double() if each.is_floating_point() else each for each in inputs]
+        wide = [x.double() if x.is_floating_point() else x for x in inputs]
         return step(partial(stock, *wide), wide)()
 
-    for each in inputs:
-        each.requires_grad_(trains and each.is_floating_point())
+    for x in inputs:
+        x.requires_grad_(trains and x.is_floating_point())
     eager = step(partial(stock, *inputs))
     mine = Contender("opforge", eager, accelerate)
     if ours:

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import functional, nn, ops
 from .benchmarks import Benchmark, Case, Contender
 from .building import Shape, beside_eager, compiled, label
-from .gru import Layer
+from .recurrent import RecurrentShape
 
 Function = Callable[..., Tensor]
 _SAMPLED = 1 << 20  # elements of a result that are checked, since that is done on the CPU
@@ -23,22 +23,24 @@ _SAMPLED = 1 << 20  # elements of a result that are checked, since that is done 
 _TF32 = "cuDNN, TF32"
 
 
-class Sizes(NamedTuple):
+class ShapeSet(NamedTuple):
+    """The shapes that each kind of operator is timed on."""
+
     attention: Sequence[Shape]
     norms: Sequence[Shape]
     logits: Sequence[Shape]
     products: Sequence[Shape]
-    layers: Sequence[Layer]
+    layers: Sequence[RecurrentShape]
 
 
 # Row kernels get about 2^27 elements: far more than L2 holds, and more time than Python takes.
-_SIZES = Sizes(
+_SIZES = ShapeSet(
     attention=((512, 12, 128, 128), (32, 16, 512, 512), (2, 16, 2048, 2048), (1024, 16, 77, 77)),
     norms=((131072, 768), (32768, 4096), (16384, 8192), (8192, 16384)),
     logits=((131072, 1000), (4096, 32000), (2048, 50257), (1024, 128256), (64, 21, 256, 256)),
     products=((8192, 768, 3072), (16, 4096, 4096)),
     layers=[
-        Layer(256, batch, hidden, hidden, directions=directions)
+        RecurrentShape(256, batch, hidden, hidden, directions=directions)
         for hidden in (64, 128, 256, 512, 1024)
         for batch, directions in ((1, 1), (16, 1), (64, 1), (32, 2))
     ],
@@ -50,7 +52,7 @@ def _random(device: str, dtype: torch.dtype, *shapes: Shape) -> list[Tensor]:
 
 
 def _pass(part: str, run: Callable[[], Tensor], leaves: Sequence[Tensor], grad: Tensor) -> Any:
-    """What to time for the "forward" pass, the "backward" one, or "training", which is both."""
+    """Returns what to time for the "forward" pass, the "backward" one, or "training" (both)."""
     if part == "forward":
         return lambda: [run()]
     if part == "training":
@@ -61,11 +63,11 @@ def _pass(part: str, run: Callable[[], Tensor], leaves: Sequence[Tensor], grad: 
 
 def _sampled(run: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
     torch.manual_seed(0)
-    return [each.detach().flatten()[:: each.numel() // _SAMPLED | 1] for each in run()]
+    return [result.detach().flatten()[:: result.numel() // _SAMPLED | 1] for result in run()]
 
 
 def _timing(part: str, whole: Contender, leaves: Sequence[Tensor], grad: Tensor) -> Contender:
-    """`whole` runs the forward pass."""
+    """Returns a contender for one part, from `whole`, which runs the forward pass."""
     run = _pass(part, whole.run, leaves, grad)
     return replace(whole, run=run, answer=partial(_sampled, run))
 
@@ -86,11 +88,13 @@ def _rows(
     others: Sequence[Contender] = (),
     exact: Function | None = None,
 ) -> Benchmark:
-    """`traffic` is how many tensors like the first leaf must move, forward and backward.
+    """Builds a case of a row kernel.
 
+    `traffic` is how many tensors like the first leaf must move, forward and backward.
     `exact` is our formula, where stock's is another.
     """
-    x, alike = leaves[0], exact is None
+    x = leaves[0]
+    alike = exact is None
     for leaf in leaves:
         leaf.requires_grad_()
     grad = torch.randn_like(stock(*leaves))
@@ -102,10 +106,10 @@ def _rows(
     ]
 
     def expected() -> list[Tensor]:
-        wide = [each.detach().double().requires_grad_() for each in leaves]
+        wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
         return _sampled(_pass(part, partial(exact or stock, *wide), wide, grad.double()))
 
-    mine, *peers = (_timing(part, each, leaves, grad) for each in contenders)
+    mine, *peers = (_timing(part, whole, leaves, grad) for whole in contenders)
     moved = int(traffic[part == "backward"] * x.nbytes)
     return Benchmark(mine, peers, expected, x.dtype, moved_bytes=moved, device=x.device.type)
 
@@ -165,7 +169,7 @@ def _rms_norm(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Bench
 
     leaves = _random(device, dtype, shape, shape[-1:])
     liger = _liger("rms_norm", "LigerRMSNormFunction", *leaves, 1e-6, 0.0, "gemma", False)
-    return _rows(part, lambda *each: ops.npu_rms_norm(*each)[0], stock, leaves, (2, 3), liger)
+    return _rows(part, lambda *inputs: ops.npu_rms_norm(*inputs)[0], stock, leaves, (2, 3), liger)
 
 
 def _cross_entropy(part: str, device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
@@ -185,10 +189,10 @@ def _linear(device: str, dtype: torch.dtype, shape: Shape) -> Benchmark:
     return beside_eager(functional.linear, F.linear, *inputs, device=device)
 
 
-def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Benchmark:
-    """In float32, cuDNN runs as users get it, in TF32, and also held to float32 as we are.
+def _gru(part: str, device: str, dtype: torch.dtype, layer: RecurrentShape) -> Benchmark:
+    """Builds a GRU beside cuDNN, which PyTorch does not call in bfloat16.
 
-    PyTorch does not call it in bfloat16.
+    In float32, cuDNN runs as users get it, in TF32, and also held to float32 as we are.
     """
     stock, ours = (layer.make(kind).to(device, dtype) for kind in (torch.nn.GRU, nn.GRU))
     ours.load_state_dict(stock.state_dict())
@@ -211,7 +215,7 @@ def _gru(part: str, device: str, dtype: torch.dtype, layer: Layer) -> Benchmark:
     return Benchmark(contender("opforge", ours), peers, expected, dtype, device=device)
 
 
-def cases(device: str = "cuda", sizes: Sizes = _SIZES) -> Iterator[Case]:
+def cases(device: str = "cuda", sizes: ShapeSet = _SIZES) -> Iterator[Case]:
     rows: list[tuple[str, Callable[..., Benchmark], Sequence[Shape]]] = [
         ("add-softmax-dropout", _fused, sizes.attention),
         ("softmax", partial(_softmax, "softmax", -1), sizes.attention),
@@ -219,7 +223,7 @@ def cases(device: str = "cuda", sizes: Sizes = _SIZES) -> Iterator[Case]:
         ("layer-norm", _layer_norm, sizes.norms),
         ("rms-norm", _rms_norm, sizes.norms),
         ("log-softmax", partial(_softmax, "log_softmax", 1), sizes.logits),
-        ("cross-entropy", _cross_entropy, [each for each in sizes.logits if len(each) == 2]),
+        ("cross-entropy", _cross_entropy, [shape for shape in sizes.logits if len(shape) == 2]),
     ]
     groups: list[tuple[str, Callable[..., Benchmark], Sequence[Any], torch.dtype]] = [
         (name + suffix, partial(build, part), shapes, torch.bfloat16)
@@ -235,5 +239,5 @@ def cases(device: str = "cuda", sizes: Sizes = _SIZES) -> Iterator[Case]:
         for dtype in half, torch.float32:
             group = f"{name}-{str(dtype).removeprefix('torch.')}"
             for shape in shapes:
-                text = str(shape) if isinstance(shape, Layer) else label(shape)
+                text = str(shape) if isinstance(shape, RecurrentShape) else label(shape)
                 yield Case(group, text, partial(build, device, dtype, shape))

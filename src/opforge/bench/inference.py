@@ -19,9 +19,11 @@ from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import inferring, label, through_backend
 from .models import DEEP_ERROR
 
-_MINILM, _MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-_VIT, _WHISPER = "google/vit-base-patch16-224", "openai/whisper-tiny"
-_HEARD_TOKENS = 40
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
+_VIT = "google/vit-base-patch16-224"
+_WHISPER = "openai/whisper-tiny"
+_TRANSCRIBED_TOKENS = 40
 
 
 def _cosine_loss(found: Tensor, expected: Tensor) -> float:
@@ -33,7 +35,7 @@ _COSINE = Loss("1 - worst cosine", _cosine_loss, 0.1)
 
 @cache
 def _minilm_files() -> dict[str, bytes]:
-    """The published graph, and what ONNX Runtime's own tools make of it at their best settings."""
+    """Returns the published graph, and the best that ONNX Runtime's own tools make of it."""
     from huggingface_hub import hf_hub_download
     from onnx import TensorProto
     from onnxruntime.quantization import quantize_dynamic
@@ -42,9 +44,8 @@ def _minilm_files() -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: Path(folder, name) for name in ("fused", "int8")}
         paths["plain"] = Path(hf_hub_download(_MINILM_ONNX, "onnx/model.onnx"))
-        optimize_model(str(paths["plain"]), "bert", opt_level=0).save_model_to_file(
-            str(paths["fused"])
-        )
+        fused = optimize_model(str(paths["plain"]), "bert", opt_level=0)
+        fused.save_model_to_file(str(paths["fused"]))
         options = {"DefaultTensorType": TensorProto.FLOAT}
         quantize_dynamic(
             paths["fused"],
@@ -64,12 +65,13 @@ def _minilm_peers(weights: str | None, tokens: Tensor) -> list[Contender]:
         "attention_mask": torch.ones_like(tokens),
         "token_type_ids": torch.zeros_like(tokens),
     }
-    feed, files = {name: each.numpy() for name, each in inputs.items()}, _minilm_files()
+    feed = {name: tensor.numpy() for name, tensor in inputs.items()}
+    files = _minilm_files()
     settings = feed, torch.get_num_threads(), "last_hidden_state"
     if weights:
         return [
-            replace(each, name="ORT int8")
-            for each in runtimes.on_onnxruntime(files["int8"], *settings)
+            replace(peer, name="ORT int8")
+            for peer in runtimes.on_onnxruntime(files["int8"], *settings)
         ]
     return [
         *runtimes.on_onnxruntime(files["fused"], *settings),
@@ -78,8 +80,10 @@ def _minilm_peers(weights: str | None, tokens: Tensor) -> list[Contender]:
 
 
 def _minilm(weights: str | None, is_compiled: bool, batch: int, length: int) -> Benchmark:
-    stock, tokens = pretrained.load(_MINILM, "").eval(), pretrained.text(_MINILM, batch, length)
-    frozen, mask = freeze(copy.deepcopy(stock), weights), torch.ones_like(tokens)
+    stock = pretrained.load(_MINILM, "").eval()
+    frozen = freeze(copy.deepcopy(stock), weights)
+    tokens = pretrained.text(_MINILM, batch, length)
+    mask = torch.ones_like(tokens)
 
     def embed(model: Any) -> Tensor:
         return model(tokens, attention_mask=mask).last_hidden_state
@@ -123,13 +127,14 @@ def _whisper_encoder() -> Benchmark:
 
 
 def _whisper_step() -> Benchmark:
-    """One token, from the keys and the values of the audio and of the tokens before it."""
+    """Builds one token's step, from the cached keys and values of the audio and the text."""
     from transformers import DynamicCache, EncoderDecoderCache
 
     stock = pretrained.load(_WHISPER, "SpeechSeq2Seq")
-    layers, heard = stock.config.decoder_layers, torch.randn(1, 1500, stock.config.d_model)
+    layers = stock.config.decoder_layers
+    audio = torch.randn(1, 1500, stock.config.d_model)
 
-    def step(model: Any, token: Tensor, heard: Tensor, *past: Tensor) -> Tensor:
+    def step(model: Any, token: Tensor, audio: Tensor, *past: Tensor) -> Tensor:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         for at, own in enumerate((cache.self_attention_cache, cache.cross_attention_cache)):
             for layer in range(layers):
@@ -137,22 +142,23 @@ def _whisper_step() -> Benchmark:
                 own.update(keys[:, :, :0], values[:, :, :0], layer)
                 own.layers[layer].keys, own.layers[layer].values = keys, values
                 cache.is_updated[layer] = True
-        found = model.model.decoder(token, encoder_hidden_states=heard, past_key_values=cache)
+        found = model.model.decoder(token, encoder_hidden_states=audio, past_key_values=cache)
         return model.proj_out(found.last_hidden_state)
 
     past = [torch.randn(1, 6, length, 64) for length in (20, 1500) for _ in range(2 * layers)]
-    return _beside_exported(stock, step, torch.tensor([[50258]]), heard, *past)
+    return _beside_exported(stock, step, torch.tensor([[50258]]), audio, *past)
 
 
 def _transcription() -> Benchmark:
-    """Of noise, and so made to go on for a fixed number of tokens."""
-    stock, sound = pretrained.load(_WHISPER, "SpeechSeq2Seq").eval(), torch.randn(1, 80, 3000)
+    """Builds a transcription of noise, which is made to go on for a fixed number of tokens."""
+    stock = pretrained.load(_WHISPER, "SpeechSeq2Seq").eval()
+    sound = torch.randn(1, 80, 3000)
     ours = freeze(copy.deepcopy(stock))
     ours.forward = through_backend(ours.forward)
     ours.model.encoder.forward = torch.compile(ours.model.encoder.forward, backend="opforge")
 
     def transcribe(model: Any) -> Tensor:
-        lengths = {"min_new_tokens": _HEARD_TOKENS, "max_new_tokens": _HEARD_TOKENS}
+        lengths = {"min_new_tokens": _TRANSCRIBED_TOKENS, "max_new_tokens": _TRANSCRIBED_TOKENS}
         return model.generate(sound, language="en", **lengths).float()
 
     expected = inferring(transcribe, stock)
@@ -173,4 +179,4 @@ def cases() -> Iterator[Case]:
     yield Case("compiled-ViT", "B/16, one image", _vit)
     yield Case("compiled-whisper", "encoder", _whisper_encoder)
     yield Case("compiled-whisper", "one token", _whisper_step)
-    yield Case("compiled-transcription", f"{_HEARD_TOKENS} tokens", _transcription)
+    yield Case("compiled-transcription", f"{_TRANSCRIBED_TOKENS} tokens", _transcription)

@@ -12,7 +12,10 @@ _FEWEST_ROUNDS = 1 << 18
 
 @kernel
 def _fma_kernel(team: Team, values: Pointer, rounds: Int) -> None:
-    """`values` is (threads, chains, lanes). Loading them keeps LLVM from merging the chains."""
+    """Runs independent chains of multiply-adds.
+
+    `values` is (threads, chains, lanes). Loading them keeps LLVM from merging the chains.
+    """
     lanes = target().lanes
     own = values + team.index * (_CHAINS * lanes)
     factor = own[Span(0, lanes)]
@@ -24,7 +27,7 @@ def _fma_kernel(team: Team, values: Pointer, rounds: Int) -> None:
 
 
 def _peak(flops: float) -> Contender:
-    """Its time is the least in which this machine could do `flops` float32 operations."""
+    """Returns a contender that takes the least possible time for `flops` float32 operations."""
     threads = jit.max_threads()
     values = torch.zeros(threads, _CHAINS, target().lanes)
     per_round = 2 * values.numel()
@@ -35,13 +38,13 @@ def _peak(flops: float) -> Contender:
 
 
 def _bandwidth(moved_bytes: int, device: str) -> Contender:
-    """Moves as many bytes as the operator must, two thirds in and one third out."""
+    """Returns a contender that moves this many bytes, two thirds in and one third out."""
     left, right, out = (torch.ones(moved_bytes // 12, device=device) for _ in range(3))
     return Contender("bandwidth", lambda: torch.add(left, right, out=out))
 
 
 def contenders(benchmark: Benchmark) -> list[Contender]:
-    """The limit that applies to a benchmark, if any does."""
+    """Returns the contender for the limit that applies to a benchmark, if any does."""
     if benchmark.read_bytes:
         return [Contender("bandwidth", torch.ones(benchmark.read_bytes // 4).sum)]
     if benchmark.moved_bytes:

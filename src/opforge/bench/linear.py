@@ -53,8 +53,8 @@ def _backward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchm
     )
 
 
-def _rounded(build: Callable[..., Benchmark], *shape: int) -> Benchmark:
-    """The peers keep full float32, which is all that they have on a CPU without AMX."""
+def _at_high_precision(build: Callable[..., Benchmark], *shape: int) -> Benchmark:
+    """Builds a case at "high" precision. The peers keep float32, all that they have without AMX."""
     plain = build(torch.float32, *shape)
     peers = [*plain.peers, replace(plain.ours, name="our float32")]
     ours = replace(plain.ours, context=partial(precision, "high"))
@@ -76,7 +76,7 @@ _SHAPES = (
     (4096, 128, 384),
     (4096, 1024, 1024),
 )
-_ROUNDED_SHAPES = (256, 768, 768), (512, 768, 3072), (2048, 384, 1536), *_SHAPES[6:]
+_HIGH_PRECISION_SHAPES = (256, 768, 768), (512, 768, 3072), (2048, 384, 1536), *_SHAPES[6:]
 # Without instructions for a 16-bit dtype, stock takes many seconds on anything larger.
 _HALF_SHAPES = (1, 768, 3072), (16, 768, 3072), (128, 768, 768), (1024, 256, 256)
 
@@ -93,5 +93,7 @@ def cases() -> Iterator[Case]:
                     f"linear{suffix}{direction}", label(shape), partial(build, dtype, *shape)
                 )
     for direction, build in ("", _forward), ("-backward", _backward):
-        for shape in _ROUNDED_SHAPES:
-            yield Case(f"linear-high{direction}", label(shape), partial(_rounded, build, *shape))
+        for shape in _HIGH_PRECISION_SHAPES:
+            yield Case(
+                f"linear-high{direction}", label(shape), partial(_at_high_precision, build, *shape)
+            )

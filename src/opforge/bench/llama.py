@@ -20,10 +20,11 @@ def is_installed() -> bool:
 
 
 def _write(model: Any, kind: str, path: Path) -> None:
-    """The embedding stays in Q8_0, as llama.cpp's own tool leaves one of this width."""
+    """Writes a GGUF file. The embedding stays in Q8_0, as llama.cpp's own tool would leave it."""
     import gguf
 
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -37,9 +38,8 @@ def _write(model: Any, kind: str, path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # it rotates neighbours, and not halves
-            weight = (
-                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
+            halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
+            weight = halves.transpose(1, 2).flatten(0, 2)
         own = gguf.GGMLQuantizationType[
             "F32" if weight.dim() == 1 else "Q8_0" if "embed" in name else kind
         ]
@@ -61,12 +61,13 @@ def _library() -> Any:
 
 
 class Llama:
-    """`kind` is a format of weights, such as "Q8_0"."""
+    """A model that llama.cpp has loaded, with its weights in a `kind` of format such as "Q8_0"."""
 
     def __init__(self, model: Any, kind: str, flash_attention: bool) -> None:
         self._library = library = _library()
         with tempfile.TemporaryDirectory() as folder:
-            _write(model, kind, path := Path(folder, "model.gguf"))
+            path = Path(folder, "model.gguf")
+            _write(model, kind, path)
             loaded = library.llama_model_load_from_file(
                 bytes(path), library.llama_model_default_params()
             )
@@ -74,28 +75,27 @@ class Llama:
         settings.n_ctx = _CONTEXT
         settings.n_batch = settings.n_ubatch = _BATCH
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-        settings.flash_attn_type, self._vocabulary = int(flash_attention), model.config.vocab_size
-        self._context, self._batch = (
-            library.llama_init_from_model(loaded, settings),
-            library.llama_batch_init(_BATCH, 0, 1),
-        )
+        settings.flash_attn_type = int(flash_attention)
+        self._vocabulary = model.config.vocab_size
+        self._context = library.llama_init_from_model(loaded, settings)
+        self._batch = library.llama_batch_init(_BATCH, 0, 1)
         self._seen: list[int] = []
         weakref.finalize(self, library.llama_model_free, loaded)
         weakref.finalize(self, library.llama_free, self._context)
 
     def logits(self, tokens: list[int], start: int = 0, rows: int = 1) -> Tensor:
-        """Of the last `rows` tokens, which follow the first `start` that it has seen."""
-        library, batch = self._library, self._batch
+        """Reads `tokens` from position `start` on, and returns the logits of the last `rows`."""
+        library = self._library
+        batch = self._batch
         library.llama_memory_seq_rm(library.llama_get_memory(self._context), 0, start, -1)
         self._seen[start:] = tokens
         batch.n_tokens = len(tokens)
         for at, token in enumerate(tokens):
-            batch.token[at], batch.pos[at], batch.logits[at] = (
-                token,
-                start + at,
-                at >= len(tokens) - rows,
-            )
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
+            batch.token[at] = token
+            batch.pos[at] = start + at
+            batch.logits[at] = at >= len(tokens) - rows
+            batch.n_seq_id[at] = 1
+            batch.seq_id[at][0] = 0
         if library.llama_decode(self._context, batch):
             raise RuntimeError("llama.cpp could not decode the tokens")
         address = ctypes.addressof(library.llama_get_logits(self._context).contents)

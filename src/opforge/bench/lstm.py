@@ -13,27 +13,36 @@ from ..aten import accelerate
 from ..spec.recurrent import LSTM
 from . import runtimes
 from .benchmarks import Benchmark, Case, Contender
-from .recurrent import Layer, accelerated_inference, exact_step, output_grad, ragged, training_step
+from .recurrent import RecurrentShape, accelerated_inference, exact_step, ragged, training_step
 
 # EnCodec is shortened in time, which leaves the work of a step as it is.
 _MODELS = {
-    "silero-vad-frame": Layer(1, 1, 128, 128),
-    "dtln": Layer(200, 8, 257, 128, layers=2),
-    "ppo-update": Layer(16, 256, 64, 64),
-    "ptb-small": Layer(20, 20, 200, 200, layers=2),
-    "tagger": Layer(40, 16, 100, 100, directions=2),
-    "crnn": Layer(26, 32, 512, 256, directions=2),
-    "encodec": Layer(50, 1, 512, 512, layers=2),
-    "ptb-medium": Layer(35, 20, 650, 650),
+    "silero-vad-frame": RecurrentShape(1, 1, 128, 128),
+    "dtln": RecurrentShape(200, 8, 257, 128, layers=2),
+    "ppo-update": RecurrentShape(16, 256, 64, 64),
+    "ptb-small": RecurrentShape(20, 20, 200, 200, layers=2),
+    "tagger": RecurrentShape(40, 16, 100, 100, directions=2),
+    "crnn": RecurrentShape(26, 32, 512, 256, directions=2),
+    "encodec": RecurrentShape(50, 1, 512, 512, layers=2),
+    "ptb-medium": RecurrentShape(35, 20, 650, 650),
 }
-_RAGGED = Layer(100, 16, 32, 32), Layer(40, 16, 100, 100, 1, 2), Layer(60, 64, 128, 128, 2, 2)
+_RAGGED = (
+    RecurrentShape(100, 16, 32, 32),
+    RecurrentShape(40, 16, 100, 100, 1, 2),
+    RecurrentShape(60, 64, 128, 128, 2, 2),
+)
 # Stock takes seconds for a large layer in 16 bits, on a CPU where oneDNN does not have them.
-_NARROW = Layer(16, 256, 64, 64), Layer(40, 16, 100, 100, 1, 2), Layer(20, 20, 200, 200)
-_SINGLE = Layer(128, 16, 128, 128), Layer(50, 32, 256, 256)
+_BFLOAT16 = (
+    RecurrentShape(16, 256, 64, 64),
+    RecurrentShape(40, 16, 100, 100, 1, 2),
+    RecurrentShape(20, 20, 200, 200),
+)
+_SINGLE = RecurrentShape(128, 16, 128, 128), RecurrentShape(50, 32, 256, 256)
 
 
-def _inference(layer: Layer) -> Benchmark:
-    model, (x, h) = layer.make(torch.nn.LSTM).eval(), layer.tensors()
+def _inference(layer: RecurrentShape) -> Benchmark:
+    model = layer.make(torch.nn.LSTM).eval()
+    x, h = layer.tensors()
     c = torch.randn_like(h)
 
     def last(model: Callable[..., Any], x: Tensor, *states: Tensor) -> Tensor:
@@ -49,23 +58,26 @@ def _inference(layer: Layer) -> Benchmark:
     )
 
 
-def _training(dtype: torch.dtype, layer: Layer) -> Benchmark:
-    """In 16 bits, stock is also timed in float32, which on some CPUs is much faster."""
-    wide = layer.make(torch.nn.LSTM), layer.tensors()[0], output_grad(layer)
-    given = [copy.deepcopy(each).to(dtype) for each in wide]
+def _training(dtype: torch.dtype, layer: RecurrentShape) -> Benchmark:
+    """Builds a step. Beside 16 bits, stock also runs in float32, which may be much faster."""
+    wide = layer.for_training(torch.nn.LSTM)
+    given = [copy.deepcopy(part).to(dtype) for part in wide]
     step = training_step(*given)
     peers = [Contender("nn.LSTM", step)]
     if dtype is not torch.float32:
         peers.append(Contender("in float32", training_step(*wide)))
-    ours, flops = Contender("opforge", step, accelerate), 3 * layer.flops(LSTM.gates)
+    ours = Contender("opforge", step, accelerate)
+    flops = 3 * layer.flops(LSTM.gates)
     return Benchmark(ours, peers, partial(exact_step, *given), dtype, flops)
 
 
-def _npu_lstm(layer: Layer) -> Benchmark:
-    """A training step, beside stock `nn.LSTM`. The input's gradient is what is compared."""
-    stock, (x, h), grad = layer.make(torch.nn.LSTM), layer.tensors(), output_grad(layer)
-    w_ih, w_hh, b_ih, b_hh = (each.detach() for each in stock.parameters())
-    leaves = [each.requires_grad_() for each in (x, torch.cat([w_ih.T, w_hh.T]), b_ih + b_hh)]
+def _npu_lstm(layer: RecurrentShape) -> Benchmark:
+    """Builds a training step beside `nn.LSTM`. The input's gradient is what is compared."""
+    stock = layer.make(torch.nn.LSTM)
+    x, h = layer.tensors()
+    grad = layer.output_grad()
+    w_ih, w_hh, b_ih, b_hh = (weight.detach() for weight in stock.parameters())
+    leaves = [leaf.requires_grad_() for leaf in (x, torch.cat([w_ih.T, w_hh.T]), b_ih + b_hh)]
     others = torch.empty(0), h.zero_(), h.clone(), True, 1, 0.0, True, False, False, False, False
     step = training_step(stock, x, grad)
     ours = Contender(
@@ -82,8 +94,8 @@ def cases() -> Iterator[Case]:
     ):
         for name, layer in _MODELS.items():
             yield Case(group, f"{layer} ({name})", partial(build, layer))
-    others: list[tuple[str, Callable[[Layer], Benchmark], tuple[Layer, ...]]] = [
-        ("lstm-training-bfloat16", partial(_training, torch.bfloat16), _NARROW),
+    others: list[tuple[str, Callable[[RecurrentShape], Benchmark], tuple[RecurrentShape, ...]]] = [
+        ("lstm-training-bfloat16", partial(_training, torch.bfloat16), _BFLOAT16),
         ("lstm-packed", partial(ragged, torch.nn.LSTM, torch.float32), _RAGGED),
         ("lstm-packed-bfloat16", partial(ragged, torch.nn.LSTM, torch.bfloat16), _RAGGED[:2]),
         ("npu-lstm", _npu_lstm, _SINGLE),

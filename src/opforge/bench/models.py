@@ -29,7 +29,10 @@ def at_high_precision() -> Iterator[None]:
 
 
 def training_steps(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Any]:
-    """A contender's `run` and `answer`. A rate of 0 takes as long, and keeps the weights."""
+    """Returns a contender's `run` and `answer` for a training step.
+
+    A learning rate of 0 takes as long as any other, and keeps the weights as they are.
+    """
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     def run() -> None:
@@ -60,7 +63,9 @@ def training_benchmark(model: nn.Module, loss: Callable[[], Tensor]) -> Benchmar
 
 
 def _classifier(make: Callable[[], nn.Module], *shape: int) -> Benchmark:
-    model, x, labels = make(), torch.randn(shape), torch.randint(10, shape[:1])
+    model = make()
+    x = torch.randn(shape)
+    labels = torch.randint(10, shape[:1])
     return training_benchmark(model, lambda: F.cross_entropy(model(x).flatten(1), labels))
 
 
@@ -83,7 +88,8 @@ class _Tagger(nn.Module):
 
     def __init__(self, parts: Any, width: int) -> None:
         super().__init__()
-        self.gru, self.linear = parts.GRU(width, width, batch_first=True), parts.Linear(width, 32)
+        self.gru = parts.GRU(width, width, batch_first=True)
+        self.linear = parts.Linear(width, 32)
         self.is_fused = parts is our_nn
 
     def forward(self, x: Tensor) -> Tensor:
@@ -96,12 +102,14 @@ class _Tagger(nn.Module):
 
 
 def _under_compile(batch: int, length: int, width: int) -> Benchmark:
-    """Stock's GRU breaks the graph and runs eagerly. Ours is a node in it."""
+    """Builds a step under Inductor, whose graph stock's GRU breaks and ours does not."""
     torch.compiler.reset()
     stock, ours = _Tagger(nn, width), _Tagger(our_nn, width)
     ours.load_state_dict(stock.state_dict())
-    x, exact = torch.randn(batch, length, width), copy.deepcopy(stock).double()
-    whole, pieces = torch.compile(ours, fullgraph=True), torch.compile(stock)
+    x = torch.randn(batch, length, width)
+    exact = copy.deepcopy(stock).double()
+    whole = torch.compile(ours, fullgraph=True)
+    pieces = torch.compile(stock)
     return Benchmark(
         Contender("opforge", **training_steps(ours, partial(whole, x))),
         [

@@ -31,7 +31,7 @@ _TINY_CALLS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _tiny_call(call: Callable[[Tensor], Tensor]) -> Benchmark:
-    """The difference between the two is the device's overhead for an operator."""
+    """Builds a call whose difference from stock is the device's overhead for an operator."""
     install()
     x = torch.randn(4, 4)
     stock = Contender("stock", partial(call, x))
@@ -46,18 +46,20 @@ def _bert_step(batch: int, length: int) -> Benchmark:
     tokens = torch.randint(model.config.vocab_size, (batch, length))
 
     def steps(device: str) -> dict[str, Any]:
-        own, ids = copy.deepcopy(model).to(device), tokens.to(device)
+        own = copy.deepcopy(model).to(device)
+        ids = tokens.to(device)
         return models.training_steps(own, lambda: own(ids, labels=ids).loss)
 
     stock = steps("cpu")
-    ours, peer = Contender("opforge", **steps("npu")), Contender("stock", **stock)
+    ours = Contender("opforge", **steps("npu"))
+    peer = Contender("stock", **stock)
     return Benchmark(ours, [peer], stock["answer"], tolerance=models.DEEP_ERROR)
 
 
 def _quantised_product(rows: int, depth: int, columns: int) -> Benchmark:
-    """Exact sums of int8, beside a float32 product of the same values."""
+    """Builds exact sums of int8, beside a float32 product of the same values."""
     install()
-    x, weight = (torch.randint(-8, 8, (it, depth), dtype=torch.int8) for it in (rows, columns))
+    x, weight = (torch.randint(-8, 8, (size, depth), dtype=torch.int8) for size in (rows, columns))
     operands = x.to("npu"), weight.to("npu").T, torch.ones(1, device="npu")
     ours = partial(torch.ops.npu.npu_quant_matmul, *operands, output_dtype=torch.int32)
     floats = Contender("stock float32", partial(torch.mm, x.float(), weight.float().T))
@@ -65,15 +67,17 @@ def _quantised_product(rows: int, depth: int, columns: int) -> Benchmark:
 
 
 def _paged_attention(batch: int, keys: int, size: int) -> Benchmark:
-    """Stock has to gather the pages first."""
+    """Builds attention over a paged cache, whose pages stock has to gather first."""
     install()
-    query, table = torch.randn(batch, 16, 128), torch.randperm(batch * keys // size).view(batch, -1)
-    pools, out = torch.randn(2, table.numel(), size, 4, 128), query.to("npu")
+    query = torch.randn(batch, 16, 128)
+    table = torch.randperm(batch * keys // size).view(batch, -1)
+    pools = torch.randn(2, table.numel(), size, 4, 128)
+    out = query.to("npu")
     args = (
         query.to("npu"),
         *pools.to("npu"),
-        4,
-        16,
+        4,  # heads of keys
+        16,  # heads of queries
         128**-0.5,
         table.to("npu"),
         torch.full([batch], keys),
@@ -84,7 +88,7 @@ def _paged_attention(batch: int, keys: int, size: int) -> Benchmark:
         return out
 
     def stock() -> Tensor:
-        key, value = (each[table].flatten(1, 2).transpose(1, 2) for each in pools)
+        key, value = (pool[table].flatten(1, 2).transpose(1, 2) for pool in pools)
         return F.scaled_dot_product_attention(query.unflatten(1, (4, 4)), key, value).flatten(1, 2)
 
     return Benchmark(

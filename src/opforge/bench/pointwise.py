@@ -58,7 +58,7 @@ def _geglu(shape: Shape, dtype: torch.dtype) -> _Rivals:
 
 
 def _rotary_half(shape: Shape, dtype: torch.dtype) -> _Rivals:
-    """As Llama has it: (B, N, S, D), as a view of (B, S, N, D)."""
+    """Builds Llama's rotation, of a (B, N, S, D) view of a (B, S, N, D) tensor."""
 
     def stock(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
@@ -70,13 +70,13 @@ def _rotary_half(shape: Shape, dtype: torch.dtype) -> _Rivals:
 
 
 def _rotary_interleave(shape: Shape, dtype: torch.dtype) -> _Rivals:
-    """As GPT-J has it: (B, S, N, D)."""
+    """Builds GPT-J's rotation, of a (B, S, N, D) tensor."""
 
     def stock(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
 
     inputs = random(shape, *[(1, shape[1], 1, shape[3])] * 2, dtype=dtype)
-    return _Rivals(lambda *each: ops.npu_rotary_mul(*each, "interleave"), stock, inputs)
+    return _Rivals(lambda *given: ops.npu_rotary_mul(*given, "interleave"), stock, inputs)
 
 
 def _dropout(shape: Shape, dtype: torch.dtype) -> _Rivals:
@@ -107,7 +107,7 @@ def _benchmark(build: Function, shape: Shape, dtype: torch.dtype, trains: bool) 
         return torch.autograd.grad(_first(results), x, grad) if trains else results
 
     def expected() -> Any:
-        wide = [each.double() for each in inputs]
+        wide = [tensor.double() for tensor in inputs]
         return step(partial(exact or stock, *wide), wide[0], grad.double())
 
     alike = exact is None

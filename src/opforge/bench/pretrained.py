@@ -35,7 +35,7 @@ def load(name: str, task: str) -> Any:
 
 
 def text(name: str, batch: int, length: int) -> torch.Tensor:
-    """A model's tokens of real English: a page of Python's own reference."""
+    """Returns a model's tokens for some real English, which is a page of Python's own reference."""
     import transformers
 
     words = " ".join(topics["types"].split())
@@ -68,8 +68,8 @@ def training(name: str, task: str, batch: int, length: int, is_compiled: bool = 
     )
 
 
-def _rounded_training(*settings: Any) -> Benchmark:
-    """Stock keeps full float32, which is all that it has on a CPU without AMX."""
+def _training_at_high_precision(*settings: Any) -> Benchmark:
+    """Builds a step at "high" precision. Stock keeps float32, all that it has without AMX."""
     plain = training(*settings)
     return replace(
         plain,
@@ -82,7 +82,7 @@ def _rounded_training(*settings: Any) -> Benchmark:
 
 
 def _decoding(name: str, batch: int) -> Benchmark:
-    """Checked by the logits of every step, since a near tie may fall either way."""
+    """Builds greedy decoding. It is checked by the logits, since a near tie may fall either way."""
     stock = load(name, "CausalLM").eval()
     frozen = freeze(copy.deepcopy(stock))
     prompt = torch.randint(1000, stock.config.vocab_size, (batch, _PROMPT_TOKENS))
@@ -110,7 +110,8 @@ def _decoding(name: str, batch: int) -> Benchmark:
     )
 
 
-_DISTILBERT, _BERT = "distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased"
+_DISTILBERT = "distilbert/distilbert-base-uncased"
+_BERT = "google-bert/bert-base-uncased"
 _DISTILGPT2 = "distilbert/distilgpt2"
 TRAINED = {
     "DistilBERT masked words 8x128": (_DISTILBERT, "MaskedLM", 8, 128),
@@ -120,7 +121,7 @@ TRAINED = {
     "distilgpt2 4x128": (_DISTILGPT2, "CausalLM", 4, 128),
     "distilgpt2 1x1024": (_DISTILGPT2, "CausalLM", 1, 1024),
 }
-_ROUNDED = {
+_AT_HIGH_PRECISION = {
     "MiniLM 16x128": ("sentence-transformers/all-MiniLM-L6-v2", "SequenceClassification", 16, 128),
     **{label: TRAINED[label] for label in ("BERT-base classifier 1x512", "distilgpt2 4x128")},
 }
@@ -132,11 +133,13 @@ def cases() -> Iterator[Case]:
         return
     for label, settings in TRAINED.items():
         yield Case("pretrained-model", label, partial(training, *settings))
-    for label, settings in _ROUNDED.items():
-        yield Case("pretrained-high", label, partial(_rounded_training, *settings))
+    for label, settings in _AT_HIGH_PRECISION.items():
+        yield Case("pretrained-high", label, partial(_training_at_high_precision, *settings))
     for label in "MiniLM 16x128", "distilgpt2 4x128":
         yield Case(
-            "compiled-training", label, partial(training, *_ROUNDED[label], is_compiled=True)
+            "compiled-training",
+            label,
+            partial(training, *_AT_HIGH_PRECISION[label], is_compiled=True),
         )
     for (label, name), batch in itertools.product(_DECODED.items(), (1, 8)):
         yield Case("greedy-decoding", f"{label} B{batch}", partial(_decoding, name, batch))

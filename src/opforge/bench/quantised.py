@@ -18,16 +18,17 @@ _ERROR = Loss("relative error", relative_error, 0.2)
 
 
 def _layers(weights: str, rows: int, depth: int, columns: int) -> Benchmark:
-    """With a few rows it runs enough copies of the layer for their weights to come from memory."""
-    stock, x = nn.Linear(depth, columns), torch.randn(rows, depth)
+    """Builds a layer. With a few rows, it runs so many copies that weights come from memory."""
+    stock = nn.Linear(depth, columns)
+    x = torch.randn(rows, depth)
     ours = freeze(copy.deepcopy(stock), weights)
-    size = sum(each.nbytes for each in ours.state_dict().values())
+    size = sum(tensor.nbytes for tensor in ours.state_dict().values())
     count = _UNCACHED_BYTES // size if rows <= 8 else 1
 
     def contender(name: str, layer: nn.Module, copies: int) -> Contender:
         layers = [copy.deepcopy(layer) for _ in range(copies)]
         return Contender(
-            name, inferring(lambda: [each(x) for each in layers].pop()), share=1 / copies
+            name, inferring(lambda: [twin(x) for twin in layers].pop()), share=1 / copies
         )
 
     fewer = max(count // 4, 1)
@@ -41,7 +42,7 @@ def _layers(weights: str, rows: int, depth: int, columns: int) -> Benchmark:
             flops=2 * rows * depth * columns,
             losses=[_ERROR],
         )
-    peers = [replace(each, share=each.share * count) for each in peers]
+    peers = [replace(peer, share=peer.share * count) for peer in peers]
     return Benchmark(
         replace(ours_alone, share=1),
         peers,

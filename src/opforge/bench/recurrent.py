@@ -1,4 +1,4 @@
-"""What the benchmarks of GRUs and LSTMs are made from."""
+"""The parts that the benchmarks of GRUs and LSTMs are made from."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -14,7 +14,9 @@ from ..aten import accelerate
 from .benchmarks import Benchmark, Contender
 
 
-class Layer(NamedTuple):
+class RecurrentShape(NamedTuple):
+    """The sizes of a recurrent module and of its input."""
+
     steps: int
     batch: int
     inputs: int
@@ -30,10 +32,16 @@ class Layer(NamedTuple):
         return kind(self.inputs, self.hidden, self.layers, bidirectional=self.directions > 1)
 
     def tensors(self) -> tuple[Tensor, Tensor]:
-        states = self.layers * self.directions
-        return torch.randn(self.steps, self.batch, self.inputs), torch.randn(
-            states, self.batch, self.hidden
-        )
+        """Returns a random input and a random initial state."""
+        x = torch.randn(self.steps, self.batch, self.inputs)
+        return x, torch.randn(self.layers * self.directions, self.batch, self.hidden)
+
+    def output_grad(self) -> Tensor:
+        return torch.randn(self.steps, self.batch, self.directions * self.hidden)
+
+    def for_training(self, kind: Any) -> tuple[Any, Tensor, Tensor]:
+        """Returns a module, an input, and a gradient for the output."""
+        return self.make(kind), self.tensors()[0], self.output_grad()
 
     def flops(self, gates: int = 3) -> float:
         depth = self.inputs + self.hidden + (self.layers - 1) * (1 + self.directions) * self.hidden
@@ -47,34 +55,26 @@ def accelerated_inference() -> Iterator[None]:
 
 
 def training_step(model: Any, x: Any, grad: Tensor) -> Callable[[], Any]:
-    """Forward, and the gradients of the input and of every parameter."""
+    """Returns a function that runs a model and finds the gradients of its input and weights."""
     is_padded = isinstance(x, Tensor)
     leaves = [(x if is_padded else x.data).requires_grad_(), *model.parameters()]
     return lambda: torch.autograd.grad(model(x)[0] if is_padded else model(x)[0].data, leaves, grad)
 
 
 def exact_step(model: Any, x: Any, grad: Tensor) -> Any:
-    wide = (
-        x.detach().double() if isinstance(x, Tensor) else x._replace(data=x.data.detach().double())
-    )
+    """Returns the gradients of a training step in float64."""
+    is_padded = isinstance(x, Tensor)
+    wide = x.detach().double() if is_padded else x._replace(data=x.data.detach().double())
     return training_step(copy.deepcopy(model).double(), wide, grad.double())()
 
 
-def output_grad(layer: Layer) -> Tensor:
-    return torch.randn(layer.steps, layer.batch, layer.directions * layer.hidden)
-
-
-def ragged(kind: type, dtype: torch.dtype, layer: Layer) -> Benchmark:
-    """A training step on lengths from half of T to T, unsorted."""
-    model, x, grad = (
-        each.to(dtype) for each in (layer.make(kind), layer.tensors()[0], output_grad(layer))
-    )
-    lengths = torch.linspace(layer.steps // 2, layer.steps, layer.batch).long()[
-        torch.randperm(layer.batch)
-    ]
-    packed, packed_grad = (
-        pack_padded_sequence(each, lengths, enforce_sorted=False) for each in (x, grad)
-    )
+def ragged(kind: type, dtype: torch.dtype, layer: RecurrentShape) -> Benchmark:
+    """Builds a training step on lengths from half of T to T, unsorted."""
+    model, x, grad = (part.to(dtype) for part in layer.for_training(kind))
+    lengths = torch.linspace(layer.steps // 2, layer.steps, layer.batch).long()
+    lengths = lengths[torch.randperm(layer.batch)]
+    packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
+    packed_grad = pack_padded_sequence(grad, lengths, enforce_sorted=False)
     step = training_step(model, packed, packed_grad.data)
     padded = Contender("padded", training_step(model, x, grad), accelerate, answers_alike=False)
     exact = partial(exact_step, model, packed, packed_grad.data)

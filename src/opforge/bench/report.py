@@ -10,7 +10,9 @@ _TINY_SECONDS = 50e-6  # for such a call, the difference says more than the rati
 
 
 @dataclass(frozen=True)
-class Result:
+class Measurement:
+    """The outcome of one case on one number of threads. `--json` writes these fields."""
+
     group: str
     label: str
     threads: int
@@ -28,8 +30,8 @@ class Result:
         return (min(peers.values()) if peer == FASTEST else peers[peer]) / self.seconds
 
 
-def _ratios(result: Result) -> dict[str, float]:
-    """The speed-ups, and then the last of them as the product of its two causes."""
+def _ratios(result: Measurement) -> dict[str, float]:
+    """Returns the speed-ups, and then the last of them as the product of its two causes."""
     peers = [*result.peer_seconds, *[FASTEST] * (len(result.peer_seconds) > 1)]
     ratios = {peer: result.speedup(peer) for peer in peers}
     if result.pool_gain:
@@ -38,8 +40,8 @@ def _ratios(result: Result) -> dict[str, float]:
     return ratios
 
 
-def _share(result: Result) -> tuple[str, str]:
-    """The heading and the cell of whichever share applies."""
+def _share(result: Measurement) -> tuple[str, str]:
+    """Returns the heading and the cell of whichever share applies."""
     shares = {
         "of peak": result.share_of_peak,
         "of bandwidth": result.share_of_bandwidth,
@@ -56,33 +58,34 @@ def _cells(ratios: Iterable[float]) -> list[str]:
     return [f"{ratio:.2f}x" for ratio in ratios]
 
 
-def heading(result: Result) -> str:
+def heading(result: Measurement) -> str:
     title = f"{result.group}, {result.threads} thread{'s' * (result.threads > 1)}"
     return "\n" + _line(title, "ms", _share(result)[0], _ratios(result))
 
 
-def row(result: Result) -> str:
-    cells, milliseconds = _cells(_ratios(result).values()), f"{1e3 * result.seconds:.4f}"
+def row(result: Measurement) -> str:
+    cells = _cells(_ratios(result).values())
+    milliseconds = f"{1e3 * result.seconds:.4f}"
     line = _line(f"  {result.label}", milliseconds, _share(result)[1], cells)
     if result.seconds < _TINY_SECONDS:
         line += f"  ({1e6 * (result.seconds - min(result.peer_seconds.values())):+.1f} us)"
     line += f"  WRONG ANSWER from {', '.join(result.wrong)}" if result.wrong else ""
     for measure, losses in result.losses.items():
-        ours, *peers = (f"{each:.1e}" for each in losses.values())
+        ours, *peers = (f"{loss:.1e}" for loss in losses.values())
         line += "\n" + _line(f"    {measure}", ours, "", peers)
     return line
 
 
-def summary(results: Sequence[Result]) -> Iterator[str]:
+def summary(results: Sequence[Measurement]) -> Iterator[str]:
     rows = [_ratios(result) for result in results]
-    columns = [[each[name] for each in rows if name in each] for name in rows[0]]
+    columns = [[ratios[name] for ratios in rows if name in ratios] for name in rows[0]]
     if len(results) > 1:
         yield _line("  geometric mean", "", "", _cells(map(geometric_mean, columns)))
         yield _line("  worst", "", "", _cells(map(min, columns)))
 
 
-def _bars(result: Result) -> Iterator[tuple[str, str]]:
-    """The series and the peer of each bar: the first peer, and the fastest of the others."""
+def _bars(result: Measurement) -> Iterator[tuple[str, str]]:
+    """Yields the series and the peer of each bar: the first peer, and the fastest other."""
     first, *others = [name for name in result.peer_seconds if not name.startswith("our ")]
     threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
     yield f"over the first peer, {threads}", first
@@ -90,8 +93,8 @@ def _bars(result: Result) -> Iterator[tuple[str, str]]:
         yield f"over the fastest other, {threads}", min(others, key=result.speedup)
 
 
-def draw(results: Sequence[Result], title: str, path: str) -> None:
-    """One row for each case, with bars for each thread count. Bars left of 1x are losses."""
+def draw(results: Sequence[Measurement], title: str, path: str) -> None:
+    """Draws a row for each case, with bars for each thread count. Those left of 1x are losses."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -99,23 +102,24 @@ def draw(results: Sequence[Result], title: str, path: str) -> None:
     bars = [(series, peer, result) for result in results for series, peer in _bars(result)]
     kinds = list(dict.fromkeys(series for series, *_ in bars))
     figure = Figure(figsize=(9, 1.4 + 0.17 * len(kinds) * len(rows)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(kinds)
-    for place, kind in enumerate(kinds):
+    axes = figure.subplots()
+    height = 0.8 / len(kinds)
+    for index, kind in enumerate(kinds):
         own = [
-            (rows.index((it.group, it.label)), it.speedup(peer), peer)
-            for series, peer, it in bars
+            (rows.index((result.group, result.label)), result.speedup(peer), peer)
+            for series, peer, result in bars
             if series == kind
         ]
-        centres = [row - 0.4 + (place + 0.5) * height for row, *_ in own]
+        centres = [row - 0.4 + (index + 0.5) * height for row, *_ in own]
         axes.barh(centres, [ratio - 1 for _, ratio, _ in own], height, left=1, label=kind)
         for centre, (_, ratio, peer) in zip(centres, own, strict=True):
             axes.text(max(ratio, 1), centre, f" {ratio:.2f}x {peer}", va="center", fontsize=7)
-    for place, (above, below) in enumerate(itertools.pairwise(rows)):
+    for index, (above, below) in enumerate(itertools.pairwise(rows)):
         if above[0] != below[0]:
-            axes.axhline(place + 0.5, color="0.8", linewidth=0.8)
+            axes.axhline(index + 0.5, color="0.8", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(rows)), [" ".join(each) for each in rows], fontsize=8)
+    axes.set_yticks(range(len(rows)), [" ".join(names) for names in rows], fontsize=8)
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="speed-up", title=title)
     axes.set_xlim(min(0.7, axes.get_xlim()[0]), 1.4 * axes.get_xlim()[1])
     axes.axvline(1, color="black", linewidth=0.8)

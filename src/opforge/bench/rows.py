@@ -21,13 +21,17 @@ aten = torch.ops.aten
 def _benchmark(
     ours: Callable[..., Any], stock: Callable[..., Any], *inputs: Tensor, traffic: int
 ) -> Benchmark:
-    """`traffic` is the bytes that have to move for each element of the first input."""
-    peers, moved = compiled(stock, *inputs), traffic * inputs[0].numel()
+    """Builds a case in which `traffic` bytes have to move for each element of the first input."""
+    peers = compiled(stock, *inputs)
+    moved = traffic * inputs[0].numel()
     return beside_eager(ours, stock, *inputs, peers=peers, moved_bytes=moved, splits_gain=True)
 
 
 def _fused_forward(shape: Shape) -> Benchmark:
-    """Each returns what its backward needs. Masks differ, so the probabilities are compared."""
+    """Builds add + softmax + dropout, in which each side returns what its backward pass needs.
+
+    The masks differ, so the probabilities are compared.
+    """
 
     def stock(scores: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
         probabilities = torch.add(bias, scores, alpha=0.125).softmax(-1)
@@ -57,7 +61,7 @@ def _fused_backward(shape: Shape) -> Benchmark:
     kept = mask[: grad.numel()].view(shape).bool()
 
     def stock(grad: Tensor, probabilities: Tensor, saved: Tensor) -> Any:
-        """Eager dropout saves its noise in floats, and Inductor's a mask of booleans."""
+        # Eager dropout saves its noise in floats, and Inductor's saves a mask of booleans.
         grad = grad * saved if saved.is_floating_point() else grad * saved * (1 / 0.9)
         grad_bias = aten._softmax_backward_data(grad, probabilities, -1, grad.dtype)
         return 0.125 * grad_bias, grad_bias
@@ -74,7 +78,7 @@ def _fused_backward(shape: Shape) -> Benchmark:
 
 
 def _dropout(shape: Shape) -> Benchmark:
-    """Another stream again, so the check is that survivors are scaled as stock scales them."""
+    """Builds dropout. Our mask is not stock's, so only the scaling of survivors is checked."""
     (x,) = random(shape)
 
     def seeded() -> Tensor:

@@ -27,12 +27,14 @@ def missing() -> list[str]:
 
 
 def _onnx_model(rnn: torch.nn.RNNBase, x: Tensor) -> bytes:
-    """Static shapes, constant weights, and only the reshaping that joins two layers."""
+    """Returns a graph of static shapes and constant weights, which reshapes only between layers."""
     from onnx import TensorProto, helper, numpy_helper
 
-    directions, hidden = 1 + rnn.bidirectional, rnn.hidden_size
+    directions = 1 + rnn.bidirectional
+    hidden = rnn.hidden_size
     order, states, attributes = _KINDS[rnn.mode]
-    nodes, constants = [], []
+    nodes = []
+    constants = []
     inputs: list[Any] = []
     outputs: list[Any] = []
 
@@ -53,17 +55,18 @@ def _onnx_model(rnn: torch.nn.RNNBase, x: Tensor) -> bytes:
         if layer:
             shape = constant(f"shape{layer}", torch.tensor([steps, batch, -1]))
             if directions > 1:
-                nodes.append(
-                    helper.make_node(
-                        "Transpose", [current], [current := f"t{layer}"], perm=[0, 2, 1, 3]
-                    )
-                )
-            nodes.append(helper.make_node("Reshape", [current, shape], [current := f"x{layer}"]))
+                axes = [0, 2, 1, 3]
+                nodes.append(helper.make_node("Transpose", [current], [f"t{layer}"], perm=axes))
+                current = f"t{layer}"
+            nodes.append(helper.make_node("Reshape", [current, shape], [f"x{layer}"]))
+            current = f"x{layer}"
         own = rnn.all_weights[layer * directions : (layer + 1) * directions]
-        w, r, *biases = (torch.stack([reordered(each[at]) for each in own]) for at in range(4))
+        w, r, *biases = (
+            torch.stack([reordered(weights[at]) for weights in own]) for at in range(4)
+        )
         names = [
-            constant(f"{name}{layer}", each)
-            for name, each in (("w", w), ("r", r), ("b", torch.cat(biases, 1)))
+            constant(f"{name}{layer}", tensor)
+            for name, tensor in (("w", w), ("r", r), ("b", torch.cat(biases, 1)))
         ]
         initials, finals = (
             [declare(values, f"{kind}{name}{layer}", directions, batch, hidden) for name in states]
@@ -73,12 +76,13 @@ def _onnx_model(rnn: torch.nn.RNNBase, x: Tensor) -> bytes:
             helper.make_node(
                 rnn.mode,
                 [current, *names, "", *initials],
-                [current := f"y{layer}", *finals],
+                [f"y{layer}", *finals],
                 hidden_size=hidden,
                 direction="bidirectional" if rnn.bidirectional else "forward",
                 **attributes,
             )
         )
+        current = f"y{layer}"
     declare(outputs, current, steps, directions, batch, hidden)
     graph = helper.make_graph(nodes, rnn.mode, inputs, outputs, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
@@ -93,11 +97,12 @@ def on_onnxruntime(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    names = [each.name for each in session.get_outputs()]
+    names = [output.name for output in session.get_outputs()]
     yield Contender("ONNX Runtime", lambda: session.run(names, feed)[names.index(final)])
 
     # The same with inputs and outputs bound once, which saves allocating and converting them.
-    binding, results = session.io_binding(), dict(zip(names, session.run(names, feed), strict=True))
+    binding = session.io_binding()
+    results = dict(zip(names, session.run(names, feed), strict=True))
     for name, array in feed.items():
         binding.bind_cpu_input(name, array)
     for name, array in results.items():
@@ -118,9 +123,8 @@ def on_openvino(
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread for every later contender
     }
-    request = core.compile_model(
-        core.read_model(io.BytesIO(model)), "CPU", settings
-    ).create_infer_request()
+    compiled = core.compile_model(core.read_model(io.BytesIO(model)), "CPU", settings)
+    request = compiled.create_infer_request()
     request.infer(feed)  # later calls reuse these inputs, without a copy
     infer = partial(request.infer, share_outputs=True)
     result = request.get_tensor(final).data
@@ -128,14 +132,14 @@ def on_openvino(
 
 
 def contenders(rnn: torch.nn.RNNBase, x: Tensor, states: Sequence[Tensor]) -> list[Contender]:
-    """Each returns the last layer's final h. One thread is tried too, as it may be faster."""
+    """Returns contenders for the last layer's final h. One thread may be faster, and runs too."""
     absent = missing()
     if "onnx" in absent:
         return []
     feed = {
-        f"{name}{layer}": each.numpy()
+        f"{name}{layer}": part.numpy()
         for name, state in zip("hc", states, strict=False)
-        for layer, each in enumerate(state.chunk(rnn.num_layers))
+        for layer, part in enumerate(state.chunk(rnn.num_layers))
     }
     model = _onnx_model(rnn, x)
     return [

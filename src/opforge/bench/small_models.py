@@ -17,7 +17,8 @@ from .building import through_backend
 from .models import DEEP_ERROR, training_steps
 from .recurrent import accelerated_inference
 
-_WIDTH, _TOKENS = 64, 16
+_WIDTH = 64
+_TOKENS = 16
 
 _TINY_CALLS = {
     "mm": lambda x, _: torch.mm(x, x),
@@ -54,7 +55,7 @@ def _encoder() -> nn.Module:
 
 
 class _Block(nn.Module):
-    """One of GPT's."""
+    """A transformer block, as GPT has it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +89,8 @@ def _output(model: nn.Module, x: Tensor) -> Tensor:
 
 
 def _inference(way: str, make: Callable[[], nn.Module], leading: tuple[int, ...]) -> Benchmark:
-    stock, x = make().eval(), torch.randn(*leading, _WIDTH)
+    stock = make().eval()
+    x = torch.randn(*leading, _WIDTH)
     ours = freeze(copy.deepcopy(stock)) if "frozen" in way else stock
     ours = through_backend(ours) if way == "compiled" else ours
     context: Any = torch.inference_mode if way in ("frozen", "compiled") else accelerated_inference
@@ -101,15 +103,18 @@ def _inference(way: str, make: Callable[[], nn.Module], leading: tuple[int, ...]
 
 
 def _training(make: Callable[[], nn.Module], leading: tuple[int, ...]) -> Benchmark:
-    model, x = make(), torch.randn(*leading, _WIDTH)
+    model = make()
+    x = torch.randn(*leading, _WIDTH)
     target = torch.randn_like(_output(model, x))
     steps = training_steps(model, lambda: F.mse_loss(_output(model, x), target))
-    ours, stock = Contender("opforge", context=accelerate, **steps), Contender("stock", **steps)
+    ours = Contender("opforge", context=accelerate, **steps)
+    stock = Contender("stock", **steps)
     return Benchmark(ours, [stock], steps["answer"], tolerance=DEEP_ERROR)
 
 
 def _compiled_training(make: Callable[[], nn.Module], leading: tuple[int, ...]) -> Benchmark:
-    model, x = make(), torch.randn(*leading, _WIDTH)
+    model = make()
+    x = torch.randn(*leading, _WIDTH)
     target = torch.randn_like(model(x))
     ours, stock = (
         training_steps(model, lambda run=run: F.mse_loss(run(x), target))  # type: ignore[misc]

@@ -12,7 +12,7 @@ from torch import nn
 from ..aten import accelerate
 from .benchmarks import Benchmark, Case, Contender
 from .building import label, random
-from .recurrent import Layer, exact_step, output_grad, training_step
+from .recurrent import RecurrentShape, exact_step, training_step
 
 # (rows, inputs, outputs)
 _PRODUCTS = {
@@ -29,14 +29,14 @@ _PRODUCTS = {
     "square": ((48, 48, 48), (100, 100, 100), (132, 384, 384), (500, 500, 500), (2048, 384, 1536)),
 }
 _LAYERS = (
-    Layer(1, 1, 2048, 2048),
-    Layer(1, 16, 2048, 2048),
-    Layer(1, 256, 512, 512),
-    Layer(2, 4, 1024, 1024),
-    Layer(4, 64, 1024, 1024),
-    Layer(8, 1, 64, 1536),
-    Layer(3, 32, 4096, 64),
-    Layer(16, 8, 256, 256, directions=2),
+    RecurrentShape(1, 1, 2048, 2048),
+    RecurrentShape(1, 16, 2048, 2048),
+    RecurrentShape(1, 256, 512, 512),
+    RecurrentShape(2, 4, 1024, 1024),
+    RecurrentShape(4, 64, 1024, 1024),
+    RecurrentShape(8, 1, 64, 1536),
+    RecurrentShape(3, 32, 4096, 64),
+    RecurrentShape(16, 8, 256, 256, directions=2),
 )
 
 
@@ -54,12 +54,12 @@ def _product(is_training: bool, rows: int, inputs: int, outputs: int) -> Benchma
 
     flops = 2 * rows * inputs * outputs * (1 + is_training)
     return _beside_stock(
-        partial(run, *tensors), lambda: run(*(each.double() for each in tensors)), flops=flops
+        partial(run, *tensors), lambda: run(*(x.double() for x in tensors)), flops=flops
     )
 
 
-def _layer(is_training: bool, kind: type[nn.Module], layer: Layer) -> Benchmark:
-    model, x, grad = layer.make(kind), layer.tensors()[0], output_grad(layer)
+def _layer(is_training: bool, kind: type[nn.Module], layer: RecurrentShape) -> Benchmark:
+    model, x, grad = layer.for_training(kind)
     if is_training:
         return _beside_stock(training_step(model, x, grad), partial(exact_step, model, x, grad))
     run = torch.no_grad()(lambda: model(x)[0])

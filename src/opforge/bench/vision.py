@@ -36,7 +36,7 @@ _PHOTOGRAPHS = (
 
 
 def _photographs(count: int) -> Tensor:
-    """Random crops of them, as ImageNet's models expect their input."""
+    """Returns random crops of the photographs, normalised as ImageNet's models expect."""
     from skimage import data
 
     crops = []
@@ -70,13 +70,14 @@ def _resnet(depth: int) -> Any:
 
 
 def _inference(depth: int, setting: str, batch: int, has_runtimes: bool = True) -> Benchmark:
-    """The peers stay in float32."""
-    part, images = exporting.Part(_resnet(depth), _logits).eval(), _photographs(batch)
+    """Builds a compiled ResNet. The peers stay in float32, whatever our setting is."""
+    part = exporting.Part(_resnet(depth), _logits).eval()
+    images = _photographs(batch)
     frozen = freeze(copy.deepcopy(part), "int8" if setting == "int8" else None)
     context = partial(precision, "high" if setting == "high" else "highest")
     ours = Contender("opforge", inferring(through_backend(frozen), images), context)
-    turned = copy.deepcopy(part).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    peers = [Contender("stock", inferring(each, images)) for each in (part, turned)]
+    channels_last = copy.deepcopy(part).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    peers = [Contender("stock", inferring(model, images)) for model in (part, channels_last)]
     peers += exporting.on_runtimes(part, [images]) if has_runtimes else []
     return Benchmark(
         ours,
@@ -90,7 +91,7 @@ def _inference(depth: int, setting: str, batch: int, has_runtimes: bool = True) 
 def _training(
     model: nn.Module, loss: Callable[[Any, Tensor], Tensor], images: Tensor, is_high: bool = False
 ) -> Benchmark:
-    """Stock takes the memory format that is the faster for it, and we take channels-last.
+    """Builds a step in which stock takes its faster memory format, and we take channels-last.
 
     Rounding moves some values across a ReLU's kink, which changes a gradient by far more than the
     rounding itself. So each gradient's distance from float64's is shown, and no tolerance applies.
@@ -98,18 +99,18 @@ def _training(
 
     def gradient(twin: nn.Module, x: Tensor) -> Tensor:
         grads = torch.autograd.grad(loss(twin, x), list(twin.parameters()))
-        return torch.cat([each.flatten() for each in grads])
+        return torch.cat([grad.flatten() for grad in grads])
 
     steps: list[Any] = []
-    for each in list(_FORMATS.values())[: 1 + (images.dim() == 4)]:
-        twin = copy.deepcopy(model).to(memory_format=each)  # type: ignore[call-overload]
-        x = images.contiguous(memory_format=each)
+    for memory_format in list(_FORMATS.values())[: 1 + (images.dim() == 4)]:
+        twin = copy.deepcopy(model).to(memory_format=memory_format)  # type: ignore[call-overload]
+        x = images.contiguous(memory_format=memory_format)
         steps.append(
             training_steps(twin, partial(loss, twin, x)) | {"answer": partial(gradient, twin, x)}
         )
     return Benchmark(
         Contender("opforge", context=at_high_precision if is_high else accelerate, **steps[-1]),
-        [Contender("stock", **each) for each in reversed(steps)],
+        [Contender("stock", **step) for step in reversed(steps)],
         lambda: gradient(copy.deepcopy(model).train().double(), images.double()),
         weighs_memory=not is_high,
         losses=[Loss("error of the gradient", relative_error, 0.3)],
@@ -129,23 +130,22 @@ class _UNet(nn.Module):
 
         def block(inputs: int, outputs: int) -> nn.Module:
             layers = [
-                (nn.Conv2d(it, outputs, 3, 1, 1), nn.GroupNorm(8, outputs), nn.SiLU())
-                for it in (inputs, outputs)
+                (nn.Conv2d(channels, outputs, 3, 1, 1), nn.GroupNorm(8, outputs), nn.SiLU())
+                for channels in (inputs, outputs)
             ]
             return nn.Sequential(*layers[0], *layers[1])
 
         self.down = nn.ModuleList(itertools.starmap(block, itertools.pairwise((3, *widths))))
         pairs = list(itertools.pairwise(reversed(widths)))
-        self.up = nn.ModuleList(nn.ConvTranspose2d(*each, 2, 2) for each in pairs)
-        self.merge, self.head = (
-            nn.ModuleList(block(2 * it, it) for _, it in pairs),
-            nn.Conv2d(widths[0], 2, 1),
-        )
+        self.up = nn.ModuleList(nn.ConvTranspose2d(*pair, 2, 2) for pair in pairs)
+        self.merge = nn.ModuleList(block(2 * width, width) for _, width in pairs)
+        self.head = nn.Conv2d(widths[0], 2, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         skips: list[Tensor] = []
         for block in self.down:
-            skips.append(x := block(F.max_pool2d(x, 2) if skips else x))
+            x = block(F.max_pool2d(x, 2) if skips else x)
+            skips.append(x)
         for up, merge, skip in zip(self.up, self.merge, reversed(skips[:-1]), strict=True):
             x = merge(torch.cat((up(x), skip), 1))
         return self.head(x)
@@ -173,11 +173,13 @@ _NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 
 
 def _network(name: str, way: str) -> Benchmark:
-    model, x = _NETWORKS[name][0]().eval(), torch.randn(_NETWORKS[name][1])
+    make, shape = _NETWORKS[name]
+    model = make().eval()
+    x = torch.randn(shape)
     if way == "training":
         return _training(model, lambda model, x: model(x).square().mean(), x)
     twins = [model, copy.deepcopy(model).to(memory_format=torch.channels_last)]  # type: ignore[call-overload]
-    peers = [Contender("stock", inferring(each, x)) for each in twins]
+    peers = [Contender("stock", inferring(twin, x)) for twin in twins]
     if way == "eager":
         ours = replace(peers[1], name="opforge", context=accelerate)
     else:
@@ -185,7 +187,7 @@ def _network(name: str, way: str) -> Benchmark:
     return Benchmark(ours, peers, peers[0].run, tolerance=DEEP_ERROR)
 
 
-# The input's shape, and the arguments of the layer.
+# Each has the input's shape, and makes the layer from the input's channels.
 _LAYERS: dict[str, tuple[tuple[int, ...], Callable[[int], nn.Module]]] = {
     "7x7 stem": ((8, 3, 224, 224), lambda c: nn.Conv2d(c, 64, 7, 2, 3, bias=False)),
     "3x3 stem": ((8, 3, 224, 224), lambda c: nn.Conv2d(c, 32, 3, 2, 1)),
@@ -223,7 +225,8 @@ def _layer(name: str, format: str, trains: bool) -> Benchmark:
     layer = build(shape[1]).to(memory_format=_FORMATS[format])  # type: ignore[call-overload]
     x = torch.randn(shape).contiguous(memory_format=_FORMATS[format]).requires_grad_(shape[1] > 3)
     y = layer(x)
-    leaves, grad = [it for it in (x, *layer.parameters()) if it.requires_grad], torch.randn_like(y)
+    leaves = [leaf for leaf in (x, *layer.parameters()) if leaf.requires_grad]
+    grad = torch.randn_like(y)
     run = partial(torch.autograd.grad, y, leaves, grad, True) if trains else inferring(layer, x)
     return Benchmark(Contender("opforge", run, accelerate), [Contender("stock", run)], run)
 

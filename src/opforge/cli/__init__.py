@@ -69,7 +69,7 @@ def _send(text: str, stream: TextIO) -> None:
 
 
 def _has_reader(stream: TextIO) -> bool:
-    """Only a write can tell, so this adds a line break."""
+    """Says whether anyone reads a stream. Only a write can tell, so this adds a line break."""
     try:
         _send("\n", stream)
     except BrokenPipeError:

@@ -50,7 +50,7 @@ _CPU_SUITES = (
 
 # ATen, MKL and oneDNN each read their own variable, once.
 _ISA_VARIABLES = "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"
-_HELD_TO = {"avx2": ("avx2", "AVX2", "AVX2"), "generic": ("default", "SSE4_2", "SSE41")}
+_ISA_VALUES = {"avx2": ("avx2", "AVX2", "AVX2"), "generic": ("default", "SSE4_2", "SSE41")}
 
 
 def _select(pattern: str, device: str) -> list[Case]:
@@ -65,20 +65,31 @@ def _select(pattern: str, device: str) -> list[Case]:
     return cases
 
 
-def _measure(case: Case, threads: int, rounds: int) -> report.Result:
+def _measure(case: Case, threads: int, rounds: int) -> report.Measurement:
+    """Checks the answers of a case's contenders, and then times them."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     benchmark = case.build()
     lost = losses(benchmark)
-    wrong = [name for loss, own in lost.items() for name in own if not own[name] <= loss.limit]
-    wrong += [] if lost else wrong_answers(benchmark)
+    if lost:
+        wrong = [name for loss, own in lost.items() for name in own if not own[name] <= loss.limit]
+    else:
+        wrong = wrong_answers(benchmark)
     # The limits take turns too, since clock speed and neighbours change them by the minute.
-    aids = [*limits.contenders(benchmark), *footprint.unpooled(benchmark)]
-    seconds = best_seconds([benchmark.ours, *benchmark.peers, *aids], rounds, benchmark.device)
+    yardsticks = [*limits.contenders(benchmark), *footprint.unpooled(benchmark)]
+    seconds = best_seconds(
+        [benchmark.ours, *benchmark.peers, *yardsticks], rounds, benchmark.device
+    )
     ours = seconds.pop(benchmark.ours.name)
-    over_ours = {aid.name: seconds.pop(aid.name) / ours for aid in aids}
-    return report.Result(
-        *(case.group, case.label, threads, ours, seconds, over_ours.get("peak"), wrong),
+    over_ours = {mark.name: seconds.pop(mark.name) / ours for mark in yardsticks}
+    return report.Measurement(
+        group=case.group,
+        label=case.label,
+        threads=threads,
+        seconds=ours,
+        peer_seconds=seconds,
+        share_of_peak=over_ours.get("peak"),
+        wrong=wrong,
         share_of_bandwidth=over_ours.get("bandwidth"),
         pool_gain=over_ours.get(footprint.UNPOOLED),
         memory_ratio=footprint.peak_ratio(benchmark),
@@ -87,11 +98,11 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Result:
 
 
 def _unmet_variables() -> dict[str, str]:
-    """What has to be set to hold PyTorch to the instructions that `OPFORGE_ISA` holds us to."""
+    """Returns the variables still to set, to hold PyTorch to the same instruction set as ours."""
     name = jit.target().name
     if name == next(iter(jit.host_targets())) or not jit.target().is_x86:
         return {}
-    wanted = zip(_ISA_VARIABLES, _HELD_TO[name], strict=True)
+    wanted = zip(_ISA_VARIABLES, _ISA_VALUES[name], strict=True)
     return {variable: value for variable, value in wanted if variable not in os.environ}
 
 
@@ -114,7 +125,8 @@ def main(arguments: Namespace) -> int:
     for path in filter(None, (arguments.json, arguments.chart)):
         if not Path(path).parent.is_dir():
             raise UsageError(f"no such folder: {Path(path).parent}")
-    facts, thread_counts = machine.describe(arguments.device), {torch.get_num_threads()}
+    facts = machine.describe(arguments.device)
+    thread_counts = {torch.get_num_threads()}
     if arguments.device == "cpu":
         if variables := _unmet_variables():
             command = [sys.executable, "-m", "opforge", *arguments.argv]
@@ -126,7 +138,8 @@ def main(arguments: Namespace) -> int:
     machine.show(facts)
     print("\nThe columns to the right give our speed-up over each peer.")
 
-    results, footprints = [], []
+    results = []
+    footprints = []
     for _, members in itertools.groupby(cases, lambda case: case.group):
         group = list(members)
         if group[0].group == footprint.GROUP:
@@ -134,7 +147,8 @@ def main(arguments: Namespace) -> int:
             continue
         for threads in arguments.threads or sorted(thread_counts):
             for case in group:
-                results.append(result := _measure(case, threads, arguments.rounds))
+                result = _measure(case, threads, arguments.rounds)
+                results.append(result)
                 if case is group[0]:
                     print(report.heading(result))
                 print(report.row(result), flush=True)
@@ -142,8 +156,8 @@ def main(arguments: Namespace) -> int:
                 print(line)
 
     if arguments.json:
-        rows = [dataclasses.asdict(result) for result in results]
-        record = {"machine": facts, "results": rows, "footprints": footprints}
+        fields = [dataclasses.asdict(result) for result in results]
+        record = {"machine": facts, "results": fields, "footprints": footprints}
         Path(arguments.json).write_text(json.dumps(record, indent=1))
     if arguments.chart and results:
         report.draw(results, f"opforge on {facts.get('cpu') or facts['gpu']}", arguments.chart)

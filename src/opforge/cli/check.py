@@ -33,19 +33,20 @@ def _row(name: str, attempt: Callable[[torch.dtype], list[Trial]]) -> int:
     for dtype in KERNEL_DTYPES:
         trials = attempt(dtype)
         worst = max((max(trial.errors.values()) for trial in trials), default=0.0)
-        misses += (is_missed := any(trial.misses() for trial in trials))
+        is_missed = any(trial.misses() for trial in trials)
+        misses += is_missed
         print(_cell(worst, is_missed) if trials else f"{'PyTorch':>14}", end="", flush=True)
     print()
     return misses
 
 
 def count_misses(backend: str, device: str) -> int:
-    """Of each entry, over the cases that ran a kernel."""
+    """Prints each entry's errors over the cases that ran a kernel, and counts the misses."""
 
     def attempt(entry: Entry, dtype: torch.dtype) -> list[Trial]:
         cases = entry.cases_for(backend)
         trials = [entry.attempt(Trial(dtype, device=device), case, backend) for case in cases]
-        return [each for each in trials if any(call.backend != "torch" for call in each.calls)]
+        return [trial for trial in trials if any(call.backend != "torch" for call in trial.calls)]
 
     is_stock = backend == "auto"
     _heading("stock calls under accelerate()" if is_stock else "relative RMS error")
@@ -58,11 +59,13 @@ def count_misses(backend: str, device: str) -> int:
 
 
 def count_graph_misses() -> int:
+    """Prints the errors of the kernels that graphs generate, and counts the misses."""
     _heading("kernels that torch.compile generates")
     return sum(_row(name, partial(attempt_graph, function)) for name, function in GRAPHS.items())
 
 
 def count_element_misses() -> int:
+    """Prints the error of the worst element of products on hard data, and counts the misses."""
     _heading("worst element, over its own terms")
     misses = 0
     for name, data in DATA.items():
@@ -77,6 +80,7 @@ def count_element_misses() -> int:
 
 
 def count_rounding_misses() -> int:
+    """Prints the error of the worst row of products in int16, and counts the misses."""
     title = 'products at "high" precision'
     print(f"\n{title:38}{'worst row':>14}")
     errors = {hazard: error_under(hazard) for hazard in HAZARDS} | errors_of_layers()

@@ -1,4 +1,4 @@
-"""What a report says about where it was made."""
+"""The facts about this machine that head the output of `check` and of `bench`."""
 
 from importlib import metadata
 
@@ -12,7 +12,7 @@ from .errors import UsageError
 
 
 def _versions(*packages: str) -> str:
-    others = (f"{each} {metadata.version(each)}" for each in packages)
+    others = (f"{package} {metadata.version(package)}" for package in packages)
     return ", ".join([f"opforge {__version__}", *others])
 
 
@@ -27,13 +27,14 @@ def _cpu_facts() -> dict[str, str]:
         threads += " (a forked process cannot use torch's pool)"
     elif jit.max_barrier_threads() < jit.max_threads():
         threads += f" ({jit.max_barrier_threads()} can run at the same time)"
+    gpu = "none"
+    if torch.cuda.is_available():
+        gpu = f"{torch.cuda.get_device_name()} (--device cuda uses it)"
     return {
         "cpu": f"{name} ({target.cpu})",
         "instruction set": f"{target.name} (this CPU runs {', '.join(jit.host_targets())})",
         "threads": threads,
-        "gpu": f"{torch.cuda.get_device_name()} (--device cuda uses it)"
-        if torch.cuda.is_available()
-        else "none",
+        "gpu": gpu,
         "versions": _versions("torch", "llvmlite"),
     }
 
@@ -59,19 +60,17 @@ def _gpu_facts() -> dict[str, str]:
 
 
 def describe(device: str = "cpu") -> dict[str, str]:
-    """Raises a `UsageError` if the device's kernels cannot run here."""
+    """Returns the facts by name, or raises a `UsageError` if the device's kernels cannot run."""
     return _cpu_facts() if device == "cpu" else _gpu_facts()
 
 
 def describe_profile() -> str:
     """Returns the name of the profile in use, and where its verdicts on shapes were measured."""
     profile = machine.current.profile
-    sources = (
-        f"{part} measured on {cpus}"
-        if (cpus := profile.measured_on.get(part))
-        else f"{part} unmeasured"
-        for part in ("products", "convolutions")
-    )
+    sources = []
+    for part in "products", "convolutions":
+        cpus = profile.measured_on.get(part)
+        sources.append(f"{part} measured on {cpus}" if cpus else f"{part} unmeasured")
     return f"{profile.name} ({'; '.join(sources)})"
 
 

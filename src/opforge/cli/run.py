@@ -17,7 +17,9 @@ from ..npu._install import add_to_childrens_path, install_for_command
 from .errors import UsageError
 
 _SITE = Path(__file__).resolve().with_name("site")  # makes a child process call `enter_worker`
-_EXPLAINS, _PRECISION = "_OPFORGE_RUN_EXPLAINS", "_OPFORGE_RUN_PRECISION"
+# These environment variables pass the command's options on to child processes.
+_EXPLAINS = "_OPFORGE_RUN_EXPLAINS"
+_PRECISION = "_OPFORGE_RUN_PRECISION"
 _ON_NPU = "_OPFORGE_RUN_ON_NPU"
 
 
@@ -32,8 +34,9 @@ def _set_precision() -> None:
 
 
 def enter_worker() -> None:
+    """Applies the command's options in a process that the program has started."""
     _set_precision()
-    if os.environ.get(_ON_NPU):  # which has its own way into children
+    if os.environ.get(_ON_NPU):  # the npu device has its own way into children
         return
     accelerate()
     if _EXPLAINS in os.environ:
@@ -72,7 +75,7 @@ def main(arguments: Namespace) -> int:
     sys.argv = program
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if arguments.is_module else str(Path(name).resolve().parent)
-    package = name.partition(".")[0]  # which can be found without importing anything
+    package = name.partition(".")[0]  # a package can be found without importing anything
     if arguments.is_module and not (package and find_spec(package)):
         raise UsageError(f"no such module: {name}")
 

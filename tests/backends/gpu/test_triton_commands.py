@@ -12,12 +12,16 @@ from opforge import functional
 from opforge.backends import gpu
 from opforge.bench import benchmarks, building
 from opforge.bench import gpu as bench
-from opforge.bench.gru import Layer
+from opforge.bench.recurrent import RecurrentShape
 from opforge.cli import check, main
 from opforge.testing.entries import ENTRIES, table
 
-TINY = bench.Sizes(
-    [(2, 2, 3, 16)], [(5, 24)], [(2, 5, 8), (3, 7)], [(3, 8, 5)], [Layer(3, 2, 4, 6, directions=2)]
+TINY = bench.ShapeSet(
+    [(2, 2, 3, 16)],
+    [(5, 24)],
+    [(2, 5, 8), (3, 7)],
+    [(3, 8, 5)],
+    [RecurrentShape(3, 2, 4, 6, directions=2)],
 )
 
 
