@@ -106,7 +106,7 @@ def test_an_entry_that_will_not_link_is_rebuilt(launch, folder, damage):
     (path,) = folder.glob("add_two.*")
     code, callees = cache.read(path.name)
     broken = (b"not an object file", callees) if damage == "no object" else (code, [])
-    cache.write(path.name, cache.Entry(*broken))
+    cache.write(path.name, cache.CachedObject(*broken))
     assert launch() == (2, 1)
     assert launch() == (2, 0)
 
@@ -150,7 +150,7 @@ def test_an_unusable_cache_is_one_warning(launch, folder, monkeypatch, trouble):
 
 def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch):
     names = [f"kernel.{number:032x}" for number in range(8)]
-    entry = cache.Entry(bytes(967), [])  # 1,000 bytes on disk
+    entry = cache.CachedObject(bytes(967), [])  # 1,000 bytes on disk
     for day, name in enumerate(names[:5], 1):
         cache.write(name, entry)
         os.utime(folder / name, (day * 86400,) * 2)

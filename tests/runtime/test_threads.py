@@ -211,7 +211,7 @@ def test_a_recurrent_layer_keeps_within_its_quota(monkeypatch, cores):
     teams_that_wait, call = [], kernel.__call__
 
     def recording(self, asked, *arguments, **constants):
-        dtypes = [getattr(each, "dtype", None) for each in arguments[: self._pointer_count]]
+        dtypes = self._signature.flatten(arguments).dtypes
         if teams._waits(self._module(tuple(dtypes), tuple(constants.items()))):
             teams_that_wait.append(asked)
         return call(self, asked, *arguments, **constants)

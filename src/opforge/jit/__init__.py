@@ -7,7 +7,7 @@ from .control import Span, blocks, either, largest_fit, loop, repeat_while, vect
 from .elementwise import (
     finish_streaming,
     in_any_order,
-    parts_evens_from_odds,
+    is_deinterleaved,
     pipelined,
     streamed_vectors,
 )
@@ -47,7 +47,7 @@ from .maths import (
 from .pointers import CACHE_LINE, Pointer
 from .signatures import Address
 from .stubs import returning_pair
-from .targets import TARGETS, Target, host_targets, target, use_target
+from .targets import TARGETS, Target, host_targets, target, targets_of, use_target
 from .teams import Barrier, Team, publish, wait_until
 from .values import (
     BOOL,

@@ -1,4 +1,4 @@
-"""Object code on disk. Any trouble with the cache costs compilations and one warning.
+"""The cache of object code on disk. Trouble with it costs only compilations and one warning.
 
 An entry is the SHA-256 of its name and its contents, then a line with the symbols that it
 calls, then the object file. Entries are disposable: the name changes with anything they rest on.
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _CHECKSUM_BYTES = 32
-_TROUBLE = OSError, RuntimeError, ImportError  # the second is for a home folder that is unknown
+_TROUBLE = OSError, RuntimeError, ImportError  # an unknown home folder raises RuntimeError
 _OPEN_TO_OTHERS = "others can write to it"
 _NAME = re.compile(r".+\.[0-9a-f]{32}")
 _MOST_BYTES = 128 << 20
@@ -30,9 +30,12 @@ _has_warned = False
 _room: dict[Path, int] = {}  # the bytes that this process may write there before it prunes
 
 
-class Entry(NamedTuple):
+class CachedObject(NamedTuple):
     code: bytes
-    callees: list[str]
+    callees: list[str]  # the symbols of the routines that it calls
+
+
+Entry = CachedObject
 
 
 def cache_directory() -> Path:
@@ -45,7 +48,7 @@ def cache_directory() -> Path:
 
 
 def is_private(status: os.stat_result) -> bool:
-    """Entries get executed, so nobody else may be able to write them."""
+    """Says whether only this user or root can write a file, as code that gets executed must be."""
     if os.name != "posix":
         return True
     trusted_owner = status.st_uid in (os.getuid(), 0)
@@ -63,7 +66,8 @@ def _verified(path: Path) -> bytes | None:
     return contents if checksum == _checksum(path.name, contents) else None
 
 
-def read(symbol: str) -> Entry | None:
+def read(symbol: str) -> CachedObject | None:
+    """Returns the entry for a symbol, or None if it is missing, damaged or not private."""
     with suppress(*_TROUBLE):
         path = cache_directory() / symbol
         status = path.stat()
@@ -72,7 +76,7 @@ def read(symbol: str) -> Entry | None:
                 with suppress(OSError):  # a read-only cache still serves
                     os.utime(path)
             callees, _, code = contents.partition(b"\n")
-            return Entry(code, callees.decode().split())
+            return CachedObject(code, callees.decode().split())
     return None
 
 
@@ -122,7 +126,7 @@ def _store(directory: Path, symbol: str, contents: bytes) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-def write(symbol: str, entry: Entry) -> None:
+def write(symbol: str, entry: CachedObject) -> None:
     global _has_warned
     try:
         _store(cache_directory(), symbol, " ".join(entry.callees).encode() + b"\n" + entry.code)
@@ -138,6 +142,7 @@ def write(symbol: str, entry: Entry) -> None:
 
 
 def describe_cache() -> str:
+    """Returns the cache's folder and its state, as one line for the user."""
     try:
         directory = cache_directory()
         if not directory.exists():

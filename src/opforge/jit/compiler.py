@@ -1,4 +1,4 @@
-"""LLVM: turns traced IR into object code, and links object code into this process."""
+"""The calls of LLVM that turn traced IR into object code, and link that into this process."""
 
 import itertools
 import re
@@ -34,9 +34,13 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 def _optimise(module: ir.Module, target: Target) -> llvm.ModuleRef:
-    """Only tidies up: kernels choose their own vectors, unrolling and tiles."""
+    """Runs a few passes that only tidy up, since kernels choose their own vectors and tiles.
+
+    They do their own unrolling too.
+    """
     machine = _machine(target)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()
     passes = llvm.create_new_module_pass_manager()
@@ -55,7 +59,7 @@ def assembly(module: ir.Module, target: Target) -> str:
 
 
 def assembled(text: str, target: Target) -> bytes:
-    """Object code from assembly, with the constants and jump tables moved in among the code."""
+    """Returns object code for assembly, with constants and jump tables moved in among the code."""
     text = re.sub(r"^\s*\.section\s.*$", ".text", text, flags=re.MULTILINE)
     text = text.replace("@feat.00 = 0", "")  # every module defines this for itself
     quoted = text.replace("\\", r"\5C").replace('"', r"\22")
@@ -64,10 +68,11 @@ def assembled(text: str, target: Target) -> bytes:
 
 
 def object_code(module: ir.Module, target: Target) -> bytes:
-    """The small code model needs all of an object within 2 GB.
+    """Compiles a module. The small code model needs all of the object to lie within 2 GB.
 
     JITLink lays sections out together, but llvmlite has it only outside Windows. The older linker
-    puts each section anywhere, and cuts a distance that is too long short without a word.
+    puts each section anywhere, and silently truncates a distance that is too long. So on Windows
+    everything goes into one section.
     """
     if target.is_windows:
         return assembled(assembly(module, target), target)

@@ -10,6 +10,7 @@ from .values import INT32, Operand, Value, Variable, builder, constant, where
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """Runs the block only if `condition` holds at run time."""
     with builder().if_then(condition.ir):
         yield
 
@@ -32,7 +33,7 @@ def largest_fit(limit: Value, sizes: Sequence[int]) -> Iterator[int]:
 
 
 def repeat_while(state: Variable, below: Operand) -> Iterator[Value]:
-    """Runs the body until it has raised `state` to `below`. Yields the state on entry."""
+    """Runs the body while `state` is less than `below`, and yields the state at each entry."""
     test, body, done = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
@@ -44,7 +45,7 @@ def repeat_while(state: Variable, below: Operand) -> Iterator[Value]:
 
 
 def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-    """A run-time `range` with a positive step."""
+    """Loops at run time as `range` does. The step must be positive."""
     counter = Variable(start)
     for index in repeat_while(counter, stop):
         yield index
@@ -59,19 +60,20 @@ def blocks(start: Operand, stop: Value, size: Operand) -> Iterator[tuple[Value, 
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """Adjacent elements that one vector holds. Indexing a pointer with it loads or stores them."""
+    """The adjacent elements that one value holds. Indexing a pointer with it moves them."""
 
     offset: Operand
     lanes: int
     count: Value | None = None  # in a tail, the lanes that exist; the rest are never touched
-    slot: int = 0  # the place in an unrolled body, so that each can have its own accumulator
+    slot: int = 0  # which copy of an unrolled body this is, so each can have an accumulator
 
     @property
     def whole(self) -> "Span":
-        """The same place with every lane, for buffers that are padded to whole vectors."""
+        """Returns this span with every lane, for buffers that are padded to whole vectors."""
         return Span(self.offset, self.lanes)
 
     def mask(self) -> Value:
+        """Returns a vector that is true in the lanes of a tail that exist."""
         assert self.count is not None
         return constant(range(self.lanes), INT32) < self.count.to(INT32)
 
@@ -81,9 +83,9 @@ class Span:
 
 
 def vectors(start: Operand, stop: Value, *, unroll: int = 1, joined: int = 1) -> Iterator[Span]:
-    """Covers a range with vectors: one formula gives the main body, the rest and the tail.
+    """Covers a range with spans, tracing the body for the main loop, single vectors and the tail.
 
-    The main body has `unroll` spans in a row, each `joined` vectors wide.
+    The main loop has `unroll` spans in a row, each `joined` vectors wide.
     """
     lanes = target().lanes
     position = Variable(start)

@@ -1,4 +1,4 @@
-"""Savings for loops in which no element depends on another."""
+"""Faster ways to run a loop in which no element depends on another."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,7 +17,7 @@ from .values import VOID, Operand, Value, Variable, call, where
 def pipelined(
     start: Value, stop: Value, early: Callable[[Span], Sequence[Value]], *, joined: int
 ) -> Iterator[tuple[Span, Sequence[Value]]]:
-    """Like `vectors`, with the results of `early` for each span, which runs one step ahead.
+    """Yields spans as `vectors` does, each with the results of `early`, which runs a step ahead.
 
     A long formula is one chain of latencies, and a CPU sees too few steps at once to hide them.
     Cut in two, its halves overlap. `early` may run twice for a span, so it must not store.
@@ -27,7 +27,8 @@ def pipelined(
     with when(start < whole):
         ahead = [Variable(value) for value in early(Span(start, size))]
         for offset in loop(start, whole, size):
-            ready, following = [each.get() for each in ahead], minimum(offset + size, whole - size)
+            ready = [variable.get() for variable in ahead]
+            following = minimum(offset + size, whole - size)
             yield Span(offset, size), ready
             for variable, value in zip(ahead, early(Span(following, size)), strict=True):
                 variable.set(value)
@@ -38,58 +39,72 @@ def pipelined(
 def streamed_vectors(
     out: Pointer, stop: Value, streams: Value, *, joined: int
 ) -> Iterator[tuple[Span, Pointer]]:
-    """Like `vectors`, with `out` for each span. If it `streams`, whole lines go past the caches.
+    """Yields spans as `vectors` does, each with the pointer through which to store it in `out`.
 
-    An ordinary store first reads its line from memory, which doubles the traffic of a large result.
-    The kernel has to `finish_streaming` before it ends.
+    If `streams` is true, whole cache lines get non-temporal stores. An ordinary store first reads
+    its line from memory, which doubles the traffic of a large result. The kernel has to call
+    `finish_streaming` before it ends.
     """
-    size, line = joined * target().lanes, CACHE_LINE // out.dtype.itemsize
+    size = joined * target().lanes
+    line = CACHE_LINE // out.dtype.itemsize
     head = where(streams, minimum((-word(out) % CACHE_LINE) // out.dtype.itemsize, stop), stop)
     tail = stop - (stop - head) % max(size, line)
+    # The head and the tail share their code, as two rounds of a loop. The first round also streams.
     for is_last in loop(0, 2):
-        for at in vectors(
-            where(is_last == 0, 0, tail), where(is_last == 0, head, stop), joined=joined
-        ):
+        first = where(is_last == 0, 0, tail)
+        end = where(is_last == 0, head, stop)
+        for at in vectors(first, end, joined=joined):
             yield at, out
         for offset in loop(where(is_last == 0, head, tail), tail, size):
             yield Span(offset, size), Pointer(out.ir, out.dtype, is_streamed=True)
 
 
 def finish_streaming() -> None:
-    """x86 orders such stores with no others."""
+    """Emits the fence without which x86 orders non-temporal stores with no other stores."""
     if target().is_x86:
         call("llvm.x86.sse.sfence", VOID)
 
 
-class _Paired(Pointer):
-    """Moves bfloat16 two to a lane. A joined span has its even elements first, then the odd."""
+def load_deinterleaved(pointer: Pointer, at: Span) -> Value:
+    """Loads a whole span of bfloat16 without shuffles: its even elements first, then the odd."""
+    words = (pointer + at.offset).view(torch.int32)
+    return concatenate(widen_pairs(words[Span(0, at.lanes // 2)]))
 
-    def _words(self, at: Span) -> tuple[Pointer, Span]:
-        return (self + at.offset).view(torch.int32), Span(0, at.lanes // 2)
+
+def store_deinterleaved(pointer: Pointer, at: Span, value: Value, *, any_nan: bool = False) -> None:
+    """Undoes `load_deinterleaved`. `narrow_pairs` explains `any_nan`."""
+    words = (pointer + at.offset).view(torch.int32)
+    even, odd = split(value, 2)
+    words[Span(0, at.lanes // 2)] = narrow_pairs(even, odd, any_nan=any_nan)
+
+
+class _Deinterleaving(Pointer):
+    """A pointer to bfloat16 that deinterleaves every whole span of two vectors or more."""
 
     def __getitem__(self, at: Span | Operand) -> Value:
-        if not (isinstance(at, Span) and parts_evens_from_odds(self, at)):
-            return super().__getitem__(at)
-        words, span = self._words(at)
-        return concatenate(widen_pairs(words[span]))
+        if isinstance(at, Span) and is_deinterleaved(self, at):
+            return load_deinterleaved(self, at)
+        return super().__getitem__(at)
 
     def __setitem__(self, at: Span | Operand, value: Value) -> None:
-        if not (isinstance(at, Span) and parts_evens_from_odds(self, at)):
-            return super().__setitem__(at, value)
-        words, span = self._words(at)
-        words[span] = narrow_pairs(*split(value, 2))
+        if isinstance(at, Span) and is_deinterleaved(self, at):
+            store_deinterleaved(self, at, value)
+        else:
+            super().__setitem__(at, value)
 
 
-def parts_evens_from_odds(pointer: Pointer, at: Span) -> bool:
-    return isinstance(pointer, _Paired) and at.count is None and at.lanes > target().lanes
+def is_deinterleaved(pointer: Pointer, at: Span) -> bool:
+    """Says whether this span's value has its even elements first, and then the odd ones."""
+    return isinstance(pointer, _Deinterleaving) and at.count is None and at.lanes > target().lanes
 
 
 def in_any_order(*pointers: Pointer) -> Sequence[Pointer]:
-    """All that a loop reads and writes. They may order a span's lanes anew, but all alike.
+    """Returns pointers that may reorder the lanes of a span, all in the same way.
 
-    In bfloat16 that halves the instructions for converting. Any NaN that is stored must come of
-    arithmetic on what was loaded.
+    Pass every pointer that the loop reads or writes. In bfloat16 the new order halves the
+    instructions for converting. Any NaN that is stored must come from arithmetic on what was
+    loaded.
     """
-    if any(each.dtype is not torch.bfloat16 for each in pointers):
+    if any(pointer.dtype is not torch.bfloat16 for pointer in pointers):
         return pointers
-    return [_Paired(each.ir, each.dtype, each.is_streamed) for each in pointers]
+    return [_Deinterleaving(pointer.ir, pointer.dtype, pointer.is_streamed) for pointer in pointers]

@@ -1,4 +1,4 @@
-"""Turns whatever stops a kernel from being built into the one error that callers handle."""
+"""The conversion of whatever stops a kernel's build into the one error that callers handle."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,10 @@ class _TracingError(KernelError, TypeError):
 
 @contextmanager
 def attempting(action: str) -> Iterator[None]:
-    """`action` completes "could not ...". A warning that the user made an error passes as it is."""
+    """Raises any failure in the block as a `KernelError` that says "could not `action`".
+
+    A warning that the user has made an error passes as it is.
+    """
     try:
         yield
     except (KernelError, Warning):

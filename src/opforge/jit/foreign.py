@@ -14,6 +14,7 @@ Word = Operand | Pointer
 
 
 def word(value: Word) -> Value:
+    """Returns an address or an integer as an int64."""
     if isinstance(value, Pointer):
         return Value(builder().ptrtoint(value.ir, INT64))
     return unify(value)[0].to(INT64)
@@ -24,16 +25,17 @@ def at_address(address: Value, dtype: torch.dtype = torch.int64) -> Pointer:
 
 
 def on_stack(words: int, alignment: int = 8) -> Pointer:
-    """Room that lasts until the function returns."""
+    """Allocates int64 words that last until the function returns."""
     slots = ir.IRBuilder()
     slots.position_at_start(builder().function.entry_basic_block)
     room = slots.alloca(INT64, words)
-    room.align, room.type = alignment, ADDRESS  # untyped, so that any dtype can be stored there
+    room.align = alignment
+    room.type = ADDRESS  # untyped, so that any dtype can be stored there
     return Pointer(room, torch.int64)
 
 
 def imported(name: str) -> Pointer:
-    """The words at the address that `provide` was given for this name."""
+    """Returns a pointer to the address that `provide` was given for this name."""
     module = builder().module
     if name not in module.globals:
         ir.GlobalVariable(module, INT64, name)
@@ -41,10 +43,11 @@ def imported(name: str) -> Pointer:
 
 
 def call_address(address: Value, *arguments: Word, tail: str | bool = False) -> Value:
-    """No exception may leave the callee, since our frames cannot be unwound."""
+    """Calls a native function, which must not throw, since our frames cannot be unwound."""
     signature = ir.FunctionType(INT64, [INT64] * len(arguments))
     callee = builder().inttoptr(address.ir, signature.as_pointer())
-    return Value(builder().call(callee, [word(each).ir for each in arguments], tail=tail))
+    words = [word(argument).ir for argument in arguments]
+    return Value(builder().call(callee, words, tail=tail))
 
 
 def leave(result: Word) -> None:
@@ -53,18 +56,18 @@ def leave(result: Word) -> None:
 
 
 def jump(address: Value, *arguments: Word) -> Value:
-    """A call, to be returned at once, of a function with the caller's own parameters.
+    """Tail-calls a function that has the caller's own parameters. Return its result at once.
 
-    It takes the place of the caller's frame, so the callee may throw.
+    The callee takes the place of the caller's frame, so it may throw.
     """
     return call_address(address, *arguments, tail="musttail")
 
 
-def atomic(operation: str, place: Pointer, operand: Operand) -> Value:
+def atomic(operation: str, pointer: Pointer, operand: Operand) -> Value:
     """Applies "add" or "xchg" to an int64, in one order for all threads. Returns the old value."""
-    return Value(builder().atomic_rmw(operation, place.ir, word(operand).ir, "seq_cst"))
+    return Value(builder().atomic_rmw(operation, pointer.ir, word(operand).ir, "seq_cst"))
 
 
-def load_published(place: Pointer) -> Value:
+def load_published(pointer: Pointer) -> Value:
     """Reads an int64, and sees all that its writer wrote before it."""
-    return Value(builder().load_atomic(place.ir, "acquire", 8, typ=INT64))
+    return Value(builder().load_atomic(pointer.ir, "acquire", 8, typ=INT64))

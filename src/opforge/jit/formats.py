@@ -8,7 +8,7 @@ from .targets import target
 from .values import FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, Value, where
 
 STORED = {
-    torch.float64: FLOAT64,  # for long sums alone, and the one exception
+    torch.float64: FLOAT64,  # only for long sums, and the one float that is not converted
     torch.float32: FLOAT32,
     torch.bfloat16: INT16,
     torch.float16: INT16,
@@ -21,43 +21,49 @@ STORED = {
 
 
 def widen(stored: Value, dtype: torch.dtype) -> Value:
+    """Converts elements of this dtype from their form in memory to their form in registers."""
     if dtype is torch.bfloat16:
         return (stored.to(INT32) << 16).view(FLOAT32)
     if dtype is torch.float16:
-        return stored.view(FLOAT16).to(FLOAT32) if _converts_half() else _widen_half(stored)
+        return stored.view(FLOAT16).to(FLOAT32) if _has_half_instructions() else _widen_half(stored)
     return stored.to(FLOAT32) if dtype is torch.int8 else stored
 
 
 def narrow(value: Value, dtype: torch.dtype) -> Value:
-    """Rounds to nearest, ties to even, as torch does."""
+    """Undoes `widen`, rounding to nearest with ties to even, as torch does."""
     if dtype is torch.bfloat16:
         # Rounding a NaN could carry into the exponent and make it a number.
         return _round_off(where(value != value, math.nan, value).view(INT32), 16).to(INT16)
     if dtype is torch.float16:
-        return value.to(FLOAT16).view(INT16) if _converts_half() else _narrow_half(value)
+        return value.to(FLOAT16).view(INT16) if _has_half_instructions() else _narrow_half(value)
     return value.to(STORED[dtype])
 
 
 def widen_pairs(words: Value) -> list[Value]:
-    """The first and the second bfloat16 of each 32-bit word."""
+    """Returns the low and the high bfloat16 of each 32-bit word, as two float32 values."""
     return [(words << 16).view(FLOAT32), (words & -0x10000).view(FLOAT32)]
 
 
-def narrow_pairs(first: Value, second: Value) -> Value:
-    """Undoes `widen_pairs`, rounding as `narrow` does, for results of arithmetic on bfloat16.
+def narrow_pairs(low: Value, high: Value, *, any_nan: bool = False) -> Value:
+    """Undoes `widen_pairs`, rounding as `narrow` does.
 
-    A NaN among those has an operand's payload or none, so it has no low bits that could carry.
+    Without `any_nan`, the values must be results of arithmetic on bfloat16. A NaN among those has
+    an operand's payload or none, so it has no low bits that could carry, and needs no test.
     """
-    low, high = (_round_off(each.view(INT32), 16) for each in (first, second))
+    low, high = (
+        narrow(half, torch.bfloat16).to(INT32) if any_nan else _round_off(half.view(INT32), 16)
+        for half in (low, high)
+    )
     return low | high << 16
 
 
 def _round_off(bits: Value, count: int) -> Value:
+    """Drops the lowest `count` bits, rounding to nearest with ties to even."""
     return (bits + ((1 << count - 1) - 1) + (bits >> count & 1)) >> count
 
 
-def _converts_half() -> bool:
-    """Without the instructions, LLVM would call a run-time library that may not be loaded."""
+def _has_half_instructions() -> bool:
+    """Says whether the CPU converts float16. If not, LLVM calls a library that may be absent."""
     return target().name != "generic"
 
 
@@ -67,18 +73,18 @@ _HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
 
 def _widen_half(stored: Value) -> Value:
     bits = stored.to(INT32)
-    size = bits & 0x7FFF
-    normal = (size << 13) + where(size >= _HALF_INFINITY, 2 * _REBIAS, _REBIAS).to(INT32)
-    subnormal = (size.to(FLOAT32) * 2.0**-24).view(INT32)
-    return (where(size < 0x400, subnormal, normal) | (bits >> 15 << 31)).view(FLOAT32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + where(magnitude >= _HALF_INFINITY, 2 * _REBIAS, _REBIAS).to(INT32)
+    subnormal = (magnitude.to(FLOAT32) * 2.0**-24).view(INT32)
+    return (where(magnitude < 0x400, subnormal, normal) | (bits >> 15 << 31)).view(FLOAT32)
 
 
 def _narrow_half(value: Value) -> Value:
     bits = value.view(INT32)
-    size = bits & 0x7FFFFFFF
-    magnitude = size.view(FLOAT32)
+    magnitude_bits = bits & 0x7FFFFFFF
+    magnitude = magnitude_bits.view(FLOAT32)
     # Next to 0.5 floats are 2^-24 apart, as subnormal halves are, so the addition rounds for us.
     subnormal = (magnitude + 0.5).view(INT32) & 0x7FF
-    half = where(magnitude < 2.0**-14, subnormal, _round_off(size - _REBIAS, 13))
+    half = where(magnitude < 2.0**-14, subnormal, _round_off(magnitude_bits - _REBIAS, 13))
     half = where(value != value, _HALF_NAN, where(magnitude >= 65520.0, _HALF_INFINITY, half))
     return (half | (bits >> 31 << 15)).to(INT16)

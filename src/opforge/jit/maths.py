@@ -31,16 +31,16 @@ def _intrinsic(name: str, *operands: Operand) -> Value:
 
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
-    """left * right + addend, rounded once where the target can fuse them."""
+    """Returns left * right + addend, rounded once where the target can fuse them."""
     return _intrinsic("fmuladd", left, right, addend)
 
 
 def fma_pairs(left: Value, right: Value, addend: Value) -> Value:
-    """Like `fma`, but each lane of `left` and `right` holds two bfloat16, and both products count.
+    """Adds to each float32 lane the dot product of two bfloat16 from `left` and two from `right`.
 
     The native instruction takes subnormal numbers as zero.
     """
-    left, right = (each.view(INT32) for each in unify(left, right))
+    left, right = (operand.view(INT32) for operand in unify(left, right))
     if target().has("avx512bf16"):
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
         return Value(call(name, addend.ir.type, addend.ir, left.ir, right.ir))
@@ -49,42 +49,48 @@ def fma_pairs(left: Value, right: Value, addend: Value) -> Value:
 
 
 def fma_int16(left: Value, right: Value, addend: Value) -> Value:
-    """Like `fma_pairs`, for two int16 in each lane and an int32 addend. It wraps on overflow."""
-    lanes, sums = addend.lanes, addend.ir.type
-    halves = [each.view(INT16, 2 * lanes) for each in unify(left, right)]
+    """Adds to each int32 lane the dot product of two int16 from `left` and two from `right`.
+
+    The sum wraps on overflow.
+    """
+    lanes = addend.lanes
+    sum_type = addend.ir.type
+    halves = [operand.view(INT16, 2 * lanes) for operand in unify(left, right)]
     if target().has_int16_dots:
         name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}"
-        return Value(call(name, sums, addend.ir, *(each.ir for each in halves)))
+        return Value(call(name, sum_type, addend.ir, *(half.ir for half in halves)))
     for width, feature, name in (
         (16, "avx512bw", "avx512.pmaddw.d.512"),
         (8, "avx2", "avx2.pmadd.wd"),
     ):
         if lanes == width and target().has(feature):
-            return addend + Value(call(f"llvm.x86.{name}", sums, *(each.ir for each in halves)))
-    first, second = ((each.to(INT32) ^ 0x8000) - 0x8000 for each in halves)  # with their signs
-    terms = [shuffle([first * second], range(half, 2 * lanes, 2)) for half in (0, 1)]
+            return addend + Value(call(f"llvm.x86.{name}", sum_type, *(half.ir for half in halves)))
+    first, second = ((half.to(INT32) ^ 0x8000) - 0x8000 for half in halves)  # with their signs
+    terms = [shuffle([first * second], range(parity, 2 * lanes, 2)) for parity in (0, 1)]
     return addend + terms[0] + terms[1]
 
 
 def fma_int8(left: Value, right: Value, addend: Value) -> Value:
-    """Like `fma_int16`, for four bytes in each lane. Those of `right` are signed.
+    """Adds to each int32 lane the dot product of four bytes from `left` and four from `right`.
 
-    Those of `left` are unsigned, unless the target has "dotprod". Where `int8_pairs_saturate`, the
-    products of the first two bytes must add up to an int16, and so must those of the last two.
+    Those of `right` are signed. Those of `left` are unsigned, unless the target has "dotprod".
+    Where `int8_pairs_saturate`, the products of the first two bytes must add up to an int16, and so
+    must those of the last two.
     """
-    lanes, sums = addend.lanes, addend.ir.type
+    lanes = addend.lanes
+    sum_type = addend.ir.type
     left, right = unify(left, right)
-    quarters = [each.view(INT8, 4 * lanes).ir for each in (left, right)]
+    quarters = [side.view(INT8, 4 * lanes).ir for side in (left, right)]
     if target().has("dotprod"):
-        return Value(call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums, addend.ir, *quarters))
+        return Value(call("llvm.aarch64.neon.sdot.v4i32.v16i8", sum_type, addend.ir, *quarters))
     if target().has_int16_dots:
-        return Value(call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums, addend.ir, *quarters))
+        return Value(call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sum_type, addend.ir, *quarters))
     if target().int8_pairs_saturate:
         name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"
         pairs = Value(call(f"llvm.x86.{name}", typed(INT16, 2 * lanes), *quarters))
         return fma_int16(pairs.view(INT32, lanes), constant(0x10001, INT32), addend)
     for shift in 0, 8:
-        unsigned, signed = (each.view(INT16, 2 * lanes) >> shift & 0xFF for each in (left, right))
+        unsigned, signed = (side.view(INT16, 2 * lanes) >> shift & 0xFF for side in (left, right))
         halves = unsigned, (signed ^ 0x80) - 0x80
         addend = fma_int16(halves[0].view(INT32, lanes), halves[1].view(INT32, lanes), addend)
     return addend
@@ -94,7 +100,7 @@ _ROUNDER = 1.5 * 2.0**23  # floats are 1 apart here, so adding it leaves an inte
 
 
 def nearest(x: Value) -> Value:
-    """The closest int32, for |x| < 2^22. Ties go to the even one."""
+    """Returns the closest int32, for |x| < 2^22. Ties go to the even one."""
     return (x + _ROUNDER).view(INT32) - constant(_ROUNDER, FLOAT32).view(INT32)
 
 
@@ -107,12 +113,12 @@ def sqrt(x: Value) -> Value:
 
 
 def maximum(kept: Value, other: Operand) -> Value:
-    """The larger of the two, or `kept` if either is NaN."""
+    """Returns the larger of the two, or `kept` if either is NaN."""
     return where(kept < other, other, kept)
 
 
 def minimum(kept: Value, other: Operand) -> Value:
-    """The smaller of the two, or `kept` if either is NaN."""
+    """Returns the smaller of the two, or `kept` if either is NaN."""
     return where(kept > other, other, kept)
 
 
@@ -124,7 +130,7 @@ def ceil_div(count: Count, size: Count | int) -> Count:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Horner's rule, with the constant term first in `coefficients`."""
+    """Evaluates a polynomial by Horner's rule. The constant term is first in `coefficients`."""
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(x, total, coefficient)
@@ -145,7 +151,7 @@ def _split_exponent(
 ) -> tuple[Value, Value]:
     """Writes x as n ln(2) + r, and returns r and 2^(n + shift), which is 0 at 2^-127.
 
-    With `times`, a power of two, it is x times that which is n ln(2) + r times that.
+    With `times`, which is a power of two, the equation is times * x = n ln(2) + times * r.
     """
     # Next to 1.5 * 2^23 floats are integers, so the sum's low bits are the biased exponent.
     magic = 1.5 * 2**23 + 127 + shift
@@ -180,56 +186,57 @@ def exp_nonpositive(x: Value, *, subnormal: bool = False) -> Value:
     shift = 24 if subnormal else 0  # which the last product takes back, and so rounds only once
     least = -(127 + shift) * math.log(2)
     r, scale = _split_exponent(maximum(x, least), shift=shift, roughly=True)
-    return _polynomial(r, [each * 2.0**-shift for each in _EXP]) * scale
+    return _polynomial(r, [coefficient * 2.0**-shift for coefficient in _EXP]) * scale
 
 
 def sigmoid(x: Value) -> Value:
-    """1/(1 + e^-x), within a relative 3.5e-7 wherever that is a normal float."""
+    """Returns 1/(1 + e^-x), within a relative 3.5e-7 wherever that is a normal float."""
     return 1.0 / (1.0 + _normal_exp(-x))
 
 
 def tanh(x: Value) -> Value:
-    """tanh(x), within a relative 3.5e-7. Built on e^2x - 1, so that nothing cancels near 0."""
+    """Returns tanh(x), within a relative 3.5e-7. It uses e^2x - 1, so nothing cancels near 0."""
     r, scale = _split_exponent(minimum(maximum(x + x, -20.0), 20.0), shift=0)
-    grown = fma(_polynomial(r, _EXPM1), r * scale, scale - 1.0)
-    return grown / (grown + 2.0)
+    expm1 = fma(_polynomial(r, _EXPM1), r * scale, scale - 1.0)
+    return expm1 / (expm1 + 2.0)
 
 
-def _deviations(x: Value) -> Value:
-    """|x|, up to where e^(-x^2/2) is 2^-127."""
+def _clamped_magnitude(x: Value) -> Value:
+    """Returns |x|, limited to where e^(-x^2/2) is 2^-127."""
     return minimum(magnitude(x), 13.27)
 
 
 def normal_pdf(x: Value) -> Value:
-    """e^(-x^2/2) / sqrt(2 pi), within a relative 3e-7 + 4e-8 x^2. 0 beyond |x| = 13.25.
+    """Returns e^(-x^2/2) / sqrt(2 pi), within a relative 3e-7 + 4e-8 x^2, and 0 past |x| = 13.25.
 
     The second term is the rounding of x^2, and less than the effect of half a unit in x itself.
     """
-    t = _deviations(x)
+    t = _clamped_magnitude(x)
     r, scale = _split_exponent(t * t, shift=0, roughly=True, times=-0.5)
-    series = [each * (-0.5) ** power / math.sqrt(2 * math.pi) for power, each in enumerate(_EXP)]
+    series = [term * (-0.5) ** power / math.sqrt(2 * math.pi) for power, term in enumerate(_EXP)]
     return _polynomial(r, series) * scale
 
 
 # Mills' ratio, the normal tail over the density, as a quotient of these: a minimax fit of relative
 # error on 0 <= t <= 13.3, to 3.5e-7 (1 + t^2/10). No term is negative, so nothing cancels, and the
 # leading ones are 1, which saves a product each.
-_MILLS_ABOVE = (27.9948483, 20.6772785, 6.90745449, 1.0)
-_MILLS_BELOW = (22.3366642, 34.3197594, 21.729557, 6.90550137, 1.0)
+_MILLS_NUMERATOR = (27.9948483, 20.6772785, 6.90745449, 1.0)
+_MILLS_DENOMINATOR = (22.3366642, 34.3197594, 21.729557, 6.90550137, 1.0)
 
 
 def normal_cdf(x: Value) -> Value:
-    """(1 + erf(x / sqrt(2))) / 2, within a relative 8e-7 + 7e-8 x^2 down to x = -12.9.
+    """Returns (1 + erf(x / sqrt(2))) / 2, within a relative 8e-7 + 7e-8 x^2 down to x = -12.9.
 
-    The smaller tail is computed directly, so negative x keep their digits. 0 below x = -13.25.
+    The smaller tail is computed directly, so negative x keep their digits. The result is 0 below
+    x = -13.25.
     """
-    t = _deviations(x)
-    tail = normal_pdf(x) * (_polynomial(t, _MILLS_ABOVE) / _polynomial(t, _MILLS_BELOW))
+    t = _clamped_magnitude(x)
+    tail = normal_pdf(x) * (_polynomial(t, _MILLS_NUMERATOR) / _polynomial(t, _MILLS_DENOMINATOR))
     return where(x.view(INT32) < 0, tail, 1.0 - tail)
 
 
 def log(x: Value) -> Value:
-    """ln(x) for positive normal x, within a relative 3e-7. Infinity and NaN give NaN."""
+    """Returns ln(x) for positive normal x, within a relative 3e-7. Infinity and NaN give NaN."""
     # Write x as 2^n m with m in [sqrt(1/2), sqrt(2)); then ln(m) = 2 atanh((m - 1)/(m + 1)).
     root_half, one = 0x3F3504F3, 0x3F800000
     bits = x.view(INT32) + (one - root_half)

@@ -47,20 +47,20 @@ class Pointer:
 
     @property
     def exists(self) -> Value:
-        """False for the address 0, which makes a tensor optional without a specialisation."""
+        """Says whether the address is other than 0. That makes a tensor optional at run time."""
         return Value(builder().ptrtoint(self.ir, INT64)) != 0
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
-        """This pointer, or `other` where `condition` holds."""
+        """Returns this pointer, or `other` where `condition` holds."""
         assert self.dtype is other.dtype
         return Pointer(builder().select(condition.ir, other.ir, self.ir), self.dtype)
 
     def prefetch(self, *, write: bool = False, level: int = 1) -> None:
-        """Asks for this cache line. Never faults, so the address may lie outside the tensor."""
+        """Asks for this cache line. It never faults, so the address may lie outside the tensor."""
         call("llvm.prefetch.p0", VOID, self.ir, INT32(int(write)), INT32(4 - level), INT32(1))
 
     def __getitem__(self, at: Span | Operand) -> Value:
-        """Lanes that do not exist read as zero."""
+        """Loads and widens elements. Lanes that do not exist read as zero."""
         at = at if isinstance(at, Span) else Span(at, 1)
         first = self + at.offset
         if at.count is None:
@@ -108,7 +108,8 @@ class Pointer:
         return gathered.get()
 
     def _store_pieces(self, stored: Value, count: Value) -> None:
-        lanes, rest = stored.lanes, Variable(stored)
+        lanes = stored.lanes
+        rest = Variable(stored)
         for size in reversed(_piece_sizes(lanes)):
             with when(count & size != 0):
                 (self + (count & -2 * size))._store(shuffle([rest], range(size)))

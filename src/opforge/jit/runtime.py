@@ -17,7 +17,7 @@ PARALLEL_FOR = "torch_parallel_for"
 class Waits(NamedTuple):
     """How a thread that waits gives up its core."""
 
-    yields: str
+    yields: str  # the name of a system function, as is the next
     sleeps: str
     duration: int  # the argument of `sleeps`
 
@@ -35,12 +35,12 @@ def waits(target: Target) -> Waits:
 
 
 def names(target: Target) -> list[str]:
-    """All that code for this target may call, besides routines. Anything else fails to link."""
+    """Returns all that this target's code may call besides routines. Nothing else will link."""
     return [PARALLEL_FOR, *waits(target)[:2], *([_STACK_PROBE] if target.is_windows else [])]
 
 
 def _library(name: str) -> ctypes.CDLL:
-    """The library that has this function. All of them are loaded already."""
+    """Returns the library that has this function. Each is loaded already."""
     if sys.platform == "win32":
         return ctypes.CDLL({PARALLEL_FOR: "torch_cpu", _STACK_PROBE: "ntdll"}.get(name, "kernel32"))
     return ctypes.CDLL(torch._C.__file__ if name == PARALLEL_FOR else None)

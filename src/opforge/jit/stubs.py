@@ -11,12 +11,15 @@ from .values import INT64
 
 @attempting("build a stub")
 def returning_pair(name: str, low_byte: int, above: tuple[int, int] | None = None) -> int:
-    """The address of a function that ignores its arguments, and returns two words in registers.
+    """Returns the address of a function that ignores its arguments and returns two words.
 
-    The first has `low_byte`, and the second is 0. `above` is the address of a function from a word
-    to a word, and its argument. Its result then fills the rest of the first word.
+    They come back in registers. The first has `low_byte`, and the second is 0. `above` is the
+    address of a function from a word to a word, and its argument. Its result then fills the rest of
+    the first word.
     """
-    pair, module, first = ir.LiteralStructType([INT64, INT64]), ir.Module(), INT64(low_byte)
+    pair = ir.LiteralStructType([INT64, INT64])
+    module = ir.Module()
+    first = INT64(low_byte)
     code = ir.IRBuilder(ir.Function(module, ir.FunctionType(pair, []), name).append_basic_block())
     if above:
         read = ir.Function(module, ir.FunctionType(INT64, [INT64]), "read")

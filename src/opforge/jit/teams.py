@@ -29,13 +29,13 @@ _INDICES_PER_THREAD = 1 << 32
 
 @dataclass(frozen=True, eq=False)
 class Team:
-    """This thread's place among those that were granted, which may be fewer than were asked."""
+    """The threads that torch granted, which may be fewer than were asked, and this one's index."""
 
     index: Value
     size: Value
 
     def share(self, count: Value, granule: int = 1) -> tuple[Value, Value]:
-        """This thread's even part of range(count), as (start, stop), cut at whole granules."""
+        """Returns this thread's even part of range(count) as (start, stop), in whole granules."""
         granules = ceil_div(count, granule)
         start, stop = (granules * (self.index + end) // self.size * granule for end in (0, 1))
         return minimum(start, count), minimum(stop, count)
@@ -43,13 +43,14 @@ class Team:
     def claim(
         self, count: Value, claimed: Pointer, is_early: Value | None = None
     ) -> Iterator[tuple[Value, Value]]:
-        """Takes tasks of range(count) as they come. `claimed` is an int64 that is 0 at the launch.
+        """Takes tasks from range(count) dynamically. `claimed` is an int64 that starts at 0.
 
-        Yields each with the one that this thread will do next, which may be `count` or more.
-        Tasks that wait for earlier ones have to start in order. For them `is_early` is false: the
-        next is then claimed only afterwards, and each is yielded with itself.
+        It yields each task with the one that this thread will do next, which may be `count` or
+        more. Tasks that wait for earlier ones have to start in order. For them `is_early` is false:
+        the next is then claimed only afterwards, and each is yielded with itself.
         """
-        task, is_early = Variable(self.index), self.size > 0 if is_early is None else is_early
+        task = Variable(self.index)
+        is_early = self.size > 0 if is_early is None else is_early
 
         def take() -> None:
             before = builder().atomic_rmw("add", claimed.ir, INT64(1), "monotonic")
@@ -64,11 +65,12 @@ class Team:
 
 
 def _indices(block: ir.Value) -> Value:
+    """Returns the size of the range that torch is asked to cut among the threads."""
     return maximum(Value(builder().load(block, typ=INT64)), 1) * _INDICES_PER_THREAD
 
 
 def _waits(module: ir.Module) -> bool:
-    """Whether its threads may wait for each other, be it in a routine."""
+    """Says whether a kernel's threads may wait for each other, in its own code or in a routine."""
     callees = (routine._module(*variant) for routine, *variant in module.callees)
     return runtime.waits(target()).yields in module.globals or any(map(_waits, callees))
 
@@ -83,9 +85,12 @@ def launched(module: ir.Module, symbol: str) -> Iterator[tuple[Team, ir.Value]]:
     member = define(module, "member", VOID, [INT64, INT64, ADDRESS])
     member.linkage = "internal"
     with tracing(member):
-        start, stop, block = Value(member.args[0]), Value(member.args[1]), member.args[2]
+        start = Value(member.args[0])
+        stop = Value(member.args[1])
+        block = member.args[2]
         part = stop - start
-        yield Team(*((each + part // 2) // part for each in (start, _indices(block)))), block
+        index, size = ((bound + part // 2) // part for bound in (start, _indices(block)))
+        yield Team(index, size), block
 
     entry = define(module, symbol, INT32, [ADDRESS])
     with tracing(entry):
@@ -100,7 +105,7 @@ def launched(module: ir.Module, symbol: str) -> Iterator[tuple[Team, ir.Value]]:
 
 
 def _pause(rounds: Value) -> None:
-    """Lets others run, the more so the more `rounds` this thread has waited."""
+    """Spins, yields or sleeps, according to the number of `rounds` that this thread has waited."""
     if target().is_x86:
         call("llvm.x86.sse2.pause", VOID)
     else:  # Arm's own hint, `yield`, takes no time on a core with one thread
@@ -119,7 +124,8 @@ def publish(counter: Pointer, value: Value) -> None:
 
 def wait_until(counter: Pointer, least: Value) -> None:
     """Waits for another thread to raise an int64 to `least`, and sees what that wrote before."""
-    seen, rounds = Variable(load_published(counter)), Variable(0)
+    seen = Variable(load_published(counter))
+    rounds = Variable(0)
     for _ in repeat_while(seen, least):
         rounds += 1
         _pause(rounds)
@@ -127,10 +133,11 @@ def wait_until(counter: Pointer, least: Value) -> None:
 
 
 class Barrier:
-    """Makes a team wait for all its threads. `arrivals` is an int64 that is 0 at the launch."""
+    """A point where a team waits for all its threads. `arrivals` is an int64 that starts at 0."""
 
     def __init__(self, team: Team, arrivals: Pointer) -> None:
-        self._size, self._arrivals = team.size, arrivals
+        self._size = team.size
+        self._arrivals = arrivals
         self._expected = Variable(0)  # the count only grows, so nobody has to reset it
 
     def wait(self) -> None:

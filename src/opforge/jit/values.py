@@ -37,12 +37,14 @@ def tracing(function: ir.Function) -> Iterator[None]:
 
 
 def define(module: ir.Module, name: str, returns: Type, parameters: Sequence[Type]) -> ir.Function:
+    """Adds a function to the module. It can never be unwound."""
     function = ir.Function(module, ir.FunctionType(returns, parameters), name)
     function.attributes.add("nounwind")
     return function
 
 
 def typed(element: Type, lanes: int) -> Type:
+    """Returns the type of a scalar, or of a vector if there is more than one lane."""
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
@@ -125,7 +127,7 @@ class Value:
         return Value(getattr(builder(), name)(self.ir, typed(element, self.lanes)))
 
     def view(self, element: Type, lanes: int | None = None) -> Value:
-        """The same bits, read as another type."""
+        """Returns the same bits, read as another type."""
         return Value(builder().bitcast(self.ir, typed(element, lanes or self.lanes)))
 
     def broadcast(self, lanes: int) -> Value:
@@ -160,7 +162,7 @@ class Variable(Value):
         return builder().load(self._slot)
 
     def get(self) -> Value:
-        """The present value, which a later `set` leaves alone."""
+        """Returns the present value, which a later `set` leaves alone."""
         return Value(self.ir)
 
     def set(self, value: Operand) -> None:
@@ -174,7 +176,7 @@ class Variable(Value):
 
 
 def constant(numbers: float | Sequence[float], element: Type) -> Value:
-    """A scalar from a number, or a vector from a sequence."""
+    """Returns a scalar for a number, or a vector for a sequence."""
     if isinstance(numbers, Sequence):
         lanes = [constant(number, element).ir for number in numbers]
         return Value(ir.Constant(ir.VectorType(element, len(lanes)), lanes))
@@ -194,7 +196,10 @@ def unify(*operands: Operand) -> list[Value]:
     if any(value.element != element for value in traced):
         raise TypeError(f"cannot combine {[str(value.element) for value in traced]}")
     lanes = max((value.lanes for value in traced), default=1)
-    values = (each if isinstance(each, Value) else constant(each, element) for each in operands)
+    values = (
+        operand if isinstance(operand, Value) else constant(operand, element)
+        for operand in operands
+    )
     return [value.broadcast(lanes) for value in values]
 
 
@@ -214,17 +219,17 @@ def shuffle(sources: Sequence[Value], indices: Sequence[int]) -> Value:
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     choices = unify(if_true, if_false)
     lanes = max(condition.lanes, choices[0].lanes)
-    return Value(builder().select(condition.ir, *(each.broadcast(lanes).ir for each in choices)))
+    return Value(builder().select(condition.ir, *(side.broadcast(lanes).ir for side in choices)))
 
 
 def call(name: str, returns: Type, *arguments: ir.Value) -> ir.Value:
     """Calls an LLVM intrinsic or a linked function."""
     module = builder().module
     if name not in module.globals:
-        ir.Function(module, ir.FunctionType(returns, [each.type for each in arguments]), name)
+        ir.Function(module, ir.FunctionType(returns, [value.type for value in arguments]), name)
     return builder().call(module.globals[name], arguments)
 
 
 def type_suffix(element: Type, lanes: int) -> str:
-    """How the name of an overloaded intrinsic spells a type."""
+    """Returns a type as the name of an overloaded intrinsic spells it, such as "v8f32"."""
     return (f"v{lanes}" if lanes > 1 else "") + element.intrinsic_name

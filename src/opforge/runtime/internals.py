@@ -18,7 +18,7 @@ from torch.autograd.function import FunctionCtx
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Those that are looked up when they are used. `_private` adds the rest.
+# These private names are looked up where they are used. `_private` adds the rest to the list.
 _names = [
     "autograd.forward_ad._current_level",
     "autograd.profiler._is_profiler_enabled",
@@ -48,12 +48,13 @@ def _find(name: str, substitute: Any = None) -> Any:
 
 
 def _private(name: str, substitute: Any = None) -> Any:
+    """Returns a private name of torch or else the substitute, and notes that we rely on it."""
     _names.append(name)
     return _find(name, substitute)
 
 
 def describe_missing() -> str | None:
-    """What this torch lacks, if anything."""
+    """Returns a sentence that names what this torch lacks, or None if it lacks nothing."""
     missing = ", ".join(f"torch.{name}" for name in _names if _find(name) is None)
     return f"torch {torch.__version__} has no {missing}" if missing else None
 
@@ -132,37 +133,45 @@ else:
 
 
 def needs_grad(*args: Any) -> bool:
-    """Whether autograd has to record a call with these arguments, lists of tensors included."""
+    """Says whether autograd has to record a call with these arguments, which may be lists."""
     return torch.is_grad_enabled() and _any_requires_grad(*args)
 
 
 def is_last_backward() -> bool:
-    """Whether autograd frees what the running node saved, once it is done."""
+    """Says whether autograd will free what the running node saved, once that is done."""
     return not (torch.is_grad_enabled() or _keeps_graph())
 
 
-class Region(NamedTuple):
-    """What a non-reentrant `torch.utils.checkpoint` is running now."""
+class CheckpointPass(NamedTuple):
+    """The pass that a non-reentrant `torch.utils.checkpoint` is running over its region."""
 
     owner: Any  # the same object in both passes, which lives while it may be recomputed
     is_recomputed: bool
     saved: int  # how many tensors this pass has saved so far
 
 
-def _region_of(pack: Any) -> Region | None:
+Region = CheckpointPass
+
+
+def _region_of(pack: Any) -> CheckpointPass | None:
+    """Returns the pass that a hook for saved tensors belongs to, if it is a checkpoint's."""
     if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
         with suppress(AttributeError, KeyError):  # if these have changed, it is like any other hook
             pack = inspect.unwrap(pack)
             cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
             if "frame" in cells:
-                return Region(frame := cells["frame"].cell_contents, False, len(frame.weak_holders))
+                frame = cells["frame"].cell_contents
+                return CheckpointPass(frame, False, len(frame.weak_holders))
             frame = cells["target_frame_ref"].cell_contents()
-            return Region(frame, True, frame.recomp_counter[cells["gid"].cell_contents])
+            return CheckpointPass(frame, True, frame.recomp_counter[cells["gid"].cell_contents])
     return None
 
 
-def open_regions() -> list[Region | None]:
-    """One for each pair of saved-tensor hooks, innermost first. None if it is not torch's."""
+def open_regions() -> list[CheckpointPass | None]:
+    """Returns a pass for each pair of saved-tensor hooks, innermost first.
+
+    None stands for hooks that are not those of torch's checkpoint.
+    """
     stack = []
     try:
         while hooks := saving_hooks():  # only the top of the stack can be read
@@ -175,7 +184,7 @@ def open_regions() -> list[Region | None]:
 
 
 def open_functions() -> list[FunctionCtx | None]:
-    """The context of each `autograd.Function` whose `forward` is running, innermost first.
+    """Returns the contexts of the `autograd.Function`s that are in `forward`, innermost first.
 
     None stands for one that cannot be seen, as when the function has a `setup_context`.
     """
@@ -197,17 +206,19 @@ def open_functions() -> list[FunctionCtx | None]:
 
 
 def node_number(node: Any) -> int:
-    """What `nodes_made()` was on the thread that made it."""
+    """Returns what `nodes_made()` was when its thread made this node."""
     return node._sequence_nr()
 
 
 def allows_rounding(operation: str = "matmul") -> bool:
-    """Whether the precision of the CPU's products, or of this operation, is "high" or "medium"."""
-    return any(float32_precision("mkldnn", it) in ("tf32", "bf16") for it in {"matmul", operation})
+    """Says whether the CPU's products, or this operation, are at "high" or "medium" precision."""
+    return any(
+        float32_precision("mkldnn", name) in ("tf32", "bf16") for name in {"matmul", operation}
+    )
 
 
 def is_channels_last(images: torch.Tensor) -> bool:
-    """As PyTorch's operators judge it when they choose the layout of a result."""
+    """Says whether PyTorch's operators would give a result for these images in channels-last."""
     return _suggested_format(images) is torch.channels_last
 
 
@@ -220,17 +231,20 @@ def use_count(storage: torch.UntypedStorage) -> int:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or forward-mode AD is differentiating or batching this code."""
+    """Says whether torch.func or forward-mode AD is differentiating or batching this code."""
     return _functorch_is_active() or has_dual_level()
 
 
 def is_only_dual() -> bool:
-    """Whether forward-mode AD is active, and torch.func is not."""
+    """Says whether forward-mode AD is active while torch.func is not."""
     return not _functorch_is_active() and has_dual_level()
 
 
 def can_run_functions() -> bool:
-    """Whether torch.func is active with only `grad` and `vmap` over something, and not exported."""
+    """Says whether our `autograd.Function`s can run under the active torch.func transforms.
+
+    They can if there are only `grad` and `vmap` over batches that are not empty, outside an export.
+    """
     if not (IS_COMPLETE and _functorch_is_active()):
         return False
     if has_dual_level() or torch.compiler.is_exporting():
@@ -256,21 +270,24 @@ def has_dispatch_mode() -> bool:
 
 
 def has_function_mode() -> bool:
-    """Other than the default device's, which changes only the functions that make tensors."""
+    """Says whether a function mode is on, other than the default device's.
+
+    That one changes only the functions that make tensors.
+    """
     if not _has_function_modes():
         return False
     return any(type(mode).__module__ != "torch.utils._device" for mode in _function_modes())
 
 
 def is_observed() -> bool:
-    """Whether something follows the operators that run, and would miss a kernel's raw writes."""
+    """Says whether something follows the operators that run, and would miss a kernel's writes."""
     return (
         torch.compiler.is_compiling() or _dispatch_modes() > 0 or is_tracing() or is_transformed()
     )
 
 
 def is_more_than_arithmetic(*args: Any) -> bool:
-    """Whether autograd, autocast or an observer would have a part in this call."""
+    """Says whether autograd, autocast or an observer would have a part in this call."""
     return needs_grad(*args) or torch.is_autocast_enabled("cpu") or is_observed()
 
 
@@ -283,7 +300,7 @@ def continue_below_autograd(overload: Any, keys: Any, direct: Callable[[], Any],
 
 
 def hidden_from_dynamo(function: Function) -> Function:
-    """Like `torch.compiler.disable`, without the second that importing Dynamo takes."""
+    """Does what `torch.compiler.disable` does, without the second that importing Dynamo takes."""
     if IS_COMPLETE:
         _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))
     return function
@@ -293,9 +310,13 @@ DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 
 
 def exempt_from_rnn_ban(is_exempt: Callable[[Any], bool], builder: Any) -> None:
-    """`builder` is the module `DYNAMO_BUILDER`. If it has changed, our GRUs break the graph."""
+    """Lets Dynamo trace the recurrent modules for which `is_exempt` is true.
+
+    `builder` is the module `DYNAMO_BUILDER`. If it has changed, our GRUs break the graph.
+    """
     try:
-        wrap, _ = builder.VariableBuilder.wrap_module, builder.config.allow_rnn
+        wrap = builder.VariableBuilder.wrap_module
+        _ = builder.config.allow_rnn
     except AttributeError:
         return
 
@@ -312,36 +333,36 @@ def unregister(library: torch.library.Library) -> None:
 
 
 def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A view that autograd takes for a tensor of its own. Nobody else may hold `tensor`."""
+    """Returns a view that autograd takes for a new tensor. Nobody else may hold `tensor`."""
     if is_exporting_onnx():
         return tensor.reshape(shape)
     return _unsafe_view(tensor, shape)
 
 
 def strides_like(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Those that `empty_like` gives, by its C++ body. That for meta tensors imports SymPy."""
+    """Returns the strides that `empty_like` gives, from its C++ body. The meta one loads SymPy."""
     like = torch.ops.aten.empty_like.default._op_dk
     return like(_KEY.CompositeExplicitAutograd, tensor, device="meta").stride()
 
 
 def takes_plain_attention(*args: Any, **kwargs: Any) -> bool:
-    """Whether `scaled_dot_product_attention` would run these arguments without a fused kernel."""
+    """Says whether `scaled_dot_product_attention` would use no fused kernel for this call."""
     with without_dispatch_modes():  # stock asks without a tracer seeing it
         return _attention_choice(*args, **kwargs) == torch._C._SDPBackend.MATH.value
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:
-    """Whether it never had memory, since the dispatcher stands in for that."""
+    """Says whether a tensor never had memory, because the dispatcher stands in for its values."""
     return tensor._is_zerotensor() or _is_functional(tensor)
 
 
 def storage_was_freed(tensor: torch.Tensor) -> bool:
-    """For a tensor that `has_storage`. Also true of one that `is_placeholder`."""
+    """Says whether a tensor that `has_storage` lacks its memory, as a placeholder also does."""
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:
-    """A recurrent module's weights in `aten::gru`'s order, after any hook has replaced them."""
+    """Returns a recurrent module's weights in `aten::gru`'s order, as any hook has left them."""
     if torch.compiler.is_compiling() or not IS_COMPLETE:  # Dynamo cannot follow the update
         return [getattr(module, name) for name in module._flat_weights_names]
     current = map(module._parameters.get, module._flat_weights_names)
@@ -351,7 +372,11 @@ def refresh_flat_weights(module: torch.nn.RNNBase) -> list[Any]:
 
 
 def linear_weights(module: torch.nn.Linear) -> tuple[Any, Any]:
-    """Each is read once, since a parametrization computes it. Attributes take a microsecond."""
+    """Returns a linear layer's weight and bias.
+
+    Each is read once, since a parametrization computes it. An attribute takes a microsecond to
+    read.
+    """
     found = module._parameters
     if "weight" in found and "bias" in found:
         return found["weight"], found["bias"]
@@ -359,14 +384,15 @@ def linear_weights(module: torch.nn.Linear) -> tuple[Any, Any]:
 
 
 def cell_weights(module: torch.nn.RNNCellBase) -> list[Any]:
-    """A cell's two matrices, and the biases that it has."""
-    names, parameters = ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), module._parameters
+    """Returns a recurrent cell's two matrices, and the biases that it has."""
+    names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+    parameters = module._parameters
     found = [parameters[name] if name in parameters else getattr(module, name) for name in names]
-    return [each for each in found if each is not None]
+    return [tensor for tensor in found if tensor is not None]
 
 
 def encoder_blocks(layer: Any) -> tuple[Callable[..., torch.Tensor], ...]:
-    """Its attention and its feed-forward block."""
+    """Returns the attention block and the feed-forward block of a transformer's encoder layer."""
     return layer._sa_block, layer._ff_block
 
 
@@ -407,7 +433,7 @@ def _stray_keys() -> Any:
 
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
-    """Like `torch.utils.swap_tensors`, which refuses a tensor that a graph or a GRU refers to.
+    """Swaps two tensors, even one that a graph or a GRU refers to, which `swap_tensors` refuses.
 
     The first keeps its attributes, and gains those of the second.
     """
@@ -423,15 +449,15 @@ def written_by(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     """
     given = dict(zip(parameter_defaults(overload), args, strict=False)) | kwargs
     written = [
-        each for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write
+        arg for arg in overload._schema.arguments if arg.alias_info and arg.alias_info.is_write
     ]
     if not written and overload._schema.name.endswith("_") and overload.namespace != "aten":
         return _leaves(args[:1])
-    return _leaves([given.get(each.name) for each in written])
+    return _leaves([given.get(arg.name) for arg in written])
 
 
 def may_return_view(packet: Any) -> bool:
-    """Whether any overload of an operator may return a view of an argument."""
+    """Says whether any overload of an operator may return a view of an argument."""
     is_view = any(getattr(packet, name).is_view for name in packet.overloads())
     return is_view or packet.__name__ == "_unsafe_view"  # whose schema hides it from autograd
 
@@ -441,18 +467,18 @@ def schema(overload: Any) -> str:
 
 
 def parameter_defaults(overload: Any) -> dict[str, Any]:
-    """Every parameter, in order. Those without a default have None."""
-    return {each.name: each.default_value for each in overload._schema.arguments}
+    """Returns the default of each parameter of an operator, in order, or None where it has none."""
+    return {arg.name: arg.default_value for arg in overload._schema.arguments}
 
 
 def find_overload(namespace: Any, name: str) -> Any:
-    """Takes a schema's name, such as "mm" or "gru.input"."""
+    """Returns the overload that has a schema's name, such as "mm" or "gru.input"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(namespace, packet), overload or "default")
 
 
 def known_keys(*keys: str) -> list[str]:
-    """Nothing is dispatched to a key that this torch does not have."""
+    """Returns those of the dispatch keys that this torch has. Nothing is dispatched to others."""
     return [key for key in keys if _parse_key(key) is not None]
 
 
@@ -469,7 +495,7 @@ def tensor_address(tensor: torch.Tensor) -> int:
 
 
 def operator_handle(name: str) -> Any:
-    """Takes a qualified name, such as "aten::gru.input"."""
+    """Returns the dispatcher's handle for a qualified name, such as "aten::gru.input"."""
     packet, _, overload = name.partition(".")
     return _find_schema(packet, overload)
 
@@ -480,8 +506,9 @@ def count_arguments(name: str) -> int:
 
 
 def boxed(kernel: Any, key: str) -> Callable[..., Any]:
-    """A kernel from `get_kernel` that does not redispatch. It keeps the GIL while it runs."""
-    call, own = kernel.call_boxed, key_set(key)
+    """Wraps a kernel from `get_kernel` so that it does not redispatch. It keeps the GIL."""
+    call = kernel.call_boxed
+    own = key_set(key)
     return lambda keys, *args, **kwargs: call(own, *args, **kwargs)
 
 
@@ -491,12 +518,12 @@ def boxed_decomposition(name: str) -> Callable[..., Any]:
 
 
 def decomposition(name: str) -> Callable[..., Any]:
-    """The C++ body of a composite aten operator. It releases the GIL."""
+    """Returns the C++ body of a composite aten operator, which releases the GIL."""
     return partial(find_overload(torch.ops.aten, name)._op_dk, _KEY.CompositeImplicitAutograd)
 
 
 def past_backend_select(name: str) -> Callable[..., Any]:
-    """Continues the dispatch of an aten operator, given its keys, from the BackendSelect key."""
+    """Returns a function of (keys, arguments) that resumes a dispatch after BackendSelect."""
     redispatch = find_overload(torch.ops.aten, name).redispatch
     key = _KEY.BackendSelect
     return lambda keys, *args, **kwargs: redispatch(keys.remove(key), *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Runs torch's profiler without the lines that it prints when it starts and stops."""
+"""Torch's profiler, without the lines that it prints when it starts and stops."""
 
 import os
 import tempfile

@@ -27,12 +27,14 @@ def _files(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def _stamps() -> dict[str, tuple[int, int, int]]:
-    """Empty if the files cannot be listed, as in a zip archive."""
+    """Returns each source file's size and times. It finds none in a zip archive, for one."""
     try:
         found = {entry.path: entry.stat() for entry in _files(_PACKAGE)}
     except OSError:
         return {}
-    return {path: (it.st_size, it.st_mtime_ns, it.st_ctime_ns) for path, it in found.items()}
+    return {
+        path: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in found.items()
+    }
 
 
 _stamps_at_import = _stamps()
@@ -51,7 +53,7 @@ def _digest() -> str | None:
 
 
 def digest_for(module_file: str | None) -> str | None:
-    """Covers all the source that a module can reach. None if that is not known for certain."""
+    """Returns a digest of all the source that a module can reach, or None if that is uncertain."""
     if module_file not in _stamps_at_import:
         return None
     digest = _digest()  # first, so that the comparison also covers the time of reading

@@ -39,24 +39,27 @@ if hasattr(os, "register_at_fork"):
 
 
 def max_threads() -> int:
-    """How many threads a launch may use now."""
+    """Returns how many threads a launch may use now."""
     return torch.get_num_threads() if has_workers else 1
 
 
 def max_barrier_threads() -> int:
-    """How many of those can run at the same time, as threads that meet often have to."""
+    """Returns how many threads can run at the same time, as those that share a barrier must."""
     return min(max_threads(), usable_cores()) if runs_teams_at_once() else 1
 
 
 @cache
 def runs_teams_at_once() -> bool:
-    """OpenMP does. Torch's other pool is a queue, where a task may wait for another's end."""
+    """Says whether all of a launch's threads start together, as they do with OpenMP.
+
+    Torch's other pool is a queue, where a task may wait for another's end.
+    """
     return "parallel backend: OpenMP" in torch.__config__.parallel_info()
 
 
 @cache
 def usable_cores() -> int:
-    """The cores that this process may run on, or fewer if its CPU quota pays for fewer."""
+    """Returns how many cores this process may run on, or fewer if its CPU quota is less."""
     is_pinned = any(os.environ.get(name) for name in _PINNING_VARIABLES)
     has_affinity = hasattr(os, "sched_getaffinity") and not is_pinned
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
@@ -64,7 +67,7 @@ def usable_cores() -> int:
 
 
 def cpu_quota(process: Path = Path("/proc/self")) -> float:
-    """The tightest quota, in cores, of a process's control groups and of those above them."""
+    """Returns the tightest quota, in cores, of a process's control groups and their ancestors."""
     quota = math.inf
     with suppress(OSError, ValueError):
         for group in _control_groups(process):
@@ -78,15 +81,15 @@ def cpu_quota(process: Path = Path("/proc/self")) -> float:
 
 
 def _control_groups(process: Path) -> Iterator[Path]:
-    """The folders of the groups that may limit a process's CPU time. See cgroups(7) and proc(5)."""
-    places = {}
+    """Yields the folders of the groups that may limit CPU time. See cgroups(7) and proc(5)."""
+    paths = {}
     for line in (process / "cgroup").read_text().splitlines():
-        _, controllers, place = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
-            places["cgroup" if controllers else "cgroup2"] = PurePosixPath(place)
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
     for line in (process / "mountinfo").read_text(errors="replace").splitlines():
         mount, _, filesystem = line.partition(" - ")
-        if own := places.get(filesystem.partition(" ")[0]):
+        if own := paths.get(filesystem.partition(" ")[0]):
             root, folder = mount.split()[3:5]  # a container may have only its own group mounted
             below = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
-            yield from (Path(folder, each) for each in (below, *below.parents))
+            yield from (Path(folder, group) for group in (below, *below.parents))

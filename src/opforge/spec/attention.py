@@ -34,18 +34,18 @@ class Operands(NamedTuple):
 class Options(NamedTuple):
     scale: float
     bias_scale: float = 1.0
-    p: float = 0.0
+    p: float = 0.0  # the rate of dropout
     # Query i sees the keys from i - before to i + after. With `from_end`, i is counted so that the
     # last query stands at the last key.
     before: int = UNLIMITED
     after: int = UNLIMITED
     from_end: bool = False
-    # Running totals. With them the one batch holds several sequences, and each takes the top left
-    # corner of the masks, which may have a batch for each.
+    # These are cumulative lengths. With them the one batch holds several sequences, and each takes
+    # the top left corner of the masks, which may have a batch for each.
     query_ends: Sequence[int] = ()
     key_ends: Sequence[int] = ()
     order: Sequence[int] = HEADS_FIRST  # of the results' axes in memory, outermost first
-    # Whether the output stays in float32. The backward pass subtracts from each score's gradient a
+    # This keeps the output in float32. The backward pass subtracts from each score's gradient a
     # mean that it takes from the output, and in a row with one high score little else is left.
     widens: bool = False
 
@@ -53,11 +53,11 @@ class Options(NamedTuple):
         return torch.promote_types(query.dtype, torch.float32) if self.widens else query.dtype
 
     def lengths(self) -> list[tuple[int, int]]:
-        """The number of queries and of keys in each packed sequence."""
-        return [(own.stop - own.start, seen.stop - seen.start) for own, seen in self.spans()]
+        """Returns the number of queries and of keys in each packed sequence."""
+        return [(rows.stop - rows.start, keys.stop - keys.start) for rows, keys in self.spans()]
 
     def spans(self) -> list[tuple[slice, slice]]:
-        """The queries and the keys of each packed sequence."""
+        """Returns the queries and the keys of each packed sequence."""
         queries, keys = (
             itertools.starmap(slice, itertools.pairwise([0, *ends]))
             for ends in (self.query_ends, self.key_ends)
@@ -66,5 +66,5 @@ class Options(NamedTuple):
 
 
 def unexpanded(mask: Tensor) -> Tensor:
-    """A view that broadcasts to the same values, without the repeats of a stride of 0."""
+    """Returns a view that broadcasts to the same values, without the repeats of a stride of 0."""
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]

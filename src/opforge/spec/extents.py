@@ -8,8 +8,10 @@ import torch
 
 
 class Extents(NamedTuple):
+    """A tensor's shape as (outer, width, inner), where the middle axis is the reduced one."""
+
     outer: int
-    width: int  # of the reduced axis
+    width: int
     inner: int
 
     @staticmethod
@@ -20,6 +22,6 @@ class Extents(NamedTuple):
 
     @staticmethod
     def of_rows(shape: torch.Size, axes: int) -> "Extents":
-        """The last `axes` axes count as one."""
+        """Returns the extents for reducing the last `axes` axes as one."""
         split = len(shape) - axes
         return Extents(shape[:split].numel(), shape[split:].numel(), 1)

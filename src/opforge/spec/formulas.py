@@ -1,6 +1,6 @@
 """A formula that a kernel is generated from: pointwise terms, and reductions along rows.
 
-It is evaluated at each place of some rows, which several outer axes count. An *operand* has a
+It is evaluated at each element of some rows, which several outer axes count. An *operand* has a
 stride for each of those axes and for the row. No size is part of a formula, so one kernel serves
 them all. It reads them from a table:
 

@@ -16,27 +16,30 @@ MASK_ALIGNMENT = 16  # bytes
 
 
 def new_seed(device: torch.device) -> torch.Tensor:
-    """Draws from the device's default generator, and so advances it."""
+    """Draws a seed from the device's default generator, and so advances that."""
     return torch.randint(-(1 << 63), (1 << 63) - 1, (2,), dtype=torch.int64, device=device)
 
 
 def given_seed(key: int, offset: int, device: torch.device) -> torch.Tensor:
-    """Made by operators, since an exported program cannot hold a constant that they lift."""
+    """Builds a seed with operators, since an exported program cannot hold a lifted constant."""
     return torch.stack(
-        [torch.full((), each, dtype=torch.int64, device=device) for each in (key, offset)]
+        [torch.full((), word, dtype=torch.int64, device=device) for word in (key, offset)]
     )
 
 
 def threshold(p: float) -> int:
-    """The rate is p to within 2^-17. Any p below 1 keeps at least one draw in 2^16."""
+    """Returns the least 16-bit draw that is kept.
+
+    The rate of dropout is then p to within 2^-17. Any p below 1 keeps at least one draw in 2^16.
+    """
     return min(round(p * 0x10000), 0xFFFF)
 
 
 def mask_bytes(numel: int) -> int:
-    """The size of a bit mask, with room for a kernel to read a word past the last element."""
+    """Returns the size of a bit mask, with room for a kernel to read a word past its end."""
     return (numel // (8 * MASK_ALIGNMENT) + 2) * MASK_ALIGNMENT
 
 
 def boost(p: float) -> float:
-    """What the survivors are multiplied by."""
+    """Returns the scale of inverted dropout, by which the kept elements are multiplied."""
     return 1 / (1 - p) if p < 1 else 0.0

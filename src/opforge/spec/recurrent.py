@@ -14,7 +14,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """What one step is made of. Its arithmetic is each back end's own."""
+    """The shape of one time step of a recurrent layer. Its arithmetic is each back end's own."""
 
     name: str
     gates: int  # blocks of H rows in each weight
@@ -41,7 +41,7 @@ CELLS = {cell.name: cell for cell in (GRU, LSTM)}
 
 
 class Weights(NamedTuple):
-    """One direction of one layer, as `torch.nn` stores it."""
+    """The parameters of one direction of one layer, as `torch.nn` stores them."""
 
     input: Tensor  # (gates * H, I)
     hidden: Tensor  # (gates * H, H)
@@ -50,6 +50,7 @@ class Weights(NamedTuple):
 
 
 def grouped(params: Sequence[Tensor], has_biases: bool) -> list[Weights]:
+    """Cuts a flat list of parameters into the `Weights` of each direction."""
     size = 4 if has_biases else 2
     return [Weights(*params[first : first + size]) for first in range(0, len(params), size)]
 
@@ -68,13 +69,13 @@ class Layer(NamedTuple):
 
     @staticmethod
     def of(cell: Cell, has_biases: bool, batch_sizes: Any, tensors: Sequence[Tensor]) -> "Layer":
-        """The layer that has these `tensors`."""
+        """Returns the layer that has these `tensors`."""
         end = 1 + len(cell.states)
         return Layer(cell, has_biases, batch_sizes, tensors[0], tensors[1:end], tensors[end:])
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """Those that have gradients, in the order of the gradients."""
+        """Returns the tensors that have gradients, in the order of the gradients."""
         return self.x, *self.states, *self.params
 
     @property

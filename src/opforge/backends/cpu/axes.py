@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ...jit import Team, Value, ceil_div, loop, maximum, minimum
+from ...runtime.recording import table
 from .tuning import LINE_FLOATS
 
 
@@ -13,7 +16,10 @@ class Axis(NamedTuple):
 
 
 def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], count: int) -> list[Axis]:
-    """The fewest axes that give the same elements in order, after axes of 1 to make up `count`."""
+    """Returns the fewest axes that give the same elements in order.
+
+    `strides` has those of each tensor. Axes of size 1 go in front, until there are `count` axes.
+    """
     axes: list[Axis] = []
     for size, *steps in zip(shape, *strides, strict=True):
         if size == 1:
@@ -23,8 +29,13 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], count: i
     return [Axis(1, (0,) * len(strides))] * (count - len(axes)) + axes
 
 
+def axis_table(axes: Sequence[Axis]) -> Tensor:
+    """Lists each axis's size and strides for a kernel to read, the innermost axis first."""
+    return table([number for axis in reversed(axes) for number in (axis.size, *axis.strides)])
+
+
 def own_runs(team: Team, rows: Value, width: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """This thread's even part of (rows, width), as (row, start, stop)."""
+    """Yields this thread's even part of a (rows, width) matrix, as (row, start, stop)."""
     start, stop = team.share(rows * width, LINE_FLOATS)
     for row in loop(start // width, ceil_div(stop, width)):
         yield row, maximum(start - row * width, 0), minimum(stop - row * width, width)

@@ -16,13 +16,14 @@ from .system import advise_huge_pages, return_to_system
 
 _SMALLEST_POOLED = 512 << 10  # bytes; below this malloc reuses its own memory well enough
 # Kernels' own blocks fit in this, so that one workspace serves them all at any number of threads.
-_KEPT_FLOATS_PER_THREAD, _LEAST_KEPT_FLOATS = 1 << 19, 1 << 21
+_KEPT_FLOATS_PER_THREAD = 1 << 19
+_LEAST_KEPT_FLOATS = 1 << 21
 
 pool = Pool(limit=4 << 30)
 
 
 def memory_stats() -> Statistics:
-    """The state of the pool that large results come from."""
+    """Returns the state of the pool that large results come from."""
     return pool.statistics()
 
 
@@ -34,7 +35,7 @@ def empty_cache() -> None:
 
 
 def release() -> None:
-    """Holds nothing more: results that are still in use will be freed as PyTorch's own are."""
+    """Lets go of all memory. Results that are still in use will be freed as PyTorch's own are."""
     empty_cache()
     pool.release()
 
@@ -46,7 +47,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(step)
         step *= size or 1
@@ -58,8 +60,9 @@ def is_pooled(shape: Sequence[int], dtype: torch.dtype) -> bool:
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] = ()) -> Tensor:
-    """An uninitialised CPU tensor in a layout without gaps, by default contiguous."""
-    strides, size = strides or dense_strides(shape), math.prod(shape) * dtype.itemsize
+    """Returns an uninitialised CPU tensor in a layout without gaps, by default contiguous."""
+    strides = strides or dense_strides(shape)
+    size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_POOLED:
         return internals.empty_strided(tuple(shape), strides, dtype)
     return internals.empty_strided((0,), (1,), dtype).set_(pool.take(size), 0, shape, strides)
@@ -68,24 +71,25 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] =
 def allocation(
     shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...]
 ) -> tuple[Any, ...]:
-    """A function and its arguments, which do the same as `empty` by the shortest way."""
+    """Returns a function and its arguments, which do the same as `empty` by the shortest way."""
     if is_pooled(shape, dtype):
         return empty, (shape, dtype, strides)
     return internals.empty_strided, (shape, strides, dtype)
 
 
 def lasting(floats: int) -> Tensor:
-    """Float32 values that will be read again and again: outside the pool, and on huge pages."""
+    """Allocates float32 values that will be read many times, outside the pool and on huge pages."""
     tensor = internals.empty_strided((floats,), (1,), torch.float32)
     advise_huge_pages(tensor.untyped_storage())
     return tensor
 
 
 class _Workspace:
-    """It is in use for as long as anything else refers to its tensor."""
+    """A scratch tensor, which is in use for as long as anything else refers to it."""
 
     def __init__(self, floats: int) -> None:
-        self.floats, self.tensor = floats, lasting(floats)
+        self.floats = floats
+        self.tensor = lasting(floats)
         self.references_when_taken = sys.getrefcount(self.tensor) + 1
 
 
@@ -93,7 +97,7 @@ _kept: _Workspace | None = None  # one for all calling threads, however many the
 
 
 def workspace(floats: int) -> Tensor:
-    """At least this many float32 values, aligned to a cache line.
+    """Returns scratch for at least this many float32 values, aligned to a cache line.
 
     They are the caller's for as long as it holds the tensor, so it must until its launch is over.
     """

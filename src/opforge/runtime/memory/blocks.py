@@ -24,19 +24,24 @@ class Block:
 
     def __init__(self, size: int) -> None:
         self.storage = torch.UntypedStorage(size, device=CPU)
-        self.size, self.address, self.last_used = size, self.storage.data_ptr(), 0
+        self.size = size
+        self.address = self.storage.data_ptr()
+        self.last_used = 0
         self._own_references = sys.getrefcount(self.storage)
         advise_huge_pages(self.storage)
 
     def is_idle(self) -> bool:
-        """No tensor uses the storage, and no other Python code holds it."""
+        """Says whether the storage is used by no tensor, and held by no other Python code."""
         return (
             internals.use_count(self.storage) == 1
             and sys.getrefcount(self.storage) == self._own_references
         )
 
     def is_intact(self) -> bool:
-        """Resizing and sharing replace the memory, and `.numpy()` forbids resizing for good."""
+        """Says whether the storage still has its own memory, and can be handed out again.
+
+        Resizing and sharing replace the memory, and `.numpy()` forbids resizing for good.
+        """
         storage = self.storage
         unmoved = storage.data_ptr() == self.address and storage.nbytes() == self.size
         return unmoved and storage.resizable() and not storage.is_shared()

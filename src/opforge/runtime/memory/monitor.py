@@ -1,4 +1,4 @@
-"""Shrinks the pool when the rest of the process grows.
+"""The thread that shrinks the pool when the rest of the process grows.
 
 PyTorch's own operators cannot use the pool's idle blocks, and allocate without running any code of
 ours. So a thread follows the process's resident size for as long as the pool is large and in use.
@@ -31,9 +31,11 @@ class Peak:
     """The most that the process has needed, which is its resident size less the idle blocks."""
 
     def __init__(self) -> None:
-        self._needed = self._lowest = 0  # the latter since idle blocks were last counted
+        self._needed = 0
+        self._lowest = 0  # the least resident size since idle blocks were last counted
 
     def follow(self, pool: Trimmable) -> None:
+        """Reads the resident size, and trims the pool if its idle blocks raise the peak too far."""
         resident = resident_bytes()
         self._lowest = min(self._lowest, resident)
         if resident > max(self._needed, self._lowest + self._needed // _GROWTH_SHARE):
@@ -44,7 +46,7 @@ class Peak:
 
 
 class Monitor(threading.Thread):
-    """Runs until the pool is released. If it cannot go on, it releases the pool itself."""
+    """A thread that polls until the pool is released, and releases it if it cannot go on."""
 
     def __init__(self, pool: Trimmable) -> None:
         super().__init__(name="opforge-memory", daemon=True)
@@ -53,13 +55,16 @@ class Monitor(threading.Thread):
         self._running.acquire()
 
     def run(self) -> None:
-        pool, peak = self._pool, Peak()
-        requests, deadline = -1, 0.0
+        pool = self._pool
+        peak = Peak()
+        requests = -1
+        deadline = 0.0
         with suppress(OSError):
             while not self._running.acquire(timeout=_POLL_SECONDS):
                 peak.follow(pool)
                 if requests != pool.requests:
-                    requests, deadline = pool.requests, time.monotonic() + _QUIET_SECONDS
+                    requests = pool.requests
+                    deadline = time.monotonic() + _QUIET_SECONDS
                 elif time.monotonic() > deadline:
                     break
             else:

@@ -30,7 +30,7 @@ def _bytes(blocks: Iterable[Block]) -> int:
 
 
 def _oldest(blocks: list[Block], size: int) -> list[Block]:
-    """The least recently used blocks that hold `size` bytes between them, or else all."""
+    """Returns the least recently used blocks that hold `size` bytes between them, or else all."""
     found = []
     for block in sorted(blocks, key=attrgetter("last_used")) if size > 0 else ():
         found.append(block)
@@ -40,13 +40,14 @@ def _oldest(blocks: list[Block], size: int) -> list[Block]:
 
 
 class Pool:
-    """Hands out storages of exactly the size asked, so no tensor carries another's old bytes.
+    """A cache of storages, each of exactly the size asked, so no tensor has another's old bytes.
 
     To evict a live block is only to forget it: its memory is then freed with its last tensor.
     """
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.requests = limit, 0
+        self.limit = limit
+        self.requests = 0
         self._lock = threading.RLock()
         self._classes: dict[int, SizeClass] = {}
         self._monitor: Monitor | None = None
@@ -86,6 +87,7 @@ class Pool:
         self._held += block.size
 
     def _is_safe_to_hold(self, size: int) -> bool:
+        """Says whether the pool may grow to this size, and starts the monitor if it needs one."""
         if size > _LEAST_SLACK and self._monitor is None:
             monitor = Monitor(self)
             try:
@@ -104,12 +106,13 @@ class Pool:
     def _evict(self, blocks: Iterable[Block]) -> None:
         if evicted := set(blocks):
             kept = [block for block in self._blocks() if block not in evicted]
-            self._classes, self._held = {}, 0
+            self._classes = {}
+            self._held = 0
             for block in kept:
                 self._add(block)
 
     def _capacity(self) -> tuple[int, int]:
-        """The bytes past which blocks are evicted, and those that are then left."""
+        """Returns the size in bytes past which blocks are evicted, and the size that is left."""
         slack = max(self._peak_live // _SLACK_SHARE, _LEAST_SLACK)
         most = min(self.limit, self._peak_live + slack)
         return most, most - min(slack, most // _SLACK_SHARE) // 2
@@ -154,17 +157,23 @@ class Pool:
         """Evicts every block and ends the monitor. The pool can be used again."""
         with self._lock:
             self.clear()
-            self._classes, self._held = {}, 0
-            monitor, self._monitor = self._monitor, None
+            self._classes = {}
+            self._held = 0
+            monitor = self._monitor
+            self._monitor = None
         if monitor:
             monitor.stop()
 
     def reset_in_child(self) -> None:
-        """A fork copies no thread, and writing to an inherited block would copy its pages."""
-        self._lock, self._monitor = threading.RLock(), None
-        self._classes, self._held, self._peak_live = {}, 0, 0
+        """Forgets everything, since a fork copies no thread and a write would copy a block."""
+        self._lock = threading.RLock()
+        self._monitor = None
+        self._classes = {}
+        self._held = 0
+        self._peak_live = 0
 
     def statistics(self) -> Statistics:
         with self._lock:
-            idle, hits = self.idle_bytes(), self.requests - self._misses
+            idle = self.idle_bytes()
+            hits = self.requests - self._misses
             return Statistics(self._held - idle, idle, self.limit, hits, self._misses)

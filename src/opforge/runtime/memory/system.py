@@ -15,7 +15,7 @@ if sys.platform == "linux":
 
 
 def _advise(storage: torch.UntypedStorage, advice: str) -> None:
-    """Covers only whole pages, since the allocator's records and other tensors share the rest."""
+    """Calls `madvise` on the whole pages only, since the allocator and others share the rest."""
     if sys.platform == "linux" and hasattr(mmap, advice):
         skipped = -storage.data_ptr() % mmap.PAGESIZE
         length = max(storage.nbytes() - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -29,7 +29,10 @@ def advise_huge_pages(storage: torch.UntypedStorage) -> None:
 
 
 def discard_pages(storage: torch.UntypedStorage) -> None:
-    """Loses the contents. Freeing is not enough: glibc keeps blocks of up to 32 MB resident."""
+    """Gives a storage's pages back, and so loses its contents.
+
+    Freeing is not enough, since glibc keeps blocks of up to 32 MB resident.
+    """
     _advise(storage, "MADV_DONTNEED")
 
 
@@ -40,10 +43,11 @@ def return_to_system() -> None:
 
 
 def resident_bytes() -> int:
-    """The process's present size in physical memory. Raises OSError if the system does not say."""
+    """Returns the process's size in physical memory. Raises OSError if the system does not say."""
     if sys.platform == "win32":
         counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS; [2] is WorkingSetSize
-        own_process, size = ctypes.c_void_p(-1), ctypes.sizeof(counters)
+        own_process = ctypes.c_void_p(-1)
+        size = ctypes.sizeof(counters)
         if not ctypes.windll.kernel32.K32GetProcessMemoryInfo(own_process, counters, size):
             raise ctypes.WinError()
         return counters[2]

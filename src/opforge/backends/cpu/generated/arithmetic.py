@@ -33,11 +33,12 @@ _ERF = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) f
 
 
 def cast(x: Value, dtype: torch.dtype) -> Value:
+    """Converts a value as `Tensor.to` would. A 16-bit float is rounded, and stays float32."""
     if dtype is torch.bool:
         return x if x.element == BOOL else x != 0
     if dtype.is_floating_point:
         return widen(narrow(x.to(FLOAT32), dtype), dtype)
-    if x.is_float:  # LLVM leaves the others undefined, and x86 gives the least integer
+    if x.is_float:  # out of range, LLVM leaves it undefined, and x86 gives the least integer
         least = torch.iinfo(dtype).min
         return where(magnitude(x) < float(-least), x, float(least)).to(ELEMENTS[dtype])
     if x.element == INT32 and dtype is torch.int64:
@@ -63,15 +64,21 @@ def _erf(x: Value) -> Value:
     return where(magnitude(x) < 0.5, x * series, fma(normal_cdf(x * math.sqrt(2)), 2.0, -1.0))
 
 
-def _chained(activation: str, grad: Value, x: Value) -> Value:
+def _activation_backward(activation: str, grad: Value, x: Value) -> Value:
     return grad * slope_of(x, activation)
 
 
-_PYTHONS = "add", "sub", "mul", "truediv", "neg", "and_", "or_", "xor", "invert"
+_PYTHON_OPERATORS = "add", "sub", "mul", "truediv", "neg", "and_", "or_", "xor", "invert"
 OPERATORS: dict[str, Callable[..., Value]] = {
-    **{name: getattr(operator, name) for name in (*_PYTHONS, "lt", "le", "gt", "ge", "eq", "ne")},
+    **{
+        name: getattr(operator, name)
+        for name in (*_PYTHON_OPERATORS, "lt", "le", "gt", "ge", "eq", "ne")
+    },
     **{name: partial(activated, activation=name) for name in ACTIVATIONS},
-    **{f"{name}_backward": partial(_chained, name) for name in ("gelu", "gelu_tanh", "silu")},
+    **{
+        f"{name}_backward": partial(_activation_backward, name)
+        for name in ("gelu", "gelu_tanh", "silu")
+    },
     "abs": lambda x: magnitude(x) if x.is_float else where(x < 0, -x, x),
     "maximum": larger,
     "minimum": lambda a, b: where((a < b) | (a != a), a, b),

@@ -41,8 +41,8 @@ __all__ = ["evaluate", "formula_launch"]
 _SUM_BLOCK = 4096  # elements summed apart from the total, which keeps rounding errors small
 
 
-class _Row:
-    """Evaluates a formula's terms along one row. Those that do not vary along it are scalars."""
+class _RowEvaluator:
+    """The terms of a formula along one row. Those that do not vary along it are scalars."""
 
     def __init__(
         self,
@@ -53,12 +53,16 @@ class _Row:
         numbers: Pointer,
         failed: Pointer,
     ) -> None:
-        self._formula, self._tensors, self._starts, self._steps = formula, tensors, starts, steps
-        self._numbers, self._failed = numbers, failed
+        self._formula = formula
+        self._tensors = tensors
+        self._starts = starts
+        self._steps = steps
+        self._numbers = numbers
+        self._failed = failed
         self._scalars: dict[int, Value] = {}
 
     def _offsets(self, operand: int, at: Span) -> Value:
-        """Lanes that do not exist repeat the last one that does."""
+        """Returns an operand's offsets. Lanes that do not exist repeat the last one that does."""
         if self._formula.steps[operand] == REPEATED:
             return self._starts[operand]
         lanes = constant(range(at.lanes), INT64)
@@ -66,48 +70,53 @@ class _Row:
         return self._starts[operand] + (lanes + at.offset) * self._steps[operand]
 
     def _load(self, term: Term, at: Span, moved: Value | None = None) -> Value:
-        tensor, step = self._tensors[term.constant], self._formula.steps[term.constant]
+        tensor = self._tensors[term.constant]
+        step = self._formula.steps[term.constant]
         if tensor is None:
             return self._offsets(term.constant, at)
         if step == ADJACENT and (moved is None or moved.lanes == 1):
             value = (tensor + self._starts[term.constant] + (0 if moved is None else moved))[at]
         else:
             offsets = self._offsets(term.constant, at) + (0 if moved is None else moved)
-            value = concatenate([tensor[each] for each in split(offsets, offsets.lanes)])
+            value = concatenate([tensor[offset] for offset in split(offsets, offsets.lanes)])
         return cast(value, torch.bool) if term.dtype is torch.bool else value
 
     def _checked(self, term: Term, index: Value, at: Span) -> Value:
-        """An index that is out of range is reported, and 0 is read in its place."""
-        size, stride = (self._numbers[term.constant[0] + each] for each in (0, 1))
-        index = where(index < 0, index + size, index) if term.constant[1] else index
+        """Returns an index times its stride. One that is out of range is reported, and gives 0."""
+        size_at, wraps = term.constant
+        size = self._numbers[size_at]
+        stride = self._numbers[size_at + 1]
+        index = where(index < 0, index + size, index) if wraps else index
         is_wrong = (index < 0) | (index >= size)
         counted = is_wrong & at.mask() if at.count is not None else is_wrong
         with when(fold(counted.to(INT64)) != 0):
             self._failed[0] = constant(1, INT64)
         return where(is_wrong, 0, index) * stride
 
-    def _value(self, place: int, at: Span, known: dict[int, Value]) -> Value:
-        if place not in known:
-            term = self._formula.terms[place]
-            inputs = [self._value(each, at, known) for each in term.inputs]
+    def _value(self, index: int, at: Span, known: dict[int, Value]) -> Value:
+        """Returns the term at this index, tracing it and its inputs unless they are `known`."""
+        if index not in known:
+            term = self._formula.terms[index]
+            inputs = [self._value(input, at, known) for input in term.inputs]
             match term.operator:
                 case "load" | "lookup":
-                    known[place] = self._load(term, at, *inputs)
+                    known[index] = self._load(term, at, *inputs)
                 case "number":
                     read = float if term.dtype.is_floating_point else literal_eval
-                    known[place] = constant(read(term.constant), ELEMENTS[term.dtype])
+                    known[index] = constant(read(term.constant), ELEMENTS[term.dtype])
                 case "size":
-                    known[place] = self._numbers[term.constant]
+                    known[index] = self._numbers[term.constant]
                 case "offset":
-                    known[place] = self._checked(term, inputs[0], at)
+                    known[index] = self._checked(term, inputs[0], at)
                 case "cast":
-                    known[place] = cast(inputs[0], term.constant)
+                    known[index] = cast(inputs[0], term.constant)
                 case name:
-                    known[place] = OPERATORS[name](*inputs)
-        return known[place]
+                    known[index] = OPERATORS[name](*inputs)
+        return known[index]
 
     def _reduced(self, term: Term, width: Value) -> Value:
-        is_sum, lanes = term.operator == "sum", target().lanes
+        is_sum = term.operator == "sum"
+        lanes = target().lanes
         neutral, combine = (0, Value.__add__) if is_sum else (-math.inf, larger)
         nothing = constant([neutral] * lanes, ELEMENTS[term.dtype])
         total = Variable(nothing)
@@ -125,44 +134,43 @@ class _Row:
             row[at] = value
             return
         # A lane that does not exist has the last one's offset, and that is stored after it.
-        places = split(self._offsets(operand, at), at.lanes)
-        for place, each in reversed(
-            [*zip(places, split(value.broadcast(at.lanes), at.lanes), strict=True)]
-        ):
-            self._tensors[operand][place] = each
+        offsets = split(self._offsets(operand, at), at.lanes)
+        elements = split(value.broadcast(at.lanes), at.lanes)
+        for offset, element in reversed([*zip(offsets, elements, strict=True)]):
+            self._tensors[operand][offset] = element
 
     def run(self, start: Value, stop: Value) -> None:
-        """A formula that reduces gets whole rows."""
+        """Evaluates and stores a range of the row. A formula that reduces gets whole rows."""
         terms, stores, steps, _ = self._formula
-        for place, term in enumerate(terms):
+        for index, term in enumerate(terms):
             varies = term.operator in ("load", "lookup") and steps[term.constant] != REPEATED
             if term.operator in REDUCTIONS:
-                self._scalars[place] = self._reduced(term, stop)
-            elif not varies and all(each in self._scalars for each in term.inputs):
-                self._value(place, Span(0, 1), self._scalars)
-        for operand, place in stores:
+                self._scalars[index] = self._reduced(term, stop)
+            elif not varies and all(input in self._scalars for input in term.inputs):
+                self._value(index, Span(0, 1), self._scalars)
+        for operand, index in stores:
             if steps[operand] == REPEATED:
-                self._tensors[operand][self._starts[operand]] = self._scalars[place]
+                self._tensors[operand][self._starts[operand]] = self._scalars[index]
         # Two vectors hide each other's latencies, but lanes that move one by one gain nothing.
         is_plain = STRIDED not in steps and all(
-            term.dtype is not torch.int64 or at in self._scalars for at, term in enumerate(terms)
+            term.dtype is not torch.int64 or index in self._scalars
+            for index, term in enumerate(terms)
         )
-        if along := [(operand, place) for operand, place in stores if steps[operand] != REPEATED]:
+        if along := [(operand, index) for operand, index in stores if steps[operand] != REPEATED]:
             for at in vectors(start, stop, joined=STEP_VECTORS if is_plain else 1):
                 known = dict(self._scalars)
-                for operand, value in [
-                    (operand, self._value(place, at, known)) for operand, place in along
-                ]:
+                values = [(operand, self._value(index, at, known)) for operand, index in along]
+                for operand, value in values:
                     self._store(operand, at, value)
 
 
 def _own_rows(
     team: Team, sizes: Sequence[Value], width: Value, is_whole: bool
 ) -> Iterator[tuple[Sequence[Value], Value, Value]]:
-    """This thread's rows, as (the index on each outer axis, start, stop)."""
+    """Yields this thread's rows, as (the index on each outer axis, start, stop)."""
     rows = math.prod(sizes, start=constant(1, INT64))
     start, stop = (
-        (each * width for each in team.share(rows))
+        (bound * width for bound in team.share(rows))
         if is_whole
         else team.share(rows * width, LINE_FLOATS)
     )
@@ -190,12 +198,11 @@ def _formula_kernel(
         [layout[per_operand * (1 + operand) + axis] for axis in range(per_operand)]
         for operand in range(len(tensors))
     ]
-    numbers, steps = layout + per_operand * (1 + len(tensors)), [each[0] for each in strides]
+    numbers = layout + per_operand * (1 + len(tensors))
+    steps = [own[0] for own in strides]
     for indices, start, stop in _own_rows(team, sizes, width, formula.reduces):
-        starts = [
-            sum(map(Value.__mul__, indices, each[1:]), constant(0, INT64)) for each in strides
-        ]
-        _Row(formula, tensors, starts, steps, numbers, failed).run(start, stop)
+        starts = [sum(map(Value.__mul__, indices, own[1:]), constant(0, INT64)) for own in strides]
+        _RowEvaluator(formula, tensors, starts, steps, numbers, failed).run(start, stop)
 
 
 def _threads(formula: Formula, layout: Sequence[int]) -> int:
@@ -205,14 +212,20 @@ def _threads(formula: Formula, layout: Sequence[int]) -> int:
 
 
 def evaluate(formula: Formula, layout: Sequence[int], failed: Any, *tensors: Any) -> None:
-    """No size is 0. `failed` is an int64, which an index that is out of range sets to 1."""
+    """Launches a formula's kernel. No size may be 0.
+
+    `failed` is an int64, which an index that is out of range sets to 1.
+    """
     _formula_kernel(_threads(formula, layout), table(layout), failed, *tensors, formula=formula)
 
 
 def formula_launch(
     formula: Formula, layout: Sequence[int], dtypes: Sequence[Any], places: Sequence[Place | None]
 ) -> tuple[Launch, ...]:
-    """What `evaluate` would record, if `layout` is a plan's constants, in a tenth of the time."""
+    """Returns the launch that `evaluate` would record, in a tenth of the time.
+
+    The caller must make `layout` the constants of the plan.
+    """
     code = _formula_kernel.build(torch.int64, *dtypes, formula=formula)
     if 0 in layout[: 1 + formula.outer_axes]:
         return ()

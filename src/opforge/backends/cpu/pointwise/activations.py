@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....jit import (
+    Address,
     Int,
     Pointer,
     Span,
@@ -38,7 +39,10 @@ _SATURATED = 1e6  # an x^2 past which a sigmoid's slope is 0, which must not mee
 
 
 def _transcendental(x: Value, activation: str) -> list[Value]:
-    """The slow part of an activation: its weight, with the density for "gelu"; or all of tanh."""
+    """Returns the slow part of an activation, which is the weight w in f(x) = x w.
+
+    For "gelu" the normal density follows, and for "tanh" it is the whole function.
+    """
     if activation == "tanh":
         return [where(x == 0.0, x, tanh(x))]  # as in stock, -0 stays -0
     if activation == "gelu":
@@ -52,7 +56,7 @@ def _value(x: Value, weight: Value, activation: str) -> Value:
 
 
 def _slope(x: Value, parts: Sequence[Value], activation: str) -> Value:
-    """w + x w', for the weight w. Not for "tanh", whose backward is only a matter of memory."""
+    """Returns the derivative, w + x w'. It is not for "tanh", whose backward is bound by memory."""
     weight = parts[0]
     if activation == "gelu":
         return fma(x, parts[1], weight)
@@ -79,33 +83,34 @@ def _steps(
     return pipelined(start, stop, lambda at: _transcendental(x[at], activation), joined=_JOINED)
 
 
-def _halves(row: Pointer, width: Value, gate_at: Value) -> tuple[Pointer, Pointer]:
-    """The gate, and what it multiplies."""
-    return row + gate_at, row + (width - gate_at)
+class _Rows(NamedTuple):
+    """An input as rows of adjacent elements. Results are contiguous, with `width` in a row."""
+
+    x: Address
+    row_count: Int
+    width: Int  # never 0, since the kernels divide by it; a gated row has two such halves
+    stride: Int
+    gate_at: Int = 0  # where the half that is activated starts
+
+    def halves(self, row: Pointer) -> tuple[Pointer, Pointer]:
+        """Returns a row's gate, and the half that the gate multiplies."""
+        return row + self.gate_at, row + (self.width - self.gate_at)
+
+    @property
+    def threads(self) -> int:
+        return threads_for(self.row_count * self.width * ELEMENT_WORK)
 
 
 @kernel
 def _activation_forward_kernel(
-    team: Team,
-    input: Pointer,
-    output: Pointer,
-    kept: Pointer | None,
-    rows: Int,
-    width: Int,
-    stride: Int,
-    gate_at: Int,
-    *,
-    activation: str,
-    gated: bool,
+    team: Team, rows: _Rows, output: Pointer, kept: Pointer | None, *, activation: str, gated: bool
 ) -> None:
-    """y = f(x), times the other half of x's row if `gated`. `kept` receives f(x) alone.
-
-    Results are (rows, width). A gated row has two such widths, and x starts at `gate_at` in it.
-    """
-    for row, start, stop in own_runs(team, rows, width):
+    """Computes y = f(x), times the row's other half if `gated`. `kept` receives f(x) alone."""
+    for row, start, stop in own_runs(team, rows.row_count, rows.width):
         x, other, y, factor = in_any_order(
-            *_halves(input + row * stride, width, gate_at),
-            *(each + row * width for each in (output, kept or output)),
+            *rows.halves(rows.x + row * rows.stride),
+            output + row * rows.width,
+            (kept or output) + row * rows.width,
         )
         for at, (weight, *_) in _steps(x, start, stop, activation):
             value = _value(x[at], weight, activation)
@@ -118,43 +123,26 @@ def _activation_forward_kernel(
 def _activation_backward_kernel(
     team: Team,
     grad_output: Pointer,
-    input: Pointer,
+    rows: _Rows,
     grad_input: Pointer,
-    rows: Int,
-    width: Int,
-    stride: Int,
-    gate_at: Int,
     *,
     activation: str,
     gated: bool,
 ) -> None:
-    """Sizes are as in the forward kernel, and both gradients are contiguous."""
-    for row, start, stop in own_runs(team, rows, width):
+    """Computes the gradient of the input, in both halves if `gated`. Gradients are contiguous."""
+    for row, start, stop in own_runs(team, rows.row_count, rows.width):
         dy, x, other, dx, d_other = in_any_order(
-            grad_output + row * width,
-            *_halves(input + row * stride, width, gate_at),
-            *_halves(grad_input + row * width * (1 + gated), width, gate_at),
+            grad_output + row * rows.width,
+            *rows.halves(rows.x + row * rows.stride),
+            *rows.halves(grad_input + row * rows.width * (1 + gated)),
         )
         for at, parts in _steps(x, start, stop, activation):
-            grad, gate = dy[at], x[at]
+            grad = dy[at]
+            gate = x[at]
             slope = _slope(gate, parts, activation)
             dx[at] = grad * other[at] * slope if gated else grad * slope
             if gated:
                 d_other[at] = grad * _value(gate, parts[0], activation)
-
-
-class _Rows(NamedTuple):
-    """An input, as the kernels read it."""
-
-    x: Tensor
-    count: int  # type: ignore[assignment]
-    width: int  # never 0, since the kernels divide by it
-    stride: int
-    gate_at: int = 0
-
-    @property
-    def threads(self) -> int:
-        return threads_for(self.count * self.width * ELEMENT_WORK)
 
 
 def _plain_rows(x: Tensor) -> _Rows:
@@ -170,17 +158,18 @@ def _gated_rows(x: Tensor, dim: int, gate_first: bool) -> _Rows:
     if not x.numel():
         return _Rows(x, 0, 1, 0)
     *others, rows = merged_axes(x.shape[:dim], [x.stride()[:dim]], 1)
-    width, stride = x.shape[dim:].numel() // 2, rows.strides[0]
+    width = x.shape[dim:].numel() // 2
+    stride = rows.strides[0]
     if others or merged_axes(x.shape[dim:], [x.stride()[dim:]], 1) != [(2 * width, (1,))]:
-        x, stride = contiguous(x), 2 * width
+        x = contiguous(x)
+        stride = 2 * width
     return _Rows(x, x.shape[:dim].numel(), width, stride, 0 if gate_first else width)
 
 
 def activation_forward(x: Tensor, activation: str) -> Tensor:
-    rows, y = _plain_rows(x), empty(x.shape, x.dtype)
-    _activation_forward_kernel(
-        rows.threads, rows.x, y, None, *rows[1:], activation=activation, gated=False
-    )
+    rows = _plain_rows(x)
+    y = empty(x.shape, x.dtype)
+    _activation_forward_kernel(rows.threads, rows, y, None, activation=activation, gated=False)
     return y
 
 
@@ -190,17 +179,14 @@ def gated_forward(
     rows = _gated_rows(x, dim, gate_first)
     y = empty((*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :]), x.dtype)
     kept = empty(y.shape, x.dtype) if keeps_activated else None
-    _activation_forward_kernel(
-        rows.threads, rows.x, y, kept, *rows[1:], activation=activation, gated=True
-    )
+    _activation_forward_kernel(rows.threads, rows, y, kept, activation=activation, gated=True)
     return y, kept
 
 
 def _backward(grad: Tensor, rows: _Rows, activation: str, gated: bool) -> Tensor:
     grad_input = empty(rows.x.shape, grad.dtype)
-    tensors = contiguous(grad), rows.x, grad_input
     _activation_backward_kernel(
-        rows.threads, *tensors, *rows[1:], activation=activation, gated=gated
+        rows.threads, contiguous(grad), rows, grad_input, activation=activation, gated=gated
     )
     return grad_input
 

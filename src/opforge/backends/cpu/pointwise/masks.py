@@ -1,4 +1,4 @@
-"""Draws dropout masks from Philox4x32-10. `opforge.spec.philox` defines the stream."""
+"""The drawing of dropout masks from Philox4x32-10. `opforge.spec.philox` defines the stream."""
 
 from collections.abc import Callable, Sequence
 
@@ -23,9 +23,7 @@ from ....jit import (
 )
 from ....runtime.recording import empty
 from ....spec import philox
-from ..copies import (
-    contiguous,
-)
+from ..copies import contiguous
 from ..tuning import ELEMENT_WORK, threads_for
 
 __all__ = ["draw_mask"]
@@ -35,19 +33,24 @@ _WORD = 0xFFFFFFFF
 
 
 def _philox(counter: Sequence[Value], keys: Sequence[Sequence[Value]]) -> list[Value]:
-    """Each 32-bit word lives in the low half of a 64-bit lane; the high halves hold rubbish.
+    """Runs the rounds of Philox on a vector of counters, given each round's two key words.
 
-    That is the layout of the widening multiply, so no round needs a shuffle.
+    Each 32-bit word lives in the low half of a 64-bit lane, and the high halves hold rubbish. That
+    is the layout of the widening multiply, so no round needs a shuffle.
     """
     a, b, c, d = counter
     for key_low, key_high in keys:
-        left, right = (a & _WORD) * philox.MULTIPLIERS[0], (c & _WORD) * philox.MULTIPLIERS[1]
-        a, b, c, d = (right >> 32) ^ (b ^ key_low), right, (left >> 32) ^ (d ^ key_high), left
+        left = (a & _WORD) * philox.MULTIPLIERS[0]
+        right = (c & _WORD) * philox.MULTIPLIERS[1]
+        a = (right >> 32) ^ (b ^ key_low)
+        b = right
+        c = (left >> 32) ^ (d ^ key_high)
+        d = left
     return [a, b, c, d]
 
 
 def _kept_bytes(words: Sequence[Value], threshold: Value) -> Value:
-    """A mask byte for each counter, from its eight draws."""
+    """Returns a mask byte for each counter, from its eight draws."""
     count = words[0].lanes
     a, b, c, d = (word.view(INT32, 2 * count) for word in words)
     low_halves = [2 * lane + side * 2 * count for lane in range(count) for side in (0, 1)]
@@ -59,11 +62,13 @@ def _kept_bytes(words: Sequence[Value], threshold: Value) -> Value:
 
 
 def mask_drawer(seed: Pointer, threshold: Value) -> Callable[[Pointer, Value, Value], None]:
-    """`draw(bits, first, stop)` writes bytes `first` to `stop` of the mask, from `bits` on.
+    """Returns `draw(bits, first, stop)`, which writes that range of mask bytes at `bits`.
 
     It may go on to the next multiple of `philox.MASK_ALIGNMENT` bytes.
     """
-    key, offset, count = seed[0], seed[1], _CHAINS * target().lanes // 2
+    key = seed[0]
+    offset = seed[1]
+    count = _CHAINS * target().lanes // 2
     # Broadcast here, since no pass of the compiler would lift that out of the loop.
     halves = list(zip((key, key >> 32), philox.BUMPS, strict=True))
     keys = [

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....jit import (
     FLOAT32,
+    Address,
     Int,
     Pointer,
     Span,
@@ -19,10 +20,10 @@ from ....jit import (
     constant,
     fma,
     in_any_order,
+    is_deinterleaved,
     kernel,
     loop,
     minimum,
-    parts_evens_from_odds,
     shuffle,
     split,
     vectors,
@@ -30,10 +31,7 @@ from ....jit import (
 )
 from ....runtime.recording import empty, table
 from ..axes import merged_axes
-from ..copies import (
-    contiguous,
-    with_adjacent_columns,
-)
+from ..copies import contiguous, with_adjacent_columns
 from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
 
 __all__ = ["rotary_product", "rotary_table_terms"]
@@ -47,22 +45,30 @@ _SCATTERED_HEIGHT = 4
 _SUM_BLOCK = 256  # rows that are summed apart, which keeps rounding errors small
 
 
+class _RotaryOperands(NamedTuple):
+    """The tensors that a rotation reads. Each has the same shape, and adjacent columns."""
+
+    x: Address
+    cos: Address
+    sin: Address
+
+
 class _Pairs(NamedTuple):
-    """Places in a row that hold whole pairs (a, b): one span, or one in each half."""
+    """The elements of a row that hold some whole pairs (a, b): one span, or one in each half."""
 
     spans: Sequence[Span]
 
     def load(self, row: Pointer) -> list[Value]:
         values = [row[span] for span in self.spans]
-        return split(values[0], 2) if self._is_parted(row) else values
+        return split(values[0], 2) if self._is_deinterleaved(row) else values
 
     def store(self, row: Pointer, values: Sequence[Value]) -> None:
-        values = [concatenate(values)] if self._is_parted(row) else values
+        values = [concatenate(values)] if self._is_deinterleaved(row) else values
         for span, value in zip(self.spans, values, strict=True):
             row[span] = value
 
-    def _is_parted(self, row: Pointer) -> bool:
-        return len(self.spans) == 1 and parts_evens_from_odds(row, self.spans[0])
+    def _is_deinterleaved(self, row: Pointer) -> bool:
+        return len(self.spans) == 1 and is_deinterleaved(row, self.spans[0])
 
 
 def _pairs(width: Value, interleaved: bool) -> Iterator[_Pairs]:
@@ -72,29 +78,29 @@ def _pairs(width: Value, interleaved: bool) -> Iterator[_Pairs]:
 
 
 def _swapped(values: Sequence[Value]) -> list[Value]:
-    """Each pair becomes (b, a)."""
+    """Turns each pair into (b, a)."""
     if len(values) == 2:
         return [values[1], values[0]]
     return [shuffle(values, [lane ^ 1 for lane in range(values[0].lanes)])]
 
 
 def _signed(values: Sequence[Value]) -> list[Value]:
-    """Each pair becomes (-a, b)."""
+    """Turns each pair into (-a, b)."""
     if len(values) == 2:
         return [-values[0], values[1]]
     return [values[0] * constant([-1.0, 1.0] * (values[0].lanes // 2), FLOAT32)]
 
 
-def _digits(index: Value, sizes: Sequence[Value]) -> list[Value]:
-    """Where a row-major index lies along each axis. The first axis's size is not needed."""
+def _unravel(index: Value, sizes: Sequence[Value]) -> list[Value]:
+    """Returns a row-major index's position on each axis. `sizes` leaves out the first axis."""
     if not sizes:
         return [index]
-    return [*_digits(index // sizes[-1], sizes[:-1]), index % sizes[-1]]
+    return [*_unravel(index // sizes[-1], sizes[:-1]), index % sizes[-1]]
 
 
-def _row(tensor: Pointer, places: Sequence[Value], strides: Pointer) -> Pointer:
-    for axis, place in enumerate(places):
-        tensor += place * strides[axis]
+def _row(tensor: Pointer, indices: Sequence[Value], strides: Pointer) -> Pointer:
+    for axis, index in enumerate(indices):
+        tensor += index * strides[axis]
     return tensor
 
 
@@ -102,9 +108,7 @@ def _row(tensor: Pointer, places: Sequence[Value], strides: Pointer) -> Pointer:
 def _rotary_kernel(
     team: Team,
     layout: Pointer,
-    input: Pointer,
-    cosines: Pointer,
-    sines: Pointer,
+    operands: _RotaryOperands,
     output: Pointer,
     width: Int,
     height: Int,
@@ -112,19 +116,19 @@ def _rotary_kernel(
     interleaved: bool,
     transposed: bool,
 ) -> None:
-    """y = x cos + turned(x) sin, where a turn makes (a, b) into (-b, a); or that map's transpose.
+    """Computes y = x cos + rotated(x) sin, or its transpose. A pair (a, b) rotates to (-b, a).
 
     `layout` is (4, 3): the sizes of the axes, then their strides in the input and in each table.
     A task is `height` rows along the last axis, and the next has the same rows of another head.
     """
     outer, middle, inner = (layout[axis] for axis in range(_AXES))
-    tensors = [(each, layout + _AXES * at) for at, each in enumerate((input, cosines, sines), 1)]
+    tensors = [(tensor, layout + _AXES * at) for at, tensor in enumerate(operands, 1)]
     steps = [strides[_AXES - 1] for _, strides in tensors]
     for task in loop(*team.share(ceil_div(inner, height) * outer * middle)):
-        tile, *places = _digits(task, [outer, middle])
+        tile, *indices = _unravel(task, [outer, middle])
         first = tile * height
-        starts = [_row(tensor, [*places, first], strides) for tensor, strides in tensors]
-        results = output + ((places[0] * middle + places[1]) * inner + first) * width
+        starts = [_row(tensor, [*indices, first], strides) for tensor, strides in tensors]
+        results = output + ((indices[0] * middle + indices[1]) * inner + first) * width
         for row in loop(0, minimum(inner - first, height)):
             rows = [start + row * step for start, step in zip(starts, steps, strict=True)]
             *rows, y = in_any_order(*rows, results + row * width)
@@ -147,24 +151,24 @@ def _rotary_table_kernel(
     *,
     interleaved: bool,
 ) -> None:
-    """Sums dy x and dy turned(x) over the rows that share a row of the tables, a block at a time.
+    """Sums dy x and dy rotated(x) over the rows that share a row of the tables, in blocks.
 
     `layout` is (6, 3): sizes, strides of dy and strides of x, for the tables' own axes and then for
     those that they repeat along. The results are float32 (blocks, rows of a table, width).
     """
     own, repeated = layout, layout + 3 * _AXES
     sizes, repeats = ([axes[axis] for axis in range(_AXES)] for axes in (own, repeated))
-    rows, count = (each[0] * each[1] * each[2] for each in (sizes, repeats))
+    rows, count = (a * b * c for a, b, c in (sizes, repeats))
     tensors = (grad_output, _AXES), (input, 2 * _AXES)
     for task in loop(*team.share(ceil_div(count, _SUM_BLOCK) * rows)):
-        block, *places = _digits(task, sizes)
-        starts = [(_row(tensor, places, own + skip), repeated + skip) for tensor, skip in tensors]
+        block, *indices = _unravel(task, sizes)
+        starts = [(_row(tensor, indices, own + skip), repeated + skip) for tensor, skip in tensors]
         sums = grad_cos + task * width, grad_sin + task * width
         for span in vectors(0, width):
             sums[0][span] = sums[1][span] = zeros(span.lanes)
         for repeat in loop(block * _SUM_BLOCK, minimum((block + 1) * _SUM_BLOCK, count)):
-            places = _digits(repeat, repeats[1:])
-            sources = [_row(start, places, strides) for start, strides in starts]
+            indices = _unravel(repeat, repeats[1:])
+            sources = [_row(start, indices, strides) for start, strides in starts]
             for at in _pairs(width, interleaved):
                 dy, x = map(at.load, sources)
                 for total, factors in zip(sums, (x, _signed(_swapped(x))), strict=True):
@@ -172,12 +176,15 @@ def _rotary_table_kernel(
 
 
 def _layout(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[int] | None:
-    """The sizes of three axes, then each tensor's strides for them. None if it takes more axes."""
+    """Lists the sizes of three axes, then each tensor's strides for them.
+
+    It returns None if the tensors need more axes.
+    """
     axes = merged_axes(shape, strides, _AXES)
     if len(axes) > _AXES:
         return None
     columns = [(axis.size, *axis.strides) for axis in axes]
-    return [each for row in zip(*columns, strict=True) for each in row]
+    return [number for row in zip(*columns, strict=True) for number in row]
 
 
 def _threads(x: Tensor) -> int:
@@ -187,20 +194,27 @@ def _threads(x: Tensor) -> int:
 def rotary_product(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool
 ) -> Tensor:
-    shape, y = x.shape, empty(x.shape, x.dtype)
+    shape = x.shape
+    y = empty(x.shape, x.dtype)
     if not x.numel():
         return y
-    tensors = [with_adjacent_columns(each, shape[-1]).expand(shape) for each in (x, cos, sin)]
-    layout = _layout(shape[:-1], [each.stride()[:-1] for each in tensors])
+    operands = _RotaryOperands._make(
+        [with_adjacent_columns(tensor, shape[-1]).expand(shape) for tensor in (x, cos, sin)]
+    )
+    layout = _layout(shape[:-1], [tensor.stride()[:-1] for tensor in operands])
     if layout is None:
-        x, cos, sin = map(contiguous, tensors)
+        x, cos, sin = map(contiguous, operands)
         return rotary_product(x, cos, sin, interleaved, transposed)
     _, _, rows, _, between_heads, between_rows = layout[: 2 * _AXES]
     tallest = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
     height = ceil_div(rows, ceil_div(rows, tallest))  # even, or one thread would get the slivers
     _rotary_kernel(
         _threads(x),
-        *(table(layout), *tensors, y, shape[-1], height),
+        table(layout),
+        operands,
+        y,
+        shape[-1],
+        height,
         interleaved=interleaved,
         transposed=transposed,
     )
@@ -210,17 +224,19 @@ def rotary_product(
 def _table_sums(
     grad: Tensor, x: Tensor, sizes: Sequence[int], interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """Float32 (blocks, *sizes, width), where `sizes` are those of x's other axes, or 1s."""
+    """Returns both sums as float32 (blocks, *sizes, width). A size is either that of x or 1."""
     repeats = [size // own for size, own in zip(x.shape[:-1], sizes, strict=True)]
     strides = grad.stride()[:-1], x.stride()[:-1]
     own, repeated = _layout(sizes, strides), _layout(repeats, strides)
     if own is None or repeated is None:  # contiguous rows with a table each have just one axis
         return _table_sums(contiguous(grad), contiguous(x), x.shape[:-1], interleaved)
     shape = ceil_div(math.prod(repeats), _SUM_BLOCK), *sizes, x.shape[-1]
-    sums = empty(shape, torch.float32), empty(shape, torch.float32)
-    tensors = table(own + repeated), grad, x, *sums
-    _rotary_table_kernel(_threads(x), *tensors, x.shape[-1], interleaved=interleaved)
-    return sums
+    grad_cos, grad_sin = empty(shape, torch.float32), empty(shape, torch.float32)
+    layout = table(own + repeated)
+    _rotary_table_kernel(
+        _threads(x), layout, grad, x, grad_cos, grad_sin, x.shape[-1], interleaved=interleaved
+    )
+    return grad_cos, grad_sin
 
 
 def rotary_table_terms(
@@ -228,6 +244,6 @@ def rotary_table_terms(
 ) -> tuple[Tensor, Tensor]:
     if not x.numel():
         return empty(x.shape, torch.float32), empty(x.shape, torch.float32)
-    grad, x = (with_adjacent_columns(each, x.shape[-1]) for each in (grad, x))
-    shapes = [(*[1] * (x.dim() - each.dim()), *each.shape)[:-1] for each in (cos, sin)]
+    grad, x = (with_adjacent_columns(tensor, x.shape[-1]) for tensor in (grad, x))
+    shapes = [(*[1] * (x.dim() - tensor.dim()), *tensor.shape)[:-1] for tensor in (cos, sin)]
     return _table_sums(grad, x, list(map(max, *shapes)), interleaved)
