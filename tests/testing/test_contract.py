@@ -5,6 +5,7 @@ import dataclasses
 from functools import partial
 from pathlib import Path
 
+import machines
 import pytest
 import torch
 from helpers import DTYPES, assert_close, guarded, ran, run_python
@@ -102,20 +103,20 @@ def test_stock_calls_on_either_side_of_the_threshold(name, dtype, layout):
 
 @pytest.mark.parametrize("name", ["linear", "layer_norm", "gelu", "gru", "lstm", "gru_cell"])
 def test_the_suite_catches_a_fault_in_a_repeated_call(name, monkeypatch):
+    entry_for = planning._entry_for
 
-    class Spoiling(dict):
-        """A plan that is found again negates its results."""
+    def spoiling(*key):
+        """Makes a plan that is found again negate its results."""
+        match found := entry_for(*key):
+            case [planning.Ready(op, run)] if run.plan.launches:
+                return [
+                    planning.Ready(op, lambda given: tree_map_only(Tensor, torch.neg, run(given)))
+                ]
+        return found
 
-        def __getitem__(self, key):
-            outcome = super().__getitem__(key)
-            if type(outcome) is not planning.Ready or not outcome.program.plan.launches:
-                return outcome
-            return outcome._replace(
-                program=lambda given: tree_map_only(Tensor, torch.neg, outcome.program(given))
-            )
-
+    spoiling.cache_clear = entry_for.cache_clear
     entry = STOCK_ENTRIES[name]
-    monkeypatch.setattr(planning, "_cache", Spoiling())
+    monkeypatch.setattr(planning, "_entry_for", spoiling)
     assert entry.attempt(Trial(torch.float32), entry.cases[-1], "auto").misses()
 
 
@@ -135,7 +136,7 @@ def other_targets():
                 name=name,
                 lanes=target.lanes,
                 registers=target.registers,
-                has_fast_pairs=False,
+                tuning=target.tuning,
             )
             yield pytest.param(shaped, id=f"{name}-shaped")
         elif host[name] is not jit.target():
@@ -164,7 +165,7 @@ def test_float16_on_other_targets(name, target):
 def test_bfloat16_products_in_pairs(layout, monkeypatch):
     monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
     arrange = LAYOUTS.get(layout) or (lambda x: guarded(x.shape, x.dtype).copy_(x))
-    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
+    with machines.forcing(bf16=True):
         assert not misses("npu_linear", dtype=torch.bfloat16, layout=arrange)
 
 
@@ -173,7 +174,7 @@ def test_bfloat16_recurrent_layers_in_pairs(name, monkeypatch):
     """Without the instruction, `fma_pairs` is two multiply-adds on the same layout."""
     monkeypatch.setattr(memory, "empty", guarded)
     monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
-    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
+    with machines.forcing(bf16=True):
         assert not misses(
             name, dtype=torch.bfloat16, layout=lambda x: guarded(x.shape, x.dtype).copy_(x)
         )
@@ -186,8 +187,7 @@ def test_a_frozen_bfloat16_gru_in_pairs(monkeypatch):
     model = torch.nn.GRU(6, 10, 2, bidirectional=True).bfloat16()
     x = torch.randn(5, 7, 6).bfloat16()
     expected = copy.deepcopy(model).double()(x.double())
-    in_pairs = jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True))
-    with in_pairs, torch.no_grad(), opforge.backend("cpu"):
+    with machines.forcing(bf16=True), torch.no_grad(), opforge.backend("cpu"):
         assert_close(opforge.freeze(model)(x), expected)
 
 

@@ -1,12 +1,12 @@
 """The default precision keeps each element accurate, and exact where stock is."""
 
+import machines
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DTYPES, ran
 
 import opforge
-from opforge import jit
 from opforge.backends.cpu.conv import winograd
 from opforge.testing.elements import DATA, PRODUCTS, element_error
 from opforge.testing.tolerance import ELEMENT_LIMIT, worst_element_error
@@ -15,8 +15,9 @@ R = torch.randn
 
 
 @pytest.fixture(autouse=True)
-def _as_if_integers_were_fast(monkeypatch):
-    monkeypatch.setattr(jit.Target, "has_fast_int16", True)
+def _as_if_integers_were_fast():
+    with machines.forcing(int16=True):
+        yield
 
 
 def missed(product, dtype=torch.float32, setting="highest"):

@@ -29,7 +29,7 @@ for module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
     importlib.import_module(module.name)
 kernels = {each for each in gc.get_objects() if type(each) is jit.kernel}
 missed = kernels - {kernel for kernel, _ in launched}
-missed -= set() if jit.target().has_fast_int16 else {cpu.gemm.packed._round_kernel}
+missed -= set() if cpu.tuning.is_fast("int16") else {cpu.gemm.packed._round_kernel}
 if cpu.generated.loops._formula_kernel.specialisations:  # whose launches need no recording
     missed -= {cpu.generated.loops._formula_kernel}
 assert len(kernels) > 20 and not missed, [kernel.body.__name__ for kernel in missed]

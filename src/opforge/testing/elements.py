@@ -24,7 +24,7 @@ from .tolerance import worst_element_error
 Shape = tuple[int, ...]
 
 
-class Product(NamedTuple):
+class Bilinear(NamedTuple):
     """A function that is linear in an input and in a weight, whose first axis is its outputs."""
 
     run: Callable[[Tensor, Tensor], Tensor]
@@ -42,15 +42,17 @@ def _by_halves(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([*map(F.linear, x.chunk(2), weight.chunk(2))])
 
 
-def _stock(function: Callable[..., Tensor], input: Shape, weight: Shape, **options: Any) -> Product:
-    return Product(partial(function, **options), partial(function, **options), input, weight)
+def _stock(
+    function: Callable[..., Tensor], input: Shape, weight: Shape, **options: Any
+) -> Bilinear:
+    return Bilinear(partial(function, **options), partial(function, **options), input, weight)
 
 
 # Each is large enough for int16 or for F(4 x 4), if the precision setting allowed them.
 PRODUCTS = {
-    "npu_linear": Product(ops.npu_linear, F.linear, (300, 270), (280, 270)),
+    "npu_linear": Bilinear(ops.npu_linear, F.linear, (300, 270), (280, 270)),
     "linear": _stock(F.linear, (300, 270), (280, 270)),
-    "grouped_mm": Product(_in_two_groups, _by_halves, (540, 260), (520, 260)),
+    "grouped_mm": Bilinear(_in_two_groups, _by_halves, (540, 260), (520, 260)),
     "3 x 3 convolution": _stock(F.conv2d, (2, 35, 17, 18), (40, 35, 3, 3), padding=1),
     "the same on few pixels": _stock(F.conv2d, (1, 50, 9, 8), (33, 50, 3, 3)),
     "strided convolution": _stock(F.conv1d, (1, 90, 1101), (130, 90, 3), stride=2),
@@ -58,12 +60,12 @@ PRODUCTS = {
 
 
 def _log_normal(shape: Shape) -> Tensor:
-    """Spans about five decades, which float16 can hold."""
+    """Returns values that span about five decades, which float16 can hold."""
     return (1.5 * torch.randn(shape)).exp() * torch.randn(shape).sign() / 16
 
 
-def _with_a_huge_place(shape: Shape) -> Tensor:
-    """Has one row or pixel that is marked as "no data" in all its features."""
+def _with_a_huge_pixel(shape: Shape) -> Tensor:
+    """Returns small values, with one row or pixel marked as "no data" in all its features."""
     x = torch.randn(shape) / 1024
     x.movedim(1, -1)[(0, *(size // 2 for size in shape[2:]))] = 500
     return x
@@ -84,13 +86,13 @@ def _probabilities(shape: Shape) -> Tensor:
 
 
 def _selection(shape: Shape) -> Tensor:
-    """Gives each output a single 1."""
+    """Returns weights that give each output a single 1."""
     terms = math.prod(shape[1:])
     return F.one_hot(torch.randint(terms, shape[:1]), terms).view(shape).float()
 
 
 def _masked(shape: Shape) -> Tensor:
-    """Ignores the end of its last axis, as a causal filter does."""
+    """Returns weights that ignore the end of their last axis, as a causal filter does."""
     return torch.randn(shape) * (torch.arange(shape[-1]) < shape[-1] * 2 // 3)
 
 
@@ -101,7 +103,7 @@ def _masked_in_a_few_channels(shape: Shape) -> Tensor:
 
 
 def _in_a_few_channels(shape: Shape) -> Tensor:
-    x = _with_a_huge_place(shape)
+    x = _with_a_huge_pixel(shape)
     x[:, 3:] = 0
     return x
 
@@ -115,7 +117,7 @@ def _whole_numbers(*choices: int) -> Callable[[Shape], Tensor]:
 
 
 class Data(NamedTuple):
-    """Makes an input and a weight from their shapes. The result's gradient is made as the input."""
+    """The makers of an input and a weight. The result's gradient is made as the input is."""
 
     input: Callable[[Shape], Tensor]
     weight: Callable[[Shape], Tensor]
@@ -124,9 +126,9 @@ class Data(NamedTuple):
 
 DATA = {
     "values of many sizes": Data(_log_normal, torch.randn),
-    "a huge row or pixel": Data(_with_a_huge_place, torch.randn),
+    "a huge row or pixel": Data(_with_a_huge_pixel, torch.randn),
     "a huge element": Data(_with_a_huge_element, torch.randn),
-    "a huge pixel under a mask": Data(_with_a_huge_place, _masked),
+    "a huge pixel under a mask": Data(_with_a_huge_pixel, _masked),
     "the same in a few channels": Data(_in_a_few_channels, _masked_in_a_few_channels),
     "a selection": Data(_probabilities, _selection, 1),
     "an impulse": Data(_one_impulse, torch.randn, 3),
@@ -140,13 +142,13 @@ DATA = {
 
 def _both_passes(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
     *operands, grad = tensors
-    leaves = [each.detach().requires_grad_() for each in operands]
+    leaves = [operand.detach().requires_grad_() for operand in operands]
     result = function(*leaves)
     return [result.detach(), *torch.autograd.grad(result, leaves, grad)]
 
 
 def element_error(
-    product: Product, data: Data, dtype: torch.dtype, setting: str = "highest"
+    product: Bilinear, data: Data, dtype: torch.dtype, setting: str = "highest"
 ) -> float:
     """Returns the worst error of an element of the result or a gradient, over its own terms.
 
@@ -155,14 +157,14 @@ def element_error(
     with reproducibly(setting):
         x, weight = data.input(product.input), data.weight(product.weight)
         grad = data.input(product.formula(x.to("meta"), weight.to("meta")).shape)
-        tensors = [each.to(dtype) for each in (x, weight, grad)]
+        tensors = [tensor.to(dtype) for tensor in (x, weight, grad)]
         with accelerate(), routing.backend("cpu"), explain() as calls:
             found = _both_passes(product.run, *tensors)
     if {call.backend for call in calls} != {"cpu"}:
         raise AssertionError(f"expected our kernels alone, but got\n{calls}")
-    exact = _both_passes(product.formula, *(each.double() for each in tensors))
-    terms = _both_passes(product.formula, *(each.double().abs() for each in tensors))
-    for own, expected in zip(found[: data.exact_results], exact, strict=False):
-        if not torch.equal(own, expected.to(dtype)):
+    exact = _both_passes(product.formula, *(tensor.double() for tensor in tensors))
+    terms = _both_passes(product.formula, *(tensor.double().abs() for tensor in tensors))
+    for result, expected in zip(found[: data.exact_results], exact, strict=False):
+        if not torch.equal(result, expected.to(dtype)):
             return math.inf
     return max(map(worst_element_error, found, exact, terms))

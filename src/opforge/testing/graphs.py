@@ -15,7 +15,8 @@ Function = Callable[[Tensor, Tensor], Tensor]
 
 
 def _standardised(x: Tensor, gain: Tensor) -> Tensor:
-    centred = (wide := x.to(torch.promote_types(x.dtype, torch.float32))) - wide.mean(-1, True)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - wide.mean(-1, True)
     return (centred * (centred.square().mean(-1, True) + 1e-3).rsqrt() * gain).to(x.dtype)
 
 
@@ -41,5 +42,5 @@ def attempt_graph(function: Function, dtype: torch.dtype) -> list[Trial]:
             (found,) = compiled(inputs)
         if {call.backend for call in calls} != {"cpu"}:
             raise AssertionError(f"expected our kernels alone, but got\n{calls}")
-        trial.compare("result", found, function(*(each.double() for each in inputs)))
+        trial.compare("result", found, function(*(tensor.double() for tensor in inputs)))
     return [trial]

@@ -1,4 +1,4 @@
-"""The formulas, as plainly as they can be written. Run in float64; gradients come from autograd."""
+"""The formulas, as plainly as they can be written. They run in float64, under autograd."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,7 @@ def log_softmax(x: Tensor, dim: int) -> Tensor:
 
 
 def statistics(x: Tensor, axes: int, eps: float) -> tuple[Tensor, Tensor]:
-    """The mean, and the reciprocal of the deviation."""
+    """Returns the mean, and the reciprocal of the standard deviation."""
     trailing = tuple(range(-axes, 0))
     mean = x.mean(trailing, keepdim=True)
     return mean, ((x - mean).square().mean(trailing, keepdim=True) + eps).rsqrt()
@@ -34,7 +34,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _gru_step(a: Tensor, c: Tensor, h: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Returns ([h], [update, reset, new, hidden_new])."""
-    (ar, az, an), (cr, cz, cn) = a.tensor_split(3, dim=1), c.tensor_split(3, dim=1)
+    ar, az, an = a.tensor_split(3, dim=1)
+    cr, cz, cn = c.tensor_split(3, dim=1)
     r, z = (ar + cr).sigmoid(), (az + cz).sigmoid()
     n = (an + r * cn).tanh()
     return [(1 - z) * n + z * h], [z, r, n, cn]
@@ -70,9 +71,9 @@ def rnn_steps(
         products = linear(x[t], w_ih, *biases[:1]), linear(states[0], w_hh, *biases[1:])
         following, gates = _STEPS[cell](*products, *states)
         states = [new.where(running[t], old) for new, old in zip(following, states, strict=True)]
-        y, *gates = (each.where(running[t], 0) for each in (states[0], *gates))
+        y, *gates = (value.where(running[t], 0) for value in (states[0], *gates))
         steps[t] = y, *states, *gates
-    return [torch.stack(each) for each in zip(*(steps[t] for t in sorted(steps)), strict=True)]
+    return [torch.stack(series) for series in zip(*(steps[t] for t in sorted(steps)), strict=True)]
 
 
 def rnn(
@@ -84,14 +85,17 @@ def rnn(
     running: Tensor,
 ) -> list[Tensor]:
     """Returns the output and the final states."""
-    directions, size, finals = len(states[0]) // layers, len(params) // len(states[0]), []
+    directions = len(states[0]) // layers
+    size = len(params) // len(states[0])
+    finals = []
     for layer in range(layers):
         outputs = []
         for direction in range(directions):
-            place = layer * directions + direction
-            own, initial = params[place * size : (place + 1) * size], [s[place] for s in states]
-            y, *steps = rnn_steps(cell, x, initial, own, running, backwards=direction == 1)
+            index = layer * directions + direction
+            weights = params[index * size : (index + 1) * size]
+            initial = [state[index] for state in states]
+            y, *steps = rnn_steps(cell, x, initial, weights, running, backwards=direction == 1)
             outputs.append(y)
-            finals.append([each[0 if direction else -1] for each in steps[: len(states)]])
+            finals.append([series[0 if direction else -1] for series in steps[: len(states)]])
         x = torch.cat(outputs, dim=-1)
     return [x, *map(torch.stack, zip(*finals, strict=True))]

@@ -29,7 +29,7 @@ def _decades(count: int, most: float) -> Tensor:
 
 
 def _spread_features(left: Tensor, right: Tensor) -> None:
-    """As in a table that is not normalised, with weights that undo the difference."""
+    """Scales features as in a table that is not normalised, and the weights to undo that."""
     left *= (sizes := _decades(len(right), 3))
     right /= sizes[:, None]
 
@@ -40,12 +40,13 @@ def _spread_rows_and_columns(left: Tensor, right: Tensor) -> None:
 
 
 def _outliers(left: Tensor, right: Tensor) -> None:
-    for each in left, right:
-        each *= torch.where(torch.rand(each.shape) < 3 / each.numel(), 1e7, 1)
+    for operand in left, right:
+        operand *= torch.where(torch.rand(operand.shape) < 3 / operand.numel(), 1e7, 1)
 
 
 def _ignored_feature(left: Tensor, right: Tensor) -> None:
-    left[:, 0], right[0] = 1e12, 0
+    left[:, 0] = 1e12
+    right[0] = 0
 
 
 def _sparse(left: Tensor, right: Tensor) -> None:
@@ -54,7 +55,7 @@ def _sparse(left: Tensor, right: Tensor) -> None:
 
 
 def _extreme(factor: float, left: Tensor, right: Tensor) -> None:
-    """Their squares leave float32's range, although no term of the product does."""
+    """Scales values until their squares leave float32's range, though no term of a sum does."""
     left[::50] *= factor
     right[:, ::50] /= factor
 
@@ -86,7 +87,9 @@ def reproducibly(setting: str) -> Iterator[None]:
 
 @reproducibly("high")
 def error_under(hazard: str) -> float:
-    HAZARDS[hazard](left := torch.randn(301, 777), right := torch.randn(777, 403))
+    """Returns the worst error of a row of a product, on data that has this hazard."""
+    left, right = torch.randn(301, 777), torch.randn(777, 403)
+    HAZARDS[hazard](left, right)
     with routing.backend("cpu"):
         return worst_row_error(ops.npu_linear(left, right.T), left, right)
 
@@ -100,7 +103,7 @@ _LAYERS = {
 
 @reproducibly("high")
 def errors_of_layers() -> dict[str, float]:
-    """The worst of each one's results and gradients."""
+    """Returns the worst error among each layer's results and gradients."""
     trials = {
         name: ENTRIES[name].attempt(Trial(torch.float32), case, "cpu")
         for name, case in _LAYERS.items()

@@ -7,11 +7,11 @@ from torch import Tensor
 
 LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
-# Of one element of a product, over the sum of its terms' magnitudes. The sums are float32 in every
-# dtype, so this is the same for all, beyond rounding the result once.
+# This limits the error of one element of a product, over the sum of its terms' magnitudes. The sums
+# are float32 in every dtype, so it is the same for all, beyond rounding the result once.
 ELEMENT_LIMIT = LIMITS[torch.float32]
 
-# At "high" precision. Operands that are rounded to TF32 give the first, on ordinary values.
+# These apply at "high" precision. The first is the error of TF32 operands on ordinary values.
 TF32_ERROR = 2.9e-4
 ROUNDED_ROW_LIMIT = 4 * TF32_ERROR
 
@@ -20,14 +20,17 @@ INT8_INPUT_ERROR = 2e-2
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """RMS error over the RMS of `expected`. Infinite if shapes, NaNs or infinities disagree."""
+    """Returns the RMS error over the RMS of `expected`.
+
+    That is infinite if shapes, NaNs or infinities disagree.
+    """
     if actual.shape != expected.shape:
         return math.inf
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     finite = expected.isfinite()
     if not torch.allclose(actual[~finite], expected[~finite], equal_nan=True):
         return math.inf
-    error, size = (float(each[finite].norm()) for each in (actual - expected, expected))
+    error, size = (float(values[finite].norm()) for values in (actual - expected, expected))
     if error == 0:
         return 0.0
     return error / size if size and math.isfinite(error) else math.inf
@@ -47,7 +50,7 @@ def worst_element_error(actual: Tensor, expected: Tensor, terms: Tensor) -> floa
 
 
 def worst_row_error(product: Tensor, left: Tensor, right: Tensor) -> float:
-    """Each row's error over the size of its terms, which is what any rounding scales with."""
+    """Returns the largest error of a row over the size of its terms, with which rounding scales."""
     left, right = left.double(), right.double()
     errors = (product - left @ right).norm(dim=1).nan_to_num(math.inf)
     sizes = (left.square() @ right.square().sum(1)).sqrt()

@@ -1,4 +1,4 @@
-"""Makes an entry's inputs, and sets its results beside the oracle's."""
+"""The trials of the suite, which make inputs and compare the results with the oracle's."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,13 +15,13 @@ from .tolerance import LIMITS, relative_error
 
 
 def _stepped(tensor: Tensor) -> Tensor:
-    """Every other element on every axis, from an odd address, with NaN between."""
+    """Returns a copy in every other element of each axis, at an odd address, with NaN between."""
     padded = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
     return padded[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
 
 
 def _padded(tensor: Tensor) -> Tensor:
-    """Adjacent along the last axis, with NaN on both sides of each row."""
+    """Returns a copy that is adjacent along the last axis, with NaN on both sides of each row."""
     if tensor.dim() == 0:
         return tensor
     return torch.nn.functional.pad(tensor, (1, 2), value=torch.nan)[..., 1:-2]
@@ -33,7 +33,7 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 
 def _expanded(tensor: Tensor) -> Tensor:
-    """One slice, repeated with a stride of 0. Not along a long axis, whose sums would cancel."""
+    """Repeats one slice with a stride of 0, except along a long axis, whose sums would cancel."""
     return tensor[:1].expand(tensor.shape) if tensor.dim() > 1 and len(tensor) < 256 else tensor
 
 
@@ -48,6 +48,8 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass
 class Trial:
+    """One run of a case in one dtype and layout, and the errors that it has found."""
+
     dtype: torch.dtype
     layout: Callable[[Tensor], Tensor] = torch.clone
     device: str = "cpu"
@@ -65,7 +67,7 @@ class Trial:
     def compare(
         self, name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None
     ) -> None:
-        """`dtype` is what `actual` must have, if not the trial's own."""
+        """Records the error of `actual`, which must have `dtype`, or by default the trial's."""
         right_dtype = actual.dtype is (dtype or self.dtype)
         error = relative_error(actual, expected) if right_dtype else math.inf
         self.errors[name] = max(error, self.errors.get(name, 0.0))
@@ -73,10 +75,10 @@ class Trial:
     def exact_grads(
         self, formula: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The oracle's results, and its gradients given those of the first results."""
-        leaves = [each.detach().double().requires_grad_() for each in inputs]
+        """Returns the oracle's results, and its gradients given those of the first results."""
+        leaves = [tensor.detach().double().requires_grad_() for tensor in inputs]
         results = _as_sequence(formula(*leaves))
-        cotangents = [each.double() for each in grads]
+        cotangents = [grad.double() for grad in grads]
         return results, torch.autograd.grad(results[: len(grads)], leaves, cotangents)
 
     def both_ways(
@@ -88,25 +90,26 @@ class Trial:
         dtype: torch.dtype | None = None,
     ) -> None:
         """Compares results, and the gradients that flow from the `differentiable` first ones."""
-        leaves = [each if each.requires_grad else each.detach().requires_grad_() for each in inputs]
-        originals = [each.detach().double() for each in inputs]  # in case `run` overwrites any
+        leaves = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+        originals = [x.detach().double() for x in inputs]  # in case `run` overwrites any
         results = _as_sequence(run(*leaves))
-        grads = [self.tensor(*each.shape, dtype=each.dtype) for each in results[:differentiable]]
+        grads = [self.tensor(*y.shape, dtype=y.dtype) for y in results[:differentiable]]
         found = torch.autograd.grad(results[:differentiable], leaves, grads)
         exact_results, exact_grads = self.exact_grads(formula, originals, grads)
-        for place, pair in enumerate(zip(results, exact_results, strict=True)):
-            self.compare(f"result {place}", *pair, dtype)
-        for place, (grad, exact, input) in enumerate(zip(found, exact_grads, inputs, strict=True)):
-            self.compare(f"gradient {place}", grad, exact, input.dtype)
+        for index, pair in enumerate(zip(results, exact_results, strict=True)):
+            self.compare(f"result {index}", *pair, dtype)
+        for index, (grad, exact, input) in enumerate(zip(found, exact_grads, inputs, strict=True)):
+            self.compare(f"gradient {index}", grad, exact, input.dtype)
 
     def inference(
         self, run: Callable[..., Any], formula: Callable[..., Any], *inputs: Tensor
     ) -> None:
         """Compares the results of a call that saves nothing for a backward pass."""
         with torch.no_grad():
-            exact, results = formula(*(each.double() for each in inputs)), run(*inputs)
-        for place, pair in enumerate(zip(*map(_as_sequence, (results, exact)), strict=True)):
-            self.compare(f"inference {place}", *pair)
+            exact = formula(*(tensor.double() for tensor in inputs))
+            results = run(*inputs)
+        for index, pair in enumerate(zip(*map(_as_sequence, (results, exact)), strict=True)):
+            self.compare(f"inference {index}", *pair)
 
     def misses(self) -> dict[str, float]:
         limit = LIMITS[self.dtype] + self.allowance
@@ -125,8 +128,11 @@ class Large(tuple[Any, ...]):
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Cases are argument tuples for `run`. `triton_cases` add the edges of Triton's tiles."""
+class ContractEntry:
+    """An operator's test, `run`, and its cases, which are tuples of arguments for that.
+
+    `triton_cases` add the edges of Triton's tiles, and are None where Triton has no kernel.
+    """
 
     run: Callable[..., None]
     cases: Sequence[Case]
@@ -152,3 +158,6 @@ class Entry:
         if backend != "auto" and {call.backend for call in calls} != {backend}:
             raise AssertionError(f"expected the {backend} back end alone, but got\n{calls}")
         return trial
+
+
+Entry = ContractEntry

@@ -24,7 +24,7 @@ def attempt(interpreter, monkeypatch):
             if not options.get("launch_cooperative_grid"):
                 return interpreter.in_turn(run_program, programs)
             assert programs <= capacity.processors
-            layers.extend(each for each in arguments if isinstance(each, gpu.gru_plans.Layer))
+            layers.extend(each for each in arguments if isinstance(each, gpu.gru_plans.LoopPlan))
             schedule(run_program, programs, arguments, options)
 
         monkeypatch.setattr(gpu.devices, "capacity_of", lambda device: capacity)
@@ -56,7 +56,7 @@ def test_without_the_wait_both_passes_are_wrong(attempt, interpreter, monkeypatc
 
     def hurrying(is_backward):
         def schedule(run_program, programs, arguments, options):
-            (layer,) = (each for each in arguments if isinstance(each, gpu.gru_plans.Layer))
+            (layer,) = (each for each in arguments if isinstance(each, gpu.gru_plans.LoopPlan))
             hurries = layer.is_backward == is_backward
             monkeypatch.setattr(gpu.recurrence, "_wait", (lambda *_: None) if hurries else wait)
             run = interpreter.in_turn if hurries else interpreter.in_processes

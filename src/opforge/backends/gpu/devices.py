@@ -18,12 +18,13 @@ TRITON_VERSION: str = triton.__version__
 
 _OLDEST_TRITON = "3.6"
 _OLDEST_CAPABILITY = 8, 0  # the first with bfloat16, TF32 and asynchronous copies
-_PROCESSOR_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
+_PROCESSOR_REGISTERS = 1 << 16
+_THREAD_REGISTERS = 255
 
 
 @cache
 def refusal(device: torch.device) -> str | None:
-    """Why the kernels cannot run on this device, if they cannot."""
+    """Returns the reason why the kernels cannot run on this device, or None if they can."""
     if TorchVersion(TRITON_VERSION) < _OLDEST_TRITON:
         return f"Triton {TRITON_VERSION} is older than {_OLDEST_TRITON}"
     if device.type == "cpu":
@@ -40,7 +41,7 @@ def refusal(device: torch.device) -> str | None:
 
 
 class Capacity(NamedTuple):
-    processors: int  # so many programs are sure to run at once
+    processors: int  # streaming multiprocessors; so many programs are sure to run at once
     shared_bytes: int  # for each of them
 
 
@@ -53,7 +54,7 @@ def capacity_of(device: torch.device) -> Capacity:
 
 
 def _quietly() -> AbstractContextManager[Any]:
-    """The interpreter computes in NumPy, which warns of infinities that the kernels mean."""
+    """Silences NumPy, in which the interpreter computes, about infinities that are intended."""
     import numpy
 
     return numpy.errstate(all="ignore")
@@ -93,10 +94,10 @@ def launch(
 
 
 def dense(*tensors: Tensor | None) -> list[Any]:
-    """Kernels take no strides."""
+    """Returns the tensors as contiguous ones, since the kernels take no strides."""
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """Every buffer that a kernel is to fill comes from here, where tests can poison it."""
+    """Allocates a buffer for a kernel to fill. All come from here, so tests can poison them."""
     return like.new_empty(shape, dtype=dtype)

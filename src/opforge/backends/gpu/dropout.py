@@ -26,7 +26,8 @@ def _draw_kernel(
     low, high = index.to(tl.uint32), (index >> 32).to(tl.uint32)
     words = tl.philox(key, low, high, offset.to(tl.uint32), (offset >> 32).to(tl.uint32), _ROUNDS)
     # A half reaches the threshold if, at the top of a word, it reaches the threshold moved there.
-    least, verdicts = threshold.to(tl.uint32) << 16, tl.full((BYTES,), 0, tl.int32)
+    least = threshold.to(tl.uint32) << 16
+    verdicts = tl.full((BYTES,), 0, tl.int32)
     for word in tl.static_range(4):
         verdicts |= tl.where(words[word] << 16 >= least, 1 << 2 * word, 0)
         verdicts |= tl.where(words[word] >= least, 2 << 2 * word, 0)
@@ -51,7 +52,7 @@ def is_kept(
         at, inside = block_at(start, lines, TILE, EVERY=TILE.vector)
         bits = tl.load(mask + (at >> 3), inside, other=0).to(tl.int32) >> (at & 7).to(tl.int32)
         kept = tl.expand_dims(bits, -1) & (1 << tl.arange(0, TILE.vector)) != 0
-        return tl.reshape(kept, TILE.slabs, TILE.block, TILE.columns)
+        return tl.reshape(kept, TILE.outers, TILE.block, TILE.columns)
     else:
         at, inside = block_at(start, lines, TILE)
         return tl.load(mask + at, inside, other=0) != 0
@@ -59,7 +60,7 @@ def is_kept(
 
 @triton.jit
 def dropped(value: Block, kept: Block, boost: Float) -> Block:
-    """Multiplies, as stock dropout does, so that dropping NaN or infinity gives NaN."""
+    """Applies a mask by multiplying, as stock does, so that a dropped NaN or infinity gives NaN."""
     return value * tl.where(kept, boost, 0.0)
 
 
@@ -76,7 +77,7 @@ def _dropout_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """y = x * mask * boost. `byte_mask`, unless None, receives the mask as bytes."""
+    """Computes y = x * mask * boost. `byte_mask`, unless None, receives the mask as bytes."""
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     at, inside = block_at(0, lines, TILE)
     kept = is_kept(mask, 0, lines, TILE, PACKED)
@@ -88,7 +89,7 @@ def _dropout_kernel(
 def _dropped(
     x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool
 ) -> Tensor:
-    """Nothing is reduced, so each element is a line of its own."""
+    """Launches dropout. Nothing is reduced, so each element is a line of its own."""
     y = devices.empty(x, x.shape)
     arguments = *dense(x, mask), y, byte_mask, boost, packed
     launch_over_lines(_dropout_kernel, Extents(1, 1, x.numel()), ONE_VALUE, *arguments)

@@ -10,21 +10,30 @@ import triton
 import triton.language as tl
 
 from .language import Block, Blocks, Int, Pointer, Pointers, load, loop, sigmoid, store, tanh
-from .recurrence import SIZES, Share, own, products, publish, share_of, tokens_at, weights_at
+from .recurrence import (
+    SIZES,
+    Share,
+    for_direction,
+    products,
+    publish,
+    share_of,
+    tokens_at,
+    weights_at,
+)
 
 
 @triton.jit
-def _thirds(pointers: Block, mask: Block, LAYER: tl.constexpr) -> Blocks:
-    """The reset, update and new parts of rows of 3H."""
-    return [load(pointers + gate * LAYER.hidden, mask) for gate in (0, 1, 2)]
+def _thirds(pointers: Block, mask: Block, PLAN: tl.constexpr) -> Blocks:
+    """Loads the reset, update and new parts of rows of 3H."""
+    return [load(pointers + gate * PLAN.hidden, mask) for gate in (0, 1, 2)]
 
 
 @triton.jit
 def _projected_at(
-    step: Int, projected: Pointer, starts: Pointer, steps: Int, share: Share, LAYER: tl.constexpr
+    step: Int, projected: Pointer, starts: Pointer, steps: Int, share: Share, PLAN: tl.constexpr
 ) -> Blocks:
-    tokens, running = tokens_at(step, starts, steps, share, LAYER)
-    return _thirds(projected + tokens * (3 * LAYER.hidden) + share.units, running, LAYER)
+    tokens, running = tokens_at(step, starts, steps, share, PLAN)
+    return _thirds(projected + tokens * (3 * PLAN.hidden) + share.units, running, PLAN)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -40,44 +49,51 @@ def gru_forward_kernel(
     starts: Pointer,
     steps: Int,
     batch: Int,
-    reach: Int,
-    LAYER: tl.constexpr,
+    runtime_pitch: Int,
+    PLAN: tl.constexpr,
     arrivals: Pointer,
     first_step: Int,
     last_step: Int,
 ) -> None:
-    """h = n + z (h - n), where r = sigmoid(ar + cr), z = sigmoid(az + cz), n = tanh(an + r cn).
+    """Runs the forward steps, h = n + z (h - n).
+
+    The gates are r = sigmoid(ar + cr), z = sigmoid(az + cz) and n = tanh(an + r cn), where a comes
+    from the input and c from the state.
 
     `projected` is (tokens, directions, 3H), without its bias. `y` and the five `gates` are
     (tokens, directions, H), and `states` is (directions, B, H). Biases and gates may be None.
     """
-    share = share_of(tl.program_id(0), batch, reach, LAYER)
-    resident = weights_at(0, matrices, share, LAYER) if LAYER.is_resident else None
+    share = share_of(tl.program_id(0), batch, runtime_pitch, PLAN)
+    resident = weights_at(0, matrices, share, PLAN) if PLAN.is_resident else None
     if input_biases is not None:
-        exist = share.units < LAYER.hidden
-        bar, baz, ban = _thirds(own(input_biases, share) + share.units, exist, LAYER)
-        bcr, bcz, bcn = _thirds(own(hidden_biases, share) + share.units, exist, LAYER)
+        exist = share.units < PLAN.hidden
+        bar, baz, ban = _thirds(for_direction(input_biases, share) + share.units, exist, PLAN)
+        bcr, bcz, bcn = _thirds(for_direction(hidden_biases, share) + share.units, exist, PLAN)
     h = load(states + share.states, share.exists)
-    ahead = _projected_at(first_step, projected, starts, steps, share, LAYER)
+    ahead = _projected_at(first_step, projected, starts, steps, share, PLAN)
 
     for step in loop(first_step, last_step, 1, num_stages=1):
         ar, az, an = (
             ahead
-            if LAYER.is_resident
-            else _projected_at(step, projected, starts, steps, share, LAYER)
+            if PLAN.is_resident
+            else _projected_at(step, projected, starts, steps, share, PLAN)
         )
-        ahead = _projected_at(step + 1, projected, starts, steps, share, LAYER)
-        tokens, running = tokens_at(step, starts, steps, share, LAYER)
-        cr, cz, cn = products((h,), step, resident, matrices, board, arrivals, share, LAYER)
+        ahead = _projected_at(step + 1, projected, starts, steps, share, PLAN)
+        tokens, running = tokens_at(step, starts, steps, share, PLAN)
+        cr, cz, cn = products((h,), step, resident, matrices, board, arrivals, share, PLAN)
         if input_biases is not None:
-            ar, az, an, cn = ar + (bar + bcr), az + (baz + bcz), an + ban, cn + bcn
+            ar = ar + (bar + bcr)
+            az = az + (baz + bcz)
+            an = an + ban
+            cn = cn + bcn
         r, z = sigmoid(ar + cr), sigmoid(az + cz)
         n = tanh(an + r * cn)
-        previous, h = h, tl.where(running, n + z * (h - n), h)
+        previous = h
+        h = tl.where(running, n + z * (h - n), h)
         # The team is waiting for this, and a release would wait for any store before it.
-        publish((h,), step + 1, board, arrivals, share, LAYER)
+        publish((h,), step + 1, board, arrivals, share, PLAN)
 
-        at = tokens * LAYER.hidden + share.units
+        at = tokens * PLAN.hidden + share.units
         store(y + at, h, running)
         if gates is not None:
             saved = z, r, n, cn, previous
@@ -88,10 +104,10 @@ def gru_forward_kernel(
 
 @triton.jit
 def _saved_at(
-    step: Int, saved: Pointers, starts: Pointer, steps: Int, share: Share, LAYER: tl.constexpr
+    step: Int, saved: Pointers, starts: Pointer, steps: Int, share: Share, PLAN: tl.constexpr
 ) -> Blocks:
-    tokens, running = tokens_at(steps - 1 - step, starts, steps, share, LAYER)
-    return [load(each + tokens * LAYER.hidden + share.units, running) for each in saved]
+    tokens, running = tokens_at(steps - 1 - step, starts, steps, share, PLAN)
+    return [load(tensor + tokens * PLAN.hidden + share.units, running) for tensor in saved]
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -105,8 +121,8 @@ def gru_backward_kernel(
     starts: Pointer,
     steps: Int,
     batch: Int,
-    reach: Int,
-    LAYER: tl.constexpr,
+    runtime_pitch: Int,
+    PLAN: tl.constexpr,
     arrivals: Pointer,
     first_step: Int,
     last_step: Int,
@@ -118,29 +134,31 @@ def gru_backward_kernel(
     dn r. A step begins with the product that the one before left, so the gradient of the initial
     state is in `carries`, (directions, B, H), after one step more than the sequence has.
     """
-    share = share_of(tl.program_id(0), batch, reach, LAYER)
-    resident = weights_at(0, matrices, share, LAYER) if LAYER.is_resident else None
+    share = share_of(tl.program_id(0), batch, runtime_pitch, PLAN)
+    resident = weights_at(0, matrices, share, PLAN) if PLAN.is_resident else None
     carry = load(carries + share.states, share.exists)
     zeros = tl.full(carry.shape, 0, tl.float32)
     deltas = zeros, zeros, zeros
-    ahead = _saved_at(first_step, saved, starts, steps, share, LAYER)
+    ahead = _saved_at(first_step, saved, starts, steps, share, PLAN)
 
     for step in loop(first_step, last_step, 1, num_stages=1):
-        found = ahead if LAYER.is_resident else _saved_at(step, saved, starts, steps, share, LAYER)
+        found = ahead if PLAN.is_resident else _saved_at(step, saved, starts, steps, share, PLAN)
         z, r, n, cn, h = found[:5]
         dy = found[5] if len(saved) == 6 else zeros
-        ahead = _saved_at(step + 1, saved, starts, steps, share, LAYER)
-        tokens, running = tokens_at(steps - 1 - step, starts, steps, share, LAYER)
-        carry += products(deltas, step, resident, matrices, board, arrivals, share, LAYER)[0]
+        ahead = _saved_at(step + 1, saved, starts, steps, share, PLAN)
+        tokens, running = tokens_at(steps - 1 - step, starts, steps, share, PLAN)
+        carry += products(deltas, step, resident, matrices, board, arrivals, share, PLAN)[0]
         d = tl.where(running, carry + dy, 0)
         dn = d * (1 - z) * (1 - n * n)
-        dz, dr = d * (h - n) * z * (1 - z), dn * cn * r * (1 - r)
-        carry, deltas = tl.where(running, d * z, carry), (dr, dz, dn * r)
-        publish(deltas, step + 1, board, arrivals, share, LAYER)
+        dz = d * (h - n) * z * (1 - z)
+        dr = dn * cn * r * (1 - r)
+        carry = tl.where(running, d * z, carry)
+        deltas = dr, dz, dn * r
+        publish(deltas, step + 1, board, arrivals, share, PLAN)
 
-        thirds = grad_projected + tokens * (3 * LAYER.hidden) + share.units
+        thirds = grad_projected + tokens * (3 * PLAN.hidden) + share.units
         store(thirds, dr, running)
-        store(thirds + LAYER.hidden, dz, running)
-        store(thirds + 2 * LAYER.hidden, dn, running)
-        store(grad_hidden_new + tokens * LAYER.hidden + share.units, deltas[2], running)
+        store(thirds + PLAN.hidden, dz, running)
+        store(thirds + 2 * PLAN.hidden, dn, running)
+        store(grad_hidden_new + tokens * PLAN.hidden + share.units, deltas[2], running)
     store(carries + share.states, carry, share.exists)

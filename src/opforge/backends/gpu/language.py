@@ -26,7 +26,10 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def _interpreted_loop(start: Any, stop: Any, step: Any, **_: Any) -> Iterator[Any]:
-    """With NumPy 2.4, the interpreter of Triton 3.6 cannot give `range` a run-time bound."""
+    """Stands in for `range`, which takes no run-time bound in Triton 3.6's interpreter.
+
+    That fault appears with NumPy 2.4.
+    """
     while start < stop:
         yield start
         start += step
@@ -37,7 +40,7 @@ loop = _interpreted_loop if IS_INTERPRETED else tl.range
 
 @triton.jit
 def rounded(value: Block, dtype: tl.constexpr) -> Block:
-    """To nearest, ties to even. The interpreter's own conversion to bfloat16 truncates."""
+    """Rounds to nearest, ties to even. The interpreter's own conversion to bfloat16 truncates."""
     if _IS_INTERPRETED and dtype == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True)
         nearest = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
@@ -48,7 +51,7 @@ def rounded(value: Block, dtype: tl.constexpr) -> Block:
 
 @triton.jit
 def load(pointers: Block, mask: Block) -> Block:
-    """In float32, with zeros where the mask is false."""
+    """Loads elements as float32, with zeros where the mask is false."""
     return tl.load(pointers, mask, other=0).to(tl.float32)
 
 
@@ -59,7 +62,7 @@ def store(pointers: Block, value: Block, mask: Block) -> None:
 
 @triton.jit
 def dot(left: Block, right: Block, total: Block) -> Block:
-    """total + left @ right, on tensor cores.
+    """Returns total + left @ right, computed on tensor cores.
 
     Triton's default for float32 is TF32, with 11 bits. Three TF32 products, of the operands' high
     and low parts, keep 21.
@@ -85,7 +88,7 @@ def sigmoid(x: Block) -> Block:
 
 @triton.jit
 def tanh(x: Block) -> Block:
-    """Within 2e-6, relatively. Near 0 the sigmoid's form cancels, and the series takes over."""
+    """Returns tanh(x) within a relative 2e-6. Near 0 the sigmoid cancels, so it uses a series."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     return tl.where(square < 1 / 16, series, 2 * sigmoid(2 * x) - 1)

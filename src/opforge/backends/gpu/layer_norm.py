@@ -31,7 +31,7 @@ from .tuning import FIVE_VALUES, SUM_COLUMNS, SUM_ROWS, SUM_WARPS, TWO_VALUES, c
 def _input_at(
     at: Block, inside: Block, input: Pointer, residual: Pointer, summed: Pointer
 ) -> Block:
-    """What is normalised: the input, or its sum with the residual, rounded as it is stored."""
+    """Loads what is normalised: the input, or its sum with the residual, rounded as if stored."""
     x = load(input + at, inside)
     if residual is not None:
         x = rounded(x + load(residual + at, inside), summed.dtype.element_ty).to(tl.float32)
@@ -54,49 +54,53 @@ def _layer_norm_forward_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """Input and output are (outer, width), statistics (outer,) and parameters (width,).
+    """Normalises the rows of an (outer, width) input.
 
-    The parameters and the means may be None. So may the residual, with its `summed`.
+    The statistics are (outer,), and the parameters (width,). The parameters and the means may be
+    None. So may the residual, with its `summed`.
     """
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
-    estimate, missed, mean_square = per_line(0, TILE), per_line(0, TILE), per_line(0, TILE)
+    estimate = per_line(0, TILE)
+    correction = per_line(0, TILE)
+    mean_square = per_line(0, TILE)
     if means is not None:
-        for start in loop(0, lines.reach, TILE.block):
+        for start in loop(0, lines.stop, TILE.block):
             at, inside = block_at(start, lines, TILE)
             estimate += line_sum(_input_at(at, inside, input, residual, summed))
         estimate /= width
-    # Far from zero the mean's own rounding shows, so what it missed is summed beside the squares.
-    for start in loop(0, lines.reach, TILE.block):
+    # Far from zero the mean's own rounding shows, so a correction is summed beside the squares.
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
         deviation = tl.where(inside, _input_at(at, inside, input, residual, summed) - estimate, 0)
         if means is not None:
-            missed += line_sum(deviation) / width
+            correction += line_sum(deviation) / width
         mean_square += line_sum(deviation * deviation) / width
-    variance = mean_square - missed * missed
+    variance = mean_square - correction * correction
     rstd = tl.rsqrt(tl.where(variance < 0, 0, variance) + eps)
-    for start in loop(0, lines.reach, TILE.block):
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
         features, exist = features_at(start, lines, TILE)
         x = _input_at(at, inside, input, residual, summed)
-        y = (x - estimate - missed) * rstd * weights_at(start, weight, lines, TILE)
+        y = (x - estimate - correction) * rstd * weights_at(start, weight, lines, TILE)
         if bias is not None:
             y += load(bias + features, exist)
         store(output + at, y, inside)
         if summed is not None:
             store(summed + at, x, inside)
     if means is not None:
-        store(means + lines.slabs, estimate + missed, lines.slabs < lines.outer)
-    store(rstds + lines.slabs, rstd, lines.slabs < lines.outer)
+        store(means + lines.outers, estimate + correction, lines.outers < lines.outer)
+    store(rstds + lines.outers, rstd, lines.outers < lines.outer)
 
 
 @triton.jit
 def _factors(start: Int, saved: Pointers, lines: Lines, TILE: tl.constexpr) -> Blocks:
-    """A block's dy and xh = (x - mean) rstd, and its rows' rstd."""
+    """Returns a block's dy and xh = (x - mean) rstd, and its rows' rstd."""
     grad_output, input, rstds = saved[:3]
     at, inside = block_at(start, lines, TILE)
-    x, rstd = load(input + at, inside), load(rstds + lines.slabs, lines.slabs < lines.outer)
+    x = load(input + at, inside)
+    rstd = load(rstds + lines.outers, lines.outers < lines.outer)
     if len(saved) == 4:
-        x -= load(saved[3] + lines.slabs, lines.slabs < lines.outer)
+        x -= load(saved[3] + lines.outers, lines.outers < lines.outer)
     return load(grad_output + at, inside), tl.where(inside, x * rstd, 0), rstd
 
 
@@ -110,15 +114,17 @@ def _row_sums_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """For rows too long to hold: `row_sums`, (outer, 2), receives sum(q) and sum(q xh)."""
+    """Writes sum(q) and sum(q xh) to `row_sums`, (outer, 2), for rows too long for registers."""
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
-    sum_q, sum_q_xh = per_line(0, TILE), per_line(0, TILE)
-    for start in loop(0, lines.reach, TILE.block):
+    sum_q = per_line(0, TILE)
+    sum_q_xh = per_line(0, TILE)
+    for start in loop(0, lines.stop, TILE.block):
         dy, xh, _ = _factors(start, saved, lines, TILE)
         q = dy * weights_at(start, weight, lines, TILE)
-        sum_q, sum_q_xh = sum_q + line_sum(q), sum_q_xh + line_sum(q * xh)
-    store(row_sums + 2 * lines.slabs, sum_q, lines.slabs < lines.outer)
-    store(row_sums + 2 * lines.slabs + 1, sum_q_xh, lines.slabs < lines.outer)
+        sum_q = sum_q + line_sum(q)
+        sum_q_xh = sum_q_xh + line_sum(q * xh)
+    store(row_sums + 2 * lines.outers, sum_q, lines.outers < lines.outer)
+    store(row_sums + 2 * lines.outers + 1, sum_q_xh, lines.outers < lines.outer)
 
 
 @triton.jit(do_not_specialize=["parts", *SIZES])
@@ -137,31 +143,34 @@ def _layer_norm_backward_kernel(
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
+    """Computes dx = rstd (q - mean(q) - xh mean(q xh)), for xh = (x - mean) rstd, q = dy weight.
 
     `saved` has dy and x, (outer, width), then rstd and the mean. Without the mean, mean(q) drops
     out. A program takes one block of columns in one of `parts` parts of the rows, and the partials,
     (parts, width), receive its sums of dy xh and of dy. `grad_summed` is added to dx. It, the
     weight and any result may be None, and `row_sums` is None for whole rows.
     """
-    part, start = tl.program_id(0) % parts, 0
+    part = tl.program_id(0) % parts
+    start = 0
     if not TILE.is_whole:
         start = (tl.program_id(0) // parts).to(tl.int64) * TILE.block
     first = lines_of(part, outer, width, inner, TILE)
     w = weights_at(start, weight, first, TILE)
-    weight_sums = tl.full((TILE.slabs, TILE.block, 1), 0, tl.float32)
+    weight_sums = tl.full((TILE.outers, TILE.block, 1), 0, tl.float32)
     bias_sums = weight_sums
-    for tile in loop(part.to(tl.int64), (outer - 1) // TILE.slabs + 1, parts, num_stages=STAGES):
+    for tile in loop(part.to(tl.int64), (outer - 1) // TILE.outers + 1, parts, num_stages=STAGES):
         lines = lines_of(tile, outer, width, inner, TILE)
         dy, xh, rstd = _factors(start, saved, lines, TILE)
-        weight_sums, bias_sums = weight_sums + dy * xh, bias_sums + dy
+        weight_sums = weight_sums + dy * xh
+        bias_sums = bias_sums + dy
         if grad_input is not None:
             q = dy * w
             if TILE.is_whole:
-                sum_q, sum_q_xh = line_sum(q), line_sum(q * xh)
+                sum_q = line_sum(q)
+                sum_q_xh = line_sum(q * xh)
             else:
-                sum_q = load(row_sums + 2 * lines.slabs, lines.slabs < lines.outer)
-                sum_q_xh = load(row_sums + 2 * lines.slabs + 1, lines.slabs < lines.outer)
+                sum_q = load(row_sums + 2 * lines.outers, lines.outers < lines.outer)
+                sum_q_xh = load(row_sums + 2 * lines.outers + 1, lines.outers < lines.outer)
             at, inside = block_at(start, lines, TILE)
             if len(saved) == 4:
                 q -= sum_q / width
@@ -189,13 +198,13 @@ def _parameter_sums_kernel(
 ) -> None:
     """Adds up each (parts, width) tensor into its gradient, always in the same order."""
     features = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    for each in tl.static_range(len(grads)):
+    for which in tl.static_range(len(grads)):
         sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
         for first in loop(0, parts, ROWS):
             rows = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
             inside = (rows < parts) & (features < width)
-            sums += load(partials[each] + rows * width + features, inside)
-        store(grads[each] + features, tl.sum(sums, 0), features < width)
+            sums += load(partials[which] + rows * width + features, inside)
+        store(grads[which] + features, tl.sum(sums, 0), features < width)
 
 
 def layer_norm_forward(
@@ -217,7 +226,7 @@ def layer_norm_forward(
     launch_over_lines(
         _layer_norm_forward_kernel, Extents.of_rows(input.shape, axes), TWO_VALUES, *arguments
     )
-    return tuple(each for each in (output, mean, rstd, summed) if each is not None)
+    return tuple(result for result in (output, mean, rstd, summed) if result is not None)
 
 
 def _row_sums(
@@ -231,7 +240,9 @@ def _row_sums(
 
 
 def _add_up(partials: Sequence[Tensor | None], grads: Sequence[Tensor | None]) -> None:
-    wanted = [tuple(each for each in group if each is not None) for group in (partials, grads)]
+    wanted = [
+        tuple(tensor for tensor in group if tensor is not None) for group in (partials, grads)
+    ]
     if wanted[0]:
         parts, width = (first := wanted[0][0]).shape
         arguments = *wanted, parts, width, SUM_ROWS, SUM_COLUMNS
@@ -255,15 +266,18 @@ def layer_norm_backward(
     )
     saved = tuple(dense(grad, input, rstd, *([] if mean is None else [mean])))
     weight, grad_summed = dense(weight, grad_summed)
-    extents, capacity = Extents.of_rows(input.shape, axes), devices.capacity_of(input.device)
+    extents = Extents.of_rows(input.shape, axes)
+    capacity = devices.capacity_of(input.device)
     tile = tile_for(extents.width, 1, input.itemsize, FIVE_VALUES)
 
     is_light = tile.is_whole and tile.vector >= tuning.NARROW_VECTOR
     per_processor = (tuning.NORM_WARPS if is_light else tuning.HEAVY_NORM_WARPS) // tile.warps
     blocks = max(ceil_div(extents.width, tile.block), 1)
     parts = min(max(capacity.processors * per_processor // blocks, 1), tile.count(extents))
-    streams = [each for each in (grad, input, grad_summed) if each is not None]
-    stage_bytes = per_processor * tile.slabs * tile.block * sum(each.itemsize for each in streams)
+    streams = [tensor for tensor in (grad, input, grad_summed) if tensor is not None]
+    stage_bytes = (
+        per_processor * tile.outers * tile.block * sum(tensor.itemsize for tensor in streams)
+    )
     stages = 1 + (capacity.shared_bytes - tuning.SPARE_SHARED_BYTES) // stage_bytes
 
     partials = [

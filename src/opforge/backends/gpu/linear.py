@@ -14,7 +14,7 @@ from . import devices
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """Detached, so that autograd takes no note of the products."""
+    """Returns the tensor as a matrix, detached so that autograd takes no note of the products."""
     return tensor.detach().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
@@ -41,7 +41,7 @@ def matmul(
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
-    """Of two matrices, in float32."""
+    """Multiplies two matrices, and returns the result in float32."""
     left, right = left.detach(), right.detach()
     if left.is_cpu or left.dtype is torch.float32:  # `out_dtype` exists only for cuBLAS
         return matmul(left.float(), right.float(), None)

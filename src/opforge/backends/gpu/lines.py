@@ -23,9 +23,9 @@ SIZES = "outer", "width", "inner"  # no kernel is compiled for their values, onl
 
 
 class Tile(NamedTuple):
-    """A program's (slabs, block, columns) of the tensor at a time, and how it may access them."""
+    """The block of (outers, block, columns) elements that a program takes at a time."""
 
-    slabs: int
+    outers: int
     block: int
     columns: int
     vector: int  # divides the length of the axis that is adjacent in memory
@@ -33,13 +33,13 @@ class Tile(NamedTuple):
     warps: int
 
     def count(self, extents: Extents) -> int:
-        """How many cover all lines."""
-        return ceil_div(extents.outer, self.slabs) * ceil_div(extents.inner, self.columns)
+        """Returns how many tiles cover all lines."""
+        return ceil_div(extents.outer, self.outers) * ceil_div(extents.inner, self.columns)
 
 
 @lru_cache(maxsize=1024)
 def tile_for(width: int, inner: int, itemsize: int, budget: Budget) -> Tile:
-    """`budget` is the kernel's own, for rows in wide vectors. The number of slabs has no say."""
+    """Picks a tile, whatever the outer size. `budget` is the kernel's, for rows in wide vectors."""
     vector = math.gcd((width if inner == 1 else inner) or 1, tuning.VECTOR_BYTES // itemsize)
     if vector < tuning.NARROW_VECTOR:
         budget = tuning.NARROW_ROWS if inner == 1 else tuning.NARROW_STRIPS
@@ -50,71 +50,82 @@ def tile_for(width: int, inner: int, itemsize: int, budget: Budget) -> Tile:
     is_whole = block * columns <= budget.held
     elements = max(block * columns, budget.least) if is_whole else budget.looped
     block = min(block, elements // columns)
-    slabs = elements // (block * columns)
-    return Tile(slabs, block, columns, vector, is_whole, budget.warps(elements))
+    outers = elements // (block * columns)
+    return Tile(outers, block, columns, vector, is_whole, budget.warps(elements))
 
 
 def launch_over_lines(kernel: Any, extents: Extents, budget: Budget, *arguments: Any) -> None:
-    """The kernel takes these arguments, the first a tensor, and then the extents and its `Tile`."""
+    """Launches a kernel with these arguments, then the extents and its `Tile`.
+
+    The first argument must be a tensor.
+    """
     first = arguments[0]
     tile = tile_for(extents.width, extents.inner, first.itemsize, budget)
     launch(kernel, first, tile.count(extents), tile.warps, *arguments, *extents, tile)
 
 
 class Lines(NamedTuple):
-    """Those of one tile."""
+    """The lines of one tile."""
 
-    slabs: Block  # (slabs, 1, 1), as a reduction along rows is shaped
+    outers: Block  # their outer indices, as (outers, 1, 1), which is the shape of a row reduction
     first_column: Int
     outer: Int
     width: Int
     inner: Int
-    reach: Int  # where a loop over blocks stops
+    stop: Int  # where a loop over blocks stops
 
 
 @triton.jit
 def lines_of(tile: Int, outer: Int, width: Int, inner: Int, TILE: tl.constexpr) -> Lines:
     # Rounding down changes nothing, but shows the compiler that it may use vectors.
     if TILE.columns == 1:
-        width, inner, slab, first_column = width // TILE.vector * TILE.vector, 1, tile, 0
+        width = width // TILE.vector * TILE.vector
+        inner = 1
+        outer_tile = tile
+        first_column = 0
     else:
         inner = inner // TILE.vector * TILE.vector
         strips = (inner - 1) // TILE.columns + 1
-        slab, first_column = tile // strips, (tile % strips).to(inner.dtype) * TILE.columns
-    slabs = slab.to(outer.dtype) * TILE.slabs + tl.arange(0, TILE.slabs)[:, None, None]
-    reach = 1 if TILE.is_whole else width.to(tl.int64)
-    return Lines(slabs, first_column, outer, width, inner, reach)
+        outer_tile = tile // strips
+        first_column = (tile % strips).to(inner.dtype) * TILE.columns
+    outers = outer_tile.to(outer.dtype) * TILE.outers + tl.arange(0, TILE.outers)[:, None, None]
+    stop = 1 if TILE.is_whole else width.to(tl.int64)
+    return Lines(outers, first_column, outer, width, inner, stop)
 
 
 @triton.jit
 def block_at(
-    start: Int, lines: Lines, TILE: tl.constexpr, slabs: Block = None, EVERY: tl.constexpr = 1
+    start: Int, lines: Lines, TILE: tl.constexpr, outers: Block = None, EVERY: tl.constexpr = 1
 ) -> Blocks:
-    """The 64-bit offsets of a block of the lines, and which of them exist.
+    """Returns the 64-bit offsets of a block of the lines, and which of them exist.
 
-    `slabs` takes them from elsewhere. `EVERY` thins them along the axis that is adjacent in memory.
+    `outers` replaces the lines' own outer indices. `EVERY` keeps only every so many offsets along
+    the axis that is adjacent in memory.
     """
     if TILE.columns == 1:
-        places, columns = tl.arange(0, TILE.block // EVERY) * EVERY, tl.arange(0, 1)
+        positions = tl.arange(0, TILE.block // EVERY) * EVERY
+        columns = tl.arange(0, 1)
     else:
-        places, columns = tl.arange(0, TILE.block), tl.arange(0, TILE.columns // EVERY) * EVERY
-    places, columns = start + places[None, :, None], lines.first_column + columns[None, None, :]
-    inside = (lines.slabs < lines.outer) & (places < lines.width) & (columns < lines.inner)
-    if slabs is None:
-        slabs = lines.slabs
-    return (slabs.to(tl.int64) * lines.width + places) * lines.inner + columns, inside
+        positions = tl.arange(0, TILE.block)
+        columns = tl.arange(0, TILE.columns // EVERY) * EVERY
+    positions = start + positions[None, :, None]
+    columns = lines.first_column + columns[None, None, :]
+    inside = (lines.outers < lines.outer) & (positions < lines.width) & (columns < lines.inner)
+    if outers is None:
+        outers = lines.outers
+    return (outers.to(tl.int64) * lines.width + positions) * lines.inner + columns, inside
 
 
 @triton.jit
 def features_at(start: Int, lines: Lines, TILE: tl.constexpr) -> Blocks:
-    """The offsets of a block of a (width,) tensor, and which of them exist."""
+    """Returns the offsets of a block of a (width,) tensor, and which of them exist."""
     features = start + tl.arange(0, TILE.block)[None, :, None]
     return features, features < lines.width
 
 
 @triton.jit
 def weights_at(start: Int, weight: Pointer, lines: Lines, TILE: tl.constexpr) -> Block:
-    """A block of a (width,) tensor, or 1 if that is None."""
+    """Loads a block of a (width,) tensor, or returns 1 if that is None."""
     if weight is None:
         return 1.0
     else:
@@ -124,7 +135,7 @@ def weights_at(start: Int, weight: Pointer, lines: Lines, TILE: tl.constexpr) ->
 
 @triton.jit
 def per_line(value: tl.constexpr, TILE: tl.constexpr) -> Block:
-    return tl.full((TILE.slabs, 1, TILE.columns), value, tl.float32)
+    return tl.full((TILE.outers, 1, TILE.columns), value, tl.float32)
 
 
 @triton.jit

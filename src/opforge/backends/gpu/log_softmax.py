@@ -18,11 +18,11 @@ from .tuning import ONE_VALUE, TWO_VALUES
 def _log_softmax_forward_kernel(
     logits: Pointer, output: Pointer, outer: Int, width: Int, inner: Int, TILE: tl.constexpr
 ) -> None:
-    """y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
+    """Computes y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     peak, total = peak_and_total(lines, TILE, logits)
     log_total = tl.log(total)
-    for start in loop(0, lines.reach, TILE.block):
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
         x = logits_at(start, lines, TILE, logits)
         # In this order: beside a large peak, the logarithm would be rounded away.
@@ -39,19 +39,22 @@ def _log_softmax_backward_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
-    lines, total = lines_of(tl.program_id(0), outer, width, inner, TILE), per_line(0, TILE)
-    for start in loop(0, lines.reach, TILE.block):
+    """Computes dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
+    lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
+    total = per_line(0, TILE)
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
         total += line_sum(load(grad_output + at, inside))
-    for start in loop(0, lines.reach, TILE.block):
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
-        dy, y = load(grad_output + at, inside), load(output + at, inside)
+        dy = load(grad_output + at, inside)
+        y = load(output + at, inside)
         store(grad_input + at, dy - tl.exp(y) * total, inside)
 
 
 def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
-    output, extents = devices.empty(logits, logits.shape), Extents.around(logits.shape, dim)
+    output = devices.empty(logits, logits.shape)
+    extents = Extents.around(logits.shape, dim)
     launch_over_lines(_log_softmax_forward_kernel, extents, ONE_VALUE, logits.contiguous(), output)
     return output
 

@@ -17,19 +17,19 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
-def _bias_slabs(slabs: Block, runs: Ints) -> Block:
-    """`runs` is as `_compact` gives it."""
-    found = slabs * 0
+def _bias_outers(outers: Block, runs: Ints) -> Block:
+    """Returns the bias's outer index for each of the scores'. `runs` comes from `_compact`."""
+    found = outers * 0
     for run in tl.static_range(0, len(runs) - 1, 2):
-        found += slabs % runs[run + 1] * runs[run]
-        slabs //= runs[run + 1]
-    return found + slabs * runs[len(runs) - 1]
+        found += outers % runs[run + 1] * runs[run]
+        outers //= runs[run + 1]
+    return found + outers * runs[len(runs) - 1]
 
 
 @triton.jit
 def _bias_at(start: Int, bias: Pointer, runs: Ints, lines: Lines, TILE: tl.constexpr) -> Block:
-    """In its own dtype."""
-    at, inside = block_at(start, lines, TILE, _bias_slabs(lines.slabs, runs))
+    """Loads a block of the bias, in its own dtype."""
+    at, inside = block_at(start, lines, TILE, _bias_outers(lines.outers, runs))
     return tl.load(bias + at, inside, other=0)
 
 
@@ -44,7 +44,7 @@ def logits_at(
     runs: Ints = None,
     filler: Float = None,
 ) -> Block:
-    """scale * scores + bias, and -inf past the lines' end.
+    """Returns a block of scale * scores + bias, with -inf past the lines' end.
 
     With a `filler`, the bias is boolean, and says where the filler takes a logit's place.
     """
@@ -69,12 +69,14 @@ def peak_and_total(
     runs: Ints = None,
     filler: Float = None,
 ) -> Blocks:
-    """Each line's largest logit and its sum of exp(logit - peak), in one pass."""
+    """Returns each line's largest logit and its sum of exp(logit - peak), from one pass."""
     # The peak starts finite, or a first block that is all -inf would make the sum NaN.
-    peak, total = per_line(_LOWEST, TILE), per_line(0, TILE)
-    for start in loop(0, lines.reach, TILE.block):
+    peak = per_line(_LOWEST, TILE)
+    total = per_line(0, TILE)
+    for start in loop(0, lines.stop, TILE.block):
         logits = logits_at(start, lines, TILE, scores, scale, bias, runs, filler)
-        earlier, peak = peak, tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+        earlier = peak
+        peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
         total = total * exp(earlier - peak) + line_sum(exp(logits - peak))
     return peak, total
 
@@ -96,15 +98,15 @@ def _softmax_forward_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """probabilities = softmax(logits_at(...)), and output = dropout(probabilities).
+    """Computes probabilities = softmax(logits_at(...)), and output = dropout(probabilities).
 
-    Tensors are (outer, width, inner), except that a bias has fewer slabs. All but the scores and
-    the probabilities may be None. With no `bits`, nothing is dropped.
+    Tensors are (outer, width, inner), but a bias may have a smaller outer size. All but the scores
+    and the probabilities may be None. With no `bits`, nothing is dropped.
     """
     lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
     peak, total = peak_and_total(lines, TILE, scores, scale, bias, runs, filler)
     inverse = 1 / total
-    for start in loop(0, lines.reach, TILE.block):
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
         logits = logits_at(start, lines, TILE, scores, scale, bias, runs, filler)
         s = tl.exp(logits - peak) * inverse
@@ -153,18 +155,19 @@ def _softmax_backward_kernel(
     inner: Int,
     TILE: tl.constexpr,
 ) -> None:
-    """With g = dropout(grad_output): grad_bias = s (g - sum(g s)), grad_scores = scale * that.
+    """Computes grad_bias = s (g - sum(g s)), and grad_scores = scale * grad_bias.
 
-    Tensors are (outer, width, inner). The mask has a bit an element if `PACKED`, or else a byte.
-    Where `hidden`, a boolean bias, is true, the gradient is 0. Both masks and `grad_bias` may be
-    None.
+    Here s is the probabilities, and g = dropout(grad_output). Tensors are (outer, width, inner).
+    The mask has a bit an element if `PACKED`, or else a byte. Where `hidden`, a boolean bias, is
+    true, the gradient is 0. Both masks and `grad_bias` may be None.
     """
-    lines, total = lines_of(tl.program_id(0), outer, width, inner, TILE), per_line(0, TILE)
-    for start in loop(0, lines.reach, TILE.block):
+    lines = lines_of(tl.program_id(0), outer, width, inner, TILE)
+    total = per_line(0, TILE)
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
         g = _kept_grad(start, grad_output, mask, boost, lines, TILE, PACKED)
         total += line_sum(g * load(probabilities + at, inside))
-    for start in loop(0, lines.reach, TILE.block):
+    for start in loop(0, lines.stop, TILE.block):
         at, inside = block_at(start, lines, TILE)
         g = _kept_grad(start, grad_output, mask, boost, lines, TILE, PACKED)
         grad_logits = load(probabilities + at, inside) * (g - total)
@@ -177,14 +180,15 @@ def _softmax_backward_kernel(
 
 
 def _compact(bias: Tensor | None, shape: torch.Size, dim: int) -> tuple[Pointer, Ints]:
-    """A broadcast bias's distinct slabs, and how to find the one for each slab of the scores.
+    """Returns a broadcast bias without its repeats, and the runs that index it.
 
     Adjacent outer axes that are all broadcast, or all not, make a run. Each run, innermost first,
-    gives its stride in slabs and its size. The outermost needs no size.
+    gives its stride along the bias's outer axis, and its size. The outermost needs no size.
     """
     if bias is None:
         return None, None
-    bias, slabs = bias.expand(shape), 1
+    bias = bias.expand(shape)
+    outers = 1
     runs: list[int] = []
     for axis in reversed(range(dim)):
         if (size := shape[axis]) <= 1:
@@ -193,11 +197,11 @@ def _compact(bias: Tensor | None, shape: torch.Size, dim: int) -> tuple[Pointer,
         if runs and (runs[-2] == 0) == is_broadcast:
             runs[-1] *= size
         else:
-            runs += 0 if is_broadcast else slabs, size
+            runs += 0 if is_broadcast else outers, size
         if is_broadcast:
             bias = bias.narrow(axis, 0, 1)
         else:
-            slabs *= size
+            outers *= size
     return bias.contiguous(), tuple(runs[:-1]) or (0,)
 
 
@@ -219,8 +223,15 @@ def _softmax(
         _softmax_forward_kernel,
         Extents.around(scores.shape, dim),
         budget,
-        *(probabilities, scores.contiguous(), scale, *_compact(bias, scores.shape, dim), filler),
-        *(bits, output, byte_mask, boost),
+        probabilities,
+        scores.contiguous(),
+        scale,
+        *_compact(bias, scores.shape, dim),
+        filler,
+        bits,
+        output,
+        byte_mask,
+        boost,
     )
     return probabilities
 
@@ -242,7 +253,8 @@ def add_softmax_dropout_forward(
     dim: int,
     byte_mask_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    output, byte_mask = devices.empty(scores, scores.shape), None
+    output = devices.empty(scores, scores.shape)
+    byte_mask = None
     if byte_mask_size is not None:
         byte_mask = devices.empty(scores, (byte_mask_size,), torch.uint8)
         byte_mask[scores.numel() :].zero_()
@@ -280,8 +292,13 @@ def _grad_scores(
         _softmax_backward_kernel,
         Extents.around(grad.shape, dim),
         TWO_VALUES,
-        *(*dense(grad, probabilities, mask), grad_scores, grad_bias),
-        *(*_compact(hidden, grad.shape, dim), scale, boost, packed),
+        *dense(grad, probabilities, mask),
+        grad_scores,
+        grad_bias,
+        *_compact(hidden, grad.shape, dim),
+        scale,
+        boost,
+        packed,
     )
     return grad_scores
 

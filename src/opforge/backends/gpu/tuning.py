@@ -14,7 +14,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def power_of_two(count: int) -> int:
-    """The least that reaches `count`. Triton's own helper takes microseconds a call."""
+    """Returns the least power of two that reaches `count`. Triton's helper takes microseconds."""
     return 1 << max(count - 1, 0).bit_length()
 
 
@@ -36,8 +36,9 @@ class Budget(NamedTuple):
         return min(max(elements // self.per_warp, 1), _MOST_WARPS)
 
 
-# By the values that a kernel keeps alive for each element: twice the `held` would spill. Blocks are
-# large so that few long lines are under way at once, and the second reading finds them in L2.
+# A kernel picks its budget by the values that it keeps alive for each element. Twice the `held`
+# would spill. Blocks are large so that few long lines are under way at once, and the second reading
+# finds them in L2.
 ONE_VALUE = Budget(32768, 8192)
 TWO_VALUES = Budget(16384, 8192)
 FIVE_VALUES = Budget(8192, 4096)
@@ -72,13 +73,13 @@ class Tiling(NamedTuple):
 
     rows: int
     units: int
-    depth: int  # of the product, at a time
+    depth: int  # how many terms of the product it takes at a time
     split: int  # how many warps share that depth
     warps: int
 
 
 def tilings(hidden: int, itemsize: int, shared_bytes: int) -> list[Tiling]:
-    """From the least work for a program to the most.
+    """Returns the possible tilings, from the least work for a program to the most.
 
     A step's latency is what counts, so the first is taken whose programs can all run at once.
     """
@@ -103,4 +104,4 @@ def tilings(hidden: int, itemsize: int, shared_bytes: int) -> list[Tiling]:
     chunk = 32 if itemsize == 4 else 64 if hidden % 16 else 128
     streamed = Tiling(16, 32, chunk, 1, 4), Tiling(32, 64, chunk // 2, 1, 8)
     most_rows = 16 if hidden % NARROW_VECTOR else 32  # or the addresses would spill
-    return [each for each in (*filter(fits, resident), *streamed) if each.rows <= most_rows]
+    return [option for option in (*filter(fits, resident), *streamed) if option.rows <= most_rows]

@@ -37,7 +37,8 @@ def activated(x: Tensor, activation: str) -> Tensor:
 
 
 def _slope(x: Tensor, activation: str) -> Tensor:
-    weight, square = _weight(x, activation), x.clamp(-_SATURATED, _SATURATED).square()
+    weight = _weight(x, activation)
+    square = x.clamp(-_SATURATED, _SATURATED).square()
     if activation == "gelu":
         return weight + x * ((-square / 2).exp() / math.sqrt(2 * math.pi))
     linear, cubic = LOGISTIC[activation]
@@ -61,7 +62,7 @@ def _gate_and_other(x: Tensor, dim: int, gate_first: bool) -> tuple[Tensor, Tens
 def gated_forward(
     x: Tensor, dim: int, gate_first: bool, activation: str, keeps_activated: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """One half of `dim`, activated, times the other. Returns that factor too, if it is kept."""
+    """Returns one activated half of `dim` times the other half, and the former if it is kept."""
     gate, other = _gate_and_other(x, dim, gate_first)
     factor = activated(gate, activation)
     kept = rounded(factor, x.dtype) if keeps_activated else None
@@ -69,6 +70,7 @@ def gated_forward(
 
 
 def gated_backward(grad: Tensor, x: Tensor, dim: int, gate_first: bool, activation: str) -> Tensor:
-    grad, (gate, other) = widened(grad), _gate_and_other(x, dim, gate_first)
+    grad = widened(grad)
+    gate, other = _gate_and_other(x, dim, gate_first)
     halves = [grad * other * _slope(gate, activation), grad * activated(gate, activation)]
     return rounded(torch.cat(halves if gate_first else halves[::-1], dim), x.dtype)

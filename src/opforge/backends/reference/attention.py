@@ -14,52 +14,59 @@ __all__ = ["attention_backward", "attention_forward"]
 
 
 def hidden_keys(operands: Operands, options: Options) -> Tensor | None:
-    """For one sequence, the mask and the band together."""
-    hidden, rows, columns = operands.hidden, operands.query.shape[2], operands.key.shape[2]
+    """Returns which keys the mask and the band together hide from each query of one sequence."""
+    hidden = operands.hidden
+    rows = operands.query.shape[2]
+    columns = operands.key.shape[2]
     if min(options.before, options.after) >= UNLIMITED:
         return hidden
-    shift, device = columns - rows if options.from_end else 0, operands.query.device
-    own = torch.arange(shift, rows + shift, device=device)[:, None]
-    ahead = torch.arange(columns, device=device) - own
+    shift = columns - rows if options.from_end else 0
+    device = operands.query.device
+    positions = torch.arange(shift, rows + shift, device=device)[:, None]
+    ahead = torch.arange(columns, device=device) - positions
     outside = (ahead > options.after) | (ahead < -options.before)
     return outside if hidden is None else outside | hidden
 
 
 def _corner(mask: Tensor | None, sequence: int, rows: int, columns: int) -> Tensor | None:
+    """Returns the top left corner of a mask or a bias, which is what a packed sequence takes."""
     if mask is not None and mask.dim() == 4 and mask.shape[0] > 1:
         mask = mask[sequence, None]
     return None if mask is None else torch.atleast_2d(mask)[..., :rows, :columns]
 
 
 def sequences(operands: Operands, options: Options) -> list[Operands]:
+    """Returns the operands of each packed sequence, or else just these."""
     if not options.query_ends:
         return [operands]
-    query, key, value, bias, sink, hidden = operands[:6]
     parts = zip(options.spans(), options.lengths(), strict=True)
     return [
         Operands(
-            *(query[:, :, own], key[:, :, seen], value[:, :, seen]),
-            *(_corner(bias, at, *sizes), sink, _corner(hidden, at, *sizes)),
+            query=operands.query[:, :, queries],
+            key=operands.key[:, :, keys],
+            value=operands.value[:, :, keys],
+            bias=_corner(operands.bias, sequence, *sizes),
+            sink=operands.sink,
+            hidden=_corner(operands.hidden, sequence, *sizes),
         )
-        for at, ((own, seen), sizes) in enumerate(parts)
+        for sequence, ((queries, keys), sizes) in enumerate(parts)
     ]
 
 
 def _unpaged(pool: Tensor, pages: Tensor, options: Options) -> Tensor:
-    """The sequences end to end, as (1, heads, keys, width)."""
-    lengths = [keys for _, keys in options.lengths()]
-    used = (
-        pool[own[: -(-keys // pool.shape[2])]] for own, keys in zip(pages, lengths, strict=True)
-    )
-    rows = [
-        it.transpose(0, 1).flatten(1, 2)[:, :keys] for it, keys in zip(used, lengths, strict=True)
-    ]
+    """Gathers the sequences from their pages and lays them end to end: (1, heads, keys, width)."""
+    rows = []
+    for table, (_, keys) in zip(pages, options.lengths(), strict=True):
+        page_count = -(-keys // pool.shape[2])
+        rows.append(pool[table[:page_count]].transpose(0, 1).flatten(1, 2)[:, :keys])
     return torch.cat(rows, 1)[None]
 
 
 def _with_dropout(operands: Operands, options: Options) -> Iterator[tuple[Operands, Tensor | None]]:
-    """Each sequence, and which of its scores survive."""
-    parts, bits, start = sequences(operands, options), operands.bits, 0
+    """Yields each sequence, and which of its scores dropout keeps."""
+    parts = sequences(operands, options)
+    bits = operands.bits
+    start = 0
     shapes = [torch.Size((*part.query.shape[:3], part.key.shape[2])) for part in parts]
     sizes = [shape[0] * shape[1] * shape[2] * shape[3] for shape in shapes]  # may be symbolic
     if bits is None and operands.seed is not None:
@@ -71,11 +78,12 @@ def _with_dropout(operands: Operands, options: Options) -> Iterator[tuple[Operan
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """Repeats each head of the keys or the values for the query heads that share it."""
     return widened(shared).repeat_interleave(query.shape[1] // shared.shape[1], 1)
 
 
 def probabilities(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """Of one sequence, with each row's peak and its sum of exp(score - peak)."""
+    """Returns one sequence's softmax, each row's peak, and its sum of exp(score - peak)."""
     query, key, _, bias, sink = operands[:5]
     scores = product(options.scale * widened(query), _for_each_head(key, query).mT)
     if bias is not None:
@@ -96,7 +104,7 @@ def _dropped(value: Tensor, kept: Tensor | None, options: Options) -> Tensor:
 
 
 def joined(parts: Sequence[Tensor], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
-    """The sequences end to end, in a tensor of its own whose axes lie in this order."""
+    """Lays the sequences end to end, in a new tensor whose axes lie in this order in memory."""
     laid_out = rounded(torch.cat(list(parts), 2).permute(*order), dtype)
     return laid_out.permute(*map(order.index, range(4))).clone()
 
@@ -110,7 +118,7 @@ def attention_forward(
     the peak is the row's log-sum-exp, or 0 for such a row, and there is no total.
     """
     if pages is not None:
-        key, value = (_unpaged(each, pages, options) for each in operands[1:3])
+        key, value = (_unpaged(pool, pages, options) for pool in operands[1:3])
         operands = operands._replace(key=key, value=value)
     results = []
     for part, kept in _with_dropout(operands, options):
@@ -133,26 +141,27 @@ def attention_backward(
     needs_scores: bool,
     is_part: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of the query, the key, the value and, not rounded, the scores.
+    """Returns the gradients of the query, the key, the value and, not rounded, the scores.
 
     The forward pass's `results` spare a kernel work. Here, that work has to be differentiable, so
     they are read only if these keys are a part of those that the results cover.
     """
-    grads, sizes = [], [part.query.shape[2] for part in sequences(operands, options)]
-    given = (each.split_with_sizes(sizes, 2) for each in (grad, *(results if is_part else ())))
-    for (part, kept), own, *whole in zip(_with_dropout(operands, options), *given, strict=True):
+    grads = []
+    sizes = [part.query.shape[2] for part in sequences(operands, options)]
+    given = (tensor.split_with_sizes(sizes, 2) for tensor in (grad, *(results if is_part else ())))
+    for (part, kept), dy, *whole in zip(_with_dropout(operands, options), *given, strict=True):
         query, key, value = part[:3]
         weights, peak, total = probabilities(part, options)
         if is_part:
             weights = weights * ((peak - whole[1]).exp() * total / whole[2]).where(total != 0, 0)
-        grad_weights = _dropped(product(own, _for_each_head(value, query).mT), kept, options)
-        terms = widened(own) * whole[0] if is_part else weights * grad_weights
+        grad_weights = _dropped(product(dy, _for_each_head(value, query).mT), kept, options)
+        terms = widened(dy) * whole[0] if is_part else weights * grad_weights
         grad_scores = weights * (grad_weights - terms.sum(-1, keepdim=True))
         grad_query = options.scale * product(grad_scores, _for_each_head(key, query))
         grad_key = options.scale * product(grad_scores.mT, query)
-        grad_value = product(_dropped(weights, kept, options).mT, own)
+        grad_value = product(_dropped(weights, kept, options).mT, dy)
         groups = len(key), key.shape[1], query.shape[1] // key.shape[1]
-        shared = [each.reshape(*groups, *each.shape[2:]).sum(2) for each in (grad_key, grad_value)]
+        shared = [full.reshape(*groups, *full.shape[2:]).sum(2) for full in (grad_key, grad_value)]
         grads.append([grad_query, *shared])
     grad_query, grad_key, grad_value = (
         joined(parts, grad.dtype, options.order) for parts in zip(*grads, strict=True)

@@ -19,17 +19,19 @@ def batch_norm_affine(
     bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """The scale and the shift that normalise x + bias with known statistics, as (2, channels)."""
+    """Returns (2, channels): the scale and shift that normalise x + bias with known statistics."""
     scale = (widened(variance) + eps).rsqrt() * (1 if gain is None else gain)
     offset = (0 if bias is None else bias) - widened(mean)
     return torch.stack((scale, offset * scale + (0 if shift is None else shift)))
 
 
 def _by_channel(x: Tensor) -> Tensor:
+    """Returns a row for each pixel, with a column for each channel."""
     return widened(x).movedim(1, -1).reshape(-1, x.shape[1])
 
 
 def _like(x: Tensor, rows: Tensor) -> Tensor:
+    """Undoes `_by_channel`, giving the rows the shape, dtype and strides of x."""
     return converted(rows.view(x.movedim(1, -1).shape).movedim(-1, 1), x.dtype, x.stride())
 
 
@@ -41,12 +43,13 @@ def batch_norm_forward(
     momentum: float | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """x is contiguous or channels-last, and the others are contiguous.
+    """Normalises x, which is contiguous or channels-last. The other tensors are contiguous.
 
     With a `momentum`, it uses the batch's own statistics, moves the `running` mean and variance
     towards them, and also returns the mean and the inverse deviation. Without, those are empty.
     """
-    rows, (mean, variance) = _by_channel(x), running
+    rows = _by_channel(x)
+    mean, variance = running
     if momentum is not None:
         variance, mean = torch.var_mean(rows, 0, correction=0)
         for old, new in zip(running, (mean, variance * len(rows) / (len(rows) - 1)), strict=True):
@@ -65,9 +68,10 @@ def batch_norm_backward(
     inverse_deviation: Tensor,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    """For the batch's own statistics. Returns the gradients of x, the gain and the shift."""
-    rows, normal = _by_channel(grad), (_by_channel(x) - mean) * inverse_deviation
+    """Returns the gradients of x, the gain and the shift, where the statistics were the batch's."""
+    rows = _by_channel(grad)
+    normal = (_by_channel(x) - mean) * inverse_deviation
     centred = rows - rows.mean(0) - normal * (rows * normal).mean(0)
     grad_x = _like(x, centred * inverse_deviation * (1 if gain is None else gain))
     grads = grad_x, (rows * normal).sum(0), rows.sum(0)
-    return tuple(each if is_needed else None for each, is_needed in zip(grads, needs, strict=True))
+    return tuple(result if needed else None for result, needed in zip(grads, needs, strict=True))

@@ -18,7 +18,8 @@ _StepBack = tuple[Tensor, Tensor, Sequence[Tensor]]
 
 
 def _gru_step(a: Tensor, c: Tensor, h: Tensor) -> _Step:
-    (ar, az, an), (cr, cz, cn) = a.tensor_split(3, dim=1), c.tensor_split(3, dim=1)
+    ar, az, an = a.tensor_split(3, dim=1)
+    cr, cz, cn = c.tensor_split(3, dim=1)
     r, z = torch.sigmoid(ar + cr), torch.sigmoid(az + cz)
     n = torch.tanh(an + r * cn)
     return [n + z * (h - n)], [z, r, n, cn]
@@ -27,7 +28,8 @@ def _gru_step(a: Tensor, c: Tensor, h: Tensor) -> _Step:
 def _gru_step_back(dh: Tensor, *saved: Tensor) -> _StepBack:
     z, r, n, cn, h = saved
     dn = dh * (1 - z) * (1 - n * n)
-    dz, dr = dh * (h - n) * z * (1 - z), dn * cn * r * (1 - r)
+    dz = dh * (h - n) * z * (1 - z)
+    dr = dn * cn * r * (1 - r)
     return torch.cat([dr, dz, dn], 1), torch.cat([dr, dz, dn * r], 1), [dh * z]
 
 
@@ -43,7 +45,9 @@ def _lstm_step_back(dh: Tensor, dm: Tensor, *saved: Tensor) -> _StepBack:
     i, f, j, o, kept, _ = saved
     squashed = torch.tanh(kept + i * j)
     dm = dm + dh * o * (1 - squashed * squashed)
-    di, df, dj = dm * j * i * (1 - i), dm * kept * (1 - f), dm * i * (1 - j * j)
+    di = dm * j * i * (1 - i)
+    df = dm * kept * (1 - f)
+    dj = dm * i * (1 - j * j)
     da = torch.cat([di, df, dj, dh * squashed * o * (1 - o)], 1)
     return da, da, [torch.zeros_like(dh), dm * f]
 

@@ -20,13 +20,15 @@ __all__ = ["convolution_backward", "convolution_forward", "quantised_convolution
 
 
 def margins(windows: Windows, inputs: Sequence[int], outputs: Sequence[int]) -> list[int]:
-    """For `F.pad`, so that the windows cover the padded input exactly."""
-    ends = [it.inputs(count) + it.padding for it, count in zip(windows, outputs, strict=True)]
-    return [windows[1].padding, ends[1] - inputs[1], windows[0].padding, ends[0] - inputs[0]]
+    """Returns the amounts for `F.pad` with which the windows cover the padded input exactly."""
+    down, across = windows
+    bottom = down.inputs(outputs[0]) + down.padding - inputs[0]
+    right = across.inputs(outputs[1]) + across.padding - inputs[1]
+    return [across.padding, right, down.padding, bottom]
 
 
 def taps_of(padded: Tensor, windows: Windows, outputs: Sequence[int]) -> Iterator[Tensor]:
-    """The view that each tap reads."""
+    """Yields the view of the padded input that each tap reads."""
     down, across = windows
     for i, j in itertools.product(range(down.taps), range(across.taps)):
         view = padded[..., i * down.dilation :: down.stride, j * across.dilation :: across.stride]
@@ -46,13 +48,14 @@ def _convolved(x: Tensor, weight: Tensor, how: Convolution, size: Sequence[int])
     matrices = _grouped(weight, how.groups, 0).flatten(3).unbind(3)
     if not how.is_transposed:
         pairs = zip(_reads(x, how, size), matrices, strict=True)
-        terms = [torch.einsum("ngchw,goc->ngohw", *each) for each in pairs]
+        terms = [torch.einsum("ngchw,goc->ngohw", view, matrix) for view, matrix in pairs]
         return torch.stack(terms).sum(0).flatten(1, 2)
-    edges, x = margins(how.windows, size, x.shape[2:]), _grouped(x, how.groups)
+    edges = margins(how.windows, size, x.shape[2:])
+    x = _grouped(x, how.groups)
     padded = F.pad(x.new_zeros(*x.shape[:2], weight.shape[1], *size), edges)
     for view, matrix in zip(taps_of(padded, how.windows, x.shape[3:]), matrices, strict=True):
         view += torch.einsum("ngohw,goc->ngchw", x, matrix)
-    return F.pad(padded, [-each for each in edges]).flatten(1, 2)
+    return F.pad(padded, [-edge for edge in edges]).flatten(1, 2)
 
 
 def convolution_forward(
@@ -64,7 +67,7 @@ def convolution_forward(
     epilogue: Epilogue = (),
     residual: Tensor | None = None,
 ) -> Tensor:
-    """epilogue(the sums + bias), with this layout. A transposed convolution has no epilogue."""
+    """Returns epilogue(sums + bias) in this layout. A transposed convolution has no epilogue."""
     sums = _convolved(x, weight, how, layout.shape[2:]).movedim(1, 3)
     result = finished(sums, bias, epilogue, None if residual is None else residual.movedim(1, 3))
     return converted(result.movedim(3, 1), layout.dtype, layout.strides)
@@ -75,14 +78,17 @@ def convolution_backward(
 ) -> tuple[Any, ...]:
     """Returns those gradients of x, the weight and the bias that have a layout."""
     windowed, plain = (grad, x) if how.is_transposed else (x, grad)
-    reads, plain = _reads(windowed, how, plain.shape[2:]), _grouped(plain, how.groups)
+    reads = _reads(windowed, how, plain.shape[2:])
+    plain = _grouped(plain, how.groups)
     grads = (
         _convolved(grad, weight, how.reversed(), x.shape[2:]),
-        torch.stack([torch.einsum("ngchw,ngohw->goc", each, plain) for each in reads], 3),
+        torch.stack([torch.einsum("ngchw,ngohw->goc", view, plain) for view in reads], 3),
         widened(grad).sum((0, 2, 3)),
     )
-    pairs = zip(grads, layouts, strict=True)
-    return tuple(it and converted(own.reshape(it.shape), it.dtype, it.strides) for own, it in pairs)
+    return tuple(
+        layout and converted(result.reshape(layout.shape), layout.dtype, layout.strides)
+        for result, layout in zip(grads, layouts, strict=True)
+    )
 
 
 def quantised_convolution(
@@ -94,8 +100,9 @@ def quantised_convolution(
     epilogue: Epilogue = (),
     residual: Tensor | None = None,
 ) -> Tensor:
-    """The weights are a matrix of 8 bits, (taps * outputs, channels)."""
-    form, wide = Format(how.taps * layout.shape[1], x.shape[1], 8), widened(x[:0]).dtype
+    """Convolves with weights that are one int8 matrix of (taps * outputs, channels)."""
+    form = Format(how.taps * layout.shape[1], x.shape[1], 8)
+    wide = widened(x[:0]).dtype
     rows = quantised_rows(packed, form, None, wide)
     weight = rows.view(how.windows[0].taps, how.windows[1].taps, -1, form.depth).permute(2, 3, 0, 1)
     return convolution_forward(x, weight, bias, how, layout, epilogue, residual)

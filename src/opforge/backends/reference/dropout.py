@@ -14,7 +14,7 @@ _WORD = 0xFFFFFFFF
 
 
 def philox_words(index: Tensor, key: Tensor, offset: Tensor) -> Tensor:
-    """Four words for each index, as int64 (..., 4). Products wrap, which keeps all their bits."""
+    """Returns four words for each index, as int64 (..., 4). Products wrap, and so lose no bits."""
     a, b, c, d = index & _WORD, (index >> 32) & _WORD, offset & _WORD, (offset >> 32) & _WORD
     key_low, key_high = key & _WORD, (key >> 32) & _WORD
     for _ in range(philox.ROUNDS):
@@ -25,25 +25,25 @@ def philox_words(index: Tensor, key: Tensor, offset: Tensor) -> Tensor:
     return torch.stack([a, b, c, d], dim=-1)
 
 
-def _bit_places(like: Tensor) -> Tensor:
+def _bit_numbers(like: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
 def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
-    """The bit mask, of `philox.mask_bytes(numel)` bytes."""
+    """Returns the bit mask, which has `philox.mask_bytes(numel)` bytes."""
     index = torch.arange(philox.mask_bytes(numel), device=seed.device)
     words = philox_words(index, seed[0], seed[1])
     kept = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1) >= philox.threshold(p)
-    return (kept.to(torch.uint8) << _bit_places(seed)).sum(1, dtype=torch.uint8)
+    return (kept.to(torch.uint8) << _bit_numbers(seed)).sum(1, dtype=torch.uint8)
 
 
 def unpack_mask(bits: Tensor, shape: torch.Size) -> Tensor:
-    flags = bits[:, None] & 2 ** _bit_places(bits)  # ONNX has no shifts of these
+    flags = bits[:, None] & 2 ** _bit_numbers(bits)  # ONNX has no shifts of these
     return flags.flatten()[: math.prod(shape)].view(shape) != 0
 
 
 def dropped(value: Tensor, kept: Tensor, boost: float) -> Tensor:
-    """Multiplies, as stock dropout does, so that dropping NaN or infinity gives NaN."""
+    """Applies a mask by multiplying, as stock does, so that a dropped NaN or infinity gives NaN."""
     return value * (kept.to(value.dtype) * boost)
 
 
@@ -58,5 +58,5 @@ def dropout_backward(grad: Tensor, mask: Tensor, boost: float) -> Tensor:
 
 
 def apply_mask(x: Tensor, bits: Tensor, boost: float) -> Tensor:
-    """`bits` is flat. It covers a multiple of 128 elements, and needs no room past that."""
+    """Applies a flat bit mask. It covers a multiple of 128 elements, and needs no room beyond."""
     return dropout_forward(x, bits, boost)[0]

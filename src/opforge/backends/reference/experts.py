@@ -1,4 +1,4 @@
-"""Moves tokens to their experts, and back. `opforge.spec.experts` defines the arguments."""
+"""The moves of tokens to their experts, and back. `opforge.spec.experts` defines the arguments."""
 
 import torch
 from torch import Tensor
@@ -9,12 +9,12 @@ __all__ = ["combine_rows", "is_one_to_one", "sorted_places", "spread_rows"]
 
 
 def sorted_places(keys: Tensor) -> Tensor:
-    """Where each of a vector's keys goes in a stable sort."""
+    """Returns the index that each of a vector's keys has after a stable sort."""
     return keys.argsort(stable=True).argsort().int()
 
 
 def is_one_to_one(places: Tensor, count: int) -> Tensor:
-    """Whether each of `count` rows has just one place, and no place is negative."""
+    """Says whether each of `count` rows is in `places` just once, and no place is negative."""
     kept = places[places < count].sort().values
     return places.new_tensor(
         len(kept) == count and kept.tolist() == [*range(count)], dtype=torch.bool
@@ -22,13 +22,13 @@ def is_one_to_one(places: Tensor, count: int) -> Tensor:
 
 
 def _picked(rows: Tensor, places: Tensor) -> Tensor:
-    """(T, K, width)."""
+    """Returns each copy's row, or zeros if it was dropped, as (T, K, width)."""
     with_zeros = torch.cat([widened(rows), widened(rows.new_zeros(1, rows.shape[1]))])
     return with_zeros[places.clamp(max=rows.shape[0])]
 
 
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    """result[t] = sum over k of weights[t, k] * rows[places[t, k]]"""
+    """Returns the sum over k of weights[t, k] * rows[places[t, k]], for each token t."""
     picked = _picked(rows, places)
     if weights is not None:
         picked = picked * widened(weights).where(places < rows.shape[0], 0)[..., None]
@@ -42,9 +42,10 @@ def spread_rows(
     weights: Tensor | None = None,
     rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The transpose of `combine_rows`, onto `count` rows. A kernel needs one place for each.
+    """Scatters tokens onto `count` rows, as the transpose of `combine_rows`.
 
-    Given the `rows`, it also returns the dot product of each token with those at its places.
+    A kernel needs each row to be in `places` just once. Given the `rows`, it also returns the dot
+    product of each token with the rows at its places.
     """
     wide = widened(tokens) if tokens.is_floating_point() else tokens
     copies = wide[:, None] if weights is None else wide[:, None] * widened(weights)[..., None]

@@ -18,7 +18,7 @@ def grouped_product(
     dtype: torch.dtype,
     failed: Tensor | None = None,
 ) -> Tensor:
-    """`left` is (M, K), and `ends` are G running totals.
+    """Multiplies `left`, (M, K), by `right` in G groups, whose cumulative sizes are `ends`.
 
     If `right` is (G, K, N), they cut the rows. The result is then (M, N), with zeros past the last
     group, and `bias` is (G, N). If it is (K, N), they cut the depth, and the result is (G, M, N).
@@ -29,13 +29,14 @@ def grouped_product(
     if left.dtype is torch.int8:
         left, right = left.double(), right.double()
     right = right if right.is_floating_point() else right.to(left.dtype)
-    by_depth, columns = right.dim() == 2, right.shape[-1]
+    by_depth = right.dim() == 2
+    columns = right.shape[-1]
     shape = (len(ends), len(left), columns) if by_depth else (len(left), columns)
     out = left.new_zeros(shape, dtype=dtype)
     for group, bounds in enumerate(itertools.pairwise([0, *ends.tolist()])):
-        own = slice(*bounds)
+        part = slice(*bounds)
         if by_depth:
-            out[group] = affine(left[:, own], right[own], None)
+            out[group] = affine(left[:, part], right[part], None)
         else:
-            out[own] = affine(left[own], right[group], None if bias is None else bias[group])
+            out[part] = affine(left[part], right[group], None if bias is None else bias[group])
     return out

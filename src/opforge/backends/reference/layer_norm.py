@@ -31,23 +31,27 @@ def layer_norm_forward(
     if residual is not None:
         summed = (input + residual).contiguous()
         return *layer_norm_forward(summed, axes, weight, bias, eps, centres=centres), summed
-    x, means = widened(input), []
+    x = widened(input)
+    means = []
     if centres:
         estimate = _row_mean(x, axes)
-        missed = _row_mean(x - estimate, axes)  # far from zero, the mean's own rounding shows
-        x, means = x - estimate - missed, [estimate + missed]
+        correction = _row_mean(x - estimate, axes)  # far from zero, the mean's own rounding shows
+        x = x - estimate - correction
+        means = [estimate + correction]
     rstd = (_row_mean(x * x, axes) + eps).rsqrt()
     output = x * rstd
     if weight is not None:
         output = output * widened(weight)
     if bias is not None:
         output = output + widened(bias)
-    statistics = (rounded(each.detach(), x.dtype) for each in (*means, rstd))
+    statistics = (rounded(statistic.detach(), x.dtype) for statistic in (*means, rstd))
     return rounded(output, input.dtype), *statistics
 
 
-def _following(x: Tensor, axes: int, mean: Tensor | None, rstd: Tensor) -> tuple[Tensor, Tensor]:
-    """x - mean and rstd. The statistics keep their values, and take the derivatives of x's own."""
+def _differentiable_statistics(
+    x: Tensor, axes: int, mean: Tensor | None, rstd: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns x - mean and rstd, with the given statistics' values and the derivatives of x's."""
 
     def given(statistic: Tensor) -> Tensor:
         return statistic.detach().to(x.dtype).reshape(*x.shape[: x.dim() - axes], *[1] * axes)
@@ -55,8 +59,10 @@ def _following(x: Tensor, axes: int, mean: Tensor | None, rstd: Tensor) -> tuple
     centred = deviation = x
     if mean is not None:
         own_mean = _row_mean(x, axes)
-        centred, deviation = x - (given(mean) + (own_mean - own_mean.detach())), x - own_mean
-    variance, rstd = _row_mean(deviation.square(), axes), given(rstd)
+        centred = x - (given(mean) + (own_mean - own_mean.detach()))
+        deviation = x - own_mean
+    variance = _row_mean(deviation.square(), axes)
+    rstd = given(rstd)
     growth = (variance - variance.detach()) * rstd.square()
     return centred, rstd * (1 + growth).rsqrt()
 
@@ -75,9 +81,10 @@ def layer_norm_backward(
 
     If the input is a sum that the forward pass returned, `grad_summed` is that result's gradient.
     """
-    x, grad = widened(input), widened(grad)
+    x = widened(input)
+    grad = widened(grad)
     leading, trailing = x.shape[: x.dim() - axes], x.shape[x.dim() - axes :]
-    centred, rstd = _following(x, axes, mean, rstd)
+    centred, rstd = _differentiable_statistics(x, axes, mean, rstd)
     xh = centred * rstd
     q = grad if weight is None else grad * widened(weight)
     grad_x = rstd * ((q if mean is None else q - _row_mean(q, axes)) - xh * _row_mean(q * xh, axes))
@@ -86,6 +93,6 @@ def layer_norm_backward(
         *(terms.reshape(math.prod(leading), *trailing).sum(0) for terms in (grad * xh, grad)),
     )
     return tuple(
-        None if dtype is None else rounded(each, dtype)
-        for each, dtype in zip(grads, dtypes, strict=True)
+        None if dtype is None else rounded(result, dtype)
+        for result, dtype in zip(grads, dtypes, strict=True)
     )

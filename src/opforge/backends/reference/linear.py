@@ -18,7 +18,7 @@ def affine(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def finished(sums: Tensor, bias: Any, epilogue: Epilogue, residual: Any) -> Tensor:
-    """epilogue(sums + bias), where the bias runs along the last axis."""
+    """Returns epilogue(sums + bias), where the bias runs along the last axis."""
     result = sums if bias is None or AFFINE in epilogue else sums + widened(bias)
     for step in epilogue:
         if step == AFFINE:
@@ -40,9 +40,9 @@ def matmul(
     epilogue: Epilogue = (),
     residual: Tensor | None = None,
 ) -> Tensor:
-    """epilogue(left @ right + bias), for two matrices or two equal batches. `bias` is one row.
+    """Returns epilogue(left @ right + bias), for two matrices or two equal batches of them.
 
-    `out` is contiguous, and shares no memory with the others.
+    `bias` is one row. `out` is contiguous, and shares no memory with the others.
     """
     result = finished(product(left, right), bias, epilogue, residual)
     return rounded(result, left.dtype) if out is None else out.copy_(result)

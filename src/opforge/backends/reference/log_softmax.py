@@ -17,7 +17,10 @@ def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
 def log_softmax_backward(
     grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
-    """`out`, if given, is contiguous, has the result's shape and dtype, and overlaps nothing."""
+    """Returns the gradient of the logits.
+
+    `out`, if given, is contiguous, has the result's shape and dtype, and overlaps nothing.
+    """
     grad = widened(grad)
     grad_input = grad - widened(output).exp() * grad.sum(dim, keepdim=True)
     return rounded(grad_input, dtype) if out is None else out.copy_(grad_input)

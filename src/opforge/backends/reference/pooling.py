@@ -19,5 +19,5 @@ def max_pool(x: Tensor, windows: Windows, layout: Layout) -> Tensor:
 
 
 def channel_means(x: Tensor) -> Tensor:
-    """Of each image, as (images, channels)."""
+    """Returns the mean of each channel of each image, as (images, channels)."""
     return converted(widened(x).mean((2, 3)), x.dtype)

@@ -19,18 +19,18 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A contiguous tensor of its own."""
+    """Returns a contiguous copy in this dtype."""
     return tensor.to(dtype).clone(memory_format=torch.contiguous_format)
 
 
 def converted(x: Tensor, dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
-    """A copy in a layout without gaps, by default contiguous."""
+    """Returns a copy in a layout without gaps, by default contiguous."""
     if not strides:
         return rounded(x, dtype)
     return x.new_empty_strided(x.shape, strides, dtype=dtype).copy_(x)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """In float32 or better, whatever autocast would like."""
+    """Multiplies two matrices in float32 or better, whatever autocast would like."""
     with internals.without_autocast():
         return widened(left) @ widened(right)

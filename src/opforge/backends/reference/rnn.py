@@ -26,30 +26,35 @@ def _in_order(count: int, backwards: bool) -> range:
 
 
 def _updated(states: Sequence[Tensor], first_rows: Sequence[Tensor]) -> list[Tensor]:
-    """The rows that a packed sequence leaves out of a step stay as they are."""
+    """Replaces the first rows of each state. Those that a packed step leaves out stay the same."""
     pairs = zip(first_rows, states, strict=True)
     return [torch.cat([new, old[new.shape[0] :]]) for new, old in pairs]
 
 
 def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the output and the final states in `dtype` and, with `save`, the saved values."""
-    sequences, finals = [], []
-    for direction, own in enumerate(layer.weights):
-        projected = _steps(affine(layer.x, own.input.t(), own.input_bias), layer.batch_sizes)
-        hidden_weights = widened(own.hidden)
+    sequences = []
+    finals = []
+    for direction, weights in enumerate(layer.weights):
+        projected = _steps(
+            affine(layer.x, weights.input.t(), weights.input_bias), layer.batch_sizes
+        )
+        hidden_weights = widened(weights.hidden)
         states = [widened(initial[direction]) for initial in layer.states]
         results: list[tuple[Tensor, ...]] = [()] * len(projected)
         for time in _in_order(len(projected), backwards=direction != layer.is_reversed):
             h, *others = (state[: projected[time].shape[0]] for state in states)
-            recurrent = affine(h, hidden_weights.t(), own.hidden_bias)
+            recurrent = affine(h, hidden_weights.t(), weights.hidden_bias)
             following, saved = STEP[layer.cell](projected[time], recurrent, h, *others)
             results[time] = (following[0], *saved, h) if save else (following[0],)
             states = _updated(states, following)
-        sequences.append([_joined(each, layer.batch_sizes) for each in zip(*results, strict=True)])
+        sequences.append(
+            [_joined(steps, layer.batch_sizes) for steps in zip(*results, strict=True)]
+        )
         finals.append(states)
-    y, *saved = (torch.cat(each, -1).contiguous() for each in zip(*sequences, strict=True))
+    y, *saved = (torch.cat(sides, -1).contiguous() for sides in zip(*sequences, strict=True))
     stacked = map(torch.stack, zip(*finals, strict=True))
-    return [rounded(each, dtype) for each in (y, *stacked)], saved
+    return [rounded(result, dtype) for result in (y, *stacked)], saved
 
 
 def rnn_backward(
@@ -59,23 +64,26 @@ def rnn_backward(
     needs: Sequence[bool],
     grad_memories: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """From `grads` of the output and the final states to those needed of `layer.tensors`.
+    """Returns the needed gradients of `layer.tensors`, from those of the output and final states.
 
     `grad_memories`, shaped like the output, is the gradient of the second state after each step.
     """
-    hidden, rows_of_x = layer.states[0].shape[-1], widened(layer.x).flatten(0, -2)
+    hidden = layer.states[0].shape[-1]
+    rows_of_x = widened(layer.x).flatten(0, -2)
     grad_y, *grad_finals = (
         torch.zeros_like(result) if grad is None else grad
         for grad, result in zip(grads, (saved[0], *layer.states), strict=True)
     )
     arriving = [grad_y] if grad_memories is None else [grad_y, grad_memories]
-    grad_x, grad_initials, grad_params = torch.zeros_like(rows_of_x), [], []
-    for direction, own in enumerate(layer.weights):
+    grad_x = torch.zeros_like(rows_of_x)
+    grad_initials = []
+    grad_params = []
+    for direction, weights in enumerate(layer.weights):
         columns = [
-            widened(each.narrow(-1, direction * hidden, hidden)) for each in (*arriving, *saved)
+            widened(both.narrow(-1, direction * hidden, hidden)) for both in (*arriving, *saved)
         ]
-        steps = list(zip(*(_steps(each, layer.batch_sizes) for each in columns), strict=True))
-        hidden_weights = widened(own.hidden)
+        steps = list(zip(*(_steps(part, layer.batch_sizes) for part in columns), strict=True))
+        hidden_weights = widened(weights.hidden)
         carries = [widened(grad[direction]) for grad in grad_finals]
         deltas: list[tuple[Tensor, ...]] = [()] * len(steps)
         for time in _in_order(len(steps), backwards=direction == layer.is_reversed):
@@ -85,8 +93,8 @@ def rnn_backward(
             da, dc, (dh, *others) = STEP_BACK[layer.cell](*totals, *steps[time][len(arriving) :])
             deltas[time] = da, dc
             carries = _updated(carries, [dh + product(dc, hidden_weights), *others])
-        da, dc = (torch.cat(each) for each in zip(*deltas, strict=True))
-        grad_x = grad_x + product(da, own.input)
+        da, dc = (torch.cat(per_step) for per_step in zip(*deltas, strict=True))
+        grad_x = grad_x + product(da, weights.input)
         grad_initials.append(carries)
         grad_params += [product(da.t(), rows_of_x), product(dc.t(), columns[-1].flatten(0, -2))]
         grad_params += [da.sum(0), dc.sum(0)] if layer.has_biases else []

@@ -38,7 +38,10 @@ def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch
 
 
 def masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float, filler: float) -> Tensor:
-    """Along the last axis. Where the boolean `mask`, which broadcasts, is true, `filler` counts."""
+    """Returns the softmax of scale * scores along the last axis.
+
+    The boolean `mask` broadcasts to the scores. Where it is true, the logit is `filler`.
+    """
     return rounded(_softmax(torch.where(mask, filler, scale * widened(scores)), -1), scores.dtype)
 
 
@@ -68,7 +71,8 @@ def add_softmax_dropout_forward(
         kept = torch.ones(scores.shape, dtype=torch.bool, device=scores.device)
     else:
         kept = unpack_mask(bits, scores.shape)
-    output, byte_mask = dropped(probabilities, kept, boost), None
+    output = dropped(probabilities, kept, boost)
+    byte_mask = None
     if byte_mask_size is not None:
         padding = 0, byte_mask_size - kept.numel()
         byte_mask = torch.nn.functional.pad(kept.flatten().to(torch.uint8), padding)
@@ -86,7 +90,9 @@ def add_softmax_dropout_backward(
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns full-size gradients for the scores and the bias. A `packed` mask holds bits."""
-    dtype, shape, grad = grad.dtype, grad.shape, widened(grad)
+    dtype = grad.dtype
+    shape = grad.shape
+    grad = widened(grad)
     if mask is not None:
         kept = (
             unpack_mask(mask, shape) if packed else mask.flatten()[: grad.numel()].view(shape) != 0

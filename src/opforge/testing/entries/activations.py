@@ -36,8 +36,8 @@ def npu_gelu(trial: Trial, shape: Shape, approximate: str) -> None:
     run, backward, formula = ops.npu_fast_gelu, ops.npu_fast_gelu_backward, _fast_gelu
     if approximate != "fast":
         run, backward, formula = (
-            partial(each, approximate=approximate)
-            for each in (ops.npu_gelu, ops.npu_gelu_backward, _gelu)
+            partial(function, approximate=approximate)
+            for function in (ops.npu_gelu, ops.npu_gelu_backward, _gelu)
         )
     x, grad = trial.tensor(*shape, scale=2), trial.tensor(*shape)
     trial.both_ways(run, formula, x)
@@ -51,7 +51,8 @@ def npu_gelu(trial: Trial, shape: Shape, approximate: str) -> None:
     covers=["npu_swiglu_backward"],
 )
 def npu_swiglu(trial: Trial, shape: Shape, dim: int) -> None:
-    x, formula = trial.tensor(*shape, scale=2), partial(_swiglu, dim=dim)
+    x = trial.tensor(*shape, scale=2)
+    formula = partial(_swiglu, dim=dim)
     trial.both_ways(lambda x: ops.npu_swiglu(x, dim), formula, x)
     grad = trial.tensor(*formula(x.double()).shape)
     _, (exact,) = trial.exact_grads(formula, [x], [grad])

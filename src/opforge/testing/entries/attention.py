@@ -13,7 +13,9 @@ from ...spec.attention import Operands, Options
 from ..trials import Trial
 from .table import Shape, entry
 
-_SCALE, _KEEP, _SEED = 0.3, 0.75, (5, 7)
+_SCALE = 0.3
+_KEEP = 0.75
+_SEED = 5, 7
 _LAYOUTS = {
     "BNSD": lambda x: x,
     "BSND": lambda x: x.transpose(1, 2),
@@ -69,7 +71,8 @@ def npu_fusion_attention(
     value_width: int,
     flags: str,
 ) -> None:
-    (batch, heads, key_heads), arrange = counts, _LAYOUTS[layout]
+    batch, heads, key_heads = counts
+    arrange = _LAYOUTS[layout]
     shapes: dict[str, Shape] = {
         "query": (batch, heads, queries, width),
         "key": (batch, key_heads, keys, width),
@@ -100,19 +103,22 @@ def npu_fusion_attention(
         )[0]
 
     def formula(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Tensor:
-        sizes = [batch * heads * own * seen for own, seen in zip(rows, columns, strict=True)]
+        sizes = [
+            batch * heads * height * length for height, length in zip(rows, columns, strict=True)
+        ]
         bits = draw_mask(torch.tensor(_SEED), sum(sizes) * ("dropout" in flags), 1 - _KEEP)
         noise = torch.ones(sum(sizes), dtype=torch.float64)
         if "dropout" in flags:
             noise *= unpack_mask(bits, noise.shape).double() / _KEEP
-        extras, outputs = dict(zip(list(shapes)[3:], others, strict=True)), []
+        extras = dict(zip(list(shapes)[3:], others, strict=True))
+        outputs = []
         parts = query.split(rows, 2), key.split(columns, 2), value.split(columns, 2)
-        for own, seen, values, its_noise in zip(*parts, noise.split(sizes), strict=True):
-            height, length = own.shape[2], seen.shape[2]
+        for q, k, v, keep in zip(*parts, noise.split(sizes), strict=True):
+            height, length = q.shape[2], k.shape[2]
             ahead = torch.arange(length) - torch.arange(length - height, length)[:, None]
             hidden = {1: mask[..., :height, :length], 3: ahead > 0, 4: (ahead > 3) | (ahead < -230)}
-            its_noise = its_noise.view(batch, heads, height, length)
-            outputs.append(_formula(own, seen, values, extras, hidden[mode], its_noise))
+            keep = keep.view(batch, heads, height, length)
+            outputs.append(_formula(q, k, v, extras, hidden[mode], keep))
         return arrange(torch.cat(outputs, 2))
 
     trial.both_ways(run, formula, *(trial.tensor(*shape) for shape in shapes.values()))
@@ -137,18 +143,20 @@ def paged_attention(
     table = torch.randperm(len(rows) * count, generator=trial.generator).view(-1, count)
     query = trial.tensor(1, heads[0], sum(rows), width)
     pools = [trial.tensor(table.numel(), heads[1], size, width) for _ in range(2)]
-    bias, outputs = trial.tensor(len(rows), 1, max(rows), max(columns)), []
-    for at, (own, length) in enumerate(zip(query.double().split(rows, 2), columns, strict=True)):
-        keys, height = torch.arange(length), own.shape[2]
+    bias = trial.tensor(len(rows), 1, max(rows), max(columns))
+    outputs = []
+    for index, (q, length) in enumerate(zip(query.double().split(rows, 2), columns, strict=True)):
+        keys = torch.arange(length)
+        height = q.shape[2]
         seen = [
-            it[table[at, keys // size], :, keys % size].transpose(0, 1)[None].double()
-            for it in pools
+            pool[table[index, keys // size], :, keys % size].transpose(0, 1)[None].double()
+            for pool in pools
         ]
         hidden = keys > torch.arange(length - height, length)[:, None]
-        extras = {"pse": bias[at, :, :height, :length].double()}
-        outputs.append(_formula(own, seen[0], seen[1], extras, hidden, torch.ones(())))
-        table[at, -(-length // size) :] = 1 << 40  # which is never to be read
-    query_ends, key_ends = (tuple(itertools.accumulate(each)) for each in (rows, columns))
+        extras = {"pse": bias[index, :, :height, :length].double()}
+        outputs.append(_formula(q, seen[0], seen[1], extras, hidden, torch.ones(())))
+        table[index, -(-length // size) :] = 1 << 40  # which is never to be read
+    query_ends, key_ends = (tuple(itertools.accumulate(sizes)) for sizes in (rows, columns))
     options = Options(
         _SCALE, _SCALE, after=0, from_end=True, query_ends=query_ends, key_ends=key_ends
     )

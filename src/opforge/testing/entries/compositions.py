@@ -16,10 +16,10 @@ def _transpositions(trial: Trial) -> None:
 
 
 def _adam_step(trial: Trial) -> None:
-    """The third, with betas of 0.5 and 0.75."""
+    """Checks the third step of AdamW, with betas of 0.5 and 0.75."""
     grad = trial.tensor(37)
     state = trial.tensor(37), trial.tensor(37), trial.tensor(37).abs_()
-    var, m, v = (each.double().clone() for each in state)
+    var, m, v = (tensor.double().clone() for tensor in state)
     m, v = 0.5 * m + 0.5 * grad.double(), 0.75 * v + 0.25 * grad.double() ** 2
     var = var * (1 - 0.5 * 0.25) - 0.5 * m / (1 - 0.5**3) / ((v / (1 - 0.75**3)).sqrt() + 0.1)
     numbers = 0.5**2, 0.75**2, 0.5, 0.25, 0.5, 0.75, 0.1
@@ -39,6 +39,6 @@ def _adam_step(trial: Trial) -> None:
 )
 def npu_bmmV2(trial: Trial, left: Shape, right: Shape) -> None:
     operands = trial.tensor(*left), trial.tensor(*right)
-    trial.both_ways(lambda *each: ops.npu_bmmV2(*each, []), torch.matmul, *operands)
+    trial.both_ways(lambda *pair: ops.npu_bmmV2(*pair, []), torch.matmul, *operands)
     _transpositions(trial)
     _adam_step(trial)

@@ -27,7 +27,7 @@ def _ours(name: str, *args: Any) -> Any:
 
 
 def _options(taps: Shape, stride: int = 1, padding: int = 0, dilation: int = 1) -> list[list[int]]:
-    return [[each] * len(taps) for each in (stride, padding, dilation)]
+    return [[value] * len(taps) for value in (stride, padding, dilation)]
 
 
 # (input, weight, stride, padding, dilation, groups, whether it is transposed)
@@ -53,10 +53,10 @@ def convolution(trial: Trial, shape: Shape, weight_shape: Shape, *settings: Any)
     grad = trial.tensor(*(result := _ours("convolution", *tensors, *options)).shape)
     grads = _ours("convolution_backward", grad, *tensors[:2], None, *options, [True] * 3)
     (exact,), exact_grads = trial.exact_grads(
-        lambda *it: torch.convolution(*it, *options), tensors, [grad]
+        lambda *operands: torch.convolution(*operands, *options), tensors, [grad]
     )
-    for place, pair in enumerate(zip((result, *grads), (exact, *exact_grads), strict=True)):
-        trial.compare(f"result {place}", *pair)
+    for index, pair in enumerate(zip((result, *grads), (exact, *exact_grads), strict=True)):
+        trial.compare(f"result {index}", *pair)
 
 
 # (input, weight, stride, padding, dilation)
@@ -70,7 +70,8 @@ def convolution(trial: Trial, shape: Shape, weight_shape: Shape, *settings: Any)
 )
 def quantised_convolution(trial: Trial, shape: Shape, weight_shape: Shape, *steps: int) -> None:
     values = trial.tensor(torch.Size(weight_shape).numel()).reshape(weight_shape)
-    weight, trial.allowance = Quantised.of(values, 8, False), INT8_INPUT_ERROR
+    weight = Quantised.of(values, 8, False)
+    trial.allowance = INT8_INPUT_ERROR
     exact = (
         exact_values(weight).view(*weight_shape[2:], *weight_shape[:2]).movedim((-2, -1), (0, 1))
     )
@@ -78,7 +79,8 @@ def quantised_convolution(trial: Trial, shape: Shape, weight_shape: Shape, *step
     trial.inference(
         lambda x, bias: torch.convolution(x, weight, bias, *options),
         lambda x, bias: torch.convolution(x, exact, bias, *options),
-        *(trial.tensor(*shape), trial.tensor(weight_shape[0])),
+        trial.tensor(*shape),
+        trial.tensor(weight_shape[0]),
     )
 
 
@@ -95,12 +97,13 @@ def _normalised(x: Tensor, gain: Tensor, shift: Tensor, *statistics: Tensor) -> 
 def batch_norm(trial: Trial, is_last: bool, *shape: int) -> None:
     format = torch.channels_last if is_last else torch.contiguous_format
     x = (trial.tensor(torch.Size(shape).numel()) + 3).view(shape).contiguous(memory_format=format)
-    wide, grad = torch.promote_types(trial.dtype, torch.float32), trial.tensor(*shape)
+    wide = torch.promote_types(trial.dtype, torch.float32)
+    grad = trial.tensor(*shape)
     gain, shift, mean, variance = (
         trial.tensor(shape[1], dtype=wide).abs().contiguous() for _ in range(4)
     )
     run = partial(_ours, "native_batch_norm", x, gain, shift, mean, variance)
-    exact = [each.double().clone() for each in (x, gain, shift, variance, mean)]
+    exact = [tensor.double().clone() for tensor in (x, gain, shift, variance, mean)]
     trial.compare("inference", run(False, 0.1, 1e-3)[0], _normalised(*exact))
     result, *saved = run(True, 0.1, 1e-3)
     grads = _ours(
@@ -108,8 +111,8 @@ def batch_norm(trial: Trial, is_last: bool, *shape: int) -> None:
     )
     (expected,), exact_grads = trial.exact_grads(_normalised, (x, gain, shift), [grad])
     trial.compare("result", result, expected)
-    for place, pair in enumerate(zip(grads, exact_grads, strict=True)):
-        trial.compare(f"gradient {place}", *pair, wide if place else None)
+    for index, pair in enumerate(zip(grads, exact_grads, strict=True)):
+        trial.compare(f"gradient {index}", *pair, wide if index else None)
     batch = torch.var_mean(exact[0].movedim(1, -1).flatten(0, -2), 0)
     for name, found, old, new in zip("vm", (variance, mean), exact[3:], batch, strict=True):
         trial.compare(f"running {name}", found, old.lerp(new, 0.1), wide)
@@ -117,10 +120,9 @@ def batch_norm(trial: Trial, is_last: bool, *shape: int) -> None:
 
 @declare("internal::pooling", cpu_only=True)
 def _pooled(backend: Backend, x: Tensor, shape: Shape, *fields: int) -> tuple[Tensor, Tensor]:
-    windows = windows_of(*([each] * 2 for each in fields))
-    return backend.max_pool(x, windows, images_layout(shape, x.dtype, True)), backend.channel_means(
-        x
-    )
+    windows = windows_of(*([field] * 2 for field in fields))
+    peaks = backend.max_pool(x, windows, images_layout(shape, x.dtype, True))
+    return peaks, backend.channel_means(x)
 
 
 # (input, taps, stride, padding, dilation)

@@ -34,7 +34,8 @@ def npu_cross_entropy_loss(
         return ops.npu_cross_entropy_loss(x, target, weight, reduction, _IGNORED, smoothing)[:2]
 
     def formula(x: Tensor) -> tuple[Tensor, Tensor]:
-        log_prob, w = oracle.log_softmax(x, 1), 1 if weight is None else weight.double()
+        log_prob = oracle.log_softmax(x, 1)
+        w = 1 if weight is None else weight.double()
         one_hot = (torch.arange(classes, device=trial.device) == target[:, None]).double()
         labels = (1 - smoothing) * one_hot + smoothing / classes * one_hot.sum(1, keepdim=True)
         loss = -(w * labels * log_prob).sum(1)

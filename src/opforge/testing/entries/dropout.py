@@ -39,7 +39,7 @@ def _npu_dropout(trial: Trial, shape: Shape, is_given: bool) -> None:
         return y
 
     def formula(x: Tensor) -> Tensor:
-        places = torch.arange(x.numel(), device=x.device).view(shape)
-        return x * (mask[places // 8] >> places % 8 & 1) / 0.75
+        indices = torch.arange(x.numel(), device=x.device).view(shape)
+        return x * (mask[indices // 8] >> indices % 8 & 1) / 0.75
 
     trial.both_ways(run, formula, x)

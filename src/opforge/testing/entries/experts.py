@@ -1,4 +1,4 @@
-"""Grouped products, and the way of tokens to their experts and back."""
+"""Grouped products, and the routing of tokens to their experts and back."""
 
 import itertools
 
@@ -20,9 +20,10 @@ from .table import entry
     triton=None,
 )
 def grouped_mm(
-    trial: Trial, sizes: tuple[int, ...], spare: int, depth: int, columns: int, is_turned: bool
+    trial: Trial, sizes: tuple[int, ...], spare: int, depth: int, columns: int, is_transposed: bool
 ) -> None:
-    ends, count = torch.tensor([*itertools.accumulate(sizes)], dtype=torch.int32), len(sizes)
+    ends = torch.tensor([*itertools.accumulate(sizes)], dtype=torch.int32)
+    count = len(sizes)
     owners = torch.arange(count + 1).repeat_interleave(torch.tensor([*sizes, spare]))
     chosen = (owners[:, None] == torch.arange(count)).double()
 
@@ -31,16 +32,21 @@ def grouped_mm(
 
     x = trial.tensor(len(owners), depth)
     weight = (
-        trial.tensor(count, columns, depth).mT if is_turned else trial.tensor(count, depth, columns)
+        trial.tensor(count, columns, depth).mT
+        if is_transposed
+        else trial.tensor(count, depth, columns)
     )
     trial.both_ways(lambda *operands: _grouped.grouped_product(*operands, ends), formula, x, weight)
 
     # In int8, with an even depth. The extremes are common, since they would saturate first.
-    left, right = ((100 * each.float()).clamp(-128, 127).to(torch.int8) for each in (x, weight))
-    left, right, bias = left[:, depth % 2 :], right[:, depth % 2 :], trial.tensor(count, columns)
+    left, right = ((100 * side.float()).clamp(-128, 127).to(torch.int8) for side in (x, weight))
+    left = left[:, depth % 2 :]
+    right = right[:, depth % 2 :]
+    bias = trial.tensor(count, columns)
     wrong = _grouped.multiply(left, right, ends) != formula(left.double(), right.double())
     trial.errors["wrong integers"] = int(wrong.sum())
-    exact = formula((x := x[:, depth % 2 :] / 64).double(), right.double()) + chosen @ bias.double()
+    x = x[:, depth % 2 :] / 64
+    exact = formula(x.double(), right.double()) + chosen @ bias.double()
     trial.compare("int8 weights", _grouped.multiply(x, right, ends, bias), exact)
 
 
@@ -59,4 +65,4 @@ def token_permute(trial: Trial, tokens: int, copies: int, width: int, dropped: i
         return x[order // copies], torch.zeros_like(x).index_add(0, order // copies, weighted)
 
     shapes = (tokens, width), (len(order), width), (tokens, copies)
-    trial.both_ways(run, formula, *(trial.tensor(*each) for each in shapes), differentiable=2)
+    trial.both_ways(run, formula, *(trial.tensor(*shape) for shape in shapes), differentiable=2)

@@ -38,7 +38,8 @@ def _npu_gru_inputs(
     """Returns the six tensors, `seq_length`, and the formula."""
     dtype = torch.promote_types(trial.dtype, torch.float32) if wide else trial.dtype
     w_ih, w_hh, *biases = layer_params(trial, GRU, inputs, hidden, dtype)
-    x, hx = trial.tensor(steps, batch, inputs), trial.tensor(batch, hidden, dtype=dtype)
+    x = trial.tensor(steps, batch, inputs)
+    hx = trial.tensor(batch, hidden, dtype=dtype)
 
     def formula(x: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, *biases: Tensor) -> list[Tensor]:
         running = running_rows(steps, batch, lengths, trial.device)
@@ -67,10 +68,10 @@ def npu_gru_backward(trial: Trial, *case: Any) -> None:
     x, hx, *params = tensors
     grady = trial.tensor(*x.shape[:2], hx.shape[1], dtype=hx.dtype)
     outputs, exact = trial.exact_grads(formula, tensors, [grady])
-    saved = (each.detach().to(hx.dtype) for each in outputs)
+    saved = (output.detach().to(hx.dtype) for output in outputs)
     grads = ops.npu_gru_backward(grady, None, x, *params, seq_length, hx, *saved)
-    for grad, place in zip(grads, (2, 3, 0, 4, 5, 1), strict=True):
-        trial.compare(f"gradient {place}", grad, exact[place], tensors[place].dtype)
+    for grad, index in zip(grads, (2, 3, 0, 4, 5, 1), strict=True):
+        trial.compare(f"gradient {index}", grad, exact[index], tensors[index].dtype)
 
 
 @entry(

@@ -25,18 +25,17 @@ _PRODUCTS = (
 
 @entry(*_PRODUCTS)
 def npu_linear(trial: Trial, leading: Shape, depth: int, columns: int) -> None:
-    x, weight, bias = (
-        trial.tensor(*leading, depth),
-        trial.tensor(columns, depth),
-        trial.tensor(columns),
-    )
+    x = trial.tensor(*leading, depth)
+    weight = trial.tensor(columns, depth)
+    bias = trial.tensor(columns)
     trial.both_ways(ops.npu_linear, oracle.linear, x, weight, bias)
     trial.compare("no bias", ops.npu_linear(x, weight), oracle.linear(x.double(), weight.double()))
 
 
 @entry(*_PRODUCTS)
 def npu_linear_backward(trial: Trial, leading: Shape, depth: int, columns: int) -> None:
-    x, weight = trial.tensor(*leading, depth), trial.tensor(columns, depth)
+    x = trial.tensor(*leading, depth)
+    weight = trial.tensor(columns, depth)
     grad = trial.tensor(*leading, columns)
     _, exact = trial.exact_grads(oracle.linear, (x, weight), [grad])
     for name, found, expected in zip(

@@ -26,7 +26,7 @@ from .table import entry
     triton=None,
 )
 def lstm(trial: Trial, *case: Any) -> None:
-    """What `aten::lstm` runs under `accelerate()` and on the npu."""
+    """Tests what `aten::lstm` runs under `accelerate()` and on the npu."""
     compare_stack(trial, LSTM, partial(_rnn.run, LSTM), *case)
 
 
@@ -42,7 +42,8 @@ def lstm(trial: Trial, *case: Any) -> None:
 def npu_lstm(trial: Trial, *case: Any) -> None:
     steps, batch, inputs, hidden, lengths, backwards = case
     weight = trial.tensor(inputs + hidden, 4 * hidden, scale=(inputs + hidden) ** -0.5)
-    x, bias = trial.tensor(steps, batch, inputs), trial.tensor(4 * hidden)
+    x = trial.tensor(steps, batch, inputs)
+    bias = trial.tensor(4 * hidden)
     seq_mask = torch.tensor(lengths or [], dtype=torch.int32, device=trial.device)
     flags = True, 1, 0.0, False, False, False, lengths is not None, backwards
 

@@ -70,10 +70,10 @@ def _norm_backward(
     ones = x.new_ones(shape[-axes:])
     inputs = x, ones if weight is None else weight, ones if bias is None else bias
     _, exact = trial.exact_grads(
-        lambda x, *each: oracle.layer_norm(x, axes, 1e-3, *each), inputs, [grad]
+        lambda x, *affine: oracle.layer_norm(x, axes, 1e-3, *affine), inputs, [grad]
     )
     wide = _wide(trial)
-    statistics = (trial.layout(each.to(wide)) for each in oracle.statistics(x.double(), axes, 1e-3))
+    statistics = (trial.layout(stat.to(wide)) for stat in oracle.statistics(x.double(), axes, 1e-3))
     grads = op(grad, x, shape[-axes:], *statistics, weight, bias)
     for name, found, expected, owner in zip(("dx", "dw", "db"), grads, exact, inputs, strict=True):
         trial.compare(name, found, expected, owner.dtype)
@@ -100,9 +100,11 @@ def _rms_norm(x: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
 
 @entry(*_FUSED_NORMS, covers=["npu_rms_norm_backward", "npu_gemma_rms_norm"])
 def npu_rms_norm(trial: Trial, shape: Shape, axes: int) -> None:
-    x, gamma, grad = trial.tensor(*shape), trial.tensor(*shape[-axes:]), trial.tensor(*shape)
+    x = trial.tensor(*shape)
+    gamma = trial.tensor(*shape[-axes:])
+    grad = trial.tensor(*shape)
     trial.both_ways(
-        lambda *each: ops.npu_rms_norm(*each, 1e-3)[0], lambda *each: _rms_norm(*each)[0], x, gamma
+        lambda *args: ops.npu_rms_norm(*args, 1e-3)[0], lambda *args: _rms_norm(*args)[0], x, gamma
     )
     (_, exact_rstd), exact = trial.exact_grads(_rms_norm, (x, gamma), [grad])
     rstd = ops.npu_rms_norm(x, gamma, 1e-3)[1]
@@ -116,7 +118,7 @@ def npu_rms_norm(trial: Trial, shape: Shape, axes: int) -> None:
 
 @entry(*_FUSED_NORMS, covers=["npu_add_rms_norm"])
 def npu_add_layer_norm(trial: Trial, shape: Shape, axes: int) -> None:
-    """Gradients arrive through the sum as well as through its norm."""
+    """Tests gradients that arrive through the sum as well as through its norm."""
 
     def run(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
         y, _, _, x = ops.npu_add_layer_norm(x1, x2, gamma, beta, 1e-3, True)
@@ -126,5 +128,5 @@ def npu_add_layer_norm(trial: Trial, shape: Shape, axes: int) -> None:
         x = x1 + x2
         return oracle.layer_norm(x, axes, 1e-3, gamma, beta), x, _rms_norm(x, gamma)[0], x
 
-    inputs = (trial.tensor(*each) for each in (shape, shape, shape[-axes:], shape[-axes:]))
+    inputs = (trial.tensor(*sizes) for sizes in (shape, shape, shape[-axes:], shape[-axes:]))
     trial.both_ways(run, formula, *inputs, differentiable=4)

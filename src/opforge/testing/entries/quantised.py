@@ -32,12 +32,15 @@ def exact_values(weight: Tensor) -> Tensor:
     triton=None,
 )
 def quantised_linear(trial: Trial, bits: int, leading: Shape, *sizes: int) -> None:
-    (depth, columns, first), trial.allowance = sizes, INT8_INPUT_ERROR
+    depth, columns, first = sizes
+    trial.allowance = INT8_INPUT_ERROR
     # In no layout do its rows repeat, or the error would be that of a single sum.
     values = trial.tensor(columns * depth, scale=depth**-0.5).reshape(columns, depth)
     weight = Quantised.of(values, bits, False)
-    x, bias = trial.tensor(*leading, depth), trial.tensor(columns - first)
-    part, exact = weight[first:], exact_values(weight)[first:]
+    x = trial.tensor(*leading, depth)
+    bias = trial.tensor(columns - first)
+    part = weight[first:]
+    exact = exact_values(weight)[first:]
     trial.both_ways(
         lambda x, b: F.linear(x, part, b), lambda x, b: oracle.linear(x, exact, b), x, bias
     )
@@ -61,17 +64,21 @@ def quantised_embedding(trial: Trial, bits: int, depth: int) -> None:
     triton=None,
 )
 def quantised_recurrence(trial: Trial, name: str, bits: int, *sizes: int) -> None:
-    (steps, batch, inputs, hidden, layers, directions), cell = sizes, CELLS[name]
+    steps, batch, inputs, hidden, layers, directions = sizes
+    cell = CELLS[name]
     params = [
-        Quantised.of(each, bits, False) if each.dim() == 2 else each
+        Quantised.of(param, bits, False) if param.dim() == 2 else param
         for size in [inputs] * directions + [directions * hidden] * directions * (layers - 1)
-        for each in layer_params(trial, cell, size, hidden, trial.dtype)
+        for param in layer_params(trial, cell, size, hidden, trial.dtype)
     ]
     states = [trial.tensor(layers * directions, batch, hidden) for _ in cell.states]
-    flags, trial.allowance = (True, layers, 0.0, False, directions == 2, False), INT8_INPUT_ERROR
-    running, exact = running_rows(steps, batch, None, trial.device), list(map(exact_values, params))
+    flags = True, layers, 0.0, False, directions == 2, False
+    trial.allowance = INT8_INPUT_ERROR
+    running = running_rows(steps, batch, None, trial.device)
+    exact = list(map(exact_values, params))
     trial.inference(
         lambda x, *hx: getattr(torch, name)(x, hx if len(hx) > 1 else hx[0], params, *flags),
         lambda x, *hx: oracle.rnn(name, x, hx, exact, layers, running),
-        *(trial.tensor(steps, batch, inputs), *states),
+        trial.tensor(steps, batch, inputs),
+        *states,
     )

@@ -26,13 +26,15 @@ def running_rows(steps: int, batch: int, lengths: Shape | None, device: str) -> 
 
 
 def compare_stack(trial: Trial, cell: Cell, layers_of: Callable[..., Any], *case: Any) -> None:
-    """`layers_of` takes the batch sizes, (input, states, parameters), and aten's flags.
+    """Compares a stack of recurrent layers with the oracle, in training and in inference.
 
-    A case is (T, B, I, H, layers, some of the words "bias", "both", "first" and "packed").
+    `layers_of` takes the batch sizes, (input, states, parameters), and aten's flags. A case is (T,
+    B, I, H, layers, some of the words "bias", "both", "first" and "packed").
     """
     steps, batch, inputs, hidden, layers, words = case
-    both, first, biased, is_packed = (each in words for each in ("both", "first", "bias", "packed"))
-    directions, count = 2 if both else 1, len(cell.states)
+    both, first, biased, is_packed = (word in words for word in ("both", "first", "bias", "packed"))
+    directions = 2 if both else 1
+    count = len(cell.states)
     params = [
         param
         for size in [inputs] * directions + [directions * hidden] * directions * (layers - 1)
@@ -41,7 +43,8 @@ def compare_stack(trial: Trial, cell: Cell, layers_of: Callable[..., Any], *case
     states = [trial.tensor(layers * directions, batch, hidden) for _ in cell.states]
     lengths = tuple(steps - row * steps // batch for row in range(batch)) if is_packed else None
     running = running_rows(steps, batch, lengths, trial.device)
-    flags, tokens = (biased, layers, 0.0, True, both), running[..., 0]
+    flags = biased, layers, 0.0, True, both
+    tokens = running[..., 0]
 
     def run(*tensors: Tensor) -> Any:
         if lengths:

@@ -8,7 +8,7 @@ from ..trials import Trial
 from .table import Shape, entry
 
 
-def _turned(x: Tensor, mode: str) -> Tensor:
+def _rotated(x: Tensor, mode: str) -> Tensor:
     if mode == "half":
         first, second = x.tensor_split(2, -1)
         return torch.cat([-second, first], -1)
@@ -31,7 +31,7 @@ def npu_rotary_mul(trial: Trial, shape: Shape, r1: Shape, r2: Shape, mode: str) 
     options = {"rotary_mode": mode} if rotate is None else {"rotate": rotate}
 
     def formula(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return x * cos + (_turned(x, mode) if rotate is None else x @ rotate.double()) * sin
+        return x * cos + (_rotated(x, mode) if rotate is None else x @ rotate.double()) * sin
 
-    inputs = (trial.tensor(*each) for each in (shape, r1, r2))
-    trial.both_ways(lambda *each: ops.npu_rotary_mul(*each, **options), formula, *inputs)
+    inputs = (trial.tensor(*sizes) for sizes in (shape, r1, r2))
+    trial.both_ways(lambda *tensors: ops.npu_rotary_mul(*tensors, **options), formula, *inputs)

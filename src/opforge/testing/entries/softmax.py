@@ -107,13 +107,14 @@ def add_softmax_dropout(trial: Trial, scores: Shape, bias: Shape, dim: int, p: f
         return out
 
     trial.both_ways(
-        run, lambda *each: formula(*each)[0], trial.tensor(*scores), trial.tensor(*bias)
+        run, lambda *inputs: formula(*inputs)[0], trial.tensor(*scores), trial.tensor(*bias)
     )
 
 
 @entry(*_LINES, triton=_LONG_LINES)
 def npu_dropout_with_add_softmax_backward(trial: Trial, shape: Shape, dim: int) -> None:
-    scores, grad, kept = trial.tensor(*shape), trial.tensor(*shape), trial.tensor(*shape) > -0.7
+    scores, grad = trial.tensor(*shape), trial.tensor(*shape)
+    kept = trial.tensor(*shape) > -0.7
     inputs = scores, scores.new_zeros(shape)
     (_, probabilities), exact = trial.exact_grads(_fused_formula(kept, dim, 0.25), inputs, [grad])
     mask = torch.cat([kept.flatten().to(torch.uint8), kept.new_ones(3, dtype=torch.uint8)])

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec.recurrent import GRU, LSTM, Cell
-from ..trials import Entry, Trial
+from ..trials import ContractEntry, Trial
 from .recurrent import layer_params
 from .table import Shape
 
@@ -24,23 +24,28 @@ def _plain(function: Callable[..., Any], trial: Trial, *shapes: Shape) -> None:
 
 
 def _recurrent(cell: Cell, trial: Trial, *leading: int) -> None:
-    """A layer for (T, B), and a cell for (B,). Repeats are known by their parameters' identity."""
-    is_layer, count = len(leading) == 2, len(cell.states)
+    """Tests a layer for (T, B), or a cell for (B,).
+
+    It runs twice on the same parameters, since repeated calls are known by their identity.
+    """
+    is_layer = len(leading) == 2
+    count = len(cell.states)
 
     def function(x: Tensor, *others: Tensor) -> Any:
-        hx, params = others[:count] if count > 1 else others[0], others[count:]
+        hx = others[:count] if count > 1 else others[0]
+        params = others[count:]
         if is_layer:
             return getattr(torch, cell.name)(x, hx, params, True, 1, 0.0, True, False, False)
         return getattr(torch, f"{cell.name}_cell")(x, hx, *params)
 
     states = [trial.tensor(*[1] * is_layer, leading[-1], 150) for _ in cell.states]
     params = layer_params(trial, cell, 140, 150, trial.dtype)
-    inputs = [each.requires_grad_() for each in (trial.tensor(*leading, 140), *states, *params)]
+    inputs = [tensor.requires_grad_() for tensor in (trial.tensor(*leading, 140), *states, *params)]
     for _ in range(2):
         trial.both_ways(function, function, *inputs)
         trial.inference(function, function, *inputs)
-        for each in inputs:
-            each.data.neg_()
+        for tensor in inputs:
+            tensor.data.neg_()
 
 
 def _cross_entropy(x: Tensor) -> Tensor:
@@ -51,8 +56,10 @@ def _embedding(table: Tensor) -> Tensor:
     return F.embedding(torch.arange(300).view(3, 100) ** 2 % len(table), table, padding_idx=4)
 
 
-def _entry(function: Callable[..., Any], operators: str, *cases: tuple[Shape, ...]) -> Entry:
-    return Entry(partial(_plain, function), cases, None, operators.split())
+def _entry(
+    function: Callable[..., Any], operators: str, *cases: tuple[Shape, ...]
+) -> ContractEntry:
+    return ContractEntry(partial(_plain, function), cases, None, operators.split())
 
 
 _ROWS = ((3, 50),), ((320, 501),)
@@ -73,27 +80,31 @@ STOCK_ENTRIES = {
     "layer_norm": _entry(
         lambda x, *affine: F.layer_norm(x, x.shape[1:], *affine),
         "native_layer_norm native_layer_norm_backward",
-        *(((3, 50), (50,), (50,)), ((530, 501), (501,), (501,))),
+        ((3, 50), (50,), (50,)),
+        ((530, 501), (501,), (501,)),
     ),
     "rms_norm": _entry(
         lambda x, weight: F.rms_norm(x, x.shape[1:], weight, 1e-3),
         "npu_rms_norm",
-        *(((3, 50), (50,)), ((70, 501), (501,))),
+        ((3, 50), (50,)),
+        ((70, 501), (501,)),
     ),
     "cross_entropy": _entry(_cross_entropy, "npu_cross_entropy_loss", ((3, 50),), ((270, 2001),)),
     "convolution": _entry(
         partial(F.conv2d, padding=1),
         "convolution convolution_backward",
-        *(((1, 1, 4, 4), (2, 1, 3, 3), (2,)), ((2, 48, 30, 30), (50, 48, 3, 3), (50,))),
+        ((1, 1, 4, 4), (2, 1, 3, 3), (2,)),
+        ((2, 48, 30, 30), (50, 48, 3, 3), (50,)),
     ),
     "embedding": _entry(_embedding, "embedding_dense_backward", ((9, 5),), ((9000, 501),)),
     "scaled_dot_product_attention": _entry(
         partial(F.scaled_dot_product_attention, is_causal=True),
         "scaled_dot_product_attention scaled_dot_product_attention_backward",
-        *(((1, 2, 3, 8),) * 3, ((2, 4, 300, 32),) * 3),
+        ((1, 2, 3, 8),) * 3,
+        ((2, 4, 300, 32),) * 3,
     ),
     **{
-        cell.name + suffix: Entry(partial(_recurrent, cell), cases, None, [cell.name])
+        cell.name + suffix: ContractEntry(partial(_recurrent, cell), cases, None, [cell.name])
         for cell in (GRU, LSTM)
         for suffix, cases in (("", _LAYERS), ("_cell", _CELLS))
     },
