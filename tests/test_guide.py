@@ -28,9 +28,10 @@ PROGRAM = """
 def test_a_new_operator_takes_three_files_and_a_test_case(tmp_path):
     guide = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     files = dict(re.findall(r"```python\n# (\S+\.py)\n(.*?)```", guide, re.DOTALL))
-    assert len(files) == 4
+    assert len(files) == 6
     package = shutil.copytree(Path(opforge.__file__).parent, tmp_path / "opforge")
     for name, source in files.items():
-        assert not (package / name).exists()
-        (package / name).write_text(source)
+        assert (package / name).exists() == name.endswith("__init__.py")
+        with (package / name).open("a") as file:
+            file.write(source)
     run_python(code=PROGRAM, PYTHONPATH=tmp_path, OPFORGE_CACHE_DIR=tmp_path / "cache")

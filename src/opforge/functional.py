@@ -70,7 +70,7 @@ def add_softmax_dropout(
     dim: int = -1,
     training: bool = True,
 ) -> Tensor:
-    """dropout(softmax(scale * scores + bias, dim), p, training), in the dtype of `scores`.
+    """Returns dropout(softmax(scale * scores + bias, dim), p, training), in the dtype of `scores`.
 
     `bias` broadcasts. The backward pass keeps only the probabilities and one bit an element.
     """

@@ -105,7 +105,7 @@ def _drops_on_gpu(x: Tensor, *others: Any) -> bool:
     if not x.is_cuda:
         return False
     last_list = max(place for place, each in enumerate(others) if isinstance(each, list))
-    return _rnn.Options(*others[last_list + 1 :]).drops
+    return _rnn.StackOptions(*others[last_list + 1 :]).drops
 
 
 def _take_over(cell: Cell, form: str, **options: Any) -> None:

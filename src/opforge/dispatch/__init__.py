@@ -1,1 +1,1 @@
-"""How a call finds its back end and its plan."""
+"""How operators are declared, and how a call finds its back end and its plan."""

@@ -24,6 +24,8 @@ covered: set[str] = set()  # the aten operators that `accelerate()` takes over
 
 
 class Call(NamedTuple):
+    """One entry of the list that `explain()` gives."""
+
     op: str
     backend: str
     reason: str
@@ -38,12 +40,16 @@ def _names(event: Any) -> Iterator[str]:
 
 @cache
 def _computes(op: str) -> bool:
+    """Returns whether an aten operator does more than allocate or take a view."""
     packet = getattr(torch.ops.aten, op, None)
     return op not in _ALLOCATIONS and not (packet and internals.may_return_view(packet))
 
 
 def _reason(event: Any, is_accelerated: bool) -> str:
-    """Goes by all that an operator calls, since we cover `linear` by taking `addmm` over."""
+    """Returns why opforge never saw an operator.
+
+    It looks at all that the operator calls, since we cover `linear` by taking `addmm` over.
+    """
     ops = {name.removeprefix(_ATEN) for name in _names(event)}
     if ops == {"dropout"}:  # in eval mode, where it calls nothing
         return NO_ARITHMETIC

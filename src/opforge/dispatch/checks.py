@@ -1,4 +1,8 @@
-"""Argument checks. Kernels trust their pointers, so these run before every launch."""
+"""Argument checks. Kernels trust their pointers, so these run before every launch.
+
+Callers import this module as `check`. A check raises `ArgumentError`, and most take their tensors
+by keyword, so that the message can name the one that is wrong.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +19,11 @@ HALVES = (torch.bfloat16, torch.float16)
 
 
 class ArgumentError(RuntimeError):
-    """Raised before anything is launched or changed."""
+    """A mistake in a call, which is found before anything is launched or changed."""
+
+
+class AxisError(ArgumentError, IndexError):
+    """A bad axis. It is an `IndexError` too, since that is what torch raises."""
 
 
 def dense(name: str, tensor: Tensor) -> None:
@@ -35,7 +43,7 @@ def same_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> No
 
 
 def floats(**tensors: Tensor) -> None:
-    """Each is a dense floating-point tensor, and all are on one device."""
+    """Checks that each is a dense floating-point tensor, and that all are on one device."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         same_device(name, tensor, first_name, first)
@@ -51,7 +59,10 @@ def present(**tensors: Tensor | None) -> dict[str, Tensor]:
 
 
 def dtype_of(first_name: str, first: Tensor, *, or_float32: bool = False, **others: Tensor) -> None:
-    """The others have the first's dtype. With `or_float32`, beside a 16-bit one, that will do."""
+    """Checks that the others have the first's dtype, or with `or_float32` are wider than it.
+
+    That option allows only float32, and only beside a 16-bit tensor.
+    """
     widen = or_float32 and first.dtype in HALVES
     for name, tensor in others.items():
         if tensor.dtype != first.dtype and not (widen and tensor.dtype is torch.float32):
@@ -62,7 +73,7 @@ def dtype_of(first_name: str, first: Tensor, *, or_float32: bool = False, **othe
 
 
 def alike(**tensors: Tensor) -> None:
-    """`floats`, all of one dtype."""
+    """Checks that they are `floats`, all of one dtype."""
     floats(**tensors)
     first_name, first = next(iter(tensors.items()))
     dtype_of(first_name, first, or_float32=False, **tensors)
@@ -77,13 +88,13 @@ def shape(expected: Sequence[int], **tensors: Tensor) -> None:
 
 
 def covers(shape: Sequence[int], tensor: Tensor) -> bool:
-    """Whether the tensor broadcasts to this shape."""
+    """Returns whether the tensor broadcasts to this shape."""
     pairs = zip(reversed(shape), reversed(tensor.shape), strict=False)
     return tensor.dim() <= len(shape) and all(own == size or own == 1 for size, own in pairs)
 
 
 def broadcast(names: tuple[str, str], first: Tensor, second: Tensor) -> Tensor:
-    """`first`, expanded to the shape of its sum with `second`."""
+    """Returns `first`, expanded to the shape of its sum with `second`."""
     if covers(first.shape, second):
         return first
     try:
@@ -96,9 +107,10 @@ def broadcast(names: tuple[str, str], first: Tensor, second: Tensor) -> Tensor:
 
 
 def view(name: str, shape: Sequence[int], numel: int) -> None:
-    """`view` would take this shape for so many elements. One size may be -1."""
+    """Checks that `Tensor.view` would take this shape for `numel` elements. One size may be -1."""
     known = [size for size in shape if size != -1]
-    count, inferred = math.prod(known), len(shape) - len(known)
+    count = math.prod(known)
+    inferred = len(shape) - len(known)
     fits = count > 0 and numel % count == 0 if inferred else count == numel
     if not fits or inferred > 1 or min(known, default=0) < 0:
         raise ArgumentError(f"{name} must hold {numel} elements, but got {list(shape)}")
@@ -120,10 +132,6 @@ def axis(dim: int, tensor: Tensor) -> int:
     return dim % count
 
 
-class AxisError(ArgumentError, IndexError):
-    """Also an IndexError, which is what torch raises for a bad axis."""
-
-
 def real(name: str, scalar: float) -> float:
     if isinstance(scalar, complex):
         raise ArgumentError(f"{name} must be real, but got {scalar}")
@@ -136,17 +144,20 @@ def probability(name: str, value: float, *, may_be_one: bool = True) -> None:
 
 
 def takes_raw_writes(out: Tensor, *inputs: Tensor | None) -> bool:
-    """Whether a kernel may write straight into `out`. By address: two storages may wrap one."""
+    """Returns whether a kernel may write straight into `out` while it reads the inputs.
+
+    It compares addresses, since two storages may wrap the same memory.
+    """
     start = out.data_ptr()
-    storages = [each.untyped_storage() for each in inputs if each is not None]
+    storages = [tensor.untyped_storage() for tensor in inputs if tensor is not None]
     return out.is_contiguous() and all(
-        start + out.nbytes <= each.data_ptr() or each.data_ptr() + each.nbytes() <= start
-        for each in storages
+        start + out.nbytes <= storage.data_ptr() or storage.data_ptr() + storage.nbytes() <= start
+        for storage in storages
     )
 
 
 def has_memory(name: str, tensor: Tensor) -> None:
-    """For tensors that routing does not see."""
+    """Checks that the storage was not freed. Routing does that for the tensors that it sees."""
     is_plain = type(tensor) in routing.PLAIN_TYPES and internals.has_storage(tensor)
     if (
         is_plain
@@ -157,7 +168,7 @@ def has_memory(name: str, tensor: Tensor) -> None:
 
 
 def floats_in_memory(**tensors: Tensor) -> None:
-    """For an operator that computes with them before a back end is chosen."""
+    """Checks `floats` and `has_memory`, for tensors that are read before routing sees them."""
     floats(**tensors)
     for name, tensor in tensors.items():
         has_memory(name, tensor)
@@ -169,7 +180,7 @@ def seed(tensor: Tensor, beside: Tensor) -> None:
 
 
 def buffer(name: str, tensor: Tensor, dtype: torch.dtype, size: int, beside: Tensor) -> None:
-    """A mask or a seed: `size` elements at least, in any shape."""
+    """Checks a mask or a seed, which needs at least `size` elements, in any shape."""
     same_device(name, tensor, "the input", beside)
     has_memory(name, tensor)
     if tensor.dtype != dtype or tensor.numel() < size:
@@ -187,11 +198,12 @@ def integers(name: str, tensor: Tensor, beside: Tensor) -> None:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """A tracer's tensors have none, and their checks wait for the call itself."""
+    """Returns whether its values can be read. A tracer's cannot, so their checks wait."""
     return type(tensor) in routing.PLAIN_TYPES and not tensor.is_meta
 
 
 def within(name: str, indices: Tensor, low: float, stop: float) -> None:
+    """Checks that every index is in [low, stop), if the values can be read."""
     if has_values(indices) and indices.numel():
         for found in map(Tensor.item, indices.aminmax()):
             if not low <= found < stop:
@@ -199,7 +211,9 @@ def within(name: str, indices: Tensor, low: float, stop: float) -> None:
 
 
 def are_running_totals(ends: Sequence[int], most: int) -> bool:
-    return (bounds := [0, *ends, most]) == sorted(bounds)
+    """Returns whether `ends` never fall, and lie between 0 and `most`."""
+    bounds = [0, *ends, most]
+    return bounds == sorted(bounds)
 
 
 def running_totals(name: str, ends: Tensor, most: int) -> None:
@@ -211,7 +225,7 @@ def running_totals(name: str, ends: Tensor, most: int) -> None:
 
 
 def writable(name: str, tensor: Tensor) -> None:
-    """What would stop PyTorch from writing to it, perhaps after another tensor has changed."""
+    """Checks now what would make PyTorch refuse a write after other tensors have changed."""
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ArgumentError(f"{name} was made in inference mode, and cannot be changed")
     if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):

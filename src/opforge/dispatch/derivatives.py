@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -29,43 +30,46 @@ def from_formula(
 
     A tensor in `saves_for` is saved only if one of those arguments needs a gradient.
     """
-    wanted, names = list(inspect.signature(formula).parameters), [*arguments, *results]
-    kept = [(each, names.index(each)) for each in wanted if each in names]
-    grads = [(at, f"grad_{each}") for at, each in enumerate(results) if f"grad_{each}" in wanted]
+    wanted = list(inspect.signature(formula).parameters)
+    names = [*arguments, *results]
+    kept = [(key, names.index(key)) for key in wanted if key in names]
+    grad_keys = [f"grad_{result}" for result in results]
+    grads = [(key, index) for index, key in enumerate(grad_keys) if key in wanted]
+    without_grad = [index for index, key in enumerate(grad_keys) if key not in wanted]
     facts = [
-        (f"{each}_{fact}", at, fact)
-        for at, each in enumerate(arguments)
+        (f"{argument}_{fact}", index, fact)
+        for index, argument in enumerate(arguments)
         for fact in ("shape", "dtype")
-        if f"{each}_{fact}" in wanted
+        if f"{argument}_{fact}" in wanted
     ]
-    fixed = [at for at, each in enumerate(results) if f"grad_{each}" not in wanted]
     if len(kept) + len(grads) + len(facts) + ("needs" in wanted) != len(wanted):
         raise TypeError(f"the derivative of {name} has a parameter that names nothing")
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = run(*args)
         values = (*args, output) if len(results) == 1 else (*args, *output)
-        ctx.needs = {each for each, need in zip(arguments, ctx.needs_input_grad) if need}  # noqa: B905
-        ctx.given = given = {key: getattr(args[at], fact, None) for key, at, fact in facts}
+        ctx.needs = set(compress(arguments, ctx.needs_input_grad))
+        ctx.given = given = {key: getattr(args[index], fact, None) for key, index, fact in facts}
         tensors: dict[str, Any] = {}
-        for key, at in kept:
-            value = (
-                None if key in saves_for and ctx.needs.isdisjoint(saves_for[key]) else values[at]
-            )
+        for key, index in kept:
+            is_unused = key in saves_for and ctx.needs.isdisjoint(saves_for[key])
+            value = None if is_unused else values[index]
             (tensors if isinstance(value, Tensor) else given)[key] = value
         ctx.saved_names = tuple(tensors)
         ctx.save_for_backward(*tensors.values())
-        ctx.mark_non_differentiable(*[output[at] for at in fixed if output[at] is not None])
+        ctx.mark_non_differentiable(
+            *[output[index] for index in without_grad if output[index] is not None]
+        )
         ctx.set_materialize_grads(False)
         return output
 
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        given = {key: incoming[at] for at, key in grads}
-        if all(each is None for each in given.values()):
+        given = {key: incoming[index] for key, index in grads}
+        if all(grad is None for grad in given.values()):
             return (None,) * len(arguments)
         given.update(zip(ctx.saved_names, ctx.saved_tensors, strict=True), **ctx.given)
         found = formula(**given, needs=ctx.needs) if "needs" in wanted else formula(**given)
-        return tuple([found.get(each) if each in ctx.needs else None for each in arguments])
+        return tuple([found.get(key) if key in ctx.needs else None for key in arguments])
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
@@ -86,7 +90,7 @@ def grads_via_reference(
     if not live:
         return (None,) * len(args)
     outputs, cotangents = zip(*live, strict=True)
-    wanted = [arg for arg, need in zip(args, needs, strict=True) if need]
+    wanted = list(compress(args, needs))
     found = iter(
         torch.autograd.grad(outputs, wanted, cotangents, create_graph=keep_graph, allow_unused=True)
     )
@@ -98,7 +102,8 @@ class ViaReference(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: Any, *args: Any) -> Any:
-        ctx.op, ctx.others = op, [None if isinstance(arg, Tensor) else arg for arg in args]
+        ctx.op = op
+        ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
         ctx.set_materialize_grads(False)
         return op(*args)

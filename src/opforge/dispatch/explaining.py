@@ -34,26 +34,30 @@ class Calls(list[Call]):
         self._was_accelerated = is_accelerated
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
+        """Yields the table's heading, and then a row for each kind of call."""
         counted = sorted(Counter(self).items())
         if not self._elapsed:
             yield "operator", "back end", "calls", "reason"
             yield from ((op, backend, str(count), why) for (op, backend, why), count in counted)
             return
-        rows: dict[Call, tuple[int, float]] = {}
+        counts: Counter[Call] = Counter()
+        times: dict[Call, float] = {}
         for call, count in counted:
             seconds = self._seconds.get(call, 0.0)
             if call.reason in UNSEEN and seconds < _SHOWN_SHARE * self._elapsed:
                 call = call._replace(op="(others)")
-            before = rows.get(call, (0, 0.0))
-            rows[call] = before[0] + count, before[1] + seconds
+            counts[call] += count
+            times[call] = times.get(call, 0.0) + seconds
         yield "operator", "back end", "calls", "ms", "share", "reason"
-        for (op, backend, why), (count, seconds) in sorted(rows.items(), key=lambda it: -it[1][1]):
-            times = f"{1e3 * seconds:.2f}", f"{seconds / self._elapsed:.0%}"
-            yield op, backend, str(count), *times, why
+        for call in sorted(times, key=times.__getitem__, reverse=True):
+            milliseconds = f"{1e3 * times[call]:.2f}"
+            share = f"{times[call] / self._elapsed:.0%}"
+            yield call.op, call.backend, str(counts[call]), milliseconds, share, call.reason
 
     def _summary(self) -> Iterator[str]:
+        """Yields the sentences below the table."""
         if self._elapsed:
-            ours = sum(time for call, time in self._seconds.items() if call.backend in _OURS)
+            ours = sum(taken for call, taken in self._seconds.items() if call.backend in _OURS)
             between = max(self._elapsed - sum(self._seconds.values()), 0)
             yield (
                 f"Of {1e3 * self._elapsed:.1f} ms, {ours / self._elapsed:.0%} ran on opforge's "
@@ -72,17 +76,19 @@ class Calls(list[Call]):
     def __str__(self) -> str:
         rows = list(self._rows())
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        formats = [f"{'<' if at < 2 else '>'}{width}" for at, width in enumerate(widths[:-1])]
+        formats = [
+            f"{'<' if column < 2 else '>'}{width}" for column, width in enumerate(widths[:-1])
+        ]
         lines = ["  ".join([*map(format, row, formats), row[-1]]) for row in rows]
         return "\n".join([*lines, *self._summary()])
 
 
-class _ThreadState(threading.local):
+class _ExplainingState(threading.local):
     is_in_stock = False  # within a call that was recorded as PyTorch's
 
 
-_state = _ThreadState()
-recorders: dict[int, Calls] = {}
+_state = _ExplainingState()
+recorders: dict[int, Calls] = {}  # the list of each open `explain()`, by its id
 _timed_ranges: dict[str, Call] | None = None  # by their names in the profiler
 _call = cache(Call)  # a long run repeats a few records, so it costs one pointer a call
 is_accelerated = False
@@ -96,7 +102,7 @@ def set_accelerated(is_on: bool) -> None:
 
 
 def record(op: str, backend: str, reason: str) -> None:
-    """A call that is left to PyTorch has one record, and none for the pieces that PyTorch runs."""
+    """Records a call. One that is left to PyTorch has no records for the pieces that it runs."""
     is_piece = backend == "torch" and _state.is_in_stock
     if recorders and not is_piece and not torch.compiler.is_dynamo_compiling():
         for calls in list(recorders.values()):
@@ -104,6 +110,7 @@ def record(op: str, backend: str, reason: str) -> None:
 
 
 def note(sentence: str) -> None:
+    """Adds a sentence below the table of every open `explain()`."""
     for calls in list(recorders.values()):
         calls._notes[sentence] = None
 
@@ -112,7 +119,8 @@ def profiled(op: str, backend: str, reason: str) -> AbstractContextManager[Any]:
     """Shows the work within to torch's profiler, if that is on."""
     name = f"opforge::{backend}::{op}"
     if (ranges := _timed_ranges) is not None:
-        ranges[name := f"{name} ({reason})"] = _call(op, backend, reason)
+        name = f"{name} ({reason})"
+        ranges[name] = _call(op, backend, reason)
     elif backend not in _OURS or not internals.is_profiling():
         return nullcontext()
     return internals.profiler_range(name)
@@ -120,12 +128,13 @@ def profiled(op: str, backend: str, reason: str) -> AbstractContextManager[Any]:
 
 @contextmanager
 def running(op: str, backend: str, reason: str) -> Iterator[None]:
-    """Records a call, and runs it. Without a reason, there is nothing to tell."""
+    """Records a call and profiles the block that runs it, unless the reason is empty."""
     if not reason or (backend == "torch" and _state.is_in_stock):
         yield
         return
     record(op, backend, reason)
-    before, _state.is_in_stock = _state.is_in_stock, backend == "torch"
+    before = _state.is_in_stock
+    _state.is_in_stock = backend == "torch"
     try:
         with profiled(op, backend, reason):
             yield
@@ -135,6 +144,7 @@ def running(op: str, backend: str, reason: str) -> Iterator[None]:
 
 @contextmanager
 def _timing(calls: Calls) -> Iterator[None]:
+    """Profiles a block, and shares its time among the calls."""
     global _timed_ranges
     if internals.is_profiling():
         raise RuntimeError("timed=True uses torch's profiler, which is already running")

@@ -17,7 +17,7 @@ Predicate = Callable[..., bool]
 Decorated = TypeVar("Decorated", bound=Function)
 
 
-class Signature:
+class SchemaArguments:
     """The names and the default values of a schema's arguments."""
 
     def __init__(self, overload: Any) -> None:
@@ -139,8 +139,10 @@ class Operator:
         """
 
         def register(formula: Callable[..., Grads]) -> Callable[..., Grads]:
-            names = self.signature.names, results or ["output"]
-            self.with_grad = from_formula(self, self.short_name, *names, formula, saves_for or {})
+            names = results or ["output"]
+            self.with_grad = from_formula(
+                self, self.short_name, self.signature.names, names, formula, saves_for or {}
+            )
             return formula
 
         return register
@@ -151,9 +153,9 @@ class Operator:
         return self.planned.body
 
     @cached_property
-    def signature(self) -> Signature:
+    def signature(self) -> SchemaArguments:
         namespace = getattr(torch.ops, self.namespace)
-        return Signature(internals.find_overload(namespace, self.short_name))
+        return SchemaArguments(internals.find_overload(namespace, self.short_name))
 
 
 def _is_body(function: Function) -> bool:

@@ -1,4 +1,9 @@
-"""Which back end runs a call, and why."""
+"""Chooses the back end of a call, and says why.
+
+A *reason* is a sentence that `explain()` shows. `verdict` finds the kernels that can take some
+tensors, `choose` picks a back end for a call of ours, and `obstacle` and `hands_over` say when a
+call that stands in for PyTorch's should go back to it.
+"""
 
 import threading
 import warnings
@@ -22,8 +27,8 @@ from .explaining import record
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INDEX_DTYPES = (torch.int64, torch.uint8, torch.bool)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_KERNELS = ("cpu", "triton")
-_BACKENDS = ("auto", *_KERNELS, "reference")
+_KERNEL_BACKENDS = ("cpu", "triton")
+_BACKENDS = ("auto", *_KERNEL_BACKENDS, "reference")
 NO_DERIVATIVE = "this derivative has no kernel"
 UNUSUAL = "the arguments are unusual or wrong"
 AUTOCAST = "autocast picks the dtypes"
@@ -39,21 +44,21 @@ class Needs(NamedTuple):
     """What a call asks of a back end."""
 
     tensors: Sequence[Tensor | None]
-    cpu_only: bool = False  # whether Triton lacks a kernel for it
-    allows_dual: bool = False  # whether the caller sees to forward-mode AD itself
-    has_indices: bool = False  # whether the tensors after the first may be masks, seeds or indices
-    integers: tuple[torch.dtype, ...] = ()  # that its kernels take besides
+    cpu_only: bool = False  # Triton has no kernel for it
+    allows_dual: bool = False  # the caller sees to forward-mode AD itself
+    has_indices: bool = False  # the tensors after the first may be masks, seeds or indices
+    integers: tuple[torch.dtype, ...] = ()  # the dtypes that its kernels take besides the usual
 
 
-class _ThreadState(threading.local):
-    forced = "auto"
+class _RoutingState(threading.local):
+    forced = "auto"  # the innermost `backend()`
     pinned: str | None = None  # why only the reference will do; "" if that is not worth telling
     raises = False  # whether a caller further up deals with a `KernelError`
     is_past_take_overs = False
     is_replaying = False
 
 
-_state = _ThreadState()
+_state = _RoutingState()
 forcing: list[str] = []  # the name of each `backend()` that is open, on any thread
 failure: str | None = None  # why no kernel is tried any more, unless a back end is forced
 before_triton: list[Callable[[], None]] = []  # called whenever `backend("triton")` is entered
@@ -62,6 +67,7 @@ MUST_RAISE = "opforge: a back end was forced"  # a key in the metadata of an aut
 
 @contextmanager
 def _setting(name: str, value: object) -> Iterator[None]:
+    """Sets a field of this thread's state for the duration of a block."""
     previous = getattr(_state, name)
     setattr(_state, name, value)
     try:
@@ -83,12 +89,13 @@ def backend(name: str) -> AbstractContextManager[None]:
 @contextmanager
 def _forcing(name: str) -> Iterator[None]:
     # A GPU's backward pass would otherwise run on another thread, which knows nothing of this.
-    on_this_thread = torch.autograd.set_multithreading_enabled
+    multithreading = torch.autograd.set_multithreading_enabled
     forcing.append(name)
     try:
-        with gate.closed(), _setting("forced", name), on_this_thread(False):
-            for prepare in before_triton if name == "triton" else ():
-                prepare()
+        with gate.closed(), _setting("forced", name), multithreading(False):
+            if name == "triton":
+                for prepare in before_triton:
+                    prepare()
             yield
     finally:
         forcing.remove(name)
@@ -96,20 +103,20 @@ def _forcing(name: str) -> Iterator[None]:
 
 @contextmanager
 def past_take_overs() -> Iterator[None]:
-    """For our own use of PyTorch's operators, which must not come back to us."""
+    """Lets our own code call PyTorch's operators without coming back to us."""
     with gate.closed(), _setting("is_past_take_overs", True):
         yield
 
 
 @contextmanager
 def reference_only(reason: str) -> Iterator[None]:
-    """For work that has to be made of PyTorch's operators. An empty reason is not recorded."""
+    """Runs everything within on the reference. An empty reason is not recorded."""
     with past_take_overs(), _setting("pinned", reason):
         yield
 
 
 def past_the_cost_model() -> AbstractContextManager[None]:
-    """For planning a call that is known to be ours."""
+    """Plans the calls within without asking the cost model, which was asked earlier."""
     return _setting("forced", "cpu")
 
 
@@ -118,17 +125,17 @@ def is_past_take_overs() -> bool:
 
 
 def replaying() -> AbstractContextManager[None]:
-    """For a recomputation of a call that we took, which must be ours again."""
+    """Marks a checkpoint's recomputation of a call that we took, and so must take again."""
     return _setting("is_replaying", True)
 
 
 def is_observed() -> bool:
-    """Whether a composite is left to whatever follows the operators that run."""
+    """Returns whether a composite must be left to a tracer, a transform or a dispatch mode."""
     return internals.is_observed() and not _state.is_replaying
 
 
 def cpu_mode() -> str | None:
-    """ "auto" or "cpu" if the CPU's kernels may run now, on tensors that suit them."""
+    """Returns "auto" or "cpu" if the CPU's kernels may run now, and otherwise None."""
     forced = _state.forced
     is_open = forced == "cpu" or (forced == "auto" and failure is None)
     return forced if is_open and _state.pinned is None else None
@@ -139,6 +146,7 @@ def reason_for_kernels() -> str:
 
 
 def is_automatic() -> bool:
+    """Returns whether the cost model decides: nothing is forced, and no kernel has failed."""
     return _state.forced == "auto" and _state.pinned is None and failure is None
 
 
@@ -162,7 +170,7 @@ def give_up(cause: object) -> str:
 
 
 def recover(error: KernelError) -> AbstractContextManager[None]:
-    """The context in which to run a call again, on the reference, after its kernel has failed.
+    """Returns the context in which to run a call again on the reference, after a kernel failed.
 
     With a forced back end this raises instead. In a backward pass it does so only for the nodes of
     `opforge.ops`, since it is too late to hand a stock call to PyTorch.
@@ -174,7 +182,7 @@ def recover(error: KernelError) -> AbstractContextManager[None]:
 
 
 def without_recovery() -> AbstractContextManager[None]:
-    """For a caller that would rather have a `KernelError` than the reference's result."""
+    """Makes `recover` raise, for a caller that would rather use PyTorch than the reference."""
     return _setting("raises", True)
 
 
@@ -188,7 +196,7 @@ def _imported(name: str) -> Any:
 
 @cache
 def jit() -> ModuleType:
-    """Imported on first use, since it loads LLVM."""
+    """Returns the kernel compiler, which is imported on first use since it loads LLVM."""
     module = _imported("jit")
     module.target()  # so that a bad OPFORGE_ISA shows before anything is begun
     return module
@@ -196,13 +204,14 @@ def jit() -> ModuleType:
 
 @cache
 def cpu() -> CpuBackend:
+    """Returns the CPU back end, which is imported on first use."""
     jit()
     return _imported("backends.cpu")
 
 
 @cache
 def gpu() -> ModuleType:
-    """Imported on first use, since it loads Triton."""
+    """Returns the Triton back end, which is imported on first use since it loads Triton."""
     return _imported("backends.gpu")
 
 
@@ -212,7 +221,7 @@ def has_triton() -> bool:
 
 
 def verdict(needs: Needs) -> str:
-    """The kernels that can take these tensors' addresses, "cpu" or "triton", or else why none."""
+    """Returns the back end whose kernels can take these tensors, "cpu" or "triton", or why none."""
     tensors, cpu_only, allows_dual, has_indices, integers = needs
     if internals.is_transformed() and not (allows_dual and internals.is_only_dual()):
         if internals.IS_COMPLETE:
@@ -245,18 +254,20 @@ def verdict(needs: Needs) -> str:
         return _NO_TRITON
     if not has_triton():
         return "Triton is not installed"
-    return gpu().refusal(next(each.device for each in tensors if each is not None)) or "triton"
+    device = next(tensor.device for tensor in tensors if tensor is not None)
+    return gpu().refusal(device) or "triton"
 
 
 def choose(op: str, needs: Needs) -> tuple[ModuleType, str, str]:
-    """The back end of a call that the CPU's kernels do not take, its name, and the reason."""
-    forced, reason = _state.forced, _state.pinned
+    """Returns, for a call that has no CPU plan, its back end, that one's name and the reason."""
+    forced = _state.forced
+    reason = _state.pinned
     if reason is None:
         reason = verdict(needs)
         if reason == "triton" and forced != "reference":
-            record(op, reason, reason_for_kernels())
-            return gpu(), reason, reason_for_kernels()
-        if reason is NO_STORAGE or (reason is not _BATCHED and forced in _KERNELS):
+            record(op, "triton", reason_for_kernels())
+            return gpu(), "triton", reason_for_kernels()
+        if reason is NO_STORAGE or (reason is not _BATCHED and forced in _KERNEL_BACKENDS):
             raise RuntimeError(f"{op} cannot run on the {forced} back end: {reason}")
         if forced == "reference":
             reason = "forced"
@@ -266,40 +277,42 @@ def choose(op: str, needs: Needs) -> tuple[ModuleType, str, str]:
 
 
 def _obstacle(found: str) -> str | None:
+    """Turns a verdict into the reason to leave a call to PyTorch, or None if there is none."""
     if found is NO_STORAGE:  # some of PyTorch's kernels would crash
         raise RuntimeError(f"cannot compute: {found}")
-    return None if found in _KERNELS or _state.forced == "reference" else found
+    return None if found in _KERNEL_BACKENDS or _state.forced == "reference" else found
 
 
 def obstacle(needs: Needs) -> str | None:
-    """Why a stock call under `accelerate()` has to stay with PyTorch, if it has to."""
+    """Returns why a stock call under `accelerate()` has to stay with PyTorch, or None."""
     found = verdict(needs)
     return _UNMEASURED if found == "triton" and _state.forced == "auto" else _obstacle(found)
 
 
 def leave_to_torch(*tensors: Tensor | None, **needs: Any) -> str | None:
+    """Returns the `obstacle` for these tensors. `needs` are the other fields of `Needs`."""
     return obstacle(Needs(tensors, **needs))
 
 
 def _lasting_obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
-    """Goes by the tensors alone, so a checkpoint's two passes save the same ones."""
+    """Judges by the tensors alone, so that a checkpoint's two passes save the same ones."""
     with _setting("forced", "triton" if getattr(tensors[0], "is_cuda", False) else "cpu"):
         return _obstacle(verdict(Needs(tensors, allows_dual=True)))
 
 
 def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> bool:
-    """Whether `opforge.functional` or `opforge.nn` should call PyTorch, which is then recorded."""
+    """Returns whether `opforge.functional` or `opforge.nn` should call PyTorch, and records why."""
     if isinstance(tensors[0], Tensor) and tensors[0].is_cuda and torch.is_autocast_enabled("cuda"):
         reason = AUTOCAST
     if torch.jit.is_tracing() or internals.is_exporting_onnx():
         reason = "the graph has to run without opforge"
     if torch.compiler.is_compiling():  # the tensors have no addresses yet, and nothing runs
         usable = all(
-            each is None or ((each.is_cpu or each.is_cuda) and each.dtype in KERNEL_DTYPES)
-            for each in tensors
+            tensor is None or ((tensor.is_cpu or tensor.is_cuda) and tensor.dtype in KERNEL_DTYPES)
+            for tensor in tensors
         )
         return reason is not None or not usable
-    if reason is None and (found := verdict(Needs(tensors))) not in _KERNELS:
+    if reason is None and (found := verdict(Needs(tensors))) not in _KERNEL_BACKENDS:
         reason = _lasting_obstacle(tensors) if internals.saving_hooks() else _obstacle(found)
     if reason:
         record(op, "torch", reason)
@@ -307,12 +320,12 @@ def hands_over(op: str, *tensors: Tensor | None, reason: str | None = None) -> b
 
 
 def is_autocast(value: object) -> bool:
-    """Whether the CPU's autocast would cast this argument."""
+    """Returns whether the CPU's autocast would cast this argument."""
     return isinstance(value, Tensor) and value.is_cpu and value.dtype in KERNEL_DTYPES
 
 
 def may_bypass_dispatcher(*tensors: Tensor | None) -> bool:
-    """Whether a call can go straight to the CPU kernels. Autograd is the caller's to see to."""
+    """Returns whether a call can go straight to the CPU's kernels. It does not ask autograd."""
     return (
         not internals.is_observed()
         and _state.forced != "reference"

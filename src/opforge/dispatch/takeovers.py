@@ -72,9 +72,7 @@ def _run(operator: Operator, args: tuple[Any, ...], publish: native.Publish | No
         addresses: list[int] = []
         outcome = planned.lookup(args, addresses)
         if type(outcome) is Ready:
-            if publish and not outcome.program.needs_python:
-                publish(outcome.program)
-            return outcome.run(addresses)
+            return outcome.run(addresses, publish)
         if type(outcome) is Declined:
             return outcome.reason
         if outcome is None and not is_composite:

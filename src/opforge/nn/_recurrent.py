@@ -50,7 +50,7 @@ def gru(module: torch.nn.GRU, input: Any, hx: Tensor | None) -> Any:
 def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any) -> Any:
     is_ragged = isinstance(input, PackedSequence)
     batch_first = module.batch_first and not is_ragged
-    flags = _rnn.Options(
+    flags = _rnn.StackOptions(
         module.bias,
         module.num_layers,
         # Left unread if unused: Dynamo would take it for a symbol, and then start again.

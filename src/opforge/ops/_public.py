@@ -12,7 +12,9 @@ from ..dispatch.checks import ArgumentError
 from ..dispatch.operators import Operator, declared_in
 from ..runtime import internals
 
+# The position at which Python callers may pass `approximate`, which the schema takes by keyword.
 _APPROXIMATE_AT = {"npu_gelu": 1, "npu_gelu_backward": 2}
+# The arguments that `out=` stands for, where it is a tuple.
 _OUTS = {
     **dict.fromkeys(["npu_apply_adam", "npu_apply_adam_w"], ("var", "m", "v")),
     "npu_fused_infer_attention_score": ("attention_out", "softmax_lse"),
@@ -26,7 +28,8 @@ def keywords_for_schema(
     if "out" in kwargs and kwargs["out"] is None:
         del kwargs["out"]
     if name in _OUTS and "out" in kwargs:
-        out, names = kwargs.pop("out"), _OUTS[name]
+        out = kwargs.pop("out")
+        names = _OUTS[name]
         if not isinstance(out, tuple | list) or len(out) != len(names):
             raise ArgumentError(f"out must be a tuple of tensors, ({', '.join(names)})")
         kwargs.update(zip(names, out, strict=True))
@@ -37,6 +40,7 @@ def keywords_for_schema(
 
 
 def _nodes(values: Iterable[Any]) -> Iterator[Any]:
+    """Yields the autograd node of each tensor, within lists too."""
     for value in values:
         if isinstance(value, list | tuple):
             yield from _nodes(value)
@@ -46,7 +50,8 @@ def _nodes(values: Iterable[Any]) -> Iterator[Any]:
 
 def _forbid_recovery(results: Iterable[Any], arguments: Iterable[Any]) -> None:
     """Marks the nodes that a call made, so that its backward pass raises if a kernel fails."""
-    seen, waiting = {None, *_nodes(arguments)}, list(_nodes(results))
+    seen = {None, *_nodes(arguments)}
+    waiting = list(_nodes(results))
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
@@ -54,7 +59,8 @@ def _forbid_recovery(results: Iterable[Any], arguments: Iterable[Any]) -> None:
             waiting += [following for following, _ in node.next_functions]
 
 
-def _function(name: str, usual: Operator) -> Callable[..., Any]:
+def _function(name: str, operator: Operator) -> Callable[..., Any]:
+    """Returns the Python function for all the overloads of an operator's name."""
     packet = getattr(torch.ops.opforge, name)
     schemas = [internals.schema(getattr(packet, overload)) for overload in packet.overloads()]
     takes_self = "(Tensor self" in schemas[0]
@@ -64,7 +70,7 @@ def _function(name: str, usual: Operator) -> Callable[..., Any]:
             kwargs["self"] = kwargs.pop("input")
         args = keywords_for_schema(name, args, kwargs)
         if internals.is_exporting_onnx():
-            return usual(*args, **kwargs)
+            return operator(*args, **kwargs)
         result = packet(*args, **kwargs)
         if not torch.compiler.is_compiling() and routing.forcing and routing.is_forced():
             _forbid_recovery([result], [*args, *kwargs.values()])
@@ -76,7 +82,7 @@ def _function(name: str, usual: Operator) -> Callable[..., Any]:
 
 
 def public_functions(package: str) -> dict[str, Callable[..., Any]]:
-    """Imports every module of the package, each of which declares its operators."""
+    """Imports every module of the package, and returns the public operators as functions."""
     for module in walk_packages(import_module(package).__path__, f"{package}."):
         import_module(module.name)
     public = {op.__name__: op for op in declared_in("opforge") if op.is_public}

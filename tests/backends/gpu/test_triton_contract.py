@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import DTYPES
 
-from opforge.backends import gpu, reference
+from opforge.backends import TritonBackend, gpu, reference
 from opforge.testing.entries import ENTRIES, entries_for
 from opforge.testing.trials import LAYOUTS, Large, Trial
 
@@ -29,14 +29,11 @@ def small_cases(name):
     return ENTRIES[name].cases_for("triton", large=False)
 
 
-def test_the_back_end_has_the_signatures_of_the_reference():
-    for name, function in inspect.getmembers(gpu, inspect.isfunction):
-        if function is not gpu.refusal:
-            own, usual = (inspect.signature(each) for each in (function, getattr(reference, name)))
-            # The LSTM and the product's epilogues have no kernel here.
-            cpu_only = "grad_memories", "epilogue", "residual" if name == "matmul" else None
-            shared = [each for each in usual.parameters.values() if each.name not in cpu_only]
-            assert usual.replace(parameters=shared) == own
+def test_every_function_is_in_the_protocol_and_has_the_references_defaults():
+    functions = {name for name, _ in inspect.getmembers(gpu, inspect.isfunction)} - {"refusal"}
+    assert functions == {name for name in dir(TritonBackend) if not name.startswith("_")}
+    for name in functions:
+        assert inspect.signature(getattr(gpu, name)) == inspect.signature(getattr(reference, name))
 
 
 @every_entry

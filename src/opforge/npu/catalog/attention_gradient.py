@@ -37,10 +37,9 @@ def fusion_attention_grad(
     It uses the statistics and the output as they are given, so the keys may be one block of a ring.
     """
     require(softmax_in is None or not softmax_in.numel(), "softmax_in", "be empty", softmax_in)
-    fields = {name: others.get(name) for name in _fusion_attention.Call._fields} | {
-        "scale": scale_value
-    }
-    call, operands, options = _fusion_attention.prepared(_fusion_attention.Call(**fields))  # type: ignore[arg-type]
+    fields: Any = {name: others.get(name) for name in _fusion_attention.FusionArguments._fields}
+    arguments = _fusion_attention.FusionArguments(**fields | {"scale": scale_value})
+    call, operands, options = _fusion_attention.prepared(arguments)
     (query, _, value, pse, sink), layout, results = operands[:5], call.input_layout, []
     for name, each in {
         "dy": dy,

@@ -1,6 +1,6 @@
 """Attention on (batch, heads, sequence, features). `opforge.spec.attention` defines the arguments.
 
-Both operators take the name to record, then the fields of `Operands` and of `Options`.
+Both schemas end in the label for `explain()`, and the fields of `Operands` and of `Options`.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ _PARAMETERS = (
 
 
 def _split(args: Sequence[Any]) -> tuple[Operands, Options]:
+    """Gathers a schema's flat fields into their two records."""
     count = len(Operands._fields)
     return Operands(*args[:count]), Options(*args[count:])
 
@@ -30,11 +31,12 @@ def _split(args: Sequence[Any]) -> tuple[Operands, Options]:
 def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     check.alike(query=query, key=key, value=value)
     check.rank(4, query=query, key=key, value=value)
-    (batch, heads, _, width), shared = query.shape, key.shape[1]
+    batch, heads, _, width = query.shape
+    shared = key.shape[1]
     if not shared or heads % shared:
         raise check.ArgumentError(f"the {shared} heads of key must divide the {heads} of query")
     if (key.shape[0], key.shape[3]) != (batch, width) or value.shape[:3] != key.shape[:3]:
-        shapes = ", ".join(str(tuple(each.shape)) for each in (query, key, value))
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
         raise check.ArgumentError(
             f"query, key and value do not fit together. As (batch, heads, sequence, features), "
             f"they are {shapes}"
@@ -51,16 +53,19 @@ def check_ends(tokens: int, **totals: Sequence[int] | None) -> None:
 
 
 def score_shapes(query: Tensor, key: Tensor, options: Options) -> list[tuple[int, ...]]:
-    """One for the whole batch, or one for each packed sequence."""
+    """Returns the shape of the whole batch's scores, or one shape for each packed sequence."""
     if not options.query_ends:
         return [(*query.shape[:3], key.shape[2])]
-    return [(*query.shape[:2], *each) for each in options.lengths()]
+    return [(*query.shape[:2], *lengths) for lengths in options.lengths()]
 
 
 def check_covers(shapes: Sequence[Sequence[int]], corner: bool, **masks: Tensor) -> None:
-    """With `corner`, a mask may have more rows and columns than the scores."""
+    """Checks that the masks broadcast to the scores.
+
+    With `corner` a mask may have more rows and columns, and each sequence takes its top left.
+    """
     batch = len(shapes) if corner else shapes[0][0]
-    shape = (batch, shapes[0][1], *(max(each[axis] for each in shapes) for axis in (2, 3)))
+    shape = (batch, shapes[0][1], *(max(scores[axis] for scores in shapes) for axis in (2, 3)))
     for name, mask in masks.items():
         used = torch.atleast_2d(mask)[..., : shape[2], : shape[3]] if corner else mask
         if not check.covers(shape, used):
@@ -100,7 +105,8 @@ def check_backward(
     grad: Tensor, results: Sequence[Any], operands: Operands, options: Options
 ) -> None:
     check_forward(operands, options)
-    (output, peak, total), (query, _, value) = results, operands[:3]
+    output, peak, total = results
+    query, _, value = operands[:3]
     statistics = check.present(peak=peak, total=total)
     check.alike(query=query, grad=grad)
     check.floats(query=query, output=output)
@@ -113,13 +119,14 @@ def check_backward(
 
 @declare(
     f"opforge::_attention({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
-    label=lambda *args: args[0],
+    label=lambda name, *_: name,
     cpu_only=True,
 )
 def attention(backend: Backend, name: str, *args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns the output, and each row's peak and its sum of exp(score - peak)."""
-    check_forward(*_split(args))
-    return backend.attention_forward(*_split(args))
+    operands, options = _split(args)
+    check_forward(operands, options)
+    return backend.attention_forward(operands, options)
 
 
 @declare(
@@ -128,8 +135,19 @@ def attention(backend: Backend, name: str, *args: Any) -> tuple[Tensor, Tensor, 
     label=lambda *args: f"{args[5]}_backward",
     cpu_only=True,
 )
-def _backward(backend: Backend, grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    results, needs_scores, (operands, options) = args[:3], args[3], _split(args[5:])
+def _backward(
+    backend: Backend,
+    grad: Tensor,
+    output: Tensor,
+    peak: Tensor,
+    total: Tensor,
+    needs_scores: bool,
+    name: str,
+    *args: Any,
+) -> tuple[Tensor | None, ...]:
+    """Returns the gradients of the query, the key, the value and, if needed, the scores."""
+    results = output, peak, total
+    operands, options = _split(args)
     if needs_scores and options.query_ends:
         raise check.ArgumentError("needs_scores must be false for packed sequences")
     check_backward(grad, results, operands, options)
@@ -140,7 +158,7 @@ def _backward(backend: Backend, grad: Tensor, *args: Any) -> tuple[Tensor | None
 def backward_of_part(
     backend: Backend, name: str, grad: Tensor, results: Any, operands: Operands, options: Options
 ) -> tuple[Tensor | None, ...]:
-    """For keys that are only some of those that the `results` cover, as in ring attention."""
+    """Returns the gradients for some of the keys that `results` cover, as in ring attention."""
     check_backward(grad, results, operands, options)
     return backend.attention_backward(
         grad, results, operands, options, operands.bias is not None, True
@@ -155,26 +173,33 @@ def _laid_out(shape: Sequence[int], options: Options, like: Tensor, dtype: torch
 def _results_like(name: str, *args: Any) -> tuple[Tensor, ...]:
     operands, options = _split(args)
     check_forward(operands, options)
-    query, dtype = operands.query, options.output_dtype(operands.query)
+    query = operands.query
+    dtype = options.output_dtype(query)
     output = _laid_out((*query.shape[:3], operands.value.shape[3]), options, query, dtype)
     wide = torch.promote_types(query.dtype, torch.float32)
     return output, *(query.new_empty(*query.shape[:3], 1, dtype=wide) for _ in range(2))
 
 
 @_backward.register_fake
-def _grads_like(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    operands, options = _split(args[5:])
-    check_backward(grad, args[:3], operands, options)
-    grads = [_laid_out(each.shape, options, each, grad.dtype) for each in operands[:3]]
-    wide, scores = (
-        torch.promote_types(grad.dtype, torch.float32),
-        (*grad.shape[:3], operands.key.shape[2]),
-    )
-    return *grads, grad.new_empty(scores, dtype=wide) if args[3] else None
+def _grads_like(
+    grad: Tensor,
+    output: Tensor,
+    peak: Tensor,
+    total: Tensor,
+    needs_scores: bool,
+    _: str,
+    *args: Any,
+) -> tuple[Tensor | None, ...]:
+    operands, options = _split(args)
+    check_backward(grad, (output, peak, total), operands, options)
+    grads = [_laid_out(tensor.shape, options, tensor, grad.dtype) for tensor in operands[:3]]
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    scores = *grad.shape[:3], operands.key.shape[2]
+    return *grads, grad.new_empty(scores, dtype=wide) if needs_scores else None
 
 
 def sink_grad(grad: Tensor, results: Sequence[Tensor], sink: Tensor) -> Tensor:
-    """A sink is a score like any other, whose value is 0."""
+    """Returns the gradient of the sinks. A sink is a score like any other, whose value is 0."""
     output, peak, total = results
     share = ((sink[:, None, None] - peak).exp() / total).masked_fill(total == 0, 0)
     return -(share * grad * output).sum((0, 2, 3))
@@ -188,17 +213,20 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(output, *statistics, *operands)
         ctx.mark_non_differentiable(*statistics)
         ctx.set_materialize_grads(False)
-        ctx.op = name
+        ctx.label = name
         return output.to(ctx.options.output_dtype(operands.query)), *statistics
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        needs, saved = ctx.needs_input_grad, ctx.saved_tensors
-        results, operands = saved[:3], Operands(*saved[3:])
-        args = ctx.op, *operands, *ctx.options
+        needs = ctx.needs_input_grad
+        saved = ctx.saved_tensors
+        results = saved[:3]
+        operands = Operands(*saved[3:])
+        args = ctx.label, *operands, *ctx.options
         if grad is None or torch.is_grad_enabled():
             return grads_via_reference(attention.run, args, needs, [grad])
-        (needs_bias, needs_sink), bias, sink = needs[4:6], operands.bias, operands.sink
+        needs_bias, needs_sink = needs[4:6]
+        bias, sink = operands.bias, operands.sink
         *grads, grad_scores = _backward(grad, *results, needs_bias, *args)
         grad_bias = grad_sink = None
         if needs_bias and bias is not None:

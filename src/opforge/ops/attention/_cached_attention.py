@@ -21,8 +21,10 @@ from ._attention import check_covers, check_ends, check_heads, score_shapes
     cpu_only=True,
     integers=(torch.int32,),
 )
-def _attend(backend: Backend, name: str, operands: Operands, options: Options, pages: Any) -> Any:
-    query, key, value, bias, _, hidden = operands[:6]
+def _attend(
+    backend: Backend, name: str, operands: Operands, options: Options, pages: Tensor | None
+) -> Any:
+    query, key, value, bias, sink, hidden, seed, bits = operands
     check.rank(4, query=query, key=key, value=value)
     if pages is None:
         check_heads(query, key, value)
@@ -31,7 +33,7 @@ def _attend(backend: Backend, name: str, operands: Operands, options: Options, p
         check_heads(query.expand(len(key), -1, -1, -1), key, value)
     check_ends(query.shape[2], query_ends=options.query_ends)
     check.floats(query=query, **check.present(bias=bias))
-    if len(query) != 1 or any(each is not None for each in (operands.sink, *operands[6:])):
+    if len(query) != 1 or any(tensor is not None for tensor in (sink, seed, bits)):
         raise check.ArgumentError("query must be one batch, with no sink and no dropout")
     if hidden is not None:
         check.buffer("hidden", hidden, torch.bool, 0, query)

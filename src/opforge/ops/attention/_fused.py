@@ -45,5 +45,7 @@ def _attention(
     assert totals is not None
     layout = output.shape, totals.expand(output.shape).stride(), output.stride()
     table = [number for axes in layout for number in reversed(axes)]
-    backend.evaluate(_NAN_IF_ALL_HIDDEN, table, recording.View(None, torch.int64), totals, output)
+    backend.evaluate(
+        _NAN_IF_ALL_HIDDEN, table, recording.Reinterpreted(None, torch.int64), totals, output
+    )
     return output.transpose(1, 2) if joins_heads else output

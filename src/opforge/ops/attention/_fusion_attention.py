@@ -19,7 +19,9 @@ _LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
 _REPEATS = 8  # of each statistic, which fills one of the chip's 32-byte blocks
 
 
-class Call(NamedTuple):
+class FusionArguments(NamedTuple):
+    """The arguments of `npu_fusion_attention`, spelled as in its schema."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -46,7 +48,7 @@ class Call(NamedTuple):
     offset: int
 
 
-def _check_options(call: Call) -> None:
+def _check_options(call: FusionArguments) -> None:
     check.alike(query=call.query, key=call.key, value=call.value)
     check.floats(query=call.query, **check.present(pse=call.pse, sink=call.sink))
     is_packed = call.input_layout == "TND"
@@ -78,7 +80,8 @@ def _check_options(call: Call) -> None:
             raise check.ArgumentError(f"atten_mask must be bool or uint8, but got {mask.dtype}")
 
 
-def _heads_first(call: Call) -> list[Tensor]:
+def _heads_first(call: FusionArguments) -> list[Tensor]:
+    """Returns the query, the key and the value as (B, N, S, D)."""
     layout = call.input_layout
     query = heads_first("query", call.query, layout, call.head_num, "head_num")
     is_joined = "H" in layout
@@ -95,45 +98,47 @@ def _heads_first(call: Call) -> list[Tensor]:
 
 
 def band(mode: int, before: int, after: int) -> dict[str, Any]:
-    """The fields of `Options` for a `sparse_mode` up to 4."""
+    """Returns the fields of `Options` that a `sparse_mode` up to 4 stands for."""
     reaches = {1: (UNLIMITED, UNLIMITED), 2: (UNLIMITED, 0), 3: (UNLIMITED, 0)}
     before, after = reaches.get(mode, (before, after))
     return {"before": before, "after": after, "from_end": mode > 2}
 
 
-def _hidden_by_sequence(call: Call, lengths: Sequence[tuple[int, int]]) -> Tensor:
-    """In modes 5 to 8, each sequence has a mask of its own. Returns (sequences, 1, S, S)."""
-    count, mode = len(lengths), call.sparse_mode
-    modes = {7: [3] * (count - 1) + [4], 8: [4] + [2] * (count - 1)}.get(mode, [3] * count)
+def _hidden_by_sequence(call: FusionArguments, lengths: Sequence[tuple[int, int]]) -> Tensor:
+    """Returns the (sequences, 1, S, S) mask of modes 5 to 8, where each sequence has its own."""
+    count = len(lengths)
+    modes = {7: [3] * (count - 1) + [4], 8: [4] + [2] * (count - 1)}.get(
+        call.sparse_mode, [3] * count
+    )
     prefixes = call.prefix or [0] * count
     if len(prefixes) != count or not all(
-        0 <= it <= keys for it, (_, keys) in zip(prefixes, lengths, strict=True)
+        0 <= prefix <= keys for prefix, (_, keys) in zip(prefixes, lengths, strict=True)
     ):
         raise check.ArgumentError(
             f"prefix must count some keys of each of {count} sequences, but got {call.prefix}"
         )
     queries, keys = (
-        torch.arange(max(each), device=call.query.device) for each in zip(*lengths, strict=True)
+        torch.arange(max(counts), device=call.query.device) for counts in zip(*lengths, strict=True)
     )
     masks = []
-    for own, prefix, (rows, columns) in zip(modes, prefixes, lengths, strict=True):
-        before, after, from_end = band(own, call.pre_tockens, call.next_tockens).values()
+    for mode, prefix, (rows, columns) in zip(modes, prefixes, lengths, strict=True):
+        before, after, from_end = band(mode, call.pre_tockens, call.next_tockens).values()
         ahead = keys - queries[:, None] - (columns - rows) * from_end
         masks.append(((ahead > after) | (ahead < -before)) & (keys >= prefix))
     return torch.stack(masks)[:, None]
 
 
 def _check_whole(name: str, given: Sequence[int] | None, x: Tensor) -> None:
-    """Only TND has sequences of their own lengths. Elsewhere a list may only repeat the shape."""
+    """Checks that a list of lengths only repeats the shape, as it must outside the TND layout."""
     length = x.shape[2]
-    if given and not all(found in (length, length * at) for at, found in enumerate(given, 1)):
+    if given and not all(found in (length, length * count) for count, found in enumerate(given, 1)):
         raise check.ArgumentError(
             f"{name} needs the TND layout, since here each sequence has {length} tokens, "
             f"but got {list(given)}"
         )
 
 
-def _options(call: Call, query: Tensor, key: Tensor) -> Options:
+def _options(call: FusionArguments, query: Tensor, key: Tensor) -> Options:
     options = Options(call.scale, call.scale, 1 - call.keep_prob, order=order_of(call.input_layout))
     if call.atten_mask is not None and call.sparse_mode <= 4:
         options = options._replace(**band(call.sparse_mode, call.pre_tockens, call.next_tockens))
@@ -151,8 +156,8 @@ def _options(call: Call, query: Tensor, key: Tensor) -> Options:
     return options._replace(query_ends=query_ends, key_ends=key_ends)
 
 
-def _statistic(call: Call, options: Options, statistic: Tensor) -> Tensor:
-    """Takes (B, N, S, 1)."""
+def _statistic(call: FusionArguments, options: Options, statistic: Tensor) -> Tensor:
+    """Gives a (B, N, S, 1) statistic the form in which the operator returns it."""
     statistic = statistic.detach().float()
     if call.input_layout == "TND":
         if call.softmax_layout:
@@ -164,9 +169,9 @@ def _statistic(call: Call, options: Options, statistic: Tensor) -> Tensor:
 
 
 def statistic_by_heads(
-    name: str, given: Tensor, call: Call, operands: Operands, options: Options
+    name: str, given: Tensor, call: FusionArguments, operands: Operands, options: Options
 ) -> Tensor:
-    """Undoes `_statistic`."""
+    """Returns, as (B, N, S, 1), a statistic that the operator gave. This undoes `_statistic`."""
     batch, heads, rows, _ = operands.query.shape
     is_packed = call.input_layout == "TND"
     check.shape(
@@ -179,12 +184,14 @@ def statistic_by_heads(
     return torch.cat(parts, 1)[None]
 
 
-def prepared(call: Call) -> tuple[Call, Operands, Options]:
+def prepared(call: FusionArguments) -> tuple[FusionArguments, Operands, Options]:
     """Checks a call, and turns all of it but its dropout mask into the back ends' terms."""
     call = call._replace(input_layout=call.input_layout.upper())
     _check_options(call)
     query, key, value = _heads_first(call)
-    options, is_packed, hidden = _options(call, query, key), call.input_layout == "TND", None
+    options = _options(call, query, key)
+    is_packed = call.input_layout == "TND"
+    hidden = None
     if call.atten_mask is not None and call.sparse_mode <= 1:
         hidden = call.atten_mask.bool()
     elif call.atten_mask is not None and call.sparse_mode > 4 and len(query):
@@ -195,8 +202,8 @@ def prepared(call: Call) -> tuple[Call, Operands, Options]:
     return call, Operands(query, key, value, call.pse, call.sink, hidden), options
 
 
-def _suits_stock(call: Call) -> bool:
-    """PyTorch's kernels have no sinks, and draw another dropout mask."""
+def _suits_stock(call: FusionArguments) -> bool:
+    """Returns whether to use PyTorch's GPU kernels, which lack sinks and our dropout mask."""
     return (
         call.query.is_cuda and call.keep_prob == 1 and call.sink is None and routing.is_automatic()
     )
@@ -216,8 +223,9 @@ def _suits_stock(call: Call) -> bool:
     tags=[torch.Tag.nondeterministic_seeded],
 )
 def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
-    call, operands, options = prepared(Call(*args))
-    query, stream = operands.query, [call.seed, call.offset]
+    call, operands, options = prepared(FusionArguments(*args))
+    query = operands.query
+    stream = [call.seed, call.offset]
     scores = _attention.count_scores(_attention.score_shapes(query, operands.key, options))
     if call.keep_prob < 1 and call.dropout_mask is not None:
         check.buffer("dropout_mask", call.dropout_mask, torch.uint8, (scores + 7) // 8, query)
@@ -226,12 +234,13 @@ def npu_fusion_attention(*args: Any) -> tuple[Any, ...]:
         operands = operands._replace(seed=philox.given_seed(call.seed, call.offset, query.device))
     elif call.keep_prob < 1:
         seed = philox.new_seed(query.device)
-        operands, stream = operands._replace(seed=seed), seed.tolist()
+        operands = operands._replace(seed=seed)
+        stream = seed.tolist()
 
     if _suits_stock(call):
         explaining.record(_NAME, "torch", "PyTorch has a fused kernel for this GPU")
         output, *statistics = _stock_attention.attention(operands, options)
     else:
         output, *statistics = _attention.attention(_NAME, *operands, *options)
-    peak, total = (_statistic(call, options, each) for each in statistics)
+    peak, total = (_statistic(call, options, statistic) for statistic in statistics)
     return in_layout(output, call.input_layout), peak, total, query.new_empty(0), *stream, scores

@@ -10,12 +10,12 @@ from ...dispatch import checks as check
 
 
 def order_of(layout: str) -> list[int]:
-    """The axes of (B, N, S, D), outermost first."""
+    """Returns the axes of (B, N, S, D) in the order that this layout has them."""
     return ["BNSD".index(axis) for axis in layout.replace("H", "ND").replace("T", "BS")]
 
 
 def heads_first(name: str, x: Tensor, layout: str, heads: int, counter: str) -> Tensor:
-    """A view as (B, N, S, D). `counter` names the argument that gave the `heads`."""
+    """Returns a view as (B, N, S, D). `counter` names the argument that gave the `heads`."""
     check.rank(len(layout), **{name: x})
     if "H" in layout and heads > 0 and x.shape[-1] % heads == 0:
         x = x.unflatten(-1, (heads, x.shape[-1] // heads))
@@ -28,6 +28,8 @@ def heads_first(name: str, x: Tensor, layout: str, heads: int, counter: str) -> 
 
 
 def in_layout(x: Tensor, layout: str) -> Tensor:
-    """Undoes `heads_first`."""
+    """Returns a (B, N, S, D) tensor in this layout, which undoes `heads_first`."""
     x = x.permute(order_of(layout))
-    return x.flatten(2) if "H" in layout else x.squeeze(layout.index("T")) if "T" in layout else x
+    if "H" in layout:
+        return x.flatten(2)
+    return x.squeeze(layout.index("T")) if "T" in layout else x

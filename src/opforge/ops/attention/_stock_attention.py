@@ -34,16 +34,17 @@ def _output(operands: Operands, options: Options, hidden: Tensor | None) -> Tens
 
 @torch.no_grad()
 def _statistics(operands: Operands, options: Options, hidden: Tensor | None) -> list[Tensor]:
-    """PyTorch's kernels keep only the logarithm of their product, so these take a second pass."""
+    """Returns each row's peak and total from a second pass, as PyTorch keeps only a logarithm."""
     query, key, value, bias = operands[:4]
-    shape, plain = (*query.shape[:3], key.shape[2]), Options(options.scale, options.bias_scale)
+    shape = *query.shape[:3], key.shape[2]
+    plain = Options(options.scale, options.bias_scale)
     found = []
     for first in range(0, max(shape[2], 1), _STATISTIC_ROWS):
         rows = slice(first, first + _STATISTIC_ROWS)
         own = [None if mask is None else mask.expand(shape)[:, :, rows] for mask in (bias, hidden)]
         part = Operands(query[:, :, rows], key, value, own[0], None, own[1])
         found.append(probabilities(part, plain)[1:])
-    return [torch.cat(each, 2) for each in zip(*found, strict=True)]
+    return [torch.cat(parts, 2) for parts in zip(*found, strict=True)]
 
 
 def attention(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,11 +11,14 @@ from ...dispatch import costs
 from ...dispatch.declaring import declare
 from ...dispatch.planning import Declined, decline_if
 
-_IS_SMALL = costs.BATCH_NORM.by_size()
+_IS_SMALL = costs.by_size("batch_norm")
 
 
 def _check(x: Tensor, trains: bool, **vectors: Tensor | None) -> None:
-    """Beside a 16-bit input, stock's statistics are float32 only if its parameters are."""
+    """Checks a call, and declines one that the kernels do not take.
+
+    Beside a 16-bit input, stock's statistics are float32 only if its parameters are.
+    """
     given = check.present(**vectors)
     check.floats(input=x, **given)
     check.shape(x.shape[1:2], **given)
@@ -23,17 +26,24 @@ def _check(x: Tensor, trains: bool, **vectors: Tensor | None) -> None:
     if x.dim() < 2 or not is_dense or not 0 < 2 * x.shape[1] <= x.numel():
         raise Declined("the input is strided, or has fewer than two values in a channel")
     wide = torch.promote_types(x.dtype, torch.float32)
-    dtypes = {each.dtype for each in given.values()} or {x.dtype}
-    if dtypes != {wide} or not all(each.is_contiguous() for each in given.values()):
+    dtypes = {vector.dtype for vector in given.values()} or {x.dtype}
+    if dtypes != {wide} or not all(vector.is_contiguous() for vector in given.values()):
         raise Declined("the parameters are strided, or are not float32")
     decline_if(costs.batch_norm_loses, x, trains)
 
 
 @declare("aten::native_batch_norm", is_small=_IS_SMALL, cpu_only=True)
 def forward(
-    backend: Backend, x: Tensor, gain: Any, shift: Any, mean: Any, variance: Any, *options: Any
-) -> Any:
-    trains, momentum, eps = options
+    backend: Backend,
+    x: Tensor,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    trains: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
     if (mean is None) != (variance is None) or (mean is None and not trains):
         raise check.ArgumentError("running_mean and running_var must both be given")
     _check(x, trains, weight=gain, bias=shift, running_mean=mean, running_var=variance)
@@ -45,7 +55,7 @@ def forward(
 
 
 @declare("aten::native_batch_norm_backward", is_small=_IS_SMALL, cpu_only=True)
-def backward(backend: Backend, grad: Tensor, x: Tensor, gain: Any, *others: Any) -> Any:
+def backward(backend: Backend, grad: Tensor, x: Tensor, gain: Tensor | None, *others: Any) -> Any:
     _, _, mean, inverse_deviation, trains, _, needs = others
     if not trains or mean is None or inverse_deviation is None:
         raise Declined("it uses running statistics")

@@ -19,17 +19,18 @@ Ints = Sequence[int]
 
 
 def as_images(x: Tensor) -> Tensor:
+    """Gives a signal, which is (batch, channels, width), a height of 1."""
     return x.unsqueeze(2) if x.dim() == 3 else x
 
 
 def images_layout(shape: Ints, dtype: torch.dtype, is_channels_last: bool) -> Layout:
     _, channels, height, width = shape
-    last, first = (1, width * channels, channels), (height * width, width, 1)
-    strides = channels * height * width, *(last if is_channels_last else first)
-    return Layout(tuple(shape), strides, dtype)
+    within = (1, width * channels, channels) if is_channels_last else (height * width, width, 1)
+    return Layout(tuple(shape), (channels * height * width, *within), dtype)
 
 
 def for_each_axis(name: str, values: Ints, axes: int, least: int) -> Ints:
+    """Checks an option with one number for each axis or one for all, and returns the former."""
     if len(values) not in (1, axes) or min(values) < least:
         raise check.ArgumentError(
             f"{name} must be {axes} numbers of {least} or more, but got {values}"
@@ -47,10 +48,11 @@ def checked(
     output_padding: Ints = (0,),
     groups: int = 1,
 ) -> tuple[Convolution, tuple[int, ...]]:
-    """Also returns the shape of the result, as images."""
+    """Checks a convolution's shapes. Returns its description, and the result's shape as images."""
     if x.dim() not in (3, 4) or len(weight_shape) != x.dim() or 0 in (*x.shape, *weight_shape):
         raise check.ArgumentError("input and weight must have 3 or 4 dimensions, none of them 0")
-    axes, (leading, inner, *taps) = x.dim() - 2, weight_shape
+    axes = x.dim() - 2
+    leading, inner, *taps = weight_shape
     windows = windows_of(
         taps,
         for_each_axis("stride", stride, axes, 1),
@@ -73,20 +75,23 @@ def checked(
 def checked_call(
     x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> tuple[Convolution, Layout]:
-    check.alike(input=x, weight=weight, **(given := check.present(bias=bias)))
+    """Checks the arguments of `aten::convolution`. Returns its description and result's layout."""
+    given = check.present(bias=bias)
+    check.alike(input=x, weight=weight, **given)
     how, shape = checked(x, weight.shape, *options)
     check.shape(shape[1:2], **given)
     return how, images_layout(shape, x.dtype, _is_channels_last(x, weight))
 
 
 def _is_channels_last(x: Tensor, weight: Tensor) -> bool:
-    """Whether stock's results are. It makes a signal contiguous first."""
-    return (x.dim() == 4 and internals.is_channels_last(x)) or internals.is_channels_last(
-        as_images(weight)
-    )
+    """Returns whether stock's results are channels-last. It makes a signal contiguous first."""
+    if x.dim() == 4 and internals.is_channels_last(x):
+        return True
+    return internals.is_channels_last(as_images(weight))
 
 
 def like(x: Tensor, images: Tensor) -> Tensor:
+    """Undoes `as_images` for a result, if `x` is a signal."""
     return images.squeeze(2) if x.dim() == 3 else images
 
 
@@ -95,7 +100,7 @@ def _is_small(x: Tensor, weight: Tensor, *_: Any) -> bool:
 
 
 def _by_torch(*args: Any) -> Tensor:
-    """What `convolution` itself calls. The last four settings are cuDNN's."""
+    """Calls what `aten::convolution` itself calls. The last four settings are cuDNN's."""
     return internals.convolution(*args, False, False, False, False)
 
 
@@ -116,13 +121,20 @@ def forward(
 def backward(
     backend: Backend, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any
 ) -> Any:
+    *geometry, needs = options
     check.alike(grad_output=grad, input=x)
-    how, out = checked_call(x, weight, None, *options[:-1])
+    how, out = checked_call(x, weight, None, *geometry)
     check.shape(out.shape if x.dim() == 4 else (*out.shape[:2], out.shape[3]), grad_output=grad)
     decline_if(costs.stock_convolution_loses, weight, how, out, True)
-    is_last, images = _is_channels_last(x, weight), [*map(as_images, (grad, x, weight))]
-    layouts = [images_layout(each.shape, x.dtype, is_last) for each in images[1:]]
-    layouts.append(Layout(out.shape[1:2], (1,), x.dtype))
-    wanted = [it if is_needed else None for it, is_needed in zip(layouts, options[-1], strict=True)]
-    *grads, grad_bias = backend.convolution_backward(images[0], images[1], images[2], how, wanted)
-    return *(None if each is None else like(x, each) for each in grads), grad_bias
+    is_last = _is_channels_last(x, weight)
+    images, filters = as_images(x), as_images(weight)
+    layouts = (
+        images_layout(images.shape, x.dtype, is_last),
+        images_layout(filters.shape, x.dtype, is_last),
+        Layout(out.shape[1:2], (1,), x.dtype),
+    )
+    wanted = [
+        layout if is_needed else None for layout, is_needed in zip(layouts, needs, strict=True)
+    ]
+    *grads, grad_bias = backend.convolution_backward(as_images(grad), images, filters, how, wanted)
+    return *(None if found is None else like(x, found) for found in grads), grad_bias

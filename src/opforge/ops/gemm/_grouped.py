@@ -17,10 +17,15 @@ _INTEGERS = torch.int8, torch.int32
 _STOCK_ALIGNMENT = 16  # bytes
 
 
+def _grouped_size(left: Tensor, right: Tensor) -> int:
+    """Returns the size of the axis that is cut into groups: the depth, or else the rows."""
+    return left.shape[1] if right.dim() == 2 else left.shape[0]
+
+
 def check_operands(
     left: Tensor, right: Tensor, ends: Tensor, bias: Tensor | None = None
 ) -> tuple[int, ...]:
-    """Returns the shape of the result."""
+    """Checks the operands, and returns the shape of the result."""
     check.integers("ends", ends, left)
     check.rank(1, ends=ends)
     check.rank(2, left=left)
@@ -38,7 +43,9 @@ def check_operands(
             )
     else:
         check.alike(left=left, **({} if right.dtype is torch.int8 else {"right": right}))
-    (rows, depth), groups, columns = left.shape, ends.shape[0], right.shape[-1:]
+    rows, depth = left.shape
+    groups = ends.shape[0]
+    columns = right.shape[-1:]
     if right.dim() == 2 and bias is None:
         check.shape((depth, *columns), right=right)
         return groups, rows, *columns
@@ -51,7 +58,12 @@ def check_operands(
 
 @declare("internal::grouped_product", label="grouped_mm", cpu_only=True, integers=_INTEGERS)
 def _product(
-    backend: Backend, left: Tensor, right: Tensor, ends: Tensor, bias: Any, dtype: torch.dtype
+    backend: Backend,
+    left: Tensor,
+    right: Tensor,
+    ends: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     check_operands(left, right, ends, bias)
     if left.shape[1] == 0 and bias is not None:
@@ -68,13 +80,16 @@ def multiply(
     widens: bool = False,
     name: str = "ends",
 ) -> Tensor:
-    """With no derivative. If it `widens`, sums of 16-bit values stay in float32."""
+    """Returns the grouped product, which has no derivative. Errors call `ends` by `name`.
+
+    With `widens`, sums of 16-bit values stay in float32.
+    """
     shape = check_operands(left, right, ends, bias)
     dtype = torch.promote_types(left.dtype, torch.float32) if widens else left.dtype
     dtype = torch.int32 if left.dtype is torch.int8 else dtype
     if not check.has_values(ends):
         return left.new_empty(shape, dtype=dtype)
-    check.running_totals(name, ends, left.shape[right.dim() == 2])
+    check.running_totals(name, ends, _grouped_size(left, right))
     return _product(left, right, ends, bias, dtype)
 
 
@@ -86,8 +101,9 @@ def grouped_product(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
 
 @grouped_product.derivative()
 def _grads(grad_output: Tensor, left: Tensor, right: Tensor, offs: Tensor, needs: Any) -> Grads:
-    """The two ways of grouping are each other's derivative, to any order."""
-    grads, grad = {}, grad_output
+    """Uses the other way of grouping: the two are each other's derivative, to any order."""
+    grads = {}
+    grad = grad_output
     if "left" in needs and right.dim() == 2:
         grads["left"] = grouped_product(right, grad.mT, offs).T
     elif "left" in needs:
@@ -100,15 +116,15 @@ def _grads(grad_output: Tensor, left: Tensor, right: Tensor, offs: Tensor, needs
 
 
 def suits_stock(left: Tensor, right: Tensor, offs: Any, bias: Any, dtype: Any) -> bool:
-    """Whether stock takes the call, would give a result without gaps, and groups as we do."""
+    """Returns whether stock takes the call, gives a result without gaps, and groups as we do."""
 
     def is_aligned(matrix: Tensor) -> bool:
-        (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
-        step = across if down == 1 and across >= max(rows, 1) else down
-        is_dense = (down == 1 and across >= max(rows, 1)) or (
-            across == 1 and down >= max(columns, 1)
-        )
-        return is_dense and step * matrix.itemsize % _STOCK_ALIGNMENT == 0
+        rows, columns = matrix.shape[-2:]
+        down, across = matrix.stride()[-2:]
+        is_column_major = down == 1 and across >= max(rows, 1)
+        is_row_major = across == 1 and down >= max(columns, 1)
+        step = across if is_column_major else down
+        return (is_column_major or is_row_major) and step * matrix.itemsize % _STOCK_ALIGNMENT == 0
 
     return (
         getattr(offs, "dtype", None) is torch.int32
@@ -141,7 +157,7 @@ def _in_place_of_stock(left: Tensor, right: Tensor, offs: Any, *others: Any) -> 
         return reason
     if offs is None or offs.dim() != 1 or left.dim() != 2:
         return routing.UNUSUAL
-    if not check.are_running_totals(offs.tolist(), left.shape[right.dim() == 2]):
+    if not check.are_running_totals(offs.tolist(), _grouped_size(left, right)):
         return routing.UNUSUAL
     with routing.past_take_overs():  # or the reference's products would come back here
         return _stock_product.planned.call_or_decline(args)

@@ -32,7 +32,7 @@ def _check(**tensors: Tensor) -> None:
 
 
 def _torchs_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For machines and dtypes where PyTorch's own kernels are the faster.
+    """Multiplies on PyTorch, for the machines and dtypes where its kernels are the faster.
 
     `addmm` adds the bias before it rounds, which `linear` does not for every layout.
     """
@@ -48,11 +48,12 @@ def _torchs_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def _torchs_linear_backward(grad: Tensor, input: Tensor, weight: Tensor, *needs: bool) -> Any:
+    needs_input, needs_weight, needs_bias = needs
     rows = grad.flatten(0, -2)
     return (
-        _torchs_linear(grad, weight.t(), None) if needs[0] else None,
-        _torchs_product(rows.t(), input.flatten(0, -2)) if needs[1] else None,
-        rows.sum(0, dtype=torch.float32).to(grad.dtype) if needs[2] else None,
+        _torchs_linear(grad, weight.t(), None) if needs_input else None,
+        _torchs_product(rows.t(), input.flatten(0, -2)) if needs_weight else None,
+        rows.sum(0, dtype=torch.float32).to(grad.dtype) if needs_bias else None,
     )
 
 
@@ -125,7 +126,7 @@ def _bmm_grads(grad_output: Tensor, left: Tensor | None, right: Tensor | None) -
 
 
 def batch_of(left: Tensor, right: Tensor) -> torch.Size | None:
-    """The leading axes of the product, or None if there is no product."""
+    """Returns the leading axes of the product, or None if the shapes allow no product."""
     try:  # `broadcast_shapes` would take a second to import SymPy
         batch = torch.broadcast_tensors(left[..., :0, :0], right[..., :0, :0])[0].shape[:-2]
     except RuntimeError:
@@ -154,6 +155,6 @@ def bmm_v2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
     if math.prod(right.shape[:-2]) == 1:  # one product, which also sums mat2's gradient unrounded
         product = linear(left, right.reshape(right.shape[-2:]).t())
     else:
-        operands = (each.expand(*batch, -1, -1).flatten(0, -3) for each in (left, right))
+        operands = (operand.expand(*batch, -1, -1).flatten(0, -3) for operand in (left, right))
         product = _bmm(*operands)
     return internals.unshared_view(product, output_sizes or shape)

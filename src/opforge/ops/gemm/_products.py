@@ -47,6 +47,7 @@ def _multiply(
     factors: tuple[Any, Any] = (1, 1),
     out: Tensor | None = None,
 ) -> Tensor:
+    """Returns addend + left @ right. `factors` are stock's beta and alpha, and must be 1."""
     check_product(rank, left, right, addend)
     is_bias = addend is None or addend.shape == right.shape[1:]
     # Only the CPU's product has an epilogue.
@@ -67,29 +68,32 @@ def _multiply(
 
 
 def _is_brief(left: Tensor, right: Tensor) -> bool:
+    """Returns whether the product is so short that it may as well keep the GIL."""
     return costs.product_work(left.shape[-2], right) < _LEAST_FALLBACK_WORK
 
 
 def _by_torch(out: Tensor, left: Tensor, right: Tensor, addend: Any, **factors: Any) -> Tensor:
-    """By `addmm_` or `baddbmm_`, which we leave alone."""
+    """Multiplies into `out` by `addmm_` or `baddbmm_`, which we do not take over."""
     if addend is not None:
         return out.copy_(addend.expand(out.shape)).addmm_(left, right, **factors)
     return (out.addmm_ if left.dim() == 2 else out.baddbmm_)(left, right, beta=0)
 
 
 def _takes_result(out: Tensor, left: Tensor, right: Tensor, addend: Tensor | None) -> bool:
+    """Returns whether a kernel may write the product straight into `out`."""
     fits = out.shape == _result_shape(left, right) and out.dtype is left.dtype
     return fits and out.is_cpu and check.takes_raw_writes(out, left, right, addend)
 
 
 def _operands(args: Any) -> tuple[Any, Any, Any, Any]:
-    """(left, right, addend, factors), from the arguments of `addmm` or of the other two."""
-    return (
-        (args[1], args[2], args[0], args[3:]) if len(args) > 2 else (args[0], args[1], None, (1, 1))
-    )
+    """Returns (left, right, addend, factors) from the arguments of `mm`, `bmm` or `addmm`."""
+    if len(args) == 2:
+        return args[0], args[1], None, (1, 1)
+    return args[1], args[2], args[0], args[3:]
 
 
 def _fallback(rank: int, *operands: Tensor, out: Tensor | None = None, **factors: Any) -> Any:
+    """Runs a long product on PyTorch without the GIL. Returns None for any other."""
     left, right, addend, _ = _operands(operands)
     if left.dim() != rank or _is_brief(left, right):
         return None
@@ -102,16 +106,16 @@ def _fallback(rank: int, *operands: Tensor, out: Tensor | None = None, **factors
 
 
 def _take_over(name: str, rank: int) -> None:
+    """Declares a product of matrices that have `rank` axes, and its `out=` form."""
     shared: Any = {"keys": ("CPU",), "fallback": partial(_fallback, rank)}
 
     def in_the_pool(*args: Any) -> Tensor:
-        """PyTorch's product, in memory of ours: fresh pages can cost more than the arithmetic."""
+        """Runs PyTorch's product in our memory, as fresh pages can cost more than arithmetic."""
         left, right, addend, _ = _operands(args)
         reason = costs.stock_product_loses(left, right, addend is not None)
         with explaining.running(name, "torch", reason or ""):
-            return _by_torch(
-                memory.empty(_result_shape(left, right), left.dtype), left, right, addend
-            )
+            out = memory.empty(_result_shape(left, right), left.dtype)
+            return _by_torch(out, left, right, addend)
 
     @declare(f"aten::{name}", unplanned=in_the_pool, is_small=_is_small, **shared)
     def _stock(backend: Backend, *args: Any) -> Tensor:
@@ -131,11 +135,13 @@ def _take_over(name: str, rank: int) -> None:
     def into(*args: Any) -> Any:
         if reason := _stock_into.planned.obstacle(args):
             return reason
-        if not _takes_result(args[-1], *_operands(args[:-1])[:3]):
+        out = args[-1]
+        left, right, addend, _ = _operands(args[:-1])
+        if not _takes_result(out, left, right, addend):
             return _AWKWARD_OUT
         with routing.past_take_overs():  # or the reference's product would come back here
             _stock_into.planned.call_or_decline(args)
-        return args[-1]
+        return out
 
 
 _take_over("mm", 2)
@@ -153,7 +159,7 @@ def _addmm_activation(
     alpha: Any,
     use_gelu: bool,
 ) -> Tensor:
-    """The first half of the feed-forward block in `nn.TransformerEncoderLayer`'s fast path."""
+    """Runs the first half of the feed-forward block in `nn.TransformerEncoderLayer`'s fast path."""
     check_product(2, left, right, bias)
     if (beta, alpha) != (1, 1) or bias.shape != right.shape[1:]:
         raise Declined(_SCALED)

@@ -25,6 +25,7 @@ def _check_grad(grad: Tensor, self: Tensor, name: str = "grad_output") -> None:
 
 
 def _gated_axis(self: Tensor, dim: int) -> int:
+    """Checks that the axis can be halved, and returns it counted from the front."""
     check.floats(self=self)
     dim = check.axis(dim, self)
     if not self.dim() or self.shape[dim] % 2:
@@ -73,12 +74,13 @@ def _activation_backward(backend: Backend, grad: Tensor, self: Tensor, activatio
     cpu_only=True,
 )
 def _gated_backward(
-    backend: Backend, grad: Tensor, self: Tensor, dim: int, *options: Any
+    backend: Backend, grad: Tensor, self: Tensor, dim: int, gate_first: bool, activation: str
 ) -> Tensor:
     check.alike(self=self, grad_output=grad)
-    dim, shape = _gated_axis(self, dim), self.shape
+    dim = _gated_axis(self, dim)
+    shape = self.shape
     check.shape((*shape[:dim], shape[dim] // 2, *shape[dim + 1 :]), grad_output=grad)
-    return backend.gated_backward(grad, self, dim, *options)
+    return backend.gated_backward(grad, self, dim, gate_first, activation)
 
 
 @declare(
@@ -136,7 +138,8 @@ def swiglu_backward(grad: Tensor, self: Tensor, dim: int) -> Tensor:
     cpu_only=True,
 )
 def geglu(backend: Backend, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:
-    activation, dim = _geglu_for(approximate), _gated_axis(self, dim)
+    activation = _geglu_for(approximate)
+    dim = _gated_axis(self, dim)
     y, activated = backend.gated_forward(self, dim, activate_left, activation, True)
     assert activated is not None
     return y, activated.detach()
@@ -167,21 +170,24 @@ def _geglu_grads(
     return {"self": _gated_backward(grad_y, self, dim, activate_left, _geglu_for(approximate))}
 
 
-def _take_over(name: str, gain: costs.Gain) -> None:
-    is_backward, activation = name.endswith("_backward"), name.removesuffix("_backward")
-    run, count = (_activation_backward.body, 2) if is_backward else (_activation.body, 1)
+def _take_over(name: str, gain: str) -> None:
+    """Declares one of PyTorch's activations, or its backward operator."""
+    is_backward = name.endswith("_backward")
+    activation = name.removesuffix("_backward")
+    run = _activation_backward.body if is_backward else _activation.body
     fallback = by_out_form(name, "grad_input" if is_backward else "out")
 
-    @declare(f"aten::{name}", is_small=gain.by_size(), fallback=fallback, cpu_only=True)
+    @declare(f"aten::{name}", is_small=costs.by_size(gain), fallback=fallback, cpu_only=True)
     def _stock(backend: Backend, *args: Any) -> Tensor:
-        tensors, kind = args[:count], _gelu_for(args[-1]) if activation == "gelu" else activation
-        if len({(each.shape, each.dtype) for each in tensors}) > 1:
+        tensors = args[:2] if is_backward else args[:1]
+        kind = _gelu_for(args[-1]) if activation == "gelu" else activation
+        if len({(tensor.shape, tensor.dtype) for tensor in tensors}) > 1:
             raise Declined("the shapes or the dtypes differ")
-        return in_memory_order(lambda *each: [run(backend, *each, kind)], *tensors)[0]
+        return in_memory_order(lambda *permuted: [run(backend, *permuted, kind)], *tensors)[0]
 
 
-_take_over("gelu", costs.GELU)
-_take_over("gelu_backward", costs.GELU_BACKWARD)
-_take_over("silu", costs.SILU)
-_take_over("silu_backward", costs.SILU)
-_take_over("tanh", costs.TANH)  # its backward already runs as fast as memory does
+_take_over("gelu", "gelu")
+_take_over("gelu_backward", "gelu_backward")
+_take_over("silu", "silu")
+_take_over("silu_backward", "silu")
+_take_over("tanh", "tanh")  # its backward already runs as fast as memory does

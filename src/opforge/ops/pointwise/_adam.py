@@ -20,7 +20,7 @@ _ARGUMENTS = (
 
 
 def _share_memory(one: Tensor, other: Tensor) -> bool:
-    """Strided tensors may interleave, so of those, as in torch, only a common start counts."""
+    """Returns whether they overlap. Of strided ones, as in torch, only a common start counts."""
     if not all(map(_has_address, (one, other))):
         return one is other
     first, second = sorted((one, other), key=Tensor.data_ptr)
@@ -34,8 +34,9 @@ def _has_address(tensor: Tensor) -> bool:
 
 
 def check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
-    """All that could stop a step half way, or spoil it."""
-    var, tensors = state["var"], state | inputs
+    """Checks for all that could stop a step half way, or spoil it."""
+    var = state["var"]
+    tensors = state | inputs
     check.floats_in_memory(**tensors)
     check.dtype_of("var", var, or_float32=True, **tensors)
     check.shape(var.shape, **tensors)

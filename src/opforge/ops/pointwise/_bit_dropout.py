@@ -15,18 +15,19 @@ from ...spec import philox
 
 
 def _mask_bytes(numel: int) -> int:
+    """Returns the size of a mask in `torch_npu`, which pads it to 128 bits."""
     return (numel + 127) // 128 * 16
 
 
 def _drawn(backend: Backend, seed: Tensor, numel: int, p: float) -> Tensor:
-    """A caller's mask has none of the room that a back end leaves at the end of its own."""
+    """Draws a mask for the caller, without the room that a back end leaves at the end."""
     bits = backend.draw_mask(seed, numel, p)[: _mask_bytes(numel)]
     return backend.converted(bits, torch.uint8) if p < 1 else backend.zeros_like(bits)
 
 
 @declare("internal::draw_mask", label="_npu_dropout_gen_mask")
 def _draw_beside(backend: Backend, _: Tensor, seed: Tensor, numel: int, p: float) -> Tensor:
-    """The first tensor is there to pick the back end, which goes by floats."""
+    """Draws a mask. The first tensor is there to pick the back end, which goes by floats."""
     check.seed(seed, seed)
     return _drawn(backend, seed, numel, p)
 
@@ -97,7 +98,7 @@ def _masked_like(self: Tensor, mask: Tensor, p: float) -> Tensor:
 @_apply_mask.derivative()
 @draw_and_apply_mask.derivative("output", "mask")
 def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
-    """Applying a mask is its own derivative, to any order."""
+    """Applies the same mask, which is the derivative to any order."""
     return {"self": _apply_mask(grad_output, mask, p)}
 
 

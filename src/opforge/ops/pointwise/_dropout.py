@@ -49,18 +49,21 @@ def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
 # Autograd, which is above stock's operator, applies the mask to a tangent.
 @declare("internal::native_dropout", allows_dual=True)
 def _in_stocks_layout(backend: Backend, x: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    bits, boost = backend.draw_mask(seed, x.numel(), p), philox.boost(p)
+    """Returns the output and the mask of `aten::native_dropout`, with stock's strides."""
+    bits = backend.draw_mask(seed, x.numel(), p)
+    boost = philox.boost(p)
     output, mask = in_memory_order(lambda x: backend.dropout_forward(x, bits, boost), x)
     if mask.is_contiguous():
         return output, mask
     # The bits were used in the order of memory, but must follow the logical index, since a
     # checkpoint that offloads its inputs changes their strides. Bytes are the cheapest to reorder.
     in_order = mask.as_strided((x.numel(),), (1,)).view(x.shape)
-    mask, apply = backend.converted(in_order, torch.bool, mask.stride()), backend.dropout_backward
-    return in_memory_order(lambda mask, x: [apply(x, mask, boost)], mask, x)[0], mask
+    mask = backend.converted(in_order, torch.bool, mask.stride())
+    (output,) = in_memory_order(lambda mask, x: [backend.dropout_backward(x, mask, boost)], mask, x)
+    return output, mask
 
 
-_has_few = costs.DROPOUT.by_size(costs.WITH_AUTOGRAD)
+_has_few = costs.by_size("dropout", costs.WITH_AUTOGRAD)
 
 
 @declare("aten::native_dropout", is_small=_has_few, draws=lambda x, p, train: train is not False)
@@ -71,7 +74,7 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return reason or _in_stocks_layout(x, philox.new_seed(x.device), p)
 
 
-@declare("aten::native_dropout_backward", is_small=costs.DROPOUT_BACKWARD.by_size())
+@declare("aten::native_dropout_backward", is_small=costs.by_size("dropout_backward"))
 def _native_dropout_backward(backend: Backend, grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     check.shape(grad.shape, mask=mask)
     run = dropout_backward.body
@@ -91,7 +94,7 @@ def _drops(x: Tensor, p: float, train: bool) -> bool:
     is_explained=_drops,
 )
 def _stock_dropout(x: Tensor, p: float, train: bool) -> Any:
-    """On a CPU, stock dropout is a Bernoulli draw and two products. This makes it the leaf."""
+    """Calls `native_dropout`, where stock on a CPU would make a Bernoulli draw and two products."""
     if not _drops(x, p, train):
         return ""
     # Neither a dispatch mode nor forward-mode AD is a reason, since they would change the mask.

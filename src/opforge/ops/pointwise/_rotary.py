@@ -42,27 +42,30 @@ def _check(self: Tensor, r1: Tensor, r2: Tensor) -> None:
     label=lambda *args: "npu_rotary_mul_backward" if args[-1] else "npu_rotary_mul",
     cpu_only=True,
 )
-def _rotary(backend: Backend, self: Tensor, r1: Tensor, r2: Tensor, *options: bool) -> Tensor:
+def _rotary(
+    backend: Backend, self: Tensor, r1: Tensor, r2: Tensor, interleaved: bool, transposed: bool
+) -> Tensor:
     _check(self, r1, r2)
-    return backend.rotary_product(self, r1, r2, *options)
+    return backend.rotary_product(self, r1, r2, interleaved, transposed)
 
 
 @declare("internal::rotary_table_terms", label="npu_rotary_mul_backward", cpu_only=True)
 def _table_terms(
-    backend: Backend, grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, *mode: bool
-) -> Any:
+    backend: Backend, grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns partial sums of the two tables' gradients."""
     _check(self, r1, r2)
     check.alike(self=self, grad=grad)
     check.shape(self.shape, grad=grad)
-    return backend.rotary_table_terms(grad, self, r1, r2, *mode)
+    return backend.rotary_table_terms(grad, self, r1, r2, interleaved)
 
 
 @declare(
     "opforge::_rotary_table_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2,"
     " bool interleaved) -> (Tensor, Tensor)"
 )
-def _table_backward(*args: Any) -> Any:
-    pairs = zip(_table_terms(*args), args[2:4], strict=True)
+def _table_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, interleaved: bool) -> Any:
+    pairs = zip(_table_terms(grad, self, r1, r2, interleaved), (r1, r2), strict=True)
     return tuple(rounded(terms.sum_to_size(table.shape), table.dtype) for terms, table in pairs)
 
 
@@ -70,7 +73,7 @@ def _table_backward(*args: Any) -> Any:
 def _grads(
     grad_y: Tensor, self: Any, r1: Any, r2: Any, interleaved: bool, transposed: bool, needs: Any
 ) -> Grads:
-    """The map and its transpose are each other's derivative, to any order."""
+    """Applies the transposed map: the two are each other's derivative, to any order."""
     grads = {}
     if "self" in needs:
         grads["self"] = _rotary(grad_y, r1, r2, interleaved, not transposed)
@@ -88,8 +91,8 @@ def _is_interleaved(rotary_mode: str) -> bool:
     return rotary_mode == "interleave"
 
 
-def _of_others(self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
-    """`npu_rotary_mul` as other operators, which have derivatives."""
+def _composed(self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
+    """Computes `npu_rotary_mul` from other operators, which have derivatives."""
     is_interleaved = _is_interleaved(mode)
     if rotate is None:
         return _rotary(self, r1, r2, is_interleaved, False)
@@ -97,8 +100,8 @@ def _of_others(self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor |
     check.alike(self=self, rotate=rotate)
     check.shape((self.shape[-1],) * 2, rotate=rotate)
     x = widened(self)
-    turned = linear(x[None], widened(rotate).t())[0]
-    return rounded(x * r1 + turned * r2, self.dtype)
+    rotated = linear(x[None], widened(rotate).t())[0]
+    return rounded(x * r1 + rotated * r2, self.dtype)
 
 
 @declare(
@@ -106,7 +109,7 @@ def _of_others(self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor |
     " Tensor? rotate=None) -> Tensor",
     is_public=True,
     cpu_only=True,
-    otherwise=_of_others,
+    otherwise=_composed,
 )
 def rotary_mul(
     backend: Backend, self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Any
@@ -116,7 +119,7 @@ def rotary_mul(
     return _rotary.body(backend, self, r1, r2, _is_interleaved(mode), False)
 
 
-rotary_mul.register_autograd(_of_others)
+rotary_mul.register_autograd(_composed)
 
 
 @declare("graph::rotary")

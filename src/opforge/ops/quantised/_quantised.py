@@ -22,7 +22,7 @@ from ..rnn import _rnn
 
 
 def check_packed(packed: Tensor, form: Format, beside: Tensor) -> None:
-    """The matrix may have more rows than these."""
+    """Checks that `packed` holds a matrix of this format, or one with more rows."""
     if form.bits not in BITS.values():
         raise check.ArgumentError(f"bits must be 8 or 4, but got {form.bits}")
     if form.rows < 1 or form.depth < 1:
@@ -32,14 +32,19 @@ def check_packed(packed: Tensor, form: Format, beside: Tensor) -> None:
         raise check.ArgumentError("packed must have one dimension, and be contiguous")
 
 
-def check_linear(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> None:
-    form, first, given = Format(*sizes[:3]), sizes[3], check.present(bias=bias)
+def _checked_format(
+    input: Tensor, packed: Tensor, bias: Tensor | None, rows: int, depth: int, bits: int, first: int
+) -> Format:
+    """Checks a call of `linear`, and returns the format of its weight."""
+    form = Format(rows, depth, bits)
+    given = check.present(bias=bias)
     check.alike(input=input, **given)
     check_packed(packed, form, input)
-    if first % PANEL_ROWS or not 0 <= first < form.rows:
+    if first % PANEL_ROWS or not 0 <= first < rows:
         raise check.ArgumentError(f"first must be a row that begins a panel, but got {first}")
-    check.shape((*input.shape[:-1], form.depth), input=input)
-    check.shape((form.rows - first,), **given)
+    check.shape((*input.shape[:-1], depth), input=input)
+    check.shape((rows - first,), **given)
+    return form
 
 
 @declare(
@@ -49,24 +54,33 @@ def check_linear(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int
     cpu_only=True,
 )
 def linear(
-    backend: Backend, input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int
+    backend: Backend,
+    input: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    rows: int,
+    depth: int,
+    bits: int,
+    first: int,
 ) -> Tensor:
-    """input @ weight[first:rows].T + bias."""
-    check_linear(input, packed, bias, *sizes)
-    return backend.quantised_linear(input, packed, Format(*sizes[:3]), sizes[3], bias)
+    """Returns input @ weight[first:rows].T + bias."""
+    form = _checked_format(input, packed, bias, rows, depth, bits, first)
+    return backend.quantised_linear(input, packed, form, first, bias)
 
 
 @linear.register_fake
-def _product_like(input: Tensor, packed: Tensor, bias: Tensor | None, *sizes: int) -> Tensor:
-    check_linear(input, packed, bias, *sizes)
-    return input.new_empty(*input.shape[:-1], sizes[0] - sizes[3])
+def _product_like(
+    input: Tensor, packed: Tensor, bias: Tensor | None, rows: int, depth: int, bits: int, first: int
+) -> Tensor:
+    _checked_format(input, packed, bias, rows, depth, bits, first)
+    return input.new_empty(*input.shape[:-1], rows - first)
 
 
 @linear.derivative()
 def _linear_grads(
     grad_output: Tensor, packed: Tensor, rows: int, depth: int, bits: int, first: int, needs: Any
 ) -> Grads:
-    """The rounding of the input passes a gradient on unchanged."""
+    """Passes the gradient through the rounding of the input unchanged."""
     grads = {"bias": grad_output[None].flatten(0, -2).sum(0)} if "bias" in needs else {}
     if "input" in needs:
         weight = values(packed, None, rows, depth, bits, grad_output.dtype)
@@ -77,7 +91,9 @@ def _linear_grads(
 def checked_convolution(
     input: Tensor, packed: Tensor, bias: Tensor | None, shape: Sequence[int], *options: Any
 ) -> tuple[Convolution, Layout]:
-    check.alike(input=input, **(given := check.present(bias=bias)))
+    """Checks a call of `convolution`. Returns its description and the result's layout."""
+    given = check.present(bias=bias)
+    check.alike(input=input, **given)
     how, result = _convolution.checked(input, shape, *options)
     if how.taps > 1 and shape[0] % PANEL_ROWS:
         raise check.ArgumentError(f"shape must begin with whole panels, but got {list(shape)}")
@@ -96,7 +112,7 @@ def checked_convolution(
 def convolution(
     backend: Backend, input: Tensor, packed: Tensor, bias: Any, *options: Any
 ) -> Tensor:
-    """`shape` is that of the weight. It runs below autograd, which differentiates stock's call."""
+    """Convolves with a weight of this `shape`. Autograd, above it, differentiates stock's call."""
     how, layout = checked_convolution(input, packed, bias, *options)
     images = backend.quantised_convolution(_convolution.as_images(input), packed, bias, how, layout)
     return _convolution.like(input, images)
@@ -108,21 +124,22 @@ def _convolved_like(input: Tensor, *others: Any) -> Tensor:
     return _convolution.like(input, input.new_empty_strided(shape, strides))
 
 
-@declare(
-    "internal::quantised_rows",
-    label=lambda *args: f"{'rows' if args[2] is None else 'embedding'}_int{args[3].bits}",
-    cpu_only=True,
-)
+def _rows_label(like: Tensor, packed: Tensor, indices: Tensor | None, form: Format) -> str:
+    return f"{'rows' if indices is None else 'embedding'}_int{form.bits}"
+
+
+@declare("internal::quantised_rows", label=_rows_label, cpu_only=True)
 def _rows(
     backend: Backend, like: Tensor, packed: Tensor, indices: Tensor | None, form: Format
 ) -> Tensor:
+    """Returns rows of the matrix in the dtype of `like`, which is there to pick the back end."""
     check.floats(dtype=like)
     check_packed(packed, form, like if indices is None else indices)
     return backend.quantised_rows(packed, form, indices, like.dtype)
 
 
 def check_not_meta(name: str, tensor: Tensor, packed: Tensor) -> None:
-    """PyTorch's lookups would return uninitialised memory for such indices."""
+    """Refuses meta indices, for which PyTorch's lookups would return uninitialised memory."""
     if tensor.is_meta and not packed.is_meta:
         raise check.ArgumentError(
             f"a quantised weight on {packed.device} got {name} on the meta device. A state dict"
@@ -136,23 +153,25 @@ def check_not_meta(name: str, tensor: Tensor, packed: Tensor) -> None:
     "opforge::_quantised_rows(Tensor packed, Tensor? indices, int rows, int depth, int bits,"
     " ScalarType dtype) -> Tensor"
 )
-def values(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
-    """weight[indices], or all of it."""
-    form, dtype = Format(*fields[:3]), fields[3]
+def values(
+    packed: Tensor, indices: Tensor | None, rows: int, depth: int, bits: int, dtype: torch.dtype
+) -> Tensor:
+    """Returns weight[indices], or without indices the whole weight."""
     if indices is not None:
         if indices.dtype not in (torch.int64, torch.int32):
             raise check.ArgumentError(f"indices must be int64 or int32, but got {indices.dtype}")
         check.has_memory("indices", indices)
         indices = indices.long()
         for end in map(int, indices.aminmax()) if indices.numel() else ():
-            if not 0 <= end < form.rows:
-                raise IndexError(f"index out of range: indices has {end}, of {form.rows} rows")
-    return _rows(packed.new_empty(0, dtype=dtype), packed, indices, form)
+            if not 0 <= end < rows:
+                raise IndexError(f"index out of range: indices has {end}, of {rows} rows")
+    return _rows(packed.new_empty(0, dtype=dtype), packed, indices, Format(rows, depth, bits))
 
 
 @values.register_fake
-def _values_like(packed: Tensor, indices: Tensor | None, *fields: Any) -> Tensor:
-    rows, depth, _, dtype = fields
+def _values_like(
+    packed: Tensor, indices: Tensor | None, rows: int, depth: int, bits: int, dtype: torch.dtype
+) -> Tensor:
     if indices is not None:  # a call with any meta tensor comes here
         check_not_meta("indices", indices, packed)
     return packed.new_empty(*((rows,) if indices is None else indices.shape), depth, dtype=dtype)
@@ -172,16 +191,17 @@ def recurrence(
     shapes: Sequence[Sequence[int]],
     bits: int,
 ) -> Any:
-    """As `_rnn.infer`, with bytes in place of each matrix. `shapes` are those of the parameters."""
-    x, first = tensors[0], len(tensors) - len(shapes)
+    """Runs `_rnn.infer` with bytes in index of each matrix. `shapes` are the parameters' own."""
+    x = tensors[0]
+    first = len(tensors) - len(shapes)
     stand_ins = list(tensors)
-    for place, shape in enumerate(shapes, first):
+    for index, shape in enumerate(shapes, first):
         if len(shape) == 2:
-            check_packed(tensors[place], Format(shape[0], shape[1], bits), x)
-            stand_ins[place] = x.new_empty(shape)
-        elif tensors[place].dtype is torch.uint8:
+            check_packed(tensors[index], Format(shape[0], shape[1], bits), x)
+            stand_ins[index] = x.new_empty(shape)
+        elif tensors[index].dtype is torch.uint8:
             raise Unplanned
-    stack, options = _rnn.with_work(cell, sizes, stand_ins, flags)
+    stack, options = _rnn.plannable_stack(cell, sizes, stand_ins, flags)
     return _rnn.infer_stack(
         backend, stack._replace(params=tensors[first:], bits=bits), options, flags
     )
@@ -203,8 +223,7 @@ def _linear_in_graph(
     operand: Tensor | None,
 ) -> Tensor:
     """Returns `linear` followed by an epilogue, whose residual or gate is `operand`."""
-    check_linear(input, packed, bias, rows, depth, bits, first)
-    form = Format(rows, depth, bits)
+    form = _checked_format(input, packed, bias, rows, depth, bits, first)
     return backend.quantised_linear(input, packed, form, first, bias, epilogue, operand)
 
 

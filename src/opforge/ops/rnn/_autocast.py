@@ -9,7 +9,7 @@ from ...dispatch import costs, routing
 
 
 def recurrent(tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    """The input, the state and the parameters, cast; or None if the call is better left to stock.
+    """Casts the input, the state and the parameters. Returns None to leave the call to stock.
 
     Stock lowers only the products, and so returns the state's dtype, or float32 if that and the
     products' differ. We run everything in the dtype of the result.
@@ -20,7 +20,7 @@ def recurrent(tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
     lowered = torch.get_autocast_dtype("cpu")
     if not all(map(routing.is_autocast, tensors)):
         return None
-    is_weighed = not torch.compiler.is_compiling() and routing.is_automatic()
-    if is_weighed and costs.loses_to_torch(lowered, 0, is_steady=True):
+    asks_cost_model = not torch.compiler.is_compiling() and routing.is_automatic()
+    if asks_cost_model and costs.loses_to_torch(lowered, 0, is_steady=True):
         return None
-    return [each.to(torch.promote_types(hx.dtype, lowered)) for each in tensors]
+    return [tensor.to(torch.promote_types(hx.dtype, lowered)) for tensor in tensors]

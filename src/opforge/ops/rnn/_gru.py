@@ -15,20 +15,20 @@ from ...dispatch.declaring import declare
 from ...dispatch.planning import Declined
 from ...runtime import internals, recording
 from ...spec.recurrent import GRU
-from ._rnn import Options, cell_options, infer, run
+from ._rnn import StackOptions, cell_options, infer, run
 
 
 def as_one_node(
     input: Tensor, batch_sizes: Tensor | None, hx: Tensor, params: Any, flags: Any
 ) -> Any:
-    """`run` for a graph, where sizes may be symbolic and tensors have no addresses."""
+    """Does what `run` does as one node of a graph, whose tensors have no addresses."""
     if batch_sizes is None:
         return gru_padded(input, hx, params, *flags)
     return gru_packed(input, batch_sizes, hx, params, *tuple(flags)[:-1])
 
 
 def gru_cell(tensors: Sequence[Tensor]) -> Tensor:
-    """A single step, in a graph too."""
+    """Takes a single step, eagerly or in a graph."""
     if not torch.compiler.is_compiling():
         return run(GRU, None, tensors, None)
     input, hx, *params = tensors
@@ -42,7 +42,10 @@ def gru_cell(tensors: Sequence[Tensor]) -> Tensor:
     otherwise=lambda *_: (None, None),
 )
 def _inference(backend: Backend, tensors: Sequence[Tensor], flags: Sequence[int]) -> Any:
-    """Here for the dispatcher's sake, which can serve a repeated call natively. No graph has it."""
+    """Runs `infer` through the dispatcher, whose native code can serve a repeated call.
+
+    No graph holds this operator. `flags` are empty for a single step.
+    """
     if not recording.is_recording():
         raise Declined
     if not flags:
@@ -52,8 +55,8 @@ def _inference(backend: Backend, tensors: Sequence[Tensor], flags: Sequence[int]
     return infer.body(backend, GRU, None, tensors, options)
 
 
-def attempt_inference(tensors: Sequence[Tensor], options: Options | None) -> Any:
-    """What `run` would give, or None if the call has to take the long way."""
+def attempt_inference(tensors: Sequence[Tensor], options: StackOptions | None) -> Any:
+    """Returns what `run` would, if the call can have a plan, and otherwise None."""
     if internals.is_more_than_arithmetic(*tensors) or has_torch_function(tensors):
         return None
     if not native.IS_SUPPORTED or routing.forcing:
@@ -62,7 +65,7 @@ def attempt_inference(tensors: Sequence[Tensor], options: Options | None) -> Any
         return None
     try:
         y, final = _inference.overload(tensors, (*options[:2], *options[4:]) if options else ())
-    except RuntimeError:  # the long way has better words for a mistake
+    except RuntimeError:  # `run` has a better message for a mistake
         return None
     return y if final is None else (y, final)
 

@@ -23,6 +23,8 @@ _GATES = len(GRU.saved)
 
 
 def _one_by_one(function: Any, samples: int, dims: Dims, args: Sequence[Any]) -> Any:
+    """Applies the function to each sample in turn, and stacks the results."""
+
     def own(sample: int) -> list[Any]:
         pairs = zip(args, dims, strict=True)
         return [arg.select(dim, sample) if isinstance(dim, int) else arg for arg, dim in pairs]
@@ -33,7 +35,7 @@ def _one_by_one(function: Any, samples: int, dims: Dims, args: Sequence[Any]) ->
 
 
 def _as_rows(samples: int, tensors: Sequence[Tensor], dims: Dims) -> list[Tensor]:
-    """Sequences, packed or not, and states are all (..., rows, features).
+    """Folds the samples into the rows of sequences or states, which are (..., rows, features).
 
     A row's samples go next to each other, which keeps a packed sequence sorted by length.
     """
@@ -43,25 +45,29 @@ def _as_rows(samples: int, tensors: Sequence[Tensor], dims: Dims) -> list[Tensor
         else tensor.movedim(dim, -2)
         for tensor, dim in zip(tensors, dims, strict=True)
     )
-    return [each.flatten(-3, -2) for each in spread]
+    return [tensor.flatten(-3, -2) for tensor in spread]
 
 
 def _mapped(function: Any, samples: int, dims: Dims, args: Sequence[Any], by_row: int) -> Any:
-    """`args` are batch_sizes, two options, `by_row` tensors that end in hx, and the parameters."""
-    (batch_sizes, *options), end = args[:_HEAD], _HEAD + by_row
+    """Applies the function to all samples at once, unless they have weights of their own.
+
+    `args` are batch_sizes, two options, `by_row` tensors that end in hx, and the parameters.
+    """
+    batch_sizes, *options = args[:_HEAD]
+    end = _HEAD + by_row
     if any(dim is not None for dim in (dims[0], *dims[end:])):
         return _one_by_one(function, samples, dims, args)
     rows = _as_rows(samples, args[_HEAD:end], dims[_HEAD:end])
     sizes = None if batch_sizes is None else batch_sizes * samples
     results = function.apply(sizes, *options, *rows, *args[end:])
-    split = tuple(each.unflatten(-2, (each.size(-2) // samples, samples)) for each in results)
-    return split, tuple(each.dim() - 2 for each in split)
+    split = tuple(result.unflatten(-2, (result.size(-2) // samples, samples)) for result in results)
+    return split, tuple(result.dim() - 2 for result in split)
 
 
 def _by_reference(
     batch_sizes: Tensor | None, has_biases: bool, needs: Sequence[bool], *tensors: Tensor
 ) -> tuple[Tensor, ...]:
-    """`_Backward` without the gates, which cannot carry a derivative of the gradients."""
+    """Computes `_Backward` without the saved gates, which cannot carry a second derivative."""
 
     def run(*tensors: Tensor) -> Any:
         layer = Layer.of(GRU, has_biases, sizes, tensors)
@@ -83,15 +89,18 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        (batch_sizes, ctx.has_biases, _, *tensors), gates = inputs, output[2:]
+        batch_sizes, ctx.has_biases, _, *tensors = inputs
+        gates = output[2:]
         ctx.save_for_backward(batch_sizes, *gates, *tensors)
         ctx.mark_non_differentiable(*gates)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor | None, grad_final: Tensor | None, *_: None) -> Any:
-        (batch_sizes, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[_HEAD:]
-        gates, (input, hx, *params) = saved[:_GATES], saved[_GATES:]
+        needs = ctx.needs_input_grad[_HEAD:]
+        batch_sizes, *saved = ctx.saved_tensors
+        gates = saved[:_GATES]
+        input, hx, *params = saved[_GATES:]
         grad_y = torch.zeros_like(gates[0], dtype=hx.dtype) if grad_y is None else grad_y
         grad_final = torch.zeros_like(hx) if grad_final is None else grad_final
         leading = batch_sizes, ctx.has_biases, needs, grad_y, grad_final

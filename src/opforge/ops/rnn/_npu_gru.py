@@ -23,6 +23,7 @@ from ._npu_layer import (
 
 _run_forward = declare("internal::npu_gru")(forward_body)
 _run_backward = declare("internal::npu_gru_backward")(backward_body)
+_TENSORS = 7  # among the arguments of `npu_gru`, before its flags
 
 
 def _check(
@@ -33,7 +34,7 @@ def _check(
     bias_input: Tensor,
     bias_hidden: Tensor,
 ) -> tuple[int, int, int]:
-    """Returns (T, B, H)."""
+    """Checks the tensors that both operators take, and returns (T, B, H)."""
     matrices = {"weight_input": weight_input, "weight_hidden": weight_hidden}
     biases = {"bias_input": bias_input, "bias_hidden": bias_hidden}
     check.floats_in_memory(input=input, hx=hx, **matrices, **biases)
@@ -49,7 +50,7 @@ def _check(
 
 
 def _packing(seq_length: Tensor | None, input: Tensor) -> Packing | None:
-    """`seq_length` counts only if it is a length for each row."""
+    """Returns the packing by `seq_length`, which counts only if it has a length for each row."""
     if seq_length is None or seq_length.dtype not in INTEGERS:
         return None
     is_per_row = seq_length.shape == (input.shape[1],)
@@ -69,10 +70,11 @@ def _layer(input: Tensor, hx: Tensor, params: Sequence[Tensor]) -> Layer:
     is_public=True,
 )
 def npu_gru(input: Tensor, hx: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    params, seq_length = others[:4], others[4]
+    *params, seq_length = others[:5]  # the flags that follow have no effect
     _check(input, hx, *params)
     packing = _packing(seq_length, input)
-    layer, dtype = _layer(input, hx, params), params[2].dtype
+    layer = _layer(input, hx, params)
+    dtype = params[2].dtype  # of the biases
     y, *saved = _run_forward(packing.pack_layer(layer) if packing else layer, dtype)
     gates = [gate.to(dtype) for gate in saved[:4]]
     if packing is None:
@@ -93,7 +95,8 @@ _OUTPUTS = "y_output", "h_output", "output_updata", "output_reset", "output_new"
 def _check_backward(
     grady: Tensor | None, gradh: Tensor | None, input: Tensor, *others: Any
 ) -> None:
-    params, hx, outputs = others[:4], others[5], others[6:]
+    params = others[:4]
+    _, hx, *outputs = others[4:]
     shape = _check(input, hx, *params)
     per_step = check.present(grady=grady, gradh=gradh) | dict(zip(_OUTPUTS, outputs, strict=True))
     check.floats_in_memory(input=input, **per_step)
@@ -111,15 +114,17 @@ def _check_backward(
 def npu_gru_backward(
     grady: Tensor | None, gradh: Tensor | None, input: Tensor, *others: Any
 ) -> tuple[Tensor, ...]:
+    """Returns the gradients of the two weights, the input, the two biases and hx."""
     _check_backward(grady, gradh, input, *others)
-    params, (seq_length, hx, _, states, *gates) = others[:4], others[4:]
+    params = others[:4]
+    seq_length, hx, _, states, *gates = others[4:]
     packing = _packing(seq_length, input)
     layer = _layer(input, hx, params)
     saved = *gates, before_each_step(states, layer.states[0], False)
     grad_x, grad_hx, *grads = gradients(
         _run_backward, layer, packing, saved, (grady, gradh), [True] * 4
     )
-    transposed = (each.t().contiguous() for each in grads[:2])
+    transposed = (grad.t().contiguous() for grad in grads[:2])
     return *transposed, grad_x, *grads[2:], grad_hx.view(hx.shape).clone()
 
 
@@ -136,22 +141,27 @@ class _NpuGru(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> Any:
         _check(*args[:6])
         # A float32 bias gets float32 results, so the backward sees gates that were never rounded.
-        dtype = args[4].dtype
-        wide_bias = args[4].to(torch.promote_types(dtype, torch.float32))
+        bias = args[4]
+        dtype = bias.dtype
+        wide_bias = bias.to(torch.promote_types(dtype, torch.float32))
         results = npu_gru(*args[:4], wide_bias, *args[5:])
-        ctx.save_for_backward(*args[:7], *results[1:])
-        y, states, *gates = (each.to(dtype) for each in results)
+        ctx.save_for_backward(*args[:_TENSORS], *results[1:])
+        y, states, *gates = (result.to(dtype) for result in results)
         ctx.mark_non_differentiable(*gates)
         ctx.set_materialize_grads(False)
         return y, states, *gates
 
     @staticmethod
     def backward(ctx: Any, grady: Tensor | None, gradh: Tensor | None, *_: None) -> Any:
-        saved, ignored = ctx.saved_tensors, [None] * 6
+        saved = ctx.saved_tensors
+        ignored = [None] * 6  # for the flags
         if torch.is_grad_enabled():  # a second derivative, which saved gates cannot carry
-            needs = ctx.needs_input_grad[:7]
-            return *grads_via_reference(npu_gru.run, saved[:7], needs, (grady, gradh)), *ignored
-        (input, hx, *params, seq_length), (states, *gates) = saved[:7], saved[7:]
+            needs = ctx.needs_input_grad[:_TENSORS]
+            return *grads_via_reference(
+                npu_gru.run, saved[:_TENSORS], needs, (grady, gradh)
+            ), *ignored
+        input, hx, *params, seq_length = saved[:_TENSORS]
+        states, *gates = saved[_TENSORS:]
         # The backward never reads y, so the caller may change it in place.
         *matrices, grad_x, grad_bias_input, grad_bias_hidden, grad_hx = npu_gru_backward(
             grady, gradh, input, *params, seq_length, hx, states, states, *gates

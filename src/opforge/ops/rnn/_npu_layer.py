@@ -5,7 +5,6 @@ Rows may have lengths. Outside its length a row's states stay as they are, and a
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,17 +18,24 @@ INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 
 def forward_body(backend: Backend, layer: Layer, dtype: torch.dtype) -> Sequence[Tensor]:
-    """For a layer that has been checked. Returns the output, and then the saved values."""
+    """Runs a layer that has been checked. Returns the output, and then the saved values."""
     (y, *_), saved = backend.rnn_forward(layer, dtype, True)
     return y, *saved
 
 
-def backward_body(backend: Backend, *args: Any) -> Sequence[Tensor | None]:
-    return backend.rnn_backward(*args)
+def backward_body(
+    backend: Backend,
+    layer: Layer,
+    saved: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    grad_memories: Tensor | None = None,
+) -> Sequence[Tensor | None]:
+    return backend.rnn_backward(layer, saved, grads, needs, grad_memories)
 
 
 def check_steps(input: Tensor, hidden: int, **states: Tensor) -> tuple[int, int, int]:
-    """Returns (T, B, H)."""
+    """Checks the input and the states, and returns (T, B, H)."""
     check.rank(3, input=input)
     steps, batch, _ = input.shape
     if steps == 0:
@@ -55,17 +61,18 @@ class Packing:
 
     @staticmethod
     def of(name: str, lengths: Tensor, input: Tensor) -> "Packing | None":
-        """None unless some row is cut short."""
-        steps, lengths = len(input), lengths.to("cpu", torch.int64)
+        """Returns the packing for these lengths, or None if no row is cut short."""
+        steps = len(input)
+        lengths = lengths.to("cpu", torch.int64)
         if ((lengths < 0) | (lengths > steps)).any():
             raise check.ArgumentError(f"{name} must be in [0, {steps}], but got {lengths.tolist()}")
         if (lengths == steps).all():
             return None
         longest_first, order = lengths.sort(descending=True, stable=True)
         running = torch.arange(steps, device="cpu")[:, None] < longest_first
-        times, places = running.nonzero(as_tuple=True)
-        indices = lengths, order[longest_first > 0], times, order[places]
-        lengths, rows, times, token_rows = (each.to(input.device) for each in indices)
+        times, ranks = running.nonzero(as_tuple=True)
+        indices = lengths, order[longest_first > 0], times, order[ranks]
+        lengths, rows, times, token_rows = (index.to(input.device) for index in indices)
         return Packing(lengths, rows, times, token_rows, torch.Size(running.sum(1).tolist()))
 
     def pack(self, sequence: Tensor) -> Tensor:
@@ -76,17 +83,17 @@ class Packing:
         return layer._replace(batch_sizes=self.batch_sizes, x=self.pack(layer.x), states=states)
 
     def unpack(self, tokens: Tensor) -> Tensor:
-        """Zero past each row's length."""
+        """Returns (T, B, features), with zeros past each row's length."""
         shape = len(self.batch_sizes), len(self.lengths), tokens.shape[-1]
         return tokens.new_zeros(shape).index_put_((self.times, self.token_rows), tokens)
 
     def has_ended(self) -> Tensor:
-        """(T, B, 1)."""
+        """Returns a (T, B, 1) mask of the steps past each row's length."""
         times = torch.arange(len(self.batch_sizes), device=self.lengths.device)
         return (times[:, None] >= self.lengths)[..., None]
 
     def held(self, steps: Tensor, initial: Tensor, is_reversed: bool) -> Tensor:
-        """A state's steps, with the last past each row's length; or if reversed, `initial`."""
+        """Fills a state's steps past each row's length with the last, or if reversed, `initial`."""
         resting = initial.to(steps.dtype)
         if not is_reversed:
             last = steps[self.lengths[self.rows] - 1, self.rows]
@@ -95,6 +102,7 @@ class Packing:
 
 
 def before_each_step(states: Tensor, initial: Tensor, is_reversed: bool) -> Tensor:
+    """Returns the state that each step starts from, given those that the steps end in."""
     return torch.cat([states[1:], initial] if is_reversed else [initial, states[:-1]])
 
 
@@ -106,29 +114,34 @@ def gradients(
     grads: Sequence[Tensor | None],
     needs: Sequence[bool],
 ) -> list[Tensor]:
-    """From the gradients of y and of each state's steps to those of `layer.tensors`.
+    """Returns the gradients of `layer.tensors`, given those of y and of each state's steps.
 
     `needs` is for the parameters. The input and the states always get theirs.
     """
-    (grad_y, grad_h, *grad_memories), count = grads, len(layer.states)
-    wide, needs = torch.promote_types(layer.x.dtype, torch.float32), [*[True] * (1 + count), *needs]
-    grad = grad_h if grad_y is None else grad_y if grad_h is None else grad_y.to(wide) + grad_h
+    grad_y, grad_h, *grad_memories = grads
+    count = len(layer.states)
+    wide = torch.promote_types(layer.x.dtype, torch.float32)
+    needs = [*[True] * (1 + count), *needs]
+    if grad_y is None or grad_h is None:
+        grad = grad_h if grad_y is None else grad_y
+    else:
+        grad = grad_y.to(wide) + grad_h
     if packing is None:
         return backward(layer, saved, [grad, *[None] * count], needs, *grad_memories)
 
     # Past its length a row repeats a state, so those gradients all belong to that one.
     resting = [
         torch.zeros_like(state, dtype=wide)
-        if each is None
-        else each.where(packing.has_ended(), 0).sum(0, keepdim=True, dtype=wide)
-        for each, state in zip(grads[1:], layer.states, strict=True)
+        if steps is None
+        else steps.where(packing.has_ended(), 0).sum(0, keepdim=True, dtype=wide)
+        for steps, state in zip(grads[1:], layer.states, strict=True)
     ]
-    grad_finals = [None if layer.is_reversed else each[:, packing.rows] for each in resting]
+    grad_finals = [None if layer.is_reversed else rest[:, packing.rows] for rest in resting]
     grad, *grad_memories = (
-        None if each is None else packing.pack(each) for each in (grad, *grad_memories)
+        None if steps is None else packing.pack(steps) for steps in (grad, *grad_memories)
     )
     # Wide states get wide gradients, which are rounded when all has been added.
-    packed = packing.pack_layer(layer._replace(states=[each.to(wide) for each in layer.states]))
+    packed = packing.pack_layer(layer._replace(states=[state.to(wide) for state in layer.states]))
     grad_x, *others = backward(
         packed, [*map(packing.pack, saved)], [grad, *grad_finals], needs, *grad_memories
     )

@@ -1,7 +1,7 @@
 """`npu_lstm`: one layer with one joined weight, which shows its gates and may take a mask."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,12 +25,29 @@ _run_forward = declare("internal::npu_lstm", cpu_only=True)(forward_body)
 _run_backward = declare("internal::npu_lstm_backward", cpu_only=True)(backward_body)
 
 _TENSORS = "Tensor input, Tensor weight, Tensor bias, Tensor seq_mask, Tensor h, Tensor c"
-_COUNT = 6  # of those. In both operators, `flag_seq` and `direction` come last
+_TENSOR_COUNT = 6
 
 
-def _check(*args: Any) -> tuple[int, int, int]:
-    """Returns (T, B, H)."""
-    (input, weight, bias, seq_mask, h, c), flag_seq = args[:_COUNT], args[-2]
+class _LstmArguments(NamedTuple):
+    """The arguments that both operators begin with, and the two that both end with."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor
+    seq_mask: Tensor
+    h: Tensor
+    c: Tensor
+    flag_seq: bool  # whether `seq_mask` counts
+    direction: bool  # whether time runs backwards
+
+    @staticmethod
+    def of(args: Sequence[Any]) -> "_LstmArguments":
+        return _LstmArguments(*args[:_TENSOR_COUNT], *args[-2:])
+
+
+def _check(call: _LstmArguments) -> tuple[int, int, int]:
+    """Checks a call, and returns (T, B, H)."""
+    input, weight, bias, seq_mask, h, c, flag_seq, _ = call
     check.floats_in_memory(input=input, weight=weight, bias=bias, h=h, c=c)
     check.dtype_of("input", input, or_float32=False, weight=weight)
     check.dtype_of("input", input, or_float32=True, bias=bias, h=h, c=c)
@@ -52,6 +69,7 @@ def _check(*args: Any) -> tuple[int, int, int]:
 
 
 def _lengths(seq_mask: Tensor) -> Tensor:
+    """Returns each row's length, from lengths or from a mask."""
     check.has_memory("seq_mask", seq_mask)
     if seq_mask.dim() == 1:
         return seq_mask
@@ -63,8 +81,8 @@ def _lengths(seq_mask: Tensor) -> Tensor:
     return lengths
 
 
-def _layer(*args: Any) -> tuple[Layer, Packing | None]:
-    (input, weight, bias, seq_mask, h, c), (flag_seq, direction) = args[:_COUNT], args[-2:]
+def _layer(call: _LstmArguments) -> tuple[Layer, Packing | None]:
+    input, weight, bias, seq_mask, h, c, flag_seq, direction = call
     packing = Packing.of("seq_mask", _lengths(seq_mask), input) if flag_seq else None
     inputs = input.shape[2]
     params = weight[:inputs].t(), weight[inputs:].t(), bias, torch.zeros_like(bias)
@@ -78,11 +96,13 @@ def _layer(*args: Any) -> tuple[Layer, Packing | None]:
     is_public=True,
 )
 def npu_lstm(*args: Any) -> tuple[Tensor, ...]:
-    _check(*args)
-    (layer, packing), dtype = _layer(*args), args[2].dtype
+    call = _LstmArguments.of(args)
+    _check(call)
+    layer, packing = _layer(call)
+    dtype = call.bias.dtype
     y, i, f, j, o, kept, _ = _run_forward(packing.pack_layer(layer) if packing else layer, dtype)
     memory = torch.addcmul(kept, i, j)
-    results = [each.to(dtype) for each in (y, memory, i, j, f, o, memory.tanh())]
+    results = [result.to(dtype) for result in (y, memory, i, j, f, o, memory.tanh())]
     if packing is None:
         return y, y.clone(), *results[1:]
     y, memory, *gates = map(packing.unpack, results)
@@ -95,21 +115,22 @@ def npu_lstm(*args: Any) -> tuple[Tensor, ...]:
 
 @npu_lstm.register_fake
 def _fake(*args: Any) -> tuple[Tensor, ...]:
-    shape = _check(*args)
-    return tuple(args[2].new_empty(shape) for _ in range(8))
+    call = _LstmArguments.of(args)
+    shape = _check(call)
+    return tuple(call.bias.new_empty(shape) for _ in range(8))
 
 
 _SAVED = "h_steps", "c_steps", "i", "j", "f", "o"
 _GRADS = "grad_y", "grad_h", "grad_c"
 
 
-def _check_backward(*args: Any) -> None:
-    shape, input, (saved, grads) = _check(*args), args[0], args[_COUNT:-3]
+def _check_backward(call: _LstmArguments, saved: Sequence[Tensor], grads: Sequence[Any]) -> None:
+    shape = _check(call)
     if (len(saved), len(grads)) != (len(_SAVED), len(_GRADS)):
         raise check.ArgumentError("saved or grads has the wrong length")
     per_step = check.present(**dict(zip(_SAVED + _GRADS, (*saved, *grads), strict=True)))
-    check.floats_in_memory(input=input, **per_step)
-    check.dtype_of("input", input, or_float32=True, **per_step)
+    check.floats_in_memory(input=call.input, **per_step)
+    check.dtype_of("input", call.input, or_float32=True, **per_step)
     check.shape(shape, **per_step)
 
 
@@ -119,16 +140,19 @@ def _check_backward(*args: Any) -> None:
 )
 def _backward(*args: Any) -> list[Tensor]:
     """Returns the gradients of the input, h, c and, if needed, the weight and the bias."""
-    _check_backward(*args)
-    (layer, packing), (outputs, grads, needs_params) = _layer(*args), args[_COUNT:-2]
+    call = _LstmArguments.of(args)
+    outputs, grads, needs_params = args[_TENSOR_COUNT:-2]
+    _check_backward(call, outputs, grads)
+    layer, packing = _layer(call)
     *states, i, j, f, o = outputs
     previous, memory = (
         before_each_step(steps, initial, layer.is_reversed)
         for steps, initial in zip(states, layer.states, strict=True)
     )
-    saved, needs = (i, f, j, o, f * memory, previous), [*[needs_params] * 3, False]
+    saved = i, f, j, o, f * memory, previous
+    needs = [*[needs_params] * 3, False]  # the layer's second bias is only zeros
     grad_x, grad_h, grad_c, *params = gradients(_run_backward, layer, packing, saved, grads, needs)
-    found = [grad_x, grad_h.view(args[4].shape).clone(), grad_c.view(args[5].shape).clone()]
+    found = [grad_x, grad_h.view(call.h.shape).clone(), grad_c.view(call.c.shape).clone()]
     if needs_params:
         found += torch.cat([params[0].t(), params[1].t()]).contiguous(), params[2]
     return found
@@ -136,31 +160,37 @@ def _backward(*args: Any) -> list[Tensor]:
 
 @_backward.register_fake
 def _fake_backward(*args: Any) -> list[Tensor]:
-    _check_backward(*args)
-    (input, weight, bias, _, h, c), needs_params = args[:_COUNT], args[-3]
-    owners: Sequence[Tensor] = (input, h, c, weight, bias) if needs_params else (input, h, c)
+    call = _LstmArguments.of(args)
+    outputs, grads, needs_params = args[_TENSOR_COUNT:-2]
+    _check_backward(call, outputs, grads)
+    owners = [call.input, call.h, call.c]
+    if needs_params:
+        owners += call.weight, call.bias
     return [owner.new_empty(owner.shape) for owner in owners]
 
 
 class _NpuLstm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
-        _check(*args)
+        call = _LstmArguments.of(args)
+        _check(call)
         # A float32 bias gets float32 results, so the backward sees gates that were never rounded.
-        dtype = args[2].dtype
-        wide_bias = args[2].to(torch.promote_types(dtype, torch.float32))
-        results = npu_lstm(*args[:2], wide_bias, *args[3:])
-        ctx.save_for_backward(*args[:_COUNT], *results[1:-1])
-        ctx.flags = args[_COUNT:]
-        y, h, c, *gates = (each.to(dtype) for each in results)
+        dtype = call.bias.dtype
+        wide_bias = call.bias.to(torch.promote_types(dtype, torch.float32))
+        results = npu_lstm(call.input, call.weight, wide_bias, *args[3:])
+        ctx.save_for_backward(*args[:_TENSOR_COUNT], *results[1:-1])
+        ctx.flags = args[_TENSOR_COUNT:]
+        y, h, c, *gates = (result.to(dtype) for result in results)
         ctx.mark_non_differentiable(*gates)
         ctx.set_materialize_grads(False)
         return y, h, c, *gates
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        kept, needs, grads = ctx.saved_tensors, ctx.needs_input_grad, grads[: len(_GRADS)]
-        tensors, saved = kept[:_COUNT], kept[_COUNT:]
+        kept = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        grads = grads[: len(_GRADS)]
+        tensors, saved = kept[:_TENSOR_COUNT], kept[_TENSOR_COUNT:]
         if torch.is_grad_enabled():  # a second derivative, which saved gates cannot carry
             return grads_via_reference(npu_lstm.run, (*tensors, *ctx.flags), needs, grads)
         grad_x, grad_h, grad_c, *params = _backward(

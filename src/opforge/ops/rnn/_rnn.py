@@ -1,6 +1,8 @@
 """`aten::gru` and `aten::lstm`: stacked layers, both directions, packed sequences, and one step.
 
-A call's `tensors` are its input, its states and its parameters.
+A call's `tensors` are its input, its states and its parameters. Its `flags` are the fields of
+`StackOptions`, or None for a single step. A `direct` call is on ordinary CPU tensors that nothing
+observes, and skips the dispatcher.
 """
 
 from collections.abc import Sequence
@@ -21,7 +23,9 @@ from ._gru_transforms import run_transformed
 from ._rnn_layer import check_batch_sizes, check_params, check_sequence, run_layer, sizes_of
 
 
-class Options(NamedTuple):
+class StackOptions(NamedTuple):
+    """The last arguments of `aten::gru` and `aten::lstm`."""
+
     has_biases: bool
     num_layers: int
     dropout: float
@@ -34,15 +38,16 @@ class Options(NamedTuple):
         return self.train and self.dropout > 0 and self.num_layers > 1
 
 
-def cell_options(params: Sequence[Tensor]) -> Options:
-    """Those of a single step, given its two matrices and both biases or neither."""
-    return Options(len(params) == 4, 1, 0.0, False, False)
+def cell_options(params: Sequence[Tensor]) -> StackOptions:
+    """Returns the options of a single step, given its two matrices and both biases or neither."""
+    return StackOptions(len(params) == 4, 1, 0.0, False, False)
 
 
-def _check(stack: Layer, options: Options) -> None:
+def _check(stack: Layer, options: StackOptions) -> None:
     check_sequence(stack)
     check.probability("dropout", options.dropout)
-    hx, layers = stack.states[0], options.num_layers
+    hx = stack.states[0]
+    layers = options.num_layers
     if layers < 1:
         raise check.ArgumentError(f"num_layers must be positive, but got {layers}")
     check.shape((layers * (1 + options.bidirectional), *hx.shape[1:]), hx=hx)
@@ -55,6 +60,7 @@ def by_layer(params: Sequence[Tensor], num_layers: int) -> list[Sequence[Tensor]
 
 
 def _layer(direct: bool, layer: Layer, is_first: bool = True) -> Sequence[Tensor]:
+    """Runs one layer, on the reference if its kernel cannot be built."""
     if not direct and layer.cell is GRU and internals.can_run_functions():
         return run_transformed(layer)
     try:
@@ -66,9 +72,10 @@ def _layer(direct: bool, layer: Layer, is_first: bool = True) -> Sequence[Tensor
 
 
 def _layer_by_layer(
-    direct: bool, cell: Cell, options: Options, batch_sizes: Tensor | None, *tensors: Tensor
+    direct: bool, cell: Cell, options: StackOptions, batch_sizes: Tensor | None, *tensors: Tensor
 ) -> tuple[Tensor, ...]:
-    stack, count = Layer.of(cell, options.has_biases, batch_sizes, tensors), options.num_layers
+    stack = Layer.of(cell, options.has_biases, batch_sizes, tensors)
+    count = options.num_layers
     x = stack.x.transpose(0, 1) if options.batch_first else stack.x
     initials = [state.chunk(count) if count > 1 else [state] for state in stack.states]
     finals: list[Sequence[Tensor]] = []
@@ -84,9 +91,9 @@ def _layer_by_layer(
 
 
 def _as_sequence(cell: Cell, tensors: Sequence[Tensor]) -> Layer:
-    """A single step as a layer."""
+    """Returns a single step as a layer whose sequence has length 1."""
     end = 1 + len(cell.states)
-    x, *states = [each[None] for each in tensors[:end]]
+    x, *states = [tensor[None] for tensor in tensors[:end]]
     return Layer(cell, len(tensors) == end + 4, None, x, states, tensors[end:])
 
 
@@ -98,15 +105,16 @@ def _one_step(direct: bool, cell: Cell, *tensors: Tensor) -> Any:
 
 def _as_stack(
     cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any
-) -> tuple[Layer, Options]:
-    """The caller's tensors as a layer takes them, checked. A single step has no `flags`."""
+) -> tuple[Layer, StackOptions]:
+    """Checks a call, and returns it as one `Layer` with the states and parameters of all layers."""
     if flags is None:
-        check.floats(input=tensors[0], **dict(zip(cell.states, tensors[1:], strict=False)))
-        check.rank(2, input=tensors[0], **dict(zip(cell.states, tensors[1:], strict=False)))
+        named = dict(zip(("input", *cell.states), tensors, strict=False))
+        check.floats(**named)
+        check.rank(2, **named)
         stack = _as_sequence(cell, tensors)
         options = cell_options(stack.params)
     else:
-        options = Options(*flags)
+        options = StackOptions(*flags)
         stack = Layer.of(cell, options.has_biases, sizes, tensors)
         if options.batch_first and isinstance(stack.x, Tensor) and stack.x.dim() == 3:
             stack = stack._replace(x=stack.x.transpose(0, 1))
@@ -114,7 +122,8 @@ def _as_stack(
     return stack, options
 
 
-def with_work(*call: Any) -> tuple[Layer, Options]:
+def plannable_stack(*call: Any) -> tuple[Layer, StackOptions]:
+    """Returns what `_as_stack` does, or raises `Unplanned` if there is nothing to compute."""
     stack, options = _as_stack(*call)
     check_batch_sizes(stack)
     if not (stack.x.numel() and stack.states[0].numel()):
@@ -126,11 +135,11 @@ def with_work(*call: Any) -> tuple[Layer, Options]:
 def infer(
     backend: CpuBackend, cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any
 ) -> Any:
-    """All the layers as one plan. Only the CPU has this, so it is only ever attempted."""
-    return infer_stack(backend, *with_work(cell, sizes, tensors, flags), flags)
+    """Runs all layers as one plan. Only the CPU can, so callers use `attempt`."""
+    return infer_stack(backend, *plannable_stack(cell, sizes, tensors, flags), flags)
 
 
-def infer_stack(backend: CpuBackend, stack: Layer, options: Options, flags: Any) -> Any:
+def infer_stack(backend: CpuBackend, stack: Layer, options: StackOptions, flags: Any) -> Any:
     if options.drops:
         raise Unplanned
     params = by_layer(stack.params, options.num_layers)
@@ -142,15 +151,15 @@ def infer_stack(backend: CpuBackend, stack: Layer, options: Options, flags: Any)
 
 @declare("internal::rnn_checks")
 def _suits_the_kernels(backend: CpuBackend, *call: Any) -> tuple[()]:
-    """Launches nothing. It is here so that a repeated call skips the checks."""
-    with_work(*call)
+    """Launches nothing, and exists so that the cache spares a repeated call its checks."""
+    plannable_stack(*call)
     return ()
 
 
 def run(cell: Cell, sizes: Tensor | None, tensors: Sequence[Tensor], flags: Any) -> Any:
-    """Returns the output and the final states. `flags` are the `Options`.
+    """Returns the output and the final states.
 
-    Without them it takes a single step, and returns the new state, or a tuple if there are two.
+    For a single step it returns the new state, or a tuple if there are two.
     """
     direct = False
     if not internals.is_observed():
@@ -165,4 +174,4 @@ def run(cell: Cell, sizes: Tensor | None, tensors: Sequence[Tensor], flags: Any)
         _as_stack(cell, sizes, tensors, flags)
     if flags is None:
         return _one_step(direct, cell, *tensors)
-    return _layer_by_layer(direct, cell, Options(*flags), sizes, *tensors)
+    return _layer_by_layer(direct, cell, StackOptions(*flags), sizes, *tensors)

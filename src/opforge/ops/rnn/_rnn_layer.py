@@ -10,6 +10,7 @@ from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch.declaring import declare
 from ...dispatch.derivatives import grads_via_reference
+from ...dispatch.operators import Function, Operator
 from ...runtime import internals
 from ...spec.recurrent import CELLS, LSTM, Cell, Layer
 
@@ -17,11 +18,14 @@ PARAMETER_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
 def check_sequence(layer: Layer) -> None:
-    """The states may be those of a whole stack."""
-    input, names, is_packed = layer.x, layer.cell.states, layer.batch_sizes is not None
+    """Checks the input against the states, which may be those of a whole stack."""
+    input = layer.x
+    names = layer.cell.states
+    is_packed = layer.batch_sizes is not None
     if len(layer.states) != len(names):
         raise check.ArgumentError(f"states must be {names}, but got {len(layer.states)} tensors")
-    hx, states = layer.states[0], dict(zip(names, layer.states, strict=True))
+    hx = layer.states[0]
+    states = dict(zip(names, layer.states, strict=True))
     check.alike(input=input, **states)
     check.rank(2 if is_packed else 3, input=input)
     check.rank(3, hx=hx)
@@ -35,27 +39,29 @@ def check_sequence(layer: Layer) -> None:
 def check_params(
     cell: Cell, params: Sequence[Tensor], has_biases: bool, hx: Tensor, inputs: int, layers: int
 ) -> None:
-    """`hx` is (layers * directions, B, H), and decides what shapes the parameters must have."""
+    """Checks the parameters against `hx`, which is (layers * directions, B, H)."""
     states, _, hidden = hx.shape
-    size, directions = 4 if has_biases else 2, states // layers
+    size = 4 if has_biases else 2
+    directions = states // layers
     if len(params) != states * size:
         raise check.ArgumentError(
             f"params must have {states * size} tensors, but got {len(params)}"
         )
-    dtype, device, gates = hx.dtype, hx.device, cell.gates * hidden
+    dtype, device = hx.dtype, hx.device
+    gates = cell.gates * hidden
     shapes = [(gates, inputs), (gates, hidden), (gates,), (gates,)]
-    for place, param in enumerate(params):
-        if place == directions * size:
+    for index, param in enumerate(params):
+        if index == directions * size:
             shapes[0] = gates, directions * hidden
-        shape = shapes[place % size]
+        shape = shapes[index % size]
         if param is None or param.shape != shape or param.dtype != dtype or param.device != device:
-            named = {f"params[{place}] ({PARAMETER_NAMES[place % size]})": param}
+            named = {f"params[{index}] ({PARAMETER_NAMES[index % size]})": param}
             check.alike(hx=hx, **named)
             check.shape(shape, **named)
 
 
 def sizes_of(batch_sizes: Tensor | None) -> torch.Size | None:
-    """Reads the values, so fake kernels leave this out."""
+    """Returns the values of `batch_sizes`, which a fake kernel cannot read."""
     if batch_sizes is None:
         return None
     if batch_sizes.dtype is not torch.int64 or batch_sizes.dim() != 1 or not batch_sizes.is_cpu:
@@ -66,7 +72,9 @@ def sizes_of(batch_sizes: Tensor | None) -> torch.Size | None:
 def check_batch_sizes(layer: Layer) -> None:
     if layer.batch_sizes is None:
         return
-    sizes, input, hx = list(layer.batch_sizes), layer.x, layer.states[0]
+    sizes = list(layer.batch_sizes)
+    input = layer.x
+    hx = layer.states[0]
     if sum(sizes) != input.shape[0] or sizes != sorted(sizes, reverse=True) or sizes[-1] < 0:
         raise check.ArgumentError(
             f"batch_sizes must never grow, and must sum to the {input.shape[0]} rows of input"
@@ -91,7 +99,7 @@ def _of_arguments(name: str, *fields: Any) -> Layer:
 
 
 def with_values(layer: Layer) -> Layer:
-    """As the back ends take it."""
+    """Returns the layer as the back ends take it, with the values of its `batch_sizes`."""
     sizes = layer.batch_sizes
     return layer if sizes is None else layer._replace(batch_sizes=sizes_of(sizes))
 
@@ -126,26 +134,31 @@ def _backward(backend: Backend, layer: Layer, saved: Any, grads: Any, needs: Any
     return backend.rnn_backward(layer, saved, grads, needs)
 
 
-_FORWARD, _BACKWARD = (
-    {
+def _for_each_cell(suffix: str, body: Function) -> dict[Cell, Operator]:
+    return {
         cell: declare(f"internal::{cell.name}{suffix}", cpu_only=cell.cpu_only)(body)
         for cell in CELLS.values()
     }
-    for suffix, body in (("", _forward), ("_backward", _backward))
-)
+
+
+_FORWARD = _for_each_cell("", _forward)
+_BACKWARD = _for_each_cell("_backward", _backward)
 
 
 @declare(f"opforge::_rnn_layer({_LAYER}, bool save) -> Tensor[]")
 def rnn_layer(*arguments: Any) -> list[Tensor]:
     """Returns the output, the final states and, with `save`, the saved values."""
-    layer = with_values(_of_arguments(*arguments[:-1]))
-    return list(_FORWARD[layer.cell](layer, arguments[-1]))
+    *fields, save = arguments
+    layer = with_values(_of_arguments(*fields))
+    return list(_FORWARD[layer.cell](layer, save))
 
 
 @rnn_layer.register_fake
 def _fake_layer(*arguments: Any) -> list[Tensor]:
-    layer, save = _checked(_of_arguments(*arguments[:-1])), arguments[-1]
-    x, shape = layer.x, layer.output_shape
+    *fields, save = arguments
+    layer = _checked(_of_arguments(*fields))
+    x = layer.x
+    shape = layer.output_shape
     wide = torch.promote_types(x.dtype, torch.float32)
     saved = [x.new_empty(shape, dtype=wide) for _ in layer.cell.saved if save]
     return [x.new_empty(shape), *(x.new_empty(state.shape) for state in layer.states), *saved]
@@ -156,26 +169,29 @@ def _fake_layer(*arguments: Any) -> list[Tensor]:
     " -> Tensor[]"
 )
 def rnn_layer_backward(*arguments: Any) -> list[Tensor]:
-    """`grads` are of the output and the final states. Returns only the needed gradients."""
-    layer = with_values(_of_arguments(*arguments[:-3]))
-    return [grad for grad in _BACKWARD[layer.cell](layer, *arguments[-3:]) if grad is not None]
+    """Returns only the needed gradients, given `grads` of the output and the final states."""
+    *fields, saved, grads, needs = arguments
+    layer = with_values(_of_arguments(*fields))
+    return [grad for grad in _BACKWARD[layer.cell](layer, saved, grads, needs) if grad is not None]
 
 
 @rnn_layer_backward.register_fake
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    wanted = zip(_checked(_of_arguments(*arguments[:-3])).tensors, arguments[-1], strict=True)
+    *fields, _, _, needs = arguments
+    wanted = zip(_checked(_of_arguments(*fields)).tensors, needs, strict=True)
     return [tensor.new_empty(tensor.shape) for tensor, needed in wanted if needed]
 
 
 class _Differentiable(torch.autograd.Function):
-    """A `direct` call is on ordinary CPU tensors that nothing observes, and skips the dispatcher.
+    """Differentiates a layer on the kernels. A `direct` call skips the dispatcher.
 
     The layer's tensors come a second time, since autograd does not look inside a record.
     """
 
     @staticmethod
     def forward(ctx: Any, direct: bool, layer: Layer, *tensors: Tensor) -> Any:
-        cell, end = layer.cell, 1 + len(layer.states)
+        cell = layer.cell
+        end = 1 + len(layer.states)
         if direct:
             outputs = _FORWARD[cell](with_values(layer), True)
         else:
@@ -187,7 +203,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        needs, (cell, has_biases, direct) = ctx.needs_input_grad[2:], ctx.kind
+        needs = ctx.needs_input_grad[2:]
+        cell, has_biases, direct = ctx.kind
         batch_sizes, *kept = ctx.saved_tensors
         tensors, saved = kept[: len(needs)], kept[len(needs) :]
         if torch.is_grad_enabled():  # a second derivative, which saved values cannot carry
@@ -207,7 +224,7 @@ class _Differentiable(torch.autograd.Function):
 
 
 def with_own_input(layer: Layer) -> Layer:
-    """For an input that stock would not keep, and that its owner may change before backward."""
+    """Copies an input that stock would not keep, and that its owner may change before backward."""
     return layer._replace(x=layer.x.clone(memory_format=torch.contiguous_format))
 
 
@@ -216,7 +233,7 @@ def run_layer(direct: bool, layer: Layer) -> Sequence[Tensor]:
     if internals.needs_grad(*layer.tensors):
         if not (layer.x.is_contiguous() and layer.params[0].requires_grad):
             layer = with_own_input(layer)
-        if layer.cell is LSTM and not layer.params[1].requires_grad:  # nor does stock keep h then
+        if layer.cell is LSTM and not layer.params[1].requires_grad:  # stock then keeps no state
             layer = layer._replace(states=[state.clone() for state in layer.states])
         if direct:
             return _Differentiable.apply(True, layer, *layer.tensors)
@@ -225,7 +242,8 @@ def run_layer(direct: bool, layer: Layer) -> Sequence[Tensor]:
 
 @rnn_layer.register_autograd
 def _with_grad(*arguments: Any) -> list[Tensor]:
-    layer, save = _checked(_of_arguments(*arguments[:-1])), arguments[-1]
+    *fields, save = arguments
+    layer = _checked(_of_arguments(*fields))
     results = _Differentiable.apply(False, layer, *layer.tensors)
     with torch.no_grad():  # only a graph that was traced through torch.func wants both
         saved = rnn_layer(*arguments)[len(results) :] if save else []

@@ -18,14 +18,14 @@ from ...spec import philox
 _BYTE_MASK_ALIGNMENT = 128
 
 
-def _name(byte_mask: bool) -> str:
+def _label(byte_mask: bool) -> str:
     return "npu_dropout_with_add_softmax" if byte_mask else "add_softmax_dropout"
 
 
 @declare(
     "opforge::_add_softmax_dropout(Tensor scores, Tensor? bias, Tensor? seed, float scale,"
     " float p, int dim, bool byte_mask) -> (Tensor, Tensor, Tensor)",
-    label=lambda *args: _name(args[-1]),
+    label=lambda *args: _label(args[-1]),
 )
 def _forward(
     backend: Backend,
@@ -43,7 +43,8 @@ def _forward(
         check.shape(scores.shape, bias=bias)
     if seed is not None:
         check.seed(seed, scores)
-    dim, numel = check.axis(dim, scores), scores.numel()
+    dim = check.axis(dim, scores)
+    numel = scores.numel()
     bits = None if seed is None else backend.draw_mask(seed, numel, p)
     size = (numel + _BYTE_MASK_ALIGNMENT - 1) // _BYTE_MASK_ALIGNMENT * _BYTE_MASK_ALIGNMENT
     probabilities, output, mask = backend.add_softmax_dropout_forward(
@@ -57,7 +58,7 @@ def _forward(
 @declare(
     "opforge::_add_softmax_dropout_backward(Tensor grad, Tensor? mask, Tensor softmax_out,"
     " float scale, float p, int dim, bool byte_mask, bool needs_bias) -> (Tensor, Tensor)",
-    label=lambda *args: _name(args[-2]) + "_backward",
+    label=lambda *args: _label(args[-2]) + "_backward",
 )
 def _backward(
     backend: Backend,
@@ -75,8 +76,10 @@ def _backward(
     if mask is not None:
         size = grad.numel() if byte_mask else philox.mask_bytes(grad.numel())
         check.buffer("mask", mask, torch.uint8, size, grad)
-    options = not byte_mask, scale, philox.boost(p), check.axis(dim, grad), needs_bias
-    return backend.add_softmax_dropout_backward(grad, softmax_out, mask, *options)
+    dim = check.axis(dim, grad)
+    return backend.add_softmax_dropout_backward(
+        grad, softmax_out, mask, not byte_mask, scale, philox.boost(p), dim, needs_bias
+    )
 
 
 @_forward.derivative("mask", "probabilities", "output")
@@ -110,6 +113,7 @@ def _seeded(
     *,
     byte_mask: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Calls `_forward` with a new seed from PyTorch's generator, if anything is to be dropped."""
     check.axis(dim, scores)  # before the generator moves
     seed = philox.new_seed(scores.device) if p > 0 else None
     return _forward(scores, bias, seed, scale, p, dim, byte_mask)

@@ -19,7 +19,7 @@ NONE, MEAN, SUM = range(3)
 
 
 class _TargetError(check.ArgumentError, IndexError):
-    """It has stock's type and words too, since a compiled graph runs our loss for stock's."""
+    """A bad class. It has stock's type and words, since a graph runs our loss for stock's."""
 
 
 def _check_logits(input: Tensor) -> None:
@@ -46,7 +46,7 @@ def _is_readable(target: Tensor) -> bool:
 
 
 def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
-    """Where the values are at hand. Elsewhere PyTorch's indexing refuses them, as in stock."""
+    """Checks the targets if their values are at hand. Otherwise indexing does, as in stock."""
     if not (_is_readable(target) and target.dtype is torch.int64 and target.numel()):
         return
     lowest, highest = map(int, target.masked_fill(target == ignore_index, 0).aminmax())
@@ -60,13 +60,25 @@ def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
 
 
 @declare("internal::cross_entropy", label=_NAME)
-def _by_rows(backend: Backend, input: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
-    _check(input, target, weight, options[1])
-    return backend.cross_entropy_forward(input, target, weight, *options)
+def _by_rows(
+    backend: Backend,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    keeps_log_prob: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns each row's loss, its share of the divisor, and its log-probabilities."""
+    _check(input, target, weight, smoothing)
+    return backend.cross_entropy_forward(
+        input, target, weight, ignore_index, smoothing, keeps_log_prob
+    )
 
 
 @declare("internal::cross_entropy_backward", label=f"{_NAME}_backward")
 def _by_rows_backward(backend: Backend, overwrites: bool, *args: Any) -> Any:
+    """Returns the gradient of the logits, or with `overwrites` writes it over `log_prob`."""
     grad, divisor, log_prob, target, weight, ignore_index, smoothing = args
     _check(log_prob, target, weight, 0.0)
     check.floats(log_prob=log_prob, grad=grad, divisor=divisor)
@@ -116,9 +128,9 @@ def _backward(*args: Any) -> Tensor:
 
 
 def _gradient(
-    is_spent: bool, grad: Tensor, divisor: Tensor, log_prob: Tensor, *rest: Any
+    may_overwrite: bool, grad: Tensor, divisor: Tensor, log_prob: Tensor, *rest: Any
 ) -> Tensor:
-    if is_spent and not internals.is_observed() and log_prob.is_contiguous():
+    if may_overwrite and not internals.is_observed() and log_prob.is_contiguous():
         # If this pass is interrupted, another must raise, and not read the gradient.
         torch.autograd.graph.increment_version(log_prob)
         if _by_rows_backward.planned.attempt(True, grad, divisor, log_prob, *rest) is not None:
@@ -127,7 +139,7 @@ def _gradient(
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Like stock, it saves the log-probabilities, so the caller is free to change the logits.
+    """Saves the log-probabilities, as stock does, so the caller is free to change the logits.
 
     They are differentiable, since a second derivative flows through them. Unless the caller asked
     for them, the gradient takes their place when it can, which saves a tensor and its traffic.
@@ -151,13 +163,14 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_log_prob: Tensor | None, _: None) -> Any:
         saved = ctx.saved_tensors
-        log_prob, shares = saved[1], []
+        log_prob = saved[1]
+        shares = []
         if grad_log_prob is not None:
             shares.append(log_softmax_backward(grad_log_prob, log_prob, 1, log_prob.dtype))
         if grad is not None:
             ctx.is_shared |= torch.is_grad_enabled()  # the gradient's own graph now holds them
-            is_spent = not ctx.is_shared and internals.is_last_backward()
-            shares.append(_gradient(is_spent, grad, *saved, *ctx.options))
+            may_overwrite = not ctx.is_shared and internals.is_last_backward()
+            shares.append(_gradient(may_overwrite, grad, *saved, *ctx.options))
         return reduce(torch.add, shares) if shares else None, *[None] * 6
 
 
@@ -185,7 +198,7 @@ def npu_cross_entropy_loss(
     lse_square_scale_for_zloss: float,
     return_zloss: bool,
 ) -> tuple[Tensor, ...]:
-    """There is no z-loss: its two arguments must keep their defaults, and its results are empty."""
+    """Computes no z-loss: those two arguments keep their defaults, and its results are empty."""
     if reduction not in REDUCTIONS:
         raise check.ArgumentError(f"reduction must be one of {REDUCTIONS}, but got {reduction!r}")
     if lse_square_scale_for_zloss or return_zloss:
@@ -204,7 +217,7 @@ def npu_cross_entropy_loss(
     "aten::cross_entropy_loss",
     is_composite=True,
     cpu_only=True,
-    is_small=costs.CROSS_ENTROPY.by_size(costs.WITH_AUTOGRAD),
+    is_small=costs.by_size("cross_entropy", costs.WITH_AUTOGRAD),
     reads_values=True,
 )
 def _stock(
@@ -215,7 +228,7 @@ def _stock(
     ignore_index: int,
     smoothing: float,
 ) -> Any:
-    """What is not taken here becomes a log-softmax, which may still be ours."""
+    """Takes PyTorch's loss over. A call that it declines makes a log-softmax, which may be ours."""
     if not x.is_cpu or routing.is_observed():
         return ""
     if reason := routing.leave_to_torch(x, weight, cpu_only=True):
@@ -223,14 +236,20 @@ def _stock(
     is_plain = type(target) in routing.PLAIN_TYPES and not (target.is_nested or target.is_neg())
     if not is_plain or target.dtype != torch.int64:
         return "the targets are not a plain tensor of class indices"
-    places = x.shape[:1] + x.shape[2:]
-    if x.dim() < 2 or not x.numel() or target.shape != places or reduction not in (NONE, MEAN, SUM):
+    target_shape = x.shape[:1] + x.shape[2:]
+    if (
+        x.dim() < 2
+        or not x.numel()
+        or target.shape != target_shape
+        or reduction not in (NONE, MEAN, SUM)
+    ):
         return routing.UNUSUAL
     if weight is not None and (weight.dtype != x.dtype or weight.requires_grad):
         return routing.UNUSUAL
     if x.dim() > 2:
         if x.stride(1) != 1:
             return "the classes are not adjacent in memory"
-        x, target = x.movedim(1, -1).flatten(0, -2), target.contiguous().flatten()
+        x = x.movedim(1, -1).flatten(0, -2)
+        target = target.contiguous().flatten()
     loss = cross_entropy(x, target, weight, reduction, ignore_index, smoothing, False)[0]
-    return internals.unshared_view(loss, places) if reduction == NONE else loss
+    return internals.unshared_view(loss, target_shape) if reduction == NONE else loss

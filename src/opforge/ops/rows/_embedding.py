@@ -13,7 +13,7 @@ from ...dispatch.planning import Declined
 
 
 def _is_small(grad: Tensor, _: Tensor, rows: int, *__: Any) -> bool:
-    return rows * grad.shape[-1:].numel() < costs.FRESH_PAGES.least(costs.IN_PYTHON)
+    return rows * grad.shape[-1:].numel() < costs.least_size("fresh_pages", costs.IN_PYTHON)
 
 
 @declare("aten::embedding_dense_backward", is_small=_is_small, cpu_only=True)
@@ -30,7 +30,8 @@ def embedding_backward(
         raise Declined("the gradient is scaled by frequency, or is not float32")
     check.buffer("indices", indices, torch.int64, 0, grad)
     check.shape(grad.shape[:-1], indices=indices)
-    check.alike(grad=grad, **(given := check.present(addend=addend)))
+    given = check.present(addend=addend)
+    check.alike(grad=grad, **given)
     check.shape((rows, grad.shape[-1]), **given)
     return backend.embedding_backward(grad, indices, rows, padding, addend)
 

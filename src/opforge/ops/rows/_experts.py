@@ -24,6 +24,7 @@ def _sort(backend: Backend, keys: Tensor) -> Tensor:
 
 @declare("opforge::_sorted_places(Tensor keys) -> Tensor")
 def sorted_places(keys: Tensor) -> Tensor:
+    """Returns where each key goes in a stable sort."""
     check.integers("keys", keys, keys)
     check.rank(1, keys=keys)
     low, high = map(int, keys.aminmax()) if check.has_values(keys) and keys.numel() else (0, 0)
@@ -49,7 +50,7 @@ def _check(rows: Tensor, places: Tensor, weights: Tensor | None) -> None:
 
 @declare("internal::combine_rows", label=lambda *args: args[-1], **_OPTIONS)
 def _combine(
-    backend: Backend, rows: Tensor, places: Tensor, weights: Tensor | None, *_: Any
+    backend: Backend, rows: Tensor, places: Tensor, weights: Tensor | None, name: str
 ) -> Tensor:
     check.floats(rows=rows)
     _check(rows, places, weights)
@@ -58,8 +59,14 @@ def _combine(
 
 @declare("internal::spread_rows", label=lambda *args: args[-1], **_OPTIONS)
 def _spread(
-    backend: Backend, tokens: Tensor, places: Tensor, count: int, weights: Any, rows: Any, *_: Any
-) -> Any:
+    backend: Backend,
+    tokens: Tensor,
+    places: Tensor,
+    count: int,
+    weights: Tensor | None,
+    rows: Tensor | None,
+    name: str,
+) -> tuple[Tensor, Tensor | None]:
     _check(tokens, places, weights)
     check.shape((places.shape[0], tokens.shape[1]), tokens=tokens)
     if rows is not None:
@@ -70,7 +77,7 @@ def _spread(
 
 @declare("opforge::_combine_rows(Tensor rows, Tensor places, Tensor? weights, str name) -> Tensor")
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None, name: str) -> Tensor:
-    """`name` is the one to record."""
+    """Returns each token's weighted sum of its rows. `name` is the label for `explain()`."""
     check.within("sorted_indices", places, 0, math.inf)
     return _combine(rows, places, weights, name)
 
@@ -80,6 +87,7 @@ def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None, name: str
     " Tensor? rows, str name) -> (Tensor, Tensor)"
 )
 def spread_rows(tokens: Tensor, places: Tensor, count: int, *others: Any) -> Any:
+    """Returns the transpose of `combine_rows`, and each token's dot products with its `rows`."""
     if check.has_values(places) and not _is_one_to_one(places, count):
         check.within("places", places, 0, math.inf)
         with routing.reference_only("some rows have several places, or none"):
@@ -106,7 +114,8 @@ def _spread_grads(
     rows: Any,
     name: str,
 ) -> Grads:
-    grads, name = dict[str, Any](tokens=0), f"{name}_backward"
+    grads: dict[str, Any] = {"tokens": 0}
+    name = f"{name}_backward"
     if grad_spread is not None:
         grads["tokens"] = combine_rows(grad_spread, places, weights, name)
         if tokens is not None and weights is not None:
@@ -119,7 +128,7 @@ def _spread_grads(
 
 
 def permute(tokens: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The first `count` copies in the order of the (T, K) `experts`, and the flat places."""
+    """Returns the first `count` copies in the order of the (T, K) `experts`, and all places."""
     places = sorted_places(experts.flatten())
     return spread_rows(tokens, places.view(experts.shape), count, None, None, _PERMUTE)[0], places
 

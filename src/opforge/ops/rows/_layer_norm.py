@@ -14,7 +14,7 @@ from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
 from ...dispatch.planning import Declined
 
-_BIAS = 6  # its place among the backward's arguments, where it is never read
+_BIAS = 6  # its position among the backward's arguments, where it is never read
 
 
 def _check(input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:
@@ -92,16 +92,16 @@ def _backward(
         for owner, wanted in zip((input, weight, bias), output_mask, strict=True)
     )
     if input.dtype is not torch.float64 and not mean.dtype == rstd.dtype == torch.float32:
-        mean, rstd = (backend.converted(each, torch.float32) for each in (mean, rstd))
+        mean, rstd = backend.converted(mean, torch.float32), backend.converted(rstd, torch.float32)
     return backend.layer_norm_backward(grad_out, input, len(shape), mean, rstd, weight, dtypes)
 
 
 def _with_any_statistics(name: str) -> Any:
-    """Those in float64 are cast first, or they would rule the kernels out."""
+    """Returns a function for `_backward` that casts float64 statistics, which no kernel takes."""
     planned = declare(f"internal::{name}", unread=_BIAS)(_backward)
 
     def run(grad: Tensor, input: Tensor, shape: Any, mean: Any, rstd: Any, *others: Any) -> Any:
-        dtypes = [getattr(each, "dtype", None) for each in (input, mean, rstd)]
+        dtypes = [getattr(tensor, "dtype", None) for tensor in (input, mean, rstd)]
         if torch.float64 in dtypes[1:] and dtypes[0] is not torch.float64:
             check.floats_in_memory(mean=mean, rstd=rstd)
             mean, rstd = mean.float(), rstd.float()
@@ -134,28 +134,29 @@ def _grads(
     bias: Tensor | None,
     needs: set[str],
 ) -> Grads:
-    names, args = ("input", "weight", "bias"), (input, normalized_shape, mean, rstd, weight, bias)
+    names = "input", "weight", "bias"
+    args = input, normalized_shape, mean, rstd, weight, bias
     grads = layer_norm_backward(grad_output, *args, [name in needs for name in names])
     return dict(zip(names, grads, strict=True))
 
 
-# Neither namesake has a derivative. For the second, dropping it in silence would be the worse.
+# Neither has a derivative in `torch_npu`. We give the second one, rather than cut a graph unseen.
 npu_layernorm_grad.register_autograd(torch.no_grad()(npu_layernorm_grad.overload.__call__))
 npu_layer_norm_eval.register_autograd(lambda *args: layer_norm.with_grad(*args)[0])
 
 
-@declare("aten::native_layer_norm", is_small=costs.LAYER_NORM.by_size())
+@declare("aten::native_layer_norm", is_small=costs.by_size("layer_norm"))
 def _stock(backend: Backend, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-    dtypes = {each.dtype for each in (weight, bias) if each is not None} or {x.dtype}
+    dtypes = {tensor.dtype for tensor in (weight, bias) if tensor is not None} or {x.dtype}
     if len(dtypes) > 1 or not x.numel():
         raise Declined("the input is empty, or the parameters' dtypes differ")
     output, *statistics = layer_norm.body(backend, x, shape, weight, bias, eps)
     # On a CPU, stock's statistics have the parameters' dtype, and its backward insists on that.
     if not x.is_cuda and (dtype := dtypes.pop()) is not statistics[0].dtype:
-        statistics = [backend.converted(each, dtype) for each in statistics]
+        statistics = [backend.converted(statistic, dtype) for statistic in statistics]
     return output, *statistics
 
 
-declare("aten::native_layer_norm_backward", is_small=costs.LAYER_NORM.by_size(), unread=_BIAS)(
+declare("aten::native_layer_norm_backward", is_small=costs.by_size("layer_norm"), unread=_BIAS)(
     _backward
 )

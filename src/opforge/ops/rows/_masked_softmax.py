@@ -34,7 +34,10 @@ _kept_above_diagonal = lru_cache(maxsize=2)(_above_diagonal)
 
 
 def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
-    """A kept mask is for the CPU's kernels alone, which no graph or other stream can see into."""
+    """Returns the mask to apply: the caller's, or with `fixed_triu_mask` an upper triangle.
+
+    A triangle is cached only for the CPU's kernels, which no graph or other stream can see into.
+    """
     if not fixed_triu_mask:
         return mask
     check.same_device("mask", mask, "x", x)  # although it is never read
@@ -81,5 +84,5 @@ def _backward(grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_ma
 
 @masked_softmax.derivative("y")
 def _grads(grad_y: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Grads:
-    """The mask is saved too: a probability under it need not be 0."""
+    """Takes the mask too, since a probability under it need not be 0."""
     return {"x": _backward(grad_y, y, mask, float(scale), fixed_triu_mask)}

@@ -43,7 +43,7 @@ def rms_norm(backend: Backend, self: Tensor, gamma: Tensor, epsilon: float) -> A
 
 
 def _plus_one(self: Tensor, gamma: Tensor) -> Tensor:
-    """In 16 bits, the sum would lose a small gamma."""
+    """Returns gamma + 1 in float32 at least, since 16 bits would lose a small gamma."""
     check.floats_in_memory(self=self, gamma=gamma)
     check.dtype_of("self", self, or_float32=True, gamma=gamma)
     return widened(gamma) + 1
@@ -81,7 +81,7 @@ def add_rms_norm(backend: Backend, x1: Tensor, x2: Tensor, gamma: Tensor, epsilo
 def add_layer_norm(
     backend: Backend, x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, _: bool
 ) -> Any:
-    """The sum is returned whether or not it is asked for, since the backward pass reads it."""
+    """Returns the sum too, even if it is not asked for, since the backward pass reads it."""
     check.floats(x1=x1, x2=x2, gamma=gamma, beta=beta)
     check.shape(x1.shape, x2=x2)
     _check_span("x1", x1, gamma)
@@ -105,8 +105,9 @@ def _backward(
     dx: Tensor | None,
     *dtypes: torch.dtype | None,
 ) -> Sequence[Any]:
-    """`dx` is what reaches a sum past its norm. A gradient without a dtype is not computed."""
-    grads, statistics = check.present(dx=dx) | {"dy": dy}, check.present(mean=mean) | {"rstd": rstd}
+    """Returns the gradients that have a dtype. `dx` is what reaches a sum past its norm."""
+    grads = check.present(dx=dx) | {"dy": dy}
+    statistics = check.present(mean=mean) | {"rstd": rstd}
     check.floats(self=self, gamma=gamma, **grads, **statistics)
     check.dtype_of("self", self, or_float32=False, **grads)
     _check_span("self", self, gamma)
@@ -131,7 +132,7 @@ def rms_norm_backward(
 def _grads(
     dy: Any, x: Tensor, mean: Any, rstd: Tensor, gamma: Tensor, dx: Any, beta: Any, needs: set[str]
 ) -> Grads:
-    """`x` is what was normalised, and `beta` that parameter's dtype."""
+    """Serves all three norms. `x` is what was normalised, and `beta` that parameter's dtype."""
     dgamma = dbeta = None
     if dy is not None:
         dx, dgamma, dbeta = _backward(
@@ -172,8 +173,8 @@ def _check_stock(x: Tensor, shape: Sequence[int], weight: Tensor | None) -> None
         raise Declined(routing.UNUSUAL)
 
 
-_has_few_for_python = costs.RMS_NORM.by_size(costs.WITH_AUTOGRAD)
-_has_few = costs.RMS_NORM.by_size()
+_has_few_for_python = costs.by_size("rms_norm", costs.WITH_AUTOGRAD)
+_has_few = costs.by_size("rms_norm")
 
 
 def _is_small(x: Tensor, _: Any, weight: Tensor | None = None, *__: Any) -> bool:
@@ -182,6 +183,7 @@ def _is_small(x: Tensor, _: Any, weight: Tensor | None = None, *__: Any) -> bool
 
 
 def _stock_in_python(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: Any) -> Any:
+    """Takes a call of `aten::rms_norm` that has no weight, or that autograd records."""
     if not x.is_cpu or routing.is_observed():  # which then gets stock's pieces
         return ""
     if reason := routing.leave_to_torch(x, weight, cpu_only=True):
@@ -194,7 +196,7 @@ def _stock_in_python(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps
     if not (x.is_contiguous() and x.requires_grad and x.dtype is torch.float32):
         # Here stock's backward pass does not read the input, so the caller is free to change it.
         x = x.clone(memory_format=torch.contiguous_format)
-    if not x.requires_grad:  # nor then the weight
+    if not x.requires_grad:  # stock then does not keep the weight either
         gamma = gamma.clone()
     return rms_norm.with_grad(x, gamma, eps)[0]
 

@@ -33,8 +33,10 @@ def log_softmax(backend: Backend, input: Tensor, dim: int) -> Tensor:
     return backend.log_softmax_forward(input, check.axis(dim, input))
 
 
-def _checked(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> tuple[Any, ...]:
-    """The same arguments, with the axis counted from the front and the dtype of the result."""
+def _checked(
+    grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, int, torch.dtype]:
+    """Returns the same arguments, with the axis counted from the front and the result's dtype."""
     check.alike(grad_output=grad, output=output)
     check.shape(grad.shape, output=output)
     narrows = grad.dtype is torch.float32 and input_dtype in check.HALVES
@@ -66,7 +68,7 @@ def _log_softmax_backward_into(
 def log_softmax_backward_out(
     grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype, out: Tensor
 ) -> Tensor:
-    *_, dtype = args = _checked(grad, output, dim, input_dtype)
+    _, _, dim, dtype = _checked(grad, output, dim, input_dtype)
     check.same_device("out", out, "grad_output", grad)
     check.has_memory("out", out)
     if out.dtype != dtype:
@@ -78,14 +80,14 @@ def log_softmax_backward_out(
     if is_direct and check.takes_raw_writes(out, grad, output):
         torch.autograd.graph.increment_version(out)
         with suppress(KernelError):  # the operator below deals with that
-            _log_softmax_backward_into(out, *args)
+            _log_softmax_backward_into(out, grad, output, dim, dtype)
             return out
     result = log_softmax_backward(grad, output, dim, input_dtype)
     return (out if fits else out.resize_(result.shape)).copy_(result)
 
 
-def _connect(forward: Operator, backward: Operator, has_few: Callable[..., bool]) -> None:
-    """Both pairs have the names and the derivative of their aten namesakes."""
+def _declare_pair(forward: Operator, backward: Operator, has_few: Callable[..., bool]) -> None:
+    """Makes `backward` the derivative of `forward`, and takes over their namesakes in aten."""
 
     @forward.derivative()
     def _(grad_output: Tensor, output: Tensor, dim: int) -> Grads:
@@ -93,7 +95,7 @@ def _connect(forward: Operator, backward: Operator, has_few: Callable[..., bool]
 
     @declare(
         f"aten::{forward.short_name}",
-        is_small=costs.SOFTMAX.by_size(),
+        is_small=costs.by_size("softmax"),
         fallback=by_out_form(forward.short_name),
     )
     def _stock(backend: Backend, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -117,5 +119,5 @@ def _connect(forward: Operator, backward: Operator, has_few: Callable[..., bool]
 
 
 # PyTorch keeps up with the first in all that stays in cache, and larger results go through Python.
-_connect(softmax, softmax_backward, costs.SOFTMAX_BACKWARD.by_size(costs.IN_PYTHON))
-_connect(log_softmax, log_softmax_backward, costs.SOFTMAX.by_size())
+_declare_pair(softmax, softmax_backward, costs.by_size("softmax_backward", costs.IN_PYTHON))
+_declare_pair(log_softmax, log_softmax_backward, costs.by_size("softmax"))
