@@ -1,14 +1,15 @@
 """The back ends, and the protocols that mypy holds them and their callers to.
 
 A back end is a package of functions. A protocol's members are the reference's own functions, so
-each signature is written there, and another back end must match it, parameter names included.
+each signature is written there, and another back end must match it, parameter names included. Each
+back end ends in an assignment of itself to its protocol, where mypy reports any difference.
 """
 
 # mypy asks for a declared type on each member of a protocol, but infers and checks these.
 # mypy: disable-error-code="misc"
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -103,11 +104,3 @@ class CpuBackend(Backend, Protocol):
         dtypes: Sequence[Any],
         places: Sequence[Place | None],
     ) -> tuple[Launch, ...]: ...
-
-
-if TYPE_CHECKING:  # at run time, these imports would load LLVM and Triton
-    from . import cpu, gpu
-
-    _reference: Backend = reference
-    _cpu: CpuBackend = cpu
-    _triton: TritonBackend = gpu

@@ -1,5 +1,7 @@
 """The SIMD back end. Each function plans what its namesake in the reference computes."""
 
+from typing import TYPE_CHECKING
+
 from .attention.launches import *
 from .conv.batch_norm import *
 from .conv.plans import *
@@ -25,3 +27,8 @@ from .rows.log_softmax import *
 from .rows.softmax import *
 from .rows.sums import *
 from .tuning import in_pairs, may_round
+
+if TYPE_CHECKING:
+    from .. import CpuBackend, cpu
+
+    _conforms: CpuBackend = cpu

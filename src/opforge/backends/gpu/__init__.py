@@ -1,5 +1,7 @@
 """The Triton back end. Each function does what its namesake in the reference does."""
 
+from typing import TYPE_CHECKING
+
 from .cross_entropy import cross_entropy_backward, cross_entropy_forward
 from .devices import IS_INTERPRETED, TRITON_VERSION, refusal
 from .dropout import apply_mask, draw_mask, dropout_backward, dropout_forward
@@ -15,3 +17,8 @@ from .softmax import (
     softmax_backward,
     softmax_forward,
 )
+
+if TYPE_CHECKING:
+    from .. import TritonBackend, gpu
+
+    _conforms: TritonBackend = gpu
