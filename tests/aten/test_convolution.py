@@ -15,10 +15,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import opforge
-from opforge import jit
 from opforge.backends import cpu
 from opforge.backends.cpu.conv import direct, layouts, shifted_gradient
-from opforge.dispatch.takeovers import TakeOver
+from opforge.dispatch import takeovers
 from opforge.ops.conv._convolution import checked, images_layout
 from opforge.runtime import machine, memory, recording
 from opforge.testing.rounding import precision
@@ -76,10 +75,10 @@ def odd_convolution(draw):
 
 
 @pytest.fixture(params=["F(2 x 2)", "F(4 x 4)"])
-def _each_method(request, monkeypatch):
+def _each_method(request):
     """The second needs "high" precision, which is kept from also rounding to int16."""
-    monkeypatch.setattr(jit.Target, "has_fast_int16", False)
-    with precision("highest" if request.param == "F(2 x 2)" else "high"):
+    setting = "highest" if request.param == "F(2 x 2)" else "high"
+    with machines.forcing(int16=False), precision(setting):
         yield
 
 
@@ -208,8 +207,8 @@ def test_a_frozen_layer_asks_again_only_when_something_has_changed(monkeypatch):
         opforge.freeze(nn.Conv2d(16, 16, 3)),
         R(16, 16, 30, 30).contiguous(memory_format=LAST),
     )
-    asked, attempt = [], TakeOver.attempt
-    monkeypatch.setattr(TakeOver, "attempt", lambda *args: asked.append(1) or attempt(*args))
+    asked, attempt = [], takeovers.attempt
+    monkeypatch.setattr(takeovers, "attempt", lambda *args: asked.append(1) or attempt(*args))
     for _ in range(3):
         layer.weight.neg_()
         stock = F.conv2d(x, layer.weight, layer.bias)
@@ -223,9 +222,14 @@ def test_a_frozen_layer_asks_again_only_when_something_has_changed(monkeypatch):
     assert "A frozen convolution ran on PyTorch: oneDNN" in str(calls)
 
 
+@pytest.fixture
+def fast_int16():
+    with machines.forcing(int16=True):
+        yield
+
+
 @pytest.mark.parametrize("taps", [1, 5])
-def test_either_precision_setting_allows_int16(taps, monkeypatch):
-    monkeypatch.setattr(jit.Target, "has_fast_int16", True)
+def test_either_precision_setting_allows_int16(taps, fast_int16):
     torch.set_num_threads(1)
     tensors = [
         each.contiguous(memory_format=LAST) for each in (R(3, 128, 20, 20), R(256, 128, taps, taps))

@@ -2,6 +2,7 @@
 
 import itertools
 
+import machines
 import pytest
 import torch
 import torch.nn.functional as F
@@ -58,10 +59,9 @@ def test_odd_calls_stay_stocks():
             F.grouped_mm(x, weight, offs=OFFS.long())
 
 
-def test_high_precision(monkeypatch):
-    monkeypatch.setattr(jit.Target, "has_fast_int16", True)
+def test_high_precision():
     x, weight, offs = R(900, 256), R(3, 256, 256), torch.tensor([2, 30, 900], dtype=torch.int32)
-    with opforge.accelerate(), precision("high"):
+    with machines.forcing(int16=True), opforge.accelerate(), precision("high"):
         found = F.grouped_mm(x, weight, offs=offs)
     assert (
         LIMITS[torch.float32]

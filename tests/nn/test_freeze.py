@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import pickle
+import sys
 import warnings
 import weakref
 
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import opforge
+from opforge.dispatch import costs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|jit|trace)")
 
@@ -263,6 +265,43 @@ def test_what_a_linear_layer_leaves_to_pytorch(frozen):
             layer.bias = nn.Parameter(torch.randn(3, 1))
             assert_close(layer(x), x @ layer.weight.T + layer.bias)
     assert not calls
+
+
+def python_calls(layer, x):
+    """Returns how many Python functions a call enters, and how many of them are the cost model."""
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    try:
+        layer(x)
+    finally:
+        sys.setprofile(None)
+    return len(files), files.count(costs.__file__)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("stock", "small", "large"),
+    [
+        (nn.Linear(256, 256), [(1, 256), (2, 256)], (2000, 256)),
+        (nn.Conv2d(64, 64, 3), [(1, 64, 4, 4), (1, 64, 5, 5)], (2, 64, 30, 30)),
+        (nn.Conv1d(64, 64, 3), [(1, 64, 4), (2, 64, 5)], (2, 64, 1000)),
+    ],
+    ids=["linear", "conv2d", "conv1d"],
+)
+def test_small_calls_cost_no_more_than_stock_and_others_are_still_weighed(stock, small, large):
+    layer, inputs = opforge.freeze(copy.deepcopy(stock)), [*map(torch.randn, small)]
+    for x in inputs:
+        assert torch.equal(layer(x), stock(x))
+    for x in inputs:
+        calls, of_cost_model = python_calls(layer, x)
+        assert calls <= python_calls(stock, x)[0]
+        assert not of_cost_model
+    with opforge.backend("cpu"), opforge.explain() as calls:
+        layer(inputs[0])
+    assert ran(calls)
+    assert python_calls(layer, torch.randn(large))[1]
 
 
 # Copies

@@ -83,6 +83,16 @@ CALLS = {
         lambda: [*[R(5, 2, 200)] * 3, None, False, torch.ones(5, 5).triu(1).bool()],
         {"is_causal": True},
     ),
+    "extra tokens": (
+        lambda: attention(add_bias_kv=True, add_zero_attn=True),
+        lambda: [R(5, 2, 200), R(7, 2, 200), R(7, 2, 200), hidden(2, 7), True, hidden(5, 7)],
+        {},
+    ),
+    "no batch": (
+        lambda: attention(add_bias_kv=True, batch_first=True),
+        lambda: [R(5, 200), *[R(7, 200)] * 2, hidden(7), True, hidden(4, 5, 7)],
+        {"average_attn_weights": False},
+    ),
     "a normed encoder": (
         lambda: nn.TransformerEncoderLayer(96, 2, 80, batch_first=True, norm_first=True),
         lambda: [R(2, 5, 96), None, hidden(2, 5)],
@@ -130,6 +140,7 @@ def test_each_form_of_call(name, weights):
 def test_attention_that_pytorch_runs_still_multiplies_the_bytes():
     stock, x, memory = attention(add_bias_kv=True, batch_first=True), R(2, 5, 200), R(2, 7, 200)
     layer = opforge.freeze(copy.deepcopy(stock), "int8")
+    del layer.forward  # as after unpickling
     with opforge.explain() as calls:
         found = layer(x, memory, memory)
     assert_near(found, exact_twin(stock, layer)(*widened([x, memory, memory])))

@@ -23,8 +23,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from .. import native
-from ..dispatch import routing
-from ..dispatch.takeovers import TakeOver
+from ..dispatch import routing, takeovers
+from ..dispatch.operators import Operator
 from ..runtime import internals
 from ..runtime.internals import Region
 
@@ -36,9 +36,11 @@ _STOCK: Choice = ""
 
 
 class _Note(NamedTuple):
+    """Who ran a recent call whose checkpoint, if it has one, could not be seen."""
+
     choice: Choice
     thread: int | None  # None if a function whose context is hidden may be the checkpoint
-    nodes_made: int
+    nodes_made: int  # by autograd on that thread, before the call
 
 
 def _generator_state(device: torch.device) -> Tensor:
@@ -61,36 +63,42 @@ def _signature(value: Any) -> Hashable:
 
 
 class Journal:
-    def __init__(self, take_over: TakeOver) -> None:
-        self._take_over = take_over
+    """The notes of one operator."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._take_over = operator
         self._by_owner: WeakKeyDictionary[Any, dict[Hashable, Choice]] = WeakKeyDictionary()
         self._recent: dict[Hashable, _Note] = {}
         self._older: dict[Hashable, _Note] = {}
         self._last_dropped: _Note | None = None  # stands for all the notes that were dropped
-        self._took_any = False  # of the calls that were ever among the recent ones
-        self.took_small = False  # from then on, small calls must come here too
+        self._took_any = False  # whether any recent note was ever of a call that we took
+        self.took_small = False  # once we took a small call, all small calls must come here too
 
     def is_needed(self) -> bool:
-        """Whether a call that we took may yet be recomputed."""
-        return self._took_any or any(any(each.values()) for each in list(self._by_owner.values()))
+        """Returns whether a call that we took may yet be recomputed."""
+        return self._took_any or any(any(notes.values()) for notes in list(self._by_owner.values()))
 
     def attempt(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
-        """As `TakeOver.attempt`, for a call that may draw or that autograd records."""
-        first, draws = args[0], self._take_over.draws
-        if type(first) in routing.PLAIN_TYPES and not (
-            first.is_nested or routing.is_past_take_overs()
-        ):
+        """Does as `takeovers.attempt`, for a call that may draw or that autograd records."""
+        first = args[0]
+        is_plain = type(first) in routing.PLAIN_TYPES and not first.is_nested
+        if is_plain and not routing.is_past_take_overs():
+            draws = self._take_over.draws
             if draws and draws(*args):
                 return self._draw(args, kwargs, is_small, is_enabled)
             if internals.saving_hooks() and internals.needs_grad(*args):
                 return self._save(args, kwargs, is_small, is_enabled)
-        return self._take_over.attempt(args, kwargs, is_small) if is_enabled else ""
+        return takeovers.attempt(self._take_over, args, kwargs, is_small) if is_enabled else ""
 
     def _draw(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
-        device, size, nodes_made = args[0].device, args[0].numel(), internals.nodes_made()
+        """Runs a call that draws random numbers, and notes who ran it."""
+        device = args[0].device
+        size = args[0].numel()
+        nodes_made = internals.nodes_made()
         state = _generator_state(device)
         key = hash((ctypes.string_at(state.data_ptr(), state.numel()), size))
-        regions, functions = internals.open_regions(), internals.open_functions()
+        regions = internals.open_regions()
+        functions = internals.open_functions()
         # A selective checkpoint skips the draws that it has cached, which leaves the generator
         # behind. So a draw is also known by its place among the saved tensors.
         place = (regions[0].saved, size) if regions and regions[0] else None
@@ -100,7 +108,7 @@ class Journal:
         if type(result) is str and routing.failure:
             _rewind(device, state)  # the seed of a kernel that failed may have been drawn
 
-        first_passes = [each.owner for each in regions if each and not each.is_recomputed]
+        first_passes = [region.owner for region in regions if region and not region.is_recomputed]
         for owner in (*first_passes, *filter(None, functions)):
             self._by_owner.setdefault(owner, {})[key] = choice
         if place:
@@ -113,11 +121,11 @@ class Journal:
     def _recall_draw(
         self, key: Hashable, place: Hashable, regions: Sequence[Region | None], is_small: bool
     ) -> Choice | None:
-        """The first pass's choice, or None if this is a first pass."""
+        """Returns the first pass's choice, or None if this is a first pass."""
         for region in regions:
             if region and region.is_recomputed:
-                own = self._by_owner.get(region.owner, {})
-                return own.get(key, own.get(place, _STOCK) if region is regions[0] else _STOCK)
+                notes = self._by_owner.get(region.owner, {})
+                return notes.get(key, notes.get(place, _STOCK) if region is regions[0] else _STOCK)
         node = internals.running_node()
         if node is None:
             # A program may repeat a pass outside autograd. Only a failure can come between the
@@ -125,8 +133,8 @@ class Journal:
             note = self._find_recent(key) if routing.failure else None
             return note.choice if note else None
         is_function = isinstance(node, FunctionCtx)
-        if is_function and key in (own := self._by_owner.get(node, {})):
-            return own[key]
+        if is_function and key in (notes := self._by_owner.get(node, {})):
+            return notes[key]
         note = self._find_recent(key) or (None if is_small else self._last_dropped)
         if note is None:
             return _STOCK
@@ -136,14 +144,16 @@ class Journal:
         return _STOCK if is_later else note.choice
 
     def _save(self, args: Any, kwargs: Any, is_small: bool, is_enabled: bool) -> Any:
+        """Runs a call whose saved tensors go to hooks, and notes who ran it."""
         if region := internals.open_regions()[0]:  # only the innermost hooks see what is saved
-            own = self._by_owner.get(region.owner, {})
-            earlier = own.get(region.saved, _STOCK) if region.is_recomputed else None
+            notes = self._by_owner.get(region.owner, {})
+            earlier = notes.get(region.saved, _STOCK) if region.is_recomputed else None
             result, choice = self._run(earlier, args, kwargs, is_small, is_enabled)
             self._note_in(region, region.saved, choice)
             return result
         # Another library's hooks may be a checkpoint's too, but have no count to go by.
-        key, earlier = hash(_signature(args)), None
+        key = hash(_signature(args))
+        earlier = None
         if internals.running_node() is not None:
             earlier = note.choice if (note := self._find_recent(key)) else _STOCK
         result, choice = self._run(earlier, args, kwargs, is_small, is_enabled)
@@ -154,11 +164,11 @@ class Journal:
     def _run(
         self, earlier: Choice | None, args: Any, kwargs: Any, is_small: bool, is_enabled: bool
     ) -> tuple[Any, Choice]:
-        """Returns what `attempt` does, and the choice that was made."""
+        """Follows the `earlier` choice or makes one. Returns `attempt`'s result and the choice."""
         if earlier:
             return self._replay(earlier, args, kwargs), earlier
         is_open = earlier is None and is_enabled
-        result = self._take_over.attempt(args, kwargs, is_small) if is_open else ""
+        result = takeovers.attempt(self._take_over, args, kwargs, is_small) if is_open else ""
         if type(result) is str:
             return result, _STOCK
         if is_small and not self.took_small:
@@ -167,15 +177,15 @@ class Journal:
         return result, routing.forced_backend()
 
     def _replay(self, choice: Choice, args: Any, kwargs: Any) -> Any:
-        """The reference draws and saves as the kernels do, and runs where they no longer can."""
+        """Takes a call again. If the kernels no longer can, the reference draws and saves alike."""
         for name in choice, "reference":
             forced = nullcontext() if name == routing.forced_backend() else routing.backend(name)
             with forced, routing.replaying():
-                if type(result := self._take_over.attempt(args, kwargs)) is not str:
+                if type(result := takeovers.attempt(self._take_over, args, kwargs)) is not str:
                     return result
         raise RuntimeError(
-            f"opforge ran {self._take_over.name} in a checkpoint's first pass, but cannot take the "
-            "arguments that it has in the recomputation, so the gradients would be wrong"
+            f"opforge ran {self._take_over.short_name} in a checkpoint's first pass, but cannot "
+            "take the arguments that it has in the recomputation, so the gradients would be wrong"
         )
 
     def _note_in(self, region: Region | None, key: Hashable, choice: Choice) -> None:

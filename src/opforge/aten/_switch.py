@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 from .. import native
-from ..dispatch import explaining, routing
-from ..dispatch.takeovers import TAKE_OVERS
+from ..dispatch import explaining, routing, takeovers
+from ..dispatch.operators import declared_in
 from ..runtime import internals, memory
 from . import _kernels
 from ._journal import Journal
@@ -19,21 +19,22 @@ _registered: dict[str, tuple[torch.library.Library, set[str]]] = {}  # with the 
 
 
 def _register(wants: Callable[[str], bool]) -> None:
-    """Adds the kernels that are missing, of the dispatch keys that are wanted."""
+    """Registers our kernels under the dispatch keys that are wanted and do not have them yet."""
     if missing := internals.describe_missing():
         routing.give_up(missing)
         return
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, take_over in TAKE_OVERS.items():
+            for operator in declared_in("aten"):
+                name = operator.short_name
                 if name not in _registered:
                     _registered[name] = torch.library.Library("aten", "IMPL"), set()
                 library, keys = _registered[name]
-                journal = _journals.setdefault(name, Journal(take_over))
-                for key in filter(wants, take_over.keys):
+                journal = _journals.setdefault(name, Journal(operator))
+                for key in filter(wants, takeovers.keys_of(operator)):
                     if key not in keys:
-                        _kernels.register(library, take_over, journal, key)
+                        _kernels.register(library, operator, journal, key)
                         keys.add(key)
     except Exception as error:  # a private function or an operator of torch's has changed
         routing.give_up(f"torch {torch.__version__} refused a kernel: {error!r}")
@@ -44,7 +45,7 @@ def _is_for_cuda(key: str) -> bool:
 
 
 def _register_for_cuda() -> None:
-    """Only `backend("triton")` takes a CUDA call, so until then none should pass through Python."""
+    """Registers for CUDA once `backend("triton")` is entered, as nothing else takes its calls."""
     with _lock:
         is_wanted = explaining.is_accelerated and "triton" in routing.forcing
         if is_wanted and torch.backends.cuda.is_built() and routing.has_triton():
@@ -55,7 +56,7 @@ routing.before_triton.append(_register_for_cuda)
 
 
 def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
-    """Returns the state before.
+    """Turns acceleration on or off, and returns whether it was on.
 
     Unless `others_are_idle`, other threads may be computing, and graphs may await a backward pass.
     """
@@ -79,6 +80,8 @@ def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
 
 
 class _Accelerated:
+    """A context manager that puts back the state from before `accelerate()`."""
+
     def __init__(self, before: bool) -> None:
         self._before = before
 

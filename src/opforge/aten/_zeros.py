@@ -10,28 +10,25 @@ import torch
 from torch import Tensor
 
 from ..dispatch import costs, routing
-from ..dispatch.takeovers import CPU_LEAF, TakeOver
+from ..dispatch.declaring import declare
 from ..runtime import memory
 
-_FEWEST_ELEMENTS = costs.FRESH_PAGES.least(costs.IN_PYTHON)
-
-
-def _nll_loss_backward(grad: Tensor, input: Tensor, *others: Any) -> Any:
-    if routing.leave_to_torch(grad):
-        return ""
-    out = memory.empty(input.shape, input.dtype)
-    return torch.ops.aten.nll_loss_backward.grad_input(grad, input, *others, grad_input=out)
+_FEWEST_ELEMENTS = costs.least_size("fresh_pages", costs.IN_PYTHON)
 
 
 def _has_few_logits(_: Tensor, input: Tensor, *__: Any) -> bool:
     return input.numel() < _FEWEST_ELEMENTS
 
 
-TakeOver(
-    "nll_loss_backward",
-    keys=CPU_LEAF,
-    run=_nll_loss_backward,
+@declare(
+    "aten::nll_loss_backward",
+    cpu_only=True,
     is_small=_has_few_logits,
     reads_values=True,
     is_explained=lambda *_: False,
 )
+def _nll_loss_backward(grad: Tensor, input: Tensor, *others: Any) -> Any:
+    if routing.leave_to_torch(grad):
+        return ""
+    out = memory.empty(input.shape, input.dtype)
+    return torch.ops.aten.nll_loss_backward.grad_input(grad, input, *others, grad_input=out)

@@ -129,8 +129,9 @@ def _convolution_for(candidate: Candidate) -> Node | None:
     node, step, sums, operand = candidate
     if not (_takes_epilogue(sums) and is_whole(fake(node))):
         return None
-    is_residual = step == RESIDUAL and shape_of(operand) == shape_of(sums)
-    return sums if operand is None or is_residual else None
+    if operand and (step != RESIDUAL or shape_of(operand) != shape_of(sums)):
+        return None
+    return sums
 
 
 def find_convolutions(graph: Graph) -> None:

@@ -1,15 +1,17 @@
 """The fused inference operators of `torch.nn`'s transformer layers, spelled out for the passes."""
 
+from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_BY_KEYS = 1  # the type of a mask that is (batch, keys)
+from ..nn import _transformer
+
+_KEY_PADDING = 1  # the `mask_type` of a mask that is (batch, keys)
 
 
-def attention(
+def self_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -23,32 +25,39 @@ def attention(
     need_weights: bool = True,
     average_attn_weights: bool = True,
     mask_type: int | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """For self-attention alone, as the layers call it. A mask hides where it is not 0."""
-    projected = F.linear(query, in_weight, in_bias).unflatten(2, (3, heads, -1))
-    q, k, v = projected.permute(2, 0, 3, 1, 4).unbind()
-    scores = q @ k.mT * (width // heads) ** -0.5
+) -> _transformer.Attended:
+    """Stands in for `_native_multi_head_attention`, whose mask hides wherever it is not 0."""
+    layer = _transformer.MultiHeadAttention(
+        heads, (width, width, width), [in_weight], in_bias, out_weight, out_bias, batch_first=True
+    )
+    masks = []
     if mask is not None:
-        hidden = (mask[:, None, None] if mask_type == _BY_KEYS else mask) != 0
-        scores = scores + torch.where(hidden, -torch.inf, 0.0).to(scores.dtype)
-    weights = scores.softmax(-1)
-    output = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
-    return output, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
+        masks.append((mask[:, None, None] if mask_type == _KEY_PADDING else mask) != 0)
+    # A query that sees no key must give NaN, as the plain softmax does. If the weights then go
+    # unused, `find_attention` fuses it.
+    output, weights = layer.attend(query, key, value, masks, need_weights=True)
+    if weights is None or not need_weights:
+        return output, None
+    return output, weights.mean(1) if average_attn_weights else weights
 
 
-def encoder_layer(x: Tensor, *args: Any) -> Tensor:
-    projections, (use_gelu, norm_first, eps), norms = args[:6], args[6:9], args[9:13]
-    first, second, (mask, mask_type) = args[13:15], args[15:17], args[17:]
+def encoder_layer(src: Tensor, *args: Any) -> Tensor:
+    """Stands in for `_transformer_encoder_layer_fwd`."""
+    attention = args[:6]  # the width, the heads, and the two projections' weights and biases
+    use_gelu, norm_first, eps = args[6:9]
+    norm1, norm2, linear1, linear2 = (args[first : first + 2] for first in range(9, 17, 2))
+    mask, mask_type = args[17:]
 
     def attend(x: Tensor) -> Tensor:
-        return attention(x, x, x, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+        call: Any = x, x, x, *attention, mask, False, False, mask_type  # without the weights
+        return self_attention(*call)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
-        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *first)), *second)
+        activation = F.gelu if use_gelu else F.relu
+        return F.linear(activation(F.linear(x, *linear1)), *linear2)
 
-    for block, (gain, shift) in (attend, norms[:2]), (feed_forward, norms[2:]):
-        if norm_first:
-            x = x + block(F.layer_norm(x, gain.shape, gain, shift, eps))
-        else:
-            x = F.layer_norm(x + block(x), gain.shape, gain, shift, eps)
-    return x.contiguous()
+    def norm(gain: Tensor, shift: Tensor, x: Tensor) -> Tensor:
+        return F.layer_norm(x, gain.shape, gain, shift, eps)
+
+    blocks = (attend, partial(norm, *norm1)), (feed_forward, partial(norm, *norm2))
+    return _transformer.encoder_layer(src, blocks, norm_first).contiguous()

@@ -194,9 +194,10 @@ def _joined_heads(product: Node, scores_shape: tuple[Any, ...]) -> Node | None:
     reshape = only_user(product)
     swap = reshape and only_user(reshape)
     copy = swap and only_user(swap)
+    if not (reshape and copy):
+        return None
     is_joined = (
-        copy is not None
-        and packet(reshape) in RESHAPES
+        packet(reshape) in RESHAPES
         and shape_of(reshape)[:-1] == scores_shape[:3]
         and any(match(pattern, swap) for pattern in _SWAPS_OF_HEADS_AND_QUERIES)
         and packet(copy) is aten.clone

@@ -1,11 +1,10 @@
-"""The pass before autograd: calls that we differentiate better than PyTorch's pieces of them do.
+"""The pass before autograd, which replaces calls that we differentiate better as a whole.
 
 Each substitute runs once, on fake tensors, and leaves what it cannot take to the stock function.
 """
 
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,15 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ..aten._attention import bias_and_hidden, options_for, order_of_axes
 from ..dispatch import costs, routing
 from ..dispatch.checks import ArgumentError
+from ..nn import _transformer
 from ..ops.attention import _attention
 from ..ops.gemm import _grouped
 from ..ops.pointwise import _bit_dropout
 from ..ops.rows import _cross_entropy
 from ..runtime import internals
 from ..spec import philox
-from ..spec.attention import SEQUENCE_FIRST, UNLIMITED, Operands, Options
+from ..spec.attention import SEQUENCE_FIRST, Operands
 from . import layers, tracing
 from .sizes import hint, is_strided_on_cpu, specialised
 
@@ -31,16 +32,16 @@ _STOCK_TARGET = "opforge_stock_target"  # a key in a node's metadata
 def _are_plain(*tensors: Tensor | None) -> bool:
     """Returns whether our operators can be traced on these. None stands for an absent tensor."""
     return not internals.is_transformed() and all(
-        is_strided_on_cpu(each)
-        and not tracing.is_wrapper(each)
-        and hint(each.numel()) not in (0, None)  # None if it depends on data
-        for each in tensors
-        if each is not None
+        is_strided_on_cpu(tensor)
+        and not tracing.is_wrapper(tensor)
+        and hint(tensor.numel()) not in (0, None)  # None if it depends on data
+        for tensor in tensors
+        if tensor is not None
     )
 
 
-def _suit(*tensors: Tensor) -> bool:
-    return _are_plain(*tensors) and all(each.dtype in routing.KERNEL_DTYPES for each in tensors)
+def _are_plain_floats(*tensors: Tensor) -> bool:
+    return _are_plain(*tensors) and all(x.dtype in routing.KERNEL_DTYPES for x in tensors)
 
 
 def _attend(
@@ -55,13 +56,16 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Stock's result has this `dtype`, which autocast may have chosen, and this `order` of axes."""
-    heads, width = (query, key, value), query.shape[-1]
+    """Stands in for `F.scaled_dot_product_attention`.
+
+    The result has this `order` of axes in memory, and this `dtype`, which autocast may have chosen.
+    """
+    heads = query, key, value
     dropout_p, scale = map(specialised, (dropout_p, scale))
     is_usual = (
-        _suit(*heads)
+        _are_plain_floats(*heads)
         and _are_plain(attn_mask)
-        and all(each.dim() == 4 for each in heads)
+        and all(x.dim() == 4 for x in heads)
         and (enable_gqa or query.shape[1] == key.shape[1])
         and type(dropout_p) in (int, float)
         and 0 <= dropout_p < 1
@@ -69,13 +73,10 @@ def _attend(
         and not (is_causal and attn_mask is not None)
     )
     if is_usual and not costs.loses_to_torch(dtype, 0):
-        bias, hidden = attn_mask, None
-        if attn_mask is not None and attn_mask.dtype is torch.bool:
-            bias, hidden = None, ~attn_mask
-        elif attn_mask is not None and torch.is_autocast_enabled("cpu"):
-            bias = attn_mask.to(dtype)
-        factor = int(width) ** -0.5 if scale is None else scale
-        options = Options(factor, p=dropout_p, after=0 if is_causal else UNLIMITED, order=order)
+        bias, hidden = bias_and_hidden(attn_mask)
+        if bias is not None and torch.is_autocast_enabled("cpu"):
+            bias = bias.to(dtype)
+        options = options_for(query, dropout_p, is_causal, scale, order)
         operands = Operands(query.to(dtype), key.to(dtype), value.to(dtype), bias, None, hidden)
         try:
             _attention.check_forward(operands, options)
@@ -89,99 +90,104 @@ def _attend(
     )
 
 
-def _is_call(node: Node, *names: str) -> bool:
-    return node.op == "call_method" and node.target in names
+def _calls_method(node: Node, name: str) -> bool:
+    return node.op == "call_method" and node.target == name
 
 
 def _attention_for(node: Node) -> Any:
-    """The heads go innermost where stock's do, or where the model would copy them there at once."""
+    """Returns the substitute for one call of attention.
+
+    Its result lies as stock's does, unless the model would at once copy it to join the heads.
+    """
     result = node.meta.get("example_value")
     if not isinstance(result, Tensor) or result.dim() != 4:
         return node.target
-    strides = [hint(each) for each in result.stride()]
+    strides = [hint(stride) for stride in result.stride()]
     if None in strides or strides[3] != 1:
         return node.target
-    order = (*sorted(range(3), key=strides.__getitem__, reverse=True), 3)
     is_joined = all(
-        _is_call(user, "transpose")
+        _calls_method(user, "transpose")
         and user.args[1:] == (1, 2)
-        and all(_is_call(each, "contiguous") for each in user.users)
+        and all(_calls_method(copy, "contiguous") for copy in user.users)
         for user in node.users
     )
-    return _named(partial(_attend, SEQUENCE_FIRST if is_joined else order, result.dtype), "attend")
-
-
-def _named(function: Any, name: str) -> Any:
-    function.__name__ = function.__qualname__ = name
-    function.__module__ = __name__
-    return function
+    order = SEQUENCE_FIRST if is_joined else order_of_axes(strides)
+    attend: Any = partial(_attend, order, result.dtype)
+    attend.__name__ = attend.__qualname__ = "attend"  # FX writes its code with these
+    attend.__module__ = __name__
+    return attend
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     p = specialised(p)
     drops = training and type(p) is float and 0 < p < 1 and not inplace
-    if drops and _suit(input) and input.is_contiguous():
+    if drops and _are_plain_floats(input) and input.is_contiguous():
         return _bit_dropout.draw_and_apply_mask(input, philox.new_seed(input.device), p)[0]
     return F.dropout(input, p, training, inplace)
 
 
-def _loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _cross_entropy_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     given = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0} | kwargs
     is_usual = (
         not args
-        and all(given.get(each) is None for each in ("weight", "size_average", "reduce"))
+        and all(given.get(name) is None for name in ("weight", "size_average", "reduce"))
         and type(given["label_smoothing"]) is float
-        and _suit(input)
+        and _are_plain_floats(input)
         and _are_plain(target)
         and (input.dim(), target.dim(), target.dtype) == (2, 1, torch.int64)
         and (input.dtype is torch.float32 or not torch.is_autocast_enabled("cpu"))
     )
-    if is_usual and hint(input.numel()) >= costs.CROSS_ENTROPY.least(costs.WITH_AUTOGRAD):
+    if is_usual and hint(input.numel()) >= costs.least_size("cross_entropy", costs.WITH_AUTOGRAD):
         reduction = _cross_entropy.REDUCTIONS.index(given["reduction"])
         options = reduction, given["ignore_index"], given["label_smoothing"], False
         return _cross_entropy.cross_entropy(input, target, None, *options)[0]
     return F.cross_entropy(input, target, *args, **kwargs)
 
 
-def _in_sequence_order(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _attend((2, 0, 1, 3), query.dtype, query, *args, **kwargs)
+def _attend_tokens_outermost(query: Tensor, *args: Any) -> Tensor:
+    """Attends into (queries, batch, heads, features), which the output product reads in place."""
+    return _attend((2, 0, 1, 3), query.dtype, query, *args)
+
+
+_WITHIN_ATTENTION = _transformer.Substitutes(None, _dropout, _attend_tokens_outermost)
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
-    """Dynamo does not look into this function. It runs stock's code, with our substitutes."""
-    stock = F.multi_head_attention_forward
-    names = vars(F) | {"scaled_dot_product_attention": _in_sequence_order, "dropout": _dropout}
-    names["has_torch_function"] = lambda _: False  # or the tracer's mode would call stock's again
-    return FunctionType(stock.__code__, names, argdefs=stock.__defaults__)(*args, **kwargs)
+    """Stands in for `F.multi_head_attention_forward`, which Dynamo does not look into."""
+    tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+    has_sizes = all(hint(tensor.numel()) is not None for tensor in tensors)
+    result = has_sizes and _transformer.attempt_functional(_WITHIN_ATTENTION, *args, **kwargs)
+    return result or F.multi_head_attention_forward(*args, **kwargs)
 
 
 def _grouped_mm(
     mat_a: Tensor, mat_b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
     is_usual = offs is not None and bias is None and out_dtype is None and mat_a.dim() == 2
-    is_usual = is_usual and _suit(mat_a, mat_b) and _are_plain(offs)
+    is_usual = is_usual and _are_plain_floats(mat_a, mat_b) and _are_plain(offs)
     if is_usual and not costs.product_loses_to_torch(mat_a.dtype, 0):
         return _grouped.grouped_product(mat_a, mat_b, offs)
     return F.grouped_mm(mat_a, mat_b, offs=offs, bias=bias, out_dtype=out_dtype)
 
 
 def _grouped_loop(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
-    """What transformers calls in a graph, where PyTorch's operator takes only bfloat16."""
-    if _suit(input, weight) and not costs.product_loses_to_torch(input.dtype, 0):
+    """Stands in for the loop that transformers traces, as PyTorch's operator needs bfloat16."""
+    if _are_plain_floats(input, weight) and not costs.product_loses_to_torch(input.dtype, 0):
         return _grouped.grouped_product(input, weight, offs)
     return torch.ops.transformers.grouped_mm_fallback(input, weight, offs)
 
 
 def _encoder_layer(src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    is_usual = not kwargs and _suit(src) and not torch.is_autocast_enabled("cpu")
+    is_usual = not kwargs and _are_plain_floats(src) and not torch.is_autocast_enabled("cpu")
     return (layers.encoder_layer if is_usual else tracing.ENCODER_LAYER)(src, *args, **kwargs)
 
 
 def _self_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    is_usual = query is key is value and _suit(query) and not torch.is_autocast_enabled("cpu")
-    return (layers.attention if is_usual else tracing.SELF_ATTENTION)(
-        query, key, value, *args, **kwargs
+    is_usual = (
+        query is key is value and _are_plain_floats(query) and not torch.is_autocast_enabled("cpu")
     )
+    attend: Any = layers.self_attention if is_usual else tracing.SELF_ATTENTION
+    return attend(query, key, value, *args, **kwargs)
 
 
 def _substitute_for(node: Node) -> Any:
@@ -198,22 +204,22 @@ _SUBSTITUTES: dict[Any, Any] = {
     tracing.GROUPED_MM: _grouped_mm,
     tracing.ENCODER_LAYER: _encoder_layer,
     tracing.SELF_ATTENTION: _self_attention,
-    F.cross_entropy: _loss,
+    F.cross_entropy: _cross_entropy_loss,
     F.multi_head_attention_forward: _multi_head_attention,
 }
 
 
 def _retarget(module: GraphModule, target_for: Callable[[Node], Any]) -> None:
-    for each in module.modules():
-        if isinstance(each, GraphModule):
-            for node in each.graph.nodes:
+    for submodule in module.modules():
+        if isinstance(submodule, GraphModule):
+            for node in submodule.graph.nodes:
                 if node.op == "call_function":
                     node.target = target_for(node)
-            each.recompile()
+            submodule.recompile()
 
 
 def substitute(module: GraphModule) -> None:
-    """Changes Dynamo's graph, and those within it, such as a checkpoint's."""
+    """Puts the substitutes in Dynamo's graph, and in those within it, such as a checkpoint's."""
 
     def noted(node: Node) -> Any:
         node.meta.setdefault(_STOCK_TARGET, node.target)

@@ -263,7 +263,3 @@ class _LazyKernels:
 
 
 _Kernels = _LazyKernels()
-
-
-def planned(op: str | Callable[..., str], **options: Any) -> Callable[..., Planned]:
-    return partial(Planned, op, **options)

@@ -19,8 +19,7 @@ from ..runtime import internals
 from ..runtime.errors import KernelError
 from . import costs, routing
 from .checks import ArgumentError
-from .declaring import declare
-from .operators import OPERATORS, Function, Operator, declared_in
+from .operators import Function, Operator
 from .planning import Declined, Ready, Unplanned, guard
 
 
@@ -107,46 +106,3 @@ def by_out_form(name: str, overload: str = "out") -> Function:
         return out_form(first, *others, **kwargs, **{overload: first.new_empty(0)})
 
     return fallback
-
-
-# ---- The old spellings, until aten/, nn/ and npu/ have followed.
-LEAF, CPU_LEAF = ("CPU", "CUDA"), ("CPU",)
-COMPOSITE = "AutogradCPU", "AutogradCUDA", "BackendSelect"
-CPU_COMPOSITE = "AutogradCPU", "BackendSelect"
-
-
-class TakeOver:
-    def __init__(self, name: str, *, planned: Any = None, run: Any = None, **options: Any) -> None:
-        self.name = name
-        if not (planned or run):
-            return
-        options["is_composite"] = "CPU" not in options.setdefault("keys", LEAF)
-        if planned:
-            options |= {"label": planned._op, "unplanned": run, "cpu_only": planned._cpu_only}
-            run = lambda backend, *args: planned.body(backend, *args)  # noqa: E731
-        declare(f"aten::{name}", **options)(run)
-
-    def __getattr__(self, field: str) -> Any:
-        operator = OPERATORS[f"aten::{self.name}"]
-        return keys_of(operator) if field == "keys" else getattr(operator, field)
-
-    def attempt(self, *args: Any) -> Any:
-        return attempt(OPERATORS[f"aten::{self.name}"], *args)
-
-
-class _TakeOvers(Mapping[str, TakeOver]):
-    def __getitem__(self, name: str) -> TakeOver:
-        return TakeOver(OPERATORS[f"aten::{name}"].short_name)
-
-    def __iter__(self) -> Any:
-        return iter([operator.short_name for operator in declared_in("aten")])
-
-    def __len__(self) -> int:
-        return len(declared_in("aten"))
-
-
-TAKE_OVERS = _TakeOvers()
-
-
-def take_over(name: str, label: str, **options: Any) -> Any:
-    return declare(f"aten::{name}", label=label, **options)

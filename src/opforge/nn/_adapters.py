@@ -7,7 +7,7 @@ from torch.nn import Module, Parameter
 _WRAPPED = "base_model", "model", "base_layer", "original_module"
 # Matrices that need gradients count as adapters while they are under this share of all.
 _MOST_TRAINED = 0.25
-# Set on an adapter, which the second rule would not find again once the rest is quantised.
+# Set on an adapter, which would no longer be a minority of the floats once the rest is quantised.
 _MARK = "_opforge_is_adapter"
 
 
@@ -44,6 +44,7 @@ def _trained_minority(model: Module) -> set[Module]:
 
 
 def find(model: Module) -> set[Module]:
+    """Returns what PEFT added, the few layers that need gradients, and those that are marked."""
     modules = set(model.modules())
     marked = {module for module in modules if _MARK in vars(module)}
     return (modules - _base_modules(model)) | _trained_minority(model) | marked

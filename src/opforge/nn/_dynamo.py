@@ -11,10 +11,11 @@ from ..runtime import internals
 
 
 class _AfterImport:
-    """A finder that only adds a step to one import. Importing Dynamo now would take seconds."""
+    """A finder that runs a function after one import. Importing Dynamo now would take seconds."""
 
     def __init__(self, name: str, step: Callable[[ModuleType], None]) -> None:
-        self._name, self._step = name, step
+        self._name = name
+        self._step = step
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == self._name else None
@@ -32,7 +33,7 @@ class _AfterImport:
 
 @cache
 def allow(is_exempt: Callable[[Any], bool]) -> None:
-    """Other recurrent modules go on breaking the graph, and so on reaching `accelerate()`."""
+    """Lets Dynamo trace these modules. Others still break the graph, and reach `accelerate()`."""
     step = partial(internals.exempt_from_rnn_ban, is_exempt)
     if builder := sys.modules.get(internals.DYNAMO_BUILDER):
         step(builder)

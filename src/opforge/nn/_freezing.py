@@ -16,6 +16,7 @@ from ..runtime import internals, memory
 from ..spec.quantised import BITS, BLOCK, PANEL_ROWS, Format
 from . import _adapters, _frozen, _modules, _state_dicts
 from ._quantised import Quantised, become, extent
+from ._stand_ins import is_frozen
 
 Model = TypeVar("Model", bound=Module)
 
@@ -36,35 +37,37 @@ _UNCHANGED = torch.nn.Embedding, _modules.GRU, _modules.GRUCell, internals.OUTPU
 
 
 def _matrices(module: Module) -> dict[str, Tensor]:
-    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    """Returns the module's own weights that have two axes or more, by name."""
     return {
-        name: each
-        for name, each in own
-        if not torch.nn.parameter.is_lazy(each) and each.dim() > 1 and "bias" not in name
+        name: weight
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+        if not torch.nn.parameter.is_lazy(weight) and weight.dim() > 1 and "bias" not in name
     }
 
 
 def _why_not_frozen(module: Module) -> str | None:
-    if _frozen.is_frozen(module) or type(module) in _UNCHANGED:
+    if is_frozen(module) or type(module) in _UNCHANGED:
         return None
     if isinstance(module, ParametrizationList):
         return _COMPUTED
-    if not _frozen.stand_in(module):
-        return _SUBCLASS if isinstance(module, (*_frozen.KINDS, *_UNCHANGED)) else _OTHER_KIND
+    if not _frozen.stand_in_for(module):
+        return _SUBCLASS if isinstance(module, (*_frozen.STAND_INS, *_UNCHANGED)) else _OTHER_KIND
     if getattr(module, "proj_size", 0):
         return _PROJECTED
     return None if _frozen.has_original_forward(module) else _REPLACED
 
 
 class _Choice(NamedTuple):
+    """A weight that is to be quantised, and how."""
+
     name: str
     weight: Tensor
     bits: int
-    is_turned: bool
+    is_transposed: bool
 
     @property
     def form(self) -> Format:
-        rows, depth, *window = self.weight.shape[:: -1 if self.is_turned else 1]
+        rows, depth, *window = self.weight.shape[:: -1 if self.is_transposed else 1]
         return Format(rows * math.prod(window), depth, self.bits)
 
 
@@ -77,7 +80,7 @@ def _overlapping(tensors: Iterable[Tensor]) -> set[int]:
         if not (tensor.is_meta or tensor.is_nested) and tensor.numel()
     )
     found: set[int] = set()
-    furthest_end = furthest_id = 0
+    furthest_end = furthest_id = 0  # of the span that reaches furthest so far
     for start, end, tensor_id in spans:
         if start < furthest_end:
             found |= {tensor_id, furthest_id}
@@ -105,22 +108,25 @@ def _is_dense_float(weight: Tensor) -> bool:
 
 
 def _suits_8_bits(layer: Any) -> bool:
-    """Each tap takes whole blocks of channels, and its weights have to begin a panel."""
+    """Returns whether a convolution can be quantised.
+
+    Each tap takes whole blocks of channels, and its weights have to begin a panel.
+    """
     fills_panels = layer.out_channels % PANEL_ROWS == 0 or math.prod(layer.kernel_size) == 1
     return layer.groups == 1 and layer.in_channels >= BLOCK and fills_panels
 
 
 def _choose(prefix: str, module: Module, bits: int, holders: _Holders) -> list[_Choice] | str:
-    """A layer's matrices are quantised together, or there is a reason why none is."""
-    matrices, choices = _matrices(module), []
-    if any(isinstance(each, Tensor) and each.dim() > 1 for each in vars(module).values()):
+    """Returns how to quantise all of a layer's matrices, or the reason to quantise none."""
+    if any(isinstance(value, Tensor) and value.dim() > 1 for value in vars(module).values()):
         return _COMPUTED
-    for name, weight in matrices.items():
+    is_convolution = isinstance(module, _frozen.CONVOLUTIONS)
+    choices = []
+    for name, weight in _matrices(module).items():
         sharers = holders.modules[id(weight)]
-        is_looked_up = any(isinstance(each, torch.nn.Embedding) for each in sharers)
-        is_window = isinstance(module, _frozen.CONVOLUTIONS)
-        own_bits = 8 if is_looked_up or is_window else bits
-        choice = _Choice(prefix + name, weight, own_bits, _frozen.is_conv1d(module))
+        is_looked_up = any(isinstance(sharer, torch.nn.Embedding) for sharer in sharers)
+        own_bits = 8 if is_looked_up or is_convolution else bits
+        choice = _Choice(prefix + name, weight, own_bits, _frozen.is_transposed_linear(module))
         if type(weight) is Quantised:
             if weight.form.bits != choice.bits:
                 raise ValueError(f"{choice.name} is already quantised to int{weight.form.bits}")
@@ -128,11 +134,11 @@ def _choose(prefix: str, module: Module, bits: int, holders: _Holders) -> list[_
             return _NOT_FLOATS
         elif not holders.adapters.isdisjoint(sharers):
             return _ADAPTER
-        elif is_window and not _suits_8_bits(module):
+        elif is_convolution and not _suits_8_bits(module):
             return _NARROW
-        elif weight.dim() != 2 and not is_window:
+        elif weight.dim() != 2 and not is_convolution:
             return _NOT_FLOATS
-        elif any(getattr(each, "max_norm", None) is not None for each in sharers):
+        elif any(getattr(sharer, "max_norm", None) is not None for sharer in sharers):
             return _WRITTEN
         elif id(weight) in holders.overlapping:
             return _SHARED
@@ -143,12 +149,9 @@ def _choose(prefix: str, module: Module, bits: int, holders: _Holders) -> list[_
         else:
             choices.append(choice)
     # By the size in float32, so that a state dict fits the same model in any dtype.
-    saving = sum(4 * each.weight.numel() - each.form.nbytes for each in choices)
-    return (
-        _SMALL
-        if choices and (saving <= 0 or not all(each.weight.numel() for each in choices))
-        else choices
-    )
+    saving = sum(4 * choice.weight.numel() - choice.form.nbytes for choice in choices)
+    shrinks = saving > 0 and all(choice.weight.numel() for choice in choices)
+    return _SMALL if choices and not shrinks else choices
 
 
 def _quantised(choice: _Choice) -> Quantised:
@@ -159,8 +162,12 @@ def _quantised(choice: _Choice) -> Quantised:
 
 
 def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
-    """Adds to `reasons`. Nothing is changed until every weight has its bytes."""
-    holders, chosen = _Holders(model), dict[int, _Choice]()
+    """Quantises the layers that have no reason yet, and gives one to those that it leaves.
+
+    Nothing is changed until every weight has its bytes.
+    """
+    holders = _Holders(model)
+    chosen: dict[int, _Choice] = {}
     for name, module in model.named_modules():
         if reasons[name] is None:
             found = _choose(name + "." * bool(name), module, bits, holders)
@@ -169,7 +176,7 @@ def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
                 continue
             for choice in found:
                 chosen.setdefault(id(choice.weight), choice)
-    ready = [(each.weight, _quantised(each)) for each in chosen.values()]
+    ready = [(choice.weight, _quantised(choice)) for choice in chosen.values()]
     for weight, quantised in ready:
         become(weight, quantised)
     for name, module in model.named_modules():
@@ -182,12 +189,13 @@ def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
 
 
 def _report(name: str, module: Module, reason: str | None) -> None:
+    """Tells `explain()` what became of a layer."""
     matrices = _matrices(module).values()
-    bits = {each.form.bits for each in matrices if type(each) is Quantised}
+    bits = {weight.form.bits for weight in matrices if type(weight) is Quantised}
     label = f"freeze {name or 'the model'} ({type(module).__name__})"
     if bits:
         explaining.record(label, "cpu", f"its weights are int{max(bits)}")
-    elif matrices and (reason or _frozen.is_frozen(module)):
+    elif matrices and (reason or is_frozen(module)):
         explaining.record(
             label, "torch" if reason else "cpu", reason or "it reads its weights in place"
         )
@@ -212,7 +220,7 @@ def freeze(model: Model, weights: str | None = None) -> Model:
     for module in frozen:
         # A quantised matrix takes its own product over, and every wrapper costs Dynamo guards.
         is_served = type(_matrices(module).get("weight")) is Quantised
-        if (stand_in := _frozen.stand_in(module)) and not is_served:
+        if (stand_in := _frozen.stand_in_for(module)) and not is_served:
             stand_in(module).attach()
     for name, module in modules.items() if explaining.recorders else ():
         _report(name, module, reasons[name])

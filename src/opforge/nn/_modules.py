@@ -12,11 +12,13 @@ _STOCK = torch.nn.Linear, torch.nn.LayerNorm, torch.nn.GRU, torch.nn.GRUCell
 
 
 class Scriptable(torch.nn.Module):
+    """A module of ours that `torch.jit.script` accepts."""
+
     def __prepare_scriptable__(self) -> torch.nn.Module:
-        """TorchScript cannot call our kernels, so it gets a stock module with these parameters."""
+        """Returns a stock module with these parameters, as TorchScript cannot call our kernels."""
         if not type(self).forward.__module__.startswith(__package__):
             return self  # a user's own forward, which a stock module could not stand in for
-        twin: Any = object.__new__(next(each for each in _STOCK if isinstance(self, each)))
+        twin: Any = object.__new__(next(kind for kind in _STOCK if isinstance(self, kind)))
         vars(twin).update(vars(self))
         return twin
 

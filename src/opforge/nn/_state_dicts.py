@@ -57,17 +57,21 @@ def _parameters(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _format(weight: Quantised) -> list[int]:
+    """Returns the fields that are stored beside the weight's bytes."""
     return [VERSION, weight.form.bits, *weight.form[:2], int(weight.is_turned), *weight.window]
 
 
 def _described(fields: list[int]) -> str:
-    _, bits, rows, depth, is_turned, *window = fields
-    shape = (depth, rows) if is_turned else (rows // math.prod(window), depth, *window)
+    _, bits, rows, depth, is_transposed, *window = fields
+    shape = (depth, rows) if is_transposed else (rows // math.prod(window), depth, *window)
     return f"int{bits} of shape {shape}"
 
 
 def _is_in(state: dict[str, Any], packed: Tensor, holder: tuple[int, str]) -> bool:
-    """Searches only for the shared bytes whose key another hook may have changed."""
+    """Returns whether the state dict already has these bytes.
+
+    It searches only for shared bytes, whose key another hook may have changed.
+    """
     if (saved := _saved.get(packed)) is None:
         return False
     if state.get(saved.key) is packed:
@@ -76,6 +80,7 @@ def _is_in(state: dict[str, Any], packed: Tensor, holder: tuple[int, str]) -> bo
 
 
 def save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Replaces the module's quantised weights in a state dict with their bytes and formats."""
     for name, weight in _parameters(module):
         key = prefix + name
         if not isinstance(weight, ReadOnly) or key not in state:
@@ -106,7 +111,7 @@ def _parsed(format: Tensor) -> list[int]:
 
 def _stored(entry: Tensor, fields: list[int], dtype: torch.dtype) -> Quantised:
     """Checks an entry's bytes, and returns a weight with a copy of them."""
-    _, bits, rows, depth, is_turned, *window = fields
+    _, bits, rows, depth, is_transposed, *window = fields
     form = Format(rows, depth, bits)
     if (entry.dtype, entry.shape) != (torch.uint8, (form.nbytes,)):
         raise ValueError(f"it must be {form.nbytes} elements of torch.uint8")
@@ -114,7 +119,7 @@ def _stored(entry: Tensor, fields: list[int], dtype: torch.dtype) -> Quantised:
         packed = entry.clone(memory_format=torch.contiguous_format)
         if not packed.is_meta:
             check_stored(packed, form)
-        return Quantised.around(packed, form, dtype, bool(is_turned), None, tuple(window))
+        return Quantised.around(packed, form, dtype, bool(is_transposed), None, tuple(window))
 
 
 def _check_format(weight: Quantised, fields: list[int]) -> None:
@@ -138,6 +143,7 @@ def _load_entry(
     loading: _Loading,
     assigns: bool,
 ) -> None:
+    """Loads bytes or floats into a weight, or checks them against what a tied layer has loaded."""
     is_stored = fields is not None or _is_bytes(entry)
     if is_stored:  # without a format if that is in another shard, where it will be checked
         entry = _stored(entry, fields or _format(weight), weight.dtype)
@@ -164,7 +170,7 @@ def _load_entry(
 def _load_weight(
     weight: Quantised, key: str, state: dict[str, Any], assigns: bool, errors: list[str]
 ) -> None:
-    """Puts the weight itself in place of what it loaded, which leaves PyTorch nothing to do."""
+    """Loads a weight and puts it in the place of its entry, which leaves PyTorch nothing to do."""
     loading = _loadings.get(weight.packed)
     if loading is None or loading.errors is not errors:
         loading = _Loading(errors, loading.source if loading else None)
@@ -206,6 +212,7 @@ def load(
     unexpected: list[str],
     errors: list[str],
 ) -> None:
+    """Loads the module's quantised weights before PyTorch loads the rest."""
     assigns = metadata.get("assign_to_params_buffers", False)
     for name, weight in _parameters(module):
         key = prefix + name

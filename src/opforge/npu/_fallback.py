@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 import torch
 
 from ..aten._kernels import is_small_call, on_stock
+from ..dispatch import takeovers
 from ..dispatch.checks import HALVES
-from ..dispatch.takeovers import TAKE_OVERS, TakeOver
+from ..dispatch.operators import OPERATORS, Operator
 from . import _hccl, _internals, _stock
 from ._crossing import kernel_for
 from ._kernels import KERNELS
@@ -53,14 +54,14 @@ def _crosses_whole(name: str) -> bool:
     )
 
 
-def _on_our_kernel(take_over: TakeOver, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _on_our_kernel(operator: Operator, stock: Callable[..., Any]) -> Callable[..., Any]:
     """As under `accelerate()`, whether or not that is on."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        result = take_over.attempt(args, kwargs, is_small_call(take_over, args))
+        result = takeovers.attempt(operator, args, kwargs, is_small_call(operator, args))
         if type(result) is not str:
             return result
-        return on_stock(take_over, result, partial(stock, *args, **kwargs), args, kwargs)
+        return on_stock(operator, result, partial(stock, *args, **kwargs), args, kwargs)
 
     return run
 
@@ -88,13 +89,16 @@ def _lacking(name: str, *_: Any, **__: Any) -> NoReturn:
 
 @cache
 def _kernel(op: Any) -> Callable[..., Any]:
-    run, name = _internals.cpu_kernel(op), op.name().removeprefix("aten::")
+    """Returns the device's kernel for an operator: the CPU's, within whatever it needs here."""
+    run = _internals.cpu_kernel(op)
+    name = op.name().removeprefix("aten::")
+    ours = OPERATORS.get(op.name()) if op.namespace == "aten" else None
     if is_lacking(op.name()):
         run = partial(_lacking, op.name())
     if name in _ON_HOST:
         run = partial(_ON_HOST[name], run)
-    if name in TAKE_OVERS and not TAKE_OVERS[name].is_composite:
-        run = _on_our_kernel(TAKE_OVERS[name], run)
+    if ours and not ours.is_composite:
+        run = _on_our_kernel(ours, run)
     if name in _IN_16_BITS:
         run = _by_precision(_internals.operator(_IN_16_BITS[name]), run)
     return kernel_for(op, run)
