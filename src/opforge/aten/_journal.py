@@ -26,7 +26,7 @@ from .. import native
 from ..dispatch import routing, takeovers
 from ..dispatch.operators import Operator
 from ..runtime import internals
-from ..runtime.internals import Region
+from ..runtime.internals import CheckpointPass
 
 _GENERATION = 1 << 14  # between one and two times this many recent notes are kept
 
@@ -119,7 +119,11 @@ class Journal:
         return result
 
     def _recall_draw(
-        self, key: Hashable, place: Hashable, regions: Sequence[Region | None], is_small: bool
+        self,
+        key: Hashable,
+        place: Hashable,
+        regions: Sequence[CheckpointPass | None],
+        is_small: bool,
     ) -> Choice | None:
         """Returns the first pass's choice, or None if this is a first pass."""
         for region in regions:
@@ -188,7 +192,7 @@ class Journal:
             "take the arguments that it has in the recomputation, so the gradients would be wrong"
         )
 
-    def _note_in(self, region: Region | None, key: Hashable, choice: Choice) -> None:
+    def _note_in(self, region: CheckpointPass | None, key: Hashable, choice: Choice) -> None:
         if region and not region.is_recomputed:
             self._by_owner.setdefault(region.owner, {})[key] = choice
 

@@ -150,9 +150,6 @@ class CheckpointPass(NamedTuple):
     saved: int  # how many tensors this pass has saved so far
 
 
-Region = CheckpointPass
-
-
 def _region_of(pack: Any) -> CheckpointPass | None:
     """Returns the pass that a hook for saved tensors belongs to, if it is a checkpoint's."""
     if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
