@@ -15,8 +15,8 @@ from helpers import run_python
 
 import opforge.npu
 from opforge.cli import main
-from opforge.npu import _abi
 from opforge.npu._install import metadata_folder
+from opforge.npu.bindings import _abi
 
 HERE = Path(__file__).parent
 # Gloo would otherwise pick its interface by the machine's name.

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from . import _abi
-from ._settings import MOST_DEVICES, settings
+from .bindings import _abi
+from .device._settings import MOST_DEVICES, settings
 
 _BUILT_IN = "npu", "cuda", "mps", "xpu"  # any other accelerator has taken the spare device
 _SITE = Path(__file__).resolve().with_name("site")  # holds `torch_npu`
 # Libraries expect the version of `torch_npu` to follow torch's. So each minor version that the
 # device was tested with has a folder of package metadata.
-_TESTED_TORCH = sorted(each.name for each in (_SITE / "versions").iterdir())
+_TESTED_TORCH = sorted(folder.name for folder in (_SITE / "versions").iterdir())
 
 
 def _minor_version() -> str:
@@ -27,7 +27,7 @@ def metadata_folder() -> Path:
 
 
 def _is_foreign(name: str) -> bool:
-    """Whether importing `name` would give something that is not ours, such as a mock."""
+    """Returns whether importing `name` would give something that is not ours, such as a mock."""
     spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
     if spec is None:
         return name in sys.modules
@@ -59,7 +59,7 @@ def refuse_if_harmful() -> None:
 
 
 def add_to_childrens_path(folder: Path) -> None:
-    """There `import torch` calls the `torch.backends` entry points of the metadata in `folder`."""
+    """Puts `folder` on the path, so that a child's `import torch` calls its entry points."""
     if str(folder) not in sys.path:  # a spawned child takes this over, in place of its own
         sys.path.append(str(folder))
     inherited = os.environ.get("PYTHONPATH", "")
@@ -84,6 +84,6 @@ def install(devices: int = 1, strict: bool = False) -> None:
 
 
 def install_for_command(strict: bool) -> None:
-    """For `--npu`: hides CUDA, and makes as many devices as Ascend's own variable lists."""
+    """Serves `--npu`: hides CUDA, and makes as many devices as Ascend's own variable lists."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     install(len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0").split(",")), strict)

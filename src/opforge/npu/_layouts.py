@@ -1,4 +1,7 @@
-"""The storage formats: where each puts the elements of a tensor. Works on CPU tensors."""
+"""The storage formats: where each puts the elements of a tensor. It works on CPU tensors.
+
+A pickle of a `torch_npu.Format` names this module, so it must not move.
+"""
 
 import math
 from enum import IntEnum
@@ -10,6 +13,8 @@ from torch import Tensor, UntypedStorage
 
 
 class Format(IntEnum):
+    """The chip's storage formats, under its numbers. This is `torch_npu.Format`."""
+
     UNDEFINED = -1
     NCHW = 0
     NHWC = 1
@@ -36,7 +41,10 @@ class Format(IntEnum):
 
 
 class _Tiling(NamedTuple):
-    """A capital in `stored` counts the blocks of an axis, and its small letter runs inside one."""
+    """The order of a format's axes in memory.
+
+    A capital in `stored` counts the blocks of an axis, and its small letter runs inside one.
+    """
 
     family: Format
     stored: str
@@ -65,6 +73,7 @@ def known(acl_format: int) -> Format:
 
 
 def family(format: Format) -> Format:
+    """Returns the base format whose axes this one cuts into blocks."""
     return _TILINGS[format].family if format in _TILINGS else format
 
 
@@ -73,13 +82,13 @@ def default_format(rank: int) -> Format:
 
 
 def for_rank(format: Format, rank: int) -> Format:
-    """The base format that a request for one comes to, at this rank."""
+    """Returns the base format that a request for one gives at this rank."""
     if format is Format.NCDHW or (format is Format.ND and rank == 4):
         return default_format(rank)
     return Format.ND if format is Format.NCHW and rank != 4 else format
 
 
-class Layout(NamedTuple):
+class StorageLayout(NamedTuple):
     """A format, and the dense tensor that it lays out: the base of every view of the storage."""
 
     format: Format
@@ -89,14 +98,17 @@ class Layout(NamedTuple):
     c0: int = 0  # only an internal format has one
 
     @staticmethod
-    def of(base: Tensor) -> "Layout":
-        return Layout(default_format(base.dim()), tuple(base.shape), base.stride(), base.itemsize)
+    def of(base: Tensor) -> "StorageLayout":
+        return StorageLayout(
+            default_format(base.dim()), tuple(base.shape), base.stride(), base.itemsize
+        )
 
-    def cast(self, format: Format, c0: int | None = None) -> "Layout":
-        """`c0` counts for FRACTAL_NZ alone."""
+    def cast(self, format: Format, c0: int | None = None) -> "StorageLayout":
+        """Returns this layout in another format. `c0` counts only for FRACTAL_NZ."""
         if format not in _TILINGS:
             return self._replace(format=format, c0=0)
-        tiling, rank = _TILINGS[format], len(self.shape)
+        tiling = _TILINGS[format]
+        rank = len(self.shape)
         if tiling.family is Format.ND and rank < 2:
             return self.cast(Format.ND)
         if {Format.NCHW: rank > 4, Format.NCDHW: rank != 5}.get(tiling.family):
@@ -114,8 +126,9 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * self.itemsize
 
     def _axes(self) -> tuple[list[int], list[int], dict[str, int]]:
-        """The shape at the family's rank, that with padding, and the sizes after splitting."""
-        tiling, shape = _TILINGS[self.format], list(self.shape)
+        """Returns the shape at the family's rank, that with padding, and its blocks' sizes."""
+        tiling = _TILINGS[self.format]
+        shape = list(self.shape)
         if tiling.family is Format.ND:
             shape = [math.prod(shape[:-2]), *shape[-2:]]
         elif len(shape) < 4:
@@ -136,17 +149,19 @@ class Layout(NamedTuple):
         return torch.empty(0, dtype=_WORDS[self.itemsize], device="cpu").set_(storage)
 
     def blocked(self, logical: UntypedStorage) -> UntypedStorage:
-        """The bytes as the internal format has them, padded with zeros."""
-        (shape, padded, split), stored = self._axes(), _TILINGS[self.format].stored
+        """Returns the bytes as the internal format has them, padded with zeros."""
+        shape, padded, split = self._axes()
+        stored = _TILINGS[self.format].stored
         base = self._words(logical).as_strided(self.shape, self.strides).reshape(shape)
-        padding = [side for a, b in zip(shape, padded, strict=True) for side in (b - a, 0)]
+        padding = [side for old, new in zip(shape, padded, strict=True) for side in (new - old, 0)]
         tiles = F.pad(base, padding[::-1]).reshape(list(split.values()))
         tiles = tiles.permute([list(split).index(axis) for axis in stored])
         return tiles.clone(memory_format=torch.contiguous_format).untyped_storage()
 
     def unblocked(self, storage: UntypedStorage) -> UntypedStorage:
-        """The reverse, as a copy."""
-        (shape, padded, split), stored = self._axes(), _TILINGS[self.format].stored
+        """Undoes `blocked`, into a new storage."""
+        shape, padded, split = self._axes()
+        stored = _TILINGS[self.format].stored
         words = self._words(storage)
         tiles = words.view([split[axis] for axis in stored])
         base = tiles.permute([stored.index(axis) for axis in split]).reshape(padded)

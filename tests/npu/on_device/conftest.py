@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opforge.npu._settings import settings
+from opforge.npu.device._settings import settings
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import opforge
 from opforge import native
-from opforge.npu import _autocast
+from opforge.npu.kernels import _autocast
 
 npu = torch.npu
 MIXED = "Expected all tensors to be on the same device, but found at least two devices,"

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch_npu.contrib import function, module
 
 import opforge
-from opforge.npu.catalog import CATALOG
+from opforge.npu.catalog.declaring import catalog
 
 CUSTOM = [name for name in VALID if "npu_" in name]
 
@@ -24,7 +24,7 @@ CUSTOM = [name for name in VALID if "npu_" in name]
 def test_the_table_of_names_is_true():
     page = (Path(__file__).parents[3] / "docs/npu.md").read_text()
     rows = re.findall(r"^\| `(torch_npu[\w.]*)` \| (.*) \|$", page, re.MULTILINE)
-    listed = {"torch_npu": {each.name.partition(".")[0] for each in CATALOG}}
+    listed = {"torch_npu": {re.match(r"\w+", formula.text)[0] for formula in catalog()}}
     for name, cell in rows:
         listed.setdefault(name, set()).update(re.findall(r"`(\w+)`", cell))
     for name, names in listed.items():

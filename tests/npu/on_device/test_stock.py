@@ -12,14 +12,15 @@ from calling import R, on_npu
 from helpers import ROOT, assert_close
 from torch import nn
 
-from opforge.npu import _internals
-from opforge.npu._fallback import is_lacking
-from opforge.npu.catalog import CATALOG
+from opforge.npu.bindings import _internals
+from opforge.npu.catalog.declaring import catalog
+from opforge.npu.kernels._fallback import is_lacking
 
 
 def test_the_page_of_operators_is_the_catalog():
     rows = re.findall(r"^\| `.*", (ROOT / "docs/npu-operators.md").read_text(), re.MULTILINE)
-    assert rows == [each.row() for each in CATALOG], "\n".join(each.row() for each in CATALOG)
+    expected = [formula.row() for formula in catalog()]
+    assert rows == expected, "\n".join(expected)
 
 
 def test_the_docs_name_every_operator_that_the_device_lacks():

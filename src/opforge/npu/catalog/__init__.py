@@ -11,4 +11,3 @@ from . import (
     rotary,
     small,
 )
-from .declaring import CATALOG

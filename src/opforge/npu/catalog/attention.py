@@ -11,19 +11,21 @@ from ...ops.attention import _attention, _fusion_attention
 from ...ops.attention._cached_attention import used_pages
 from ...ops.attention._head_layouts import heads_first, in_layout
 from ...spec.attention import UNLIMITED, Operands, Options
-from .._strict import CAUSAL_MASK_SHAPE, check_causal_mask
+from ..device._strict import CAUSAL_MASK_SHAPE, check_causal_mask
 from . import sequences
-from .declaring import FLOAT, INDEX, INT8, MASK, declare, require
+from .declaring import FLOAT, INDEX, INT8, MASK, device_operator, require
 
 Ints = list[int] | None
 Floats = Annotated[Tensor | None, FLOAT]
 Mask = Annotated[Tensor | None, MASK]
 Mode = Literal[0, 1, 2, 3, 4]
 
-_BATCHED, _PACKED = ("BSH", "BSND", "BNSD"), ("TND", "NTD")
+_BATCHED = ("BSH", "BSND", "BNSD")
+_PACKED = ("TND", "NTD")
 
 
 def _layouts(input_layout: str) -> tuple[str, str]:
+    """Returns the layouts of the inputs and of the output."""
     given, _, wanted = input_layout.upper().partition("_")
     allowed = _PACKED if given in _PACKED else (*_BATCHED, "NBSD") if given in _BATCHED else ()
     require(
@@ -36,8 +38,9 @@ def _layouts(input_layout: str) -> tuple[str, str]:
 
 
 def _dequantised(name: str, x: Tensor, scale: Tensor | None, offset: Tensor | None) -> Tensor:
-    """`x` is (B, N, S, D), and the two have a value for each of its N * D channels."""
-    is_integer, channels = x.dtype is torch.int8, x.shape[1] * x.shape[3]
+    """Scales an int8 `x` of (B, N, S, D) by factors for each of its N * D channels."""
+    is_integer = x.dtype is torch.int8
+    channels = x.shape[1] * x.shape[3]
     require(
         is_integer == (scale is not None),
         f"{name}_antiquant_scale",
@@ -50,16 +53,29 @@ def _dequantised(name: str, x: Tensor, scale: Tensor | None, offset: Tensor | No
         f"come with an int8 {name}",
         offset,
     )
-    for kind, each in check.present(offset=offset, scale=scale).items():
+    for kind, factor in check.present(offset=offset, scale=scale).items():
         require(
-            each.numel() in (1, channels),
+            factor.numel() in (1, channels),
             f"{name}_antiquant_{kind}",
             f"have {channels} elements",
-            each,
+            factor,
         )
-        by_channel = widened(each).flatten().expand(channels).reshape(x.shape[1], 1, x.shape[3])
+        by_channel = widened(factor).flatten().expand(channels).reshape(x.shape[1], 1, x.shape[3])
         x = x + by_channel if kind == "offset" else x * by_channel
     return x
+
+
+def _check_shapes(
+    by_queries: dict[str, Tensor], by_keys: dict[str, Tensor], is_paged: bool
+) -> None:
+    """Checks the tensors that have a row for each query, and for each key, as (B, N, S, D)."""
+    query, key = by_queries["query"], by_keys["key"]
+    batch = (key if is_paged else query).shape[0]
+    check.shape((batch, *key.shape[1:3], query.shape[3]), key=key)
+    for name, tensor in (by_queries | by_keys).items():
+        leading = (key if name in by_keys else query).shape[:3]
+        width = (by_queries["query_rope"] if "rope" in name else tensor).shape[3]
+        check.shape((*leading, width), **{name: tensor})
 
 
 def _masking(
@@ -100,7 +116,9 @@ _FUSED = f"""(Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None,
     bool softmax_lse_flag=False"""
 
 
-@declare(f"npu_fused_infer_attention_score{_FUSED}) -> (Tensor, Tensor)", ignored="inner_precise")
+@device_operator(
+    f"npu_fused_infer_attention_score{_FUSED}) -> (Tensor, Tensor)", ignored="inner_precise"
+)
 def fused_attention(
     query: Annotated[Tensor, FLOAT],
     key: Annotated[Tensor, (*FLOAT, *INT8)],
@@ -126,49 +144,44 @@ def fused_attention(
     value_antiquant_offset: Floats = None,
     softmax_lse_flag: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`softmax(mask(scale * query @ key.T + pse_shift)) @ value`, and each row's log-sum-exp. With
-    `block_table`, the key and the value are pools of pages. Lengths are running totals in `TND` and
-    `NTD`, except those of paged keys. In other layouts, lengths beyond the batch are unread, and so
-    is `actual_seq_lengths` if there is one query. Several queries need a mask in modes 2 to 4.
+    """Returns `softmax(mask(scale * query @ key.T + pse_shift)) @ value` and each row's
+    log-sum-exp. With `block_table`, the key and the value are pools of pages. Lengths are running
+    totals in `TND` and `NTD`, except those of paged keys. In other layouts, lengths beyond the
+    batch are unread, and so is `actual_seq_lengths` if there is one query. Several queries need a
+    mask in modes 2 to 4.
     """
-    (layout, wanted), dtype, shared = (
-        _layouts(input_layout),
-        query.dtype,
-        num_key_value_heads or num_heads,
-    )
+    layout, wanted = _layouts(input_layout)
+    dtype = query.dtype
+    key_heads = num_key_value_heads or num_heads
     require(
         (query_rope is None) == (key_rope is None), "key_rope", "come with query_rope", key_rope
     )
     floats = check.present(key=key, value=value, query_rope=query_rope, key_rope=key_rope)
-    floats = {name: each for name, each in floats.items() if each.is_floating_point()}
+    floats = {name: tensor for name, tensor in floats.items() if tensor.is_floating_point()}
     check.alike(query=query, **floats)
     by_queries = {
-        name: heads_first(name, each, layout, num_heads, "num_heads")
-        for name, each in check.present(query=query, query_rope=query_rope).items()
+        name: heads_first(name, tensor, layout, num_heads, "num_heads")
+        for name, tensor in check.present(query=query, query_rope=query_rope).items()
     }
     by_keys = {
         name: heads_first(
             name,
-            each,
-            layout if block_table is None else "BSH" if each.dim() == 3 else "BNSD",
-            shared,
+            tensor,
+            layout if block_table is None else "BSH" if tensor.dim() == 3 else "BNSD",
+            key_heads,
             "num_key_value_heads",
         )
-        for name, each in check.present(key=key, value=value, key_rope=key_rope).items()
+        for name, tensor in check.present(key=key, value=value, key_rope=key_rope).items()
     }
-    (batch, _, rows, width), (pools, _, size, _) = by_queries["query"].shape, by_keys["key"].shape
     require(
-        shared > 0 and num_heads % shared == 0, "num_key_value_heads", f"divide {num_heads}", shared
+        key_heads > 0 and num_heads % key_heads == 0,
+        "num_key_value_heads",
+        f"divide {num_heads}",
+        key_heads,
     )
-    check.shape(
-        (pools if block_table is not None else batch, shared, size, width), key=by_keys["key"]
-    )
-    for name, each in (by_queries | by_keys).items():
-        leading = (by_keys["key"] if name in by_keys else by_queries["query"]).shape[:3]
-        check.shape(
-            (*leading, by_queries["query_rope"].shape[3] if "rope" in name else each.shape[3]),
-            **{name: each},
-        )
+    _check_shapes(by_queries, by_keys, is_paged=block_table is not None)
+    batch, _, rows, _ = by_queries["query"].shape
+    size = by_keys["key"].shape[2]  # of a sequence, or of a page
 
     is_packed = layout in _PACKED
     of_keys = "actual_seq_lengths_kv", actual_seq_lengths_kv
@@ -190,11 +203,9 @@ def fused_attention(
         require(has_lengths, of_keys[0], "be given beside block_table", of_keys[1])
         keys = sequences.for_each(*of_keys, len(queries), block_table.shape[1] * size)
         is_changed = key_rope is not None or torch.int8 in (key.dtype, value.dtype)
-        if (
-            is_changed and check.has_values(query) and any(keys)
-        ):  # so only the pages in use are copied
+        if is_changed and check.has_values(query) and any(keys):  # copy only the pages in use
             is_used = used_pages(block_table, keys, by_keys["key"])
-            by_keys = {name: each[block_table[is_used]] for name, each in by_keys.items()}
+            by_keys = {name: pool[block_table[is_used]] for name, pool in by_keys.items()}
             block_table = is_used.flatten().cumsum(0).view(is_used.shape) - 1
 
     query = by_queries["query"]
@@ -206,40 +217,42 @@ def fused_attention(
             torch.cat([key, by_keys["key_rope"]], 3),
         )
     if not query.dtype is key.dtype is value.dtype:
-        query, key, value = (each.to(widened(query[:0]).dtype) for each in (query, key, value))
+        query, key, value = (tensor.to(widened(query[:0]).dtype) for tensor in (query, key, value))
     is_single = rows == 1 and key_rope is None and not is_packed
     longest = max(queries, default=0) if is_packed else rows
     hidden, band = _masking(atten_mask, sparse_mode, (pre_tokens, next_tokens), longest, is_single)
-    scores = [(1, num_heads, *each) for each in zip(queries, keys, strict=True)]
+    scores = [(1, num_heads, *sizes) for sizes in zip(queries, keys, strict=True)]
     if scores:
         masks = check.present(pse_shift=pse_shift, atten_mask=hidden)
         _attention.check_covers(scores, True, **masks)
-    output, logarithms = sequences.attend(
+    output, log_sums = sequences.attend(
         "npu_fused_infer_attention_score",
-        *(Operands(query, key, value, pse_shift, None, hidden), Options(scale, **band)),
-        *(sequences.Lengths(queries, keys), block_table),
+        Operands(query, key, value, pse_shift, None, hidden),
+        Options(scale, **band),
+        sequences.Lengths(queries, keys),
+        block_table,
     )
-    logarithms = (
-        in_layout(logarithms, "TND" if is_packed else "BNSD")
+    log_sums = (
+        in_layout(log_sums, "TND" if is_packed else "BNSD")
         if softmax_lse_flag
-        else logarithms.new_empty(0)
+        else log_sums.new_empty(0)
     )
-    return in_layout(output.to(dtype), wanted), logarithms.float()
+    return in_layout(output.to(dtype), wanted), log_sums.float()
 
 
-@declare(
+@device_operator(
     f"""npu_fused_infer_attention_score.out{_FUSED}, Tensor? workspace=None,
     Tensor(a!) attention_out, Tensor(b!) softmax_lse) -> (Tensor(a!), Tensor(b!))""",
-    composite=True,
+    is_composite=True,
 )
 def fused_attention_out(
     attention_out: Tensor, softmax_lse: Tensor, workspace: Tensor | None, **others: Any
 ) -> tuple[Tensor, Tensor]:
-    """The same, into `out=[attention_out, softmax_lse]`. It needs no `workspace`, and leaves
-    `softmax_lse` alone unless that is asked for.
+    """Writes the same results into `out=[attention_out, softmax_lse]`. It needs no `workspace`, and
+    leaves `softmax_lse` alone unless that is asked for.
     """
-    output, logarithms = torch.ops.npu.npu_fused_infer_attention_score.default(**others)
-    pairs = {"attention_out": (attention_out, output), "softmax_lse": (softmax_lse, logarithms)}
+    output, log_sums = torch.ops.npu.npu_fused_infer_attention_score.default(**others)
+    pairs = {"attention_out": (attention_out, output), "softmax_lse": (softmax_lse, log_sums)}
     used = list(pairs.items())[: 1 + others["softmax_lse_flag"]]
     for name, (out, result) in used:
         check.shape(result.shape, **{name: out})
@@ -250,13 +263,15 @@ def fused_attention_out(
     return attention_out, softmax_lse
 
 
-@declare(f"_npu_fused_infer_attention_score_get_max_workspace{_FUSED}) -> Tensor", composite=True)
+@device_operator(
+    f"_npu_fused_infer_attention_score_get_max_workspace{_FUSED}) -> Tensor", is_composite=True
+)
 def max_workspace(query: Tensor, **others: Any) -> Tensor:
-    """One byte, since the kernels keep their own scratch."""
+    """Returns one byte, since the kernels keep their own scratch."""
     return query.new_zeros(1, dtype=torch.uint8)
 
 
-@declare(f"""npu_prompt_flash_attention(Tensor query, Tensor key, Tensor value, *,
+@device_operator(f"""npu_prompt_flash_attention(Tensor query, Tensor key, Tensor value, *,
     Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? pse_shift=None,
     int[]? actual_seq_lengths=None, Tensor? deq_scale1=None, Tensor? quant_scale1=None,
     Tensor? deq_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None, int num_heads=1,
@@ -278,7 +293,7 @@ def prompt_attention(
     actual_seq_lengths_kv: Ints,
     sparse_mode: Mode,
 ) -> Tensor:
-    """The output of `npu_fused_infer_attention_score`, with `next_tokens` 0 by default."""
+    """Returns the output of `npu_fused_infer_attention_score`, with `next_tokens` 0 by default."""
     return fused_attention(
         *(query, key, value, pse_shift, atten_mask, num_heads, scale_value, input_layout),
         *(num_key_value_heads, actual_seq_lengths, actual_seq_lengths_kv),
@@ -286,7 +301,7 @@ def prompt_attention(
     )[0]
 
 
-@declare(
+@device_operator(
     """npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *,
     Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? pse_shift=None,
     SymInt[]? actual_seq_lengths=None, Tensor? antiquant_scale=None, Tensor? antiquant_offset=None,
@@ -310,7 +325,7 @@ def incremental_attention(
     num_key_value_heads: int,
     block_size: int,
 ) -> Tensor:
-    """The same for one query in each sequence. Here `actual_seq_lengths` counts the keys."""
+    """Attends with one query in each sequence. Here `actual_seq_lengths` counts the keys."""
     rows = heads_first("query", query, input_layout, num_heads, "num_heads").shape[2]
     require(rows == 1, "query", "have one token in each sequence", query)
     if block_table is None:
@@ -323,17 +338,8 @@ def incremental_attention(
         most = block_table.shape[1] * block_size
     sequences.for_each("actual_seq_lengths", actual_seq_lengths, query.shape[0], most)
     return fused_attention(
-        *(
-            query,
-            key,
-            value,
-            pse_shift,
-            atten_mask,
-            num_heads,
-            scale_value,
-            input_layout,
-            num_key_value_heads,
-        ),
+        *(query, key, value, pse_shift, atten_mask, num_heads, scale_value, input_layout),
+        num_key_value_heads=num_key_value_heads,
         actual_seq_lengths_kv=actual_seq_lengths,
         block_table=block_table,
         block_size=block_size,

@@ -10,10 +10,10 @@ from ...ops.attention import _attention, _fusion_attention
 from ...ops.attention._head_layouts import heads_first, in_layout
 from ...spec import philox
 from ...spec.attention import UNLIMITED
-from .declaring import FLOAT, declare, require
+from .declaring import FLOAT, device_operator, require
 
 
-@declare(
+@device_operator(
     f"""npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
     str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
     Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None,
@@ -33,29 +33,32 @@ def fusion_attention_grad(
     scale_value: float,
     **others: Any,
 ) -> tuple[Tensor, ...]:
-    """The gradients of `npu_fusion_attention` in the query, the key, the value, `pse` and `sink`.
-    It uses the statistics and the output as they are given, so the keys may be one block of a ring.
+    """Returns the gradients of `npu_fusion_attention` in the query, the key, the value, `pse` and
+    `sink`. It uses the statistics and the output as they are given, so the keys may be one block of
+    a ring.
     """
     require(softmax_in is None or not softmax_in.numel(), "softmax_in", "be empty", softmax_in)
     fields: Any = {name: others.get(name) for name in _fusion_attention.FusionArguments._fields}
     arguments = _fusion_attention.FusionArguments(**fields | {"scale": scale_value})
     call, operands, options = _fusion_attention.prepared(arguments)
-    (query, _, value, pse, sink), layout, results = operands[:5], call.input_layout, []
-    for name, each in {
+    query, _, value, pse, sink = operands[:5]
+    layout = call.input_layout
+    results = []
+    for name, tensor in {
         "dy": dy,
         "attention_in": attention_in,
         "softmax_max": softmax_max,
         "softmax_sum": softmax_sum,
     }.items():
-        if each is None:
+        if tensor is None:
             raise check.ArgumentError(f"{name} must be given")
         if name.startswith("softmax"):
-            each = _fusion_attention.statistic_by_heads(name, each, call, operands, options)
-            results.append(each.to(torch.promote_types(query.dtype, torch.float32)))
+            tensor = _fusion_attention.statistic_by_heads(name, tensor, call, operands, options)
+            results.append(tensor.to(torch.promote_types(query.dtype, torch.float32)))
         else:
-            results.append(heads_first(name, each, layout, call.head_num, "head_num"))
+            results.append(heads_first(name, tensor, layout, call.head_num, "head_num"))
             check.shape((*query.shape[:3], value.shape[3]), **{name: results[-1]})
-            check.dtype_of("query", query, or_float32=name != "dy", **{name: each})
+            check.dtype_of("query", query, or_float32=name != "dy", **{name: tensor})
     if call.keep_prob < 1:
         operands = operands._replace(seed=philox.given_seed(call.seed, call.offset, query.device))
     grad, *results = results
@@ -68,4 +71,4 @@ def fusion_attention_grad(
         else (scores.sum_to_size(pse.shape) * scale_value).to(pse.dtype)
     )
     grad_sink = dy.new_empty(0) if sink is None else _attention.sink_grad(grad, results, sink)
-    return *(in_layout(each, layout) for each in grads), grad_pse, grad_sink.float()
+    return *(in_layout(gradient, layout) for gradient in grads), grad_pse, grad_sink.float()

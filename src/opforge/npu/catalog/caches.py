@@ -9,9 +9,9 @@ from ...dispatch import checks as check
 from ...ops.attention._attention import check_heads
 from ...ops.attention._head_layouts import heads_first
 from ...spec.attention import Operands, Options
-from .. import _formats
+from ..memory import _formats
 from . import sequences
-from .declaring import ANY, FLOAT, INDEX, check_tensor, declare, require
+from .declaring import ANY, FLOAT, INDEX, check_tensor, device_operator, require
 
 Floats = Annotated[Tensor, FLOAT]
 
@@ -21,8 +21,9 @@ _BFLOAT16_MASK_FACTOR = -3e38
 
 
 def _scatter(name: str, slots: Tensor, is_blocked: bool, **pairs: tuple[Tensor, Tensor]) -> None:
-    """The `pairs` are tokens and their pool. `name` is that of the slots."""
-    pools, sizes = [], dict[str, int]()
+    """Writes tokens to their slots. `pairs` are tokens and their pool; `name` names the slots."""
+    pools = []
+    sizes = dict[str, int]()
     for kind, (tokens, pool) in pairs.items():
         check_tensor(
             f"{kind}_cache",
@@ -46,7 +47,7 @@ def _scatter(name: str, slots: Tensor, is_blocked: bool, **pairs: tuple[Tensor, 
         pool[page, row] = tokens[is_kept].reshape(len(page), *pool.shape[2:])
 
 
-@declare("""npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache,
+@device_operator("""npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache,
     Tensor(b!) value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None,
     Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()""")
 def scatter_pa_kv_cache(
@@ -70,7 +71,7 @@ def scatter_pa_kv_cache(
 
 
 def _is_blocked(pool: Tensor, tokens: Tensor) -> bool:
-    """A tracer cannot see a format, so there the shape has to tell."""
+    """Returns whether the pool is in FRACTAL_NZ. Under a tracer, its shape has to tell."""
     if check.has_values(pool):
         return _formats.layout_of(pool).format is _formats.Format.FRACTAL_NZ
     is_plain = pool.shape[2:] == tokens.shape[1:]
@@ -79,11 +80,11 @@ def _is_blocked(pool: Tensor, tokens: Tensor) -> bool:
     return not is_plain
 
 
-@declare(
+@device_operator(
     """_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache,
     Tensor(b!) value_cache, Tensor slot_indices) -> ()""",
     namespace="atb",
-    composite=True,
+    is_composite=True,
 )
 def reshape_and_cache(
     key: Tensor,
@@ -92,7 +93,7 @@ def reshape_and_cache(
     value_cache: Tensor,
     slot_indices: Annotated[Tensor, INDEX, "T"],
 ) -> None:
-    """The same. A pool has the second shape if its format is `FRACTAL_NZ`."""
+    """Does as `npu_scatter_pa_kv_cache`. A pool in `FRACTAL_NZ` has the second shape."""
     is_blocked = _is_blocked(key_cache, key)
     check.shape(key.shape[:1], slot_indices=slot_indices)
     check.within(
@@ -121,9 +122,9 @@ def _updated(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return self
 
 
-@declare(
+@device_operator(
     "npu_scatter_nd_update_(Tensor(a!) self, Tensor indices, Tensor updates) -> Tensor(a!)",
-    composite=True,
+    is_composite=True,
 )
 def scatter_nd_update_(
     self: Tensor, indices: Annotated[Tensor, INDEX, "... A"], updates: Tensor
@@ -132,13 +133,14 @@ def scatter_nd_update_(
     return _updated(self, indices, updates)
 
 
-@declare(
-    "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor", composite=True
+@device_operator(
+    "npu_scatter_nd_update(Tensor self, Tensor indices, Tensor updates) -> Tensor",
+    is_composite=True,
 )
 def scatter_nd_update(
     self: Tensor, indices: Annotated[Tensor, INDEX, "... A"], updates: Tensor
 ) -> Tensor:
-    """The same on a copy."""
+    """Does as `npu_scatter_nd_update_`, on a copy."""
     return _updated(self.clone(), indices, updates)
 
 
@@ -150,7 +152,8 @@ def _attend_into(
     lengths: sequences.Lengths,
     pages: Tensor | None = None,
 ) -> None:
-    (query, key, value), (_, heads, tokens, _) = operands[:3], operands.query.shape
+    query, key, value = operands[:3]
+    _, heads, tokens, _ = operands.query.shape
     check_heads(query.expand(len(key), -1, -1, -1), key, value)
     sizes = {"T": tokens, "N": heads, "E": value.shape[3], "H": heads * value.shape[3]}
     check_tensor("out", out, sizes, (query.dtype,), "T N E", "T H")
@@ -159,11 +162,11 @@ def _attend_into(
 
 
 def _tokens(name: str, x: Tensor, heads: int, counter: str) -> Tensor:
-    """(T, N, D) or (T, N * D), as (1, N, T, D)."""
+    """Returns a view of (T, N, D) or (T, N * D) as (1, N, T, D)."""
     return heads_first(name, x[None], "BSH" if x.dim() == 2 else "BSND", heads, counter)
 
 
-@declare(
+@device_operator(
     """_npu_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads,
     int num_heads, float scale_value, Tensor block_table, Tensor context_lens, Tensor(a!) out, *,
     Tensor? workspace=None) -> ()""",
@@ -181,12 +184,12 @@ def paged_attention(
     context_lens: Annotated[Tensor, INDEX, "B"],
     out: Tensor,
 ) -> None:
-    """One query for each sequence attends over the `context_lens` keys in its pages."""
+    """Attends with one query for each sequence over the `context_lens` keys in its pages."""
     check.alike(query=query, key_cache=key_cache, value_cache=value_cache)
     check.within("context_lens", context_lens, 0, block_table.shape[1] * key_cache.shape[1] + 1)
     pools = (
-        heads_first("key_cache", it, "BSND", num_kv_heads, "num_kv_heads")
-        for it in (key_cache, value_cache)
+        heads_first("key_cache", pool, "BSND", num_kv_heads, "num_kv_heads")
+        for pool in (key_cache, value_cache)
     )
     operands = Operands(_tokens("query", query, num_heads, "num_heads"), *pools)
     lengths = sequences.Lengths([1] * len(query), context_lens.tolist())
@@ -213,11 +216,11 @@ _SELF_ATTENTION = (
 )
 
 
-@declare(
+@device_operator(
     f"_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, {_SELF_ATTENTION}",
     namespace="atb",
 )
-@declare(
+@device_operator(
     f"_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, {_SELF_ATTENTION}",
     namespace="atb",
 )
@@ -232,10 +235,11 @@ def flash_attention(
     out: Tensor,
     mask: Annotated[Tensor | None, FLOAT, "R C"] = None,
 ) -> None:
-    """Self-attention within each packed sequence. If there is a `mask`, its top left corner is
-    added to the scaled scores. A bfloat16 mask is first multiplied by -3e38, so 1 hides.
+    """Computes self-attention within each packed sequence. If there is a `mask`, its top left
+    corner is added to the scaled scores. A bfloat16 mask is first multiplied by -3e38, so 1 hides.
     """
-    query, lengths = _tokens("query", query, num_heads, "num_heads"), seq_len.tolist()
+    query = _tokens("query", query, num_heads, "num_heads")
+    lengths = seq_len.tolist()
     key, value = (
         _tokens("key", key, num_kv_heads, "num_kv_heads"),
         _tokens("value", value, num_kv_heads, "num_kv_heads"),

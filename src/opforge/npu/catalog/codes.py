@@ -33,14 +33,14 @@ _MARK_BIT = 46
 
 
 def chosen(name: str, given: Any, *allowed: torch.dtype) -> torch.dtype:
-    """The dtype that an argument asks for. By default it is the first."""
+    """Returns the dtype that an argument asks for. The default is the first that is allowed."""
     dtype = allowed[0] if given is None else _BY_NUMBER.get(given, given)
     require(dtype in allowed, name, f"be {' or '.join(map(str, dict.fromkeys(allowed)))}", dtype)
     return dtype
 
 
 def packed(name: str, codes: Tensor) -> Tensor:
-    """Eight of the last axis go into each int32, from its lowest bits up."""
+    """Packs eight codes of the last axis into each int32, from its lowest bits up."""
     require(codes.shape[-1] % _IN_A_WORD == 0, name, "have a last size that 8 divides", codes)
     small = codes.to(torch.int8)
     pairs = small[..., ::2] & 15 | small[..., 1::2] << 4
@@ -54,7 +54,7 @@ def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def unpacked(codes: Tensor, depth: int | None = None) -> Tensor:
-    """As int8. A weight of this `depth` is packed along that if it is a transposed view."""
+    """Returns the codes as int8. A transposed view of a weight is packed along its `depth`."""
     if codes.dtype is not torch.int32:
         return codes
     is_ambiguous = depth is not None and 0 < codes.shape[-2] * _IN_A_WORD == depth  # at a size of 1
@@ -65,19 +65,20 @@ def unpacked(codes: Tensor, depth: int | None = None) -> Tensor:
 
 
 def cast(values: Tensor, dtype: torch.dtype, name: str = "the input") -> Tensor:
-    """An integer is rounded half to even and saturates, and NaN gives 0."""
+    """Casts the values. An integer is rounded half to even and saturates, and NaN gives 0."""
     if dtype is INT4:
         return packed(name, values.round().nan_to_num().clamp(-8, 7))
     if dtype.is_floating_point:
         return values.to(dtype)
-    limits, exact = torch.iinfo(dtype), values.double() if dtype is torch.int32 else values
+    limits = torch.iinfo(dtype)
+    exact = values.double() if dtype is torch.int32 else values
     return exact.round().nan_to_num().clamp(limits.min, limits.max).to(dtype)
 
 
 def by_rows(
     values: Tensor, dtype: torch.dtype = torch.int8, name: str = "the input"
 ) -> tuple[Tensor, Tensor]:
-    """Codes, and for each row the scale that takes its largest magnitude to the largest code."""
+    """Returns codes, and the scale that takes each row's largest magnitude to the largest code."""
     peaks = values.abs().amax(-1) if values.shape[-1] else values.sum(-1)
     scales = peaks / (7 if dtype is INT4 else 127)
     return cast(values / scales[..., None], dtype, name), scales.float()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...dispatch import checks as check
 from ...ops.gemm._grouped import multiply
-from .. import _hccl
-from .declaring import FLOAT, declare, require
+from ..kernels import _hccl
+from .declaring import FLOAT, device_operator, require
 from .products import even_ends
 
 
@@ -24,7 +24,7 @@ def _group(hcom: str, world_size: int) -> Any:
     return group
 
 
-@declare(
+@device_operator(
     """npu_mm_reduce_scatter_base(Tensor self, Tensor x2, str hcom, int world_size, *,
     str reduce_op='sum', Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None,
     int comm_turn=0, ScalarType? output_dtype=None, str? comm_mode=None) -> Tensor""",
@@ -49,7 +49,7 @@ def mm_reduce_scatter(
     return own.to(self.dtype)
 
 
-@declare(
+@device_operator(
     """npu_all_gather_base_mm(Tensor self, Tensor x2, str hcom, int world_size, *,
     Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, int gather_index=0,
     bool gather_output=True, int comm_turn=0, ScalarType? output_dtype=None, str? comm_mode=None)

@@ -11,15 +11,15 @@ from ...backends.reference.precision import widened
 from ...dispatch import checks as check
 from ...ops.rows import _experts
 from . import codes
-from .declaring import FLOAT, INDEX, INT8, check_tensor, declare, require
+from .declaring import FLOAT, INDEX, INT8, check_tensor, device_operator, require
 
-_BEYOND = 1 << 62  # any expert
+_BEYOND = 1 << 62  # larger than the index of any expert
 
 
-@declare(
+@device_operator(
     """npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None,
     bool padded_mode=False) -> (Tensor, Tensor)""",
-    composite=True,
+    is_composite=True,
 )
 def token_permute(
     tokens: Annotated[Tensor, (*FLOAT, *INT8), "T H"],
@@ -29,15 +29,16 @@ def token_permute(
     """Copies each token for each of its experts, sorted by expert, and gives the row at which each
     copy landed. It is differentiable.
     """
-    count, limit = indices.numel(), num_out_tokens or indices.numel()
+    count = indices.numel()
+    limit = num_out_tokens or count
     kept = torch.sym_min(limit, count) if limit >= 0 else torch.sym_max(count + limit, 0)
     return _experts.permute(tokens, indices if indices.dim() == 2 else indices[:, None], kept)
 
 
-@declare(
+@device_operator(
     """npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None,
     bool padded_mode=False, int[]? restore_shape=None) -> Tensor""",
-    composite=True,
+    is_composite=True,
     ignored="restore_shape",
 )
 def token_unpermute(
@@ -57,6 +58,7 @@ def token_unpermute(
 
 
 def _counted(totals: Tensor, kind: int, low: int, experts: int) -> Tensor:
+    """Returns the experts' rows as running totals (0), counts (1) or (expert, count) pairs (2)."""
     counts = totals.diff(prepend=totals.new_zeros(1))
     if kind < 2:
         return counts if kind else totals
@@ -74,7 +76,7 @@ def _quantised(
     mode: int,
     sizes: dict[str, int],
 ) -> tuple[Tensor, Tensor]:
-    """The rows and their scales. For each row, `tokens` has its token and `owners` its expert."""
+    """Returns the rows and their scales. `tokens` and `owners` have each row's token and expert."""
     require(mode < 0 or rows.is_floating_point(), "x", "hold floats to be quantised", rows.dtype)
     blank = rows.new_zeros(rows.shape[0], dtype=torch.float32)
     if scale is not None and scale.shape == (0,) and sizes["T"] == 0:  # it suits every mode
@@ -92,7 +94,7 @@ def _quantised(
     return codes.cast(widened(rows) * scale + offset, torch.int8), blank  # type: ignore[operator]
 
 
-@declare("""npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None,
+@device_operator("""npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None,
     Tensor? offset=None, int active_num=-1, int expert_capacity=-1, int expert_num=-1,
     int drop_pad_mode=0, int expert_tokens_num_type=0, bool expert_tokens_num_flag=False,
     int quant_mode=-1, int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None)
@@ -131,7 +133,8 @@ def init_routing_v2(
     ids = expert_idx.flatten().long()
     keys, order = ids.where(ids >= low, _BEYOND).sort(stable=True)
     stop = high if active_expert_range or high else _BEYOND
-    is_active, tokens = keys < stop, order // max(expert_idx.shape[1], 1)
+    is_active = keys < stop
+    tokens = order // max(expert_idx.shape[1], 1)
     totals = torch.searchsorted(keys, torch.arange(low, high, device=x.device), right=True)
     sizes = {"T": x.shape[0], "H": x.shape[1], "E": high - low}
     rows, scales = _quantised(x[tokens], tokens, keys - low, scale, offset, quant_mode, sizes)
@@ -150,24 +153,26 @@ def init_routing_v2(
         require(
             count == keys.shape[0], "active_num", "keep all rows in drop_pad_mode 1", active_num
         )
-        ranks, count = places - torch.searchsorted(keys, keys), expert_num * expert_capacity
+        ranks = places - torch.searchsorted(keys, keys)
+        count = expert_num * expert_capacity
         is_active &= ranks < expert_capacity
         places = (keys.clamp(max=high) * expert_capacity + ranks).where(is_active, count)
         rows, scales = (
-            it.new_zeros(count + 1, *it.shape[1:]).index_copy(0, places, it)[:count]
-            for it in (rows, scales)
+            tensor.new_zeros(count + 1, *tensor.shape[1:]).index_copy(0, places, tensor)[:count]
+            for tensor in (rows, scales)
         )
-        rows, expert_tokens_num_type = rows.view(expert_num, expert_capacity, x.shape[1]), 1
+        rows = rows.view(expert_num, expert_capacity, x.shape[1])
+        expert_tokens_num_type = 1
     indices = order if row_idx_type else places.where(is_active, -1)[order.argsort()]
     return rows, indices.int(), _counted(totals, expert_tokens_num_type, low, expert_num), scales
 
 
 def _largest(scores: Tensor, count: int) -> Tensor:
-    """The indices, with ties going to the lower."""
+    """Returns the indices of the `count` largest scores, with ties going to the lower."""
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
-@declare(
+@device_operator(
     """npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1)
     -> (Tensor, Tensor, Tensor)"""
 )
@@ -176,24 +181,25 @@ def gating_top_k_softmax(
     finished: Annotated[Tensor | None, (torch.bool,)],
     k: int,
 ) -> tuple[Tensor, ...]:
-    """The `k` largest probabilities of each row's softmax, their experts, and a `row_idx` for
-    `npu_moe_init_routing`. A `finished` row gets the expert after the last.
+    """Returns the `k` largest probabilities of each row's softmax, their experts, and a `row_idx`
+    for `npu_moe_init_routing`. A `finished` row gets the expert after the last.
     """
     require(0 < k <= x.shape[-1], "k", f"be from 1 to {x.shape[-1]}", k)
     check.shape(x.shape[:-1], **check.present(finished=finished))
-    shares, tokens = widened(x).softmax(-1).to(x.dtype), math.prod(x.shape[:-1])
+    shares = widened(x).softmax(-1).to(x.dtype)
+    tokens = math.prod(x.shape[:-1])
     ids = _largest(shares, k)
     rows = torch.arange(k * tokens, device=x.device).view(k, tokens).T.reshape(ids.shape)
     marked = ids if finished is None else ids.masked_fill(finished[..., None], x.shape[-1])
     return shares.gather(-1, ids), marked.int(), rows.int()
 
 
-@declare(
+@device_operator(
     """npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None,
     Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, int renorm=0,
     int norm_type=0, bool out_flag=False, float routed_scaling_factor=1.0, float eps=1e-20)
     -> (Tensor, Tensor, Tensor)""",
-    composite=True,
+    is_composite=True,
     ignored="out_flag",
 )
 def gating_top_k(
@@ -233,7 +239,7 @@ def gating_top_k(
     return (weights * routed_scaling_factor).to(x.dtype), ids.int(), scores
 
 
-@declare(
+@device_operator(
     """npu_moe_init_routing(Tensor x, Tensor row_idx, Tensor expert_idx, int active_num)
     -> (Tensor, Tensor, Tensor)"""
 )
@@ -243,24 +249,27 @@ def init_routing(
     expert_idx: Annotated[Tensor, INDEX, "T K"],
     active_num: int,
 ) -> tuple[Tensor, ...]:
-    """The older routing: the sorted copies, the place of each `row_idx`, and the experts."""
+    """Routes in the older way. It returns the sorted copies, the place of each `row_idx`, and the
+    experts.
+    """
     require(active_num >= 0, "active_num", "not be negative", active_num)
     check.within("row_idx", row_idx, 0, row_idx.numel())
     experts, order = expert_idx.flatten().sort(stable=True)
-    sources, count = row_idx.flatten()[order].long(), min(active_num, x.shape[0]) * row_idx.shape[1]
+    sources = row_idx.flatten()[order].long()
+    count = min(active_num, x.shape[0]) * row_idx.shape[1]
     places = torch.zeros_like(order).index_copy(
         0, sources, torch.arange(order.shape[0], device=x.device)
     )
     return x[sources[:count] % max(x.shape[0], 1)], places.int(), experts.int()
 
 
-@declare(
+@device_operator(
     "npu_moe_compute_expert_tokens(Tensor sorted_expert_for_source_row, int num_expert) -> Tensor"
 )
 def compute_expert_tokens(
     sorted_expert_for_source_row: Annotated[Tensor, INDEX, "C"], num_expert: int
 ) -> Tensor:
-    """The running totals of the experts' rows."""
+    """Returns the running totals of the experts' rows."""
     require(num_expert > 0, "num_expert", "be positive", num_expert)
     ids = sorted_expert_for_source_row.sort().values
     return torch.searchsorted(ids, torch.arange(num_expert, device=ids.device), right=True).to(
@@ -268,9 +277,9 @@ def compute_expert_tokens(
     )
 
 
-@declare("""npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, Tensor? skip2,
-    Tensor? bias, Tensor? scales, Tensor expanded_src_to_dst_row, Tensor? export_for_source_row,
-    int? drop_pad_mode=0, int? k=1) -> Tensor""")
+@device_operator("""npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1,
+    Tensor? skip2, Tensor? bias, Tensor? scales, Tensor expanded_src_to_dst_row,
+    Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1) -> Tensor""")
 def finalize_routing(
     expanded_permuted_rows: Annotated[Tensor, FLOAT, "R H", "E C H"],
     skip1: Annotated[Tensor | None, FLOAT, "T H"],
@@ -281,15 +290,16 @@ def finalize_routing(
     export_for_source_row: Annotated[Tensor | None, INDEX, "T K"],
     drop_pad_mode: Literal[0, 1, 2, 3, None],
 ) -> Tensor:
-    """The two skips, plus each token's rows and their experts' biases, weighted by `scales`. The
-    places go by copy first in modes 0 and 1. In modes 1 and 3, a place of -1 is a row of zeros.
+    """Returns the two skips, plus each token's rows and their experts' biases, weighted by
+    `scales`. The places go by copy first in modes 0 and 1. In modes 1 and 3, a place of -1 is a row
+    of zeros.
     """
-    mode, places, rows = drop_pad_mode or 0, expanded_src_to_dst_row, expanded_permuted_rows
+    mode = drop_pad_mode or 0
+    places = expanded_src_to_dst_row
+    rows = expanded_permuted_rows
     check.rank(2 + mode % 2, expanded_permuted_rows=rows)
-    rows, (tokens, copies) = (
-        widened(rows.flatten(0, -2)),
-        (places.shape[0], 1) if scales is None else scales.shape,
-    )
+    rows = widened(rows.flatten(0, -2))
+    tokens, copies = (places.shape[0], 1) if scales is None else scales.shape
     check.shape((tokens * copies,), expanded_src_to_dst_row=places)
     check.shape((tokens, rows.shape[1]), **(skips := check.present(skip1=skip1, skip2=skip2)))
     check.within("expanded_src_to_dst_row", places, -(mode % 2), rows.shape[0])

@@ -11,7 +11,7 @@ from ...backends.reference.activations import activated
 from ...dispatch import checks as check
 from ...ops.gemm._grouped import multiply
 from . import codes, products
-from .declaring import CODES, FLOAT, check_tensor, declare, require
+from .declaring import CODES, FLOAT, check_tensor, device_operator, require
 from .quantisation import BIAS, INTEGER_PRODUCTS, SCALE
 
 Tensors = list[Tensor] | None
@@ -27,7 +27,9 @@ _BY_GROUP: dict[str, tuple[Any, ...]] = {
 }
 
 
-class _Ending(NamedTuple):
+class _Finish(NamedTuple):
+    """The last step of a product: an activation, and the rounding to the result's dtype."""
+
     activation: str | None
     dtype: Any  # as it was given
 
@@ -36,25 +38,24 @@ class _Ending(NamedTuple):
 
 
 def _only(extras: dict[str, Tensor], case: str, *allowed: str) -> None:
-    for name, each in extras.items():
-        require(name in allowed, name, f"be None {case}", each)
+    """Raises if any argument other than the allowed ones is given."""
+    for name, tensor in extras.items():
+        require(name in allowed, name, f"be None {case}", tensor)
 
 
 def _of_integers(
-    x: Tensor, weight: Tensor, ends: Tensor, extras: dict[str, Tensor], ending: _Ending
+    x: Tensor, weight: Tensor, ends: Tensor, extras: dict[str, Tensor], finish: _Finish
 ) -> Tensor:
     _only(extras, "beside an integer x", "bias", "scale", "offset", "per_token_scale")
-    dtype, by_token = (
-        codes.chosen("output_dtype", ending.dtype, *INTEGER_PRODUCTS),
-        extras.get("per_token_scale"),
-    )
+    dtype = codes.chosen("output_dtype", finish.dtype, *INTEGER_PRODUCTS)
+    by_token = extras.get("per_token_scale")
     scale, bias, offset = (
         products.for_each_row(extras[name], ends, x.shape[0]) if name in extras else None
         for name in ("scale", "bias", "offset")
     )
     sums = products.exact(x, weight, ends)
     if dtype is torch.int32:
-        require(not ending.activation, "act_type", "be 0 for an int32 result", ending.activation)
+        require(not finish.activation, "act_type", "be 0 for an int32 result", finish.activation)
         return products.unscaled(sums, bias, offset=offset, per_token_scale=by_token)
     if scale is None:
         raise check.ArgumentError(
@@ -64,13 +65,13 @@ def _of_integers(
     values = products.dequantised(sums, scale, by_token, bias, offset, dtype)
     if by_token is not None and len(ends):  # a spare row's scale may be anything
         values = values.where(torch.arange(x.shape[0], device=x.device)[:, None] < ends[-1], 0)
-    return ending(values, dtype)
+    return finish(values, dtype)
 
 
 def _product(
-    x: Tensor, weight: Tensor, ends: Tensor, extras: dict[str, Tensor], ending: _Ending
+    x: Tensor, weight: Tensor, ends: Tensor, extras: dict[str, Tensor], finish: _Finish
 ) -> Tensor:
-    """In the terms of `products`."""
+    """Returns one grouped product, of operands in the form that `products.py` describes."""
     sizes = {"G": len(ends)}
     check_tensor("x", x, sizes, (*FLOAT, *CODES), "M A")
     dtypes = (x.dtype, *CODES) if x.is_floating_point() else (x.dtype,)
@@ -78,26 +79,25 @@ def _product(
     x = codes.unpacked(x)
     weight = codes.unpacked(weight, x.shape[1])
     check_tensor("weight", weight, sizes := sizes | {"K": x.shape[1]}, (), "G K N")
-    for name, each in extras.items():
-        check_tensor(name, each, sizes, *_BY_GROUP.get(name, (FLOAT, "M")))
+    for name, tensor in extras.items():
+        check_tensor(name, tensor, sizes, *_BY_GROUP.get(name, (FLOAT, "M")))
     if not x.is_floating_point():
-        return _of_integers(x, weight, ends, extras, ending)
-    dtype, bias = codes.chosen("output_dtype", ending.dtype, x.dtype, *FLOAT), extras.get("bias")
+        return _of_integers(x, weight, ends, extras, finish)
+    dtype = codes.chosen("output_dtype", finish.dtype, x.dtype, *FLOAT)
+    bias = extras.get("bias")
     check.floats(x=x, **check.present(bias=bias))
     if weight.is_floating_point():
         _only(extras, "beside a float weight", "bias")
         if x.shape[1] or bias is None:
-            widens = bool(ending.activation) or dtype is not x.dtype
-            return ending(multiply(x, weight, ends, bias, widens=widens), dtype)
+            widens = bool(finish.activation) or dtype is not x.dtype
+            return finish(multiply(x, weight, ends, bias, widens=widens), dtype)
         values = multiply(x, weight, ends, widens=True)
     else:
         _only(extras, "beside a float x", "bias", "antiquant_scale", "antiquant_offset")
         require("antiquant_scale" in extras, "antiquant_scale", "come with an integer weight", None)
-        scale, offset, runs = (
-            extras["antiquant_scale"],
-            extras.get("antiquant_offset"),
-            sizes.get("P", 1),
-        )
+        scale = extras["antiquant_scale"]
+        offset = extras.get("antiquant_offset")
+        runs = sizes.get("P", 1)
         check.shape(scale.shape, **check.present(antiquant_offset=offset))
         require(runs and sizes["K"] % runs == 0, "antiquant_scale", "cut the depth evenly", scale)
         shape = len(ends), runs, sizes["N"]
@@ -105,13 +105,13 @@ def _product(
         values = products.with_codes(
             x, weight, ends, scale.reshape(shape), offset, sizes["K"] // runs
         )
-    return ending(
+    return finish(
         values if bias is None else values + products.for_each_row(bias, ends, x.shape[0]), dtype
     )
 
 
 def _ends(group_list: Tensor | None, kind: int, total: int) -> tuple[Tensor, Tensor | None]:
-    """Running totals, and which weight each group takes if the list says."""
+    """Returns the groups' running totals, and which weight each takes if the list says."""
     if group_list is None:
         raise check.ArgumentError("group_list must be given, to divide the one x")
     check_tensor("group_list", group_list, {}, (torch.int64,), "G 2" if kind == 2 else "G")
@@ -124,7 +124,7 @@ def _ends(group_list: Tensor | None, kind: int, total: int) -> tuple[Tensor, Ten
 
 
 def _in_order(ends: Tensor, owners: Tensor, count: int) -> Tensor | None:
-    """The running totals of all the weights, if the groups that have rows take them in order."""
+    """Returns the running totals of all weights, if the groups with rows take them in order."""
     sizes = ends.diff(prepend=ends.new_zeros(1))
     if check.has_values(ends):
         check.within("group_list", used := owners[sizes > 0], 0, count)
@@ -136,32 +136,35 @@ def _in_order(ends: Tensor, owners: Tensor, count: int) -> Tensor | None:
 def _split(joined: Tensor, ends: Tensor) -> list[Tensor]:
     if not check.has_values(ends):
         sizes = (torch.library.get_ctx().new_dynamic_size() for _ in range(len(ends)))
-        return [joined.new_empty(each, *joined.shape[1:]) for each in sizes]
+        return [joined.new_empty(size, *joined.shape[1:]) for size in sizes]
     return [joined[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist()])]
 
 
 def _one_by_one(
-    x: Sequence[Tensor], weight: Sequence[Tensor], lists: dict[str, Any], ending: _Ending
+    x: Sequence[Tensor], weight: Sequence[Tensor], lists: dict[str, Any], finish: _Finish
 ) -> list[Tensor]:
+    """Returns a separate product for each pair of the two lists."""
     results = []
-    for name, each in {"weight": weight, **lists}.items():
-        require(len(each) == len(x), name, f"have an entry for each of {len(x)} groups", len(each))
+    for name, entries in {"weight": weight, **lists}.items():
+        require(
+            len(entries) == len(x), name, f"have an entry for each of {len(x)} groups", len(entries)
+        )
     for at, own in enumerate(x):
         check_tensor("x", own, {}, (), "... M K")
         extras = {
-            name: it[at][None] if name in _BY_GROUP else it[at].flatten()
-            for name, it in lists.items()
+            name: entries[at][None] if name in _BY_GROUP else entries[at].flatten()
+            for name, entries in lists.items()
         }
         rows = own.flatten(0, -2)
-        found = _product(rows, weight[at][None], products.even_ends(rows), extras, ending)
+        found = _product(rows, weight[at][None], products.even_ends(rows), extras, finish)
         results.append(found.view(*own.shape[:-1], found.shape[1]))
     return results
 
 
 def _joined(name: str, parts: Sequence[Tensor]) -> Tensor:
-    kinds = [(each.shape[1:], each.dtype) for each in parts]
+    kinds = [(part.shape[1:], part.dtype) for part in parts]
     require(
-        all(each == kinds[0] for each in kinds),
+        all(kind == kinds[0] for kind in kinds),
         name,
         "have one dtype and width in all groups",
         kinds,
@@ -209,7 +212,7 @@ def _by_rows(
     lists: dict[str, Any],
     group_list: Tensor | None,
     kind: int,
-    ending: _Ending,
+    finish: _Finish,
     is_joined: bool,
 ) -> list[Tensor]:
     """Returns the results of `group_type` 0. Given two lists, each pair has its own widths."""
@@ -239,7 +242,7 @@ def _by_rows(
     if totals is not None and (is_stacked or (len(x) == 1 and not check.has_values(ends))):
         stacked = matrices if is_stacked else weight[0].expand(count, -1, -1)
         extras = {name: _stacked(name, table) for name, table in tables.items()} | by_token
-        joined = _product(_joined("x", x), stacked, totals, extras, ending)
+        joined = _product(_joined("x", x), stacked, totals, extras, finish)
         return [joined] if is_joined else divided(joined)
 
     for name, table in tables.items():
@@ -250,7 +253,7 @@ def _by_rows(
     lists = {name: [table[at] for at in order] for name, table in tables.items()}
     lists |= {name: divided(scales) for name, scales in by_token.items()}
     parts = x if len(x) > 1 else divided(x[0])
-    results = _one_by_one(parts, [matrices[at] for at in order], lists, ending)
+    results = _one_by_one(parts, [matrices[at] for at in order], lists, finish)
     if not is_joined:
         return results
     spare = rows - sum(part.shape[0] for part in parts)
@@ -258,25 +261,26 @@ def _by_rows(
 
 
 def _by_depth(
-    x: list[Tensor], weight: list[Tensor], group_list: Tensor | None, kind: int, ending: _Ending
+    x: list[Tensor], weight: list[Tensor], group_list: Tensor | None, kind: int, finish: _Finish
 ) -> Tensor:
+    """Returns the result of `group_type` 2, whose groups divide the depth."""
     require(
         len(x) == len(weight) == 1, "x and weight", "be one matrix each in group_type 2", len(x)
     )
     check_tensor("x", x[0], sizes := {}, FLOAT, "M R")  # type: ignore[var-annotated]
     check_tensor("weight", weight[0], sizes, (x[0].dtype,), "R N")
     ends, owners = _ends(group_list, kind, sizes["R"])
-    dtype = codes.chosen("output_dtype", ending.dtype, x[0].dtype, *FLOAT)
+    dtype = codes.chosen("output_dtype", finish.dtype, x[0].dtype, *FLOAT)
     sums = multiply(
         x[0],
         weight[0],
         ends,
-        widens=bool(ending.activation or kind == 2) or dtype is not x[0].dtype,
+        widens=bool(finish.activation or kind == 2) or dtype is not x[0].dtype,
     )
     if owners is not None:
         check.within("group_list", owners, 0, len(ends))
         sums = torch.zeros_like(sums).index_add_(0, owners, sums)
-    return ending(sums, dtype)
+    return finish(sums, dtype)
 
 
 _SHARED = """(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None,
@@ -286,7 +290,7 @@ _SHARED = """(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? sca
     int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"""
 
 
-@declare(
+@device_operator(
     f"""npu_grouped_matmul{_SHARED.format("Tensor")} int[]? tuning_config=None,
     int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None,
     int? per_token_scale_dtype=None) -> Tensor[]""",
@@ -308,10 +312,10 @@ def grouped_matmul(
     act_type: Literal[0, 1, 2, 4, 5, None],
     output_dtype: Any,
 ) -> list[Tensor]:
-    """A product for each group. `group_list` divides the rows in `group_type` 0 and the depth in
-    type 2, and type -1 pairs two lists. So does type 0, where each pair may have its own depth.
-    Integer operands follow `npu_quant_matmul`, and an integer weight beside a float `x` follows
-    `npu_weight_quant_batchmatmul`.
+    """Returns a product for each group. `group_list` divides the rows in `group_type` 0 and the
+    depth in type 2, and type -1 pairs two lists. So does type 0, where each pair may have its own
+    depth. Integer operands follow `npu_quant_matmul`, and an integer weight beside a float `x`
+    follows `npu_weight_quant_batchmatmul`.
     """
     require(x, "x", "not be empty", x)
     require(weight, "weight", "not be empty", weight)
@@ -323,30 +327,35 @@ def grouped_matmul(
         )
     given = bias, scale, offset, antiquant_scale, antiquant_offset, per_token_scale
     lists: dict[str, Any] = {
-        name: it for name, it in zip([*_BY_GROUP, "per_token_scale"], given, strict=True) if it
+        name: entries
+        for name, entries in zip([*_BY_GROUP, "per_token_scale"], given, strict=True)
+        if entries
     }
-    ending, kind = _Ending(_ACTIVATIONS.get(act_type or 0), output_dtype), group_list_type or 0
+    finish = _Finish(_ACTIVATIONS.get(act_type or 0), output_dtype)
+    kind = group_list_type or 0
     is_joined = split_item in (2, 3)
     if group_type == 0:
-        return _by_rows(x, weight, lists, group_list, kind, ending, is_joined)
+        return _by_rows(x, weight, lists, group_list, kind, finish, is_joined)
     if group_type == 2:
-        _only({name: it[0] for name, it in lists.items()}, "in group_type 2")
-        stacked = _by_depth(x, weight, group_list, kind, ending)
+        _only({name: entries[0] for name, entries in lists.items()}, "in group_type 2")
+        stacked = _by_depth(x, weight, group_list, kind, finish)
         return [stacked] if is_joined else list(stacked)
     require(group_list is None, "group_list", "be None in group_type -1", group_list)
-    results = _one_by_one(x, weight, lists, ending)
+    results = _one_by_one(x, weight, lists, finish)
     return [_joined("weight", results)] if is_joined else results
 
 
-@declare(
+@device_operator(
     f"""npu_grouped_matmul.List{_SHARED.format("int[]")} ScalarType? output_dtype=None)
     -> Tensor[]""",
-    composite=True,
+    is_composite=True,
 )
 def grouped_matmul_by_list(
     group_list: list[int] | None, group_type: int | None, **others: Any
 ) -> list[Tensor]:
-    """The same with a list for `group_list`. By default `group_type` is 0, or -1 without one."""
+    """Does as `npu_grouped_matmul`, with a list for `group_list`. By default `group_type` is 0, or
+    -1 without one.
+    """
     require(others["x"], "x", "not be empty", [])
     totals = torch.tensor(group_list, device=others["x"][0].device) if group_list else None
     group_type = (0 if group_list else -1) if group_type is None else group_type

@@ -16,19 +16,20 @@ from .declaring import require
 
 
 def even_ends(x: Tensor, groups: int = 1) -> Tensor:
+    """Returns the running totals that divide the rows of `x` into equal groups."""
     return torch.arange(1, groups + 1, device=x.device) * (x.shape[0] // max(groups, 1))
 
 
 def for_each_row(table: Tensor, ends: Tensor, rows: int) -> Tensor:
-    """Its group's row of the table. Past the last group, that is zeros."""
+    """Returns for each row its group's row of the table, or zeros past the last group."""
     groups = torch.searchsorted(ends, torch.arange(rows, device=ends.device), right=True)
     return F.pad(table, (0, 0, 0, 1))[groups]
 
 
 def exact(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Of int8, as int32."""
+    """Returns the exact product of int8 operands, as int32."""
     require(x.shape[1] <= DEEPEST_EXACT, "x", "be short enough for sums in int32", x)
-    if x.shape[1] % 2:  # the kernel takes terms in pairs
+    if x.shape[1] % 2:  # the kernel multiplies two terms of the depth at a time
         x, weight = F.pad(x, (0, 1)), F.pad(weight, (0, 0, 0, 1))
     return multiply(x, weight, ends)
 
@@ -70,13 +71,16 @@ def unscaled(sums: Tensor, bias: Tensor | None, **unusable: Tensor | None) -> Te
 def with_codes(
     x: Tensor, weight: Tensor, ends: Tensor, scale: Tensor, offset: Tensor | None, run: int
 ) -> Tensor:
-    """x @ ((weight + offset) * scale), not rounded. Both are (G, P, N), for runs of the depth.
+    """Returns x @ ((weight + offset) * scale), unrounded.
+
+    The scale and the offset are (G, P, N), for P runs of the depth.
 
     With one run the kernel reads the int8 weights where they lie, and the offset follows from each
     row's sum. That will not do if it overflows before it is scaled, or if it meets an infinity.
     """
     if scale.shape[1] == 1:
-        sums, rows = multiply(x, weight, ends, widens=True), x.shape[0]
+        sums = multiply(x, weight, ends, widens=True)
+        rows = x.shape[0]
         if offset is not None:
             sums += widened(x).sum(1, keepdim=True) * for_each_row(offset[:, 0], ends, rows)
         if not has_values(x) or sums.sum().isfinite():

@@ -12,7 +12,7 @@ from ...ops.gemm._linear import batch_of
 from ...ops.rows._npu_norms import rms_norm
 from . import codes, products
 from .codes import INT4, chosen
-from .declaring import CODES, FLOAT, INDEX, check_tensor, declare, require
+from .declaring import CODES, FLOAT, INDEX, check_tensor, device_operator, require
 
 SCALE = *FLOAT, torch.int64
 BIAS = *FLOAT, torch.int32
@@ -20,7 +20,7 @@ INTEGER_PRODUCTS = torch.int8, torch.float16, torch.bfloat16, torch.int32
 
 
 def _by_runs(x1: Tensor, x2: Tensor, scale: Tensor, run: int) -> Tensor:
-    """The sum over runs of ((x1 - 8) @ x2) * scale. The 8 is taken out apart: it would overflow."""
+    """Returns the sum over runs of ((x1 - 8) @ x2) * scale, without forming x1 - 8 in int8."""
     left, right = (
         x1.unflatten(1, (-1, run)).transpose(0, 1).flatten(0, 1),
         x2.unflatten(0, (-1, run)),
@@ -47,12 +47,13 @@ def _batched(x1: Tensor, x2: Tensor) -> Tensor:
         )
     batch: Any = batch_of(x1, x2)
     require(batch is not None, "x2", "have batches that suit x1", x2)
-    rows, right = x1.expand(*batch, -1, -1).flatten(0, -2), x2.expand(*batch, -1, -1).flatten(0, -3)
+    rows = x1.expand(*batch, -1, -1).flatten(0, -2)
+    right = x2.expand(*batch, -1, -1).flatten(0, -3)
     sums = products.exact(rows, right, products.even_ends(rows, len(right)))
     return sums.view(*batch, x1.shape[-2], x2.shape[-1])
 
 
-@declare("""npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None,
+@device_operator("""npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None,
     Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None,
     int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None,
     int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor""")
@@ -66,11 +67,12 @@ def quant_matmul(
     output_dtype: int | None,
     group_sizes: list[int] | None,
 ) -> Tensor:
-    """`(x1 @ x2 + int32 bias) * scale * pertoken_scale + float bias + offset`, of int8 or of packed
-    int4. An int32 result is the unscaled sum. Beside int8, a packed `x2` needs
+    """Returns `(x1 @ x2 + int32 bias) * scale * pertoken_scale + float bias + offset`, of int8 or
+    of packed int4. An int32 result is the unscaled sum. Beside int8, a packed `x2` needs
     `group_sizes=[0, 0, g]` and a row of `scale` for every g terms, and 8 is subtracted from `x1`.
     """
-    dtype, is_mixed = chosen("output_dtype", output_dtype, *INTEGER_PRODUCTS), x1.dtype != x2.dtype
+    dtype = chosen("output_dtype", output_dtype, *INTEGER_PRODUCTS)
+    is_mixed = x1.dtype != x2.dtype
     require(not is_mixed or x1.dtype is torch.int8, "x2", "be packed, as x1 is", x2.dtype)
     x1 = codes.unpacked(x1)
     x2 = codes.unpacked(x2, x1.shape[-1])
@@ -107,7 +109,7 @@ def quant_matmul(
     return codes.cast(products.dequantised(sums, scale, pertoken_scale, bias, offset, dtype), dtype)
 
 
-@declare(
+@device_operator(
     """npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale,
     Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None,
     Tensor? bias=None, int antiquant_group_size=0, int inner_precise=0, int? weight_dtype=None)
@@ -124,10 +126,11 @@ def weight_quant_batchmatmul(
     bias: Annotated[Tensor | None, FLOAT],
     antiquant_group_size: int,
 ) -> Tensor:
-    """`x @ ((weight + antiquant_offset) * antiquant_scale) + bias`, for an int8 or packed `weight`.
-    With `quant_scale`, the result is multiplied by that and rounded to int8.
+    """Returns `x @ ((weight + antiquant_offset) * antiquant_scale) + bias`, for an int8 or packed
+    `weight`. With `quant_scale`, the result is multiplied by that and rounded to int8.
     """
-    weight, run = codes.unpacked(weight, x.shape[1]), antiquant_group_size
+    weight = codes.unpacked(weight, x.shape[1])
+    run = antiquant_group_size
     require(len(weight) == x.shape[1], "weight", f"have {x.shape[1]} rows", weight)
     require(run >= 0, "antiquant_group_size", "not be negative", run)
     require(
@@ -137,16 +140,17 @@ def weight_quant_batchmatmul(
         quant_offset,
     )
     sizes = {"N": weight.shape[1], "P": math.ceil(len(weight) / run) if run else 1}
-    by_column, factors = ("1", "N", "1 N", "1 1"), []
-    for name, each in check.present(
+    by_column = ("1", "N", "1 N", "1 1")
+    factors = []
+    for name, tensor in check.present(
         quant_scale=quant_scale, quant_offset=quant_offset, bias=bias
     ).items():
-        check_tensor(name, each, sizes, (), *by_column)
-    for name, each in check.present(
+        check_tensor(name, tensor, sizes, (), *by_column)
+    for name, tensor in check.present(
         antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset
     ).items():
-        check_tensor(name, each, sizes, (), *(["P N"] if run else by_column))
-        factors.append(each.expand(1, sizes["P"], sizes["N"]))
+        check_tensor(name, tensor, sizes, (), *(["P N"] if run else by_column))
+        factors.append(tensor.expand(1, sizes["P"], sizes["N"]))
     scale, offset = (*factors, None)[:2]
     assert scale is not None
     values = products.with_codes(
@@ -159,8 +163,9 @@ def weight_quant_batchmatmul(
     return codes.cast(products.shifted(values * factor, quant_offset, packed_offset), torch.int8)
 
 
-@declare("""npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None,
-    int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)""")
+@device_operator("""npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None,
+    Tensor? group_index=None, int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0)
+    -> (Tensor, Tensor)""")
 def dynamic_quant(
     input: Annotated[Tensor, FLOAT, "... T H"],
     smooth_scales: Annotated[Tensor | None, FLOAT, "H", "G H"],
@@ -170,7 +175,8 @@ def dynamic_quant(
     """Rounds each row of `input * smooth_scales` to int8 or packed int4, and returns the rows'
     scales too. `group_index` has the running totals of the rows that share a smoothing scale.
     """
-    dtype, values = chosen("dst_type", dst_type, torch.int8, INT4), widened(input)
+    dtype = chosen("dst_type", dst_type, torch.int8, INT4)
+    values = widened(input)
     has_groups = smooth_scales is not None and smooth_scales.dim() == 2
     require(
         has_groups == (group_index is not None),
@@ -189,7 +195,7 @@ def dynamic_quant(
 
 
 def _along(name: str, factor: Tensor, x: Tensor, axis: int) -> Tensor:
-    """A vector runs along the axis. Any other tensor broadcasts."""
+    """Returns a view that broadcasts to `x`. A vector runs along the axis."""
     if factor.dim() == 1 and factor.numel() != 1:
         require(-x.dim() <= axis < x.dim(), "axis", f"be one of the input's {x.dim()}", axis)
         factor = factor.view(len(factor), *[1] * (x.dim() - 1 - axis % x.dim()))
@@ -199,13 +205,13 @@ def _along(name: str, factor: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 def _affine(x: Tensor, divides: bool, axis: int, **pair: Tensor | None) -> Tensor:
-    """The `pair` is a scale and a zero point."""
-    scale, *zero = (_along(name, each, x, axis) for name, each in check.present(**pair).items())
+    """Applies the `pair`, which is a scale and a zero point."""
+    scale, *zero = (_along(name, factor, x, axis) for name, factor in check.present(**pair).items())
     return (x / scale if divides else x * scale) + (zero[0] if zero else 0)
 
 
-@declare("""npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1,
-    bool div_mode=True) -> Tensor""")
+@device_operator("""npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype,
+    int axis=1, bool div_mode=True) -> Tensor""")
 def quantize(
     self: Annotated[Tensor, FLOAT, "... H"],
     scales: Annotated[Tensor, FLOAT],
@@ -223,8 +229,8 @@ def quantize(
     return codes.cast(values, kind, "self")
 
 
-@declare("""npu_anti_quant(Tensor x, Tensor scale, *, Tensor? offset=None, int? dst_dtype=None,
-    int? src_dtype=None) -> Tensor""")
+@device_operator("""npu_anti_quant(Tensor x, Tensor scale, *, Tensor? offset=None,
+    int? dst_dtype=None, int? src_dtype=None) -> Tensor""")
 def anti_quant(
     x: Annotated[Tensor, CODES, "... H"],
     scale: Annotated[Tensor, FLOAT, "N"],
@@ -232,7 +238,7 @@ def anti_quant(
     dst_dtype: int | None,
     src_dtype: int | None,
 ) -> Tensor:
-    """`(x + offset) * scale` along the last axis, in 16 bits. An int32 `x` is packed."""
+    """Returns `(x + offset) * scale` along the last axis, in 16 bits. An int32 `x` is packed."""
     dtype = chosen("dst_dtype", dst_dtype, torch.float16, torch.bfloat16)
     chosen("src_dtype", src_dtype, torch.int8, INT4, torch.int32)
     values = codes.unpacked(x).float()
@@ -240,7 +246,7 @@ def anti_quant(
     return ((values if offset is None else values + offset) * factor).to(dtype)
 
 
-@declare(
+@device_operator(
     "npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor",
     ignored="inner_k_tiles",
 )
@@ -250,14 +256,16 @@ def convert_weight_to_int4pack(weight: Annotated[Tensor, (torch.int32,), "K N", 
     return codes.packed("weight", weight)
 
 
-@declare("npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor")
+@device_operator(
+    "npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor"
+)
 def trans_quant_param(
     scale: Annotated[Tensor, (torch.float32,)],
     offset: Annotated[Tensor | None, (torch.float32,)],
     round_mode: Literal[0, 1, None],
 ) -> Tensor:
-    """An int64 with the top 19 bits of `scale` in its low half, `offset` in bits 37 to 45, and bit
-    46 set. The products take it as a scale, and add its offset to an int8 result.
+    """Returns an int64 with the top 19 bits of `scale` in its low half, `offset` in bits 37 to 45,
+    and bit 46 set. The products take it as a scale, and add its offset to an int8 result.
     """
     if offset is not None:
         check.broadcast(("scale", "offset"), scale, offset)
@@ -267,7 +275,7 @@ def trans_quant_param(
 def _normalised(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """The norm of the sum, not rounded, and the sum."""
+    """Returns the unrounded RMS norm of x1 + x2, and that sum."""
     check.alike(x1=x1, x2=x2)
     check.shape(x1.shape, x2=x2)
     x = widened(x1) + x2
@@ -275,7 +283,7 @@ def _normalised(
     return y if beta is None else y + beta.flatten(), x.to(x1.dtype)
 
 
-@declare("""npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1,
+@device_operator("""npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1,
     Tensor? zero_points1, Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None, *,
     int axis=-1, float epsilon=1e-06, bool div_mode=True, int? dst_type=None)
     -> (Tensor, Tensor, Tensor)""")
@@ -292,8 +300,8 @@ def add_rms_norm_quant(
     div_mode: bool,
     dst_type: int | None,
 ) -> tuple[Tensor, ...]:
-    """`npu_quantize` to int8 of `rms_norm(x1 + x2) * gamma + beta`, by each pair of scales and zero
-    points, and then the sum.
+    """Returns `npu_quantize` to int8 of `rms_norm(x1 + x2) * gamma + beta`, by each pair of scales
+    and zero points, and then the sum.
     """
     dtype = chosen("dst_type", dst_type, torch.int8)
     require(
@@ -313,7 +321,7 @@ def add_rms_norm_quant(
     )
 
 
-@declare("""npu_add_rms_norm_dynamic_quant(Tensor x1, Tensor x2, Tensor gamma, *,
+@device_operator("""npu_add_rms_norm_dynamic_quant(Tensor x1, Tensor x2, Tensor gamma, *,
     Tensor? smooth_scale1=None, Tensor? smooth_scale2=None, Tensor? beta=None, float epsilon=1e-6,
     bool[2]? output_mask=None, int? y_dtype=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""")
 def add_rms_norm_dynamic_quant(
@@ -327,10 +335,11 @@ def add_rms_norm_dynamic_quant(
     output_mask: list[bool] | None,
     y_dtype: int | None,
 ) -> tuple[Tensor, ...]:
-    """`npu_dynamic_quant` of the same norm, by each smoothing scale. It returns both results, the
-    sum, and both sets of scales.
+    """Applies `npu_dynamic_quant` to `rms_norm(x1 + x2) * gamma + beta`, by each smoothing scale.
+    It returns both results, the sum, and both sets of scales.
     """
-    dtype, wanted = chosen("y_dtype", y_dtype, torch.int8), output_mask or (True, True)
+    dtype = chosen("y_dtype", y_dtype, torch.int8)
+    wanted = output_mask or (True, True)
     require(len(wanted) == 2, "output_mask", "have two flags", output_mask)
     y, x = _normalised(x1, x2, gamma, beta, epsilon)
     (y1, scale1), (y2, scale2) = (

@@ -9,10 +9,10 @@ from ...backends.reference.precision import widened
 from ...dispatch import checks as check
 from ...ops.pointwise._rotary import rotary_mul
 from ...runtime import internals
-from .declaring import FLOAT, INDEX, declare, require
+from .declaring import FLOAT, INDEX, device_operator, require
 
 
-def _turned(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+def _rotated(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     require(x.dim() and x.shape[-1] % 2 == 0, name, "have an even last size", x)
     check.dtype_of(name, x, or_float32=True, cos=cos, sin=sin)
     for kind, table in ("cos", cos), ("sin", sin):
@@ -25,10 +25,10 @@ def _turned(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor
     return rotary_mul(x, cos, sin, mode)
 
 
-@declare(
+@device_operator(
     """npu_apply_rotary_pos_emb(Tensor query, Tensor key, Tensor cos, Tensor sin, str layout='BSND',
     str rotary_mode='half') -> (Tensor, Tensor)""",
-    composite=True,
+    is_composite=True,
 )
 def apply_rotary_pos_emb(
     query: Annotated[Tensor, FLOAT],
@@ -38,29 +38,31 @@ def apply_rotary_pos_emb(
     layout: Literal["BSND", "SBND", "BNSD", "TND"],
     rotary_mode: Literal["half", "interleave"],
 ) -> tuple[Tensor, Tensor]:
-    """`npu_rotary_mul` of the query and the key, in place."""
+    """Applies `npu_rotary_mul` to the query and the key, in place."""
     tensors = {"query": query, "key": key}
-    for name, each in tensors.items():
-        check.rank(len(layout), **{name: each})
-        check.writable(name, each)
-        is_leaf = torch.is_grad_enabled() and each.requires_grad and each.is_leaf
-        require(not is_leaf, name, "not be a leaf that requires grad, since it is changed", each)
+    for name, x in tensors.items():
+        check.rank(len(layout), **{name: x})
+        check.writable(name, x)
+        is_leaf = torch.is_grad_enabled() and x.requires_grad and x.is_leaf
+        require(not is_leaf, name, "not be a leaf that requires grad, since it is changed", x)
     is_saved = internals.needs_grad(cos, sin)  # for the tables' gradients
     first, second = (
-        _turned(name, it.clone() if is_saved else it, cos, sin, rotary_mode)
-        for name, it in tensors.items()
+        _rotated(name, x.clone() if is_saved else x, cos, sin, rotary_mode)
+        for name, x in tensors.items()
     )
     return query.copy_(first), key.copy_(second)
 
 
-@declare("npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor", composite=True)
+@device_operator(
+    "npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor", is_composite=True
+)
 def interleave_rope(x: Annotated[Tensor, FLOAT, "B N S D"], cos: Tensor, sin: Tensor) -> Tensor:
-    """Puts the even features before the odd ones, and then turns the halves."""
-    return _turned("x", torch.cat((x[..., ::2], x[..., 1::2]), -1), cos, sin, "half")
+    """Puts the even features before the odd ones, and then rotates the halves."""
+    return _rotated("x", torch.cat((x[..., ::2], x[..., 1::2]), -1), cos, sin, "half")
 
 
 def _owners(sections: list[int] | None, rows: int, count: int, is_interleaved: bool) -> list[int]:
-    """The row of the positions that each of `count` frequencies goes by."""
+    """Returns the row of the positions that each of `count` frequencies goes by."""
     own = sections or []
     is_valid = len(own) == rows and min(own, default=-1) >= 0 and sum(own) == count
     require(is_valid, "mrope_section", f"cut {count} frequencies into {rows} runs", sections)
@@ -70,7 +72,7 @@ def _owners(sections: list[int] | None, rows: int, count: int, is_interleaved: b
     return [row for row, size in enumerate(own) for _ in range(size)]
 
 
-@declare("""npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache,
+@device_operator("""npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache,
     int head_size, *, int[]? mrope_section=None, str? rotary_mode='half', str? cache_mode='default')
     -> (Tensor, Tensor)""")
 def mrope(
@@ -83,8 +85,8 @@ def mrope(
     rotary_mode: Literal["half", "interleave", "interleaved", None] = "half",
     cache_mode: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """Turns the first features of each head by the cosines and sines that `positions` look up. With
-    several rows of positions, `mrope_section` shares the frequencies among them.
+    """Rotates the first features of each head by the cosines and sines that `positions` look up.
+    With several rows of positions, `mrope_section` shares the frequencies among them.
     """
     if cache_mode not in (None, "default", "interleave"):
         raise check.ArgumentError(
@@ -115,14 +117,14 @@ def mrope(
         )
         heads = x.unflatten(1, (x.shape[1] // head_size, head_size))
         cos, sin = tables.to(torch.promote_types(x.dtype, torch.float32)).split(1, 1)
-        turned = rotary_mul.run(
+        rotated = rotary_mul.run(
             heads[..., :width], cos, sin, "half" if in_halves else "interleave", None
         )
-        results.append(torch.cat((turned, heads[..., width:]), 2).flatten(1))
+        results.append(torch.cat((rotated, heads[..., width:]), 2).flatten(1))
     return tuple(results)
 
 
-@declare(
+@device_operator(
     """_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size,
     Tensor cos_sin_cache, bool is_neox_style) -> ()""",
     namespace="atb",
@@ -135,7 +137,7 @@ def rotary_embedding(
     cos_sin_cache: Annotated[Tensor, FLOAT, "P R"],
     is_neox_style: bool,
 ) -> None:
-    """`npu_mrope` in place, for one row of positions. `is_neox_style` turns the halves."""
+    """Applies `npu_mrope` in place, for one row of positions. `is_neox_style` pairs the halves."""
     mode: Literal["half", "interleave"] = "half" if is_neox_style else "interleave"
     results = mrope(
         positions, query.flatten(1), key.flatten(1), cos_sin_cache, head_size, None, mode

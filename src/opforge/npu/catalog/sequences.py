@@ -37,13 +37,15 @@ def for_each(name: str, lengths: Sequence[int] | None, count: int, most: int) ->
 def attend(
     name: str, operands: Operands, options: Options, lengths: Lengths, pages: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, as (B, N, S, width). Rows past a length are zeros.
+    """Returns the output and the log-sum-exp, as (B, N, S, width). Rows past a length are zeros.
 
     The query has a batch for each sequence, or one that holds them all. Without `pages`, so do the
     key and the value.
     """
     query, key, value = operands[:3]
-    (batch, heads, size, _), count, device = query.shape, len(lengths.queries), query.device
+    batch, heads, size, _ = query.shape
+    count = len(lengths.queries)
+    device = query.device
     wide = torch.promote_types(query.dtype, torch.float32)
     results = [
         query.new_zeros(batch * size, heads, width, dtype=dtype)
@@ -56,7 +58,7 @@ def attend(
     if not any(lengths.keys):
         results[1][rows] = -torch.inf
     elif check.has_values(query) and any(lengths.queries):
-        query_ends, key_ends = (tuple(itertools.accumulate(each)) for each in lengths)
+        query_ends, key_ends = (tuple(itertools.accumulate(counts)) for counts in lengths)
         if pages is None and len(key) > 1:  # each batch is then one page
             pages = torch.arange(count, device=device)[:, None]
         elif pages is None:
@@ -68,5 +70,7 @@ def attend(
             results, _cached_attention.attend(name, operands, options, pages), strict=True
         ):
             result[rows] = found[0].transpose(0, 1)
-    output, logarithms = (it.view(batch, size, *it.shape[1:]).transpose(1, 2) for it in results)
-    return output, logarithms
+    output, log_sums = (
+        result.view(batch, size, *result.shape[1:]).transpose(1, 2) for result in results
+    )
+    return output, log_sums

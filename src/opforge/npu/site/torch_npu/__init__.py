@@ -7,17 +7,17 @@ from importlib import metadata
 
 import torch
 
-from opforge.npu import _device
+from opforge.npu import _registration
 from opforge.npu._install import add_to_childrens_path, metadata_folder, refuse_if_harmful
 from opforge.npu._layouts import Format
-from opforge.npu._missing import lacking
 from opforge.npu.catalog.codes import DTYPE_NUMBERS
+from opforge.npu.plugin._missing import lacking
 
 from . import _C, npu, optim, profiler, utils
 
 refuse_if_harmful()  # a child process comes here without `install`
 add_to_childrens_path(metadata_folder())
-_operators = _device.register(npu)
+_operators = _registration.register(npu)
 _operators["fast_gelu"] = _operators["npu_fast_gelu"]
 globals().update(_operators | DTYPE_NUMBERS)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction, schedule
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 __all__ = [
     "AiCMetrics",

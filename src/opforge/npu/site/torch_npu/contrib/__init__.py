@@ -1,6 +1,6 @@
 """Helpers built on the operators. Importing `transfer_to_npu` redirects CUDA programs."""
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 from . import function, module
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.device_mesh
 
-from opforge.npu import _internals
-from opforge.npu._settings import redirected, settings
+from opforge.npu.bindings import _internals
+from opforge.npu.device._settings import redirected, settings
 
 from .. import npu
 
@@ -55,13 +55,15 @@ def _as_hccl(value: Any) -> Any:
 def _transfer() -> None:
     settings.takes_cuda = True
     _forward(npu, torch.cuda)
-    for name in {*_internals.factories(), "normal", *(f"{each}_like" for each in _LIKES)}:
+    for name in {*_internals.factories(), "normal", *(f"{kind}_like" for kind in _LIKES)}:
         _rewrite(torch, name)
         _internals.script_as(getattr(torch, name), name)
     tensor: Any = torch.Tensor
     module: Any = torch.nn.Module
-    tensor.cuda, tensor.is_cuda, module.cuda = tensor.npu, tensor.is_npu, module.npu
-    _rewrite(tensor, "cuda", "to", *(f"new_{each}" for each in _NEWS))
+    tensor.cuda = tensor.npu
+    tensor.is_cuda = tensor.is_npu
+    module.cuda = module.npu
+    _rewrite(tensor, "cuda", "to", *(f"new_{kind}" for kind in _NEWS))
     _rewrite(module, "cuda", "to", "to_empty")
     for owner in torch.autocast, torch.amp.GradScaler, _internals.DefaultDevice:
         _rewrite(owner, "__init__")

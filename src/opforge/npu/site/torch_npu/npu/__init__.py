@@ -1,8 +1,8 @@
 """`torch.npu`, which follows `torch.cuda`."""
 
-from opforge.npu._missing import lacking
-from opforge.npu._random import default_generator
-from opforge.npu._settings import settings
+from opforge.npu.device._generators import default_generator
+from opforge.npu.device._settings import settings
+from opforge.npu.plugin._missing import lacking
 
 from . import _tensor_types, amp, memory, mstx, options, random, streams, utils
 from ._tensor_types import *  # noqa: F403

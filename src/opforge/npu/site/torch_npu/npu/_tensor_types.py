@@ -10,7 +10,7 @@ class _TensorType(type):
     on_cpu: Any
 
     def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
-        hosts = (each.cpu() if isinstance(each, torch.Tensor) else each for each in args)
+        hosts = (arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args)
         return cls.on_cpu(*hosts).npu(device)
 
     def __instancecheck__(cls, value: Any) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from opforge.npu import _internals
-from opforge.npu._missing import lacking
+from opforge.npu.bindings import _internals
+from opforge.npu.plugin._missing import lacking
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 __getattr__ = lacking(__name__)

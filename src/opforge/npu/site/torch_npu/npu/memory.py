@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from opforge.npu._ledger import LEDGERS, TOTAL_BYTES, ledger_of
-from opforge.npu._missing import lacking
-from opforge.npu._settings import Device, index_of
+from opforge.npu.device._settings import Device, index_of
+from opforge.npu.memory._ledger import LEDGERS, TOTAL_BYTES, ledger_of
+from opforge.npu.plugin._missing import lacking
 from opforge.runtime import memory
 
 __all__ = [
@@ -70,12 +70,12 @@ def empty_cache() -> None:
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    """Free bytes, and total bytes."""
+    """Returns the free bytes and the total bytes."""
     return TOTAL_BYTES - memory_reserved(device), TOTAL_BYTES
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
-    """Allocations beyond this share of the total raise `torch.OutOfMemoryError`."""
+    """Makes allocations beyond this share of the total raise `torch.OutOfMemoryError`."""
     if not isinstance(fraction, float):
         raise TypeError(f"fraction must be a float, but got {fraction!r}")
     if not 0 <= fraction <= 1:
@@ -93,7 +93,7 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
 
 
 def memory_snapshot() -> list[dict[str, Any]]:
-    """One segment, of one block, for each live storage."""
+    """Returns one segment, of one block, for each live storage."""
     return [
         {
             "device": ledger.index,

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 __all__ = ["mark", "mstx_range", "range_end", "range_start"]
 __getattr__ = lacking(__name__)

@@ -1,6 +1,6 @@
 """Switches that programs set at import. Only those for formats have an effect here."""
 
-from opforge.npu._settings import settings
+from opforge.npu.device._settings import settings
 
 __all__ = [
     "are_compatible_impl_enabled",
@@ -19,7 +19,7 @@ _switches = settings.switches
 
 
 def set_option(option: dict[str, object]) -> None:
-    """Other keys than the switches' configure Huawei's compiler, and are accepted unread."""
+    """Sets our switches. Other keys configure Huawei's compiler, and are accepted unread."""
     if not isinstance(option, dict):
         raise TypeError(f"option must be a dict, but got {type(option).__name__}")
     known = {key: value for key, value in option.items() if key in _switches}

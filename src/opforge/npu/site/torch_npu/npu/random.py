@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from opforge.npu._missing import lacking
-from opforge.npu._random import default_generator
-from opforge.npu._settings import Device, current, index_of, settings
+from opforge.npu.device._generators import default_generator
+from opforge.npu.device._settings import Device, current, index_of, settings
+from opforge.npu.plugin._missing import lacking
 
 __all__ = [
     "get_rng_state",

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from opforge.npu._internals import DEVICE_TYPE
-from opforge.npu._missing import lacking
-from opforge.npu._settings import Device, index_of
+from opforge.npu.bindings._internals import DEVICE_TYPE
+from opforge.npu.device._settings import Device, index_of
+from opforge.npu.plugin._missing import lacking
 
 from . import utils
 
@@ -27,10 +27,12 @@ class Event:
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
         self.device: torch.device | None = None
-        self._is_timed, self._seconds = enable_timing, 0.0
+        self._is_timed = enable_timing
+        self._seconds = 0.0
 
     def record(self, stream: torch.Stream | None = None) -> None:
-        self.device, self._seconds = (stream or current_stream()).device, time.perf_counter()
+        self.device = (stream or current_stream()).device
+        self._seconds = time.perf_counter()
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         pass
@@ -42,7 +44,7 @@ class Event:
         return True
 
     def elapsed_time(self, end_event: "Event") -> float:
-        """Milliseconds on the host, which say nothing about an Ascend chip."""
+        """Returns milliseconds on the host, which say nothing about an Ascend chip."""
         if not (self._is_timed and end_event._is_timed):
             raise RuntimeError("Both events must be created with argument 'enable_timing=True'.")
         if self.device is None or end_event.device is None:
@@ -112,7 +114,7 @@ def current_stream(device: Device = None) -> torch.Stream:
 
 
 def set_stream(stream: torch.Stream | None) -> None:
-    """Also selects its device."""
+    """Selects the stream, and its device too."""
     if stream is not None:
         utils.set_device(stream.device)
         _selected.streams[stream.device_index] = stream
@@ -125,5 +127,5 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
     try:
         yield
     finally:
-        for each in before:
-            set_stream(each)
+        for earlier in before:
+            set_stream(earlier)

@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from opforge.npu import _answers
-from opforge.npu._ledger import TOTAL_BYTES
-from opforge.npu._missing import lacking
-from opforge.npu._settings import Device, current, index_of, settings
+from opforge.npu.bindings import _answers
+from opforge.npu.device._settings import Device, current, index_of, settings
+from opforge.npu.memory._ledger import TOTAL_BYTES
+from opforge.npu.plugin._missing import lacking
 
 from ..utils import get_cann_version
 
@@ -41,7 +41,7 @@ native_device = "npu"  # what `torch.device` calls the device
 
 @dataclass(frozen=True)
 class _Properties:
-    """Those of a 910B, since programs choose their code paths by them."""
+    """The properties of a 910B, since programs choose their code paths by them."""
 
     name: str = "Ascend910B (opforge)"
     total_memory: int = TOTAL_BYTES
@@ -59,7 +59,7 @@ def is_initialized() -> bool:
 
 
 def init() -> None:
-    """Importing `torch_npu` has done all that there is to do."""
+    """Does nothing, since importing `torch_npu` has done it all."""
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -79,7 +79,7 @@ def _is_negative(device: Device) -> bool:
 
 
 def set_device(device: Device) -> None:
-    """For this thread. A negative index changes nothing."""
+    """Selects the device for this thread. A negative index changes nothing."""
     if not _is_negative(device):
         current.index = index_of(device, RuntimeError)
         _answers.set_index(current.index)
@@ -104,12 +104,12 @@ class device_of(device):
 
 
 def synchronize(device: Device = None) -> None:
-    """Every operator has finished by the time it returns."""
+    """Only checks the device, since every operator has finished by the time it returns."""
     index_of(device)
 
 
 def ipc_collect() -> None:
-    """No memory is shared with other processes."""
+    """Does nothing, since no memory is shared with other processes."""
 
 
 def is_current_stream_capturing() -> bool:
@@ -117,7 +117,7 @@ def is_current_stream_capturing() -> bool:
 
 
 def utilization(device: Device = None) -> int:
-    """In percent. The device is idle whenever a program can ask."""
+    """Returns 0 percent, since the device is idle whenever a program can ask."""
     index_of(device)
     return 0
 
@@ -136,7 +136,7 @@ def get_device_name(device: Device = None) -> str:
 
 
 def get_soc_version() -> int:
-    """The 910B's."""
+    """Returns the version of a 910B."""
     return 220
 
 

@@ -1,5 +1,5 @@
 """The helpers that Huawei's operator tests are written with."""
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 __getattr__ = lacking(__name__)

@@ -2,7 +2,7 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 from ..npu import utils
 

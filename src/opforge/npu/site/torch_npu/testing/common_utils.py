@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 from ..npu import utils
 
@@ -45,7 +45,7 @@ def _pair(values: Tensor, npu_format: int, device: Any) -> tuple[Tensor, Tensor]
 def create_common_tensor(
     item: Sequence[Any], minValue: float, maxValue: float, device: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """`item` is (NumPy dtype, format, shape). Returns the same values on the CPU and the npu."""
+    """Returns the same values on the CPU and the npu. `item` is (NumPy dtype, format, shape)."""
     dtype, npu_format, shape = item[:3]
     values = np.random.uniform(minValue, maxValue, shape).astype(dtype)
     return _pair(torch.from_numpy(values), npu_format, device)
@@ -75,5 +75,5 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Callable[[Any], Any]:
 
 
 def SkipIfNotGteCANNVersion(base_version: str, module: str = "CANN") -> Callable[[Any], Any]:
-    """There is no toolkit to be too old, so the test runs."""
+    """Lets the test run, since there is no toolkit to be too old."""
     return lambda test: test

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 __all__ = ["Dtypes", "Formats", "instantiate_tests"]
 __getattr__ = lacking(__name__)
@@ -44,7 +44,9 @@ def instantiate_tests(cls: Any) -> Any:
         device = {"device": "npu"} if "device" in inspect.signature(test).parameters else {}
         delattr(cls, name)
         for values in itertools.product(*variations.values()):
-            suffixes = (getattr(each, "__name__", str(each)).rpartition(".")[2] for each in values)
+            suffixes = (
+                getattr(value, "__name__", str(value)).rpartition(".")[2] for value in values
+            )
             arguments = dict(zip(variations, values, strict=True)) | device
             setattr(cls, "_".join([name, *suffixes]), _bound(test, arguments))
     return cls

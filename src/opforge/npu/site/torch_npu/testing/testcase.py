@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 from .common_utils import set_npu_device
 
@@ -41,7 +41,7 @@ def _dtype(value: Any) -> Any:
 
 
 def _distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Without wrapping around, and for booleans too."""
+    """Returns abs(x - y) without wrapping around, and for booleans too."""
     if x.dtype.kind in "biu" and y.dtype.kind in "biu":
         return np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
     with np.errstate(invalid="ignore"):
@@ -62,7 +62,7 @@ class TestCase(unittest.TestCase):
         random.seed(seed)
 
     def _tolerance(self, prec: float | str | None, message: str) -> tuple[float, str]:
-        """A string in the place of the precision is the message."""
+        """Returns the precision and the message. A string in place of the former is the latter."""
         if isinstance(prec, str):
             return self.precision, prec
         return self.precision if prec is None else prec, message
@@ -72,7 +72,7 @@ class TestCase(unittest.TestCase):
             self.fail(f"{fault}: {message}" if message else fault)
 
     def _alike(self, x: Any, y: Any, exact_dtype: bool, message: str | None) -> Any:
-        """Both as arrays, which have one shape and their NaNs in the same places."""
+        """Returns both as arrays, after checking their shapes and where their NaNs are."""
         a, b = _array(x), _array(y)
         self._require(a.shape == b.shape, f"shapes differ, {a.shape} and {b.shape}", message)
         if exact_dtype:
@@ -90,7 +90,7 @@ class TestCase(unittest.TestCase):
         allow_inf: bool = False,
         exact_dtype: bool | None = None,
     ) -> None:
-        """To an absolute error of `prec`, through any containers."""
+        """Compares to an absolute error of `prec`, through any containers."""
         prec, message = self._tolerance(prec, message)
         options = prec, message, allow_inf, exact_dtype
         if isinstance(x, Mapping) and isinstance(y, Mapping):
@@ -99,14 +99,14 @@ class TestCase(unittest.TestCase):
                 self.assertEqual(x[key], y[key], *options)
         elif isinstance(x, _NUMERIC) and isinstance(y, _NUMERIC):
             if isinstance(x, Number) or isinstance(y, Number):  # one element of any rank will do
-                x, y = (_array(each).squeeze() for each in (x, y))
+                x, y = (_array(side).squeeze() for side in (x, y))
             a, b = self._alike(
                 x, y, self.exact_dtype if exact_dtype is None else exact_dtype, message
             )
             excused = (a != a) | (allow_inf & (a == b))
             worst = _distances(a, b)[~excused].max(initial=0)
             self._require(worst <= prec, f"they differ by {worst}, more than {prec}", message)
-        elif all(_is_sequence(each) or np.ndim(each) for each in (x, y)):
+        elif all(_is_sequence(side) or np.ndim(side) for side in (x, y)):
             super().assertEqual(len(x), len(y), message)
             for a, b in zip(x, y, strict=True):
                 self.assertEqual(a, b, *options)
@@ -132,7 +132,7 @@ class TestCase(unittest.TestCase):
         auto_trans_dtype: bool = False,
         message: str | None = None,
     ) -> None:
-        """As lenient as the original: the precision is also the share that may be quite wrong."""
+        """Compares as leniently as the original: `prec` is also the share that may be wrong."""
         if _is_sequence(x) and _is_sequence(y):
             for pair in zip(x, y, strict=False):
                 self.assertRtolEqual(*pair, prec, prec16, auto_trans_dtype, message)
@@ -150,7 +150,7 @@ class TestCase(unittest.TestCase):
                 distance = np.abs(b - a)
                 relative = distance / (np.maximum(np.abs(a), np.abs(b)) + tiny)
             misses = min(
-                np.count_nonzero(~(each <= limit) & (a == a)) for each in (distance, relative)
+                np.count_nonzero(~(error <= limit) & (a == a)) for error in (distance, relative)
             )
             fault = f"{misses} of {a.size} values differ by more than {limit}"
             self._require(misses <= limit * a.size, fault, message)

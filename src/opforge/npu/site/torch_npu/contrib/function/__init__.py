@@ -4,8 +4,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opforge.npu._missing import lacking
-from opforge.npu._strict import suits_fused_softmax
+from opforge.npu.device._strict import suits_fused_softmax
+from opforge.npu.plugin._missing import lacking
 
 from .npu_functional import dropout_with_byte_mask
 
@@ -22,7 +22,10 @@ def fuse_add_softmax_dropout(
     p: float = 0.5,
     dim: int = -1,
 ) -> Tensor:
-    """At shapes that the chip cannot fuse, `dropout` stands in for `p` and `training`."""
+    """Returns dropout(softmax(attn_scores / sqrt(attn_head_size) + attn_mask)).
+
+    At shapes that the chip cannot fuse, `dropout` stands in for `p` and `training`.
+    """
     alpha = 1 / math.sqrt(attn_head_size)
     if not suits_fused_softmax(attn_scores):
         return dropout(torch.add(attn_mask, attn_scores, alpha=alpha).softmax(dim))

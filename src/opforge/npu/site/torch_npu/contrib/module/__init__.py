@@ -1,4 +1,4 @@
-from opforge.npu._missing import lacking
+from opforge.npu.plugin._missing import lacking
 
 from .npu_modules import DropoutWithByteMask
 

@@ -40,7 +40,7 @@ def libraries() -> ctypes.CDLL:
 
 
 def function(symbol: str) -> Any:
-    """A C++ function that takes nothing, and returns a pointer."""
+    """Returns a C++ function that takes nothing and returns a pointer."""
     return ctypes.CFUNCTYPE(ctypes.c_void_p)((symbol, libraries()))
 
 
@@ -53,24 +53,25 @@ def allocator_of(tensor: Tensor) -> int:
 
 
 def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
+    """Swaps the data pointers and the sizes of two storages."""
     one, other = _fields(first), _fields(second)
     for at in _MEMORY_FIELDS:
         one[at], other[at] = other[at], one[at]
 
 
 def device_of(capsule: Any) -> Any:
-    """The type and the index of a DLPack tensor's device, which follow its data pointer."""
+    """Returns the type and index of a DLPack tensor's device, which follow its data pointer."""
     return (ctypes.c_int32 * 2).from_address(_capsule_address(capsule, b"dltensor") + 8)
 
 
 def _virtual_methods(header: Path) -> list[str]:
-    """A destructor takes two places."""
+    """Returns a header's virtual methods in order. A destructor takes two slots."""
     names = re.findall(r"^  virtual [^(]*?([~\w]+)\(", header.read_text("utf-8"), re.MULTILINE)
-    return [each for name in names for each in [name] * (2 if name.startswith("~") else 1)]
+    return [slot for name in names for slot in [name] * (2 if name.startswith("~") else 1)]
 
 
 def mismatch() -> str | None:
-    """What is not as we need it in this build of torch. It changes nothing."""
+    """Returns the part of this build of torch that is not as we need it. It changes nothing."""
     for symbol in GUARDS, HOOKS, SPARE_ALLOCATOR, _CPU_ALLOCATOR:
         if not hasattr(libraries(), symbol):
             return f"the symbol {symbol}"
@@ -79,7 +80,7 @@ def mismatch() -> str | None:
         if (header := Path(torch.__file__).parent / "include" / name).exists():
             table = _virtual_methods(header)
             if len(table) > TABLE_WORDS or any(
-                table[at : at + 1] != [it] for it, at in methods.items()
+                table[at : at + 1] != [method] for method, at in methods.items()
             ):
                 return f"the virtual methods of {name}"
     probe = torch.empty(3, device="cpu")

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch.checks import ArgumentError
-from ..dispatch.planning import Declined
-from ..ops.rnn._arguments import FORMS, Form, aten_name, parse
-from ..ops.rnn._rnn import run
-from ..runtime.internals import decomposition, is_transformed
-from ..spec.recurrent import GRU, LSTM, Cell
-from . import _internals
+from ...dispatch.checks import ArgumentError
+from ...dispatch.planning import Declined
+from ...ops.rnn._arguments import FORMS, Form, aten_name, parse
+from ...ops.rnn._rnn import run
+from ...runtime.internals import decomposition, is_transformed
+from ...spec.recurrent import GRU, LSTM, Cell
+from ..bindings import _internals
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

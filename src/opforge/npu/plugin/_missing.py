@@ -5,7 +5,7 @@ from typing import NoReturn
 
 
 def lacking(module: str) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`."""
+    """Returns a `__getattr__` for a module, which says that opforge lacks the name."""
 
     def __getattr__(name: str) -> NoReturn:
         raise AttributeError(

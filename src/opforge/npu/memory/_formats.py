@@ -1,4 +1,4 @@
-"""`npu_format_cast` and its kin."""
+"""`npu_format_cast`, and the other operators that set or report a storage's format."""
 
 import functools
 import math
@@ -9,18 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.internals import is_transformed
-from . import _internals, _layouts, _storage, _strict
-from ._layouts import Format, Layout
-from ._settings import index_of, settings
+from ...dispatch.declaring import declare
+from ...runtime.internals import is_transformed
+from .. import _layouts
+from .._layouts import Format, StorageLayout
+from ..bindings import _internals
+from ..device import _strict
+from ..device._settings import index_of, settings
+from . import _storage
 
 _INT32 = 3  # as `customize_dtype` spells it
 
 
-def layout_of(tensor: Tensor) -> Layout:
+def layout_of(tensor: Tensor) -> StorageLayout:
+    """Returns the layout of the tensor's storage, which is flat if it has no known shape."""
     storage = tensor.untyped_storage()
     itemsize = math.gcd(tensor.itemsize, storage.nbytes())
-    flat = Layout(Format.ND, (storage.nbytes() // itemsize,), (1,), itemsize)
+    flat = StorageLayout(Format.ND, (storage.nbytes() // itemsize,), (1,), itemsize)
     return _storage.layout_of(storage) or flat
 
 
@@ -30,12 +35,13 @@ def _warn_of_base_formats() -> None:
 
 
 def _requested(
-    before: Layout,
+    before: StorageLayout,
     acl_format: int | Tensor,
     is_new: bool = False,
     customize_dtype: int | None = None,
     input_dtype: int | None = None,
-) -> Layout:
+) -> StorageLayout:
+    """Returns the layout that a request for this format gives, as the chip's rules have it."""
     if customize_dtype not in (None, _INT32):
         raise RuntimeError(f"customize_dtype must be None or 3 (int32), but got {customize_dtype}")
     if input_dtype is not None:
@@ -57,10 +63,10 @@ def _requested(
 
 
 class _Relaid(torch.autograd.Function):
-    """The same view of a copy of the whole storage. The values, and so the gradient, are as is."""
+    """The same view of a copy of the whole storage. The values and the gradient are unchanged."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, layout: StorageLayout) -> Tensor:
         storage = tensor.untyped_storage().clone()
         _storage.lay_out(storage, layout)
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -99,7 +105,7 @@ def _storage_size(self: Tensor) -> int:
 
 
 _CAST = "*, int? customize_dtype=None, int? input_dtype=None"
-OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     f"npu_format_cast(Tensor self, int acl_format, {_CAST}) -> Tensor": cast,
     f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_CAST}) -> Tensor": cast,
     f"npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_CAST}) -> Tensor(a!)": cast_,
@@ -110,9 +116,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     " Device? device=None, bool? pin_memory=None, int acl_format=2,"
     " int? base_addr_aligned_kb=None) -> Tensor": _empty,
 }
+for _schema, _function in _OPERATORS.items():
+    declare(f"npu::{_schema}", is_composite=True)(_function)
 
 
 def _linear_weights_follow_option(to_npu: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `Module.npu`, which casts linear weights to FRACTAL_NZ unless an option forbids it."""
+
     @functools.wraps(to_npu)
     def npu(self: torch.nn.Module, device: Any = None) -> torch.nn.Module:
         to_npu(self, device)

@@ -6,34 +6,41 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from ._settings import MOST_DEVICES, Device, index_of
+from ..device._settings import MOST_DEVICES, Device, index_of
 
 TOTAL_BYTES = 64 << 30
 _GRANULE = 512  # what the caching allocators of real devices round up to
 
 
 class Ledger:
-    """Frees are only queued, by C code, since a Python finalizer would swallow Ctrl-C.
+    """The account of one device, in bytes.
 
-    They are settled before every allocation and every query, so the figures are still exact.
+    Frees are only queued, by C code, since a Python finalizer would swallow Ctrl-C. They are
+    settled before every allocation and every query, so the figures are still exact.
     """
 
     def __init__(self, index: int) -> None:
-        self.index, self._capacity = index, TOTAL_BYTES
+        self.index = index
+        self._capacity = TOTAL_BYTES
         self.sizes: dict[weakref.ref[UntypedStorage], int] = {}
         self._freed: list[weakref.ref[UntypedStorage]] = []
         self._on_free = self._freed.append
         self.current = self.peak = self.reserved = self.peak_reserved = 0
-        self.total = self.failures = 0
-        self._calm = 0  # up to here, an allocation sets no record and meets no limit
+        self.total = 0  # of all allocations so far
+        self.failures = 0
+        self._unchecked_up_to = (
+            0  # up to this many bytes, an allocation sets no peak and meets no limit
+        )
 
     def settle(self) -> None:
+        """Takes the storages that have died off the account."""
         freed = self._freed
         while freed:
             size = self.sizes.pop(freed.pop(), 0)
             self.current -= size
 
     def require(self, size: int) -> None:
+        """Raises `OutOfMemoryError` unless there is room for `size` more bytes."""
         self.settle()
         if self.current + size > self._capacity:
             self.failures += 1
@@ -44,25 +51,25 @@ class Ledger:
             )
 
     def enter(self, storage: UntypedStorage, size: int) -> None:
-        """`size` bytes are in use until the storage dies."""
+        """Counts `size` bytes as in use until the storage dies."""
         if size:
             size += -size % _GRANULE
             self.settle()
-            if self.current + size > self._calm:
-                self._climb(size)
+            if self.current + size > self._unchecked_up_to:
+                self._raise_peaks(size)
             self.sizes[weakref.ref(storage, self._on_free)] = size
             self.current += size
             self.total += size
 
-    def _climb(self, size: int) -> None:
+    def _raise_peaks(self, size: int) -> None:
         self.require(size)
         self.peak = max(self.peak, self.current + size)
         self.reserved = max(self.reserved, self.current + size)
         self.peak_reserved = max(self.peak_reserved, self.reserved)
-        self._calm = min(self.peak, self.reserved, self._capacity)
+        self._unchecked_up_to = min(self.peak, self.reserved, self._capacity)
 
     def resize(self, storage: UntypedStorage, size: int) -> None:
-        """Raises, and changes nothing, if there is no room."""
+        """Counts a storage at its new size. If there is no room, it raises and changes nothing."""
         before = self.sizes.get(weakref.ref(storage), 0)
         if (growth := size + -size % _GRANULE - before) > 0:
             self.require(growth)
@@ -71,22 +78,30 @@ class Ledger:
         self.enter(storage, size)
 
     def limit(self, capacity: int) -> None:
-        self._capacity, self._calm = capacity, 0
+        self._capacity = capacity
+        self._unchecked_up_to = 0
 
     def release_cache(self) -> None:
         self.settle()
-        self.reserved, self._calm = self.current, 0
+        self.reserved = self.current
+        self._unchecked_up_to = 0
 
     def reset_peaks(self) -> None:
         self.settle()
-        self.peak, self.peak_reserved, self._calm = self.current, self.reserved, 0
+        self.peak = self.current
+        self.peak_reserved = self.reserved
+        self._unchecked_up_to = 0
 
     def reset_totals(self) -> None:
         self.settle()
-        self.total, self.failures = self.current, 0
+        self.total = self.current
+        self.failures = 0
 
     def statistics(self) -> dict[str, Any]:
-        """Nested, under CUDA's keys. Reserved memory is the most in use since `release_cache`."""
+        """Returns the figures under CUDA's keys.
+
+        Reserved memory is the most that was in use since `release_cache`.
+        """
         self.settle()
         flow = {"allocated": self.total, "freed": self.total - self.current}
         in_bytes = {"all": {"current": self.current, "peak": self.peak, **flow}}

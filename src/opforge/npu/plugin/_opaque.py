@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import checks as check
-from ..dispatch import routing
-from ..runtime import internals
-from ..runtime.recording import tensors_in
-from . import _internals
-from ._crossing import kernel_for
+from ...dispatch import checks as check
+from ...dispatch import routing
+from ...runtime import internals
+from ...runtime.recording import tensors_in
+from ..bindings import _internals
+from ..kernels._crossing import kernel_for
 
 Function = Callable[..., Any]
 
@@ -31,13 +31,13 @@ class _WithoutDerivative(torch.autograd.Function):
         )
 
 
-def _own(result: Any, given: Sequence[Tensor]) -> Any:
-    """A result has to be the whole of a contiguous storage that nothing else has."""
+def _unshared(result: Any, given: Sequence[Tensor]) -> Any:
+    """Makes each result the whole of a contiguous storage that no argument has."""
     if not isinstance(result, Tensor):
-        return result and type(result)(_own(each, given) for each in result)
+        return result and type(result)(_unshared(item, given) for item in result)
     if check.has_values(result) and result.is_contiguous():
         storage = result.untyped_storage()
-        is_shared = any(each.untyped_storage() is storage for each in given)
+        is_shared = any(tensor.untyped_storage() is storage for tensor in given)
         if storage.nbytes() == result.nbytes and not is_shared:
             return result
     return result.clone(memory_format=torch.contiguous_format)
@@ -49,18 +49,18 @@ def implement(
     formula: Function,
     checked: Callable[[Any, Function], Function],
 ) -> None:
-    """`checked` wraps a kernel in the device's checks of its arguments."""
+    """Registers the operator's kernels. `checked` wraps one in the device's checks of arguments."""
     schema = _internals.schema(op)
-    names = [each.name for each in schema.arguments]
-    written = [each.name for each in schema.arguments if each.is_write]
-    is_single = [str(each.type) for each in schema.returns] == ["Tensor"]
+    names = [argument.name for argument in schema.arguments]
+    written = [argument.name for argument in schema.arguments if argument.is_write]
+    is_single = [str(returned.type) for returned in schema.returns] == ["Tensor"]
 
     def on_host(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
         for name in written:
             check.writable(name, given[name])
         with torch.no_grad(), internals.without_autocast():
-            return _own(formula(*args, **kwargs), tensors_in([*given.values()]))
+            return _unshared(formula(*args, **kwargs), tensors_in([*given.values()]))
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         with routing.reference_only(""):
@@ -75,7 +75,7 @@ def implement(
                 return op(*args, **kwargs)
 
         if internals.has_dual_level() and any(
-            torch.autograd.forward_ad.unpack_dual(it).tangent is not None for it in tensors
+            torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
         ):
             raise NotImplementedError(f"{schema.name} has no derivative")
         if written or not internals.needs_grad(*tensors):

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from . import _internals
+from ..bindings import _internals
 from ._settings import Device, index_of, redirected
 
 # A generator loses its class on the way through the dispatcher.
@@ -40,6 +40,7 @@ def default_generator(index: int) -> NpuGenerator:
 
 
 def checked(generator: torch.Generator | None, index: int) -> torch.Generator:
+    """Returns the generator to draw from on this device, or raises if it is another device's."""
     if generator is None:
         return default_generator(index)
     if _internals.identity(generator) not in _on_device:

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import memory
-from ..runtime.internals import empty_strided
-from ..spec import philox
-from . import _internals, _storage, _strict
-from ._ledger import Ledger, ledger_of
-from ._storage import CPU, adopt
+from ...runtime import memory
+from ...runtime.internals import empty_strided
+from ...spec import philox
+from ..bindings import _internals
+from ..device import _strict
+from ..memory import _storage
+from ..memory._ledger import Ledger, ledger_of
+from ..memory._storage import CPU, adopt
 
 KERNELS: dict[str, Callable[..., Any]] = {}  # for the device's own dispatch key
 
@@ -34,7 +36,7 @@ for _name in (
 
 
 def _room_for(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ledger:
-    """Asked first, so that the device runs out of memory before the host does."""
+    """Returns the device's ledger if it has room, so that it runs out of memory before the host."""
     ledger = ledger_of(device, RuntimeError)
     ledger.require(math.prod(size) * dtype.itemsize)
     return ledger
@@ -96,7 +98,8 @@ _resize_in_storage = _on_cpu_key("resize_")
 
 @_kernel("resize_")
 def _resize(self: Tensor, size: Sequence[int], **options: Any) -> Tensor:
-    storage, numel = self.untyped_storage(), math.prod(size)
+    storage = self.untyped_storage()
+    numel = math.prod(size)
     needed = (int(self.storage_offset()) + numel) * self.itemsize
     if numel and min(size, default=0) >= 0 and needed > _storage.logical_bytes(storage):
         _storage.resize(storage, needed)
@@ -127,7 +130,7 @@ def _to_copy(
     pin_memory: bool | None = None,
     **options: Any,
 ) -> Tensor:
-    """Also reached for a CPU tensor on its way here. Nothing is asynchronous, or pinned for it."""
+    """Copies a tensor to, from or on the device. Nothing is asynchronous, or pinned for it."""
     target = device or self.device
     is_leaving = target.type != "npu"
     if self.device.type == "npu":
@@ -142,35 +145,39 @@ def _to_copy(
 
 @_kernel("record_stream")
 def _record_stream(self: Tensor, stream: torch.Stream) -> None:
-    """Every stream is always idle, so memory is safe to reuse as soon as it is freed."""
+    """Does nothing: every stream is always idle, so freed memory is safe to reuse at once."""
 
 
 @_kernel("_nested_tensor_from_mask_left_aligned")
 def _may_nest(tensor: Tensor, mask: Tensor) -> bool:
-    """`nn.TransformerEncoder` asks this before it makes nested tensors, which the device lacks."""
+    """Keeps `nn.TransformerEncoder` from making nested tensors, which the device lacks."""
     return False
 
 
 @_kernel("native_dropout")
 def _native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """The CPU's would draw from the CPU's generator."""
+    """Draws from the device's generator, where the CPU's kernel would draw from the CPU's."""
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
     if input.is_floating_point():  # of any strides, since a checkpoint may change those
         results = torch.ops.opforge._dropout(input, philox.new_seed(input.device), p)
         if input.is_contiguous():
             return results
-        output, mask = (torch.empty_like(input, dtype=each.dtype).copy_(each) for each in results)
+        output, mask = (
+            torch.empty_like(input, dtype=result.dtype).copy_(result) for result in results
+        )
         return output, mask
     mask = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
     return input * mask * philox.boost(p), mask
 
 
 def _can_swap_data(self: Tensor, other: Tensor) -> bool:
-    """Without this `Module.to` makes new parameters, and so unties shared weights."""
+    """Lets `Module.to` keep its parameters, since new ones would untie shared weights."""
     return all(
-        (each.is_cpu or each.is_npu) and each.layout is torch.strided and not each.is_quantized  # type: ignore[attr-defined]
-        for each in (self, other)
+        tensor.device.type in ("cpu", "npu")
+        and tensor.layout is torch.strided
+        and not tensor.is_quantized
+        for tensor in (self, other)
     )
 
 

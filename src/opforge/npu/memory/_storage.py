@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..runtime.internals import empty_strided
-from . import _internals
-from ._internals import relabelled, restrided
-from ._layouts import Layout
+from ...runtime.internals import empty_strided
+from .._layouts import StorageLayout
+from ..bindings import _internals
+from ..bindings._internals import relabelled, restrided
 from ._ledger import LEDGERS, Ledger, ledger_of
 
 CPU = torch.device("cpu")
@@ -26,14 +26,14 @@ _Base: Any = UntypedStorage.__mro__[1]  # the C class
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements of storage that a tensor reaches over."""
+    """Returns the number of elements of storage that a tensor reaches over."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in any order of the axes."""
+    """Returns whether its elements fill a stretch of memory, in any order of the axes."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
 
@@ -55,7 +55,7 @@ def adopt(host: Tensor, ledger: Ledger) -> Tensor:
 
 
 def plain(tensor: Tensor | None, ledgers: list[Ledger | None], may_be_lazy: bool = True) -> Any:
-    """The tensor as one on the CPU, if that is quick. Notes its ledger, or None if it is not."""
+    """Returns the tensor as one on the CPU and appends its ledger, or else None for both."""
     if tensor is None:
         return None
     storage: Any = tensor.untyped_storage()
@@ -74,7 +74,7 @@ def plain(tensor: Tensor | None, ledgers: list[Ledger | None], may_be_lazy: bool
 
 
 def on_storage(storage: UntypedStorage, like: Tensor) -> Tensor:
-    """A CPU tensor with the dtype, shape, strides and offset of `like`."""
+    """Returns a CPU tensor on `storage`, with the dtype, shape, strides and offset of `like`."""
     shape, strides, offset = like.shape, like.stride(), like.storage_offset()
     reach = extent(shape, strides)
     if reach and (offset + reach) * like.itemsize > storage.nbytes():
@@ -90,7 +90,7 @@ def _bytes(host: UntypedStorage) -> Tensor:
 
 
 def raw(storage: Any) -> UntypedStorage:
-    """The memory as it lies, as a CPU storage of the same size."""
+    """Returns the memory as it lies, as a CPU storage of the same size."""
     if storage._host is not None and len(host := storage._host.untyped_storage()) == len(storage):
         return host
     # Torch made this storage itself, to wrap memory, or a kernel returned part of a larger one.
@@ -98,29 +98,30 @@ def raw(storage: Any) -> UntypedStorage:
 
 
 def is_blocked(storage: Any) -> bool:
+    """Returns whether the storage is in an internal format, which cuts its axes into blocks."""
     return storage._layout is not None and storage._layout.is_internal
 
 
 def logical(storage: Any) -> UntypedStorage:
-    """The values where strides expect them. That is a copy if the storage `is_blocked`."""
+    """Returns the values where strides expect them. That is a copy if the storage `is_blocked`."""
     return storage._layout.unblocked(raw(storage)) if is_blocked(storage) else raw(storage)
 
 
 def values_of(tensor: Tensor, values: UntypedStorage | None = None) -> Tensor:
-    """The tensor as one on the CPU, given its storage's `logical` values if they are at hand."""
+    """Returns the tensor as one on the CPU. `values` are its storage's `logical`, if at hand."""
     host = on_storage(logical(tensor.untyped_storage()) if values is None else values, tensor)
     _internals.copy_lazy_bits(tensor, host)
     return host
 
 
-def layout_of(storage: Any) -> Layout | None:
-    """None if no tensor of known shape fills the storage."""
+def layout_of(storage: Any) -> StorageLayout | None:
+    """Returns the storage's layout, or None if no tensor of known shape fills it."""
     if storage._layout is None and storage._ledger and _is_dense(storage._host):
-        return Layout.of(storage._host)
+        return StorageLayout.of(storage._host)
     return storage._layout
 
 
-def rebind(storage: Any, host: UntypedStorage, layout: Layout | None = None) -> None:
+def rebind(storage: Any, host: UntypedStorage, layout: StorageLayout | None = None) -> None:
     """Moves the storage, and so every tensor on it, to other memory."""
     LEDGERS[storage.device.index].resize(storage, host.nbytes())
     follow(storage, host)
@@ -128,7 +129,7 @@ def rebind(storage: Any, host: UntypedStorage, layout: Layout | None = None) -> 
 
 
 def follow(storage: Any, host: UntypedStorage) -> None:
-    """The part of `rebind` that cannot fail, for memory that has already moved."""
+    """Does the part of `rebind` that cannot fail, for memory that has already moved."""
     _internals.repoint(storage, host)
     storage._host, storage._ledger = _bytes(host), None
 
@@ -147,15 +148,16 @@ def logical_bytes(storage: Any) -> int:
 
 
 def resize(storage: Any, size: int) -> Any:
-    """A layout suits one size only, so the storage goes back to a base format."""
+    """Resizes a storage. It goes back to a base format, since a layout suits only one size."""
     LEDGERS[storage.device.index].require(size - storage.nbytes())
-    kept, resized = _bytes(logical(storage))[:size], UntypedStorage(size, device=CPU)
+    kept = _bytes(logical(storage))[:size]
+    resized = UntypedStorage(size, device=CPU)
     _bytes(resized)[: len(kept)] = kept
     rebind(storage, resized)
     return storage
 
 
-def lay_out(storage: Any, layout: Layout) -> None:
+def lay_out(storage: Any, layout: StorageLayout) -> None:
     """Changes the format in place. Every view keeps its values."""
     if layout.is_internal:
         rebind(storage, layout.blocked(logical(storage)), layout)
@@ -166,6 +168,7 @@ def lay_out(storage: Any, layout: Layout) -> None:
 
 
 def wrap(host: UntypedStorage, ledger: Ledger) -> UntypedStorage:
+    """Returns an npu storage on the memory of a CPU one, with no known shape."""
     storage: Any = adopt(_bytes(host), ledger).untyped_storage()
     storage._ledger = None
     return storage
@@ -192,7 +195,7 @@ def _copy(storage: Any, source: Any, non_blocking: bool | None = None) -> Any:
     """Copies bytes as they lie, whatever the format."""
     if isinstance(source, torch.TypedStorage):
         source = source.untyped()
-    pair = (raw(each) if getattr(each, "is_npu", False) else each for each in (storage, source))
+    pair = (raw(side) if getattr(side, "is_npu", False) else side for side in (storage, source))
     _Base.copy_(*pair, non_blocking)
     return storage
 
@@ -211,9 +214,10 @@ def _for_npu(name: str, method: Any) -> None:
 
 
 def register() -> None:
-    """Torch has no allocator for the device, and these methods would crash for want of one."""
+    """Replaces the methods of storages that would crash, as torch has no allocator for the npu."""
     _Storage._host = _Storage._layout = _Storage._ledger = None
-    _Storage.__new__, _Storage.copy_ = staticmethod(_new), _copy
+    _Storage.__new__ = staticmethod(_new)
+    _Storage.copy_ = _copy
     _for_npu("new", lambda storage: UntypedStorage(0, device=storage.device))
     _for_npu("resize_", lambda self, size: self if size == len(self) else resize(self, size))
     _for_npu("clone", _clone)

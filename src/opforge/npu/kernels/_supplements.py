@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.reference.precision import widened
-from ..dispatch import checks as check
-from . import _internals
+from ...backends.reference.precision import widened
+from ...dispatch import checks as check
+from ..bindings import _internals
 
 Function = Callable[..., Any]
 ON_HOST: dict[str, Function] = {}
 
 
-def _for(*names: str) -> Callable[[Function], Function]:
+def _on_host(*names: str) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
         ON_HOST.update(dict.fromkeys(names, function))
         return function
@@ -31,33 +31,33 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
-@_for("histc", "histc.out")
+@_on_host("histc", "histc.out")
 def _histc(stock: Function, self: Tensor, *args: Any, **out: Tensor) -> Tensor:
     if self.dtype not in check.INDICES:
         return stock(self, *args, **out)
     return _into(out.get("out"), torch.histc(self.double(), *args).to(self.dtype))
 
 
-@_for("put", "put_")
+@_on_host("put", "put_")
 def _put(stock: Function, self: Tensor, index: Tensor, *args: Any) -> Tensor:
     return stock(self, index.long() if index.dtype is torch.int32 else index, *args)
 
 
-@_for(*(f"grid_sampler_{axes}d{suffix}" for axes in (2, 3) for suffix in ("", "_backward")))
+@_on_host(*(f"grid_sampler_{axes}d{suffix}" for axes in (2, 3) for suffix in ("", "_backward")))
 def _in_float32(stock: Function, *args: Any) -> Any:
-    dtypes = {each.dtype for each in args if isinstance(each, Tensor)}
+    dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
     if len(dtypes) > 1 or (dtype := dtypes.pop()) not in check.HALVES:
         return stock(*args)
-    found = stock(*(each.float() if isinstance(each, Tensor) else each for each in args))
+    found = stock(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args))
     return (
         found.to(dtype)
         if isinstance(found, Tensor)
-        else [it if it is None else it.to(dtype) for it in found]
+        else [result if result is None else result.to(dtype) for result in found]
     )
 
 
 def _product_in(name: str) -> None:
-    @_for(f"{name}.dtype", f"{name}.dtype_out")
+    @_on_host(f"{name}.dtype", f"{name}.dtype_out")
     def product(_: Function, *args: Any, out: Tensor | None = None, **factors: Any) -> Tensor:
         *addend, left, right, dtype = args
         check.alike(self=left, mat2=right)
@@ -86,8 +86,8 @@ def _other_axes(input: Tensor) -> list[int]:
 def _by_channel(input: Tensor, **vectors: Tensor | None) -> list[Any]:
     check.shape(input.shape[1:2], **check.present(**vectors))
     return [
-        it if it is None else widened(it).reshape(-1, *[1] * (input.dim() - 2))
-        for it in vectors.values()
+        vector if vector is None else widened(vector).reshape(-1, *[1] * (input.dim() - 2))
+        for vector in vectors.values()
     ]
 
 
@@ -95,13 +95,13 @@ def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
     return (variance + eps).rsqrt().where(variance + eps != 0, 0)
 
 
-@_for("batch_norm_stats")
+@_on_host("batch_norm_stats")
 def _stats(_: Function, input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     variance, mean = torch.var_mean(widened(input), _other_axes(input), correction=0)
     return mean, _inverse_deviation(variance, eps)
 
 
-@_for("batch_norm_elemt", "batch_norm_elemt.out")
+@_on_host("batch_norm_elemt", "batch_norm_elemt.out")
 def _normalise(
     _: Function,
     input: Tensor,
@@ -119,7 +119,7 @@ def _normalise(
     return _into(out, (result if bias is None else result + bias).to(input.dtype))
 
 
-@_for("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
+@_on_host("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 def _gather_stats(
     _: Function,
     input: Tensor,
@@ -129,14 +129,15 @@ def _gather_stats(
     running_var: Any,
     *others: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`means` and `invstds` have a row for each rank, which saw so many elements."""
+    """Combines the statistics of the ranks, which are the rows of `means` and `invstds`."""
     momentum, eps, counts = others
     counts = (
         counts if isinstance(counts, Tensor) else torch.full(means.shape[:1], counts, device="cpu")
     )
     check.shape((counts.numel(), input.shape[1]), mean=means, invstd=invstds)
     _by_channel(input, running_mean=running_mean, running_var=running_var)
-    total, is_used = counts.double().sum(), counts.reshape(-1, 1) > 0
+    total = counts.double().sum()
+    is_used = counts.reshape(-1, 1) > 0
     shares = counts.reshape(-1, 1) / total
     mean = (shares * means).where(is_used, 0).sum(0)
     variance = (
@@ -148,7 +149,7 @@ def _gather_stats(
     return mean.to(means.dtype), _inverse_deviation(variance, eps).to(means.dtype)
 
 
-@_for("batch_norm_backward_reduce")
+@_on_host("batch_norm_backward_reduce")
 def _backward_reduce(
     _: Function,
     grad: Tensor,
@@ -159,20 +160,22 @@ def _backward_reduce(
     *needs: bool,
 ) -> list[Tensor | None]:
     check.shape(input.shape, grad_out=grad)
-    centred, grad = input - _by_channel(input, mean=mean, invstd=invstd)[0], widened(grad)
-    total, moment = (each.sum(_other_axes(input)) for each in (grad, grad * centred))
+    centred = input - _by_channel(input, mean=mean, invstd=invstd)[0]
+    grad = widened(grad)
+    total, moment = (term.sum(_other_axes(input)) for term in (grad, grad * centred))
     dtype = mean.dtype if weight is None else weight.dtype
     results = total, moment, (moment * invstd).to(dtype), total.to(dtype, copy=True)
     return [
-        each if is_needed else None
-        for each, is_needed in zip(results, (needs[0], *needs), strict=True)
+        result if is_needed else None
+        for result, is_needed in zip(results, (needs[0], *needs), strict=True)
     ]
 
 
-@_for("batch_norm_backward_elemt")
+@_on_host("batch_norm_backward_elemt")
 def _backward_elements(_: Function, grad: Tensor, input: Tensor, *others: Any) -> Tensor:
     check.shape(input.shape, grad_out=grad)
-    names, count = ("mean", "invstd", "weight", "sum_dy", "sum_dy_xmu"), others[-1].sum()
+    names = ("mean", "invstd", "weight", "sum_dy", "sum_dy_xmu")
+    count = others[-1].sum()
     mean, invstd, weight, total, moment = _by_channel(
         input, **dict(zip(names, others, strict=False))
     )
@@ -181,12 +184,12 @@ def _backward_elements(_: Function, grad: Tensor, input: Tensor, *others: Any) -
 
 
 def _dropout_in_place(self: Tensor, p: float, train: bool) -> Tensor:
-    """With the mask that the other form would draw."""
+    """Drops with the mask that the out-of-place form would draw."""
     return self.copy_(torch.dropout(self, p, train)) if train or not 0 <= p <= 1 else self
 
 
 def _cdist(x1: Tensor, x2: Tensor, *options: Any) -> Tensor:
-    """Above autograd, since the gradient of a distance cancels too."""
+    """Computes 16-bit distances in float32, above autograd, since their gradients cancel too."""
     stock = _internals.operator("aten::cdist").decompose
     if x1.dtype in check.HALVES and x2.dtype is x1.dtype:
         return stock(x1.float(), x2.float(), *options).to(x1.dtype)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _internals
-from ._layouts import Layout, family
+from .._layouts import StorageLayout, family
+from ..bindings import _internals
 from ._settings import settings
 
 _WIDE = torch.float64, torch.complex128
@@ -28,13 +28,13 @@ def check_dtype(op: str, name: str, dtype: torch.dtype) -> None:
 
 
 def widest_float() -> torch.dtype:
-    """What a cast to float64 on the device gives."""
+    """Returns the dtype that a cast to float64 on the device gives."""
     if settings.strict:
         warnings.warn("The npu does not support float64; casting to float32 instead", stacklevel=1)
     return torch.float32 if settings.strict else torch.float64
 
 
-def check_format_cast(before: Layout, after: Layout) -> None:
+def check_format_cast(before: StorageLayout, after: StorageLayout) -> None:
     is_direct = before.is_internal and after.is_internal
     if settings.strict and is_direct and family(before.format) is not family(after.format):
         _refuse(
@@ -83,7 +83,8 @@ def _attention(
 ) -> str | None:
     if atten_mask is None:
         return None
-    found, axis = tuple(atten_mask.shape), input_layout.upper().find("S")
+    found = tuple(atten_mask.shape)
+    axis = input_layout.upper().find("S")
     if sparse_mode in (2, 3, 4):
         expected: tuple[int, ...] = CAUSAL_MASK_SHAPE
     elif 0 <= axis < min(query.dim(), key.dim()):
@@ -108,7 +109,7 @@ def check_call(op: str, arguments: dict[str, Any]) -> None:
 
 
 def register(library: torch.library.Library) -> None:
-    """PyTorch makes this operator of moves alone, but the chip has a kernel for it."""
+    """Checks `repeat_interleave`, which is only moves in PyTorch, but has a kernel on the chip."""
     name = "aten::repeat_interleave.self_int"
 
     def repeat_interleave(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:

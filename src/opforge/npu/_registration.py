@@ -8,23 +8,14 @@ from typing import Any
 
 import torch
 
-from . import (
-    _autocast,
-    _checkpoints,
-    _fallback,
-    _formats,
-    _hccl,
-    _internals,
-    _kernels,
-    _operators,
-    _random,
-    _recurrent,
-    _stock,
-    _storage,
-    _strict,
-)
-from ._ledger import ledger_of
-from ._settings import CANN_VERSION, index_of
+from . import catalog  # noqa: F401  (importing it declares its operators)
+from .bindings import _internals
+from .device import _generators, _strict
+from .device._settings import CANN_VERSION, index_of
+from .kernels import _allocation, _autocast, _fallback, _hccl, _recurrent, _supplements
+from .memory import _checkpoints, _formats, _storage
+from .memory._ledger import ledger_of
+from .plugin import _namespaces
 
 _libraries: dict[str, torch.library.Library] = {}  # dropping one would unregister its kernels
 
@@ -53,14 +44,14 @@ def _serve_accelerator(npu: Any) -> None:
 
 
 def _hide_mps() -> None:
-    """Libraries would pick it before the npu, and no variable hides it as one does CUDA."""
+    """Hides MPS, which libraries would pick before the npu, and which no variable can hide."""
     if torch.backends.mps.is_available():
         vars(torch.backends.mps)["is_available"] = cache(lambda: False)
         vars(torch.mps)["device_count"] = lambda: 0
 
 
 def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
-    """`npu` becomes `torch.npu`. Returns the operators' Python functions, by name."""
+    """Makes `npu` the module `torch.npu`, and returns the operators' Python functions by name."""
     _internals.register_device(npu, index_of)
     _libraries.update(
         {name: torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d", "opforge")},
@@ -68,11 +59,11 @@ def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
         **{name: torch.library.Library(name, "FRAGMENT") for name in ("npu", "atb")},
     )
     _storage.register()
-    _kernels.register(_libraries["aten"])
+    _allocation.register(_libraries["aten"])
     with warnings.catch_warnings(action="ignore"):  # that torch's collectives are being replaced
         _fallback.register(_libraries)
     _recurrent.register(_libraries["aten"])
-    _stock.register(_libraries["aten"])
+    _supplements.register(_libraries["aten"])
     _strict.register(_libraries["aten"])
     _autocast.register(_libraries)
     _formats.register()
@@ -83,5 +74,5 @@ def register(npu: ModuleType) -> dict[str, Callable[..., Any]]:
     _internals.keep_from_inductor()
     _internals.print_from_host()
     vars(torch.version)["cann"] = CANN_VERSION
-    vars(torch)["Generator"] = _random.Generator
-    return _operators.register(_libraries)
+    vars(torch)["Generator"] = _generators.Generator
+    return _namespaces.register(_libraries)

@@ -6,17 +6,19 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..aten._kernels import is_small_call, on_stock
-from ..dispatch import takeovers
-from ..dispatch.checks import HALVES
-from ..dispatch.operators import OPERATORS, Operator
-from . import _hccl, _internals, _stock
+from ...aten._kernels import is_small_call, on_stock
+from ...dispatch import takeovers
+from ...dispatch.checks import HALVES
+from ...dispatch.operators import OPERATORS, Operator
+from ..bindings import _internals
+from . import _hccl, _supplements
+from ._allocation import KERNELS
 from ._crossing import kernel_for
-from ._kernels import KERNELS
 
-_ON_HOST = _stock.ON_HOST | _hccl.ON_HOST
+_ON_HOST = _supplements.ON_HOST | _hccl.ON_HOST
 _COMPOSITE_KEYS = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-# Their schemas do not admit that they return views or CPU tensors, or read more than values.
+# These stay with their composite kernels. Their schemas do not admit that they return views or CPU
+# tensors, or read more than values.
 _STAYING = {
     f"aten::{name}"
     for name in (
@@ -35,10 +37,12 @@ _IN_16_BITS = {
 
 
 def _crosses_whole(name: str) -> bool:
-    """Composite kernels win over a fallback, and many of them have no way for this device.
+    """Returns whether the operator needs a kernel of its own that runs it on the host.
 
-    Views only touch metadata, and factories and draws have to reach the device's own allocator
-    and generator. So those composites stay.
+    Composite kernels win over a fallback, and many of them have no way for this device.
+
+    Views only touch metadata, and factories and draws have to reach the device's own allocator and
+    generator. So those composites stay.
     """
     if name in _STAYING:
         return False
@@ -55,7 +59,7 @@ def _crosses_whole(name: str) -> bool:
 
 
 def _on_our_kernel(operator: Operator, stock: Callable[..., Any]) -> Callable[..., Any]:
-    """As under `accelerate()`, whether or not that is on."""
+    """Returns a function that runs the operator as `accelerate()` would, even if that is off."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = takeovers.attempt(operator, args, kwargs, is_small_call(operator, args))
@@ -77,6 +81,7 @@ def _by_precision(narrow: Callable[..., Any], wide: Callable[..., Any]) -> Calla
 
 
 def is_lacking(name: str) -> bool:
+    """Returns whether neither we nor the CPU have a kernel for this operator."""
     is_ours = name in KERNELS or name.removeprefix("aten::") in _ON_HOST
     return not (is_ours or _internals.has_computed_kernel(name, "CPU"))
 

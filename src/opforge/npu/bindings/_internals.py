@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import _device, backend_registration
 
-from ..runtime.internals import find_overload, hidden_from_dynamo
+from ...runtime.internals import find_overload, hidden_from_dynamo
 from . import _abi
 from ._answers import answering
 
@@ -39,7 +39,8 @@ _pinned_allocator = _abi.function(_abi.SPARE_ALLOCATOR)
 
 def _override(instance: int, methods: dict[int, Any]) -> None:
     """Gives a C++ object a copy of its table of virtual methods, with some of them replaced."""
-    word, pointer = ctypes.sizeof(ctypes.c_void_p), ctypes.c_void_p.from_address(instance)
+    word = ctypes.sizeof(ctypes.c_void_p)
+    pointer = ctypes.c_void_p.from_address(instance)
     kind = ctypes.c_void_p * (2 + _abi.TABLE_WORDS)  # two words about its class come first
     table = kind.from_buffer_copy(kind.from_address((pointer.value or 0) - 2 * word))
     for place, method in methods.items():
@@ -107,12 +108,12 @@ def serve_accelerator(**functions: Callable[..., Any]) -> None:
 
 
 def keep_from_inductor() -> None:
-    """Inductor has no code generator for the device, so graphs that touch it run on aot_eager."""
+    """Runs graphs that touch the device on aot_eager, as Inductor has no code generator for it."""
     inductor = torch._TorchCompileInductorWrapper.__call__
 
     def compile_graph(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
         values = (node.meta.get("example_value") for node in graph.graph.nodes)
-        if any(isinstance(each, Tensor) and each.device.type == "npu" for each in values):
+        if any(isinstance(value, Tensor) and value.device.type == "npu" for value in values):
             return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         return inductor(self, graph, inputs, **options)
 
@@ -120,7 +121,7 @@ def keep_from_inductor() -> None:
 
 
 def print_from_host() -> None:
-    """Printing computes in float64, which strict mode would refuse."""
+    """Prints tensors from the CPU, as printing computes in float64, which strict mode refuses."""
     render = torch._tensor_str._tensor_str
     torch._tensor_str._tensor_str = lambda tensor, indent: render(
         tensor.cpu() if tensor.device.type == "npu" else tensor, indent
@@ -128,7 +129,7 @@ def print_from_host() -> None:
 
 
 def factories() -> list[str]:
-    """The functions of `torch` that follow the default device, which knows them by identity."""
+    """Returns the functions of `torch` that the default device applies to, by their identity."""
     names = (function.__name__ for function in _device._device_constructors())
     return [name for name in names if getattr(torch, name, None) in _device._device_constructors()]
 
@@ -139,18 +140,18 @@ def script_as(function: Callable[..., Any], name: str) -> None:
 
 
 def share_overflow(scaler: torch.amp.GradScaler, optimizer: Any, skips: bool) -> None:
-    """Unscales its gradients, and makes its step depend on those of every optimizer so far."""
+    """Unscales an optimizer's gradients, and lets any optimizer's overflow skip its step."""
     states = scaler._per_optimizer_states
     if states[id(optimizer)]["stage"] is torch.amp.grad_scaler.OptState.READY:
         scaler.unscale_(optimizer)
-    flags = [flag for each in states.values() for flag in each["found_inf_per_device"].values()]
+    flags = [flag for state in states.values() for flag in state["found_inf_per_device"].values()]
     has_overflow = skips and any(map(bool, flags))
     for flag in states[id(optimizer)]["found_inf_per_device"].values():
         flag.fill_(has_overflow)
 
 
 def end_step_unchanged(scaler: torch.amp.GradScaler) -> None:
-    """What `update` does, apart from changing the scale."""
+    """Does what `update` does, apart from changing the scale."""
     scaler._per_optimizer_states.clear()
 
 
@@ -158,7 +159,7 @@ def end_step_unchanged(scaler: torch.amp.GradScaler) -> None:
 
 
 def operator_names(namespace: str) -> list[str]:
-    """Such as "aten::add.Tensor"."""
+    """Returns qualified names, such as "aten::add.Tensor"."""
     return [name for name in _C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")]
 
 
@@ -172,18 +173,18 @@ def schema(op: Any) -> Any:
 
 
 def cpu_kernel(op: Any) -> Callable[..., Any]:
-    """Straight to the CPU key: the call has been through autograd, autocast and the profiler."""
+    """Returns the CPU's kernel itself, for a call that is past autograd, autocast and profiler."""
     return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)
 
 
 def kernel_for_numbers(op: Any) -> Any:
-    """What takes a Python number in place of a tensor, if anything does for this operator."""
+    """Returns the form of the operator that takes a Python number for a tensor, if it has one."""
     namespace, _, bare = op._schema.name.partition("::")
     return op._op if namespace == "aten" and _C._should_allow_numbers_as_tensors(bare) else None
 
 
 def implement(library: torch.library.Library, name: str, kernel: Any, *keys: str) -> None:
-    """Like `library.impl`, without the bookkeeping that would take a second for all of aten."""
+    """Does as `library.impl`, without the bookkeeping that would take a second for all of aten."""
     handle: Any = library.m
     if hasattr(function := getattr(kernel, "func", kernel), "__code__"):
         hidden_from_dynamo(function)
@@ -196,7 +197,7 @@ def without_autocast() -> Any:
 
 
 def identity(generator: Any) -> int:
-    """The same for every Python object that stands for one generator."""
+    """Returns a number that is the same for every Python object that stands for one generator."""
     return generator._cdata
 
 
@@ -222,14 +223,14 @@ _EXTENSION_DEVICE = 12  # DLPack's name for the spare device
 
 
 def relabelled(host: Tensor, index: int) -> Tensor:
-    """The same memory as a tensor on `npu:index`, whose storage keeps `host` alive."""
+    """Returns the same memory as a tensor on `npu:index`, whose storage keeps `host` alive."""
     capsule = _to_capsule(host)
     _abi.device_of(capsule)[:] = _EXTENSION_DEVICE, index
     return _from_capsule(capsule)
 
 
 def repoint(storage: UntypedStorage, host: UntypedStorage) -> None:
-    """Every tensor on `storage` now reads `host`, which the caller has to keep alive."""
+    """Makes every tensor on `storage` read `host`, which the caller has to keep alive."""
     _abi.swap_memory(storage, borrowed_storage(host.data_ptr(), storage.device, host.nbytes()))
 
 
@@ -243,7 +244,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def intercept_pickling(describe: Callable[[Tensor], tuple[UntypedStorage, dict] | None]) -> None:
-    """`describe` may give a storage to save in place of a tensor's own, and attributes to add."""
+    """Lets `describe` give a storage to save in place of a tensor's own, and attributes to add."""
     reduce = Tensor._reduce_ex_internal
 
     def reduce_with_state(self: Tensor, proto: int) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _internals
+from ..bindings import _internals
 
 
 def _flattened(stock: Callable[..., Any], out: Tensor, input: Tensor, *others: Any) -> Any:
-    """gloo cuts the larger tensor along its first axis, where the chip takes any shape."""
+    """Flattens both tensors, as gloo cuts along the first axis and the chip takes any shape."""
     if not (out.is_contiguous() and input.is_contiguous()):
         return stock(out, input, *others)
     return out, stock(out.view(-1), input.view(-1), *others)[1]
@@ -21,7 +21,7 @@ ON_HOST = dict.fromkeys(["c10d::_allgather_base_", "c10d::_reduce_scatter_base_"
 
 
 def _name_of(backend: Any, rank: int, init_comm: bool = True) -> str:
-    """The name by which the fused operators find a back end's group."""
+    """Returns the name by which the fused operators find a back end's group."""
     return next(
         name
         for name, group in _internals.process_groups().items()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _internals
+from ..bindings import _internals
 
 _LOWERED = """
     _convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -43,7 +43,7 @@ def _is_eligible(value: Any) -> bool:
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list | tuple):
-        return [_cast(each, dtype) for each in value]
+        return [_cast(item, dtype) for item in value]
     return value.to(dtype) if _is_eligible(value) else value
 
 
@@ -56,11 +56,11 @@ def _float32(*_: Any) -> torch.dtype:
 
 
 def _float32_unless_told(*values: Any) -> torch.dtype | None:
-    return None if any(isinstance(each, torch.dtype) for each in values) else torch.float32
+    return None if any(isinstance(value, torch.dtype) for value in values) else torch.float32
 
 
 def _widest(*values: Any) -> torch.dtype:
-    is_narrow = all(each.dtype is _lowered() for each in values if _is_eligible(each))
+    is_narrow = all(value.dtype is _lowered() for value in values if _is_eligible(value))
     return _lowered() if is_narrow else torch.float32
 
 
@@ -78,6 +78,7 @@ def _refuse_binary_cross_entropy(*_: Any) -> None:
 
 
 def rules() -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Yields the name of each operator that autocast changes, and its kernel."""
     yield "aten::binary_cross_entropy", _refuse_binary_cross_entropy
     for names, policy in (
         (_LOWERED, _lowered),

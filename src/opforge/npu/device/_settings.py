@@ -9,15 +9,17 @@ import torch
 
 MOST_DEVICES = 16
 CANN_VERSION = "9.0.0"  # programs parse it, and enable operators by it
-_DEVICES, _STRICT = "_OPFORGE_NPU_DEVICES", "_OPFORGE_NPU_STRICT"
+_DEVICES = "_OPFORGE_NPU_DEVICES"
+_STRICT = "_OPFORGE_NPU_STRICT"
 
 Device = torch.device | str | int | None
 
 
 class _Settings:
     def __init__(self) -> None:
-        self.devices, self.strict = int(os.environ.get(_DEVICES, "1")), _STRICT in os.environ
-        self.takes_cuda = False  # until `transfer_to_npu` is imported
+        self.devices = int(os.environ.get(_DEVICES, "1"))
+        self.strict = _STRICT in os.environ
+        self.takes_cuda = False  # importing `transfer_to_npu` sets this
         self.switches = {
             "ALLOW_INTERNAL_FORMAT": True,
             "ALLOW_CONV_HF32": True,
@@ -28,7 +30,8 @@ class _Settings:
         }
 
     def extend(self, devices: int, strict: bool) -> None:
-        self.devices, self.strict = max(self.devices, devices), self.strict or strict
+        self.devices = max(self.devices, devices)
+        self.strict = self.strict or strict
         os.environ[_DEVICES] = str(self.devices)
         if self.strict:
             os.environ[_STRICT] = "1"
@@ -38,11 +41,12 @@ class _Current(threading.local):
     index = 0
 
 
-settings, current = _Settings(), _Current()
+settings = _Settings()
+current = _Current()
 
 
 def redirected(device: Any) -> Any:
-    """Under `transfer_to_npu`, CUDA means the npu. Any other value comes back as it is."""
+    """Returns the npu for a CUDA device under `transfer_to_npu`, and any other value as it is."""
     if settings.takes_cuda:
         if isinstance(device, str) and device.partition(":")[0] == "cuda":
             return device.replace("cuda", "npu")
@@ -60,7 +64,10 @@ def _own_index(device: torch.device) -> int | None:
 
 
 def index_of(device: Device, error: type[Exception] = AssertionError) -> int:
-    """No index means the current one. As in `torch.cuda`, queries raise `AssertionError`."""
+    """Returns a device's index, or the current one if it has none.
+
+    As in `torch.cuda`, a query about an invalid index raises `AssertionError`.
+    """
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):

@@ -6,7 +6,7 @@ or a hook's pending exception aborts the process. Nor does it ask Python for the
 
 import ctypes
 
-from ..jit import returning_pair
+from ...jit import returning_pair
 
 _libc = ctypes.CDLL(None)
 _index_key = ctypes.c_ulong()  # of the current index, among a thread's own values
@@ -18,7 +18,9 @@ def set_index(index: int) -> None:
 
 
 def answering(low_byte: int, *, with_index: bool = False) -> int:
-    """The address of a function that returns `low_byte`, then this thread's index or 0, then zeros.
+    """Returns the address of a function whose result is `low_byte`, an index, and then zeros.
+
+    The index is this thread's current one, or 0 without `with_index`.
 
     A caller reads what it expects: a bool or a device type, a `c10::Device`, or that device's
     default `c10::Stream`.

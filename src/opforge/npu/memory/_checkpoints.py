@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import _formats, _internals, _layouts, _storage
-from ._layouts import Format, Layout
+from .. import _layouts
+from .._layouts import Format, StorageLayout
+from ..bindings import _internals
+from . import _formats, _storage
 from ._ledger import Ledger
 
 _ATTRIBUTE = "_opforge_npu_format"
@@ -19,7 +21,7 @@ _VERSION = 1
 
 
 def _stand_in(storage: Any) -> UntypedStorage:
-    """Logical values on the same device. Views share it for as long as a pickler holds it."""
+    """Returns a storage with the logical values. Views share it while a pickler holds it."""
     values = _storage.logical(storage)
     twin = vars(storage).get("_stand_in", lambda: None)()
     if twin is not None and twin.nbytes() == values.nbytes():
@@ -30,17 +32,20 @@ def _stand_in(storage: Any) -> UntypedStorage:
 
 
 def _describe(tensor: Tensor) -> tuple[UntypedStorage, dict[str, Any]] | None:
+    """Returns the storage to save and the record of its format, unless it has the default."""
     if tensor.device.type != "npu" or _internals.is_fake(tensor):
         return None
-    layout, storage = _formats.layout_of(tensor), tensor.untyped_storage()
+    layout = _formats.layout_of(tensor)
+    storage = tensor.untyped_storage()
     is_unremarkable = layout.format is Format.ND is _layouts.default_format(tensor.dim())
-    if is_unremarkable or layout == Layout.of(tensor):  # loading gives that format anyway
+    if is_unremarkable or layout == StorageLayout.of(tensor):  # loading gives that format anyway
         return None
     record = {"version": _VERSION, **layout._asdict(), "format": int(layout.format)}
     return _stand_in(storage) if layout.is_internal else storage, {_ATTRIBUTE: record}
 
 
 def _restore(tensor: Tensor, record: dict[str, Any]) -> None:
+    """Applies a stored format to a tensor that has just been loaded."""
     if tensor.device.type != "npu":
         return
     if record.get("version") != _VERSION:
@@ -48,15 +53,18 @@ def _restore(tensor: Tensor, record: dict[str, Any]) -> None:
             f"this checkpoint stores npu formats in version {record.get('version')}, and this "
             f"opforge reads {_VERSION}. Upgrade it, or load with map_location='cpu'."
         )
-    storage, format = tensor.untyped_storage(), _layouts.known(record["format"])
-    base = Layout(format, tuple(record["shape"]), tuple(record["strides"]), record["itemsize"])
+    storage = tensor.untyped_storage()
+    format = _layouts.known(record["format"])
+    base = StorageLayout(
+        format, tuple(record["shape"]), tuple(record["strides"]), record["itemsize"]
+    )
     # A tensor that was read without the device keeps its record, and may have been resized since.
     if not _storage.is_blocked(storage) and base.logical_bytes == storage.nbytes():
         _storage.lay_out(storage, base.cast(format, record["c0"]))
 
 
 def _keeping_format(deepcopy: Any) -> Any:
-    """A parameter copies itself with `clone`, which gives a base format."""
+    """Wraps a parameter's `__deepcopy__`, whose `clone` would give a base format."""
 
     def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
         twin = deepcopy(self, memo)

@@ -1,6 +1,7 @@
 """`torch.ops.npu` and `torch.ops.atb`, and their functions in `torch_npu`.
 
-They are the catalog's, and those of `torch.ops.opforge` with a name of `torch_npu`'s kind.
+They are those that were declared in these two namespaces, and those of `torch.ops.opforge` whose
+name begins with `npu_`.
 """
 
 from collections.abc import Callable
@@ -9,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._public import keywords_for_schema
-from ..runtime import internals
-from . import _formats, _internals, _opaque, _strict
-from ._crossing import LENGTH_ARGUMENTS, mixed_devices
-from .catalog import CATALOG
-from .catalog.declaring import Declaration
+from ...dispatch.operators import Operator, declared_in
+from ...ops._public import keywords_for_schema
+from ...runtime import internals
+from ..bindings import _internals
+from ..device import _strict
+from ..kernels._crossing import LENGTH_ARGUMENTS, mixed_devices
+from . import _opaque
 
 _PREFIXES = "npu_", "_npu_"
 _FIRST_ARGUMENT = "input", "input_", "inputs"  # what torch_npu's Python functions call it
 
 
 def _check_tensors(op: str, required: set[str], arguments: dict[str, Any]) -> None:
-    """What a real device refuses, and the same operators under `opforge.ops` might not."""
+    """Raises for what a real device refuses, and the same operators of `opforge.ops` might not."""
     first: Any = None
     for name, value in arguments.items():
         if value is None and name in required:
@@ -38,8 +40,9 @@ def _check_tensors(op: str, required: set[str], arguments: dict[str, Any]) -> No
 
 def _checked(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     schema = _internals.schema(op)
-    bare, names = schema.name.partition("::")[2], [each.name for each in schema.arguments]
-    required = {each.name for each in schema.arguments if str(each.type) == "Tensor"}
+    bare = schema.name.partition("::")[2]
+    names = [argument.name for argument in schema.arguments]
+    required = {argument.name for argument in schema.arguments if str(argument.type) == "Tensor"}
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False)) | kwargs
@@ -61,22 +64,22 @@ def _compose(library: torch.library.Library, op: Any, run: Callable[..., Any]) -
     return op
 
 
-def _from_catalog(library: torch.library.Library, declared: Declaration) -> Any:
-    op = _define(library, declared.text)
-    if not declared.composite:
-        _opaque.implement(library, op, declared, _checked)
+def _register_declared(library: torch.library.Library, declared: Operator) -> Any:
+    op = _define(library, declared.text.removeprefix(f"{library.ns}::"))
+    if not declared.is_composite:
+        _opaque.implement(library, op, declared.function, _checked)
         return op
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with _internals.without_autocast():
-            return declared(*args, **kwargs)
+            return declared.function(*args, **kwargs)
 
     return _compose(library, op, run)
 
 
 def _function(name: str, target: Any, first: Any) -> Callable[..., Any]:
-    """`target` is an operator or one of its overloads, and `first` its first overload."""
-    names = [each.name for each in _internals.schema(first).arguments]
+    """Returns the Python function for an operator or an overload. `first` names the arguments."""
+    names = [argument.name for argument in _internals.schema(first).arguments]
     aliases = [alias for alias in _FIRST_ARGUMENT if alias not in names]
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -92,27 +95,31 @@ def _function(name: str, target: Any, first: Any) -> Callable[..., Any]:
 
 
 def _with_overloads(packet: Any) -> Callable[..., Any]:
+    """Returns an operator's Python function, with one for each overload as its attributes."""
     overloads = {name: getattr(packet, name) for name in packet.overloads()}
     function = _function(packet.__name__, packet, next(iter(overloads.values())))
-    function.__doc__ = "\n".join(str(_internals.schema(each)) for each in overloads.values())
+    function.__doc__ = "\n".join(
+        str(_internals.schema(overload)) for overload in overloads.values()
+    )
     vars(function).update(
-        {name: _function(packet.__name__, it, it) for name, it in overloads.items()}
+        {
+            name: _function(packet.__name__, overload, overload)
+            for name, overload in overloads.items()
+        }
     )
     return function
 
 
 def register(libraries: dict[str, torch.library.Library]) -> dict[str, Callable[..., Any]]:
-    """Returns the Python functions, by name."""
+    """Defines the operators, and returns their Python functions by name."""
     library = libraries["npu"]
-    ops = [
-        _compose(library, _define(library, text), run) for text, run in _formats.OPERATORS.items()
-    ]
+    ops = []
     for name in _internals.operator_names("opforge"):
         if name.removeprefix("opforge::").startswith(_PREFIXES):
-            own = _internals.operator(name)
-            text = str(_internals.schema(own)).removeprefix("opforge::")
-            ops.append(_compose(library, _define(library, text, own.tags), own))
-    # A call takes the first overload that fits, so the default one goes first.
-    for declared in sorted(CATALOG, key=lambda each: "." in each.name):
-        ops.append(_from_catalog(libraries[declared.namespace], declared))
-    return {each.overloadpacket.__name__: _with_overloads(each.overloadpacket) for each in ops}
+            ours = _internals.operator(name)
+            text = str(_internals.schema(ours)).removeprefix("opforge::")
+            ops.append(_compose(library, _define(library, text, ours.tags), ours))
+    # A call takes the first overload that fits, in the order of their declarations.
+    for declared in *declared_in("npu"), *declared_in("atb"):
+        ops.append(_register_declared(libraries[declared.namespace], declared))
+    return {op.overloadpacket.__name__: _with_overloads(op.overloadpacket) for op in ops}

@@ -1,0 +1,1 @@
+"""All that the device needs of torch's private Python and of its C++ objects."""
