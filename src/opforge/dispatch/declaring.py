@@ -2,7 +2,8 @@
 
 The name begins with a namespace, which says who calls the operator:
 
-    opforge::    PyTorch's dispatcher, as `torch.ops.opforge`. A schema follows the name.
+    opforge::    PyTorch's dispatcher, as `torch.ops.opforge`. A schema follows the name. It is
+                 in `opforge.ops` too, unless the name begins with an underscore.
     aten::       `accelerate()`, in place of PyTorch's operator of that name.
     graph::      a compiled graph, for a node that stands for several of PyTorch's.
     internal::   our own Python code.

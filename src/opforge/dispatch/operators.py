@@ -55,7 +55,7 @@ class Operator:
     otherwise: Function | None = None  # computes the calls that it declines, on PyTorch
 
     # For `opforge::`
-    is_public: bool = False  # it is in `opforge.ops`
+    is_public: bool = False  # it is in `opforge.ops` although its name begins with an underscore
     tags: Sequence[torch.Tag] = ()
     autocasts: bool = False  # autocast runs its namesake in PyTorch in 16 bits
 
@@ -87,7 +87,7 @@ class Operator:
 
     @cached_property
     def planned(self) -> Planned:
-        """The body, together with the cache of its plans."""
+        """Returns the body, together with the cache of its plans."""
         assert self.has_body, f"{self.name} has no body"
         return Planned(
             self.label or self.__name__,
@@ -149,7 +149,7 @@ class Operator:
 
     @property
     def body(self) -> Function:
-        """The function, for another body or a compiled step to call with its own back end."""
+        """Returns the function, for another body or a compiled step to call with its back end."""
         return self.planned.body
 
     @cached_property

@@ -85,5 +85,9 @@ def public_functions(package: str) -> dict[str, Callable[..., Any]]:
     """Imports every module of the package, and returns the public operators as functions."""
     for module in walk_packages(import_module(package).__path__, f"{package}."):
         import_module(module.name)
-    public = {op.__name__: op for op in declared_in("opforge") if op.is_public}
-    return {name: _function(name, op) for name, op in public.items()}
+    functions = {}
+    for operator in declared_in("opforge"):
+        name = operator.__name__
+        if (operator.is_public or not name.startswith("_")) and name not in functions:
+            functions[name] = _function(name, operator)
+    return functions

@@ -218,7 +218,6 @@ def _suits_stock(call: FusionArguments) -> bool:
     " bool gen_mask_parallel=True,"
     ' bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None,'
     " int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
-    is_public=True,
     is_composite=True,
     tags=[torch.Tag.nondeterministic_seeded],
 )

@@ -59,7 +59,6 @@ def _torchs_linear_backward(grad: Tensor, input: Tensor, weight: Tensor, *needs:
 
 @declare(
     "opforge::npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
-    is_public=True,
     autocasts=True,
     otherwise=_torchs_linear,
 )
@@ -99,7 +98,6 @@ def _linear_grads(
 
 @declare(
     "opforge::npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)",
-    is_public=True,
     is_composite=True,
 )
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,9 +133,7 @@ def batch_of(left: Tensor, right: Tensor) -> torch.Size | None:
 
 
 @declare(
-    "opforge::npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor",
-    is_public=True,
-    is_composite=True,
+    "opforge::npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor", is_composite=True
 )
 def bmm_v2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
     check.alike(self=self, mat2=mat2)

@@ -83,11 +83,7 @@ def _gated_backward(
     return backend.gated_backward(grad, self, dim, gate_first, activation)
 
 
-@declare(
-    "opforge::npu_gelu(Tensor self, *, str approximate='none') -> Tensor",
-    is_public=True,
-    is_composite=True,
-)
+@declare("opforge::npu_gelu(Tensor self, *, str approximate='none') -> Tensor", is_composite=True)
 def gelu(self: Tensor, approximate: str) -> Tensor:
     return _activation(self, _gelu_for(approximate))
 
@@ -95,36 +91,30 @@ def gelu(self: Tensor, approximate: str) -> Tensor:
 @declare(
     "opforge::npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none')"
     " -> Tensor",
-    is_public=True,
     is_composite=True,
 )
 def gelu_backward(grad: Tensor, self: Tensor, approximate: str) -> Tensor:
     return _activation_backward(grad, self, _gelu_for(approximate))
 
 
-@declare("opforge::npu_fast_gelu(Tensor self) -> Tensor", is_public=True, cpu_only=True)
+@declare("opforge::npu_fast_gelu(Tensor self) -> Tensor", cpu_only=True)
 def fast_gelu(backend: Backend, self: Tensor) -> Tensor:
     return _activation.body(backend, self, "fast_gelu")
 
 
-@declare(
-    "opforge::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor",
-    is_public=True,
-    is_composite=True,
-)
+@declare("opforge::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", is_composite=True)
 def fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
     _check_grad(grad, self, "grad")  # under the name that it has here
     return _activation_backward(grad, self, "fast_gelu")
 
 
-@declare("opforge::npu_swiglu(Tensor self, int dim=-1) -> Tensor", is_public=True, cpu_only=True)
+@declare("opforge::npu_swiglu(Tensor self, int dim=-1) -> Tensor", cpu_only=True)
 def swiglu(backend: Backend, self: Tensor, dim: int) -> Tensor:
     return backend.gated_forward(self, _gated_axis(self, dim), True, "silu", False)[0]
 
 
 @declare(
     "opforge::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
-    is_public=True,
     is_composite=True,
 )
 def swiglu_backward(grad: Tensor, self: Tensor, dim: int) -> Tensor:
@@ -134,7 +124,6 @@ def swiglu_backward(grad: Tensor, self: Tensor, dim: int) -> Tensor:
 @declare(
     "opforge::npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False)"
     " -> (Tensor, Tensor)",
-    is_public=True,
     cpu_only=True,
 )
 def geglu(backend: Backend, self: Tensor, dim: int, approximate: int, activate_left: bool) -> Any:

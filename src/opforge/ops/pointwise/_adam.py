@@ -50,11 +50,7 @@ def check_state(state: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
                 raise check.ArgumentError(f"{name} must not share memory with {other}")
 
 
-@declare(
-    f"opforge::npu_apply_adam_w({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    is_public=True,
-    is_composite=True,
-)
+@declare(f"opforge::npu_apply_adam_w({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", is_composite=True)
 def apply_adam_w(*_: Any) -> Any:
     raise check.ArgumentError("npu_apply_adam_w works in place, and needs out=(var, m, v)")
 

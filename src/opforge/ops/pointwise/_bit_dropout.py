@@ -116,7 +116,6 @@ def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
 
 @declare(
     "opforge::npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)",
-    is_public=True,
     is_composite=True,
 )
 def do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:

@@ -107,7 +107,6 @@ def _composed(self: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | 
 @declare(
     "opforge::npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',"
     " Tensor? rotate=None) -> Tensor",
-    is_public=True,
     cpu_only=True,
     otherwise=_composed,
 )

@@ -19,7 +19,6 @@ def _check_permutation(perm: Sequence[int], rank: int) -> None:
 @declare(
     "opforge::npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first)"
     " -> Tensor",
-    is_public=True,
     is_composite=True,
 )
 def confusion_transpose(

@@ -78,7 +78,6 @@ _OPTIONS = (
 
 @declare(
     f"opforge::gru.input(Tensor input, {_OPTIONS}, bool batch_first) -> (Tensor, Tensor)",
-    is_public=True,
     is_composite=True,
     tags=[torch.Tag.nondeterministic_seeded],
 )

@@ -66,8 +66,7 @@ def _layer(input: Tensor, hx: Tensor, params: Sequence[Tensor]) -> Layer:
     "opforge::npu_gru(Tensor input, Tensor hx, Tensor weight_input, Tensor weight_hidden,"
     " Tensor bias_input, Tensor bias_hidden, Tensor seq_length, bool has_biases, int num_layers,"
     " float dropout, bool train, bool bidirectional, bool batch_first)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    is_public=True,
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 def npu_gru(input: Tensor, hx: Tensor, *others: Any) -> tuple[Tensor, ...]:
     *params, seq_length = others[:5]  # the flags that follow have no effect
@@ -108,8 +107,7 @@ def _check_backward(
     "opforge::npu_gru_backward(Tensor? grady, Tensor? gradh, Tensor input, Tensor weight_input,"
     " Tensor weight_hidden, Tensor bias_input, Tensor bias_hidden, Tensor seq_length, Tensor hx,"
     f" {', '.join(f'Tensor {name}' for name in _OUTPUTS)})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    is_public=True,
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 def npu_gru_backward(
     grady: Tensor | None, gradh: Tensor | None, input: Tensor, *others: Any

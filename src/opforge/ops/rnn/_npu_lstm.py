@@ -92,8 +92,7 @@ def _layer(call: _LstmArguments) -> tuple[Layer, Packing | None]:
 @declare(
     f"opforge::npu_lstm({_TENSORS}, bool has_biases, int num_layers, float dropout, bool train,"
     " bool bidirectional, bool batch_first, bool flag_seq, bool direction)"
-    f" -> ({', '.join(['Tensor'] * 8)})",
-    is_public=True,
+    f" -> ({', '.join(['Tensor'] * 8)})"
 )
 def npu_lstm(*args: Any) -> tuple[Tensor, ...]:
     call = _LstmArguments.of(args)

@@ -120,7 +120,8 @@ def _forward(backend: Backend, layer: Layer, save: bool) -> Sequence[Tensor]:
 
 def _backward(backend: Backend, layer: Layer, saved: Any, grads: Any, needs: Any) -> Sequence[Any]:
     check_batch_sizes(_checked(layer))
-    cell, tensors = layer.cell, layer.tensors
+    cell = layer.cell
+    tensors = layer.tensors
     if [*map(len, (saved, grads, needs))] != [len(cell.saved), 1 + len(cell.states), len(tensors)]:
         raise check.ArgumentError("saved, grads or needs has the wrong length")
     per_step = check.present(grad_y=grads[0]) | dict(zip(cell.saved, saved, strict=True))

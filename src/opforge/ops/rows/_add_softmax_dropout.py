@@ -122,7 +122,6 @@ def _seeded(
 @declare(
     "opforge::npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob,"
     " int dim) -> (Tensor, Tensor, Tensor)",
-    is_public=True,
     is_composite=True,
     tags=[torch.Tag.nondeterministic_seeded],
 )
@@ -139,7 +138,6 @@ def npu_forward(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -
 @declare(
     "opforge::npu_dropout_with_add_softmax_backward(Tensor grad, Tensor mask, Tensor softmax_out,"
     " Scalar alpha, float prob, int dim) -> (Tensor, Tensor)",
-    is_public=True,
     is_composite=True,
 )
 def npu_backward(

@@ -185,7 +185,6 @@ def _with_grad(input: Tensor, target: Tensor, weight: Tensor | None, *options: A
     f"opforge::{_NAME}(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',"
     " int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0,"
     " bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
-    is_public=True,
     is_composite=True,
 )
 def npu_cross_entropy_loss(

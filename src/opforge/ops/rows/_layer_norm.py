@@ -63,7 +63,6 @@ def layer_norm(
     "opforge::npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None,"
     " Tensor? bias=None, float eps=1e-05) -> Tensor",
     label="native_layer_norm",
-    is_public=True,
 )
 def npu_layer_norm_eval(backend: Backend, *args: Any) -> Tensor:
     return layer_norm.body(backend, *args)[0]
@@ -113,13 +112,11 @@ def _with_any_statistics(name: str) -> Any:
 layer_norm_backward = declare(
     "opforge::native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
     " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
-    " -> (Tensor, Tensor, Tensor)",
-    is_public=True,
+    " -> (Tensor, Tensor, Tensor)"
 )(_with_any_statistics("native_layer_norm_backward"))
 npu_layernorm_grad = declare(
     "opforge::npu_layernorm_grad(Tensor grad_out, Tensor input, int[] normalized_shape,"
-    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)",
-    is_public=True,
+    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)"
 )(_with_any_statistics("npu_layernorm_grad"))
 
 

@@ -66,9 +66,7 @@ def _gradient(backend: Backend, grad: Tensor, y: Tensor, mask: Tensor, scale: fl
 
 
 @declare(
-    f"opforge::{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False)"
-    " -> Tensor",
-    is_public=True,
+    f"opforge::{_NAME}(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor"
 )
 def masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
     return _forward(x, _hidden(x, mask, fixed_triu_mask), check.real("scale", scale))

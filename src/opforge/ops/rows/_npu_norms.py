@@ -34,8 +34,7 @@ def _check_gamma(name: str, input: Tensor, gamma: Tensor) -> None:
 
 
 @declare(
-    "opforge::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
-    is_public=True,
+    "opforge::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)"
 )
 def rms_norm(backend: Backend, self: Tensor, gamma: Tensor, epsilon: float) -> Any:
     _check_gamma("self", self, gamma)
@@ -54,8 +53,7 @@ _gemma = declare("internal::npu_gemma_rms_norm")(rms_norm.body)
 
 @declare(
     "opforge::npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06)"
-    " -> (Tensor, Tensor)",
-    is_public=True,
+    " -> (Tensor, Tensor)"
 )
 def gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> Any:
     return _gemma(self, _plus_one(self, gamma), epsilon)
@@ -63,8 +61,7 @@ def gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> Any:
 
 @declare(
     "opforge::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
-    " -> (Tensor, Tensor, Tensor)",
-    is_public=True,
+    " -> (Tensor, Tensor, Tensor)"
 )
 def add_rms_norm(backend: Backend, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Any:
     check.alike(x1=x1, x2=x2)
@@ -75,8 +72,7 @@ def add_rms_norm(backend: Backend, x1: Tensor, x2: Tensor, gamma: Tensor, epsilo
 
 @declare(
     "opforge::npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta,"
-    " float epsilon=1e-05, bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
-    is_public=True,
+    " float epsilon=1e-05, bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def add_layer_norm(
     backend: Backend, x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, _: bool
@@ -118,8 +114,7 @@ def _backward(
 
 @declare(
     "opforge::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd)"
-    " -> (Tensor, Tensor)",
-    is_public=True,
+    " -> (Tensor, Tensor)"
 )
 def rms_norm_backward(
     backend: Backend, dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor
