@@ -10,7 +10,6 @@ import torch
 
 from opforge import jit
 from opforge.backends.cpu import tuning
-from opforge.jit.targets import targets_of
 from opforge.runtime import cpu_families, machine, sources
 from opforge.runtime.cpu_profile import Gain, Profile, Thresholds, Tuning
 from opforge.testing.tolerance import TF32_ERROR
@@ -30,13 +29,13 @@ def test_torch_and_llvm_agree_on_the_host():
 
 def test_a_target_follows_from_the_description():
     masked = replace(machines.MASKED_ZEN_4, absent_features=frozenset(["avx512vnni"]))
-    avx512, avx2, generic = targets_of(masked).values()
+    avx512, avx2, generic = jit.targets_of(masked).values()
     assert (avx512.name, avx512.cpu, avx512.l2_bytes) == ("avx512", "znver4", 1 << 20)
     assert "-avx512vnni" in avx512.features.split(",")  # which LLVM would infer from the core
     assert avx512.has("avx512bw") and not avx2.has("avx512bw") and not generic.has("avx2")
-    neon = targets_of(machines.APPLE_M2)["neon"]
+    neon = jit.targets_of(machines.APPLE_M2)["neon"]
     assert (neon.triple, neon.features) == (machines.MACOS, "+neon,+dotprod")
-    assert targets_of(machines.CORTEX_A72)["neon"].features == "+neon"
+    assert jit.targets_of(machines.CORTEX_A72)["neon"].features == "+neon"
 
 
 @pytest.mark.parametrize(
@@ -94,7 +93,7 @@ def test_what_a_kernel_may_read_of_the_machine_is_in_its_name(monkeypatch):
 @pytest.mark.parametrize("kind", ["bf16", "int16"])
 def test_a_kind_can_be_forced_on_any_target(kind):
     for described in machines.ZEN_5, machines.GRAVITON_2:
-        for target in targets_of(described).values():
+        for target in jit.targets_of(described).values():
             for is_fast in False, True:
                 with jit.use_target(target), machines.forcing(**{kind: is_fast}):
                     assert tuning.is_fast(kind) == is_fast

@@ -20,7 +20,6 @@ import torch
 from opforge import jit, native
 from opforge.backends.cpu import tuning
 from opforge.dispatch import costs
-from opforge.jit.targets import targets_of
 from opforge.runtime import machine, threads
 from opforge.runtime.plans import Layout
 from opforge.spec.convolution import Convolution, Window
@@ -389,7 +388,7 @@ def running_on(name, **changes):
     """Yields the cost model, with routing and tuning as they are on the machine of this name."""
     name, _, instruction_set = name.partition("/")
     described = replace(getattr(machines, name), **changes)
-    targets = targets_of(described)
+    targets = jit.targets_of(described)
     has_native_calls = described.triple == machines.LINUX
     with (
         machine.use(described),

@@ -13,7 +13,7 @@ from ..testing.entries import STOCK_ENTRIES, entries_for
 from ..testing.graphs import GRAPHS, attempt_graph
 from ..testing.rounding import HAZARDS, error_under, errors_of_layers
 from ..testing.tolerance import ELEMENT_LIMIT, INT8_INPUT_ERROR, LIMITS, ROUNDED_ROW_LIMIT
-from ..testing.trials import Entry, Trial
+from ..testing.trials import ContractEntry, Trial
 from . import machine
 
 
@@ -43,7 +43,7 @@ def _row(name: str, attempt: Callable[[torch.dtype], list[Trial]]) -> int:
 def count_misses(backend: str, device: str) -> int:
     """Prints each entry's errors over the cases that ran a kernel, and counts the misses."""
 
-    def attempt(entry: Entry, dtype: torch.dtype) -> list[Trial]:
+    def attempt(entry: ContractEntry, dtype: torch.dtype) -> list[Trial]:
         cases = entry.cases_for(backend)
         trials = [entry.attempt(Trial(dtype, device=device), case, backend) for case in cases]
         return [trial for trial in trials if any(call.backend != "torch" for call in trial.calls)]

@@ -287,22 +287,3 @@ def stock_convolution_loses(
         weight, how, out, is_backward, profile.thresholds.winograd_channels, _convolves_in_int16
     )
     return _ON_CONVOLUTION[profile.convolutions[shape_class]]
-
-
-class Gain:  # TRANSITION: this and the constants below go once their users have moved.
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def least(self, cost: float = WHEN_REPEATED) -> float:
-        return least_size(self.name, cost)
-
-    def by_size(self, cost: float = WHEN_REPEATED) -> Callable[..., bool]:
-        return by_size(self.name, cost)
-
-
-GELU, GELU_BACKWARD, SILU, TANH = map(Gain, ["gelu", "gelu_backward", "silu", "tanh"])
-SOFTMAX, SOFTMAX_BACKWARD = map(Gain, ["softmax", "softmax_backward"])
-LAYER_NORM, RMS_NORM, BATCH_NORM = map(Gain, ["layer_norm", "rms_norm", "batch_norm"])
-CROSS_ENTROPY, DROPOUT = map(Gain, ["cross_entropy", "dropout"])
-DROPOUT_BACKWARD, FRESH_PAGES = map(Gain, ["dropout_backward", "fresh_pages"])
-PLAIN_ATTENTION = Gain("plain_attention")

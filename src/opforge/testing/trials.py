@@ -158,6 +158,3 @@ class ContractEntry:
         if backend != "auto" and {call.backend for call in calls} != {backend}:
             raise AssertionError(f"expected the {backend} back end alone, but got\n{calls}")
         return trial
-
-
-Entry = ContractEntry
