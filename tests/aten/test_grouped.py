@@ -12,6 +12,7 @@ from helpers import assert_close, ran
 import opforge
 from opforge import jit
 from opforge.backends.cpu.gemm import grouped
+from opforge.backends.cpu.gemm.matrices import Extent
 from opforge.jit import Int, Pointer, Team, Variable, kernel, loop
 from opforge.ops.rows import _experts
 from opforge.testing.rounding import precision
@@ -117,10 +118,10 @@ def _work_kernel(
     """The multiply-adds for each term that each of so many threads would have."""
     for index in loop(0, threads):
         total = Variable(0)
-        for box in grouped._own_boxes(
-            Team(index, threads), ends, count, (rows, columns, rows), rows < 0
-        ):
-            total += (box.rows[1] - box.rows[0]) * (box.columns[1] - box.columns[0])
+        groups = grouped._Groups(ends, count, count * 0)
+        extent, granules = Extent(rows, columns, rows), Extent(4, 16, 1)
+        for own in grouped._own_partitions(Team(index, threads), groups, extent, granules):
+            total += (own.rows[1] - own.rows[0]) * (own.columns[1] - own.columns[0])
         work[index] = total.get()
 
 

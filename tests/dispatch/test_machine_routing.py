@@ -19,6 +19,7 @@ import torch
 
 from opforge import jit, native
 from opforge.backends.cpu import tuning
+from opforge.backends.cpu.gemm.microkernels.table import select
 from opforge.dispatch import costs
 from opforge.runtime import machine, threads
 from opforge.runtime.plans import Layout
@@ -344,9 +345,9 @@ def smallest_calls(model):
 def kernel_choices():
     """Yields the micro-kernels and the block sizes, and the least size n for each choice."""
     yield "bf16 and int16 pay", [tuning.is_fast("bf16"), tuning.is_fast("int16")]
-    tile = tuning.tile_rows(), tuning.tile_rows(True), tuning.panel_columns()
-    yield "MR in float32 and int16, NR", tile
-    int8_tile = *tuning.int8_tile(), tuning.most_streamed_rows()
+    floats, int16, int8 = map(select, (torch.float32, torch.int16, torch.int8))
+    yield "MR in float32 and int16, NR", (floats.mr, int16.mr, floats.nr)
+    int8_tile = int8.mr, int8.nr // 16, int8.streaming_mr
     yield "int8 tile's rows, panels and streamed rows", int8_tile
     yield "KC in float32 and int16", [tuning.max_kc(), tuning.max_int16_kc()]
     yield "L2 bytes, floats in KC x NC", [jit.target().l2_bytes, tuning.block_floats()]

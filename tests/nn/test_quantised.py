@@ -150,7 +150,7 @@ def test_attention_that_pytorch_runs_still_multiplies_the_bytes():
 def x86_without_dot_products():
     for name, target in jit.host_targets().items():
         yield pytest.param(target, id=name)
-        if target.has_int16_dots:
+        if target.has("avx512vnni" if name == "avx512" else "avxvnni"):
             features = target.features.replace("+avx512vnni", "-avx512vnni")
             features = features.replace("+avxvnni", "-avxvnni")
             yield pytest.param(dataclasses.replace(target, features=features), id=f"{name}-plain")

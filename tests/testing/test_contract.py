@@ -162,7 +162,7 @@ def test_float16_on_other_targets(name, target):
 
 
 @pytest.mark.parametrize("layout", ["padded", "transposed", "guarded"])
-def test_bfloat16_products_in_pairs(layout, monkeypatch):
+def test_bfloat16_products_on_their_own_micro_kernel(layout, monkeypatch):
     monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
     arrange = LAYOUTS.get(layout) or (lambda x: guarded(x.shape, x.dtype).copy_(x))
     with machines.forcing(bf16=True):
@@ -170,8 +170,8 @@ def test_bfloat16_products_in_pairs(layout, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gru", "lstm"])
-def test_bfloat16_recurrent_layers_in_pairs(name, monkeypatch):
-    """Without the instruction, `fma_pairs` is two multiply-adds on the same layout."""
+def test_bfloat16_recurrent_layers_on_their_own_micro_kernel(name, monkeypatch):
+    """Without the instruction, the dot product is two multiply-adds on the same layout."""
     monkeypatch.setattr(memory, "empty", guarded)
     monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
     with machines.forcing(bf16=True):
@@ -179,10 +179,10 @@ def test_bfloat16_recurrent_layers_in_pairs(name, monkeypatch):
             name, dtype=torch.bfloat16, layout=lambda x: guarded(x.shape, x.dtype).copy_(x)
         )
     variants = [dict(constants) for _, constants in rnn_forward_kernel.specialisations]
-    assert any(each["pairs"] and each["cell"].name == name for each in variants)
+    assert any((own["micro_kernel"].kind, own["cell"].name) == ("bf16", name) for own in variants)
 
 
-def test_a_frozen_bfloat16_gru_in_pairs(monkeypatch):
+def test_a_frozen_bfloat16_gru_on_its_own_micro_kernel(monkeypatch):
     monkeypatch.setattr(memory, "workspace", lambda size: guarded([size], torch.float32))
     model = torch.nn.GRU(6, 10, 2, bidirectional=True).bfloat16()
     x = torch.randn(5, 7, 6).bfloat16()

@@ -8,16 +8,19 @@ import torch
 
 from opforge import jit
 from opforge.backends import cpu
+from opforge.backends.cpu.rnn.forward import ForwardResults
 from opforge.cli import check, main
 
-launched = set()  # (kernel, the names of its absent tensors)
+launched = set()
+time_loops = set()  # (whether it saves values, its number of states)
 call = jit.kernel.__call__
 
 
 def watched(kernel, threads, *arguments, **constants):
-    names = kernel.body.__code__.co_varnames[1:]
-    absent = {name for name, value in zip(names, arguments, strict=False) if value is None}
-    launched.add((kernel, frozenset(absent)))
+    launched.add(kernel)
+    for results in arguments:
+        if type(results) is ForwardResults:
+            time_loops.add((bool(results.saved), len(results.final_states)))
     call(kernel, threads, *arguments, **constants)
 
 
@@ -28,12 +31,11 @@ assert main(["check"]) == 0
 for module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
     importlib.import_module(module.name)
 kernels = {each for each in gc.get_objects() if type(each) is jit.kernel}
-missed = kernels - {kernel for kernel, _ in launched}
-missed -= set() if cpu.tuning.is_fast("int16") else {cpu.gemm.packed._round_kernel}
+missed = kernels - launched
+missed -= set() if cpu.tuning.is_fast("int16") else {cpu.gemm.packed_weights._round_kernel}
 if cpu.generated.loops._formula_kernel.specialisations:  # whose launches need no recording
     missed -= {cpu.generated.loops._formula_kernel}
 assert len(kernels) > 20 and not missed, [kernel.body.__name__ for kernel in missed]
 
 # The time loop runs for training and for inference, with a second state (an LSTM's) and without.
-loops = [absent for kernel, absent in launched if kernel.body.__name__ == "rnn_forward_kernel"]
-assert len({("saved_0" in absent, "initial_memory" in absent) for absent in loops}) == 4
+assert len(time_loops) == 4

@@ -116,7 +116,7 @@ def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> s
             return ACCELERATE
         if not is_steady and _is_lowered("matmul"):
             return LOWERED
-    elif _is_native(dtype) and not _ask_kernels("in_pairs", dtype, depth):
+    elif _is_native(dtype) and not _ask_kernels("multiplies_natively", dtype, depth):
         return NATIVE
     has_fewer = machine.current.kernel_threads() < torch.get_num_threads()
     return FEWER_THREADS if has_fewer and not is_steady else None
@@ -164,7 +164,7 @@ def own_product_loses(*tensors: Tensor) -> str | None:
 def _class_of_product(left: Tensor, right: Tensor, has_addend: bool) -> str:
     is_small = not _repays(left.shape[-2], right, WHEN_REPEATED)
     if left.dtype is torch.float32:
-        if internals.allows_rounding() and _ask_kernels("in_integers", left, right):
+        if internals.allows_rounding() and _ask_kernels("multiplies_in_int16", left, right):
             return "int16"
         return shape_classes.of_float32_product(left, right, has_addend, is_small)
     if _is_native(left.dtype):  # `loses_to_torch` has found that it is native to us too
@@ -273,7 +273,7 @@ def convolution_loses(weight: Tensor, how: Convolution) -> str | None:
 
 
 def _convolves_in_int16() -> bool:
-    return _ask_kernels("may_round", "conv")
+    return _ask_kernels("may_use_int16", "conv")
 
 
 def stock_convolution_loses(

@@ -35,9 +35,6 @@ class CachedObject(NamedTuple):
     callees: list[str]  # the symbols of the routines that it calls
 
 
-Entry = CachedObject
-
-
 def cache_directory() -> Path:
     if chosen := os.environ.get("OPFORGE_CACHE_DIR"):
         return Path(chosen).expanduser()

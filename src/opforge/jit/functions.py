@@ -9,7 +9,6 @@ argument goes into the key of the kernel cache, so it must be the same in every 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -33,18 +32,12 @@ _addresses: dict[str, int] = {}
 _provided: dict[str, int] = {}
 
 
-@cache
-def _machine_facts() -> tuple[Any, ...]:
-    """Returns all that tracing may read about this machine besides the target."""
-    return sorted(torch.cpu.get_capabilities().items()), pool.runs_teams_at_once()
-
-
 def provide(name: str, address: int) -> None:
     """Lets functions that are linked from now on refer to this address, by `imported(name)`."""
     _provided[name] = address
 
 
-def _link_entry(symbol: str, entry: disk.Entry) -> None:
+def _link_entry(symbol: str, entry: disk.CachedObject) -> None:
     callees = {callee: _addresses[callee] for callee in entry.callees}
     imports = runtime.addresses(target()) | _provided | callees
     _addresses[symbol] = compiler.link(entry.code, symbol, imports)
@@ -82,7 +75,12 @@ class _Function(ABC):
             name = self.body.__name__
             origin: object
             if digest := sources.digest_for(self.body.__globals__.get("__file__")):
-                origin = digest, self.body.__module__, self.body.__qualname__, _machine_facts()
+                origin = (
+                    digest,
+                    self.body.__module__,
+                    self.body.__qualname__,
+                    pool.runs_teams_at_once(),
+                )
             else:  # it may have read anything, so only tracing it tells what it is
                 origin = str(self._module(dtypes, constants, name))
             recipe = repr((origin, key, compiler.VERSION))
@@ -103,7 +101,7 @@ class _Function(ABC):
             if not _link_cached(symbol):
                 module = self._module(dtypes, constants)
                 callees = [routine._link(*variant) for routine, *variant in module.callees]
-                entry = disk.Entry(compiler.object_code(module, target()), callees)
+                entry = disk.CachedObject(compiler.object_code(module, target()), callees)
                 _link_entry(symbol, entry)
                 disk.write(symbol, entry)
             return symbol

@@ -4,18 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
-from .formats import widen_pairs
 from .targets import target
 from .values import (
     FLOAT32,
-    INT8,
-    INT16,
     INT32,
     Operand,
     Value,
     call,
     constant,
-    shuffle,
     type_suffix,
     typed,
     unify,
@@ -33,67 +29,6 @@ def _intrinsic(name: str, *operands: Operand) -> Value:
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
     """Returns left * right + addend, rounded once where the target can fuse them."""
     return _intrinsic("fmuladd", left, right, addend)
-
-
-def fma_pairs(left: Value, right: Value, addend: Value) -> Value:
-    """Adds to each float32 lane the dot product of two bfloat16 from `left` and two from `right`.
-
-    The native instruction takes subnormal numbers as zero.
-    """
-    left, right = (operand.view(INT32) for operand in unify(left, right))
-    if target().has("avx512bf16"):
-        name = "llvm.x86.avx512bf16.dpbf16ps.512"
-        return Value(call(name, addend.ir.type, addend.ir, left.ir, right.ir))
-    low, high = zip(widen_pairs(left), widen_pairs(right), strict=True)
-    return fma(*low, fma(*high, addend))
-
-
-def fma_int16(left: Value, right: Value, addend: Value) -> Value:
-    """Adds to each int32 lane the dot product of two int16 from `left` and two from `right`.
-
-    The sum wraps on overflow.
-    """
-    lanes = addend.lanes
-    sum_type = addend.ir.type
-    halves = [operand.view(INT16, 2 * lanes) for operand in unify(left, right)]
-    if target().has_int16_dots:
-        name = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}"
-        return Value(call(name, sum_type, addend.ir, *(half.ir for half in halves)))
-    for width, feature, name in (
-        (16, "avx512bw", "avx512.pmaddw.d.512"),
-        (8, "avx2", "avx2.pmadd.wd"),
-    ):
-        if lanes == width and target().has(feature):
-            return addend + Value(call(f"llvm.x86.{name}", sum_type, *(half.ir for half in halves)))
-    first, second = ((half.to(INT32) ^ 0x8000) - 0x8000 for half in halves)  # with their signs
-    terms = [shuffle([first * second], range(parity, 2 * lanes, 2)) for parity in (0, 1)]
-    return addend + terms[0] + terms[1]
-
-
-def fma_int8(left: Value, right: Value, addend: Value) -> Value:
-    """Adds to each int32 lane the dot product of four bytes from `left` and four from `right`.
-
-    Those of `right` are signed. Those of `left` are unsigned, unless the target has "dotprod".
-    Where `int8_pairs_saturate`, the products of the first two bytes must add up to an int16, and so
-    must those of the last two.
-    """
-    lanes = addend.lanes
-    sum_type = addend.ir.type
-    left, right = unify(left, right)
-    quarters = [side.view(INT8, 4 * lanes).ir for side in (left, right)]
-    if target().has("dotprod"):
-        return Value(call("llvm.aarch64.neon.sdot.v4i32.v16i8", sum_type, addend.ir, *quarters))
-    if target().has_int16_dots:
-        return Value(call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sum_type, addend.ir, *quarters))
-    if target().int8_pairs_saturate:
-        name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"
-        pairs = Value(call(f"llvm.x86.{name}", typed(INT16, 2 * lanes), *quarters))
-        return fma_int16(pairs.view(INT32, lanes), constant(0x10001, INT32), addend)
-    for shift in 0, 8:
-        unsigned, signed = (side.view(INT16, 2 * lanes) >> shift & 0xFF for side in (left, right))
-        halves = unsigned, (signed ^ 0x80) - 0x80
-        addend = fma_int16(halves[0].view(INT32, lanes), halves[1].view(INT32, lanes), addend)
-    return addend
 
 
 _ROUNDER = 1.5 * 2.0**23  # floats are 1 apart here, so adding it leaves an integer in the low bits

@@ -2,12 +2,12 @@
 
 A parameter's annotation says what it takes:
 
-    Int, Float            a scalar
+    Int, int, Float       a scalar
     Pointer, Address      a tensor from a planner, or a pointer from traced code; either may be None
-    tuple[Pointer, ...]   any number of those, as `*pointers` is
+    Sequence[Address]     any number of those, as `*pointers` is
     a NamedTuple          a record whose fields are any of these
 
-The dtypes of the pointers select a specialisation. Those of a tuple are listed as one tuple.
+The dtypes of the pointers select a specialisation. Those of a sequence are listed as one tuple.
 """
 
 import inspect
@@ -22,9 +22,10 @@ Address: TypeAlias = Annotated[Any, ADDRESS]
 
 Dtypes = tuple[Any, ...]
 
-_POINTERS = tuple[Pointer, ...]
+_POINTERS = Sequence[Address]
 _WORD_TYPES: dict[Any, Type] = {
     Int: INT64,
+    int: INT64,
     Value: INT64,
     Operand: INT64,
     Float: FLOAT32,

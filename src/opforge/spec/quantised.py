@@ -23,51 +23,100 @@ next four in its high ones. Everything is little-endian.
 from typing import Any, NamedTuple
 
 VERSION = 1
-BITS = {"int8": 8, "int4": 4}
 
 PANEL_ROWS = 16
 BLOCK, GROUP = 64, 128  # terms
 HALF_BLOCK = BLOCK // 2
 WORD_TERMS = 4
 LINE_BYTES = 4 * PANEL_ROWS
-ZERO_CODE, LARGEST = 128, 127
+ZERO_CODE = 128
+LARGEST = 127  # the magnitude of a code, once its zero is taken away
 
 
-def block_lines(bits: int) -> int:
-    return BLOCK // WORD_TERMS if bits == 8 else 1 + BLOCK // WORD_TERMS // 2
+# A depth is a number in a planner, and a traced value in a kernel.
+def count_blocks(depth: Any) -> Any:
+    return (depth + (BLOCK - 1)) // BLOCK
 
 
-class Format(NamedTuple):
-    """A kernel has one whose sizes are traced values."""
+def count_groups(depth: Any) -> Any:
+    return (depth + (GROUP - 1)) // GROUP
 
-    rows: Any
-    depth: Any
+
+def balance_bytes(depth: Any) -> Any:
+    return count_blocks(depth) * (4 * BLOCK)
+
+
+class WeightFormat(NamedTuple):
+    """One way of storing the codes. Stored files and operators' schemas know it by its `bits`."""
+
+    name: str
     bits: int
+    header_lines: int  # that come before a block's codes
 
     @property
-    def blocks(self) -> Any:
-        return (self.depth + (BLOCK - 1)) // BLOCK
-
-    @property
-    def groups(self) -> Any:
-        return (self.depth + (GROUP - 1)) // GROUP
-
-    @property
-    def panels(self) -> Any:
-        return (self.rows + (PANEL_ROWS - 1)) // PANEL_ROWS
-
-    @property
-    def balance_bytes(self) -> Any:
-        return self.blocks * (4 * BLOCK)
+    def block_lines(self) -> int:
+        return self.header_lines + BLOCK * self.bits // 32
 
     @property
     def group_lines(self) -> int:
-        return 1 + GROUP // BLOCK * block_lines(self.bits)
+        return 1 + GROUP // BLOCK * self.block_lines
+
+    def panel_bytes(self, depth: Any) -> Any:
+        return (count_groups(depth) + count_blocks(depth) * self.block_lines) * LINE_BYTES
+
+
+INT8_WEIGHTS = WeightFormat("int8", bits=8, header_lines=0)
+INT4_WEIGHTS = WeightFormat("int4", bits=4, header_lines=1)
+WEIGHT_FORMATS = INT8_WEIGHTS, INT4_WEIGHTS
+BITS = {"int8": 8, "int4": 4}
+
+
+def format_of(bits: int) -> WeightFormat:
+    for known in WEIGHT_FORMATS:
+        if known.bits == bits:
+            return known
+    raise ValueError(f"bits must be 8 or 4, but got {bits}")
+
+
+def block_lines(bits: int) -> int:
+    return format_of(bits).block_lines
+
+
+class Format(NamedTuple):
+    """The sizes of a quantised matrix, and its format."""
+
+    rows: int
+    depth: int
+    bits: int
 
     @property
-    def panel_bytes(self) -> Any:
-        return (self.groups + self.blocks * block_lines(self.bits)) * LINE_BYTES
+    def format(self) -> WeightFormat:
+        return format_of(self.bits)
 
     @property
-    def nbytes(self) -> Any:
+    def blocks(self) -> int:
+        return count_blocks(self.depth)
+
+    @property
+    def groups(self) -> int:
+        return count_groups(self.depth)
+
+    @property
+    def panels(self) -> int:
+        return (self.rows + (PANEL_ROWS - 1)) // PANEL_ROWS
+
+    @property
+    def balance_bytes(self) -> int:
+        return balance_bytes(self.depth)
+
+    @property
+    def group_lines(self) -> int:
+        return self.format.group_lines
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.format.panel_bytes(self.depth)
+
+    @property
+    def nbytes(self) -> int:
         return self.balance_bytes + self.panels * self.panel_bytes

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from opforge import jit
-from opforge.backends.cpu import tuning
-from opforge.backends.cpu.gemm import dots, tiles
-from opforge.backends.cpu.quantised import tiles as int8_tiles
+from opforge.backends.cpu.gemm.dots import add_dots
+from opforge.backends.cpu.gemm.microkernels.int8 import multiply_int8_tiles
+from opforge.backends.cpu.gemm.microkernels.record import Instruction, MicroKernel
+from opforge.backends.cpu.gemm.microkernels.register_tile import multiply_tiles
+from opforge.backends.cpu.gemm.microkernels.table import exact_int8, select
+from opforge.backends.cpu.gemm.packing import word_dtype
 from opforge.jit import compiler, runtime
 from opforge.testing.entries import ENTRIES
 from opforge.testing.trials import Trial
@@ -36,7 +39,7 @@ def target(request):
 
 @pytest.fixture(scope="module")
 def specialisations():
-    """One of each kernel and routine, for rows, strips and each cell, in float16: the hardest."""
+    """One of each kernel, for rows, strips and each cell, in float16: the hardest."""
     for entry in ENTRIES.values():
         for case in entry.cases[:2]:
             entry.attempt(Trial(torch.float16), case, "cpu")
@@ -49,9 +52,30 @@ def specialisations():
             kernel.specialisations, key=lambda it: (it[0].count(torch.float16), repr(it))
         )
     }
-    found = [(kernel, variant) for (kernel, *_), variant in chosen.items()]
-    calls = {call: None for kernel, variant in found for call in kernel._module(*variant).callees}
-    return found + [(routine, variant) for routine, *variant in calls]
+    return [(kernel, variant) for (kernel, *_), variant in chosen.items()]
+
+
+def retargeted(constant):
+    """Returns the current target's counterpart of a micro-kernel or of an instruction."""
+    if isinstance(constant, MicroKernel):
+        if constant.kind == "int8_exact":
+            return exact_int8()
+        return select(constant.instruction.left_dtype)._replace(weights=constant.weights)
+    if isinstance(constant, Instruction):
+        return select(constant.left_dtype).instruction
+    return constant
+
+
+def assemblies(specialisations):
+    """Yields each kernel, and once each routine that those call, with its constants and code."""
+    waiting = [
+        (kernel, dtypes, tuple((name, retargeted(value)) for name, value in constants))
+        for kernel, (dtypes, constants) in specialisations
+    ]
+    for function, dtypes, constants in waiting:
+        module = function._module(dtypes, constants)
+        waiting += [callee for callee in module.callees if callee not in waiting]
+        yield function, dict(constants), compiler.assembly(module, jit.target())
 
 
 @pytest.mark.parametrize(
@@ -64,10 +88,10 @@ def specialisations():
 )
 def test_every_kernel_is_vector_code_without_spills(specialisations, target):
     assert len(specialisations) >= 20
-    for function, specialisation in specialisations:
-        assembly, name = function.assembly(*specialisation), function.body.__name__
-        if function is tiles._multiply and specialisation[0][4] and not target.is_x86:
-            continue  # in integers, which are never planned there
+    for function, constants, assembly in assemblies(specialisations):
+        name = function.body.__name__
+        if function in (multiply_tiles, multiply_int8_tiles) and "emulated" in repr(constants):
+            continue  # whose speed nobody relies on
         assert foreign_calls(assembly) <= set(runtime.names(target)), name
         assert not re.search(MASKED_STORE, assembly), name
         loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
@@ -78,58 +102,49 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
             is_by_rows = name == "attention_merge_kernel"  # which finds each row's peak first
             assert is_by_rows or not [loop for loop in loops if re.search(SCALAR, loop)], name
             # A block takes half the registers, and so does widening 4 bits, which waits for memory.
-            is_full = (
-                name in ("round_rows", "_depthwise_kernel") or ("bits", 4) in specialisation[1]
-            )
+            is_full = name in ("round_rows", "_depthwise_kernel") or "int4" in repr(constants)
             # Winograd's transforms have 36 values live, which no CPU has the registers for.
             is_transform = function.body.__module__.endswith(
                 ("transforms", "winograd", "winograd_gradient")
             )
-            if function is int8_tiles._multiply and not target.is_x86:
-                continue  # it widens by hand here; the tile with `sdot` has a test of its own
             spills = [loop for loop in loops if re.search(SPILL, loop)]
             assert is_transform or (is_full and target.lanes < 16) or not spills, name
 
 
+def tile_assembly(dtype):
+    """Returns the code of the current target's micro-kernel for this dtype."""
+    kernel, floats = select(dtype), torch.float32
+    if kernel.weights:
+        dtypes = torch.int32, None, None, torch.uint8, floats, floats, torch.uint8
+        return multiply_int8_tiles.assembly(dtypes, (("kernel", kernel),))
+    words, scales = word_dtype(kernel.kr), floats if kernel.fallback else None
+    constants = {"instruction": kernel.instruction, "mr": kernel.mr, "is_column_major": False}
+    dtypes = words, words, floats, floats, scales, scales, torch.uint8
+    return multiply_tiles.assembly(dtypes, tuple(constants.items()))
+
+
 @pytest.mark.parametrize(
-    ("name", "cpu", "extra", "instruction", "count"),
+    ("name", "cpu", "extra", "dtype", "instruction", "count"),
     [
-        ("avx2", "znver3", "", "vpmaddwd", 9),
-        ("avx2", "alderlake", ",+avxvnni,+fast-dpwssd", "vpdpwssd", 12),
-        ("avx512", "skylake-avx512", "", "vpmaddwd", 24),
-        ("avx512", "icelake-server", ",+avx512vnni,+fast-dpwssd", "vpdpwssd", 24),
+        ("avx512", "znver5", ",+avx512bf16", torch.bfloat16, "vdpbf16ps", 24),
+        ("avx2", "znver3", "", torch.int16, "vpmaddwd", 9),
+        ("avx2", "alderlake", ",+avxvnni,+fast-dpwssd", torch.int16, "vpdpwssd", 12),
+        ("avx512", "skylake-avx512", "", torch.int16, "vpmaddwd", 24),
+        ("avx512", "icelake-server", ",+avx512vnni,+fast-dpwssd", torch.int16, "vpdpwssd", 24),
+        ("avx2", "znver3", "", torch.int8, "vpmaddubsw", 8),
+        ("avx2", "alderlake", ",+avxvnni", torch.int8, "vpdpbusd", 12),
+        ("avx512", "skylake-avx512", "", torch.int8, "vpmaddubsw", 24),
+        ("avx512", "icelake-server", ",+avx512vnni", torch.int8, "vpdpbusd", 24),
+        ("neon", "generic", ",+dotprod", torch.int8, "sdot", 24),
     ],
 )
-def test_the_integer_tile(name, cpu, extra, instruction, count):
+def test_each_dot_product_fills_a_tile_without_spills(name, cpu, extra, dtype, instruction, count):
     plain = jit.TARGETS[name]
     with jit.use_target(dataclasses.replace(plain, cpu=cpu, features=plain.features + extra)):
-        assembly = tiles._multiply.assembly(
-            (*[torch.float32] * 6, torch.uint8), (("pairs", False),)
-        )
+        assembly = tile_assembly(dtype)
     loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
     assert count in [loop.count(instruction) for loop in loops]
-    assert not [loop for loop in loops if re.search(SPILL, loop)]
-
-
-@pytest.mark.parametrize(
-    ("name", "cpu", "extra", "instruction", "count"),
-    [
-        ("avx2", "znver3", "", "vpmaddubsw", 8),
-        ("avx2", "alderlake", ",+avxvnni", "vpdpbusd", 12),
-        ("avx512", "skylake-avx512", "", "vpmaddubsw", 24),
-        ("avx512", "icelake-server", ",+avx512vnni", "vpdpbusd", 24),
-        ("neon", "generic", ",+dotprod", "sdot", 24),
-    ],
-)
-def test_the_tile_in_8_bits(name, cpu, extra, instruction, count):
-    plain, floats = jit.TARGETS[name], (torch.float32,) * 2
-    with jit.use_target(dataclasses.replace(plain, cpu=cpu, features=plain.features + extra)):
-        assembly = int8_tiles._multiply.assembly(
-            (torch.int32, torch.uint8, *floats, torch.uint8, None, None), (("bits", 8),)
-        )
-    loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
-    assert count in [loop.count(instruction) for loop in loops]
-    assert not [loop for loop in loops if re.search(SPILL, loop)]
+    assert not [loop for loop in loops if re.search(SPILL, loop) or "vfmadd" in loop]
 
 
 def foreign_calls(assembly, prefix=""):
@@ -159,9 +174,9 @@ WINDOWS = "x86_64-pc-windows-msvc"
 )
 def test_every_kernel_needs_only_what_we_supply_on_other_systems(specialisations, system):
     needed = set()
-    for function, specialisation in specialisations:
-        with jit.use_target(system):
-            assembly = function.assembly(*specialisation)
+    with jit.use_target(system):
+        compiled = [assembly for *_, assembly in assemblies(specialisations)]
+    for assembly in compiled:
         needed |= foreign_calls(assembly, prefix="_" if "apple" in system.triple else "")
         if system.is_windows and jit.target().is_x86:  # llvmlite has only the host's assembler
             sections = llvm.ObjectFileRef.from_data(compiler.assembled(assembly, system)).sections()
@@ -181,17 +196,11 @@ def innermost_loops(assembly):
 def test_products_keep_their_sums_in_registers(name, target):
     if target.name == "generic":
         pytest.skip("without a fused multiply-add, a product needs a register more")
-    floats = (torch.float32,) * 3
     if name == "tile":
-        assembly = tiles._multiply.assembly(
-            (*floats, torch.float32, None, None, torch.uint8), (("pairs", False),)
-        )
-        expected = tuning.tile_rows() * tuning.PANEL_VECTORS
+        kernel = select(torch.float32)
+        assembly, expected = tile_assembly(torch.float32), kernel.mr * kernel.nr // target.lanes
     else:
-        assembly, expected = (
-            dots._dots.assembly(floats),
-            12,
-        )
+        assembly, expected = add_dots.assembly((torch.float32,) * 3), 12
 
     def multiply_adds(lines):
         return sum(
@@ -203,15 +212,3 @@ def test_products_keep_their_sums_in_registers(name, target):
     assert max(map(multiply_adds, loops)) >= expected
     spill = r"\(%rsp\).*mm|mm.*\(%rsp\)|\sq\d+.*\[sp"
     assert not [line for lines in loops for line in lines if re.search(spill, line)]
-
-
-def test_pairs_are_one_instruction_where_the_cpu_has_it():
-    zen5 = dataclasses.replace(TARGETS["zen5"], features=TARGETS["zen5"].features + ",+avx512bf16")
-    with jit.use_target(zen5):
-        assembly = tiles._multiply.assembly(
-            (*[torch.float32] * 4, None, None, torch.uint8), (("pairs", True),)
-        )
-    hottest = max(innermost_loops(assembly), key=lambda lines: "".join(lines).count("vdpbf16ps"))
-    assert "".join(hottest).count("vdpbf16ps") >= 24
-    assert "vfmadd" not in assembly
-    assert not [line for line in hottest if "(%rsp)" in line and "mm" in line]

@@ -1,9 +1,9 @@
-"""Matrix products: every route and layout, many cores, and pairs of terms."""
+"""Matrix products: every route and layout, many cores, and the bfloat16 micro-kernel."""
 
-import dataclasses
 import itertools
 import math
 
+import machines
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,9 @@ import opforge
 from opforge import jit, ops
 from opforge.backends import cpu
 from opforge.backends.cpu import tuning
-from opforge.backends.cpu.gemm import plans as gemm
-from opforge.backends.cpu.gemm import splits, tiling
-from opforge.backends.cpu.gemm.tiled import gemm_kernel
+from opforge.backends.cpu.gemm import blocking, partitions, thin_plans
+from opforge.backends.cpu.gemm.blocked import gemm_kernel
+from opforge.backends.cpu.gemm.microkernels.table import select
 from opforge.dispatch import costs
 from opforge.runtime import recording
 
@@ -47,11 +47,19 @@ def balance(threads, sizes, parts, granules):
 
 @pytest.mark.parametrize("threads", [2, 7, 48, 64, 128])
 def test_the_split_keeps_every_thread_busy(threads):
-    for sizes in itertools.starmap(gemm.Sizes, SHAPES):
-        granules = tuning.tile_rows(), tuning.LINE_FLOATS, 1
-        assert balance(threads, sizes, tiling.split_tiled(threads, sizes), granules) >= 0.85, sizes
-    for sizes, by_dots in itertools.product(itertools.starmap(gemm.Sizes, THIN_SHAPES), (0, 1)):
-        parts = gemm._split_thin(threads, sizes, by_dots)
+    floats = select(torch.float32)
+    for sizes in itertools.starmap(partitions.ProductShape, SHAPES):
+        granules = floats.mr, tuning.LINE_FLOATS, 1
+        assert (
+            balance(
+                threads, sizes, blocking.partition_blocked(threads, sizes, floats).parts, granules
+            )
+            >= 0.85
+        ), sizes
+    for sizes, by_dots in itertools.product(
+        itertools.starmap(partitions.ProductShape, THIN_SHAPES), (0, 1)
+    ):
+        parts = thin_plans.partition_thin(threads, sizes, by_dots).parts
         assert balance(threads, sizes, parts, (1, tuning.LINE_FLOATS, 1)) >= 0.75, sizes
 
 
@@ -63,7 +71,7 @@ def test_the_split_weighs_few_options(threads):
 
     for shape in SHAPES:
         weighed = []
-        splits.split(threads, gemm.Sizes(*shape), cost)
+        partitions.partitioned(threads, partitions.ProductShape(*shape), cost)
         assert len(weighed) <= 40
 
 
@@ -77,21 +85,23 @@ def test_scratch_is_a_fraction_of_the_operands_and_of_each_cache(dtype, threads)
         left, right = (
             torch.empty(batches, n, depth, dtype=dtype, device="meta") for n in shape[1:3]
         )
-        for turned in right.mT, right.view(batches, depth, columns):
-            plan = recording.record(cpu.matmul, left, turned, None)
+        for transposed in right.mT, right.view(batches, depth, columns):
+            plan = recording.record(cpu.matmul, left, transposed, None)
             operands = batches * (rows + columns) * depth * dtype.itemsize
-            each = tuning.L2_BYTES * (0.7 if dtype is torch.float32 and columns % 16 == 0 else 0.85)
+            each = jit.target().l2_bytes * (
+                0.7 if dtype is torch.float32 and columns % 16 == 0 else 0.85
+            )
             assert plan.scratch_bytes <= 0.15 * operands + threads * each, shape
 
 
 def operands(shape, layout, dtype):
     """With NaN after each row, which a kernel may read but must not use."""
     batches, rows, columns, depth = shape
-    for size, is_turned in zip(((rows, depth), (depth, columns)), layout, strict=True):
-        height, width = size[::-1] if is_turned else size
+    for size, is_transposed in zip(((rows, depth), (depth, columns)), layout, strict=True):
+        height, width = size[::-1] if is_transposed else size
         room = torch.full((batches, height, width + 1), math.nan, dtype=dtype)
         matrix = room[..., :width].normal_()
-        yield matrix.mT if is_turned else matrix
+        yield matrix.mT if is_transposed else matrix
 
 
 def check_product(shape, layout, dtype, threads=2):
@@ -173,35 +183,35 @@ def test_shapes_that_we_cannot_win_are_left_to_torch(shape, layout, threads, is_
 
 
 @pytest.fixture
-def in_pairs(monkeypatch):
-    """Whether each launch of the tiled kernel takes pairs, on a target that has pairs."""
+def in_bf16(monkeypatch):
+    """Lists whether each launch of the blocked kernel multiplies in bfloat16, where it may."""
     launches, call = [], jit.kernel.__call__
 
     def watched(kernel, *args, **constants):
-        launches.extend([constants["pairs"]] if kernel is gemm_kernel else [])
+        launches.extend([constants["micro_kernel"].kind == "bf16"] if kernel is gemm_kernel else [])
         call(kernel, *args, **constants)
 
     monkeypatch.setattr(jit.kernel, "__call__", watched)
-    with jit.use_target(dataclasses.replace(jit.target(), has_fast_pairs=True)):
+    with machines.forcing(bf16=True):
         yield launches
 
 
 @pytest.mark.parametrize("depth", [2, 36, 37, 1030])
-def test_pairs_at_odd_addresses(in_pairs, depth):
+def test_bf16_at_odd_addresses(in_bf16, depth):
     room = torch.randn(2, 70, depth + 3).bfloat16()
     room[..., 0] = room[..., depth + 1 :] = math.nan
     x, weight = room[..., 1 : depth + 1]
     with opforge.backend("cpu"):
         assert_close(ops.npu_linear(x, weight), x.double() @ weight.double().T)
-    assert in_pairs == [depth % 2 == 0]
+    assert in_bf16 == [depth % 2 == 0]
 
 
-def test_pairs_keep_infinity_and_nan_in_their_place(in_pairs):
+def test_bf16_keeps_infinity_and_nan_in_their_place(in_bf16):
     x, weight = torch.rand(2, 40, 64).add(1).bfloat16()
     x[3, 10], x[4, 11], weight[7, 63] = math.inf, -math.inf, math.nan
     with opforge.backend("cpu"):
         assert_close(ops.npu_linear(x, weight), x.double() @ weight.double().T)
-    assert in_pairs == [True]
+    assert in_bf16 == [True]
 
 
 EPILOGUE_SHAPES = [
@@ -209,7 +219,7 @@ EPILOGUE_SHAPES = [
     (1, 300, 101, 700),  # staged
     (1, 40, 20, 30_000),  # in parts of the depth
     (1, 3, 200, 300),  # thin
-    (1, 500, 3, 100),  # and turned
+    (1, 500, 3, 100),  # and transposed
     (3, 9, 33, 1),
     (2, 5, 7, 0),
 ]

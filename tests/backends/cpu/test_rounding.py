@@ -8,7 +8,7 @@ import machines
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, guarded, launch, ran
+from helpers import assert_close, guarded, ran
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -18,8 +18,8 @@ from opforge import jit, ops
 from opforge.backends import cpu
 from opforge.backends.cpu.attention import launches
 from opforge.backends.cpu.attention import plans as attention_plans
-from opforge.backends.cpu.gemm import tiling
-from opforge.backends.cpu.rnn import recurrence
+from opforge.backends.cpu.gemm import blocking
+from opforge.backends.cpu.rnn import schedule
 from opforge.dispatch import planning
 from opforge.runtime import machine
 from opforge.testing.rounding import HAZARDS, precision
@@ -40,27 +40,32 @@ elif TARGETS:  # its layouts, on this CPU's instructions
     TARGETS["avx512-shaped"] = dataclasses.replace(
         TARGETS["avx2"], name="avx512", lanes=16, registers=32
     )
-if "avx512" in TARGETS and TARGETS["avx512"].has_int16_dots:
+if "avx512" in TARGETS and TARGETS["avx512"].has("avx512vnni"):
 
     class AsIfAvxVnni(jit.Target):
         """Its tiles, on AVX-512's encoding of the same instruction."""
 
-        has_int16_dots = True
+        def has(self, feature):
+            return feature == "avxvnni" or super().has(feature)
 
     host = dataclasses.replace(TARGETS["avx512"], name="avx2", lanes=8, registers=16)
-    host = dataclasses.replace(host, has_fast_pairs=False)
-    TARGETS["as if AVX-VNNI"] = AsIfAvxVnni(*dataclasses.astuple(host))
+    TARGETS["as if AVX-VNNI"] = AsIfAvxVnni(
+        *(getattr(host, field.name) for field in dataclasses.fields(host))
+    )
 pytestmark = pytest.mark.skipif(not TARGETS, reason="needs AVX2")
 
 
 @pytest.fixture(params=TARGETS)
 def _at_any_size(request):
-    with jit.use_target(TARGETS[request.param]), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jit.Target, "has_fast_int16", True)
-        patch.setattr(tiling, "repays_rounding", lambda *_: True)
-        patch.setattr(recurrence, "repays_rounding", lambda *_: True)
-        patch.setattr(attention_plans, "repays_rounding_scores", lambda *_: True)
-        patch.setattr(launches, "is_zen_4_or_later", lambda: True)
+    with (
+        jit.use_target(TARGETS[request.param]),
+        machines.forcing(int16=True, bf16=False),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(blocking, "int16_pays", lambda *_: True)
+        patch.setattr(schedule, "int16_pays", lambda *_: True)
+        patch.setattr(attention_plans, "int16_pays_for_scores", lambda *_: True)
+        patch.setattr(launches, "int16_pays_in_attention", lambda: True)
         yield
 
 
@@ -69,7 +74,7 @@ at_any_size = pytest.mark.usefixtures("_at_any_size")
 
 def multiply(left, right, bias=None):
     with precision("high"):
-        assert cpu.in_integers(left, right)
+        assert cpu.multiplies_in_int16(left, right)
         return jit.bind(cpu.matmul, left, right, bias)()
 
 
@@ -172,7 +177,7 @@ def test_nan_and_infinity_land_where_float32_puts_them(sizes, turns, specials):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_the_narrow_dtypes_follow_the_switch(dtype):
     left, right = R(70, 301).to(dtype), R(301, 90).to(dtype)
-    assert not cpu.in_integers(left, right)
+    assert not cpu.multiplies_in_int16(left, right)
     assert_close(multiply(left, right), left.double() @ right.double())
 
 
@@ -231,35 +236,12 @@ def test_float16_layers_use_integers_only_with_the_switch(kind):
     default = results()
     with precision("high"):
         assert not all(map(torch.equal, results(), default))
-    jit.Target.has_fast_int16 = False  # the fixture puts it back
-    assert all(map(torch.equal, results(), default))
-
-
-@pytest.mark.parametrize(
-    ("name", "model", "extra", "is_faster"),
-    [
-        ("avx2", "haswell", "", False),
-        ("avx2", "znver2", "", False),
-        ("avx2", "skylake", "", True),
-        ("avx2", "znver3", "", True),
-        ("avx2", "alderlake", ",+avxvnni", True),
-        ("avx2", "cascadelake", ",+avx512vnni,-avx512f", False),
-        ("avx512", "skylake-avx512", "", False),
-        ("avx512", "cascadelake", ",+avx512vnni", True),
-        ("neon", "generic", "", False),
-    ],
-)
-def test_only_cpus_that_gain_use_integers(name, model, extra, is_faster):
-    plain, x = jit.TARGETS[name], R(1024, 1024)
-    with jit.use_target(dataclasses.replace(plain, cpu=model, features=plain.features + extra)):
-        assert not cpu.in_integers(x.half(), x.half())
-        with precision("high"):
-            assert cpu.in_integers(x, x) == is_faster
+    with machines.forcing(int16=False):
+        assert all(map(torch.equal, results(), default))
 
 
 @pytest.mark.parametrize("host", ["ZEN_3", "ALDER_LAKE", "ICE_LAKE"])
-def test_stock_calls_follow_the_switch_in_both_passes(host, monkeypatch):
-    monkeypatch.setattr(jit.Target, "has_fast_int16", True)
+def test_stock_calls_follow_the_switch_in_both_passes(host):
     x, weight, grad = R(600, 520).requires_grad_(), R(640, 520).requires_grad_(), R(600, 640)
     wide = [each.detach().double() for each in (x, weight, grad)]
     exact = wide[0] @ wide[1].T, wide[2] @ wide[1], wide[2].T @ wide[0]
@@ -267,7 +249,7 @@ def test_stock_calls_follow_the_switch_in_both_passes(host, monkeypatch):
     def step(linear=F.linear):
         return (y := linear(x, weight)), *torch.autograd.grad(y, (x, weight), grad)
 
-    with machine.use(getattr(machines, host)), opforge.accelerate():
+    with machine.use(getattr(machines, host)), machines.forcing(int16=True), opforge.accelerate():
         for _ in range(2):  # the second time, the calls are repeated ones
             assert_close(step(), exact)
             for name in "high", "medium":
@@ -277,20 +259,3 @@ def test_stock_calls_follow_the_switch_in_both_passes(host, monkeypatch):
             step()
             assert all(map(is_rounded, step(ops.npu_linear), exact)) or host == "ALDER_LAKE"
         assert ran(calls) >= {"mm"}
-
-
-@pytest.mark.parametrize("name", jit.host_targets())
-def test_the_dot_product_on_every_target(name):
-    left, right = torch.randint(-32767, 32768, (2, 16, 2), dtype=torch.int16)
-    sums = torch.zeros(16, dtype=torch.int32)
-    with jit.use_target(jit.host_targets()[name]):
-        launch(dot_kernel, 1, sums, left.view(torch.int32), right.view(torch.int32), 16)
-    assert torch.equal(sums, (left.long() * right).sum(1).int())
-
-
-@jit.kernel
-def dot_kernel(
-    team: jit.Team, sums: jit.Pointer, left: jit.Pointer, right: jit.Pointer, count: jit.Int
-):
-    for at in jit.vectors(0, count):
-        sums[at] = jit.fma_int16(left[at], right[at], sums[at])

@@ -17,7 +17,7 @@ from .pointwise.dropout import *
 from .pointwise.masks import *
 from .pointwise.rotary import *
 from .quantised.linear import *
-from .quantised.weights import *
+from .quantised.rows import *
 from .rnn.layers import *
 from .rows.cross_entropy import *
 from .rows.embedding import *
@@ -26,7 +26,6 @@ from .rows.layer_norm import *
 from .rows.log_softmax import *
 from .rows.softmax import *
 from .rows.sums import *
-from .tuning import in_pairs, may_round
 
 if TYPE_CHECKING:
     from .. import CpuBackend, cpu

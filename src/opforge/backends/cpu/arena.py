@@ -1,7 +1,9 @@
 """Lays out a thread's scratch once, for both the planner and the kernel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...jit import Address, Int, Pointer, Value
+from ...runtime.recording import scratch
 from .gemm.matrices import Matrix
 from .tuning import LINE_FLOATS, padded
 
@@ -30,3 +32,17 @@ class Arena:
     def matrix(self, rows: Any, columns: Any) -> Matrix:
         stride = row_stride(columns)
         return Matrix(self.take(rows * stride), stride)
+
+
+class ThreadScratch(NamedTuple):
+    """The scratch of all the threads of a launch, which have `stride` words each."""
+
+    start: Address
+    stride: Int
+
+    @staticmethod
+    def allocate(threads: int, words: int) -> "ThreadScratch":
+        return ThreadScratch(scratch(threads * words), words)
+
+    def of_thread(self, index: Value) -> Pointer:
+        return self.start + index * self.stride

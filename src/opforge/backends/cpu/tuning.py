@@ -4,10 +4,7 @@ Those that differ between CPUs come from the target's part of the machine's prof
 were measured on AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2).
 """
 
-import torch
-
 from ...jit import CACHE_LINE, Count, ceil_div, max_threads, target
-from ...runtime import internals, machine
 
 LINE_FLOATS = CACHE_LINE // 4
 ELEMENT_WORK = 32  # an element of a row kernel takes as long as this many multiply-adds
@@ -89,54 +86,3 @@ def padded(floats: Count) -> Count:
 def even_block(total: int, limit: int, granule: int) -> int:
     """Returns the block size, of at most about `limit`, that leaves no sliver of `total`."""
     return ceil_div(ceil_div(total, ceil_div(total, limit)), granule) * granule
-
-
-# TRANSITION: everything below goes once its users have moved.
-L2_BYTES = machine.host.l2_bytes
-BLOCK_FLOATS = min(L2_BYTES // 2, 768 << 10) // 4
-deepest_block = max_kc
-deepest_rounded_block = max_int16_kc
-repays_rounding = int16_pays
-repays_rounding_scores = int16_pays_for_scores
-is_zen_4_or_later = int16_pays_in_attention
-
-
-def in_pairs(dtype: torch.dtype | None, depth: int) -> bool:
-    """Whether a product of this dtype takes two terms in each instruction."""
-    return dtype is torch.bfloat16 and is_fast("bf16") and depth % 2 == 0
-
-
-def may_round(operation: str = "matmul") -> bool:
-    """Says whether products may use int16, which needs the user's precision setting in any dtype.
-
-    A block shares one scale, so its small elements lose digits that even bfloat16 keeps.
-    """
-    return internals.allows_rounding(operation) and is_fast("int16")
-
-
-# A product's register tile is `tile_rows()` rows of three vectors. It needs 3 accumulators a row,
-# 3 registers for the right operand and 1 to broadcast the left: 4 rows in 16 registers, 8 in 32.
-# Three vectors also hold a GRU's three gates for the same hidden units.
-PANEL_VECTORS = 3
-
-
-def tile_rows(in_integers: bool = False) -> int:
-    """Without a dot product, integers need one more register, which sixteen do not have."""
-    needs_spare = in_integers and not target().has_int16_dots
-    return target().registers // 4 - (needs_spare and target().registers == 16)
-
-
-def int8_tile() -> tuple[int, int]:
-    """Its rows, and its panels of quantised weights. Without a dot product it needs spares."""
-    if target().lanes == 4:
-        return (6 if target().has("dotprod") else 2), 1
-    return (6, 4) if target().lanes == 16 else (6 if target().has_int16_dots else 4, 1)
-
-
-def most_streamed_rows() -> int:
-    """So many use a panel of quantised weights in one pass, even if they are in 4 bits."""
-    return {16: 8, 8: 3}.get(target().lanes, target().registers // 16)
-
-
-def panel_columns() -> int:
-    return PANEL_VECTORS * target().lanes

@@ -41,26 +41,27 @@ from ....jit import (
     zeros,
 )
 from ..gemm.matrices import Matrix, Panels
-from ..gemm.packing import pack
+from ..gemm.microkernels.record import MicroKernel
+from ..gemm.packing import pack_panels
 from ..pointwise.dropout import is_kept
 from ..tuning import padded
 from .forward import finite
 from .masks import step_floats
 from .tasks import Heads, Sizes, Strides, Task
-from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear, packed
+from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear
 
 
 class BackwardBuffers(Buffers):
-    def __init__(self, sizes: Sizes, integers: bool, start: Any = 0) -> None:
-        super().__init__(sizes, integers, start)
-        self.means = self.floats(sizes.chunk_rows)
-        self.grads = self.rows(sizes.chunk_rows, sizes.value_width)
-        self.grad_queries = self.rows(sizes.chunk_rows, sizes.width)
+    def __init__(self, sizes: Sizes, micro_kernel: MicroKernel, start: Any = 0) -> None:
+        super().__init__(sizes, micro_kernel, start)
+        self.means = self.take(sizes.chunk_rows)
+        self.grads = self.matrix(sizes.chunk_rows, sizes.value_width)
+        self.grad_queries = self.matrix(sizes.chunk_rows, sizes.width)
         self.keys = self.panels(sizes.block_keys, sizes.width)
         self.transposed_values = self.transposed(sizes.value_width)
-        self.grad_scores = self.rows(sizes.strip_rows, sizes.block_keys)
-        self.grad_keys = self.rows(sizes.block_keys, sizes.width)
-        self.grad_values = self.rows(sizes.block_keys, sizes.value_width)
+        self.grad_scores = self.matrix(sizes.strip_rows, sizes.block_keys)
+        self.grad_keys = self.matrix(sizes.block_keys, sizes.width)
+        self.grad_values = self.matrix(sizes.block_keys, sizes.value_width)
 
 
 def running_floats(sizes: Sizes) -> Any:
@@ -193,7 +194,7 @@ def attention_backward_kernel(
     grad_key_strides: Strides,
     grad_value_strides: Strides,
     *,
-    integers: bool,
+    micro_kernel: MicroKernel,
 ) -> None:
     """Without `totals`, `peaks` holds log-sum-exps. `grad_scores`, if it exists, starts as zeros.
 
@@ -202,7 +203,7 @@ def attention_backward_kernel(
     """
     lanes, buffers = (
         target().lanes,
-        BackwardBuffers(sizes, integers, scratch + team.index * scratch_stride),
+        BackwardBuffers(sizes, micro_kernel, scratch + team.index * scratch_stride),
     )
     width, value_width = sizes.width, sizes.value_width
     queries, keys = Heads(query, query_strides, width), Heads(key, key_strides, width)
@@ -263,8 +264,8 @@ def attention_backward_kernel(
         begin(task, rows := walk.load_chunk(queries))
         turn = _Turn(task, sizes, walk, progress, reuses_sums=not is_float32)
         for start, size in walk.key_blocks(turn.low, turn.high, reads, writes):
-            block = packed(buffers.keys, size)
-            pack(task.matrix(keys).corner(start), block, size, width)
+            block = Panels.packed(buffers.keys, size)
+            pack_panels(task.matrix(keys).corner(start), block, size, width)
             walk.pack_transposed(keys, buffers.transposed_keys, buffers.queries)
             walk.pack_transposed(values, buffers.transposed_values, buffers.grads)
             for sums in block_sums:

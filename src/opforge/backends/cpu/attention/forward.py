@@ -32,8 +32,10 @@ from ....jit import (
     where,
     zeros,
 )
-from ..gemm.dots import dots
-from ..gemm.sources import Right
+from ..gemm.dots import add_dots
+from ..gemm.matrices import Extent
+from ..gemm.microkernels.record import MicroKernel
+from ..gemm.packing import panels_or_copy
 from ..pointwise.dropout import is_kept
 from ..tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS, padded
 from .masks import step_floats
@@ -42,11 +44,11 @@ from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear
 
 
 class ForwardBuffers(Buffers):
-    def __init__(self, sizes: Sizes, integers: bool, start: Any = 0) -> None:
-        super().__init__(sizes, integers, start)
-        self.totals = self.floats(sizes.chunk_rows * target().lanes)  # folded at the very end
-        self.risen_peaks = self.floats(sizes.strip_rows)
-        self.sums = self.rows(sizes.chunk_rows, sizes.value_width)
+    def __init__(self, sizes: Sizes, micro_kernel: MicroKernel, start: Any = 0) -> None:
+        super().__init__(sizes, micro_kernel, start)
+        self.totals = self.take(sizes.chunk_rows * target().lanes)  # folded at the very end
+        self.risen_peaks = self.take(sizes.strip_rows)
+        self.sums = self.matrix(sizes.chunk_rows, sizes.value_width)
         self.values = self.panels(sizes.block_keys, sizes.value_width)
 
 
@@ -156,12 +158,12 @@ def attention_forward_kernel(
     page_count: Int,
     page_size: Int,
     *,
-    integers: bool,
+    micro_kernel: MicroKernel,
 ) -> None:
     """`opforge.spec.attention` has the shapes. Tasks that share a chunk leave only `partials`."""
     lanes, buffers = (
         target().lanes,
-        ForwardBuffers(sizes, integers, scratch + team.index * scratch_stride),
+        ForwardBuffers(sizes, micro_kernel, scratch + team.index * scratch_stride),
     )
     queries, keys = Heads(query, query_strides, sizes.width), Heads(key, key_strides, sizes.width)
     values = Heads(value, value_strides, sizes.value_width)
@@ -188,7 +190,7 @@ def attention_forward_kernel(
                 buffers.queries.corner(strip.row),
                 task.matrix(keys, strip.key).corner(strip.key),
             )
-            dots(own, seen, scores, (strip.height, strip.width, keys.width), lanes)
+            add_dots(own, seen, scores, Extent(strip.height, strip.width, keys.width), lanes)
         with when(~is_few):
             walk.multiply_by_keys(
                 strip, buffers.queries, buffers.transposed_keys, keys.width, scores
@@ -223,8 +225,8 @@ def attention_forward_kernel(
         for start, size in walk.key_blocks(low + share[0], low + share[1], reads, writes):
             with when(~is_few):
                 walk.pack_transposed(keys, buffers.transposed_keys, buffers.queries)
-            source = Right(task.matrix(values, start), buffers.values)
-            for block in source.block(start, 0, size, values.width, is_few):
+            source = task.matrix(values, start).corner(start)
+            for block in panels_or_copy(source, buffers.values, size, values.width, is_few):
                 for strip in walk.strips():
                     score(task, strip, is_few)
                     weigh(strip)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ....runtime.memory import dense_strides
-from ....runtime.recording import View, empty, scratch, table
+from ....runtime.recording import Reinterpreted, empty, scratch, table
 from ....spec import philox
 from ....spec.attention import UNLIMITED, Operands, Options, unexpanded
 from ..copies import (
@@ -20,7 +20,8 @@ from ..copies import (
     with_adjacent_columns,
     zeroed,
 )
-from ..tuning import is_zen_4_or_later, may_round
+from ..gemm.microkernels.table import allowed_int16, select
+from ..tuning import int16_pays_in_attention
 from .backward import attention_backward_kernel
 from .forward import attention_forward_kernel, attention_merge_kernel
 from .plans import Shape, Split, plan_backward, plan_forward
@@ -75,8 +76,8 @@ class _Launch:
         self.shape = Shape(
             sequences, key_heads, heads // key_heads, queries, keys, width, value_width
         )
-        self.may_round = may_round() and is_zen_4_or_later()
-        self.longest, self.spans = longest, View(spans, torch.int64)
+        self.may_round = bool(allowed_int16()) and int16_pays_in_attention()
+        self.longest, self.spans = longest, Reinterpreted(spans, torch.int64)
 
         bias, bias_strides = _mask(operands.bias, keys)
         hidden, hidden_strides = _mask(operands.hidden, keys)
@@ -86,8 +87,11 @@ class _Launch:
             copy_into(padded[: bits.numel()], bits.view(-1))
             seed, bits = None, padded
         # An absent tensor is the address 0, so these need no specialisations.
-        masks = View(bias, query.dtype if bias is None else bias.dtype), View(hidden, torch.bool)
-        dropout = View(seed, torch.int64), View(bits, torch.uint8)
+        masks = (
+            Reinterpreted(bias, query.dtype if bias is None else bias.dtype),
+            Reinterpreted(hidden, torch.bool),
+        )
+        dropout = Reinterpreted(seed, torch.int64), Reinterpreted(bits, torch.uint8)
         self._tensors = self.spans, query, key, value, *masks, *dropout
         strides = *query.stride()[:3], *key.stride()[:3], *value.stride()[:3]
         self._scalars = *_settings(options), *strides, *bias_strides, *hidden_strides
@@ -96,14 +100,16 @@ class _Launch:
         """Returns the scratch that threads share."""
         own, shared = scratch(split.threads * split.own_floats), scratch(split.shared_floats)
         pointers: list[Any] = [own, shared, zeroed((1,), torch.int64), *self._tensors, *tensors]
-        if self.may_round:  # so that no later size has to wait for the compiler
+        for dtype in (
+            (torch.float32, torch.int16) if self.may_round else ()
+        ):  # so that no later size has to wait for the compiler
             kernel.build(
-                *[getattr(each, "dtype", None) for each in pointers], integers=not split.integers
+                *[getattr(each, "dtype", None) for each in pointers], micro_kernel=select(dtype)
             )
         kernel(
             *(split.threads, *pointers),
             *(split.own_floats, *split.sizes, *self._scalars, *scalars),
-            integers=split.integers,
+            micro_kernel=split.micro_kernel,
         )
         return shared
 
@@ -119,8 +125,8 @@ def attention_forward(
         sink = None if sink is None else converted(sink, wide)
         launch, strides = _Launch(operands, options), output.stride()[:3]
         split = plan_forward(launch.shape, launch.longest, launch.may_round)
-        results = output, peak, View(total, wide)
-        tensors = View(sink, wide), *results, *all_contiguous([pages])
+        results = output, peak, Reinterpreted(total, wide)
+        tensors = Reinterpreted(sink, wide), *results, *all_contiguous([pages])
         paging = (0, 0) if pages is None else (pages.shape[1], operands.key.shape[2])
         partials = launch(attention_forward_kernel, split, tensors, *strides, *paging)
         # Whatever the size, so that no later size has to wait for the compiler.
@@ -153,11 +159,17 @@ def attention_backward(
     split = plan_backward(launch.shape, launch.longest, dtype is wide, launch.may_round)
     progress = zeroed((split.sizes.chunks,), torch.int64) if split.sizes.parts > 1 else None
     rows = [with_adjacent_columns(each) for each in (grad, results[0])]
-    statistics = [View(each, wide) for each in all_contiguous(results[1:])]
+    statistics = [Reinterpreted(each, wide) for each in all_contiguous(results[1:])]
     launch(
         attention_backward_kernel,
         split,
-        (*rows, *statistics, *grads, View(progress, torch.int64), View(grad_scores, wide)),
+        (
+            *rows,
+            *statistics,
+            *grads,
+            Reinterpreted(progress, torch.int64),
+            Reinterpreted(grad_scores, wide),
+        ),
         *[stride for each in (*rows, *grads) for stride in each.stride()[:3]],
     )
     return grads[0], grads[1], grads[2], grad_scores

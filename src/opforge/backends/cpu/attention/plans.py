@@ -3,7 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from ....jit import ceil_div, max_barrier_threads
+from ..gemm.matrices import panel_columns
+from ..gemm.microkernels.record import MicroKernel
+from ..gemm.microkernels.table import select
 from ..tuning import (
     ATTENTION_CHUNK_ROWS,
     BACKWARD_BLOCK_KEYS,
@@ -11,10 +16,8 @@ from ..tuning import (
     FORWARD_BLOCK_KEYS,
     FORWARD_STRIP_ROWS,
     even_block,
-    panel_columns,
-    repays_rounding_scores,
+    int16_pays_for_scores,
     threads_for,
-    tile_rows,
 )
 from .backward import BackwardBuffers, running_floats
 from .forward import ForwardBuffers, partial_floats
@@ -42,7 +45,7 @@ class Split(NamedTuple):
     sizes: Any  # `Sizes`, as numbers
     own_floats: int  # of scratch, for each thread
     shared_floats: int
-    integers: bool = False
+    micro_kernel: MicroKernel
 
     @property
     def scratch_floats(self) -> int:
@@ -58,7 +61,7 @@ def _threads(shape: Shape, rows: int, passes: int) -> int:
 def _chunk_rows(slabs: int, rows: int, threads: int) -> int:
     wanted = 1 if threads == 1 else ceil_div(_TASKS_PER_THREAD * threads, slabs)
     most = min(ATTENTION_CHUNK_ROWS, max(ceil_div(rows, wanted), _FEWEST_SHARED_ROWS))
-    return even_block(rows, most, tile_rows())
+    return even_block(rows, most, select(torch.float32).mr)
 
 
 def _block_keys(keys: int, most: int) -> int:
@@ -67,7 +70,7 @@ def _block_keys(keys: int, most: int) -> int:
 
 def _rounds(shape: Shape, chunk_rows: int) -> bool:
     widths = shape.width, shape.value_width
-    return all(repays_rounding_scores(chunk_rows, shape.keys, width) for width in widths)
+    return all(int16_pays_for_scores(chunk_rows, shape.keys, width) for width in widths)
 
 
 def plan_forward(shape: Shape, longest: int, may_round: bool = False) -> Split:
@@ -86,10 +89,12 @@ def plan_forward(shape: Shape, longest: int, may_round: bool = False) -> Split:
     block_keys = _block_keys(ceil_div(shape.keys, key_parts), FORWARD_BLOCK_KEYS)
     numbers: Any = *shape, parts, key_parts, 1, chunk_rows, block_keys, FORWARD_STRIP_ROWS
     sizes, tasks = Sizes(*numbers), chunks * key_parts
-    integers = may_round and _rounds(shape, chunk_rows)
+    micro_kernel = select(
+        torch.int16 if may_round and _rounds(shape, chunk_rows) else torch.float32
+    )
     partials = tasks * partial_floats(sizes) if key_parts > 1 else 0
     return Split(
-        min(threads, tasks), sizes, ForwardBuffers(sizes, integers).size, partials, integers
+        min(threads, tasks), sizes, ForwardBuffers(sizes, micro_kernel).size, partials, micro_kernel
     )
 
 
@@ -106,8 +111,14 @@ def plan_backward(shape: Shape, longest: int, is_float32: bool, may_round: bool 
     block_keys = _block_keys(shape.keys, BACKWARD_BLOCK_KEYS)
     numbers: Any = *shape, parts, 1, abreast, chunk_rows, block_keys, BACKWARD_STRIP_ROWS
     sizes = Sizes(*numbers)
-    integers = may_round and _rounds(shape, chunk_rows)
+    micro_kernel = select(
+        torch.int16 if may_round and _rounds(shape, chunk_rows) else torch.float32
+    )
     running = 0 if is_float32 or parts == 1 else abreast * running_floats(sizes)
     return Split(
-        min(threads, slabs * parts), sizes, BackwardBuffers(sizes, integers).size, running, integers
+        min(threads, slabs * parts),
+        sizes,
+        BackwardBuffers(sizes, micro_kernel).size,
+        running,
+        micro_kernel,
     )

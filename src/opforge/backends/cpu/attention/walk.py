@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ....jit import (
-    FLOAT32,
     Float,
     Int,
     Pointer,
@@ -25,23 +24,21 @@ from ....jit import (
     Variable,
     blocks,
     ceil_div,
-    either,
     loop,
     maximum,
     minimum,
     repeat_while,
-    target,
     vectors,
     when,
     where,
     zeros,
 )
-from ..gemm.matrices import Matrix, Panels
-from ..gemm.packing import pack
-from ..gemm.quantising import Quantised
-from ..gemm.sources import strip_stride
-from ..gemm.tiles import Lookahead, Region, multiply
-from ..tuning import LINE_FLOATS, padded, panel_columns
+from ..arena import Arena
+from ..gemm.matrices import Extent, Matrix, Panels, panel_columns
+from ..gemm.microkernels.record import MicroKernel
+from ..gemm.microkernels.table import select
+from ..gemm.prefetching import Region, RegionQueue
+from ..tuning import LINE_FLOATS
 from .masks import MASK_ROW_BYTES, RowTable, add_bias, draw_rows, hide, hide_outside, seen_width
 from .tasks import Heads, Pages, Sizes, Task
 
@@ -80,51 +77,38 @@ class Strip(NamedTuple):
     width: Value
 
 
-def _vectors(floats: Value) -> Value:
-    return ceil_div(floats, target().lanes)
-
-
 class Transposed(NamedTuple):
-    """A block of keys or values as a right operand, and room for it in int16."""
+    """The packers of a product whose right operand is a block of keys or values, transposed."""
 
-    floats: Any
-    rounded: Any
-    is_fit: Any
+    left: Any
+    right: Any
 
 
-class Buffers:
+class Buffers(Arena):
     """Cuts a thread's scratch into matrices. Planning runs this too, on numbers, for the size."""
 
-    def __init__(self, sizes: Sizes, integers: bool, start: Any = 0) -> None:
-        self._sizes, self._integers, self._start = sizes, integers, start
-        self.size: Any = 0
-        self.zeros = self.rows(1, sizes.block_keys)._replace(row_stride=0)
-        self.table = self.floats(2 * len(RowTable._fields) * sizes.chunk_rows)
-        self.bit_starts = self.floats(2 * sizes.strip_rows)
-        self.bits = self.floats(sizes.strip_rows * MASK_ROW_BYTES // 4)
-        self.peaks = self.floats(sizes.chunk_rows)
-        self.queries = self.rows(sizes.chunk_rows, sizes.width)
+    def __init__(self, sizes: Sizes, micro_kernel: MicroKernel, start: Any = 0) -> None:
+        super().__init__(start)
+        self._sizes = sizes
+        self.micro_kernel = micro_kernel
+        self.zeros = self.matrix(1, sizes.block_keys)._replace(row_stride=0)
+        self.table = self.take(2 * len(RowTable._fields) * sizes.chunk_rows)
+        self.bit_starts = self.take(2 * sizes.strip_rows)
+        self.bits = self.take(sizes.strip_rows * MASK_ROW_BYTES // 4)
+        self.peaks = self.take(sizes.chunk_rows)
+        self.queries = self.matrix(sizes.chunk_rows, sizes.width)
         self.transposed_keys = self.transposed(sizes.width)
-        self.scores = self.rows(sizes.strip_rows, sizes.block_keys)
-
-    def floats(self, count: Any) -> Any:
-        start, self.size = self._start + self.size, self.size + padded(count)
-        return start
-
-    def rows(self, count: Any, columns: Any) -> Matrix:
-        return Matrix(self.floats(count * strip_stride(columns)), strip_stride(columns))
+        self.scores = self.matrix(sizes.strip_rows, sizes.block_keys)
 
     def transposed(self, width: Any) -> Transposed:
-        keys, rows = self._sizes.block_keys, self._sizes.strip_rows
-        rounded = sum(Quantised.sizes(rows, width, keys)) if self._integers else 0
+        kernel = self.micro_kernel
+        most = Extent(self._sizes.strip_rows, self._sizes.block_keys, width)
         return Transposed(
-            self.floats(keys * width),
-            self.floats(rounded) if self._integers else None,
-            self.floats(1),
+            kernel.left_packer(kernel, self, most), kernel.right_packer(kernel, self, most)
         )
 
     def panels(self, depth: Any, columns: Any) -> Any:
-        return self.floats(depth * ceil_div(columns, panel_columns()) * panel_columns())
+        return self.take(depth * ceil_div(columns, panel_columns()) * panel_columns())
 
 
 class Walk:
@@ -190,7 +174,7 @@ class Walk:
                 size = minimum(size, self._pages.size - start % self._pages.size)
             following.set(start + size)
             self._block = start, size
-            self._lookahead = Lookahead(self._needed_next(start + size, high, reads, writes))
+            self._lookahead = RegionQueue(self._needed_next(start + size, high, reads, writes))
             yield start, size
 
     def _needed_next(
@@ -234,56 +218,46 @@ class Walk:
             with when(width > 0):
                 yield Strip(row, height, key, offset, width)
 
-    def _quantised(self, buffer: Transposed, width: Value) -> Quantised:
-        return Quantised.at(buffer.rounded, self._sizes.strip_rows, width, self._sizes.block_keys)[
-            0
-        ]
-
-    def pack_transposed(self, tensor: Heads, buffer: Transposed, left: Matrix) -> None:
-        """The block's rows of the tensor, for `multiply_by_keys` with the chunk's `left`."""
+    def pack_transposed(self, tensor: Heads, packers: Transposed, left: Matrix) -> None:
+        """Packs the block's rows of the tensor, for `multiply_by_keys` with the chunk's `left`."""
         start, size = self._block
-        source = self._task.matrix(tensor, start)
-        transposed, block = (
-            Matrix(source.row(start), 1, source.row_stride),
-            packed(buffer.floats, tensor.width),
-        )
-        pack(transposed, block, tensor.width, size)
-        if buffer.rounded:
-            sizes = minimum(self._rows, self._sizes.strip_rows), tensor.width, _vectors(size)
-            buffer.is_fit[0] = (
-                self._quantised(buffer, tensor.width).take_right(block, left, *sizes).to(FLOAT32)
-            )
+        transposed = self._task.matrix(tensor, start).corner(start).transposed()
+        sample = left, minimum(self._rows, self._sizes.strip_rows)
+        packers.right.pack(transposed, Extent(self._rows, size, tensor.width), lambda: sample)
 
     def multiply_by_keys(
-        self, strip: Strip, left: Matrix, buffer: Transposed, width: Value, product: Matrix
+        self, strip: Strip, left: Matrix, packers: Transposed, width: Value, product: Matrix
     ) -> None:
-        """The strip's rows of `left` times its keys' rows of what `buffer` holds."""
-        own, sizes = left.corner(strip.row), (strip.height, _vectors(strip.width), width)
-        others = self._buffers.zeros, product, sizes, self._upcoming(strip)
-        if buffer.rounded:
-            quantised = self._quantised(buffer, width).from_column(strip.offset, width)
-            is_rounded = quantised.take_left(own, strip.height, width, buffer.is_fit[0] != 0.0)
-        for rounds in either(is_rounded) if buffer.rounded else [False]:
-            if rounds:
-                quantised.multiply(*others)
-            else:
-                multiply(own, packed(buffer.floats + strip.offset * width, width), *others)
+        """Multiplies the strip's rows of `left` by its keys' rows of the packed block."""
+        extent = Extent(strip.height, strip.width, width)
+        block = packers.right.block(width).from_column(strip.offset)
+        rows = packers.left.pack(left.corner(strip.row), extent, block)
+        zeros, upcoming = self._buffers.zeros, self._upcoming(strip)
+        self._buffers.micro_kernel.multiply(rows, block, zeros, product, extent, upcoming)
 
     def accumulate(
         self, strip: Strip, left: Matrix, block: Panels, sums: Matrix, width: Value
     ) -> None:
         """Adds to the strip's rows of `sums` its scores times its keys' rows of `block`."""
-        right = block._replace(start=block.start + strip.offset * block.row_stride)
-        own, sizes = sums.corner(strip.row), (strip.height, _vectors(width), strip.width)
-        multiply(left, right, own, own, sizes, self._upcoming(strip))
+        own = sums.corner(strip.row)
+        extent = Extent(strip.height, width, strip.width)
+        right = block.from_step(strip.offset)
+        select(torch.float32).multiply(left, right, own, own, extent, self._upcoming(strip))
 
     def accumulate_by_keys(
         self, strip: Strip, left: Matrix, rows: Matrix, sums: Matrix, width: Value
     ) -> None:
         """Adds to its keys' rows of the block's `sums` the transposed scores times its `rows`."""
-        right = Panels(rows.row(strip.row), rows.row_stride, panel_columns())
-        own, sizes = sums.corner(strip.offset), (strip.width, _vectors(width), strip.height)
-        multiply(left, right, own, own, sizes, self._upcoming(strip), transposed=True)
+        own = sums.corner(strip.offset)
+        select(torch.float32).multiply(
+            left.transposed(),
+            Panels.in_place(rows.corner(strip.row)),
+            own,
+            own,
+            Extent(strip.width, width, strip.height),
+            self._upcoming(strip),
+            is_column_major=True,
+        )
 
     def _upcoming(self, strip: Strip) -> Region:
         """A pass has about two tensors for each of its products."""
@@ -313,10 +287,6 @@ class Walk:
             for row in loop(0, strip.height):
                 starts[row] = firsts[row] + strip.key
         return given.unless(seed.exists, drawn), starts
-
-
-def packed(buffer: Pointer, depth: Value) -> Panels:
-    return Panels(buffer, panel_columns(), depth * panel_columns())
 
 
 def clear(start: Pointer, floats: Value) -> None:

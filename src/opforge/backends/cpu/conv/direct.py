@@ -1,25 +1,23 @@
 """A convolution as the tiled product of its patches, with a batch for each group."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ....jit import INT64, Int, Pointer, Team, Variable, constant, kernel, when
-from ....runtime.recording import View
+from ....jit import INT64, Pointer, Team, Variable, constant, kernel, when
+from ....runtime.recording import Reinterpreted
 from ....spec.convolution import Windows
 from ....spec.epilogues import Epilogue
 from ..axes import merged_axes
 from ..copies import as_rows, contiguous
-from ..gemm.matrices import Matrix, Strides
+from ..gemm.blocked import BlockedLaunch, Workspace, granules
+from ..gemm.blocking import float_kernel, float_kernels, plan_blocked
+from ..gemm.matrices import Matrix, MatrixBatch
+from ..gemm.microkernels.record import MicroKernel
+from ..gemm.partitions import ProductShape, own_partitions
 from ..gemm.plans import multiply_into
-from ..gemm.sinks import Result, Sink, parts_kernel
-from ..gemm.sources import Left, Right
-from ..gemm.splits import Box, Boxes, Sizes
-from ..gemm.tiled import Blocking, multiply_boxes
-from ..gemm.tiling import gains_by_rounding, plan_tiled
-from ..tuning import may_round
-from .grids import Correlation, Grid, PixelList, Slide, geometry_of, is_even, is_pointwise
+from ..gemm.sinks import Result, Sink, SinkTensors
+from ..gemm.sources import LeftMatrix, RightMatrix
+from .grids import Correlation, Geometry, PixelList, is_even, is_pointwise
 from .patches import LeftPatches, Patches, RightPatches, Rows
 
 OPERATION = "conv"  # as PyTorch's precision settings call it
@@ -28,74 +26,62 @@ OPERATION = "conv"  # as PyTorch's precision settings call it
 @kernel
 def _direct_kernel(
     team: Team,
-    scratch: Pointer,
-    input: Pointer,
-    filters: Pointer,
-    bias: Pointer | None,
-    residual: Pointer | None,
-    out: Pointer,
-    indices: Pointer,
-    length: Pointer,
-    boxes: Boxes,
-    blocking: Blocking,
-    grid: Grid,
-    out_grid: Grid,
-    down: Slide,
-    across: Slide,
-    channels: Int,
-    filter_strides: Strides,
+    launch: BlockedLaunch,
+    patches: Patches,
+    filters: MatrixBatch,
+    result: SinkTensors,
+    only: PixelList,
     *,
-    integers: bool,
+    micro_kernel: MicroKernel,
     epilogue: Epilogue,
 ) -> None:
-    """out = patches @ filters, where those are (groups, terms, outputs).
+    """Computes out = patches @ filters, where the filters are (groups, terms, outputs).
 
-    If `indices` and their `length` exist, it computes only those pixels.
+    If the tensors of `only` exist, it computes only those pixels.
     """
-    rows, count = Rows(out_grid, indices), Variable(boxes.rows)
-    with when(length.exists):
-        count.set(length[0])
-    boxes = boxes._replace(rows=count.get())
-    sink = Sink(bias, residual, out, boxes.batches * boxes.columns, epilogue, rows)
-
-    def parts(box: Box, strip: Matrix, block: Pointer) -> tuple[LeftPatches, Right, Sink]:
-        patches = Patches(input + box.batch * channels, grid, out_grid, down, across, channels)
-        right, first = (
-            Right(filter_strides.matrix(filters, box.batch), block),
-            box.batch * boxes.columns,
+    shape = launch.partitioning.shape
+    pixels = Variable(shape.rows)
+    with when(only.length.exists):
+        pixels.set(only.length[0])
+    partitioning = launch.partitioning._replace(shape=shape._replace(rows=pixels.get()))
+    rows = Rows(patches.geometry.out_grid, only.indices)
+    sink = Sink.of(result, shape.batches * shape.columns, epilogue, rows)
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    for partition in own_partitions(team, partitioning, granules(micro_kernel)):
+        first_output = partition.batch * shape.columns
+        driver = workspace.driver(
+            LeftPatches(patches.of_group(partition.batch), rows, workspace.left_packer.buffer),
+            RightMatrix(filters.matrix(partition.batch)),
+            sink.moved(first_output, first_output),
         )
-        return LeftPatches(patches, rows, strip), right, sink.moved(first, first)
-
-    multiply_boxes(team, scratch, boxes, blocking, parts, False, integers)
+        driver.multiply(partition)
 
 
 @kernel
 def _direct_gradient_kernel(
     team: Team,
-    scratch: Pointer,
+    launch: BlockedLaunch,
     grad: Pointer,
-    input: Pointer,
+    patches: Patches,
     sums: Pointer,
-    boxes: Boxes,
-    blocking: Blocking,
-    grid: Grid,
-    out_grid: Grid,
-    down: Slide,
-    across: Slide,
-    channels: Int,
     *,
-    integers: bool,
+    micro_kernel: MicroKernel,
 ) -> None:
-    """sums = grad.T @ patches, as (depth_parts, groups, outputs, terms). `grad` has even pixels."""
-    sink = Sink(None, None, sums, boxes.columns, ())
+    """Computes sums = grad.T @ patches, as (depth parts, groups, outputs, terms).
 
-    def parts(box: Box, strip: Matrix, block: Pointer) -> tuple[Left, RightPatches, Sink]:
-        left = Matrix(grad + box.batch * boxes.rows, constant(1, INT64), out_grid.column_stride)
-        patches = Patches(input + box.batch * channels, grid, out_grid, down, across, channels)
-        own = sink.moved(box.slab * boxes.rows * boxes.columns)
-        return Left(left, strip), RightPatches(patches, block), own
-
-    multiply_boxes(team, scratch, boxes, blocking, parts, False, integers)
+    The pixels of `grad` are evenly spaced.
+    """
+    shape = launch.partitioning.shape
+    grads = Matrix(grad, constant(1, INT64), patches.geometry.out_grid.column_stride)
+    sink = Sink(None, None, sums, shape.columns, ())
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    for partition in own_partitions(team, launch.partitioning, granules(micro_kernel)):
+        driver = workspace.driver(
+            LeftMatrix(grads.corner(partition.batch * shape.rows)),
+            RightPatches(patches.of_group(partition.batch), workspace.right_packer.panels),
+            sink.moved(partition.result_index * shape.rows * shape.columns),
+        )
+        driver.multiply(partition)
 
 
 def _as_matrices(filters: Tensor) -> Tensor:
@@ -121,23 +107,32 @@ def correlate(work: Correlation, only: PixelList | None = None) -> None:
         bias, residual, _, epilogue = result
         multiply_into(out, as_rows(input), matrices[0], bias, epilogue, residual, OPERATION)
         return
-    sizes = Sizes(groups, out.shape[:3].numel(), outputs, terms)
-    may_be_rounded = may_round(OPERATION)
     dtypes = torch.float32, input.dtype, filters.dtype, *result.dtypes, torch.int32, torch.int64
-    for each in {False, may_be_rounded}:  # so that no later size has to wait for the compiler
-        _direct_kernel.build(*dtypes, integers=each, epilogue=result.epilogue)
-    integers = may_be_rounded and gains_by_rounding(sizes, splits_depth=False)
+    for candidate in float_kernels(OPERATION):  # so that no later size has to wait for the compiler
+        _direct_kernel.build(*dtypes, micro_kernel=candidate, epilogue=result.epilogue)
+    shape = ProductShape(groups, out.shape[:3].numel(), outputs, terms)
+    micro_kernel = float_kernel(shape, OPERATION, splits_depth=False)
 
-    def launch(threads: int, room: Tensor, _: Result, tiling: tuple[int, ...]) -> None:
-        indices, length = only or (None, None)
-        listed = View(indices, torch.int32), View(length, torch.int64)
-        tensors = room, input, matrices, *result[:3], *listed
-        numbers = *tiling, *work.geometry, filters.shape[4], *matrices.stride()
-        _direct_kernel(threads, *tensors, *numbers, integers=integers, epilogue=result.epilogue)
+    def launch(threads: int, blocking: BlockedLaunch, _: Result) -> None:
+        _direct_kernel(
+            threads,
+            blocking,
+            Patches(input, Geometry.of(input, out, windows), filters.shape[4]),
+            MatrixBatch(matrices, *matrices.stride()),
+            result.tensors,
+            only or PixelList(Reinterpreted(None, torch.int32), Reinterpreted(None, torch.int64)),
+            micro_kernel=micro_kernel,
+            epilogue=result.epilogue,
+        )
 
-    layout: Any = {"place_bytes": filters.itemsize, "splits_depth": False}
-    plan_tiled(
-        sizes, result, launch, integers=integers, is_even=is_even(out) and not only, **layout
+    plan_blocked(
+        micro_kernel,
+        shape,
+        result,
+        launch,
+        itemsize=filters.itemsize,
+        splits_depth=False,
+        has_even_rows=is_even(out) and not only,
     )
 
 
@@ -147,16 +142,18 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
     if groups == 1 and is_pointwise(input, grad, windows) and is_even(input):
         multiply_into(sums, as_rows(grad).t(), as_rows(input), operation=OPERATION)
         return
-    sizes = Sizes(groups, outputs, sums.shape[2:].numel(), grad.shape[:3].numel())
-    may_be_rounded, wide = may_round(OPERATION), torch.float32
-    for each in {False, may_be_rounded}:
-        _direct_gradient_kernel.build(wide, grad.dtype, input.dtype, wide, integers=each)
-    parts_kernel.build(wide, wide, None, None, wide, epilogue=())
-    integers = may_be_rounded and gains_by_rounding(sizes)
-
-    def launch(threads: int, room: Tensor, own: Result, tiling: tuple[int, ...]) -> None:
-        numbers = *tiling, *geometry_of(input, grad, windows), channels
-        _direct_gradient_kernel(threads, room, grad, input, own.out, *numbers, integers=integers)
-
     result = Result(None, None, sums)
-    plan_tiled(sizes, result, launch, integers=integers, place_bytes=input.itemsize)
+    result.build_add_up()
+    dtypes = torch.float32, grad.dtype, input.dtype, torch.float32
+    for candidate in float_kernels(OPERATION):
+        _direct_gradient_kernel.build(*dtypes, micro_kernel=candidate)
+    shape = ProductShape(groups, outputs, sums.shape[2:].numel(), grad.shape[:3].numel())
+    micro_kernel = float_kernel(shape, OPERATION)
+    patches = Patches(input, Geometry.of(input, grad, windows), channels)
+
+    def launch(threads: int, blocking: BlockedLaunch, own: Result) -> None:
+        _direct_gradient_kernel(
+            threads, blocking, grad, patches, own.out, micro_kernel=micro_kernel
+        )
+
+    plan_blocked(micro_kernel, shape, result, launch, itemsize=input.itemsize)

@@ -10,7 +10,7 @@ from ....jit import kernel
 from ....runtime.recording import empty, only_if, scratch
 from ....spec.convolution import Windows
 from ..copies import zeroed
-from ..gemm.splits import Sizes
+from ..gemm.partitions import ProductShape
 from ..rows.sums import sum_rows_into
 from . import direct
 from .grids import grid_of
@@ -18,7 +18,7 @@ from .grids import grid_of
 
 class GradientBlocking(NamedTuple):
     threads: int
-    sizes: Sizes
+    sizes: ProductShape
     parts: tuple[int, int, int]  # of the outputs, the channels and the depth
     block: Sequence[int]
     scratch_stride: int

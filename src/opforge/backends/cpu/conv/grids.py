@@ -5,7 +5,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ....jit import Int, Operand, Team, Value, Variable, ceil_div, loop, minimum, when, where
+from ....jit import (
+    Address,
+    Int,
+    Operand,
+    Team,
+    Value,
+    Variable,
+    ceil_div,
+    loop,
+    minimum,
+    when,
+    where,
+)
 from ....spec.convolution import Window, Windows
 from ..gemm.sinks import Result
 
@@ -60,12 +72,12 @@ class Grid(NamedTuple):
         return offset.get()
 
 
-def grid_of(images: Tensor) -> tuple[int, ...]:
-    """The fields of a `Grid`. An axis of size 1 gets the stride that keeps the pixels even."""
+def grid_of(images: Tensor) -> Grid:
+    """Returns the images' grid. An axis of size 1 gets the stride that keeps the pixels even."""
     (count, height, width, channels), (image, row, column, _) = images.shape, images.stride()
     column = column if width > 1 else row if height > 1 else image if count > 1 else channels
     row = row if height > 1 else width * column
-    return height, width, image if count > 1 else height * row, row, column
+    return Grid(height, width, image if count > 1 else height * row, row, column)
 
 
 def is_even(images: Tensor) -> bool:
@@ -85,6 +97,19 @@ class Slide(NamedTuple):
         return output * self.stride - self.padding + self.dilation * tap
 
 
+class Geometry(NamedTuple):
+    """The pixels of an input and of its output, and the windows that connect them."""
+
+    grid: Grid
+    out_grid: Grid
+    down: Slide
+    across: Slide
+
+    @staticmethod
+    def of(input: Tensor, out: Tensor, windows: Windows) -> "Geometry":
+        return Geometry(grid_of(input), grid_of(out), Slide(*windows[0]), Slide(*windows[1]))
+
+
 def is_within(position: Value, size: Value) -> Value:
     return (position >= 0) & (position < size)
 
@@ -92,8 +117,8 @@ def is_within(position: Value, size: Value) -> Value:
 class PixelList(NamedTuple):
     """Some pixels of a result, which an earlier launch chooses."""
 
-    indices: Tensor  # int32, among the pixels of all images
-    length: Tensor  # one int64
+    indices: Address  # int32, among the pixels of all images
+    length: Address  # one int64
 
 
 class Correlation(NamedTuple):
@@ -109,10 +134,6 @@ class Correlation(NamedTuple):
     filters: Tensor
     windows: Windows
     result: Result
-
-    @property
-    def geometry(self) -> tuple[int, ...]:
-        return geometry_of(self.input, self.result.out, self.windows)
 
 
 def geometry_of(input: Tensor, out: Tensor, windows: Windows) -> tuple[int, ...]:

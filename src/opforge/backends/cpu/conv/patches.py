@@ -3,6 +3,8 @@
 It has a row for each output pixel, which holds all that the pixel reads as (i, j, channel).
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ import torch
 from ....jit import (
     CACHE_LINE,
     INT64,
+    Address,
     Int,
     Pointer,
     Span,
@@ -29,38 +32,57 @@ from ....jit import (
     zeros,
 )
 from ....jit.foreign import on_stack
-from ..gemm.matrices import Matrix, Panels
-from ..gemm.packing import pack
-from ..gemm.sources import strip_stride
-from ..gemm.tiled import STRIP_ROWS
-from ..gemm.tiles import Region
-from ..gemm.tiling import WIDEST_BLOCK
-from ..tuning import panel_columns
-from .grids import Grid, Slide, is_within
+from ..arena import row_stride
+from ..gemm.blocked import STRIP_ROWS
+from ..gemm.blocking import WIDEST_BLOCK
+from ..gemm.matrices import Extent, Matrix, Panels, Position, panel_columns
+from ..gemm.packing import pack_panels
+from ..gemm.prefetching import Region
+from ..gemm.sources import Source
+from .grids import Geometry, Grid, is_within
 
 _PACKED_ROWS = 8  # that are gathered at a time on their way to panels, and stay in L1
 
 
+class Patches(NamedTuple):
+    """The matrix of (pixels, terms) for one group of channels."""
+
+    input: Address  # at the first channel of the group
+    geometry: Geometry
+    channels: Int
+
+    def of_group(self, group: Value) -> "Patches":
+        return self._replace(input=self.input + group * self.channels)
+
+    def region(self, pixel: Value, term: Value, pixels: Value, terms: Value) -> Region:
+        """Returns what these read under their last tap. Earlier pixels read most of the rest."""
+        grid, out_grid, down, across = self.geometry
+        itemsize = self.input.dtype.itemsize
+        last = term + terms - 1
+        tap = last // self.channels
+        length = minimum(last % self.channels + 1, terms)
+        image, y, x = out_grid.place_of(pixel)
+        row = down.reads(y, tap // across.taps)
+        offset = grid.offset(image, row, across.reads(x, tap % across.taps))
+        start = self.input + (offset + last % self.channels + 1 - length)
+        step = across.stride * grid.column_stride
+        is_one_run = step <= 2 * length
+        runs = where(is_one_run, minimum(pixels, 1), pixels)
+        run_length = where(is_one_run, pixels * step, length)
+        return Region(start, runs, run_length * itemsize, step * itemsize)
+
+
 @routine
 def _gather(
-    input: Pointer,
-    buffer: Pointer,
-    grid: Grid,
-    out_grid: Grid,
-    down: Slide,
-    across: Slide,
-    channels: Int,
-    first_pixel: Int,
-    pixels: Int,
-    first_term: Int,
-    terms: Int,
-    buffer_stride: Int,
+    patches: Patches, buffer: Matrix, first_pixel: Int, first_term: Int, pixels: Int, terms: Int
 ) -> None:
     """Copies a strip of the patches. It writes whole vectors, and so up to one past each row.
 
     A *run* is the terms that are adjacent in the image: those of a tap, or of a row of taps.
     """
-    lanes, corners = target().lanes, on_stack(4 * STRIP_ROWS)
+    input, (grid, out_grid, down, across), channels = patches
+    lanes = target().lanes
+    corners = on_stack(4 * STRIP_ROWS)
     last_i, last_j = down.taps - 1, across.taps - 1
     farthest = maximum(grid.offset(0, last_i * down.dilation, last_j * across.dilation), 0)
     for step, image, y, x in out_grid.walk(first_pixel, pixels):
@@ -81,7 +103,7 @@ def _gather(
         dy, dx = run // runs_across * down.dilation, run % runs_across * across.dilation
         first, row = input + (grid.offset(0, dy, dx) + skipped), Variable(done)
         for corner in loop(0, 4 * pixels, 4):
-            source, copy = first + corners[corner], buffer + row
+            source, copy = first + corners[corner], buffer.start + row
             for is_quick in either(corners[corner + 1] != 0):
                 if is_quick:
                     for term in loop(0, length - lanes, 2 * lanes):
@@ -96,38 +118,10 @@ def _gather(
                     copy[Span(term, lanes)] = zeros(lanes)
                 for at in vectors(maximum(-place, 0), stop):
                     copy[at.whole] = source[at]
-            row += buffer_stride
+            row += buffer.row_stride
         filled += length
         run += 1
         skipped.set(0)
-
-
-class Patches(NamedTuple):
-    input: Pointer  # at the first channel of a group
-    grid: Grid
-    out_grid: Grid
-    down: Slide
-    across: Slide
-    channels: Value
-
-    def gather(
-        self, buffer: Matrix, pixel: Value, term: Value, pixels: Value, terms: Value
-    ) -> None:
-        geometry = *self.grid, *self.out_grid, *self.down, *self.across, self.channels
-        _gather(self.input, buffer.start, *geometry, pixel, pixels, term, terms, buffer.row_stride)
-
-    def region(self, pixel: Value, term: Value, pixels: Value, terms: Value) -> Region:
-        """What these read under their last tap. Most of the rest was read by earlier pixels."""
-        last, size = term + terms - 1, self.input.dtype.itemsize
-        tap, length = last // self.channels, minimum(last % self.channels + 1, terms)
-        image, y, x = self.out_grid.place_of(pixel)
-        row = self.down.reads(y, tap // self.across.taps)
-        offset = self.grid.offset(image, row, self.across.reads(x, tap % self.across.taps))
-        start = self.input + (offset + last % self.channels + 1 - length)
-        step = self.across.stride * self.grid.column_stride
-        is_one_run = step <= 2 * length
-        runs = where(is_one_run, minimum(pixels, 1), pixels)
-        return Region(start, runs, where(is_one_run, pixels * step, length) * size, step * size)
 
 
 class Rows(NamedTuple):
@@ -153,35 +147,42 @@ class Rows(NamedTuple):
         return self.grid.offset_of(self.pixel(row))
 
 
-class LeftPatches(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class LeftPatches(Source):
+    """Gathers each strip straight into the left packer's `buffer`."""
+
     patches: Patches
     rows: Rows
     buffer: Matrix
 
-    def strip(self, row: Value, k: Value, rows: Value, depth: Value) -> Matrix:
-        for step, count in blocks(0, rows, where(self.rows.indices.exists, 1, rows)):
-            pixel = self.rows.pixel(row + step)
-            self.patches.gather(self.buffer.corner(step), pixel, k, count, depth)
+    def read(self, at: Position, extent: Extent) -> Matrix:
+        for step, count in blocks(0, extent.rows, where(self.rows.indices.exists, 1, extent.rows)):
+            pixel = self.rows.pixel(at.row + step)
+            _gather(self.patches, self.buffer.corner(step), pixel, at.k, count, extent.depth)
         return self.buffer
 
-    def region(self, row: Value, k: Value, rows: Value, depth: Value) -> Region:
-        return self.patches.region(row, k, rows, depth)
+    def region(self, at: Position, extent: Extent) -> Region:
+        return self.patches.region(at.row, at.k, extent.rows, extent.depth)
 
 
-class RightPatches(NamedTuple):
-    """For the gradient of the weights, whose depth is the pixels."""
+@dataclass(frozen=True, eq=False)
+class RightPatches(Source):
+    """The operand of the filters' gradient, whose depth is the pixels.
+
+    It packs each block itself, into the right packer's `panels` of a given depth.
+    """
 
     patches: Patches
-    buffer: Pointer
+    panels: Callable[[Value], Panels]
 
-    def packed(self, k: Value, column: Value, depth: Value, columns: Value) -> Panels:
-        panels = Panels(self.buffer, panel_columns(), depth * panel_columns())
-        stride = strip_stride(WIDEST_BLOCK + panel_columns())
+    def read(self, at: Position, extent: Extent) -> Panels:
+        panels = self.panels(extent.depth)
+        stride = row_stride(WIDEST_BLOCK + panel_columns())
         rows = Matrix(on_stack(_PACKED_ROWS * stride // 2, CACHE_LINE).view(torch.float32), stride)
-        for first, count in blocks(0, depth, _PACKED_ROWS):
-            self.patches.gather(rows, k + first, column, count, columns)
-            pack(rows, panels._replace(start=self.buffer + first * panel_columns()), count, columns)
+        for first, count in blocks(0, extent.depth, _PACKED_ROWS):
+            _gather(self.patches, rows, at.k + first, at.column, count, extent.columns)
+            pack_panels(rows, panels.from_step(first), count, extent.columns)
         return panels
 
-    def region(self, k: Value, column: Value, depth: Value, columns: Value) -> Region:
-        return self.patches.region(k, column, depth, maximum(columns, 1))
+    def region(self, at: Position, extent: Extent) -> Region:
+        return self.patches.region(at.k, at.column, extent.depth, maximum(extent.columns, 1))

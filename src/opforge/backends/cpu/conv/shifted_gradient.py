@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ....jit import (
-    INT64,
     Int,
     Pointer,
     Span,
@@ -22,7 +21,6 @@ from ....jit import (
     Variable,
     blocks,
     ceil_div,
-    constant,
     kernel,
     loop,
     minimum,
@@ -31,9 +29,10 @@ from ....jit import (
     zeros,
 )
 from ....spec.convolution import Windows
-from ..gemm.matrices import Matrix, Panels
-from ..gemm.splits import Boxes, Sizes, own_boxes, split
-from ..gemm.tiles import Region, multiply
+from ..gemm.matrices import Extent, Matrix, Panels
+from ..gemm.microkernels.table import select
+from ..gemm.partitions import Partitioning, ProductShape, own_partitions, partitioned
+from ..gemm.prefetching import Region
 from ..tuning import LINE_FLOATS, STEP_VECTORS, even_block, padded, threads_for
 from . import direct
 from .gradient_launch import GradientBlocking, launch_gradient
@@ -78,7 +77,7 @@ def _shifted_gradient_kernel(
     grad: Pointer,
     input: Pointer,
     sums: Pointer,
-    boxes: Boxes,
+    partitioning: Partitioning,
     block: _Blocks,
     scratch_stride: Int,
     grid: Grid,
@@ -117,11 +116,11 @@ def _shifted_gradient_kernel(
     def sums_of(channel: Any) -> Matrix:
         return Matrix(own.sums + block.outputs * channel * taps, taps * lanes)
 
-    for box in own_boxes(team, boxes, LINE_FLOATS, LINE_FLOATS):
-        for output, height in blocks(*box.rows, block.outputs):
-            for channel, width in blocks(*box.columns, block.channels):
-                count = box.depth[1] - box.depth[0]
-                for step, image, chunk_y, chunk_x in chunks.walk(box.depth[0], count):
+    for partition in own_partitions(team, partitioning, Extent(LINE_FLOATS, LINE_FLOATS, 1)):
+        for output, height in blocks(*partition.rows, block.outputs):
+            for channel, width in blocks(*partition.columns, block.channels):
+                count = partition.depth[1] - partition.depth[0]
+                for step, image, chunk_y, chunk_x in chunks.walk(partition.depth[0], count):
                     y, x = chunk_y * block.rows, chunk_x * block.columns
                     rows = minimum(out_grid.height - y, block.rows)
                     pack_grad(grad + out_grid.offset(image, y, 0) + output, x, rows, height)
@@ -130,27 +129,31 @@ def _shifted_gradient_kernel(
                     for first in loop(0, width, lanes):
                         plane = own.planes + first * own.plane_pixels
                         next_plane = plane + lanes * own.plane_pixels
-                        multiply(
-                            own.grads,
+                        select(torch.float32).multiply(
+                            own.grads.transposed(),
                             Panels(plane, lanes, own.pitch * lanes),
                             sums_of(first).unless(step == 0, Matrix(own.blank, 0)),
                             sums_of(first),
-                            (height, constant(taps, INT64), rows * own.pitch - _SPARE),
+                            Extent(height, taps * lanes, rows * own.pitch - _SPARE),
                             Region(next_plane, 1, 4 * lanes * own.plane_pixels, 0),
-                            transposed=True,
+                            is_column_major=True,
                         )
                 check = Variable(zeros(lanes))
                 for row in loop(0, height):
-                    filter = (box.slab * boxes.rows + output + row) * taps
+                    filter = (
+                        partition.result_index * partitioning.shape.rows + output + row
+                    ) * taps
                     for at in vectors(0, width):
                         for tap in range(taps):
                             value = sums_of(at.offset).row(row)[Span(tap * lanes, lanes)]
-                            (sums + (filter + tap) * boxes.columns + channel)[at] = value
+                            (sums + (filter + tap) * partitioning.shape.columns + channel)[at] = (
+                                value
+                            )
                             check += value
                 flag_unless_finite(failed, check)
 
 
-def _split(threads: int, sizes: Sizes, chunk_pixels: int) -> tuple[int, int, int]:
+def _split(threads: int, sizes: ProductShape, chunk_pixels: int) -> tuple[int, int, int]:
     def cost(output_parts: int, channel_parts: int, chunk_parts: int) -> float:
         """Packing an element takes as long as 16 multiply-adds."""
         outputs = padded(ceil_div(sizes.rows, output_parts))
@@ -158,7 +161,7 @@ def _split(threads: int, sizes: Sizes, chunk_pixels: int) -> tuple[int, int, int
         for_a_pixel = TAPS * TAPS * outputs * channels + 16 * (outputs + channels)
         return ceil_div(sizes.depth, chunk_parts) * chunk_pixels * for_a_pixel
 
-    return split(threads, sizes, cost)
+    return partitioned(threads, sizes, cost).parts
 
 
 def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows) -> None:
@@ -174,7 +177,7 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
 
     chunks = images * ceil_div(height, rows) * ceil_div(width, columns)
     threads = threads_for(grad.numel() * taps * channels)
-    sizes = Sizes(1, outputs, channels, chunks)
+    sizes = ProductShape(1, outputs, channels, chunks)
     parts = _split(threads, sizes, rows * columns)
     most_outputs, most_channels = affordable(_BLOCK, threads)
     block = (

@@ -24,10 +24,9 @@ from ....jit import (
     where,
 )
 from ....jit.foreign import on_stack
-from ..gemm.matrices import Matrix, Panels
-from ..gemm.packing import pack
-from ..gemm.tiles import Region
-from ..tuning import panel_columns
+from ..gemm.matrices import Matrix, Panels, panel_columns
+from ..gemm.packing import pack_panels
+from ..gemm.prefetching import Region
 from .grids import Grid, is_within
 from .methods import F2, TAPS, Method, on_both_axes
 from .screening import FilterScreen
@@ -156,12 +155,12 @@ def transform_filters(
                 for tap in loop(0, taps):
                     start = source + tap // TAPS * layout.row + tap % TAPS * layout.column
                     rows = Panels(packed + tap * panel, taps * panel, 0)
-                    pack(Matrix(start, layout.channel, layout.output), rows, count, outputs)
+                    pack_panels(Matrix(start, layout.channel, layout.output), rows, count, outputs)
                 continue
             for channel, joined in blocks(0, count, where(is_one_run, count, 1)):
                 rows = Panels(packed + channel * taps * panel, panel, 0)
                 start = source + channel * layout.channel
-                pack(Matrix(start, 1, layout.output), rows, joined * taps, outputs)
+                pack_panels(Matrix(start, 1, layout.output), rows, joined * taps, outputs)
         corner = packed + where(layout.is_flipped != 0, (taps - 1) * panel, 0)
         step = where(layout.is_flipped != 0, -panel, panel)
         for output, screen in screens.items():

@@ -33,14 +33,15 @@ from ....jit import (
     zeros,
 )
 from ....runtime import internals
-from ....runtime.recording import View, only_if, scratch
+from ....runtime.recording import Reinterpreted, only_if, scratch
 from ....spec.convolution import Convolution, Windows
 from ....spec.epilogues import Epilogue
 from ..copies import contiguous, zeroed
-from ..gemm.matrices import Matrix, Panels
+from ..gemm.matrices import Extent, Matrix, Panels, panel_columns
+from ..gemm.microkernels.table import select
+from ..gemm.partitions import Partitioning, ProductShape, own_partitions, partitioned
+from ..gemm.prefetching import Region, bursts_for
 from ..gemm.sinks import Result, Sink
-from ..gemm.splits import Boxes, Sizes, own_boxes, split
-from ..gemm.tiles import Region, bursts_for, multiply
 from ..tuning import (
     ELEMENT_WORK,
     LINE_FLOATS,
@@ -48,9 +49,7 @@ from ..tuning import (
     STEP_VECTORS,
     even_block,
     padded,
-    panel_columns,
     threads_for,
-    tile_rows,
 )
 from . import direct
 from .grids import Correlation, Grid, grid_of
@@ -164,7 +163,7 @@ def _winograd_kernel(
     bias: Pointer | None,
     residual: Pointer | None,
     out: Pointer,
-    boxes: Boxes,
+    partitioning: Partitioning,
     block: _Blocks,
     scratch_stride: Int,
     grid: Grid,
@@ -183,9 +182,14 @@ def _winograd_kernel(
     """
     lanes, panel = target().lanes, panel_columns()
     side, tiles = method.side, tiles_of(out_grid, method)
-    own, channels = _Buffers(method, block, scratch + team.index * scratch_stride), boxes.depth
-    sink = Sink(bias, residual, out, boxes.columns, epilogue)
-    stride = where(shared.exists, _shared_stride(channels, boxes.columns), own.filters.stride)
+    own, channels = (
+        _Buffers(method, block, scratch + team.index * scratch_stride),
+        partitioning.shape.depth,
+    )
+    sink = Sink(bias, residual, out, partitioning.shape.columns, epilogue)
+    stride = where(
+        shared.exists, _shared_stride(channels, partitioning.shape.columns), own.filters.stride
+    )
     for at in vectors(0, block.channels + block.outputs):
         own.blank[at.whole] = zeros(lanes)
 
@@ -205,12 +209,12 @@ def _winograd_kernel(
                 next_point = Region(right + (point + 1) * stride, 1, 4 * depth * columns, 0)
                 share = next_panel.part(point, point + 1, constant(method.products, INT64))
                 sums = own.sums.matrix(point).corner(0, output)
-                multiply(
+                select(torch.float32).multiply(
                     own.inputs.matrix(point),
                     Panels(right + point * stride, panel, channels * panel),
                     sums.unless(k == 0, Matrix(own.blank, 0)),
                     sums,
-                    (count, ceil_div(columns, lanes), depth),
+                    Extent(count, columns, depth),
                     share.unless(shared.exists, next_point)._replace(bursts=block.bursts),
                 )
 
@@ -227,10 +231,10 @@ def _winograd_kernel(
                 for at in vectors(0, width, joined=STEP_VECTORS):
                     sink.put(pixels.row(i * side + j)[at.whole], offset, first, at)
 
-    for box in own_boxes(team, boxes, 1, panel):
-        for first, width in blocks(*box.columns, block.outputs):
+    for partition in own_partitions(team, partitioning, Extent(1, panel, 1)):
+        for first, width in blocks(*partition.columns, block.outputs):
             sink.start(own.addend, first, width)
-            for first_tile, count in blocks(*box.rows, block.tiles):
+            for first_tile, count in blocks(*partition.rows, block.tiles):
                 for k, depth in blocks(0, where(failed[0] == 0, channels, 0), block.channels):
                     transform_images(
                         *(input + k, own.blank.view(input.dtype), own.inputs.start),
@@ -289,7 +293,9 @@ def _readable(filters: Tensor) -> Tensor:
     return filters if 1 in (output, channel) or (row, column) == (TAPS, 1) else contiguous(filters)
 
 
-def _split(method: Method, threads: int, sizes: Sizes, is_shared: bool) -> tuple[int, int, int]:
+def _split(
+    method: Method, threads: int, sizes: ProductShape, is_shared: bool
+) -> tuple[int, int, int]:
     panels = ceil_div(sizes.columns, panel_columns())
 
     def cost(tile_parts: int, column_parts: int, _: int) -> float:
@@ -298,7 +304,7 @@ def _split(method: Method, threads: int, sizes: Sizes, is_shared: bool) -> tuple
         transforms = 6 * m + (1 if is_shared else 6) * n
         return method.products * sizes.depth * (m * min(n, sizes.columns) + transforms)
 
-    return split(threads, sizes, cost)
+    return partitioned(threads, sizes, cost).parts
 
 
 def _build(method: Method, input: torch.dtype, filters: torch.dtype, result: Result) -> None:
@@ -323,7 +329,9 @@ def _share_filters(method: Method, filters: Tensor, layout: Sequence[int], faile
 def _launch(method: Method, work: Correlation, corner: Sequence[int], failed: Tensor) -> None:
     input, _, windows, result = work
     filters, out = _readable(work.filters), result.out
-    _, tiles, outputs, channels = sizes = Sizes(1, count_tiles(out, method), *filters.shape[1::3])
+    _, tiles, outputs, channels = sizes = ProductShape(
+        1, count_tiles(out, method), *filters.shape[1::3]
+    )
     layout = *filters.stride()[1:], windows[0].dilation < 0
     has_many_tiles = tiles > _LEAST_SHARING_TILES
     shared = _share_filters(method, filters, layout, failed) if has_many_tiles else None
@@ -333,16 +341,16 @@ def _launch(method: Method, work: Correlation, corner: Sequence[int], failed: Te
     panel = panel_columns()
     own_outputs = ceil_div(ceil_div(outputs, panel), parts[1]) * panel
     limits = affordable((_SHARED_BLOCK if is_shared else _OWN_BLOCK)[method], threads)
-    block_tiles = even_block(ceil_div(tiles, parts[0]), limits[0], tile_rows())
+    block_tiles = even_block(ceil_div(tiles, parts[0]), limits[0], select(torch.float32).mr)
     block = (
         block_tiles,
         even_block(own_outputs, limits[1], 2 * panel),
         whole_blocks(channels, limits[2]),
-        bursts_for(block_tiles, 4 if is_shared else 1),
+        bursts_for(block_tiles // select(torch.float32).mr, 4 if is_shared else 1),
     )
     buffers = _Buffers(method, block)
     stride = buffers.shared_size if is_shared else buffers.size
-    operands = input, filters, View(shared, torch.float32)
+    operands = input, filters, Reinterpreted(shared, torch.float32)
     tensors = scratch(threads * stride), failed, *operands, *result[:3]
     numbers = *sizes, *parts, *block, stride, *grid_of(input), *grid_of(out), *corner, *layout
     _winograd_kernel(threads, *tensors, *numbers, method=method, epilogue=result.epilogue)

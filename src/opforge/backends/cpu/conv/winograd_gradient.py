@@ -25,10 +25,11 @@ from ....jit import (
     zeros,
 )
 from ....spec.convolution import Windows
-from ..gemm.matrices import Matrix, Panels
-from ..gemm.splits import Boxes, Sizes, own_boxes, split
-from ..gemm.tiles import Region, multiply
-from ..tuning import LINE_FLOATS, even_block, padded, panel_columns, threads_for
+from ..gemm.matrices import Extent, Matrix, Panels, panel_columns
+from ..gemm.microkernels.table import select
+from ..gemm.partitions import Partitioning, ProductShape, own_partitions, partitioned
+from ..gemm.prefetching import Region
+from ..tuning import LINE_FLOATS, even_block, padded, threads_for
 from . import direct
 from .gradient_launch import GradientBlocking, launch_gradient
 from .grids import Grid
@@ -70,7 +71,7 @@ def _winograd_gradient_kernel(
     grad: Pointer,
     input: Pointer,
     sums: Pointer,
-    boxes: Boxes,
+    partitioning: Partitioning,
     block: _Blocks,
     scratch_stride: Int,
     grid: Grid,
@@ -93,40 +94,44 @@ def _winograd_gradient_kernel(
         transform_images(*buffers, *sizes, method=F4, is_gradient=not is_input)
         return more
 
-    for box in own_boxes(team, boxes, LINE_FLOATS, LINE_FLOATS):
-        for output, height in blocks(*box.rows, block.outputs):
-            for channel, width in blocks(*box.columns, block.channels):
-                for first_tile, count in blocks(*box.depth, block.tiles):
+    for partition in own_partitions(team, partitioning, Extent(LINE_FLOATS, LINE_FLOATS, 1)):
+        for output, height in blocks(*partition.rows, block.outputs):
+            for channel, width in blocks(*partition.columns, block.channels):
+                for first_tile, count in blocks(*partition.depth, block.tiles):
                     more_outputs = transform(grad + output, height, own.grads, first_tile, count)
                     more_channels = transform(input + channel, width, own.inputs, first_tile, count)
                     for point in loop(0, F4.products):
                         right, total = own.inputs.matrix(point), own.sums.matrix(point)
-                        multiply(
-                            own.grads.matrix(point).corner(0, more_outputs),
+                        select(torch.float32).multiply(
+                            own.grads.matrix(point).corner(0, more_outputs).transposed(),
                             Panels(right.start + more_channels, right.row_stride, panel_columns()),
-                            total.unless(first_tile == box.depth[0], Matrix(own.blank, 0)),
+                            total.unless(first_tile == partition.depth[0], Matrix(own.blank, 0)),
                             total,
-                            (height, ceil_div(width, lanes), count),
+                            Extent(height, width, count),
                             Region(own.inputs.matrix(point + 1).start, 1, 4 * own.inputs.stride, 0),
-                            transposed=True,
+                            is_column_major=True,
                         )
                 check = Variable(zeros(lanes))
                 for row in loop(0, height):
-                    first = (box.slab * boxes.rows + output + row) * (TAPS * TAPS)
+                    first = (partition.result_index * partitioning.shape.rows + output + row) * (
+                        TAPS * TAPS
+                    )
                     for at in vectors(0, width):
                         for i, j, value in own.sums.restored(F4, row, at, TAPS):
-                            (sums + (first + i * TAPS + j) * boxes.columns + channel)[at] = value
+                            (sums + (first + i * TAPS + j) * partitioning.shape.columns + channel)[
+                                at
+                            ] = value
                             check += at.fill(value, 0.0)
                 flag_unless_finite(failed, check)
 
 
-def _split(threads: int, sizes: Sizes) -> tuple[int, int, int]:
+def _split(threads: int, sizes: ProductShape) -> tuple[int, int, int]:
     def cost(*parts: int) -> float:
         """Transforming a tile takes as long as 5 rows or columns, and restoring as 5 tiles."""
         m, n = (padded(ceil_div(*pair)) for pair in zip(sizes[1:3], parts, strict=False))
         return F4.products * (ceil_div(sizes.depth, parts[2]) + 5) * (m * n + 5 * (m + n))
 
-    return split(threads, sizes, cost)
+    return partitioned(threads, sizes, cost).parts
 
 
 def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows) -> None:
@@ -136,7 +141,7 @@ def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows
     if not gains(F4, grad, sums):
         return direct.filters_gradient(sums, grad, input, windows)
     (outputs, channels), tiles = sums.shape[1::3], count_tiles(grad, F4)
-    sizes = Sizes(1, outputs, channels, tiles)
+    sizes = ProductShape(1, outputs, channels, tiles)
     threads = threads_for(F4.products * (tiles + 5) * outputs * channels)
     parts = _split(threads, sizes)
     own = [ceil_div(*pair) for pair in zip(sizes[1:], parts, strict=True)]

@@ -1,1 +1,1 @@
-"""Matrix products."""
+"""Matrix products: one driver over a table of micro-kernels, and the loops for thin shapes."""

@@ -4,12 +4,14 @@ The kernel reads the sizes, so a plan serves every way in which tokens are route
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....jit import (
     INT64,
+    Address,
     Int,
     Pointer,
     Team,
@@ -23,83 +25,92 @@ from ....jit import (
     loop,
     maximum,
     minimum,
-    target,
     vectors,
     when,
     where,
     zeros,
 )
-from ....runtime.recording import View, empty, scratch
+from ....runtime.recording import Reinterpreted, empty
+from ..arena import ThreadScratch
 from ..copies import all_contiguous, fill
-from ..tuning import (
-    LINE_FLOATS,
-    in_pairs,
-    may_round,
-    padded,
-    repays_rounding,
-    threads_for,
-    tile_rows,
-)
-from .matrices import Matrix, Strides
-from .plans import most_thin_rows, takes_dots, thin_blocking, with_unit_stride
-from .sinks import Sink
-from .sources import Left, Right
-from .splits import Box, Sizes
-from .thin import Thin, ThinBlocking
-from .tiled import Blocking, multiply_box
-from .tiles import bursts_for
-from .tiling import blocking_for
+from ..tuning import int16_pays, padded, threads_for
+from .blocked import BlockSizes, Workspace, granules
+from .blocking import block_sizes
+from .matrices import Extent, Matrix, MatrixBatch, Range
+from .microkernels.record import MicroKernel
+from .microkernels.table import allowed_int16, exact_int8, for_operands, select
+from .partitions import Partition, ProductShape
+from .plans import as_batch
+from .prefetching import bursts_for
+from .sinks import Sink, SinkTensors
+from .sources import LeftMatrix, RightMatrix
+from .thin import ThinBlocks, ThinProduct, ThinWorkspace
+from .thin_plans import most_thin_rows, takes_dots, thin_blocks
 
 __all__ = ["grouped_product"]
 
 _MATRIX_ROWS = 8  # fetching or storing a group's matrix takes as long as multiplying this many rows
 
-Range = tuple[Value, Value]
+
+class _Groups(NamedTuple):
+    ends: Address
+    count: Int
+    cuts_depth: Int  # or else the rows
+
+    def ranges(self, extent: Extent) -> Iterator[tuple[Value, Range]]:
+        """Yields each group and its range, which lies within the extent whatever `ends` holds."""
+        total = where(self.cuts_depth != 0, extent.depth, extent.rows)
+        start = Variable(0)
+        for group in loop(0, self.count):
+            stop = minimum(maximum(start.get(), self.ends[group].to(INT64)), total)
+            yield group, (start.get(), stop)
+            start.set(stop)
 
 
-def _groups(ends: Pointer, count: Value, total: Value) -> Iterator[tuple[Value, Range]]:
-    """Each group and its range, which lies within `total` whatever `ends` holds."""
-    start = Variable(0)
-    for group in loop(0, count):
-        stop = minimum(maximum(start.get(), ends[group].to(INT64)), total)
-        yield group, (start.get(), stop)
-        start.set(stop)
+def _either(condition: Value, if_true: Range, if_false: Range) -> Range:
+    return where(condition, if_true[0], if_false[0]), where(condition, if_true[1], if_false[1])
 
 
-def _own_boxes(
-    team: Team, ends: Pointer, count: Value, sizes: tuple[Value, Value, Value], by_depth: Value
-) -> Iterator[Box]:
-    """The groups' costs are laid end to end, and each thread takes an equal stretch.
+def _own_partitions(
+    team: Team, groups: _Groups, extent: Extent, granule: Extent
+) -> Iterator[Partition]:
+    """Lays the groups' costs end to end, and yields this thread's equal stretch of them.
 
     A group that several threads share is cut along the longer axis of its result.
     """
-    (rows, columns, depth), zero = sizes, constant(0, INT64)
-    total, whole, done = where(by_depth, depth, rows), Variable(0), Variable(0)
+    zero = constant(0, INT64)
+    cuts_depth = groups.cuts_depth != 0
 
     def cost(start: Value, stop: Value) -> Value:
-        return where((stop > start) | by_depth, stop - start + _MATRIX_ROWS, 0)
+        return where((stop > start) | cuts_depth, stop - start + _MATRIX_ROWS, 0)
 
-    def part(start: Value, stop: Value, granule: int) -> Range:
-        granules = ceil_div(stop - start, granule)
-        first, last = (minimum(start + granules * it // own * granule, stop) for it in stretch)
-        return first, last
+    total_cost = Variable(0)
+    for _, bounds in groups.ranges(extent):
+        total_cost += cost(*bounds)
+    passed = Variable(0)
+    for group, bounds in groups.ranges(extent):
+        group_cost = cost(*bounds) * team.size
+        thread_bounds = ((team.index + end) * total_cost - passed for end in (0, 1))
+        stretch = [minimum(maximum(bound, 0), group_cost) for bound in thread_bounds]
+        passed += group_cost
 
-    def unless(condition: Value, usual: Range, other: Range) -> Range:
-        return where(condition, other[0], usual[0]), where(condition, other[1], usual[1])
+        def own_part(start: Value, stop: Value, granule: int) -> Range:
+            count = ceil_div(stop - start, granule)
+            cuts = (start + count * bound // group_cost * granule for bound in stretch)
+            first, last = (minimum(cut, stop) for cut in cuts)
+            return first, last
 
-    for _, extent in _groups(ends, count, total):
-        whole += cost(*extent)
-    for group, extent in _groups(ends, count, total):
-        own = cost(*extent) * team.size
-        stretch = [minimum(maximum((team.index + it) * whole - done, 0), own) for it in (0, 1)]
-        done += own
         with when(stretch[0] < stretch[1]):
-            down, across = unless(by_depth, extent, (zero, rows)), (zero, columns)
-            is_tall = down[1] - down[0] > columns
-            down = unless(is_tall, down, part(*down, tile_rows()))
-            across = unless(is_tall, part(*across, LINE_FLOATS), across)
-            slab, deep = where(by_depth, group, 0), unless(by_depth, (zero, depth), extent)
-            yield Box(group, slab, down, across, deep)
+            rows = _either(cuts_depth, (zero, extent.rows), bounds)
+            columns = zero, extent.columns
+            is_tall = rows[1] - rows[0] > extent.columns
+            yield Partition(
+                rows=_either(is_tall, own_part(*rows, granule.rows), rows),
+                columns=_either(is_tall, columns, own_part(*columns, granule.columns)),
+                depth=_either(cuts_depth, bounds, (zero, extent.depth)),
+                batch=group,
+                result_index=where(cuts_depth, group, 0),
+            )
 
 
 def _clear(out: Matrix, rows: Range, columns: Range) -> None:
@@ -111,64 +122,67 @@ def _clear(out: Matrix, rows: Range, columns: Range) -> None:
 @kernel
 def _grouped_kernel(
     team: Team,
-    scratch: Pointer,
-    ends: Pointer,
+    scratch: ThreadScratch,
+    groups: _Groups,
     failed: Pointer,
-    left: Pointer,
-    right: Pointer,
-    bias: Pointer | None,
-    out: Pointer,
-    count: Int,
-    rows: Int,
-    columns: Int,
-    depth: Int,
-    splits_depth: Int,
-    thin_rows: Int,
-    blocking: Blocking,
-    thin: ThinBlocking,
-    left_strides: Strides,
-    right_strides: Strides,
+    left: MatrixBatch,
+    right: MatrixBatch,
+    result: SinkTensors,
+    extent: Extent,
+    sizes: BlockSizes,
+    thin: ThinBlocks,
     *,
-    pairs: bool,
-    integers: bool,
+    micro_kernel: MicroKernel,
 ) -> None:
-    """The reference has the shapes. Unless `ends` are running totals, it sets `failed`."""
-    own = scratch + team.index * maximum(blocking.scratch_stride, thin.scratch_stride)
-    by_depth, is_exact, zero = splits_depth != 0, left.dtype is torch.int8, constant(0, INT64)
+    """Computes what the reference does, and sets `failed` unless `ends` are running totals."""
+    rows, columns, depth = extent
+    own = scratch.of_thread(team.index)
     covered = Variable(0)
-    for group, (_, stop) in _groups(ends, count, where(by_depth, depth, rows)):
+    for group, (_, stop) in groups.ranges(extent):
         covered.set(stop)
-        with when(failed.exists & (stop != ends[group].to(INT64))):
+        with when(failed.exists & (stop != groups.ends[group].to(INT64))):
             failed[0] = constant(1, INT64)
-    spare = team.share(where(by_depth, 0, rows - covered))
-    _clear(Matrix(out, columns).corner(covered.get()), spare, (zero, columns))
+    unused_rows = team.share(where(groups.cuts_depth != 0, 0, rows - covered))
+    all_columns = constant(0, INT64), columns
+    _clear(Matrix(result.out, columns).corner(covered.get()), unused_rows, all_columns)
 
-    for box in _own_boxes(team, ends, count, (rows, columns, depth), by_depth):
-        a, b = left_strides.matrix(left, zero), right_strides.matrix(right, box.batch)
-        sink = Sink(bias, None, out, columns, ()).moved(
-            box.slab * rows * columns, box.batch * columns
-        )
-        top, height = box.rows[0], box.rows[1] - box.rows[0]
-
-        def parts(_: Box, strip: Matrix, block: Pointer) -> tuple[Left, Right, Sink]:
-            return Left(a, strip, pairs), Right(b, block, pairs), sink
-
-        with when(box.depth[0] == box.depth[1]):
-            _clear(Matrix(sink.out, columns), box.rows, box.columns)
-        with when((box.depth[0] < box.depth[1]) & (height > 0)):
-            for is_few in [False] if is_exact else either(height <= thin_rows):
-                if is_few:
-                    product = Thin(own, thin, a.corner(top), b, height, depth)
-                    for column, width in blocks(*box.columns, thin.columns):
-                        sink.start(own, column, width)
-                        product.add(column, width, box.depth, product.sums)
-                        sink.finish(product.sums, top, column, height, width)
+    for partition in _own_partitions(team, groups, extent, granules(micro_kernel)):
+        a, b = left.matrix(0), right.matrix(partition.batch)
+        first_element = partition.result_index * rows * columns
+        sink = Sink.of(result, columns, ()).moved(first_element, partition.batch * columns)
+        top, bottom = partition.rows
+        height = bottom - top
+        has_terms = partition.depth[0] < partition.depth[1]
+        with when(~has_terms):
+            _clear(Matrix(sink.out, columns), partition.rows, partition.columns)
+        with when(has_terms & (height > 0)):
+            is_exact = a.start.dtype is torch.int8  # for which there is no thin kernel
+            for is_thin in [False] if is_exact else either(height <= thin.most_rows):
+                if is_thin:
+                    buffers = ThinWorkspace(thin, own)
+                    product = ThinProduct(buffers, a.corner(top), b, height, depth)
+                    for column, width in blocks(*partition.columns, thin.nc):
+                        sink.start(buffers.bias_row, column, width)
+                        product.multiply(column, width, partition.depth, buffers.sums)
+                        sink.finish(buffers.sums, top, column, height, width)
                     continue
-                pace = bursts_for(height, right.dtype.itemsize * (1 + pairs))
-                paced = blocking._replace(bursts=where(blocking.bursts > 0, pace, 0))
-                places = box._replace(depth=(box.depth[0], box.depth[1] // (1 + pairs)))
-                kind = torch.int32 if is_exact else torch.float32
-                multiply_box(own, places, paced, parts, pairs, integers, kind)
+                word_bytes = b.start.dtype.itemsize * micro_kernel.depth_granule
+                bursts = bursts_for(height // micro_kernel.row_granule, word_bytes)
+                paced = sizes._replace(bursts=where(sizes.bursts > 0, bursts, 0))
+                workspace = Workspace(micro_kernel, paced, own)
+                workspace.driver(LeftMatrix(a), RightMatrix(b), sink).multiply(partition)
+
+
+def _candidates(left: Tensor, right: Tensor) -> list[MicroKernel]:
+    """Returns the micro-kernel that rounds nothing, and after it int16's if that is allowed."""
+    if left.dtype is torch.int8:
+        return [exact_int8()]
+    cuts_depth = right.dim() == 2  # into groups that may have an odd number of terms
+    exact = select(torch.float32)
+    if not cuts_depth:
+        exact = for_operands(left.dtype, right.dtype, left.shape[1])
+    int16 = allowed_int16() if exact.kind == "f32" and right.is_floating_point() else None
+    return [exact, int16] if int16 else [exact]
 
 
 def grouped_product(
@@ -179,52 +193,50 @@ def grouped_product(
     dtype: torch.dtype,
     failed: Tensor | None = None,
 ) -> Tensor:
-    (rows, depth), columns, count = left.shape, right.shape[-1], len(ends)
-    by_depth, is_exact = right.dim() == 2, left.dtype is torch.int8
-    out = empty((count, rows, columns) if by_depth else (rows, columns), dtype)
+    rows, columns, depth = extent = Extent(len(left), right.shape[-1], left.shape[1])
+    count = len(ends)
+    cuts_depth = right.dim() == 2
+    out = empty((count, rows, columns) if cuts_depth else (rows, columns), dtype)
     if not (out.numel() and count and depth):
         return fill(out)
-    (left, left_strides), (right, right_strides) = map(with_unit_stride, (left, right))
-    pairs = is_exact or (in_pairs(left.dtype, depth) and right.dtype is left.dtype and not by_depth)
+    a, b = as_batch(left), as_batch(right)
+
     # The blocks suit a group of the mean size, and serve any other.
-    total, matrix = (depth, rows * columns) if by_depth else (rows, depth * columns)
-    threads = threads_for(
-        (total + _MATRIX_ROWS * (count if by_depth else min(count, rows))) * matrix
-    )
-    mean = ceil_div(total, count)
-    height, places = (rows, mean) if by_depth else (mean, depth // (1 + pairs))
-    may_use_int16 = not pairs and right.is_floating_point() and may_round()
-    integers = may_use_int16 and repays_rounding(
-        height // ceil_div(threads, count), columns, places
-    )
-    is_staged = dtype.itemsize < 4 or columns % target().lanes != 0
+    if cuts_depth:
+        threads = threads_for((depth + _MATRIX_ROWS * count) * rows * columns)
+        mean = extent._replace(depth=ceil_div(depth, count))
+    else:
+        threads = threads_for((rows + _MATRIX_ROWS * min(count, rows)) * depth * columns)
+        mean = extent._replace(rows=ceil_div(rows, count))
+    candidates = _candidates(left, right)
+    repays = int16_pays(mean.rows // ceil_div(threads, count), columns, mean.depth)
+    micro_kernel = candidates[-1 if repays else 0]
+    is_staged = dtype.itemsize < 4 or columns % micro_kernel.column_granule != 0
     # Where the groups cut the depth, any of them may have all of it.
-    box = Sizes(1, height, padded(columns), depth if by_depth else places)
-    blocking = blocking_for(box, threads, is_staged, integers, right.itemsize * (1 + pairs))
+    usual = Extent(mean.rows, padded(columns), depth)
+    sizes = block_sizes(micro_kernel, usual, threads, is_staged, right.itemsize)
 
-    group = Sizes(1, height, columns, depth)
-    thin_rows = 0 if by_depth else most_thin_rows(group, right_strides)
-    usual = Sizes(1, max(min(height, thin_rows), 1), padded(columns), depth)
-    thin = thin_blocking(usual, right_strides, takes_dots(group, right_strides), thin_rows)
+    group = ProductShape(1, mean.rows, columns, depth)
+    thin_rows = 0 if cuts_depth else most_thin_rows(group, b)
+    usual = usual._replace(rows=max(min(mean.rows, thin_rows), 1))
+    thin = thin_blocks(usual, b, takes_dots(group, b), thin_rows)
 
-    ends, bias = all_contiguous((ends, bias))  # type: ignore[assignment]
-    room = scratch(threads * max(blocking[-1], thin[-1]))
-    tensors = (
-        room,
-        ends,
-        View(failed, torch.int64),
-        left,
-        right,
-        bias,
-        View(out, torch.float32) if is_exact else out,
+    words = max(Workspace(micro_kernel, sizes).size, ThinWorkspace(thin).size)
+    own_ends, own_bias = all_contiguous((ends, bias))
+    # The sink moves exact int32 sums as if they were floats, which keeps their bits.
+    sums = Reinterpreted(out, torch.float32) if dtype is torch.int32 else out
+    arguments = (
+        ThreadScratch.allocate(threads, words),
+        _Groups(own_ends, count, cuts_depth),
+        Reinterpreted(failed, torch.int64),
+        a,
+        b,
+        SinkTensors(own_bias, None, sums),
+        extent,
+        sizes,
+        thin,
     )
-    if may_use_int16:  # so that no later size has to wait for the compiler
-        dtypes = [None if each is None else each.dtype for each in tensors]
-        _grouped_kernel.build(*dtypes, pairs=pairs, integers=not integers)
-    _grouped_kernel(
-        *(threads, *tensors, count, rows, columns, depth, by_depth, thin_rows),
-        *(*blocking, *thin, *left_strides, *right_strides),
-        pairs=pairs,
-        integers=integers,
-    )
+    for candidate in candidates:  # so that no later size has to wait for the compiler
+        _grouped_kernel.build_for(*arguments, micro_kernel=candidate)
+    _grouped_kernel(threads, *arguments, micro_kernel=micro_kernel)
     return out

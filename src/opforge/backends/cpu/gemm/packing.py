@@ -1,17 +1,16 @@
-"""Copies a matrix into the layout that products read: float32, zero-padded to whole vectors.
+"""Copies a matrix into the layout that register tiles read, zero-padded to whole vectors.
 
-A bfloat16 matrix may be packed in pairs instead: each float32 place then holds two neighbours,
-along its "rows" or its "columns", and sizes count places. So may an int8 matrix, whose terms are
-widened to int16.
+A packed element is a 32-bit *word*. With KR = 1 it is a float32. With KR = 2 it is an int32 that
+holds two terms which are neighbours in the depth: two bfloat16, or two int8 widened to int16.
+Sizes along the depth count words, which are K steps.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
 import torch
 
 from ....jit import (
-    FLOAT32,
     INT16,
     INT32,
     Int,
@@ -28,49 +27,56 @@ from ....jit import (
     target,
     transpose_groups,
     vectors,
+    when,
     where,
 )
-from ..tuning import LINE_FLOATS, PANEL_VECTORS, panel_columns
-from .matrices import Matrix, Panels
+from ..tuning import LINE_FLOATS
+from .matrices import PANEL_VECTORS, Matrix, Panels
 
-_ROWS = 4  # copied at a time, which is also the side of a transposed block
+_ROWS = 4  # that are copied at a time, which is also the side of a transposed block
 
+_Axis = Literal["rows", "columns"]
 _Destination = Callable[[Operand], Matrix]  # where the vector that starts at a column goes
 
 
+def word_dtype(kr: int) -> torch.dtype:
+    return torch.float32 if kr == 1 else torch.int32
+
+
 class _Run(NamedTuple):
-    """Places that are adjacent in the source. With two parts, each has one half of every pair."""
+    """Words that are adjacent in the source. With two parts, each has one half of every word."""
 
     parts: list[Pointer]
-    is_int8_pairs: bool = False
+    widens_int8: bool = False
 
     def read(self, at: Span | Operand) -> Value:
-        if self.is_int8_pairs:
+        if self.widens_int8:
             return self._read_int8(at if isinstance(at, Span) else Span(at, 1))
         low, *high = (part[at] for part in self.parts)
-        return (low.view(INT32) >> 16 | high[0].view(INT32)).view(FLOAT32) if high else low
+        return low.view(INT32) >> 16 | high[0].view(INT32) if high else low
 
     def _read_int8(self, at: Span) -> Value:
         if len(self.parts) == 2:
             low, high = (part[at].to(INT32) for part in self.parts)
-            return (low & 0xFFFF | high << 16).view(FLOAT32)
+            return low & 0xFFFF | high << 16
         terms = Span(2 * at.offset, 2 * at.lanes, None if at.count is None else 2 * at.count)
-        return self.parts[0][terms].to(INT16).view(FLOAT32, at.lanes)
+        return self.parts[0][terms].to(INT16).view(INT32, at.lanes)
 
     def prefetch(self, offset: Operand) -> None:
+        elements_per_word = 2 // len(self.parts) if self.widens_int8 else 1
         for part in self.parts:
-            (part + offset * (2 // len(self.parts) if self.is_int8_pairs else 1)).prefetch()
+            (part + offset * elements_per_word).prefetch()
 
 
 _Runs = Callable[[Operand], _Run]
 
 
-def _runs(source: Pointer, stride: Value, pairs: str | None, axis: str) -> _Runs:
-    """`axis` is the one that counts the runs, which lie `stride` apart."""
-    is_int8 = bool(pairs) and source.dtype is torch.int8
-    if pairs == axis:
+def _runs(source: Pointer, stride: Operand, axis: _Axis, paired_axis: _Axis | None) -> _Runs:
+    """Returns a function that gives each run. They are counted along `axis`, `stride` apart."""
+    is_int8 = bool(paired_axis) and source.dtype is torch.int8
+    if paired_axis == axis:
         return lambda index: _Run([source + (2 * index + at) * stride for at in (0, 1)], is_int8)
-    dtype = torch.float32 if pairs and not is_int8 else source.dtype
+    dtype = torch.int32 if paired_axis and not is_int8 else source.dtype
     return lambda index: _Run([(source + index * stride).view(dtype)], is_int8)
 
 
@@ -86,10 +92,8 @@ def _copy(source: _Runs, destination: _Destination, rows: Value, columns: Value)
 
 
 def _transposed(square: list[Value]) -> list[Value]:
-    """Of 16 vectors: first each 4 x 4 block in its place, and then the blocks."""
-    rows = [
-        each for at in range(0, 16, _ROWS) for each in transpose_groups(square[at : at + _ROWS])
-    ]
+    """Transposes 16 vectors of 16 lanes: first within each 4 x 4 block, and then the blocks."""
+    rows = [row for at in range(0, 16, _ROWS) for row in transpose_groups(square[at : at + _ROWS])]
     halves = [[lane for lane in range(32) if lane // _ROWS % 2 == odd] for odd in (0, 1)]
     for _ in range(2):
         pairs = [(rows[at], rows[at + _ROWS]) for at in range(16) if at // _ROWS % 2 == 0]
@@ -98,23 +102,29 @@ def _transposed(square: list[Value]) -> list[Value]:
 
 
 def _transpose(source: _Runs, destination: _Destination, rows: Value, columns: Value) -> None:
-    lanes, whole_rows = target().lanes, where(rows < _ROWS, 0, rows)
+    """Packs a column-major matrix, one vector of columns at a time."""
+    lanes = target().lanes
+    blocked_rows = where(rows < _ROWS, 0, rows)
     for first in loop(0, columns, lanes):
-        packed, exists = destination(first), Span(first, lanes, minimum(columns - first, lanes))
-        # Past the last column the loads repeat it, and `exists` zeroes them.
+        packed = destination(first)
+        present = Span(first, lanes, minimum(columns - first, lanes))
+        # Past the last column the loads repeat it, and the stores put zeros in its place.
         lines = [source(minimum(first + lane, columns - 1)) for lane in range(lanes)]
+
+        def store(row: Value, values: list[Value], is_full: bool) -> None:
+            for step, value in enumerate(values):
+                packed.row(row + step)[Span(0, lanes)] = (
+                    value if is_full else present.fill(value, 0)
+                )
+
         for is_full in either(columns - first >= lanes):
             # Sixteen lines may fall in one set of L1, which holds eight, so each is read at once.
             squares = rows - rows % lanes if lanes == LINE_FLOATS else 0
             for row in loop(0, squares, lanes) if lanes == LINE_FLOATS else ():
                 for lane in range(lanes):
                     source(first + lanes + lane).prefetch(row)
-                square = _transposed([line.read(Span(row, lanes)) for line in lines])
-                for step, value in enumerate(square):
-                    packed.row(row + step)[Span(0, lanes)] = (
-                        value if is_full else exists.fill(value, 0.0)
-                    )
-            for start in loop(squares, whole_rows, _ROWS):
+                store(row, _transposed([line.read(Span(row, lanes)) for line in lines]), is_full)
+            for start in loop(squares, blocked_rows, _ROWS):
                 row = minimum(start, rows - _ROWS)  # the last round may overlap the one before
                 # A line lasts four rounds, so each round asks for a quarter of the next columns.
                 for lane in range(0, lanes, 4):
@@ -122,57 +132,77 @@ def _transpose(source: _Runs, destination: _Destination, rows: Value, columns: V
                 # Loads put each run of four in its group of lanes, so only 4 x 4 shuffles are left.
                 runs = [line.read(Span(row, _ROWS)) for line in lines]
                 loaded = [concatenate(runs[lane::_ROWS]) for lane in range(_ROWS)]
-                for step, value in enumerate(transpose_groups(loaded)):
-                    packed.row(row + step)[Span(0, lanes)] = (
-                        value if is_full else exists.fill(value, 0.0)
-                    )
-        for row in loop(whole_rows, rows):
-            values = concatenate([line.read(row) for line in lines])
-            packed.row(row)[Span(0, lanes)] = exists.fill(values, 0.0)
+                store(row, transpose_groups(loaded), is_full)
+        for row in loop(blocked_rows, rows):
+            store(row, [concatenate([line.read(row) for line in lines])], is_full=False)
 
 
 @routine
 def _pack(
-    source: Pointer,
-    packed: Pointer,
+    source: Matrix,
+    packed: Panels,
     rows: Int,
     columns: Int,
-    row_stride: Int,
-    column_stride: Int,
-    packed_row_stride: Int,
-    panel_stride: Int,
     vector_stride: Int,
     *,
-    pairs: str | None,
+    paired_axis: _Axis | None,
 ) -> None:
     def destination(column: Operand) -> Matrix:
         vector = column // target().lanes
-        offset = vector // PANEL_VECTORS * panel_stride + vector % PANEL_VECTORS * vector_stride
-        return Matrix(packed + offset, packed_row_stride)
+        panel = packed.start + vector // PANEL_VECTORS * packed.panel_stride
+        return Matrix(panel + vector % PANEL_VECTORS * vector_stride, packed.row_stride)
 
-    for by_rows in either(column_stride == 1):
-        if by_rows:
-            _copy(_runs(source, row_stride, pairs, "rows"), destination, rows, columns)
+    for is_row_major in either(source.column_stride == 1):
+        if is_row_major:
+            runs = _runs(source.start, source.row_stride, "rows", paired_axis)
+            _copy(runs, destination, rows, columns)
         else:
-            _transpose(_runs(source, column_stride, pairs, "columns"), destination, rows, columns)
+            runs = _runs(source.start, source.column_stride, "columns", paired_axis)
+            _transpose(runs, destination, rows, columns)
 
 
-def pack(
+def pack_panels(
     source: Matrix,
     packed: Panels,
-    rows: Operand,
+    steps: Operand,
     columns: Operand,
+    kr: int = 1,
     vector_stride: Value | None = None,
-    pairs: str | None = None,
 ) -> None:
-    """The vectors of a panel's row are adjacent, unless a `vector_stride` spreads them."""
+    """Packs a right operand. A `vector_stride` spreads out the vectors of a panel's row."""
     spacing = target().lanes if vector_stride is None else vector_stride
-    _pack(source.start, packed.start, rows, columns, *source[1:], *packed[1:], spacing, pairs=pairs)
+    _pack(source, packed, steps, columns, spacing, paired_axis="rows" if kr == 2 else None)
 
 
-def pack_rows(
-    source: Matrix, packed: Matrix, rows: Operand, columns: Operand, pairs: bool = False
-) -> None:
-    """Packs into plain rows, as the left operand of a product is read."""
-    panels = Panels(packed.start, packed.row_stride, panel_columns())
-    pack(source, panels, rows, columns, pairs="columns" if pairs else None)
+def panels_or_copy(
+    source: Matrix, buffer: Pointer, depth: Value, columns: Value, may_stay: Value
+) -> Iterator[Panels]:
+    """Yields a right operand in place if it `may_stay` and fills whole vectors, or else packed.
+
+    It may stay only if its columns are adjacent. The caller's body is traced for both cases, since
+    the dtype may differ between them.
+    """
+    for stays in either(may_stay & (columns % target().lanes == 0)):
+        panels = Panels.in_place(source) if stays else Panels.packed(buffer, depth)
+        if not stays:
+            pack_panels(source, panels, depth, columns)
+        yield panels
+
+
+def strip_or_copy(
+    source: Matrix, buffer: Matrix, rows: Value, steps: Value, must_copy: Value, kr: int = 1
+) -> Matrix:
+    """Returns a left operand as words: in place, unless it `must_copy` or has to be widened."""
+    buffer = buffer.view(word_dtype(kr))
+
+    def copy() -> None:
+        paired_axis = "columns" if kr == 2 else None
+        _pack(source, Panels.in_place(buffer), rows, steps, target().lanes, paired_axis=paired_axis)
+
+    if source.start.dtype.itemsize * kr < buffer.start.dtype.itemsize:
+        copy()
+        return buffer
+    with when(must_copy):
+        copy()
+    words = source.view(word_dtype(kr))._replace(row_stride=source.row_stride // kr)
+    return words.unless(must_copy, buffer)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ....jit import (
+    Address,
     Int,
     Operand,
     Pointer,
@@ -20,14 +21,23 @@ from ....jit import (
     vectors,
     zeros,
 )
-from ....runtime.recording import empty, scratch
+from ....runtime.recording import empty
 from ....spec.epilogues import AFFINE, GATE, RESIDUAL, Epilogue
+from ..arena import ThreadScratch
 from ..axes import own_runs
 from ..pointwise.activations import activated
 from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
 from .matrices import Matrix
 
-PART_FLOATS = 1024  # that are summed at a time, and stay in L1
+_SUMMED_FLOATS = 1024  # that are added up at a time, and stay in L1
+
+
+class SinkTensors(NamedTuple):
+    """The tensors of a `Sink`, as a planner passes them. The first two may be None."""
+
+    bias: Address
+    residual: Address
+    out: Address
 
 
 class Spacing(Protocol):
@@ -35,13 +45,13 @@ class Spacing(Protocol):
 
     @property
     def even_stride(self) -> Value:
-        """0 unless they are evenly spaced."""
+        """The stride of the rows, or 0 if they are not evenly spaced."""
 
     def offset_of(self, row: Value) -> Value: ...
 
 
 class Sink(NamedTuple):
-    """`out` and the residual are (rows of all batches, columns), and lie alike."""
+    """A result in a kernel. `out` and the residual are (rows of all batches, columns)."""
 
     bias: Pointer | None
     residual: Pointer | None
@@ -50,13 +60,19 @@ class Sink(NamedTuple):
     epilogue: Epilogue
     spacing: Spacing | None = None
 
+    @staticmethod
+    def of(
+        tensors: SinkTensors, columns: Value, epilogue: Epilogue, spacing: Spacing | None = None
+    ) -> "Sink":
+        return Sink(*tensors, columns, epilogue, spacing)
+
     def moved(self, elements: Value, columns: Operand = 0) -> "Sink":
-        """For the part of the result that begins so far in, and so many columns into the bias."""
-        bias, residual = (
-            self.bias and self.bias + columns,
-            self.residual and self.residual + elements,
+        """Returns the sink from so many elements into the result, and columns into the bias."""
+        return self._replace(
+            bias=self.bias and self.bias + columns,
+            residual=self.residual and self.residual + elements,
+            out=self.out + elements,
         )
-        return self._replace(bias=bias, residual=residual, out=self.out + elements)
 
     def first_sums(self, column: Value, at: Span) -> Value:
         if self.bias and AFFINE not in self.epilogue:
@@ -68,9 +84,9 @@ class Sink(NamedTuple):
         for at in vectors(0, width):
             addend[at.whole] = self.first_sums(column, at)
 
-    def holds_sums(self, width: Value, lanes: int) -> Value:
-        """Whether tiles, which write whole float32 vectors, may keep their sums in the result."""
-        holds = (width % lanes == 0) & (self.out.dtype is torch.float32)
+    def holds_sums(self, width: Value, granule: int) -> Value:
+        """Says whether tiles, which write whole granules of float32, may sum in the result."""
+        holds = (width % granule == 0) & (self.out.dtype is torch.float32)
         return holds & (self.spacing.even_stride != 0) if self.spacing else holds
 
     def sums_at(self, row: Value, column: Value) -> Matrix:
@@ -78,7 +94,7 @@ class Sink(NamedTuple):
         return Matrix(self.out.view(torch.float32), stride).corner(row, column)
 
     def put(self, sums: Value, row_offset: Value, column: Value, at: Span) -> None:
-        """Stores complete sums, which are thereby rounded once."""
+        """Applies the epilogue to complete sums and stores them, which rounds them once."""
         for step in self.epilogue:
             if self.bias and step == AFFINE:
                 sums = fma(sums, (self.bias + column)[at], (self.bias + self.columns + column)[at])
@@ -100,13 +116,11 @@ class Sink(NamedTuple):
 
 
 @kernel
-def parts_kernel(
+def add_parts_kernel(
     team: Team,
-    scratch: Pointer,
+    scratch: ThreadScratch,
     parts: Pointer,
-    bias: Pointer | None,
-    residual: Pointer | None,
-    out: Pointer,
+    result: SinkTensors,
     count: Int,
     rows: Int,
     columns: Int,
@@ -114,9 +128,10 @@ def parts_kernel(
     epilogue: Epilogue,
 ) -> None:
     """Finishes a product whose depth was split among threads. `parts` is (count, rows, columns)."""
-    sink, sums = Sink(bias, residual, out, columns, epilogue), scratch + team.index * PART_FLOATS
+    sink = Sink.of(result, columns, epilogue)
+    sums = scratch.of_thread(team.index)
     for row, start, stop in own_runs(team, rows, columns):
-        for column, width in blocks(start, stop, PART_FLOATS):
+        for column, width in blocks(start, stop, _SUMMED_FLOATS):
             sink.start(sums, column, width)
             for part in loop(0, count):
                 for at in vectors(0, width):
@@ -125,7 +140,7 @@ def parts_kernel(
 
 
 class Result(NamedTuple):
-    """The arguments that a kernel makes its `Sink` of."""
+    """A result in a planner, from which a kernel makes its `Sink`."""
 
     bias: Tensor | None
     residual: Tensor | None
@@ -133,15 +148,25 @@ class Result(NamedTuple):
     epilogue: Epilogue = ()
 
     @property
+    def tensors(self) -> SinkTensors:
+        return SinkTensors(self.bias, self.residual, self.out)
+
+    @property
     def dtypes(self) -> list[torch.dtype | None]:
-        return [None if each is None else each.dtype for each in self[:3]]
+        return [None if tensor is None else tensor.dtype for tensor in self.tensors]
 
     def in_parts(self, count: int) -> "Result":
-        """Room for plain sums over this many parts of the depth."""
+        """Returns room for plain sums over this many parts of the depth."""
         return Result(None, None, empty((count, self.out.numel()), torch.float32))
+
+    def build_add_up(self) -> None:
+        add_parts_kernel.build(torch.float32, torch.float32, *self.dtypes, epilogue=self.epilogue)
 
     def add_up(self, parts: "Result", columns: int) -> None:
         count, size = parts.out.shape
         threads = threads_for(max(count, 1) * size * ELEMENT_WORK // 8)
-        tensors = scratch(threads * PART_FLOATS), parts.out, *self[:3]
-        parts_kernel(threads, *tensors, count, size // columns, columns, epilogue=self.epilogue)
+        scratch = ThreadScratch.allocate(threads, _SUMMED_FLOATS)
+        rows = size // columns
+        add_parts_kernel(
+            threads, scratch, parts.out, self.tensors, count, rows, columns, epilogue=self.epilogue
+        )

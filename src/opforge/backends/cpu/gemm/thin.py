@@ -1,9 +1,9 @@
 """Products that are bound by memory, since they use each element of an operand only a few times."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....jit import (
-    INT64,
+    BOOL,
     Int,
     Pointer,
     Team,
@@ -20,116 +20,121 @@ from ....jit import (
     where,
 )
 from ....spec.epilogues import Epilogue
+from ..arena import Arena, ThreadScratch
 from ..tuning import LINE_FLOATS
-from .dots import dots
-from .matrices import Matrix, Strides
-from .sinks import Sink
-from .sources import Left, Right, strip_stride
-from .splits import Boxes, own_boxes
-from .tiles import multiply_in_place
+from .dots import add_dots
+from .matrices import Extent, Matrix, MatrixBatch, Range
+from .packing import panels_or_copy, strip_or_copy
+from .partitions import Partitioning, own_partitions
+from .sinks import Sink, SinkTensors
+from .thin_tiles import multiply_in_place
 
 
-class ThinBlocking(NamedTuple):
-    columns: Int
-    depth: Int
-    by_dots: Int  # whether the right operand's depth is its adjacent axis, and not its columns
-    scratch_stride: Int
+class ThinBlocks(NamedTuple):
+    most_rows: Int
+    nc: Int
+    kc: Int
+    takes_dots: Int  # whether the right operand is column-major, so that a sum is a dot product
 
 
-class Thin:
-    """(rows, depth) times (depth, columns). Sums start from the scratch's first row."""
+class ThinWorkspace:
+    """One thread's buffers. A planner asks for the `size` alone."""
 
-    def __init__(
-        self,
-        scratch: Pointer,
-        blocking: ThinBlocking,
-        left: Matrix,
-        right: Matrix,
-        rows: Value,
-        depth: Value,
-    ) -> None:
-        self._addend, self._blocking, self._rows, self._depth = scratch, blocking, rows, depth
-        self.sums = Matrix(scratch + blocking.columns, strip_stride(blocking.columns))
-        factors = Matrix(self.sums.row(rows), strip_stride(blocking.depth))
-        self._left, self._right = Left(left, factors), Right(right, factors.row(rows))
+    def __init__(self, sizes: ThinBlocks, start: Any = 0) -> None:
+        arena = Arena(start)
+        self.sizes = sizes
+        self.bias_row = arena.take(sizes.nc)
+        self.sums = arena.matrix(sizes.most_rows, sizes.nc)
+        self.strip = arena.matrix(sizes.most_rows, sizes.kc)
+        self.block = arena.take((1 - sizes.takes_dots) * sizes.kc * sizes.nc)
+        self.size = arena.size
 
-    def add(self, column: Value, width: Value, depth: tuple[Value, Value], last: Matrix) -> None:
-        """Multiplies a block of columns into `last`, which for dot products has to be `sums`."""
-        for takes_dots in either(self._blocking.by_dots != 0):
+
+class ThinProduct(NamedTuple):
+    """A product of (rows, depth) by (depth, columns), whose sums start from the bias row."""
+
+    workspace: ThinWorkspace
+    left: Matrix
+    right: Matrix
+    rows: Value
+    depth: Value
+
+    def multiply(self, column: Value, width: Value, terms: Range, product: Matrix) -> None:
+        """Multiplies a block of columns. For dot products, `product` must be `workspace.sums`."""
+        for takes_dots in either(self.workspace.sizes.takes_dots != 0):
             if takes_dots:
-                self._add_dots(self._right.matrix.corner(0, column), width, depth)
+                self._by_dots(self.right.corner(0, column), width, terms)
             else:
-                self._add_tiles(last, column, width, depth)
+                self._by_tiles(self.right.corner(0, column), width, terms, product)
 
-    def _add_dots(self, right: Matrix, width: Value, depth: tuple[Value, Value]) -> None:
-        lanes, rows, top = target().lanes, self._rows, constant(0, INT64)
-        for row in loop(0, rows):
+    def _strip(self, k: Value, depth: Value, must_copy: Value) -> Matrix:
+        return strip_or_copy(
+            self.left.corner(0, k), self.workspace.strip, self.rows, depth, must_copy
+        )
+
+    def _by_dots(self, right: Matrix, width: Value, terms: Range) -> None:
+        lanes = target().lanes
+        own = self.workspace
+        for row in loop(0, self.rows):
             for at in vectors(0, width):
-                self.sums.row(row)[at.whole] = self._addend[at.whole]
-        for k, size in blocks(*depth, self._blocking.depth):
-            # A tail has to be padded.
-            moves = (size % lanes != 0) | (constant(1, INT64) != self._left.matrix.column_stride)
-            strip, weights = (
-                self._left.strip(top, k, rows, size, moves),
-                Matrix(right.row(k), right.column_stride),
-            )
-            dots(strip, weights, self.sums, (rows, width, size), lanes)
+                own.sums.row(row)[at.whole] = own.bias_row[at.whole]
+        for k, depth in blocks(*terms, own.sizes.kc):
+            needs_padding = depth % lanes != 0
+            strip = self._strip(k, depth, needs_padding | (self.left.column_stride != 1))
+            weights = right.corner(k).transposed()
+            add_dots(strip, weights, own.sums, Extent(self.rows, width, depth), lanes)
 
-    def _add_tiles(
-        self, last: Matrix, column: Value, width: Value, depth: tuple[Value, Value]
-    ) -> None:
-        lanes, rows, top = target().lanes, self._rows, constant(0, INT64)
-        count = ceil_div(width, lanes)
-        for k, size in blocks(*depth, self._blocking.depth):
-            strip = self._left.strip(top, k, rows, size, top != 0)
-            before = self.sums.unless(k == depth[0], Matrix(self._addend, 0))
-            after = self.sums.unless(k + size == depth[1], last)
+    def _by_tiles(self, right: Matrix, width: Value, terms: Range, product: Matrix) -> None:
+        lanes = target().lanes
+        own = self.workspace
+        for k, depth in blocks(*terms, own.sizes.kc):
+            strip = self._strip(k, depth, must_copy=constant(0, BOOL))
+            before = own.sums.unless(k == terms[0], Matrix(own.bias_row, 0))
+            after = own.sums.unless(k + depth == terms[1], product)
             # A row's last vector may run into the rows below it. Those lanes are never stored.
-            may_overrun = (self._depth - k - size) * self._right.matrix.row_stride >= lanes
-            columns = where(may_overrun, count * lanes, width)
-            for block in self._right.block(k, column, size, columns, size > 0):
-                multiply_in_place(strip, block, before, after, (rows, count, size))
+            may_overrun = (self.depth - k - depth) * right.row_stride >= lanes
+            columns = where(may_overrun, ceil_div(width, lanes) * lanes, width)
+            for block in panels_or_copy(right.corner(k), own.block, depth, columns, depth > 0):
+                multiply_in_place(strip, block, before, after, Extent(self.rows, width, depth))
 
 
 @kernel
 def thin_kernel(
     team: Team,
-    scratch: Pointer,
-    left: Pointer,
-    right: Pointer,
-    bias: Pointer | None,
-    residual: Pointer | None,
-    out: Pointer,
-    boxes: Boxes,
-    left_strides: Strides,
-    right_strides: Strides,
-    blocking: ThinBlocking,
+    scratch: ThreadScratch,
+    left: MatrixBatch,
+    right: MatrixBatch,
+    result: SinkTensors,
+    partitioning: Partitioning,
+    sizes: ThinBlocks,
     is_transposed: Int,
     *,
     epilogue: Epilogue,
 ) -> None:
-    """`gemm_kernel` for a few rows, which are never split. It reads `right` once, where it lies.
+    """Does what `gemm_kernel` does, for a few rows. It reads `right` once, in place.
 
     If `is_transposed`, so is each matrix of `out`, the bias goes by rows, and there is no epilogue:
     that serves a product with a few columns.
     """
-    rows, sink = boxes.rows, Sink(bias, residual, out, boxes.columns, epilogue)
-    for box in own_boxes(team, boxes, 1, LINE_FLOATS):
-        operands = left_strides.matrix(left, box.batch), right_strides.matrix(right, box.batch)
-        own = scratch + team.index * blocking.scratch_stride
-        product, above = Thin(own, blocking, *operands, rows, boxes.depth), box.slab * rows
-        for column, width in blocks(*box.columns, blocking.columns):
+    _, rows, columns, depth = partitioning.shape
+    sink = Sink.of(result, columns, epilogue)
+    own = ThinWorkspace(sizes, scratch.of_thread(team.index))
+    for partition in own_partitions(team, partitioning, Extent(1, LINE_FLOATS, 1)):
+        operands = left.matrix(partition.batch), right.matrix(partition.batch)
+        product = ThinProduct(own, *operands, rows, depth)
+        top = partition.result_index * rows
+        for column, width in blocks(*partition.columns, sizes.nc):
             for is_plain in either(is_transposed == 0):
-                (sink if is_plain else sink._replace(bias=None)).start(own, column, width)
-            is_direct = (blocking.by_dots == 0) & (is_transposed == 0)
+                (sink if is_plain else sink._replace(bias=None)).start(own.bias_row, column, width)
+            is_direct = (sizes.takes_dots == 0) & (is_transposed == 0)
             is_direct &= sink.holds_sums(width, target().lanes) & (not epilogue)
-            last = product.sums.unless(is_direct, sink.sums_at(above, column))
-            product.add(column, width, box.depth, last)
+            sums = own.sums.unless(is_direct, sink.sums_at(top, column))
+            product.multiply(column, width, partition.depth, sums)
             with when(~is_direct & (is_transposed == 0)):
-                sink.finish(product.sums, above, column, rows, width)
+                sink.finish(own.sums, top, column, rows, width)
             with when(is_transposed != 0):
-                result = out + above * boxes.columns + column * rows
-                _store_transposed(product.sums, bias, result, rows, width)
+                out = result.out + top * columns + column * rows
+                _store_transposed(own.sums, result.bias, out, rows, width)
 
 
 def _store_transposed(
@@ -159,8 +164,9 @@ def outer_kernel(
     columns: Int,
     left_stride: Int,
 ) -> None:
-    """One column times one row. That is all stores, which tiles would make out of order."""
+    """Multiplies a column by a row. That is all stores, which tiles would make out of order."""
     for row in loop(*team.share(rows)):
-        factor, product = left[row * left_stride], out + row * columns
+        factor = left[row * left_stride]
+        product = out + row * columns
         for at in vectors(0, columns, unroll=4):
             product[at] = factor * right[at]

@@ -1,7 +1,7 @@
 """The arithmetic of each recurrent cell, on one vector of hidden units. Nothing here knows time.
 
 With a = x W_input^T + b_input and c = h W_hidden^T + b_hidden, a row of either is a sequence of
-*cells*: one vector of each gate, for the same units.
+*gate groups*: one vector of each gate, for the same units.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,32 +15,32 @@ Values = Sequence[Value]
 
 class Arithmetic(NamedTuple):
     # Turns so many floats of a into the gates, given c. A pass is one long chain of dependent
-    # instructions; kept apart, they are short enough for the processor to overlap several cells.
+    # instructions; kept apart, they are short enough for the processor to overlap several groups.
     activate: Callable[[Pointer, Pointer, Value], None]
-    # From (the gates, c, the states) to (the new states, the values to save other than h).
+    # Takes the gates, c and the states. Returns the new states, and the values to save but h.
     step: Callable[[Values, Values, Values], tuple[Values, Values]]
-    # From (the new states' gradients, the saved values) to (the deltas, the old states' gradients
-    # other than through c).
+    # Takes the new states' gradients and the saved values. Returns the deltas, and the old states'
+    # gradients other than through c.
     step_back: Callable[[Values, Values], tuple[Values, Values]]
     # The *deltas* are the gradient of a, after this many blocks: those of c's last gates, where
     # its gradient differs. So the gradient of c is the first blocks, rotated by as many.
-    lead: int
+    extra_blocks: int
 
 
-def gate_spans(cell: Value, gates: int) -> list[Span]:
-    """The vectors of the cell that begins at this offset."""
+def gate_spans(start: Value, gates: int) -> list[Span]:
+    """Returns the vectors of the gate group that begins at this offset."""
     lanes = target().lanes
-    return [Span(cell + gate * lanes, lanes) for gate in range(gates)]
+    return [Span(start + gate * lanes, lanes) for gate in range(gates)]
 
 
 def _gru_activate(a: Pointer, c: Pointer, floats: Value) -> None:
-    """r = sigmoid(ar + cr), z = sigmoid(az + cz), n = tanh(an + r cn)."""
+    """Computes r = sigmoid(ar + cr), z = sigmoid(az + cz), n = tanh(an + r cn)."""
     size = GRU.gates * target().lanes
-    for cell in loop(0, floats, size):
-        for gate in gate_spans(cell, 2):
+    for group in loop(0, floats, size):
+        for gate in gate_spans(group, 2):
             a[gate] = sigmoid(a[gate] + c[gate])
-    for cell in loop(0, floats, size):
-        reset, _, new = gate_spans(cell, GRU.gates)
+    for group in loop(0, floats, size):
+        reset, _, new = gate_spans(group, GRU.gates)
         a[new] = tanh(fma(a[reset], c[new], a[new]))
 
 
@@ -58,14 +58,14 @@ def _gru_step_back(grads: Values, saved: Values) -> tuple[Values, Values]:
 
 
 def _lstm_activate(a: Pointer, c: Pointer, floats: Value) -> None:
-    """i, f and o are sigmoids of a + c, and j is its tanh."""
+    """Computes i, f and o as sigmoids of a + c, and j as its tanh."""
     size = LSTM.gates * target().lanes
-    for cell in loop(0, floats, size):
-        input_gate, forget, _, output_gate = gate_spans(cell, LSTM.gates)
+    for group in loop(0, floats, size):
+        input_gate, forget, _, output_gate = gate_spans(group, LSTM.gates)
         for gate in input_gate, forget, output_gate:
             a[gate] = sigmoid(a[gate] + c[gate])
-    for cell in loop(0, floats, size):
-        _, _, new, _ = gate_spans(cell, LSTM.gates)
+    for group in loop(0, floats, size):
+        _, _, new, _ = gate_spans(group, LSTM.gates)
         a[new] = tanh(a[new] + c[new])
 
 
@@ -88,6 +88,6 @@ def _lstm_step_back(grads: Values, saved: Values) -> tuple[Values, Values]:
 
 
 ARITHMETIC: dict[Cell, Arithmetic] = {
-    GRU: Arithmetic(_gru_activate, _gru_step, _gru_step_back, lead=1),
-    LSTM: Arithmetic(_lstm_activate, _lstm_step, _lstm_step_back, lead=0),
+    GRU: Arithmetic(_gru_activate, _gru_step, _gru_step_back, extra_blocks=1),
+    LSTM: Arithmetic(_lstm_activate, _lstm_step, _lstm_step_back, extra_blocks=0),
 }

@@ -1,6 +1,8 @@
 """The launches of a recurrent layer, forward and backward."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,19 +10,22 @@ from torch import Tensor
 
 from ....jit import ceil_div, target
 from ....runtime.recording import empty, record, scratch
-from ....spec.quantised import Format
+from ....spec.quantised import format_of
 from ....spec.recurrent import Layer, Weights
+from ..arena import ThreadScratch
 from ..copies import all_contiguous, as_rows, contiguous, fill, with_adjacent_columns
-from ..gemm.packed import round_packed
+from ..gemm.matrices import MatrixBatch, panel_columns
+from ..gemm.microkernels.record import MicroKernel
+from ..gemm.microkernels.table import for_operands, for_weights, select
+from ..gemm.packed_weights import with_int16
 from ..gemm.plans import multiply_into
-from ..quantised.linear import Buffers
 from ..rows.sums import sum_rows_into
-from ..tuning import L2_BYTES, LINE_FLOATS, may_round, padded, panel_columns
-from .backward import bias_kernel, rnn_backward_kernel
+from ..tuning import LINE_FLOATS
+from .backward import Carries, IncomingGrads, bias_kernel, rnn_backward_kernel
 from .cells import ARITHMETIC
-from .forward import States, rnn_forward_kernel
-from .recurrence import Product, Schedule, Steps
-from .weights import ForwardLayout, backward_size, in_pairs, pack_backward, pack_forward
+from .forward import ForwardBuffers, ForwardResults, ForwardSizes, LayerWeights, rnn_forward_kernel
+from .schedule import SequenceRows, StepProduct, count_tokens, int16_pays_in_steps, plan_schedule
+from .weights import DirectionWeights, PackedLayer, pack_backward, pack_forward, unit_granule
 
 __all__ = ["rnn_backward", "rnn_forward", "rnn_inference"]
 
@@ -28,67 +33,71 @@ __all__ = ["rnn_backward", "rnn_forward", "rnn_inference"]
 # fixed amount of scratch however long the sequence. Weights from beyond L2 need more rows.
 _CHUNK_ROWS, _CHUNK_ROWS_OF_LARGE_LAYERS = 64, 256
 
-_STATE_SLOTS, _SAVED_SLOTS = 2, 6  # among the kernels' arguments
 
-
-def _in_slots(tensors: Sequence[Tensor | None], slots: int) -> list[Tensor | None]:
-    return all_contiguous(tensors) + [None] * (slots - len(tensors))
-
-
-def _time_and_row(sequence: Tensor | None) -> tuple[int, int]:
-    """The strides of a sequence, padded or packed."""
-    return (0, 0) if sequence is None else (sequence.stride(0), sequence.stride(-2))
+def _layer_weights(
+    layer: Layer, micro_kernel: MicroKernel, is_unpacked: bool, int16_pays: bool
+) -> LayerWeights:
+    """Plans the packing and the rounding of the weights, as far as the kernel will read those."""
+    directions = layer.weights
+    gates = layer.cell.gates
+    kr = micro_kernel.depth_granule
+    copies = 0 if is_unpacked else len(directions)
+    packed = PackedLayer.allocate(gates, layer.x.shape[-1], layer.states[0].shape[2], kr, copies)
+    if micro_kernel.weights:
+        first, last = (DirectionWeights(*all_contiguous(directions[end])) for end in (0, -1))
+        return LayerWeights(first, last, packed, is_unpacked)
+    if not is_unpacked:
+        pack_forward(packed, directions, gates, kr)
+    if micro_kernel.kind == "f32":
+        packed = packed._replace(
+            input=with_int16(packed.input, copies, int16_pays and not is_unpacked),
+            hidden=with_int16(packed.hidden, copies, int16_pays and not is_unpacked),
+        )
+    return LayerWeights(DirectionWeights(*directions[0]), DirectionWeights(), packed, is_unpacked)
 
 
 def _time_loop(
-    layer: Layer, results: Sequence[Tensor], saved: Sequence[Tensor], as_they_lie: bool, pairs: bool
-) -> tuple[()]:
-    cell, steps, weights = layer.cell, Steps.of(layer), layer.weights
-    x, inputs, hidden = with_adjacent_columns(layer.x), layer.x.shape[-1], layer.states[0].shape[2]
-    layout = ForwardLayout.of(cell, inputs, hidden, pairs)
-    schedule = Schedule(steps, len(weights), Product(cell.gates, inputs, hidden, layout.granule))
-    chunk_rows = _CHUNK_ROWS if 4 * layout.size < L2_BYTES else _CHUNK_ROWS_OF_LARGE_LAYERS
-    chunk_steps = min(steps.count, ceil_div(chunk_rows, schedule.slice_rows))
-    per_row = States.copies(cell) * padded(hidden) + layout.columns
-    per_row += chunk_steps * (padded(inputs) + layout.columns)
-    stride = padded(schedule.slice_rows * per_row)
-    reverse: Sequence[Tensor | None] = [None] * len(Weights._fields)
-    if layer.bits:
-        form = Format(0, max(inputs, hidden), layer.bits)
-        stride += Buffers(form, chunk_steps * schedule.slice_rows).size
-        weights = [Weights._make(all_contiguous(each)) for each in weights]
-        reverse = weights[-1]
-    packed = scratch(0) if as_they_lie else pack_forward(weights, layout, pairs)
-    tensors = (
-        *(scratch(schedule.threads * stride), results[0], *_in_slots(results[1:], _STATE_SLOTS)),
-        *(
-            x,
-            *_in_slots(layer.states, _STATE_SLOTS),
-            *weights[0],
-            *reverse,
-            *_in_slots(saved, _SAVED_SLOTS),
-        ),
-        packed,
+    layer: Layer,
+    results: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    micro_kernel: MicroKernel,
+    is_unpacked: bool,
+) -> None:
+    cell = layer.cell
+    inputs, hidden = layer.x.shape[-1], layer.states[0].shape[2]
+    product = StepProduct(cell.gates, inputs, hidden, unit_granule(cell.gates))
+    threads, schedule = plan_schedule(layer, product)
+    int16_pays = int16_pays_in_steps(layer, threads, schedule)
+    weights = _layer_weights(layer, micro_kernel, is_unpacked, int16_pays)
+    is_cached = 4 * weights.packed.input.stride < target().l2_bytes
+    chunk_rows = _CHUNK_ROWS if is_cached else _CHUNK_ROWS_OF_LARGE_LAYERS
+    chunk_steps = min(schedule.steps, ceil_div(chunk_rows, schedule.slice_rows))
+    sizes = ForwardSizes(inputs, hidden, max(inputs, hidden), chunk_steps)
+    buffers = ForwardBuffers(cell, micro_kernel, sizes, schedule.slice_rows)
+    rnn_forward_kernel(
+        threads,
+        ThreadScratch.allocate(threads, buffers.size),
+        schedule,
+        SequenceRows.of(with_adjacent_columns(layer.x)),
+        all_contiguous(layer.states),
+        weights,
+        ForwardResults(results[0], results[1:], saved),
+        sizes,
+        cell=cell,
+        micro_kernel=micro_kernel,
     )
-    scalars = inputs, hidden, *_time_and_row(x), chunk_steps, stride, as_they_lie
-    matrices = (layout.input_weights, inputs), (layout.hidden_weights, hidden)
-    is_allowed, repays = (
-        may_round() and not (pairs or layer.bits),
-        not as_they_lie and schedule.repays_rounding(),
-    )
-    rounded = [
-        round_packed(packed[start:], len(weights), layout.size, layout.vectors, depth, repays)
-        if is_allowed
-        else None
-        for start, depth in matrices
-    ]
-    constants = {"cell": cell, "pairs": pairs, "bits": layer.bits}
-    schedule.launch(rnn_forward_kernel, (*tensors, *rounded), scalars, **constants)
-    return ()
+
+
+def _packed_kernel(layer: Layer, dtype: torch.dtype) -> MicroKernel:
+    """Returns the micro-kernel for packed weights. That of bfloat16 needs all tensors in it."""
+    matrices = [matrix for own in layer.weights for matrix in own[:2]]
+    is_alike = all(matrix.dtype is dtype and matrix.is_contiguous() for matrix in matrices)
+    depths = math.gcd(*(matrix.shape[1] for matrix in matrices))
+    return for_operands(layer.states[0].dtype, dtype, depths) if is_alike else select(torch.float32)
 
 
 def _tokens_worth_packing(hidden: int) -> int:
-    """With fewer, packing the weights costs more than it saves (Zen 3 and Zen 4).
+    """Returns the tokens from which packing saves more than it costs (Zen 3 and Zen 4).
 
     Unpacked, each dot product ends in a sum across lanes, which counts less the longer it is.
     """
@@ -96,18 +105,22 @@ def _tokens_worth_packing(hidden: int) -> int:
 
 
 def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tensor] = ()) -> None:
-    """`results` are the output and the final states, all contiguous."""
+    """Plans a layer into `results`, which are the output and the final states, all contiguous."""
     if layer.bits:
-        _time_loop(layer, results, saved, as_they_lie=True, pairs=False)
-        return
-    pairs = in_pairs(layer.weights) and layer.states[0].dtype is results[0].dtype is torch.bfloat16
-    may_lie = len(layer.weights) == 1 and all(each.is_contiguous() for each in layer.params)
-    is_brief = Steps.of(layer).tokens < _tokens_worth_packing(layer.states[0].shape[2])
-    as_they_lie = may_lie and is_brief
+        return _time_loop(layer, results, saved, for_weights(format_of(layer.bits)), True)
+    packed_route = _packed_kernel(layer, results[0].dtype), False
+    unpacked_route = select(torch.float32), True
+    may_skip_packing = len(layer.weights) == 1 and all(map(Tensor.is_contiguous, layer.params))
+    is_brief = count_tokens(layer) < _tokens_worth_packing(layer.states[0].shape[2])
+    route, other = packed_route, unpacked_route
+    if may_skip_packing and is_brief:
+        route, other = other, route
     # Size picks the route. A later size must not wait for the other's kernels, so plan that too.
-    if may_lie and (as_they_lie or pairs):
-        record(_time_loop, layer, results, saved, not as_they_lie, pairs and as_they_lie)
-    _time_loop(layer, results, saved, as_they_lie, pairs and not as_they_lie)
+    if may_skip_packing and (is_brief or packed_route[0] != unpacked_route[0]):
+        record(
+            partial(_time_loop, micro_kernel=other[0], is_unpacked=other[1]), layer, results, saved
+        )
+    _time_loop(layer, results, saved, *route)
 
 
 def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tensor], list[Tensor]]:
@@ -126,13 +139,14 @@ def rnn_inference(
 
     Returns the last output and the final states. Only a single step can do without the output.
     """
-    x, finals = stack.x, [empty(state.shape, state.dtype) for state in stack.states]
+    x = stack.x
+    finals = [empty(state.shape, state.dtype) for state in stack.states]
     directions = len(finals[0]) // len(params)
-    for place, own in enumerate(params):
-        rows = slice(place * directions, (place + 1) * directions)
-        layer = stack._replace(x=x, states=[each[rows] for each in stack.states], params=own)
+    for index, own in enumerate(params):
+        rows = slice(index * directions, (index + 1) * directions)
+        layer = stack._replace(x=x, states=[state[rows] for state in stack.states], params=own)
         x = empty(layer.output_shape, x.dtype) if keeps_output else finals[0]
-        _forward_into([x, *(each[rows] for each in finals)], layer)
+        _forward_into([x, *(final[rows] for final in finals)], layer)
     return x, *finals
 
 
@@ -143,47 +157,52 @@ def _deltas(
     grad_memories: Tensor | None,
     grad_initials: Sequence[Tensor | None],
 ) -> Tensor:
-    """Takes every step back. Returns the gates' gradients, (directions, tokens, columns)."""
-    cell, steps, (directions, _, hidden) = layer.cell, Steps.of(layer), layer.states[0].shape
-    columns = (ARITHMETIC[cell].lead + cell.gates) * hidden
+    """Takes every step back, and returns the gates' gradients as (directions, tokens, columns)."""
+    cell = layer.cell
+    directions, _, hidden = layer.states[0].shape
+    columns = (ARITHMETIC[cell].extra_blocks + cell.gates) * hidden
     # Rows a multiple of 1 KB apart would compete for a few sets of the L1 cache.
     stride = columns + (LINE_FLOATS if columns % 256 == 0 else 0)
-    deltas = empty((directions, steps.tokens, stride), torch.float32)
+    deltas = empty((directions, count_tokens(layer), stride), torch.float32)
+    threads, schedule = plan_schedule(layer, StepProduct(cell.gates, 0, hidden, panel_columns()))
+    is_carried = schedule.steps > 1 or grad_initials[0] is not None
+    packed = pack_backward(cell, layer.weights, is_carried)
+    int16_pays = is_carried and int16_pays_in_steps(layer, threads, schedule)
     grad_y = None if grads[0] is None else with_adjacent_columns(grads[0])
-    schedule = Schedule(steps, directions, Product(cell.gates, 0, hidden, panel_columns()))
-    carries = scratch(schedule.threads * len(cell.states) * schedule.slice_rows * padded(hidden))
-    is_carried = steps.count > 1 or grad_initials[0] is not None
-    packed, rounded = pack_backward(cell, layer.weights, is_carried), None
-    if may_round():
-        repays = is_carried and schedule.repays_rounding()
-        sizes = ceil_div(hidden, target().lanes), cell.gates * hidden
-        rounded = round_packed(packed, directions, backward_size(cell, hidden), *sizes, repays)
-    tensors = (
-        *(carries, packed, rounded, deltas),
-        *(*_in_slots(grad_initials, _STATE_SLOTS), grad_y, *_in_slots(grads[1:], _STATE_SLOTS)),
-        *(*_in_slots([grad_memories], 1), *_in_slots(saved, _SAVED_SLOTS)),
+    *grad_finals, grad_memories = all_contiguous((*grads[1:], grad_memories))
+    rnn_backward_kernel(
+        threads,
+        ThreadScratch.allocate(threads, Carries(cell, schedule.slice_rows, hidden).size),
+        schedule,
+        with_int16(packed, directions, int16_pays),
+        IncomingGrads(SequenceRows.of(grad_y), grad_finals, grad_memories),
+        saved,
+        MatrixBatch(deltas, *deltas.stride()),
+        grad_initials,
+        cell=cell,
     )
-    scalars = hidden, *_time_and_row(grad_y), steps.tokens, stride
-    schedule.launch(rnn_backward_kernel, tensors, scalars, cell=cell)
     return deltas[..., :columns]
 
 
 def _weight_grads(layer: Layer, deltas: Tensor, previous: Tensor, grads: Sequence[Any]) -> None:
-    """For one direction, whose `deltas` and `previous` states have a row for each token."""
-    cell, hidden, (of_input, of_hidden, *biases) = layer.cell, previous.shape[1], Weights(*grads)
-    lead = ARITHMETIC[cell].lead * hidden
+    """Plans one direction's gradients. `deltas` and the `previous` states have a row a token."""
+    cell = layer.cell
+    hidden = previous.shape[1]
+    of_input, of_hidden, *biases = Weights(*grads)
+    extra = ARITHMETIC[cell].extra_blocks * hidden
     if of_input is not None:
-        multiply_into(of_input, deltas[:, lead:].t(), as_rows(layer.x))
+        multiply_into(of_input, deltas[:, extra:].t(), as_rows(layer.x))
     if of_hidden is not None:
-        shared = cell.gates * hidden - lead  # rows whose gradient is that of the input's gates
-        multiply_into(of_hidden[:shared], deltas[:, lead : lead + shared].t(), previous)
-        multiply_into(of_hidden[shared:], deltas[:, :lead].t(), previous)
-    if any(each is not None for each in biases):
-        bias_kernel(1, sum_rows_into(scratch(deltas.shape[1]), deltas), *biases, hidden, cell=cell)
+        shared = cell.gates * hidden - extra  # rows whose gradient is that of the input's gates
+        multiply_into(of_hidden[:shared], deltas[:, extra : extra + shared].t(), previous)
+        multiply_into(of_hidden[shared:], deltas[:, :extra].t(), previous)
+    if any(bias is not None for bias in biases):
+        sums = sum_rows_into(scratch(deltas.shape[1]), deltas)
+        bias_kernel(1, sums, *biases, hidden, cell=cell)
 
 
 def _input_grad(layer: Layer, deltas: Tensor, grad_x: Tensor) -> None:
-    deltas = deltas[..., ARITHMETIC[layer.cell].lead * layer.states[0].shape[2] :]
+    deltas = deltas[..., ARITHMETIC[layer.cell].extra_blocks * layer.states[0].shape[2] :]
     if len(layer.weights) == 1:
         multiply_into(grad_x, deltas[0], layer.weights[0].input)
         return
@@ -204,8 +223,10 @@ def rnn_backward(
     found = [empty(tensor.shape, tensor.dtype) if needed else None for tensor, needed in wanted]
     if not saved[0].numel():
         return [None if grad is None else fill(grad) for grad in found]
-    end, (directions, _, hidden) = 1 + len(layer.states), layer.states[0].shape
-    saved, size = [contiguous(each) for each in saved], len(layer.params) // directions
+    directions, _, hidden = layer.states[0].shape
+    end = 1 + len(layer.states)  # of the states' gradients, where those of the weights begin
+    size = len(layer.params) // directions
+    saved = [*map(contiguous, saved)]
     deltas = _deltas(layer, saved, grads, grad_memories, found[1:end])
     previous = saved[-1].view(-1, directions, hidden)
     for direction in range(directions):

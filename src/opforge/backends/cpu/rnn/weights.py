@@ -1,15 +1,14 @@
-"""Recurrent weights in the layouts that the time loops multiply by."""
+"""Packs recurrent weights into the layouts that the time loops multiply by."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....jit import (
-    Count,
+    Address,
     Int,
     Pointer,
     Team,
@@ -22,173 +21,162 @@ from ....jit import (
     vectors,
     zeros,
 )
-from ....runtime.recording import View, scratch
+from ....runtime.recording import Reinterpreted, scratch
 from ....spec.recurrent import Cell, Weights
-from .. import tuning
 from ..copies import all_contiguous
-from ..gemm.matrices import Matrix, Panels
-from ..gemm.packing import pack
-from ..gemm.plans import with_unit_stride
-from ..tuning import ELEMENT_WORK, PANEL_VECTORS, panel_columns, threads_for
+from ..gemm.matrices import PANEL_VECTORS, MatrixBatch, Panels, Range, panel_columns
+from ..gemm.packed_weights import PackedMatrices
+from ..gemm.packing import pack_panels
+from ..gemm.plans import as_batch
+from ..tuning import ELEMENT_WORK, threads_for
 from .cells import ARITHMETIC, gate_spans
 
 
-@dataclass(frozen=True, eq=False)
-class ForwardLayout(Generic[Count]):
-    """Offsets in one direction's packed weights: two rows of biases, then the two matrices.
+class DirectionWeights(NamedTuple):
+    """One direction's `Weights`, as a kernel takes them."""
 
-    The columns are in cells, which panels cut as they fall: a GRU's cell is exactly a panel, and
-    three of an LSTM's fill four.
+    input: Address = None
+    hidden: Address = None
+    input_bias: Address = None
+    hidden_bias: Address = None
+
+    def unless(self, condition: Value, other: "DirectionWeights") -> "DirectionWeights":
+        pairs = zip(self, other, strict=True)
+        return DirectionWeights(*(own and own.unless(condition, theirs) for own, theirs in pairs))
+
+
+def gate_columns(units: Any, gates: int) -> Any:
+    """Returns the width of a row of gate groups for this many hidden units."""
+    return ceil_div(units, target().lanes) * (gates * target().lanes)
+
+
+def unit_granule(gates: int) -> int:
+    """Returns the multiple of hidden units at which a gate group and a panel begin together."""
+    return math.lcm(gates, PANEL_VECTORS) // gates * target().lanes
+
+
+def _whole_panels(columns: Any) -> Any:
+    return ceil_div(columns, panel_columns()) * panel_columns()
+
+
+class PackedLayer(NamedTuple):
+    """A layer's weights for the forward pass. Each direction has two biases and two matrices.
+
+    The columns are gate groups, which panels cut as they fall: a GRU's group is exactly a panel,
+    and three of an LSTM's fill four.
     """
 
-    gates: int
-    hidden: Count
-    input_depth: Count  # the rows of each matrix: its size, or half that if terms are in pairs
-    hidden_depth: Count
+    input_bias: Address
+    hidden_bias: Address
+    input: PackedMatrices
+    hidden: PackedMatrices
 
     @staticmethod
-    def of(cell: Cell, inputs: Count, hidden: Count, pairs: bool) -> "ForwardLayout[Count]":
-        return ForwardLayout(cell.gates, hidden, inputs // (1 + pairs), hidden // (1 + pairs))
-
-    @property
-    def granule(self) -> int:
-        """Threads share the units in multiples of this, where a cell and a panel begin together."""
-        return math.lcm(self.gates, PANEL_VECTORS) // self.gates * target().lanes
-
-    @property
-    def vectors(self) -> Count:
-        return ceil_div(self.hidden, target().lanes) * self.gates
-
-    @property
-    def columns(self) -> Count:
-        return ceil_div(self.vectors, PANEL_VECTORS) * panel_columns()
-
-    @property
-    def input_weights(self) -> Count:
-        return self.columns * 2
-
-    @property
-    def hidden_weights(self) -> Count:
-        return self.columns * (self.input_depth + 2)
-
-    @property
-    def size(self) -> Count:
-        return self.columns * (self.input_depth + self.hidden_depth + 2)
+    def allocate(gates: int, inputs: int, hidden: int, kr: int, directions: int) -> "PackedLayer":
+        columns = gate_columns(hidden, gates)
+        row = _whole_panels(columns)
+        stride = row * (2 + (inputs + hidden) // kr)
+        words = scratch(directions * stride)
+        return PackedLayer(
+            words,
+            words[row:],
+            PackedMatrices(words[2 * row :], None, stride, columns, inputs),
+            PackedMatrices(words[(2 + inputs // kr) * row :], None, stride, columns, hidden),
+        )
 
 
-def copy_bias(
-    bias: Pointer | None, cells: Pointer, first: Value, stop: Value, layout: ForwardLayout[Value]
-) -> None:
-    """Lays out the biases of the units from `first` to `stop` as a row of cells."""
-    for at in vectors(first, stop):
-        for gate, place in enumerate(gate_spans((at.offset - first) * layout.gates, layout.gates)):
-            cells[place] = (bias + gate * layout.hidden)[at] if bias else zeros(1)
+def copy_bias(bias: Pointer | None, row: Pointer, units: Range, hidden: Value, gates: int) -> None:
+    """Lays out the biases of some units as a row of gate groups."""
+    for at in vectors(*units):
+        for gate, span in enumerate(gate_spans((at.offset - units[0]) * gates, gates)):
+            row[span] = (bias + gate * hidden)[at] if bias else zeros(1)
 
 
 @kernel
 def _pack_forward_kernel(
     team: Team,
-    input_weights: Pointer,
-    hidden_weights: Pointer,
-    input_bias: Pointer | None,
-    hidden_bias: Pointer | None,
-    packed: Pointer,
+    input_weights: MatrixBatch,
+    hidden_weights: MatrixBatch,
+    biases: Sequence[Address],
+    packed: PackedLayer,
     direction: Int,
-    hidden: Int,
-    input_depth: Int,
-    hidden_depth: Int,
-    input_unit_stride: Int,
-    input_depth_stride: Int,
-    hidden_unit_stride: Int,
-    hidden_depth_stride: Int,
     *,
     gates: int,
+    kr: int,
 ) -> None:
-    lanes, panel = target().lanes, panel_columns()
-    layout = ForwardLayout(gates, hidden, input_depth, hidden_depth)
-    packed = packed + direction * layout.size
-    first, stop = team.share(hidden, layout.granule)
-    copy_bias(input_bias, packed + first * gates, first, stop, layout)
-    copy_bias(hidden_bias, packed + layout.columns + first * gates, first, stop, layout)
-    from_input = Matrix(input_weights, input_depth_stride, input_unit_stride)
-    from_hidden = Matrix(hidden_weights, hidden_depth_stride, hidden_unit_stride)
-    for source, offset, depth in (
-        (from_input, layout.input_weights, input_depth),
-        (from_hidden, layout.hidden_weights, hidden_depth),
-    ):
-        # Two cells at a time, so that their lines are still cached for the next gate.
+    """Packs one direction, given the transposes of its matrices, whose elements are words."""
+    lanes = target().lanes
+    nr = panel_columns()
+    hidden = packed.hidden.depth
+    own = direction * packed.input.stride
+    first, stop = team.share(hidden, unit_granule(gates))
+    for bias, row in zip(biases, (packed.input_bias, packed.hidden_bias), strict=True):
+        copy_bias(bias, row + own + first * gates, (first, stop), hidden, gates)
+    for source, matrices in (input_weights, packed.input), (hidden_weights, packed.hidden):
+        steps = matrices.depth // kr
+
+        def offset_of(vector: Value) -> Value:
+            return vector // PANEL_VECTORS * steps * nr + vector % PANEL_VECTORS * lanes
+
+        # Two gate groups at a time, so that their lines are still cached for the next gate.
         for unit, count in blocks(first, stop, 2 * lanes):
             for gate in loop(0, gates):
                 vector = unit // lanes * gates + gate
-                place, next_place = (
-                    each // PANEL_VECTORS * depth * panel + each % PANEL_VECTORS * lanes
-                    for each in (vector, vector + gates)
+                pack_panels(
+                    source.matrix(0).corner(0, gate * hidden + unit),
+                    Panels(matrices.panels + own + offset_of(vector), nr, 0),
+                    steps,
+                    count,
+                    vector_stride=offset_of(vector + gates) - offset_of(vector),
                 )
-                units = source.corner(0, gate * hidden + unit)
-                cells = Panels(packed + offset + place, panel, 0)
-                pack(units, cells, depth, count, vector_stride=next_place - place)
 
 
-def in_pairs(directions: Sequence[Weights]) -> bool:
-    """Whether to multiply these weights as they are, two bfloat16 terms at a time.
-
-    Two adjacent terms fill the place of one float32, so they are packed as if they were one.
-    """
-    matrices = [each for own in directions for each in own[:2]]
-    return all(tuning.in_pairs(it.dtype, it.shape[1]) and it.is_contiguous() for it in matrices)
+def _transposed_words(matrix: Tensor, kr: int) -> MatrixBatch:
+    """Describes a matrix's transpose. With KR = 2 it is contiguous, and two terms move as one."""
+    if kr == 1:
+        return as_batch(matrix).transposed()
+    return MatrixBatch(Reinterpreted(matrix, torch.float32), 0, 1, matrix.shape[1] // kr)
 
 
-def pack_forward(directions: Sequence[Weights], layout: ForwardLayout[int], pairs: bool) -> Tensor:
-    packed = scratch(len(directions) * layout.size)
-    depths = layout.input_depth, layout.hidden_depth
+def pack_forward(packed: PackedLayer, directions: Sequence[Weights], gates: int, kr: int) -> None:
+    threads = threads_for(packed.input.stride * ELEMENT_WORK // 4)
     for direction, own in enumerate(directions):
-        matrices, strides = zip(*map(with_unit_stride, own[:2]), strict=True)
-        if pairs:
-            matrices = tuple(View(each, torch.float32) for each in matrices)
-            strides = tuple((0, depth, 1) for depth in depths)
         _pack_forward_kernel(
-            threads_for(layout.size * ELEMENT_WORK // 4),
-            *(*matrices, *all_contiguous(own[2:])),
-            *(packed, direction, layout.hidden, *depths, *strides[0][1:], *strides[1][1:]),
-            gates=layout.gates,
+            threads,
+            _transposed_words(own.input, kr),
+            _transposed_words(own.hidden, kr),
+            all_contiguous((own.input_bias, own.hidden_bias)),
+            packed,
+            direction,
+            gates=gates,
+            kr=kr,
         )
-    return packed
-
-
-def backward_size(cell: Cell, hidden: Count) -> Count:
-    return ceil_div(hidden, panel_columns()) * panel_columns() * hidden * cell.gates
 
 
 @kernel
 def _pack_backward_kernel(
-    team: Team,
-    weights: Pointer,
-    packed: Pointer,
-    direction: Int,
-    hidden: Int,
-    row_stride: Int,
-    column_stride: Int,
-    *,
-    cell: Cell,
+    team: Team, weights: MatrixBatch, packed: PackedMatrices, direction: Int, *, cell: Cell
 ) -> None:
     """Packs the hidden weights as (gates * H, H), with their blocks in the deltas' order."""
-    panel, depth = panel_columns(), cell.gates * hidden
-    first, stop = team.share(hidden, panel)
-    own = packed + direction * backward_size(cell, hidden) + first * depth
+    hidden = packed.columns
+    first, stop = team.share(hidden, panel_columns())
+    own = Panels.packed(packed.panels + direction * packed.stride, packed.depth).from_column(first)
     for gate in loop(0, cell.gates):
-        source = Matrix(weights, row_stride, column_stride).corner(gate * hidden, first)
-        block = (gate + ARITHMETIC[cell].lead) % cell.gates
-        pack(
-            source, Panels(own + block * hidden * panel, panel, depth * panel), hidden, stop - first
-        )
+        source = weights.matrix(0).corner(gate * hidden, first)
+        block = (gate + ARITHMETIC[cell].extra_blocks) % cell.gates
+        pack_panels(source, own.from_step(block * hidden), hidden, stop - first)
 
 
-def pack_backward(cell: Cell, directions: Sequence[Weights], is_read: bool) -> Tensor:
+def pack_backward(cell: Cell, directions: Sequence[Weights], is_read: bool) -> PackedMatrices:
+    """Plans the packing of each direction's hidden weights, if the kernel will read them."""
     hidden = directions[0].hidden.shape[1]
-    threads = threads_for(cell.gates * hidden * hidden * ELEMENT_WORK // 4)
-    packed = scratch(len(directions) * backward_size(cell, hidden) * is_read)
-    _pack_backward_kernel.build(directions[0].hidden.dtype, torch.float32, cell=cell)
+    depth = cell.gates * hidden
+    stride = _whole_panels(hidden) * depth
+    packed = PackedMatrices(
+        scratch(len(directions) * stride * is_read), None, stride, hidden, depth
+    )
+    _pack_backward_kernel.build(directions[0].hidden.dtype, torch.float32, None, cell=cell)
+    threads = threads_for(depth * hidden * ELEMENT_WORK // 4)
     for direction, own in enumerate(directions if is_read else ()):
-        matrix, strides = with_unit_stride(own.hidden)
-        _pack_backward_kernel(threads, matrix, packed, direction, hidden, *strides[1:], cell=cell)
+        _pack_backward_kernel(threads, as_batch(own.hidden), packed, direction, cell=cell)
     return packed

@@ -1,0 +1,1 @@
+"""The micro-kernels: their record, the table that picks one, and each kind's packers and tile."""

@@ -1,0 +1,182 @@
+"""Reads a quantised matrix in a kernel. `spec/quantised.py` has the formats."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .....jit import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    Int,
+    Operand,
+    Pointer,
+    Span,
+    Value,
+    constant,
+    fma,
+    loop,
+    minimum,
+    routine,
+    shuffle,
+    target,
+)
+from .....spec.quantised import (
+    BLOCK,
+    GROUP,
+    HALF_BLOCK,
+    INT4_WEIGHTS,
+    INT8_WEIGHTS,
+    LINE_BYTES,
+    PANEL_ROWS,
+    WORD_TERMS,
+    WeightFormat,
+    balance_bytes,
+    count_blocks,
+    count_groups,
+)
+
+BLOCK_WORDS = BLOCK // WORD_TERMS
+GROUP_WORDS = GROUP // WORD_TERMS
+_LINES_AHEAD = 64  # half as many read a tenth slower from memory (Zen 5)
+_LOW_NIBBLES = 0x0F0F0F0F
+_LOW_BYTES = 0x00FF00FF
+
+# The index of a word in its group, its 8-bit codes for each vector of rows, and its chain of sums.
+_Codes = Iterator[tuple[Value, list[Value], int]]
+_LineReader = Callable[[Value], list[Value]]
+
+
+class QuantisedPanels(NamedTuple):
+    """A quantised matrix from one of its panels on. Its rows are the columns of a product."""
+
+    balance: Pointer
+    start: Pointer
+    panel_bytes: Value
+
+    @staticmethod
+    def of(stored: Pointer, depth: Value, format: WeightFormat) -> "QuantisedPanels":
+        start = stored + balance_bytes(depth)
+        return QuantisedPanels(stored.view(torch.float32), start, format.panel_bytes(depth))
+
+    def from_column(self, column: Value) -> "QuantisedPanels":
+        """Returns the matrix from the panel that has this column on."""
+        return self._replace(start=self.start + column // PANEL_ROWS * self.panel_bytes)
+
+
+def rotated(block: Sequence[Value]) -> list[Value]:
+    """Returns x @ H for the vectors of one block, by a butterfly for each bit of a term's index."""
+    lanes = block[0].lanes
+    for distance in (1 << bit for bit in range(BLOCK.bit_length() - 1)):
+        if distance < lanes:
+            signs = constant([-1.0 if at & distance else 1.0 for at in range(lanes)], FLOAT32)
+            partners = [at ^ distance for at in range(lanes)]
+            block = [fma(vector, signs, shuffle([vector], partners)) for vector in block]
+        else:
+            apart = distance // lanes
+            block = [
+                block[at - apart] - vector if at & apart else vector + block[at + apart]
+                for at, vector in enumerate(block)
+            ]
+    return list(block)
+
+
+def block_spans(start: Operand) -> list[Span]:
+    lanes = target().lanes
+    return [Span(start + at, lanes) for at in range(0, BLOCK, lanes)]
+
+
+def _int8_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
+    for word in loop(0, blocks * BLOCK_WORDS, chains):
+        for chain in range(chains):
+            yield word + chain, read(1 + word + chain), chain
+
+
+def _repeated_byte(words: Value, byte: int) -> Value:
+    """Returns words that each have one of their bytes in all four places."""
+    order = [at - at % 4 + byte for at in range(4 * words.lanes)]
+    return shuffle([words.view(INT8, 4 * words.lanes)], order).view(INT32, words.lanes)
+
+
+def _widened(nibbles: Value, step: Value, start: Value) -> Value:
+    """Returns start + step * nibble. No code is above 255, so no byte carries into the next."""
+    lanes = nibbles.lanes
+    low, steps = (words.view(INT16, 2 * lanes) for words in (nibbles & _LOW_NIBBLES, step))
+    return (low * steps).view(INT32, lanes) + start
+
+
+def _int4_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
+    half_lines = HALF_BLOCK // WORD_TERMS // 2
+    for block in loop(0, blocks):
+        header = 1 + block * INT4_WEIGHTS.block_lines
+        for half in range(2):
+            steps_and_starts = [
+                (_repeated_byte(words, 2 * half) & _LOW_BYTES, _repeated_byte(words, 2 * half + 1))
+                for words in read(header)
+            ]
+            for line in loop(half * half_lines, (half + 1) * half_lines):
+                stored = list(zip(read(header + 1 + line), steps_and_starts, strict=True))
+                for high in range(2):
+                    codes = [_widened(nibbles >> 4 * high, *fit) for nibbles, fit in stored]
+                    yield block * BLOCK_WORDS + 2 * line + high, codes, high % chains
+
+
+_DECODERS = {INT8_WEIGHTS: _int8_codes, INT4_WEIGHTS: _int4_codes}
+
+
+class Group(NamedTuple):
+    """One group of some vectors of rows. `starts` are their words in its line of scales."""
+
+    starts: Sequence[Pointer]
+    lanes: int
+    number: Value
+    blocks: Value
+    format: WeightFormat
+
+    def _line(self, line: Operand) -> list[Value]:
+        return [start[Span(line * PANEL_ROWS, self.lanes)] for start in self.starts]
+
+    def scales(self) -> list[Value]:
+        return [words.view(FLOAT32) for words in self._line(0)]
+
+    def codes(self, chains: int = 1, prefetches: bool = False) -> _Codes:
+        """Decodes the group a word at a time, alternating between one or two `chains`."""
+
+        def read(line: Value) -> list[Value]:
+            if prefetches:
+                (self.starts[0] + (line + _LINES_AHEAD) * PANEL_ROWS).prefetch()
+            return self._line(line)
+
+        return _DECODERS[self.format](read, self.blocks, chains)
+
+
+def groups(
+    starts: Sequence[Pointer], lanes: int, depth: Value, format: WeightFormat
+) -> Iterator[Group]:
+    """Yields each group of the rows whose int32 words in a panel's first line are `starts`."""
+    for index in loop(0, count_groups(depth)):
+        blocks = minimum(count_blocks(depth) - index * (GROUP // BLOCK), GROUP // BLOCK)
+        offset = index * (format.group_lines * PANEL_ROWS)
+        yield Group([start + offset for start in starts], lanes, index, blocks, format)
+
+
+def line_vectors(line: Pointer) -> list[Pointer]:
+    return [line.view(torch.int32) + row for row in range(0, PANEL_ROWS, target().lanes)]
+
+
+@routine
+def widen(narrow: Pointer, wide: Pointer, panels: Int, depth: Int, *, format: WeightFormat) -> None:
+    """Rewrites panels in 8 bits, for a product that will use each code many times."""
+    lanes = target().lanes
+    for panel in loop(0, panels):
+        source = line_vectors(narrow + panel * format.panel_bytes(depth))
+        for group in groups(source, lanes, depth, format):
+            first_line = group.number * INT8_WEIGHTS.group_lines
+            lines = wide + panel * INT8_WEIGHTS.panel_bytes(depth) + first_line * LINE_BYTES
+            for start, scales in zip(line_vectors(lines), group.scales(), strict=True):
+                start[Span(0, lanes)] = scales.view(INT32)
+            for word, codes, _ in group.codes(prefetches=True):
+                for start, vector in zip(line_vectors(lines), codes, strict=True):
+                    start[Span((1 + word) * PANEL_ROWS, lanes)] = vector
