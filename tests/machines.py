@@ -65,11 +65,6 @@ def forcing(**is_fast):
     `with forcing(bf16=True):` holds for the target in use, whether or not it has the instruction.
     """
     target = jit.target()
-    kinds = dict(target.tuning.fast_kinds)
-    for kind, is_wanted in is_fast.items():
-        is_now = kind in kinds and all(map(target.has, kinds[kind]))
-        if is_wanted and not is_now:  # a tuning that stays as it is keeps its compiled kernels
-            kinds[kind] = ()
-        elif is_now and not is_wanted:
-            del kinds[kind]
+    kinds = {kind: needs for kind, needs in target.tuning.fast_kinds.items() if kind not in is_fast}
+    kinds |= {kind: () for kind in is_fast if is_fast[kind]}
     return jit.use_target(replace(target, tuning=target.tuning._replace(fast_kinds=kinds)))

@@ -79,15 +79,18 @@ def _block_kernel(team: jit.Team, out: jit.Pointer):
     out[0] = jit.constant(tuning.max_kc() * tuning.block_floats(), jit.INT64)
 
 
-def test_what_a_kernel_may_read_of_the_machine_is_in_its_name(monkeypatch):
+def test_a_kernels_name_covers_the_block_sizes_and_not_the_choice_of_kernels(monkeypatch):
     monkeypatch.setattr(sources, "digest_for", lambda _: "as if it were in the package")
     plain = jit.TARGETS["avx2"]
-    others = replace(plain, l2_bytes=1 << 20), replace(plain, tuning=plain.tuning._replace(kc=64))
-    symbols = []
-    for target in plain, replace(plain), *others:
-        with jit.use_target(target):
-            symbols.append(_block_kernel._symbol((torch.int64,), ()))
-    assert symbols[0] == symbols[1] and len(set(symbols)) == 3
+
+    def symbol(l2_bytes=plain.l2_bytes, **changes):
+        tuned = replace(plain, l2_bytes=l2_bytes, tuning=plain.tuning._replace(**changes))
+        with jit.use_target(tuned):
+            return _block_kernel._symbol((torch.int64,), ())
+
+    assert symbol() == symbol(fast_kinds={"bf16": ()}, work_per_thread=1)
+    others = symbol(l2_bytes=1), symbol(kc=1), symbol(int16_kc=1), symbol(block_bytes=1)
+    assert len({symbol(), *others}) == 5
 
 
 @pytest.mark.parametrize("kind", ["bf16", "int16"])

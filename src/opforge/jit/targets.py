@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 
 import llvmlite.binding as llvm
@@ -19,10 +19,7 @@ from .failures import attempting
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which each launch can afford
 class Target:
-    """One instruction set on one machine: all that a kernel or its planner may know about the CPU.
-
-    Its `repr` is part of each kernel's name in the cache, so no field may print in a varying order.
-    """
+    """One instruction set on one CPU, with all that a kernel or its planner may know about it."""
 
     name: str
     lanes: int  # float32 values in a vector register
@@ -32,13 +29,19 @@ class Target:
     features: str  # as LLVM takes them, such as "+avx2,-avx512f"
     tuning: Tuning
     l2_bytes: int = machine.USUAL_L2_BYTES
-    has_fast_pairs: bool | None = None  # TRANSITION
+
+    def __repr__(self) -> str:
+        """Returns all that tracing may read. It is part of each kernel's name in the cache.
+
+        The rest of the tuning only chooses among kernels, so changing it compiles nothing again.
+        """
+        facts = [getattr(self, field.name) for field in fields(self) if field.name != "tuning"]
+        return f"Target{(*facts, *self.tuning.block_sizes)}"
 
     @property
     def has_fast_int16(self) -> bool:  # TRANSITION
         needed = self.tuning.fast_kinds.get("int16")
-        is_listed = self.name == "avx2" and self.cpu in ("skylake", "znver3")
-        return needed is not None and (is_listed or all(map(self.has, needed)))
+        return needed is not None and all(map(self.has, needed))
 
     @cached_property
     def _flags(self) -> frozenset[str]:
@@ -48,19 +51,6 @@ class Target:
         """Says whether kernels may use a feature. No part of AVX-512 counts without its base."""
         is_excluded = feature.startswith("avx512") and "-avx512f" in self._flags
         return f"+{feature}" in self._flags and not is_excluded
-
-    @property
-    def has_int16_dots(self) -> bool:
-        """Says whether `fma_int16` is one instruction. Otherwise it is two."""
-        if self.lanes == 16:
-            return self.has("avx512vnni")
-        return self.lanes == 8 and self.has("avxvnni")
-
-    @property
-    def int8_pairs_saturate(self) -> bool:
-        """Says whether `fma_int8` passes through sums of two products in 16 bits."""
-        needed = {8: "avx2", 16: "avx512bw"}.get(self.lanes)
-        return bool(needed and self.has(needed)) and not self.has_int16_dots
 
     @property
     def is_x86(self) -> bool:

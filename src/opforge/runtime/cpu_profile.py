@@ -13,7 +13,7 @@ Standing = Literal["faster", "no faster", "too small", "unmeasured"]
 
 
 class Tuning(NamedTuple):
-    """The micro-kernels and block sizes for one instruction set. It is part of a kernel's name."""
+    """The micro-kernels and block sizes for one instruction set."""
 
     # The kinds of micro-kernel that beat float32's, each with the CPU features that it needs to.
     fast_kinds: Mapping[str, tuple[str, ...]]
@@ -24,6 +24,11 @@ class Tuning(NamedTuple):
     int16_side: int  # the least of its columns and of its depth, likewise
     int16_attention: bool  # whether attention gains by int16 too
     work_per_thread: int  # the least that repays waking a thread
+
+    @property
+    def block_sizes(self) -> tuple[int, ...]:
+        """Returns the fields that kernels may read while they are traced. Planners may read all."""
+        return self.kc, self.int16_kc, self.block_bytes
 
 
 class Gain(NamedTuple):

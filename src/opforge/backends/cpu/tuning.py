@@ -27,11 +27,10 @@ MOST_UNPACKED_QUERIES = 16
 
 
 def is_fast(kind: str) -> bool:
-    """Says whether micro-kernels of this kind, "bf16" or "int16", beat float32's on the target."""
-    if kind == "int16":  # TRANSITION
-        return target().has_fast_int16
-    if (is_forced := target().has_fast_pairs) is not None:  # TRANSITION
-        return is_forced
+    """Says whether micro-kernels of this kind, "bf16" or "int16", beat float32's on the target.
+
+    Only planners may ask, since the answer is not part of a kernel's name in the cache.
+    """
     needed = target().tuning.fast_kinds.get(kind)
     return needed is not None and all(map(target().has, needed))
 
