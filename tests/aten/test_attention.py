@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import opforge
-from opforge.backends.cpu.rows.biases import distinct_slabs
+from opforge.backends.cpu.rows.biases import compact_bias
 from opforge.runtime import memory, recording
 
 R = torch.randn
@@ -244,7 +244,7 @@ def test_small_calls_stay_with_pytorch_and_large_ones_do_not():
 @pytest.mark.parametrize("shape", [(2, 1, 1, 7), (2, 1, 6, 1), (6, 7), (3, 1, 1), (), (2, 1, 6, 7)])
 def test_a_broadcast_mask_is_not_expanded(shape, dim):
     def expect(bias, full):
-        assert distinct_slabs(bias, full, dim)[0].numel() == math.prod(shape)
+        assert compact_bias(bias, full, dim)[0].values.numel() == math.prod(shape)
 
     full = torch.Size((2, 3, 6, 7))
     for bias in R(shape), R(shape).expand(full):

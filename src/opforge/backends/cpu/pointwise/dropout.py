@@ -23,9 +23,7 @@ from ....jit import (
     where,
 )
 from ....runtime.recording import empty
-from ..copies import (
-    contiguous,
-)
+from ..copies import contiguous
 from ..tuning import ELEMENT_WORK, threads_for
 
 __all__ = ["apply_mask", "dropout_backward", "dropout_forward"]
@@ -44,29 +42,29 @@ def is_kept(mask: Pointer, start: Value, at: Span, packed: bool) -> Value:
 
 
 def _is_kept_in_word(bits: Pointer, at: Span) -> Value:
-    """For a span within one aligned word of the mask, past which nothing need exist."""
+    """Reads the bits of a span within one aligned word of the mask, and nothing past that word."""
     (first,) = unify(at.offset)
     word = bits.view(torch.int32)[first >> 5]
     return _flags(word if at.lanes == _WORD else word >> (first % _WORD).to(INT32), at.lanes)
 
 
 def _flags(word: Value, lanes: int) -> Value:
-    """Its lowest bits, one in each lane."""
+    """Returns the word's lowest bits as booleans, one in each lane."""
     lane_bits = constant([1 << lane for lane in range(lanes)], INT32)
     return word.to(INT32) & lane_bits == lane_bits
 
 
-def noise(kept: Value, boost: Value) -> Value:
-    """Dropout multiplies by this, as stock does, so that dropping NaN or infinity gives NaN."""
+def dropout_factor(kept: Value, boost: Value) -> Value:
+    """Returns what dropout multiplies by. As in stock, a dropped NaN or infinity gives NaN."""
     return where(kept, boost, 0.0)
 
 
 def unpack_mask(team: Team, bits: Pointer, byte_mask: Pointer, numel: Value) -> None:
     """Writes `numel` bits as a byte each, many more at a time than a vector of floats has."""
-    places = constant([1, 2, 4, 8, 16, 32, 64, -128] * (_UNPACKED // 8), INT8)
+    lane_bits = constant([1, 2, 4, 8, 16, 32, 64, -128] * (_UNPACKED // 8), INT8)
     for first, count in blocks(*team.share(numel, 2 * _UNPACKED), _UNPACKED):
         packed = bits[Span(first >> 3, _UNPACKED // 8)]
-        kept = shuffle([packed], [lane // 8 for lane in range(_UNPACKED)]) & places == places
+        kept = shuffle([packed], [lane // 8 for lane in range(_UNPACKED)]) & lane_bits == lane_bits
         for whole in either(count == _UNPACKED):
             byte_mask[Span(first, _UNPACKED, None if whole else count)] = kept
 
@@ -83,10 +81,10 @@ def _dropout_kernel(
     *,
     packed: bool,
 ) -> None:
-    """y = x * mask * boost, over `numel` elements. `byte_mask` receives the mask as bytes."""
+    """Computes y = x * mask * boost. `byte_mask` receives the mask as bytes."""
     for at in vectors(*team.share(numel, 128), joined=_WORD // target().lanes):
         kept = _is_kept_in_word(mask, at) if packed else mask[at].to(INT32) != 0
-        y[at] = x[at] * noise(kept, boost)
+        y[at] = x[at] * dropout_factor(kept, boost)
     if byte_mask:
         unpack_mask(team, mask, byte_mask, numel)
 
@@ -94,9 +92,11 @@ def _dropout_kernel(
 def _dropped(
     x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool
 ) -> Tensor:
-    y, threads = empty(x.shape, x.dtype), threads_for(x.numel() * ELEMENT_WORK // 4)
-    tensors = contiguous(x), contiguous(mask), y, byte_mask
-    _dropout_kernel(threads, *tensors, x.numel(), boost, packed=packed)
+    y = empty(x.shape, x.dtype)
+    threads = threads_for(x.numel() * ELEMENT_WORK // 4)
+    _dropout_kernel(
+        threads, contiguous(x), contiguous(mask), y, byte_mask, x.numel(), boost, packed=packed
+    )
     return y
 
 

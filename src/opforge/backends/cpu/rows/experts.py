@@ -1,10 +1,10 @@
-"""Moves tokens to their experts, and back. `opforge.spec.experts` defines the arguments.
+"""The moves of tokens to their experts, and back. `opforge.spec.experts` has the arguments.
 
 The sorted rows are visited in no order that the CPU could foresee, so each is fetched ahead.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ....jit import (
     INT8,
     INT32,
     INT64,
+    Address,
     Int,
     Pointer,
     Span,
@@ -34,9 +35,9 @@ from ....jit import (
     where,
     zeros,
 )
-from ....runtime.recording import View, empty
+from ....runtime.recording import Reinterpreted, empty
 from ....spec.experts import MOST_EXPERTS
-from ..copies import all_contiguous, contiguous, zeroed
+from ..copies import contiguous, contiguous_or_none, zeroed
 from ..tuning import ELEMENT_WORK, threads_for
 
 __all__ = ["combine_rows", "is_one_to_one", "sorted_places", "spread_rows"]
@@ -45,13 +46,30 @@ _JOINED = 4  # vectors that share the cost of finding a row
 _LEAST_STREAMED_BYTES = 16 << 20  # a smaller result may still be in a cache when it is next read
 
 
-def _fetch(row: Pointer, at: Span) -> None:
+class _Routing(NamedTuple):
+    """Which sorted row each copy of each token has, and the sizes of the tensors on both sides."""
+
+    places: Address  # (tokens, copies)
+    weights: Address  # (tokens, copies), or None
+    tokens: Int
+    copies: Int
+    row_count: Int
+    width: Int  # of a token and of a row
+
+    @staticmethod
+    def of(places: Tensor, weights: Tensor | None, row_count: int, width: int) -> "_Routing":
+        tokens, copies = places.shape
+        weights = contiguous_or_none(weights)
+        return _Routing(contiguous(places), weights, tokens, copies, row_count, width)
+
+
+def _prefetch(row: Pointer, at: Span) -> None:
     for line in range(0, at.lanes, CACHE_LINE // row.dtype.itemsize):
         (row + at.offset + line).prefetch()
 
 
 def _weight(weights: Pointer, at: Value) -> Value:
-    """Its NaN has no low bits, as `in_any_order` needs."""
+    """Loads a weight, with no low bits in a NaN, as `in_any_order` needs."""
     weight = weights[at]
     return weight if weights.dtype is torch.bfloat16 else where(weight != weight, math.nan, weight)
 
@@ -60,7 +78,10 @@ def _weight(weights: Pointer, at: Value) -> Value:
 def _one_to_one_kernel(
     team: Team, places: Pointer, marks: Pointer, verdict: Pointer, copies: Int, count: Int
 ) -> None:
-    """`marks` has a zero byte for each row, and one more for the copies that are dropped."""
+    """Finds whether each of `count` rows has just one copy.
+
+    `marks` has a zero byte for each row, and one more for the copies that are dropped.
+    """
     kept, distinct = Variable(0), Variable(0)
     for copy in loop(0, copies):
         place = minimum(places[copy].to(INT64), count)
@@ -72,7 +93,7 @@ def _one_to_one_kernel(
 
 @kernel
 def _sort_kernel(team: Team, keys: Pointer, starts: Pointer, places: Pointer, count: Int) -> None:
-    """Counts each key into `starts`, which are zero, sums those up, and deals the places out."""
+    """Gives each key its place by a stable counting sort. `starts` must be all zeros."""
 
     def key(at: Value) -> Value:
         return keys[at].to(INT64) % MOST_EXPERTS
@@ -81,33 +102,27 @@ def _sort_kernel(team: Team, keys: Pointer, starts: Pointer, places: Pointer, co
         starts[key(at)] += 1
     total = Variable(constant(0, INT32))
     for expert in loop(0, MOST_EXPERTS):
-        size, starts[expert] = starts[expert], total.get()
+        size = starts[expert]
+        starts[expert] = total.get()
         total += size
     for at in loop(0, count):
-        places[at] = place = starts[own := key(at)]
-        starts[own] = place + 1
+        expert = key(at)
+        places[at] = place = starts[expert]
+        starts[expert] = place + 1
 
 
 @kernel
-def _combine_kernel(
-    team: Team,
-    rows: Pointer,
-    places: Pointer,
-    weights: Pointer | None,
-    out: Pointer,
-    tokens: Int,
-    copies: Int,
-    count: Int,
-    width: Int,
-) -> None:
-    """A token's rows are read side by side, so that its sums stay in registers."""
+def _combine_kernel(team: Team, rows: Pointer, routing: _Routing, out: Pointer) -> None:
+    """Adds up each token's weighted rows. They are read side by side, so sums stay in registers."""
+    places, weights, tokens, copies, count, width = routing
     streams = tokens * width * out.dtype.itemsize >= _LEAST_STREAMED_BYTES
     for token in loop(*team.share(tokens)):
-        first, following = token * copies, minimum(token + 1, tokens - 1) * copies
+        first = token * copies
+        following = minimum(token + 1, tokens - 1) * copies
         for at, result in streamed_vectors(out + token * width, width, streams, joined=_JOINED):
             total = Variable(zeros(at.lanes))
             for copy in loop(0, copies):
-                _fetch(rows + places[following + copy].to(INT64) * width, at)
+                _prefetch(rows + places[following + copy].to(INT64) * width, at)
                 place = places[first + copy].to(INT64)
                 with when(place < count):
                     row = in_any_order(rows + place * width)[0][at]
@@ -122,22 +137,22 @@ def _combine_kernel(
 def _spread_kernel(
     team: Team,
     source: Pointer,
-    places: Pointer,
-    weights: Pointer | None,
+    routing: _Routing,
     rows: Pointer | None,
     out: Pointer,
     dots: Pointer | None,
-    tokens: Int,
-    copies: Int,
-    count: Int,
-    width: Int,
 ) -> None:
-    """Without weights, the rows are bytes."""
+    """Copies each token, times its weights, to its rows of `out`. Without weights, it copies bytes.
+
+    Given `rows`, `dots` receives each token's dot products with its rows there.
+    """
+    places, weights, tokens, copies, count, width = routing
     start, stop = team.share(tokens)
     joined = _JOINED if weights else CACHE_LINE // target().lanes
     streams = count * width * out.dtype.itemsize >= _LEAST_STREAMED_BYTES
     for copy in loop(start * copies, stop * copies):
-        token, place = source + copy // copies * width, places[copy].to(INT64)
+        token = source + copy // copies * width
+        place = places[copy].to(INT64)
         following = places[minimum(copy + 1, tokens * copies - 1)].to(INT64) * width
         with when(width * out.dtype.itemsize % CACHE_LINE != 0):  # so rows share their end lines
             for end in 0, width - 1:
@@ -148,11 +163,11 @@ def _spread_kernel(
             for at, result in streamed_vectors(out + place * width, width, streams, joined=joined):
                 x, y, row = in_any_order(token, result, (rows or source) + place * width)
                 y[at] = x[at] if weight is None else x[at] * weight
-                _fetch(token + width, at)
+                _prefetch(token + width, at)
                 if not result.is_streamed:
-                    _fetch((out + following).unless(streams, token), at)
+                    _prefetch((out + following).unless(streams, token), at)
                 if rows:
-                    _fetch(rows + following, at)
+                    _prefetch(rows + following, at)
                     total += fold(x[at] * row[at], lanes=total.lanes)
         if dots:
             dots[copy] = fold(total)
@@ -160,13 +175,14 @@ def _spread_kernel(
 
 
 def is_one_to_one(places: Tensor, count: int) -> Tensor:
-    marks, verdict = zeroed((count + 1,), torch.uint8), empty((), torch.bool)
+    marks = zeroed((count + 1,), torch.uint8)
+    verdict = empty((), torch.bool)
     _one_to_one_kernel(1, contiguous(places), marks, verdict, places.numel(), count)
     return verdict
 
 
 def sorted_places(keys: Tensor) -> Tensor:
-    """The keys are from 0 to below `MOST_EXPERTS`."""
+    """Sorts keys that are at least 0 and less than `MOST_EXPERTS`."""
     places = empty(keys.shape, torch.int32)
     _sort_kernel(1, contiguous(keys), zeroed((MOST_EXPERTS,), torch.int32), places, len(keys))
     return places
@@ -177,10 +193,10 @@ def _threads(places: Tensor, width: int) -> int:
 
 
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    out, threads = empty((len(places), rows.shape[1]), rows.dtype), _threads(places, rows.shape[1])
-    _combine_kernel(
-        threads, *all_contiguous((rows, places, weights)), out, *places.shape, *rows.shape
-    )
+    count, width = rows.shape
+    out = empty((len(places), width), rows.dtype)
+    routing = _Routing.of(places, weights, count, width)
+    _combine_kernel(_threads(places, width), contiguous(rows), routing, out)
     return out
 
 
@@ -191,15 +207,19 @@ def spread_rows(
     weights: Tensor | None = None,
     rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    width, dots = tokens.shape[1], None
-    out, threads = empty((count, width), tokens.dtype), _threads(places, width)
-    source, own, factors, others = all_contiguous((tokens, places, weights, rows))
-    tensors: tuple[Any, ...]
+    width = tokens.shape[1]
+    out = empty((count, width), tokens.dtype)
+    threads = _threads(places, width)
+    source = contiguous(tokens)
     if weights is None:
-        tensors = View(source, torch.uint8), own, None, None, View(out, torch.uint8), None
-        width *= tokens.itemsize
-    else:
-        dots = None if rows is None else empty(places.shape, weights.dtype)
-        tensors = source, own, factors, others, out, dots
-    _spread_kernel(threads, *tensors, *places.shape, count, width)
+        routing = _Routing.of(places, None, count, width * tokens.itemsize)
+        source_bytes, out_bytes = (
+            Reinterpreted(source, torch.uint8),
+            Reinterpreted(out, torch.uint8),
+        )
+        _spread_kernel(threads, source_bytes, routing, None, out_bytes, None)
+        return out, None
+    dots = None if rows is None else empty(places.shape, weights.dtype)
+    routing = _Routing.of(places, weights, count, width)
+    _spread_kernel(threads, source, routing, contiguous_or_none(rows), out, dots)
     return out, dots

@@ -1,10 +1,13 @@
 """Layer norm over the rows of a contiguous tensor. RMS norm is the same without the means."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ....jit import (
     FLOAT32,
+    Address,
     Float,
     Int,
     Pointer,
@@ -26,7 +29,7 @@ from ....spec.extents import Extents
 from ..copies import all_contiguous
 from ..tuning import padded
 from .lines import line_threads, rows
-from .steps import Step
+from .steps import LineStep
 from .sums import sum_rows_into
 
 __all__ = ["layer_norm_backward", "layer_norm_forward"]
@@ -34,7 +37,40 @@ __all__ = ["layer_norm_backward", "layer_norm_forward"]
 _BLOCK = 128  # rows summed apart from the parameters' totals, which keeps rounding errors small
 
 
-def _about(value: Value, centre: Value | None) -> Value:
+class _NormInputs(NamedTuple):
+    """The tensors that the forward kernel reads. All but the first may be None."""
+
+    input: Address  # (rows, width)
+    residual: Address  # (rows, width)
+    weight: Address  # (width,)
+    bias: Address  # (width,)
+
+
+class _NormOutputs(NamedTuple):
+    output: Address  # (rows, width)
+    means: Address  # (rows,), or None for RMS norm
+    rstds: Address  # (rows,)
+    summed: Address  # input + residual, or None
+
+
+class _NormBackwardInputs(NamedTuple):
+    grad_output: Address
+    input: Address
+    means: Address  # None for RMS norm
+    rstds: Address
+    weight: Address  # may be None
+    grad_summed: Address  # is added to the input's gradient, unless it is None
+
+
+def _partial_rows(sums: int) -> int:
+    """Returns the rows of scratch for one part: its totals, then the same for the current block.
+
+    The first sum is that of dy xh, and any second one that of dy. Rows are `padded`.
+    """
+    return 2 * sums
+
+
+def _centred(value: Value, centre: Value | None) -> Value:
     return value if centre is None else value - centre
 
 
@@ -46,54 +82,46 @@ def _affine(value: Value, gain: Value | None, shift: Value | None) -> Value:
 
 @kernel
 def _layer_norm_forward_kernel(
-    team: Team,
-    input: Pointer,
-    residual: Pointer | None,
-    weight: Pointer | None,
-    bias: Pointer | None,
-    output: Pointer,
-    means: Pointer | None,
-    rstds: Pointer,
-    summed: Pointer | None,
-    count: Int,
-    width: Int,
-    eps: Float,
+    team: Team, inputs: _NormInputs, outputs: _NormOutputs, count: Int, width: Int, eps: Float
 ) -> None:
-    """Normalises the input, or else `summed`, which first receives input + residual.
-
-    The parameters are (width,), the statistics (count,), and the others (count, width).
-    """
+    """Normalises `count` rows of the input, or of `summed`, which first gets input + residual."""
+    input, residual, weight, bias = inputs
+    output, means, rstds, summed = outputs
     # Moments are taken about the mean of the first eighth of a row. That is at most sqrt(7)
     # deviations from the true mean, so the variance loses 3 bits at worst, at any offset.
     sample = minimum(padded(ceil_div(width, 8)), width)
-    per_element, per_sampled = 1.0 / width.to(FLOAT32), 1.0 / sample.to(FLOAT32)
+    per_element = 1.0 / width.to(FLOAT32)
+    per_sampled = 1.0 / sample.to(FLOAT32)
     for line in rows(*team.share(count), width, output.dtype):
         x, y = line.of(summed or input), line.of(output)
         addends = [line.of(input), line.of(residual)] if residual else []
-        gain, shift = weight and line.shared(weight), bias and line.shared(bias)
+        gain = weight and line.shared(weight)
+        shift = bias and line.shared(bias)
 
-        def first_read(at: Step) -> Value:
+        def first_read(at: LineStep) -> Value:
             if addends:  # and read back, so that every pass sees the sum as it was rounded
                 x[at] = addends[0][at] + addends[1][at]
             return x[at]
 
         estimate = line.sum(first_read, sample) * per_sampled if means else None
 
-        def moments(at: Step) -> list[Value]:
+        def moments(at: LineStep) -> list[Value]:
             line.prefetch(at, *addends, x, y, half=0)
-            deviation = _about(first_read(at), estimate)
+            deviation = _centred(first_read(at), estimate)
             return [deviation * deviation, deviation] if means else [deviation * deviation]
 
-        variance, *missed = (total * per_element for total in line.sums(2 if means else 1, moments))
+        totals = line.sums(2 if means else 1, moments)
+        variance = totals[0] * per_element
         if means and estimate is not None:
-            variance = maximum(variance - missed[0] * missed[0], 0.0)
-            line.write(means, missed[0] + estimate)
+            mean_error = totals[1] * per_element
+            variance = maximum(variance - mean_error * mean_error, 0.0)
+            line.write(means, mean_error + estimate)
         rstd = 1.0 / sqrt(variance + eps)
         line.write(rstds, rstd)
-        correction = -missed[0] * rstd if means else None
+        correction = -mean_error * rstd if means else None
         for at in line:
             line.prefetch(at, *addends, x, y, half=1)
-            xh = _affine(_about(x[at], estimate), rstd, correction)
+            xh = _affine(_centred(x[at], estimate), rstd, correction)
             y[at] = _affine(xh, gain[at] if gain else None, shift[at] if shift else None)
 
 
@@ -101,12 +129,7 @@ def _layer_norm_forward_kernel(
 def _layer_norm_backward_kernel(
     team: Team,
     partials: Pointer,
-    grad_output: Pointer,
-    input: Pointer,
-    means: Pointer | None,
-    rstds: Pointer,
-    weight: Pointer | None,
-    grad_summed: Pointer | None,
+    inputs: _NormBackwardInputs,
     grad_input: Pointer | None,
     count: Int,
     width: Int,
@@ -114,33 +137,36 @@ def _layer_norm_backward_kernel(
     *,
     sums: int,
 ) -> None:
-    """dx = rstd (q - mean(q) - xh mean(q xh)), where xh = (x - mean) rstd and q = dy weight.
+    """Computes dx = rstd (q - mean(q) - xh mean(q xh)), for xh = (x - mean) rstd, q = dy weight.
 
-    Without `means`, mean(q) drops out too. `grad_summed` is added to dx.
-
-    The rows are cut into `parts`. `partials` is (parts, 2, sums, padded width): each part's sums
-    of dy xh and, if there are two, of dy; then the same for the block of rows at hand.
+    Without the means, mean(q) drops out too. The `count` rows are cut into `parts`, and each part
+    leaves its column sums for the parameters' gradients in its `_partial_rows` of `partials`.
     """
+    grad_output, input, means, rstds, weight, grad_summed = inputs
     stride = padded(width)
     per_element = 1.0 / width.to(FLOAT32)
     for part in loop(*team.share(parts)):
         if sums:
-            totals = partials + part * 2 * sums * stride
-            weight_sums, bias_sums = totals + sums * stride, totals + (sums + 1) * stride
-            for at in vectors(0, 2 * sums * stride):
+            totals = partials + part * _partial_rows(sums) * stride
+            weight_sums = totals + sums * stride
+            bias_sums = totals + (sums + 1) * stride
+            for at in vectors(0, _partial_rows(sums) * stride):
                 totals[at] = zeros(at.lanes)
         for block, length in blocks(*Team(part, parts).share(count), _BLOCK):
             for line in rows(block, block + length, width, input.dtype):
-                dy, x, gain = line.of(grad_output), line.of(input), weight and line.shared(weight)
+                dy = line.of(grad_output)
+                x = line.of(input)
+                gain = weight and line.shared(weight)
                 dx = line.of(grad_input) if grad_input else None
                 bypass = line.of(grad_summed) if grad_summed and dx else None
-                mean, rstd = line.read(means) if means else None, line.read(rstds)
+                mean = line.read(means) if means else None
+                rstd = line.read(rstds)
 
-                def factors(at: Step) -> tuple[Value, Value, Value]:
+                def factors(at: LineStep) -> tuple[Value, Value, Value]:
                     grad = dy[at]
-                    return grad, grad * gain[at] if gain else grad, _about(x[at], mean)
+                    return grad, grad * gain[at] if gain else grad, _centred(x[at], mean)
 
-                def terms(at: Step) -> list[Value]:
+                def terms(at: LineStep) -> list[Value]:
                     line.prefetch(at, dy, x, bypass, dx, half=0)
                     grad, q, centred = factors(at)
                     xh = centred * rstd
@@ -157,7 +183,7 @@ def _layer_norm_backward_kernel(
                     for step in line:
                         line.prefetch(step, dy, x, bypass, dx, half=1)
                         _, q, centred = factors(step)
-                        unscaled = fma(centred, slope, _about(q, mean_q))
+                        unscaled = fma(centred, slope, _centred(q, mean_q))
                         dx[step] = _affine(unscaled, rstd, bypass[step] if bypass else None)
             if sums:
                 for at in vectors(0, sums * stride):
@@ -177,15 +203,16 @@ def layer_norm_forward(
     extents = Extents.of_rows(input.shape, axes)
     dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
     per_row = *input.shape[: input.dim() - axes], *[1] * axes
-    results = (
-        empty(input.shape, dtype),
-        empty(per_row, torch.float32) if centres else None,
-        empty(per_row, torch.float32),
-        None if residual is None else empty(input.shape, dtype),
+    outputs = _NormOutputs(
+        output=empty(input.shape, dtype),
+        means=empty(per_row, torch.float32) if centres else None,
+        rstds=empty(per_row, torch.float32),
+        summed=None if residual is None else empty(input.shape, dtype),
     )
-    given = all_contiguous((input, residual, weight, bias))
-    _layer_norm_forward_kernel(line_threads(extents), *given, *results, *extents[:2], eps)
-    return tuple(each for each in results if each is not None)
+    inputs = _NormInputs._make(all_contiguous((input, residual, weight, bias)))
+    threads = line_threads(extents)
+    _layer_norm_forward_kernel(threads, inputs, outputs, extents.outer, extents.width, eps)
+    return tuple(tensor for tensor in outputs if tensor is not None)
 
 
 def layer_norm_backward(
@@ -199,14 +226,17 @@ def layer_norm_backward(
     grad_summed: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     count, width, _ = extents = Extents.of_rows(input.shape, axes)
-    shapes, parts = (input.shape, *[input.shape[-axes:]] * 2), max(line_threads(extents), 1)
+    shapes = input.shape, *[input.shape[-axes:]] * 2
+    parts = max(line_threads(extents), 1)
     wanted = zip(shapes, dtypes, strict=True)
     grads = [empty(shape, dtype) if dtype else None for shape, dtype in wanted]
     # A layer norm takes both sums or neither, which halves the kernels to compile.
     sums = 0 if not any(dtypes[1:]) else 2 if mean is not None or dtypes[2] else 1
-    partials = empty((parts, 2 * sums, padded(width)), torch.float32)
-    given = all_contiguous((grad, input, mean, rstd, weight, grad_summed))
-    _layer_norm_backward_kernel(parts, partials, *given, grads[0], count, width, parts, sums=sums)
+    partials = empty((parts, _partial_rows(sums), padded(width)), torch.float32)
+    inputs = _NormBackwardInputs._make(
+        all_contiguous((grad, input, mean, rstd, weight, grad_summed))
+    )
+    _layer_norm_backward_kernel(parts, partials, inputs, grads[0], count, width, parts, sums=sums)
     for which, total in enumerate(grads[1:]):
         if total is not None:
             sum_rows_into(total, partials[:, which, :width])

@@ -5,27 +5,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ....jit import Int, Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
+from ....jit import Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
 from ....runtime.recording import empty
 from ....spec.extents import Extents
-from ..copies import (
-    contiguous,
-)
+from ..copies import contiguous
 from .lines import Line, line_threads, lines
-from .steps import Step, Track
+from .steps import LineStep, Track
 
 __all__ = ["log_softmax_backward", "log_softmax_forward"]
 
 
 def log_softmax_of(line: Line, x: Track, y: Track | None) -> Callable[[Value], Value]:
-    """Passes twice over the logits `x`. The result turns any of them into its log-probability.
+    """Passes twice over the logits `x`, and returns a function from one to its log-probability.
 
-    `y` is where the caller will write those.
+    `y` is where the caller will write its results, and is only prefetched.
     """
     peak = line.max(lambda at: x[at])
 
     @line.sum
-    def total(at: Step) -> Value:
+    def total(at: LineStep) -> Value:
         line.prefetch(at, x, y)
         return exp_nonpositive(x[at] - peak)
 
@@ -36,17 +34,10 @@ def log_softmax_of(line: Line, x: Track, y: Track | None) -> Callable[[Value], V
 
 @kernel
 def _log_softmax_forward_kernel(
-    team: Team,
-    logits: Pointer,
-    output: Pointer,
-    outer: Int,
-    width: Int,
-    inner: Int,
-    *,
-    strips: bool,
+    team: Team, logits: Pointer, output: Pointer, extents: Extents, *, strips: bool
 ) -> None:
-    """y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
-    for line in lines(team, outer, width, inner, strips, logits.dtype):
+    """Computes y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
+    for line in lines(team, extents, strips, logits.dtype):
         x, y = line.of(logits), line.of(output)
         log_probability = log_softmax_of(line, x, y)
         for at in line:
@@ -59,14 +50,12 @@ def _log_softmax_backward_kernel(
     grad_output: Pointer,
     output: Pointer,
     grad_input: Pointer,
-    outer: Int,
-    width: Int,
-    inner: Int,
+    extents: Extents,
     *,
     strips: bool,
 ) -> None:
-    """dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
-    for line in lines(team, outer, width, inner, strips, output.dtype):
+    """Computes dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
+    for line in lines(team, extents, strips, output.dtype):
         dy, y, dx = line.of(grad_output), line.of(output), line.of(grad_input)
         minus_total = -line.sum(lambda at: dy[at])
         for at in line:
@@ -79,7 +68,7 @@ def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
     extents = Extents.around(logits.shape, dim)
     output = empty(logits.shape, logits.dtype)
     _log_softmax_forward_kernel(
-        line_threads(extents), contiguous(logits), output, *extents, strips=extents.inner != 1
+        line_threads(extents), contiguous(logits), output, extents, strips=extents.inner != 1
     )
     return output
 
@@ -89,8 +78,12 @@ def log_softmax_backward(
 ) -> Tensor:
     extents = Extents.around(grad.shape, dim)
     grad_input = empty(grad.shape, dtype) if out is None else out
-    tensors = contiguous(grad), contiguous(output), grad_input
     _log_softmax_backward_kernel(
-        line_threads(extents), *tensors, *extents, strips=extents.inner != 1
+        line_threads(extents),
+        contiguous(grad),
+        contiguous(output),
+        grad_input,
+        extents,
+        strips=extents.inner != 1,
     )
     return grad_input

@@ -1,21 +1,32 @@
 """Softmax along any axis, alone or fused with a scale, a bias or a mask, and dropout."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ....jit import Float, Int, Pointer, Team, Value, exp_nonpositive, fma, kernel, where
-from ....runtime import recording
+from ....jit import (
+    Address,
+    Float,
+    Pointer,
+    Span,
+    Team,
+    Value,
+    exp_nonpositive,
+    fma,
+    kernel,
+    unify,
+    where,
+)
 from ....runtime.recording import empty
 from ....spec.extents import Extents
-from ..copies import (
-    contiguous,
-    fill,
-)
-from ..pointwise.dropout import is_kept, noise, unpack_mask
+from ..arena import ThreadScratch
+from ..copies import contiguous, contiguous_or_none, fill
+from ..pointwise.dropout import dropout_factor, is_kept, unpack_mask
 from ..tuning import STEP_VECTORS, padded
-from .biases import Spread, bias_along, distinct_slabs
+from .biases import Bias, BiasAxes, bias_along, compact_bias
 from .lines import Line, line_threads, lines
-from .steps import Scratch, Step
+from .steps import LineStep, ScratchTrack
 
 __all__ = [
     "add_softmax_dropout_backward",
@@ -27,70 +38,81 @@ __all__ = [
 ]
 
 
-def _dropped(
-    value: Value, line: Line, at: Step, mask: Pointer | None, boost: Value, packed: bool
-) -> Value:
-    if mask is None:
-        return value
-    return value * at.join(
-        lambda row, span: noise(is_kept(mask, line.start(row), span, packed), boost)
-    )
+class _Dropout(NamedTuple):
+    """The dropout of the probabilities. With no mask, nothing is dropped."""
+
+    mask: Address = None
+    boost: Float = 1.0
+
+    def apply(self, value: Value, line: Line, at: LineStep, packed: bool) -> Value:
+        if self.mask is None:
+            return value
+
+        def factors(row: int, span: Span) -> Value:
+            return dropout_factor(is_kept(self.mask, line.start(row), span, packed), self.boost)
+
+        return value * at.join(factors)
+
+
+class _SoftmaxResults(NamedTuple):
+    probabilities: Address
+    output: Address = None  # the probabilities after dropout
+    byte_mask: Address = None  # the dropout mask, with a byte for each element
+
+
+_NO_DROPOUT = _Dropout()
+_NO_SCRATCH = ThreadScratch(None, 0)
 
 
 @kernel
 def _softmax_forward_kernel(
     team: Team,
     scores: Pointer,
-    bias: Pointer | None,
-    bias_slabs: Pointer | None,
-    bits: Pointer | None,
-    probabilities: Pointer,
-    output: Pointer | None,
-    byte_mask: Pointer | None,
-    scratch: Pointer | None,
-    outer: Int,
-    width: Int,
-    inner: Int,
-    scratch_stride: Int,
+    bias: Bias,
+    dropout: _Dropout,
+    results: _SoftmaxResults,
+    scratch: ThreadScratch,
+    extents: Extents,
     scale: Float,
-    boost: Float,
     filler: Float,
     *,
     strips: bool,
-    spread: Spread,
+    bias_axes: BiasAxes,
 ) -> None:
-    """probabilities = softmax(scale * scores + bias), and output = dropout(probabilities).
+    """Computes probabilities = softmax(scale * scores + bias), and output = dropout(probabilities).
 
-    Tensors are (outer, width, inner), except for the bias, which `distinct_slabs` describes.
-    With no `bits`, nothing is dropped.
-    A boolean bias is not added: where it is true, the logit is `filler`.
+    The scores and the results are (outer, width, inner), and the dropout mask has a bit for each
+    element. A boolean bias is not added: where it is true, the logit is `filler`. `scratch` has
+    float32 room for one line of each thread, if the result has only 16 bits.
     """
-    for line in lines(team, outer, width, inner, strips, scores.dtype):
-        x, s, y = line.of(scores), line.of(probabilities), line.of(output) if output else None
-        addend = bias and bias_slabs and bias_along(line, bias, bias_slabs, spread)
+    is_boolean = bias.values and bias.values.dtype is torch.bool
+    for line in lines(team, extents, strips, scores.dtype):
+        x, s = line.of(scores), line.of(results.probabilities)
+        y = results.output and line.of(results.output)
+        addend = bias_along(line, bias, bias_axes)
 
-        def logit(at: Step) -> Value:
-            if bias and addend and bias.dtype is torch.bool:
+        def logit(at: LineStep) -> Value:
+            if addend and is_boolean:
                 return where(addend(at) != 0, filler, x[at] * scale)
             return fma(x[at], scale, addend(at)) if addend else x[at] * scale
 
         # Exponentials wait in float32 for their sum. A 16-bit strip has no room, and redoes them.
-        held = s if probabilities.dtype is torch.float32 else None
-        if scratch:
-            own = scratch + team.index * scratch_stride
-            held = Scratch([own + row * width for row in range(len(line.outers))])
+        held = s if results.probabilities.dtype is torch.float32 else None
+        if scratch.start:
+            first = scratch.of_thread(team.index)
+            held = ScratchTrack([first + row * line.width for row in range(len(line.outers))])
         # A mask takes longer to apply again than its logits take to store.
-        masked = held if bias and bias.dtype is torch.bool else None
+        masked = held if is_boolean else None
 
         @line.max
-        def peak(at: Step) -> Value:
+        def peak(at: LineStep) -> Value:
             value = logit(at)
             if masked:
                 masked[at] = value
             return value
 
         @line.sum
-        def total(at: Step) -> Value:
+        def total(at: LineStep) -> Value:
             line.prefetch(at, x, s, y)
             weight = exp_nonpositive((masked[at] if masked else logit(at)) - peak, subnormal=True)
             if held:
@@ -102,9 +124,10 @@ def _softmax_forward_kernel(
             weight = held[at] if held else exp_nonpositive(logit(at) - peak, subnormal=True)
             s[at] = probability = weight * inverse
             if y:
-                y[at] = _dropped(probability, line, at, bits, boost, packed=True)
-    if bits and byte_mask:
-        unpack_mask(team, bits, byte_mask, outer * width * inner)
+                y[at] = dropout.apply(probability, line, at, packed=True)
+    if dropout.mask and results.byte_mask:
+        outer, width, inner = unify(*extents)
+        unpack_mask(team, dropout.mask, results.byte_mask, outer * width * inner)
 
 
 @kernel
@@ -112,36 +135,33 @@ def _softmax_backward_kernel(
     team: Team,
     grad_output: Pointer,
     probabilities: Pointer,
-    mask: Pointer | None,
-    filled: Pointer | None,
-    filled_slabs: Pointer | None,
+    dropout: _Dropout,
+    filled: Bias,
     grad_scores: Pointer,
     grad_bias: Pointer | None,
-    outer: Int,
-    width: Int,
-    inner: Int,
+    extents: Extents,
     scale: Float,
-    boost: Float,
     *,
     strips: bool,
     packed: bool,
-    spread: Spread,
+    bias_axes: BiasAxes,
 ) -> None:
-    """With g = dropout(grad_output): grad_bias = s (g - sum(g s)), grad_scores = scale * that.
+    """Computes grad_bias = s (g - sum(g s)), and grad_scores = scale * grad_bias.
 
-    Tensors are (outer, width, inner). The mask has a bit an element if `packed`, or else a byte.
-    `filled` is the forward kernel's boolean bias, and where it is true the scores had no part.
+    Here s is the probabilities, and g = dropout(grad_output). Tensors are (outer, width, inner).
+    The dropout mask has a bit for each element if `packed`, or else a byte. `filled` is the forward
+    kernel's boolean bias, and where it is true the scores had no part.
     """
-    for line in lines(team, outer, width, inner, strips, probabilities.dtype):
+    for line in lines(team, extents, strips, probabilities.dtype):
         dy, s, dx = line.of(grad_output), line.of(probabilities), line.of(grad_scores)
         dz = line.of(grad_bias) if grad_bias else None
-        flags = filled and filled_slabs and bias_along(line, filled, filled_slabs, spread)
+        flags = bias_along(line, filled, bias_axes)
 
-        def g(at: Step) -> Value:
-            return _dropped(dy[at], line, at, mask, boost, packed)
+        def g(at: LineStep) -> Value:
+            return dropout.apply(dy[at], line, at, packed)
 
         @line.sum
-        def total(at: Step) -> Value:
+        def total(at: LineStep) -> Value:
             line.prefetch(at, dy, s, dx, dz, half=0)
             return g(at) * s[at]
 
@@ -156,40 +176,32 @@ def _softmax_backward_kernel(
 def _launch_forward(
     scores: Tensor,
     dim: int,
-    probabilities: Tensor,
+    results: _SoftmaxResults,
     *,
     bias: Tensor | None = None,
     scale: float = 1.0,
-    bits: Tensor | None = None,
-    boost: float = 1.0,
-    output: Tensor | None = None,
-    byte_mask: Tensor | None = None,
+    dropout: _Dropout = _NO_DROPOUT,
     filler: float = 0.0,
 ) -> None:
     extents = Extents.around(scores.shape, dim)
-    threads, strips = line_threads(extents), extents.inner != 1
-    stride = padded(STEP_VECTORS * extents.width)
-    needs_scratch = probabilities.dtype is not torch.float32 and not strips
-    slabs, spread = None, Spread()
-    if bias is not None:
-        bias, slabs, spread = distinct_slabs(bias, scores.shape, dim)
+    threads = line_threads(extents)
+    strips = extents.inner != 1
+    scratch = _NO_SCRATCH
+    if results.probabilities.dtype is not torch.float32 and not strips:
+        scratch = ThreadScratch.allocate(threads, padded(STEP_VECTORS * extents.width))  # a bundle
+    compact, bias_axes = compact_bias(bias, scores.shape, dim)
     _softmax_forward_kernel(
         threads,
         contiguous(scores),
-        bias,
-        slabs,
-        bits,
-        probabilities,
-        output,
-        byte_mask,
-        recording.scratch(threads * stride) if needs_scratch else None,
-        *extents,
-        stride,
+        compact,
+        dropout,
+        results,
+        scratch,
+        extents,
         scale,
-        boost,
         filler,
         strips=strips,
-        spread=spread,
+        bias_axes=bias_axes,
     )
 
 
@@ -200,37 +212,32 @@ def _launch_backward(
     grad_scores: Tensor,
     *,
     scale: float = 1.0,
-    mask: Tensor | None = None,
+    dropout: _Dropout = _NO_DROPOUT,
     packed: bool = False,
-    boost: float = 1.0,
     filled: Tensor | None = None,
     grad_bias: Tensor | None = None,
 ) -> None:
     extents = Extents.around(grad.shape, dim)
-    slabs, spread = None, Spread()
-    if filled is not None:
-        filled, slabs, spread = distinct_slabs(filled, grad.shape, dim)
+    compact, bias_axes = compact_bias(filled, grad.shape, dim)
     _softmax_backward_kernel(
         line_threads(extents),
         contiguous(grad),
         contiguous(probabilities),
-        None if mask is None else contiguous(mask),
-        filled,
-        slabs,
+        dropout,
+        compact,
         grad_scores,
         grad_bias,
-        *extents,
+        extents,
         scale,
-        boost,
         strips=extents.inner != 1,
         packed=packed,
-        spread=spread,
+        bias_axes=bias_axes,
     )
 
 
 def softmax_forward(logits: Tensor, dim: int) -> Tensor:
     probabilities = empty(logits.shape, logits.dtype)
-    _launch_forward(logits, dim, probabilities)
+    _launch_forward(logits, dim, _SoftmaxResults(probabilities))
     return probabilities
 
 
@@ -242,7 +249,8 @@ def softmax_backward(grad: Tensor, probabilities: Tensor, dim: int, dtype: torch
 
 def masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float, filler: float) -> Tensor:
     probabilities = empty(scores.shape, scores.dtype)
-    _launch_forward(scores, scores.dim() - 1, probabilities, bias=mask, scale=scale, filler=filler)
+    results = _SoftmaxResults(probabilities)
+    _launch_forward(scores, scores.dim() - 1, results, bias=mask, scale=scale, filler=filler)
     return probabilities
 
 
@@ -270,17 +278,8 @@ def add_softmax_dropout_forward(
         fill(byte_mask[scores.numel() :], 0)
         if bits is None:
             fill(byte_mask[: scores.numel()], 1)
-    _launch_forward(
-        scores,
-        dim,
-        probabilities,
-        bias=bias,
-        scale=scale,
-        bits=bits,
-        boost=boost,
-        output=output,
-        byte_mask=None if bits is None else byte_mask,
-    )
+    results = _SoftmaxResults(probabilities, output, None if bits is None else byte_mask)
+    _launch_forward(scores, dim, results, bias=bias, scale=scale, dropout=_Dropout(bits, boost))
     return probabilities, output, byte_mask
 
 
@@ -302,9 +301,8 @@ def add_softmax_dropout_backward(
         dim,
         grad_scores,
         scale=scale,
-        mask=mask,
+        dropout=_Dropout(contiguous_or_none(mask), boost),
         packed=packed,
-        boost=boost,
         grad_bias=grad_bias,
     )
     return grad_scores, grad_bias

@@ -1,11 +1,12 @@
 """Column sums: bias gradients, and the last step of any sum that threads took in parts."""
 
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....jit import (
+    Address,
     Int,
     Pointer,
     Team,
@@ -27,26 +28,35 @@ __all__ = ["column_sums"]
 _COLUMNS = 1024  # the most in a pass: two float32 rows of them stay in L1
 _ROWS = 8  # summed in a register; more rows at once would be more streams than are prefetched
 _BLOCK = 64 * _ROWS  # rows summed apart from the total, which keeps rounding errors small
+_THREAD_FLOATS = 2 * _COLUMNS  # a thread's scratch: a row for the total, and one for the block
+
+
+class _Summed(NamedTuple):
+    """A matrix with adjacent columns, and how its sums are cut into tasks."""
+
+    start: Address
+    rows: Int
+    columns: Int
+    row_stride: Int
+    parts: Int  # the ranges of rows, each of which has its own row of sums
+    pass_columns: Int  # the columns of one task
+
+    @staticmethod
+    def of(matrix: Tensor, parts: int, pass_columns: int) -> "_Summed":
+        rows, columns = matrix.shape
+        return _Summed(matrix, rows, columns, matrix.stride(0), parts, pass_columns)
 
 
 @kernel
-def _column_sums_kernel(
-    team: Team,
-    scratch: Pointer,
-    matrix: Pointer,
-    sums: Pointer,
-    rows: Int,
-    columns: Int,
-    row_stride: Int,
-    parts: Int,
-    pass_columns: Int,
-) -> None:
-    """Sums each of `parts` ranges of rows of (rows, columns) into a row of `sums`."""
-    total = scratch + team.index * (2 * _COLUMNS)
+def _column_sums_kernel(team: Team, scratch: Pointer, summed: _Summed, sums: Pointer) -> None:
+    """Sums each part's rows into a row of `sums`, which is (parts, columns)."""
+    matrix, rows, columns, row_stride, parts, pass_columns = summed
+    total = scratch + team.index * _THREAD_FLOATS
     partial = total + _COLUMNS
     passes = ceil_div(columns, pass_columns)
     for task in loop(*team.share(parts * passes)):
-        part, column = task // passes, task % passes * pass_columns
+        part = task // passes
+        column = task % passes * pass_columns
         width = minimum(columns - column, pass_columns)
         for at in vectors(0, width):
             total[at.whole] = partial[at.whole] = zeros(at.lanes)
@@ -69,19 +79,20 @@ def _column_sums_kernel(
 
 
 def sum_rows_into(sums: Tensor, matrix: Tensor) -> Tensor:
-    """`matrix` has adjacent columns. `sums` is contiguous, with any shape of a row's size."""
-    (rows, columns), wide = matrix.shape, torch.float32
+    """Adds up the rows of a matrix with adjacent columns, into a contiguous tensor of any shape."""
+    rows, columns = matrix.shape
+    wide = torch.float32
     threads = threads_for(rows * columns * ELEMENT_WORK // 8)
-    add = partial(_column_sums_kernel, threads, recording.scratch(threads * 2 * _COLUMNS))
-    # Whatever the size, so that no later size has to wait for the compiler.
+    scratch = recording.scratch(threads * _THREAD_FLOATS)
+    # Every variant is built now, so that no later size has to wait for the compiler.
     for dtypes in (matrix.dtype, sums.dtype), (matrix.dtype, wide), (wide, sums.dtype):
         _column_sums_kernel.build(wide, *dtypes)
     if threads > 1 and rows >= 2 * _ROWS * threads:
         parts = recording.empty((threads, columns), wide)
-        add(matrix, parts, rows, columns, matrix.stride(0), threads, _COLUMNS)
+        _column_sums_kernel(threads, scratch, _Summed.of(matrix, threads, _COLUMNS), parts)
         matrix = parts
     narrow = min(padded(ceil_div(max(columns, 1), threads)), _COLUMNS)  # a pass for every thread
-    add(matrix, sums, len(matrix), columns, matrix.stride(0), 1, narrow)
+    _column_sums_kernel(threads, scratch, _Summed.of(matrix, 1, narrow), sums)
     return sums
 
 
