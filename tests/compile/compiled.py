@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import opforge
 from opforge.compile import running
 from opforge.compile.running import Compiled
-from opforge.compile.stages import Native
+from opforge.program.stages import NativeStage
 from opforge.runtime import memory
 from opforge.testing.tolerance import LIMITS, relative_error
 
@@ -31,6 +31,8 @@ def explained(function, *args, **kwargs):
 
 @dataclass
 class Ran:
+    programs: list = field(default_factory=list)
+    inputs: list = field(default_factory=list)  # of each program
     native_calls: int = 0
     steps: list[str] = field(default_factory=list)
     operators: list[str] = field(default_factory=list)  # those called between the native calls
@@ -50,13 +52,17 @@ def watched():
 
     def watch_graph(self, args):
         refusals = len(ran.refusals)
+        inputs = list(args)
         results = run_graph(self, args)
-        for stage, _ in self._executable.stages if len(ran.refusals) == refusals else ():
-            if isinstance(stage, Native):
-                ran.native_calls += 1
-                ran.steps += stage._names
-            else:
-                ran.operators.append(stage._call.name)
+        if len(ran.refusals) == refusals:
+            ran.programs.append(self.runner.program)
+            ran.inputs.append(inputs)
+            for stage in self.runner.stages:
+                if isinstance(stage, NativeStage):
+                    ran.native_calls += 1
+                    ran.steps += stage.names
+                else:
+                    ran.operators.append(stage.call.name)
         return results
 
     with (

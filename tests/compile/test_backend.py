@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import opforge
 from opforge import jit
-from opforge.compile import fusion, running, stages, steps
+from opforge.backends.cpu import tuning
+from opforge.compile import fusion
 from opforge.jit import compiler
 from opforge.runtime import memory
 from opforge.testing.rounding import precision
@@ -306,10 +308,7 @@ def test_precision_and_autocast():
         assert relative_error(run(x), exact) < LIMITS[torch.float32]
         with precision("high"):
             error = relative_error(run(x), exact)
-        assert (
-            error < 2 * TF32_ERROR
-            and (error > LIMITS[torch.float32]) == jit.target().has_fast_int16
-        )
+        assert error < 2 * TF32_ERROR and (error > LIMITS[torch.float32]) == tuning.is_fast("int16")
     with torch.autocast("cpu"):
         assert_same(run(x), model(x))
 
@@ -378,14 +377,16 @@ def test_a_fault_in_a_pass_warns_and_keeps_the_answer(monkeypatch):
 @torch.no_grad()
 def test_new_sizes_compile_nothing_and_keep_little(monkeypatch):
     layer = nn.TransformerEncoderLayer(32, 2, 48).eval()
-    run, arenas, kept = compiled(lambda x: layer(layer(layer(x))), dynamic=True), [], []
-    for kind in steps.Kind, stages.Native, running.Compiled:
-        monkeypatch.setattr(
-            kind,
-            "__init__",
-            lambda self, *args, own=kind.__init__: (own(self, *args), kept.append(self))[0],
-        )
+    run = compiled(lambda x: layer(layer(layer(x))), dynamic=True)
+    arenas, made = [], []
+    encode = jit.Executable.__init__
+    monkeypatch.setattr(
+        jit.Executable,
+        "__init__",
+        lambda self, plan: made.append(weakref.ref(self)) or encode(self, plan),
+    )
     run(R(7, 3, 32))
+    kinds = len(made)
     monkeypatch.setattr(compiler, "link", None)
     workspace = memory.workspace
     monkeypatch.setattr(
@@ -393,8 +394,10 @@ def test_new_sizes_compile_nothing_and_keep_little(monkeypatch):
     )
     for length in range(2, 330):
         run(R(length, 2, 32))
-    sizes = [len(cache) for each in kept for cache in vars(each).values() if type(cache) is dict]
-    assert sizes and max(sizes) <= 256
+        count = len(made)
+        run(R(7, 3, 32))  # which is used too often to be evicted
+        assert len(made) == count
+    assert 0 < sum(plan() is not None for plan in made) <= 256 * kinds < len(made)
     x = R(50, 400, 32)
     assert_same(run(x), layer(layer(layer(x))), 10)
     # At the peak, the layer's input and two forms of its query, key and value are live.

@@ -89,6 +89,15 @@ class CpuBackend(Backend, Protocol):
 
     def column_sums(self, matrix: Tensor) -> Tensor: ...
 
+    def exchange(
+        self,
+        target: Tensor,
+        indices: Sequence[Tensor | None],
+        values: Tensor,
+        wraps: bool,
+        failed: Tensor,
+    ) -> Tensor: ...
+
     def rnn_inference(
         self, stack: Layer, params: Sequence[Sequence[Tensor]], keeps_output: bool
     ) -> tuple[Tensor, ...]: ...

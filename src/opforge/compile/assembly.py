@@ -8,32 +8,36 @@ import torch
 from torch.fx import Node
 
 from . import formulas, tracing
-from .graphs import fake, packet
+from .graphs import packet
 from .loops import Loop
-from .sizes import Size, View, is_ordinary, is_whole, plain
+from .sizes import Size, SymbolicView, plain
 
 aten = torch.ops.aten
 
-Part = tuple[View | float, View]  # a source, and where it goes
+Part = tuple[SymbolicView | float, SymbolicView]  # a source, and where it goes
 
 
-def _narrowed(view: View, axis: int, start: Size, length: Size, step: int = 1) -> View:
-    shape, strides = list(view.shape), list(view.strides)
-    shape[axis], strides[axis] = length, plain(strides[axis] * step)
+def _narrowed(
+    view: SymbolicView, axis: int, start: Size, length: Size, step: int = 1
+) -> SymbolicView:
+    shape = list(view.shape)
+    shape[axis] = length
+    strides = list(view.strides)
+    strides[axis] = plain(strides[axis] * step)
     offset = plain(view.offset + start * view.strides[axis])
     return view._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
 
 
-def _joined(out: View, tensors: list[View], dim: int) -> Iterator[Part]:
+def _joined(out: SymbolicView, tensors: list[SymbolicView], dim: int) -> Iterator[Part]:
     start = 0
-    for each in tensors:
-        if each.numel != 0 and len(each.shape) == len(out.shape):  # an empty vector joins anything
-            yield each, _narrowed(out, dim, start, each.shape[dim])
-            start += each.shape[dim]
+    for source in tensors:
+        if source.numel != 0 and len(source.shape) == len(out.shape):  # an empty one joins anything
+            yield source, _narrowed(out, dim, start, source.shape[dim])
+            start += source.shape[dim]
 
 
 def _with_slice(
-    out: View, around: Any, part: View, dim: int, start: Any, step: Any
+    out: SymbolicView, around: Any, part: SymbolicView, dim: int, start: Any, step: Any
 ) -> Iterator[Part]:
     if type(start := start or 0) is not int or type(step) is not int:
         raise formulas.Unsupported
@@ -43,9 +47,11 @@ def _with_slice(
     yield part, _narrowed(out, dim, first, part.shape[dim], step)
 
 
-def _with_row(out: View, around: Any, part: View, dim: int, index: Any) -> Iterator[Part]:
+def _with_row(
+    out: SymbolicView, around: Any, part: SymbolicView, dim: int, index: Any
+) -> Iterator[Part]:
     axis = dim % len(out.shape)
-    shape, strides = ((*each[:axis], 1, *each[axis:]) for each in (part.shape, part.strides))
+    shape, strides = ((*sizes[:axis], 1, *sizes[axis:]) for sizes in (part.shape, part.strides))
     return _with_slice(out, around, part._replace(shape=shape, strides=strides), axis, index, 1)
 
 
@@ -62,8 +68,10 @@ _ASSEMBLED: dict[Any, Callable[..., Iterator[Part]]] = {
 }
 
 
-def _loop(name: str, source: View | float, part: View) -> tuple[Loop, list[View], View]:
-    if not isinstance(source, View):
+def _loop(
+    name: str, source: SymbolicView | float, part: SymbolicView
+) -> tuple[Loop, list[SymbolicView], SymbolicView]:
+    if not isinstance(source, SymbolicView):
         return Loop(name, part.shape, 0, [formulas.number(source, part.dtype)], []), [], part
     value = formulas.load(name, source.dtype, source.strides_over(part.shape))
     value = value if source.dtype is part.dtype else formulas.cast(value, part.dtype)
@@ -72,19 +80,14 @@ def _loop(name: str, source: View | float, part: View) -> tuple[Loop, list[View]
 
 def parts(
     node: Node, out: Any, resolved: Callable[[Any], Any]
-) -> list[tuple[Loop, list[View], View]]:
-    """Each loop with its inputs and its result. None of them, if the node is not of this kind."""
-    if packet(node) not in _ASSEMBLED or not is_whole(fake(node)):
-        return []
-    tensors = [
-        each for each in map(fake, (node, *node.all_input_nodes)) if isinstance(each, torch.Tensor)
-    ]
-    if not all(is_ordinary(each) and each.dtype in formulas.DTYPES for each in tensors):
+) -> list[tuple[Loop, list[SymbolicView], SymbolicView]]:
+    """Returns each loop with its inputs and its result, or none if the node is of another kind."""
+    if packet(node) not in _ASSEMBLED or not formulas.has_usual_tensors(node):
         return []
     args = resolved(list(tracing.by_name(node.target, node.args, node.kwargs).values()))
     try:
         return [
-            _loop(packet(node).__name__, *each) for each in _ASSEMBLED[packet(node)](out, *args)
+            _loop(packet(node).__name__, *part) for part in _ASSEMBLED[packet(node)](out, *args)
         ]
     except formulas.Unsupported:
         return []

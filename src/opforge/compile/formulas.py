@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..dispatch.routing import KERNEL_DTYPES
+from ..program.kinds import fits
 from . import tracing
 from .graphs import fake, first_input, is_view, packet
-from .sizes import Size, View, broadcast_strides, is_ordinary, is_whole, shape_of, size_of
+from .sizes import Size, SymbolicView, broadcast_strides, is_ordinary, is_whole, shape_of, size_of
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """As `spec.formulas.Term`, with `Read`s and sizes in place of their numbers."""
+    """A `spec.formulas.Term` as a tree, with `Read`s and sizes in place of their numbers."""
 
     operator: str
     dtype: torch.dtype
@@ -51,15 +52,6 @@ def cast(value: Expression, dtype: torch.dtype) -> Expression:
     )
 
 
-def fits(value: float, dtype: torch.dtype) -> bool:
-    """Returns whether a number is in the range of a dtype. Some operators raise if it is not."""
-    if dtype is torch.bool:
-        return True
-    if dtype.is_floating_point:
-        return abs(value) <= torch.finfo(dtype).max or not abs(value) < math.inf
-    return type(value) is not float and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
-
-
 def number(value: Any, dtype: torch.dtype) -> Expression:
     """Returns a Python number or a symbolic size, rounded to `dtype`."""
     if type(value) not in (bool, int, float):
@@ -69,7 +61,7 @@ def number(value: Any, dtype: torch.dtype) -> Expression:
     if not fits(value, dtype):
         raise Unsupported
     wide = _in_registers(dtype)
-    kind: Any = {torch.float32: float, torch.bool: lambda each: int(bool(each))}.get(wide, int)
+    kind: Any = {torch.float32: float, torch.bool: lambda truth: int(bool(truth))}.get(wide, int)
     return cast(Expression("number", wide, constant=repr(kind(value))), dtype)
 
 
@@ -84,7 +76,7 @@ _FILLS = {
 
 
 def _fill_of(node: Node) -> Any:
-    """The number that it has everywhere, if it has one."""
+    """Returns the number that a node has in every element, or None."""
     if (
         packet(node) in (aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
         or node.target is aten.fill.Scalar
@@ -94,7 +86,7 @@ def _fill_of(node: Node) -> Any:
 
 
 def _stand_in(value: Any) -> Any:
-    """For type promotion, where only the kind counts and a fake would ask about its sizes."""
+    """Returns a value that promotes as this one does. A fake would ask about its sizes."""
     if isinstance(value := fake(value), torch.SymFloat | torch.SymBool):
         raise Unsupported
     if isinstance(value, Tensor):
@@ -106,8 +98,10 @@ class Builder:
     """Makes one node's expression. Calling it applies an operator in the node's own dtype."""
 
     def __init__(self, node: Node, shape: Sequence[Size], known: dict[Node, Expression]) -> None:
-        """`known` has the nodes that the same loop computes."""
-        self.node, self.shape, self._known, self.dtype = node, shape, known, fake(node).dtype
+        self.node = node
+        self.shape = shape
+        self.dtype = fake(node).dtype
+        self._known = known  # the nodes that the same loop computes
 
     def _tensor(self, node: Node) -> Expression:
         if node in self._known:
@@ -133,7 +127,7 @@ class Builder:
 
     def factor(self, value: Any) -> Any:
         """Returns the second operand of `mul` or `div`, unrounded if it is one number."""
-        is_single = not isinstance(fake(value), Tensor) or View.of(fake(value)).numel == 1
+        is_single = not isinstance(fake(value), Tensor) or SymbolicView.of(fake(value)).numel == 1
         return self.unrounded(value) if is_single else value
 
     def __call__(self, operator: str, *values: Any, dtype: Any = None) -> Expression:
@@ -142,7 +136,7 @@ class Builder:
         if (dtype is torch.bool and not is_logical) or (is_logical and dtype.is_floating_point):
             raise Unsupported
         return Expression(
-            operator, _in_registers(dtype), tuple(self.operand(each, dtype) for each in values)
+            operator, _in_registers(dtype), tuple(self.operand(value, dtype) for value in values)
         )
 
     def compare(self, operator: str, *values: Any) -> Expression:
@@ -150,12 +144,14 @@ class Builder:
         dtype = torch.int32 if dtype is torch.bool else dtype
         if dtype not in DTYPES:
             raise Unsupported
-        return Expression(operator, torch.bool, tuple(self.operand(each, dtype) for each in values))
+        return Expression(
+            operator, torch.bool, tuple(self.operand(value, dtype) for value in values)
+        )
 
     def where(self, condition: Any, *values: Any) -> Expression:
         inputs = (
             self.operand(condition, torch.bool),
-            *(self.operand(each, self.dtype) for each in values),
+            *(self.operand(value, self.dtype) for value in values),
         )
         return Expression("where", _in_registers(self.dtype), inputs)
 
@@ -169,8 +165,12 @@ class Builder:
         *indices: tuple[Node, Sequence[Size], int],
         wraps: bool = False,
     ) -> Expression:
-        """Each index is a tensor, its strides over the loop, and the table's axis that it picks."""
-        view, offsets = View.of(fake(table)), []
+        """Returns the elements of a table that indices pick.
+
+        Each index is a tensor, its strides over the loop, and the table's axis that it picks along.
+        """
+        view = SymbolicView.of(fake(table))
+        offsets = []
         for index, index_strides, axis in indices:
             if fake(index).dtype not in _INDICES or not view.shape or view.numel == 0:
                 raise Unsupported
@@ -198,7 +198,7 @@ def _power(f: Builder, x: Any, exponent: Any) -> Expression:
 
 
 def _clamp(f: Builder, x: Any, min: Any = None, max: Any = None) -> Expression:
-    """A tie gives the second operand of `maximum` and `minimum`, so -0 stays -0, as in stock."""
+    """Clamps x, which comes second so that it wins a tie: -0 then stays -0, as in stock."""
     x = x if min is None else f("maximum", min, x)
     return f.operand(x, f.dtype) if max is None else f("minimum", max, x)
 
@@ -210,26 +210,26 @@ def _arange(f: Builder, *args: Any, **_: Any) -> Expression:
 
 
 def _strides(node: Node) -> tuple[Size, ...]:
-    return View.of(fake(node)).strides_over(shape_of(node))
+    return SymbolicView.of(fake(node)).strides_over(shape_of(node))
 
 
 def _indexed(f: Builder, x: Node, first: int, indices: Sequence[Node], wraps: bool) -> Expression:
-    """The result's axes are those of x before `first`, the indices' own, and the rest of x's."""
+    """Returns a lookup whose axes are x's before `first`, the indices' own, and the rest of x's."""
     before, after = _strides(x)[:first], _strides(x)[first + len(indices) :]
     middle = f.shape[first : len(f.shape) - len(after)]
     spread = [
-        (*[0] * first, *broadcast_strides(fake(each), middle), *[0] * len(after))
-        for each in indices
+        (*[0] * first, *broadcast_strides(fake(index), middle), *[0] * len(after))
+        for index in indices
     ]
     picks = zip(indices, spread, range(first, first + len(indices)), strict=True)
     return f.lookup(x, (*before, *[0] * len(middle), *after), *picks, wraps=wraps)
 
 
 def _index(f: Builder, x: Node, indices: Sequence[Node | None]) -> Expression:
-    axes = [axis for axis, each in enumerate(indices) if each is not None]
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
     if not axes or axes[-1] - axes[0] >= len(axes):
         raise Unsupported
-    return _indexed(f, x, axes[0], [each for each in indices if each is not None], True)
+    return _indexed(f, x, axes[0], [index for index in indices if index is not None], True)
 
 
 def _index_select(f: Builder, x: Node, dim: int, index: Node) -> Expression:
@@ -348,7 +348,7 @@ def is_lookup(node: Node) -> bool:
 
 
 def reduced_axes(node: Node) -> int:
-    """How many of its input's last axes a node reduces."""
+    """Returns how many of its input's last axes a node reduces."""
     if packet(node) not in _REDUCTIONS:
         return 0
     rank = len(shape_of(first_input(node)))
@@ -359,14 +359,17 @@ def reduced_axes(node: Node) -> int:
     return len(axes)
 
 
+def has_usual_tensors(node: Node) -> bool:
+    """Returns whether a formula could read a node's arguments and write its result."""
+    values = map(fake, (node, *node.all_input_nodes))
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    are_usual = all(is_ordinary(tensor) and tensor.dtype in DTYPES for tensor in tensors)
+    return are_usual and is_whole(fake(node))
+
+
 def expression(node: Node, shape: Sequence[Size], known: dict[Node, Expression]) -> Expression:
-    """The node's value in a loop over this shape, rounded to its dtype."""
-    tensors = [
-        each for each in map(fake, (node, *node.all_input_nodes)) if isinstance(each, Tensor)
-    ]
-    if not is_whole(fake(node)) or not all(
-        is_ordinary(each) and each.dtype in DTYPES for each in tensors
-    ):
+    """Returns the node's value in a loop over this shape, rounded to its dtype."""
+    if not has_usual_tensors(node):
         raise Unsupported
     f = Builder(node, shape, known)
     if (fill := _fill_of(node)) is not None:

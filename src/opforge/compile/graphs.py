@@ -16,7 +16,7 @@ aten = torch.ops.aten
 RESHAPES = aten.view, aten._unsafe_view
 # Their results do not follow from the first argument's own elements alone.
 _OPAQUE_VIEWS = aten.as_strided, aten._reshape_alias
-_ADDRESS_STORAGE = aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter
+ADDRESS_STORAGE = aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter
 # Their results have a copy of the first argument's whole storage, and its offset.
 _COPY_STORAGE = aten.copy, aten.select_scatter, aten.slice_scatter
 _COMMUTATIVE = aten.add, aten.mul
@@ -36,7 +36,7 @@ def packet(node: Any) -> Any:
 
 
 def arguments(node: Node) -> tuple[Any, ...]:
-    """Without FX's union of every type, which the operator's schema has already narrowed."""
+    """Returns a node's arguments as `Any`, since its schema has already narrowed FX's union."""
     return node.args
 
 
@@ -55,14 +55,14 @@ def may_alias(node: Node) -> bool:
 
 
 def is_view(node: Node) -> bool:
-    """Whether it only gives other strides and an offset to its first argument, or several."""
+    """Returns whether each result of a node is its first argument with other strides and offset."""
     if node.target is operator.getitem:
         return is_view(first_input(node))
     if not tracing.may_alias(node.target) or packet(node) in _OPAQUE_VIEWS:
         return False
-    source, results = fake(node.args[0]), tracing.leaves(fake(node))
+    source = fake(node.args[0])
     return is_ordinary(source) and all(
-        is_ordinary(each) and each.dtype is source.dtype for each in results
+        is_ordinary(view) and view.dtype is source.dtype for view in tracing.leaves(fake(node))
     )
 
 
@@ -83,10 +83,8 @@ def reads_only_values(node: Node) -> bool:
     """Returns whether the operator is known not to share or look into its arguments' storage."""
     if not isinstance(target := node.target, tracing.Overload) or may_alias(node):
         return False
-    is_known = target.namespace == "opforge" or {torch.Tag.core, torch.Tag.pointwise} & {
-        *target.tags
-    }
-    return bool(is_known) and packet(node) not in _COPY_STORAGE
+    is_tagged = torch.Tag.core in target.tags or torch.Tag.pointwise in target.tags
+    return (is_tagged or target.namespace == "opforge") and packet(node) not in _COPY_STORAGE
 
 
 def addresses_input_storage(graph: Graph) -> bool:
@@ -94,19 +92,19 @@ def addresses_input_storage(graph: Graph) -> bool:
     return any(
         owners(first_input(node))[-1].op == "placeholder"
         for node in graph.nodes
-        if packet(node) in _ADDRESS_STORAGE
+        if packet(node) in ADDRESS_STORAGE
     )
 
 
 def replace(node: Node, target: Any, *args: Any, **kwargs: Any) -> None:
-    """The node keeps its place and its layout, and what only it used goes."""
+    """Makes a node another call, in the same place and layout, and erases what only it used."""
     before = node.all_input_nodes
     node.target, node.args, node.kwargs = target, args, kwargs
     erase_unused(*before)
 
 
 def erase_unused(*nodes: Node) -> None:
-    """For nodes that have no effect but their results."""
+    """Erases those nodes that have no user and no side effect, and then likewise their inputs."""
     for node in nodes:
         is_pure = node.op == "call_function" and not node.is_impure()
         if is_pure and not node.users and not node._erased:
@@ -127,8 +125,8 @@ def _bindings(
     elif isinstance(pattern, list):
         if isinstance(value, list | tuple) and len(value) == len(pattern):
             rest = _bindings(pattern[1:], value[1:], found, False) if pattern else [found]
-            for each in rest:
-                yield from _bindings(pattern[0], value[0], each, False) if pattern else [each]
+            for names in rest:
+                yield from _bindings(pattern[0], value[0], names, False) if pattern else [names]
     elif isinstance(pattern, tuple):
         if packet(value) is pattern[0] and not value.kwargs and (is_root or len(value.users) == 1):
             for args in [value.args, value.args[::-1]][: 1 + (pattern[0] in _COMMUTATIVE)]:
@@ -138,8 +136,9 @@ def _bindings(
 
 
 def match(pattern: Any, node: Any) -> dict[str, Any] | None:
-    """A pattern is (operator, *arguments), a list of patterns, a name to bind, or a constant.
+    """Returns the value of each name in a pattern, or None if the node does not match.
 
+    A pattern is (operator, *arguments), a list of patterns, a name to bind, or a constant.
     Nothing else may use the nodes within, since they will be gone.
     """
     return next(_bindings(pattern, node, {}, True), None)

@@ -12,20 +12,21 @@ from ..dispatch.operators import OPERATORS, Operator
 from . import tracing
 from .graphs import arguments, escaping, fake, first_input, packet, replace
 from .library import are_alike
-from .sizes import View, hint, is_whole, shape_of
+from .sizes import SymbolicView, hint, is_whole, shape_of
 
 aten = torch.ops.aten
 
-_TURNS = aten.permute, aten.transpose
+_TRANSPOSITIONS = aten.permute, aten.transpose
 # These take any strides. So do the pointwise ones, and the results of both lie as their inputs do.
 _FOLLOWING = (
-    *(aten.cat, aten._to_copy, aten.hardtanh, aten.constant_pad_nd),
-    *(
-        aten.avg_pool2d,
-        aten._adaptive_avg_pool2d,
-        aten.upsample_nearest2d,
-        aten.upsample_bilinear2d,
-    ),
+    aten.cat,
+    aten._to_copy,
+    aten.hardtanh,
+    aten.constant_pad_nd,
+    aten.avg_pool2d,
+    aten._adaptive_avg_pool2d,
+    aten.upsample_nearest2d,
+    aten.upsample_bilinear2d,
 )
 _INDIFFERENT = aten.clone, aten.mean, aten.convolution, aten.native_layer_norm
 
@@ -38,7 +39,11 @@ def _is_mean_of_images(node: Node) -> bool:
     if node.target is not aten.mean.dim or node.kwargs or len(shape_of(first_input(node))) != 4:
         return False
     axes = sorted(axis % 4 for axis in arguments(node)[1] or ())
-    return axes == [2, 3] and are_alike(node, node.args[0]) and View.of(fake(node)).is_contiguous()
+    return (
+        axes == [2, 3]
+        and are_alike(node, node.args[0])
+        and SymbolicView.of(fake(node)).is_contiguous()
+    )
 
 
 def _follows_inputs(node: Node) -> bool:
@@ -52,36 +57,39 @@ def _takes_any_strides(node: Node) -> bool:
     return is_ours or _follows_inputs(node) or packet(node) in _INDIFFERENT
 
 
-def _turned(node: Node, inputs: list[Node]) -> Tensor | None:
-    """Its new fake, if it should have one. `inputs` are those that have."""
+def _channels_last_fake(node: Node, inputs: list[Node]) -> Tensor | None:
+    """Returns a node's new fake, if it should have one. `inputs` are its inputs that have one."""
     before = fake(node)
     with tracing.mode_of(before):
-        if inputs and packet(node) in _TURNS:
+        if inputs and packet(node) in _TRANSPOSITIONS:
             return packet(node)(fake(inputs[0]), *node.args[1:])
-        strides = [hint(it.stride(1)) for it in map(fake, inputs) if it.dim() == before.dim()]
+        strides = [hint(x.stride(1)) for x in map(fake, inputs) if x.dim() == before.dim()]
         if not (_takes_layout(node) or (1 in strides and _follows_inputs(node))):
             return None
         order = 0, *range(2, before.dim()), 1
         after = torch.empty_permuted(before.shape, order, dtype=before.dtype, device=before.device)
-    old, new = (View.of(each).strides_over(shape_of(node)) for each in (before, after))
+    old, new = (SymbolicView.of(x).strides_over(shape_of(node)) for x in (before, after))
     return None if old == new else after
 
 
 def keep_channels_last(graph: Graph) -> None:
-    kept, originals, copies = escaping(graph), dict[Node, Tensor](), dict[Node, Node]()
+    kept = escaping(graph)
+    originals: dict[Node, Tensor] = {}  # the fakes that were replaced
+    copies: dict[Node, Node] = {}
     for node in list(graph.nodes):
-        inputs = [each for each in node.all_input_nodes if each in originals]
+        inputs = [source for source in node.all_input_nodes if source in originals]
         if not (inputs or _takes_layout(node)):
             continue
         is_free = node not in kept and is_whole(fake(node)) and fake(node).dim() in (3, 4)
-        if is_free and (after := _turned(node, inputs)) is not None:
-            originals[node], node.meta["val"] = fake(node), after
+        if is_free and (after := _channels_last_fake(node, inputs)) is not None:
+            originals[node] = fake(node)
+            node.meta["val"] = after
         elif _is_mean_of_images(node):
             replace(node, OPERATORS["graph::channel_means"], node.args[0])
         elif not _takes_any_strides(node):
-            for each in inputs:
-                if each not in copies:
+            for source in inputs:
+                if source not in copies:
                     with graph.inserting_before(node):
-                        copies[each] = graph.call_function(aten.clone.default, (each,))
-                    copies[each].meta["val"] = originals[each]
-                node.replace_input_with(each, copies[each])
+                        copies[source] = graph.call_function(aten.clone.default, (source,))
+                    copies[source].meta["val"] = originals[source]
+                node.replace_input_with(source, copies[source])

@@ -17,7 +17,7 @@ from ..ops.quantised import _quantised
 from ..runtime.plans import Layout
 from . import tracing
 from .graphs import arguments, fake, packet
-from .sizes import View, hint, is_ordinary, memory_order, shape_of
+from .sizes import SymbolicView, hint, is_ordinary, memory_order, shape_of
 
 aten = torch.ops.aten
 
@@ -110,7 +110,9 @@ def _leading_axes(node: Node, dim: Sequence[int] | None) -> int:
     """Returns how many axes a sum covers, if they are the first of a contiguous tensor, or 0."""
     x = fake(node.args[0])
     axes = sorted(axis % max(x.dim(), 1) for axis in dim or ())
-    is_plain = x.dtype is fake(node).dtype and hint(x.numel()) and View.of(x).is_contiguous()
+    is_plain = (
+        x.dtype is fake(node).dtype and hint(x.numel()) and SymbolicView.of(x).is_contiguous()
+    )
     return len(axes) if is_plain and axes == [*range(len(axes))] else 0
 
 
@@ -124,7 +126,7 @@ def lowering(node: Node) -> Lowering | str:
     args = arguments(node)
     if isinstance(target, Operator):
         if target.takes_layout:
-            result = View.of(fake(node))
+            result = SymbolicView.of(fake(node))
             args = Layout(result.shape, result.strides, result.dtype), *args
         return _call(target.name, *args)
     if not isinstance(target, tracing.Overload):
@@ -144,7 +146,7 @@ def lowering(node: Node) -> Lowering | str:
     if target is aten.sum.dim_IntList and (axes := _leading_axes(node, given["dim"])):
         return _call("graph::column_sums", args[0], axes)
     if target is aten.clone.default:
-        return _call("graph::copy", args[0], View.of(fake(node)).strides)
+        return _call("graph::copy", args[0], SymbolicView.of(fake(node)).strides)
     is_product = packet(node) in (aten.mm, aten.addmm, aten.bmm)
     if is_product and (reason := _product_refusal(args[-2], args[-1], len(args) == 3)):
         return reason

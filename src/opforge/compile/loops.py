@@ -6,17 +6,17 @@ from typing import Any
 
 from ..spec.formulas import ADJACENT, REPEATED, STRIDED, Formula, Term
 from .formulas import Expression, Read
-from .sizes import Size, View, plain, same_stride, without_floors
+from .sizes import Size, SymbolicView, plain, same_stride, without_floors
 
 
 def _in_order(values: Sequence[Expression]) -> list[Expression]:
-    """Each once, after those that it uses."""
+    """Returns each expression within these once, after those that it uses."""
     found: dict[Expression, None] = {}
 
     def visit(value: Expression) -> None:
         if value not in found:
-            for each in value.inputs:
-                visit(each)
+            for operand in value.inputs:
+                visit(operand)
             found[value] = None
 
     for value in values:
@@ -25,9 +25,8 @@ def _in_order(values: Sequence[Expression]) -> list[Expression]:
 
 
 def reads_of(values: Sequence[Expression]) -> list[Read]:
-    return [
-        *dict.fromkeys(each.constant for each in _in_order(values) if type(each.constant) is Read)
-    ]
+    constants = (value.constant for value in _in_order(values))
+    return list(dict.fromkeys(constant for constant in constants if type(constant) is Read))
 
 
 @dataclass(eq=False)
@@ -51,10 +50,10 @@ class Loop:
 def _merged(
     shape: tuple[Size, ...], strides: Sequence[Sequence[Size]], order: Sequence[int]
 ) -> list[list[Size]]:
-    """The fewest axes for the same places, innermost first, as [size, *each operand's stride]."""
+    """Returns the fewest axes for the same elements, innermost first, as [size, *strides]."""
     axes: list[list[Size]] = []
     for axis in reversed(order):
-        steps = [without_floors(each[axis], shape) for each in strides]
+        steps = [without_floors(operand[axis], shape) for operand in strides]
         if shape[axis] == 1:
             continue
         if axes and all(
@@ -68,22 +67,23 @@ def _merged(
 
 
 def formula_of(
-    loop: Loop, results: Sequence[View], order: Sequence[int]
+    loop: Loop, results: Sequence[SymbolicView], order: Sequence[int]
 ) -> tuple[Formula, list[Size], list[Read]]:
-    """Also returns its table, and its first operands. The results follow those.
+    """Returns a loop's formula, its table, and the operands that it reads. The results follow.
 
     `order` lists the axes, outermost first, and ends in those of a row that is reduced.
     """
-    reads, rank = reads_of(loop.values), len(loop.shape)
+    reads = reads_of(loop.values)
+    rank = len(loop.shape)
     # A reduction's result may have lost its last axes.
-    stored = [(*each.strides_over(each.shape), *[0] * (rank - len(each.shape))) for each in results]
+    stored = [(*view.strides_over(view.shape), *[0] * (rank - len(view.shape))) for view in results]
     strides = [*(read.strides for read in reads), *stored]
     outer, row = order[: rank - loop.reduced], order[rank - loop.reduced :]
     nothing = [[1, *[0] * len(strides)]]
     along_row = (_merged(loop.shape, strides, row) or nothing) if row else []
     axes = along_row + _merged(loop.shape, strides, outer) or nothing
     terms: dict[Term, int] = {}
-    places: dict[Expression, int] = {}
+    term_of: dict[Expression, int] = {}
     numbers: list[Size] = []
     for value in _in_order(loop.values):
         constant = value.constant
@@ -95,11 +95,10 @@ def formula_of(
         elif value.operator == "offset":
             numbers += constant[:2]
             constant = len(numbers) - 2, constant[2]
-        term = Term(
-            value.operator, value.dtype, tuple(places[each] for each in value.inputs), constant
-        )
-        places[value] = terms.setdefault(term, len(terms))
-    stores = tuple((len(reads) + at, places[each]) for at, each in enumerate(loop.values))
-    steps = tuple({0: REPEATED, 1: ADJACENT}.get(plain(each), STRIDED) for each in axes[0][1:])
-    table = [plain(each) for column in zip(*axes, strict=True) for each in column]
+        inputs = tuple(term_of[operand] for operand in value.inputs)
+        term = Term(value.operator, value.dtype, inputs, constant)
+        term_of[value] = terms.setdefault(term, len(terms))
+    stores = tuple(enumerate((term_of[value] for value in loop.values), len(reads)))
+    steps = tuple({0: REPEATED, 1: ADJACENT}.get(plain(step), STRIDED) for step in axes[0][1:])
+    table = [plain(size) for column in zip(*axes, strict=True) for size in column]
     return Formula(tuple(terms), stores, steps, len(axes) - 1), [*table, *numbers], reads

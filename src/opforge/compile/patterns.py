@@ -26,14 +26,14 @@ from .graphs import (
     replace,
 )
 from .library import PRODUCTS, are_alike
-from .sizes import View, is_ordinary, is_whole, same, shape_of
+from .sizes import SymbolicView, is_ordinary, is_whole, same, shape_of
 
 aten = torch.ops.aten
 _OPEN_END = (1 << 63) - 1  # the end of a slice such as `x[4:]`
 
 
 def _is_contiguous(node: Node) -> bool:
-    return View.of(fake(node)).is_contiguous()
+    return SymbolicView.of(fake(node)).is_contiguous()
 
 
 def _is_cast_keeping(node: Any, dtype: torch.dtype | None) -> bool:
@@ -71,7 +71,7 @@ def drop_copies(graph: Graph) -> None:
         if not is_copy or node in exposed or not isinstance(source := node.args[0], Node):
             continue
         fakes = fake(source), fake(node)
-        if all(map(is_whole, fakes)) and View.of(fakes[0]) == View.of(fakes[1]):
+        if all(map(is_whole, fakes)) and SymbolicView.of(fakes[0]) == SymbolicView.of(fakes[1]):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
@@ -286,8 +286,8 @@ def _product_for(candidate: Candidate) -> Node | None:
     product = _chain_start(sums, *RESHAPES)
     if packet(product) not in PRODUCTS:
         return None
-    layout = View.of(fake(node))
-    if operand and any(View.of(fake(tensor)) != layout for tensor in (sums, operand)):
+    layout = SymbolicView.of(fake(node))
+    if operand and any(SymbolicView.of(fake(tensor)) != layout for tensor in (sums, operand)):
         return None
     return product if layout.is_contiguous() and _is_contiguous(sums) else None
 

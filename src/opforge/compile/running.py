@@ -1,27 +1,30 @@
-"""A compiled graph: the passes that it goes through, and what a call of it does."""
+"""A compiled graph: the passes that make its program, and what a call of it does."""
 
 import copy
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import GraphModule
 
 from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
 from ..dispatch.planning import Declined, settings
+from ..program.kinds import Kinds
+from ..program.records import TorchCall, references
+from ..program.runners import MOST_BINDINGS, Binding, Runner
+from ..program.stages import BadIndex
+from ..program.tensors import Mispredicted
 from ..runtime import internals
 from ..runtime.errors import KernelError
-from . import fakes, fusion, images, layouts, patterns, tracing
-from .graphs import fake
-from .lowering import Call, Lowered, references
-from .schedule import Schedule
-from .sizes import SYMBOLIC, View, hint, size_of
-from .stages import BadIndex, Mispredicted, Native, OnTorch, Sizes, conformer, reader, tuple_getter
+from . import fakes, fusion, images, layouts, patterns, tracing, writes
+from .lowering import lower
+from .symbols import Symbols
 
 PASSES = (
+    writes.find_writes,
     patterns.drop_copies,
     patterns.find_activations,
     patterns.find_rms_norms,
@@ -32,89 +35,9 @@ PASSES = (
     images.find_convolutions,
     layouts.keep_channels_last,
     patterns.find_epilogues,
+    writes.keep_old_values,
     fusion.fuse,
 )
-
-DEPENDS_ON_DATA = "a size depends on the values in a tensor"
-_MOST_INSTANCES = 256  # of one graph, each for other sizes
-
-
-def _measures(value: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
-    """Its sizes, each with the way to read that from a real argument."""
-    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
-        return []
-    sizes = [(each, lambda it, axis=axis: it.size(axis)) for axis, each in enumerate(value.shape)]
-    strides = [
-        (each, lambda it, axis=axis: it.stride(axis)) for axis, each in enumerate(value.stride())
-    ]
-    return [*sizes, *strides, (value.storage_offset(), torch.Tensor.storage_offset)]
-
-
-class _Symbols:
-    """Where a call's arguments show the value of each symbol."""
-
-    def __init__(self, module: GraphModule) -> None:
-        inputs = list(enumerate(map(fake, module.graph.find_nodes(op="placeholder"))))
-        self.hints: dict[Any, Any] = {}
-        direct = [at for at, each in inputs if self._is_new(each)]
-        self._direct = tuple_getter(direct)
-        self._measured = [
-            (at, read)
-            for at, each in inputs
-            for size, read in _measures(each)
-            if self._is_new(size)
-        ]
-        for node in module.graph.nodes:
-            for value in tracing.leaves(fake(node)):
-                sizes = map(size_of, [value, *(size for size, _ in _measures(value))])
-                if not all(
-                    each.free_symbols <= self.hints.keys()
-                    for each in sizes
-                    if isinstance(each, sympy.Basic)
-                ):
-                    raise Declined(DEPENDS_ON_DATA)
-
-    def _is_new(self, value: Any) -> bool:
-        is_symbol = isinstance(value, SYMBOLIC) and isinstance(size_of(value), sympy.Symbol)
-        if is_new := is_symbol and size_of(value) not in self.hints and hint(value) is not None:
-            self.hints[size_of(value)] = sympy.sympify(hint(value))
-        return is_new
-
-    def of(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        if not self._measured:
-            return self._direct(args)
-        return (*self._direct(args), *[read(args[at]) for at, read in self._measured])
-
-
-class _Executable:
-    def __init__(self, module: GraphModule, is_backward: bool) -> None:
-        if any(tracing.writes(node.target) for node in module.graph.nodes):
-            raise Declined("the graph changes a tensor in place")
-        fakes.forget_generator_states(module.graph)
-        self.symbols = _Symbols(module)
-        for each in PASSES:
-            each(module.graph)
-        graph, sizes = Lowered(module, self.symbols.hints), Sizes()
-        self.stages = [
-            (OnTorch(it, graph, sizes) if isinstance(it, Call) else Native(it, graph, sizes), freed)
-            for it, freed in Schedule(graph, frees_inputs=is_backward).stages
-        ]
-        # Dynamo has guarded a forward pass's inputs. A hook may have changed what that saved.
-        unguarded = graph.buffers[: graph.inputs] if is_backward else []
-        self.conformers = [
-            (each.buffer, conformer(each, graph, sizes)) for each in unguarded if type(each) is View
-        ]
-        self.trusts_calls = any(
-            result.buffer in graph.relied_on
-            for work in graph.work
-            if isinstance(work, Call)
-            for result in references(work.results)
-        )
-        self.others = [
-            graph.constants.get(each) for each in range(graph.inputs, len(graph.buffers))
-        ]
-        self.outputs = reader(graph.outputs, graph, sizes)
-        self.evaluate = tracing.as_function(list(self.symbols.hints), list(sizes.places))
 
 
 def reason_for(error: Exception) -> str:
@@ -133,32 +56,52 @@ def run_on_torch(module: GraphModule, args: Sequence[Any], reason: str) -> Any:
         return module(*args)
 
 
+def _runner(module: GraphModule, is_backward: bool) -> Runner:
+    """Compiles a graph, which it changes."""
+    fakes.forget_generator_states(module.graph)
+    symbols = Symbols(module.graph)
+    for run_pass in PASSES:
+        run_pass(module.graph)
+    kinds = Kinds()
+    program = lower(module, symbols, kinds)
+    if is_backward and program.written_inputs:
+        raise Declined("a backward pass changes a tensor in place")
+    # Dynamo has guarded a forward pass's inputs. A hook may have changed what that saved.
+    return Runner(program, kinds, owns_inputs=is_backward)
+
+
+def _bind(runner: Runner, symbols: Sequence[Any], settings: Hashable) -> list[Binding | str]:
+    """Returns a cache entry with the binding for these sizes, or the reason why there is none."""
+    try:
+        return [runner.bind(symbols, settings)]
+    except Exception as error:
+        return [reason_for(error)]
+
+
+def _relies_on_fakes(runner: Runner) -> bool:
+    """Returns whether a step or a view needs a result of PyTorch to be as tracing predicted."""
+    program = runner.program
+    results = references([work.results for work in program.work if isinstance(work, TorchCall)])
+    return any(result.buffer in program.relied_on for result in results)
+
+
 class Compiled(tracing.Boxed):
-    """A functional graph of aten operators. What we cannot run of it, PyTorch does."""
+    """A graph of aten operators from AOTAutograd. What its program cannot run, PyTorch does."""
 
     def __init__(self, module: GraphModule, is_backward: bool = False) -> None:
         super().__init__()
         self._module = module
         self._is_backward = is_backward
-        self._instances: dict[Hashable, Any] = {}
-        self._executable = None
+        self.runner: Runner | None = None
         self._reason = routing.failure
         try:
             if not self._reason:
-                copied = GraphModule(module, copy.deepcopy(module.graph))
-                self._executable = _Executable(copied, is_backward)
+                self.runner = _runner(GraphModule(module, copy.deepcopy(module.graph)), is_backward)
+                self._entry_for = lru_cache(MOST_BINDINGS)(partial(_bind, self.runner))
         except Exception as error:  # even a fault of ours must not cost the user their answer
             self._reason = reason_for(error)
         # Until one run has borne out the fakes of PyTorch's results, we must be able to start over.
-        self._is_proven = not (self._executable and self._executable.trusts_calls)
-
-    def _instance(self, own: _Executable, symbols: Sequence[Any], now: Hashable) -> Any:
-        """The values of its sizes and its bound stages, or the reason why these are PyTorch's."""
-        try:
-            values = own.evaluate(*symbols)
-            return values, [(stage.bind(values, now), freed) for stage, freed in own.stages]
-        except Exception as error:
-            return reason_for(error)
+        self._is_proven = not (self.runner and _relies_on_fakes(self.runner))
 
     def __call__(self, args: list[Any]) -> Any:
         if tracing.has_autocast():  # whose casts the graph already has
@@ -167,45 +110,36 @@ class Compiled(tracing.Boxed):
         return self._run(args)
 
     def _run(self, args: list[Any]) -> Any:
-        own = self._executable
-        if own is None or routing.cpu_mode() is None:
+        runner = self.runner
+        if runner is None or routing.cpu_mode() is None:
             return run_on_torch(self._module, args, self._reason or routing.failure or "forced")
         if internals.is_transformed():  # Dynamo does not guard a tensor's tangent
             return run_on_torch(self._module, args, routing.TRANSFORMED)
-        key = own.symbols.of(args), settings()
-        if (instance := self._instances.get(key)) is None:
-            if len(self._instances) >= _MOST_INSTANCES:
-                self._instances.clear()
-            instance = self._instances[key] = self._instance(own, *key)
-        if type(instance) is str:
-            return run_on_torch(self._module, args, instance)
-        values, stages = instance
-        tensors = [*args, *own.others]
+        entry = self._entry_for(runner.symbols_of(args), settings())
+        if isinstance(binding := entry[0], str):
+            return run_on_torch(self._module, args, binding)
         try:
-            for buffer, conform in own.conformers:
-                tensors[buffer] = conform(tensors[buffer], values)
+            tensors = runner.prepare(binding, args)
         except Mispredicted as error:
             return run_on_torch(self._module, args, str(error))
         generator_state = None if self._is_proven else torch.get_rng_state()
         if frees_args := self._is_backward and self._is_proven:
             args.clear()
         try:
-            for run, freed in stages:
-                run(tensors)
-                for buffer in freed:
-                    tensors[buffer] = None
+            outputs = runner.run(binding, tensors)
         except BadIndex:
             if frees_args:
                 raise
             reason = "an index is out of range"  # for PyTorch's own error
         except Mispredicted as error:
-            reason = self._instances[key] = str(error)
+            reason = entry[0] = str(error)
             self._is_proven = False
             if frees_args:
                 raise
         else:
             self._is_proven = True
-            return own.outputs(tensors, values)
+            return outputs
+        # The runner has undone its writes, so PyTorch starts from the same inputs.
         if generator_state is not None:
             torch.set_rng_state(generator_state)
         return run_on_torch(self._module, args, reason)

@@ -5,9 +5,9 @@ every call, and so never leaves a guard, as comparing PyTorch's `SymInt`s would.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
@@ -15,12 +15,15 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..program.records import BufferView
+from ..program.strided import is_ordinary
+
 Size = Any
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def plain(size: Size) -> Size:
-    """An expression without symbols, as Python's own number."""
+    """Returns an expression without symbols as Python's own number, and all else as it is."""
     if isinstance(size, sympy.Basic) and not size.free_symbols:
         return int(size) if size.is_Integer else float(size) if size.is_number else bool(size)
     return size
@@ -36,7 +39,7 @@ def specialised(value: Any) -> Any:
 
 
 def hint(value: Any) -> Any:
-    """What a `SymInt` was in the call that is being compiled. None if it depends on data."""
+    """Returns what a `SymInt` was in the call being compiled, or None if it depends on data."""
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
@@ -50,31 +53,13 @@ def shape_of(node: Node) -> tuple[Size, ...]:
     return tuple(map(size_of, node.meta["val"].shape))
 
 
-def is_strided_on_cpu(value: Any) -> bool:
-    is_strided = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
-    return is_strided and value.is_cpu
-
-
-def is_ordinary(value: Any) -> bool:
-    """Whether this fake tensor stands for one that a kernel can find by its address and strides."""
-    if not is_strided_on_cpu(value) or value.device.type != "cpu":
-        return False
-    return not (value.is_neg() or value.is_conj() or value.is_quantized)
-
-
-class View(NamedTuple):
-    """Part of a buffer. The offset counts elements from the buffer's first."""
-
-    buffer: int
-    dtype: torch.dtype
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    offset: Size = 0
+class SymbolicView(BufferView):
+    """A view whose sizes are still SymPy's."""
 
     @staticmethod
-    def of(fake: Tensor, buffer: int = -1, offset: Size = 0) -> "View":
-        shape, strides = (tuple(map(size_of, each)) for each in (fake.shape, fake.stride()))
-        return View(buffer, fake.dtype, shape, strides, offset)
+    def of(fake: Tensor, buffer: int = -1, offset: Size = 0) -> "SymbolicView":
+        shape = tuple(map(size_of, fake.shape))
+        return SymbolicView(buffer, fake.dtype, shape, tuple(map(size_of, fake.stride())), offset)
 
     @property
     def numel(self) -> Size:
@@ -111,8 +96,8 @@ def broadcast_strides(fake: Tensor, shape: Sequence[Size]) -> tuple[Size, ...]:
     return (*[0] * missing, *(_broadcast_stride(*axis) for axis in axes))
 
 
-def is_dense(view: View, order: Sequence[int]) -> bool:
-    """Whether it has no gaps, with its axes in this order, outermost first."""
+def is_dense(view: SymbolicView, order: Sequence[int]) -> bool:
+    """Returns whether a view has no gaps, with its axes in this order, outermost first."""
     expected: Size = 1
     for axis in reversed(order):
         if view.shape[axis] != 1 and not same_stride(view.strides[axis], expected, view.shape):
@@ -145,25 +130,35 @@ def without_floors(stride: Size, shape: tuple[Size, ...]) -> Size:
         return stride
 
     def unfloored(floor: Any) -> Size:
-        inner = next(each for each in floor.args if each != 1)
+        inner = next(operand for operand in floor.args if operand != 1)
         return inner if any(_is_factor(inner, size) for size in shape) else floor
 
     return stride.replace(
-        lambda each: type(each).__name__ == "Max" and len(each.args) == 2 and 1 in each.args,
+        lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args,
         unfloored,
     )
 
 
 def memory_order(fake: Tensor) -> list[int]:
-    """Its axes, outermost first."""
+    """Returns a tensor's axes, outermost first."""
     return sorted(range(fake.dim()), key=lambda axis: -hint(fake.stride(axis)))
 
 
 def is_whole(fake: Any) -> bool:
-    """Whether a kernel's result can lie as this fake tensor does."""
+    """Returns whether a kernel's result can lie as this fake tensor does."""
     if not is_ordinary(fake) or size_of(fake.storage_offset()) != 0:
         return False
-    return View.of(fake).numel == 0 or is_dense(View.of(fake), memory_order(fake))
+    view = SymbolicView.of(fake)
+    return view.numel == 0 or is_dense(view, memory_order(fake))
+
+
+def lie_alike(first: Tensor, second: Tensor) -> bool:
+    """Returns whether two fakes have the same dtype, shape and strides in every call."""
+    one, other = SymbolicView.of(first), SymbolicView.of(second)
+    if one.dtype is not other.dtype or one.shape != other.shape:
+        return False
+    strides = zip(one.strides_over(one.shape), other.strides_over(one.shape), strict=True)
+    return all(same_stride(*pair, one.shape) for pair in strides)
 
 
 def has_overlapping_windows(fake: Tensor) -> bool:
@@ -179,11 +174,8 @@ def has_overlapping_windows(fake: Tensor) -> bool:
     return False
 
 
-def mapped(function: Callable[[Any], Any], nested: Any, leaf: Any = ()) -> Any:
-    """Applies it to all that is in lists, tuples and dictionaries, or is of the type `leaf`."""
-    if isinstance(nested, leaf) or not isinstance(nested, list | tuple | dict):
-        return function(nested)
-    if isinstance(nested, dict):
-        return {key: mapped(function, each, leaf) for key, each in nested.items()}
-    parts = [mapped(function, each, leaf) for each in nested]
-    return parts if isinstance(nested, list) else getattr(nested, "_make", tuple)(parts)
+def is_self_overlapping(fake: Tensor) -> bool:
+    """Returns whether two of a tensor's elements may have the same address."""
+    axes = zip(fake.shape, fake.stride(), strict=True)
+    is_broadcast = any(hint(size) > 1 and not hint(stride) for size, stride in axes)
+    return is_broadcast or has_overlapping_windows(fake)

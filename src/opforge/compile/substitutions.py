@@ -20,11 +20,12 @@ from ..ops.attention import _attention
 from ..ops.gemm import _grouped
 from ..ops.pointwise import _bit_dropout
 from ..ops.rows import _cross_entropy
+from ..program.strided import is_strided_on_cpu
 from ..runtime import internals
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, Operands
 from . import layers, tracing
-from .sizes import hint, is_strided_on_cpu, specialised
+from .sizes import hint, specialised
 
 _STOCK_TARGET = "opforge_stock_target"  # a key in a node's metadata
 

@@ -1,9 +1,9 @@
 """Every private part of Dynamo and AOTAutograd that the back end uses."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
@@ -22,9 +22,9 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.fx import Graph, GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.printers import PythonPrinter
 
-aten, leaves = torch.ops.aten, tree_leaves
+aten = torch.ops.aten
+leaves = tree_leaves
 
 _UNDECLARED_VIEWS = (
     aten._unsafe_view.default,
@@ -53,19 +53,19 @@ NORMS = (
 
 
 def _needs_no_wrapper(graph: GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether AOTAutograd would only pass the arguments and the results of this graph along."""
+    """Returns whether AOTAutograd would only pass this graph's arguments and results along."""
     facts = getattr(TracingContext.try_get(), "fw_metadata", None)
     if facts is None or torch.is_grad_enabled():
         return False
     kinds = FakeTensor, torch.Tensor, torch.nn.Parameter, torch.SymInt, int
     return (
-        all(type(each) in kinds and getattr(each, "is_cpu", True) for each in inputs)
+        all(type(value) in kinds and getattr(value, "is_cpu", True) for value in inputs)
         and len(graph.graph.find_nodes(op="placeholder")) == len(inputs)
         and len(graph.graph.output_node().args[0]) == len(facts.output_info)  # type: ignore[arg-type]
-        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
-        and all(each.output_type.name == "non_alias" for each in facts.output_info)
+        and not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+        and all(info.output_type.name == "non_alias" for info in facts.output_info)
         and all(
-            type(each).__name__ == "PlainTensorMeta" for each in facts.subclass_fw_graph_out_meta
+            type(meta).__name__ == "PlainTensorMeta" for meta in facts.subclass_fw_graph_out_meta
         )
         and facts.grad_enabled_mutation is None
     )
@@ -78,9 +78,9 @@ def written_and_viewed_inputs(graph: Graph) -> list[Any]:
         return []
     inputs = graph.find_nodes(op="placeholder")[len(facts.tokens) :]
     viewed = [
-        each.base_idx for each in facts.output_info if each.output_type.name == "alias_of_input"
+        info.base_idx for info in facts.output_info if info.output_type.name == "alias_of_input"
     ]
-    return [inputs[place] for place in viewed if facts.input_info[place].mutates_data]
+    return [inputs[index] for index in viewed if facts.input_info[index].mutates_data]
 
 
 def through_autograd(
@@ -89,12 +89,14 @@ def through_autograd(
     *,
     decompositions: Any,
     prepare: Callable[[Graph], None],
+    protect: Callable[[GraphModule, int], None],
     forward: Callable[[GraphModule], Any],
     backward: Callable[[GraphModule], Any],
 ) -> Callable[..., Any]:
     """Traces the module to functional graphs of aten operators, and compiles each pass.
 
-    `prepare` gets the whole graph first, before it is split into the two passes.
+    Their only writes are final copies into inputs. `prepare` gets the whole graph first. If that is
+    split into two passes, `protect` gets the forward one, and the index of its first saved output.
     """
     direct = []
 
@@ -107,7 +109,9 @@ def through_autograd(
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         prepare(joint.graph)
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+        passes = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        protect(passes[0], kwargs["num_fwd_outputs"])
+        return passes
 
     wrapped = aot_autograd(
         inference_compiler=for_inference,
@@ -115,6 +119,7 @@ def through_autograd(
         bw_compiler=lambda graph, _: backward(graph),
         partition_fn=partition,
         decompositions=decompositions,
+        keep_inference_input_mutations=True,
     )(module, inputs)
     return direct[0] if direct else wrapped
 
@@ -137,9 +142,10 @@ def guard_storage_offsets(module: GraphModule) -> None:
 
 
 def guard_every_tensor() -> None:
-    """Kernels trust a weight's layout, but torch 2.11 skips its guard while its dict is unchanged.
+    """Stops torch 2.11 from skipping a weight's guard while its dict is unchanged.
 
-    The settings are read after the back end has returned, so they have to stay.
+    Kernels trust that layout. The settings are read after the back end has returned, so they
+    have to stay.
     """
     if torch.__version__ < "2.12":
         config.use_recursive_dict_tags_for_guards = False
@@ -147,12 +153,12 @@ def guard_every_tensor() -> None:
 
 
 def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:
-    """For inputs of a tensor subclass whose metadata this one attribute sums up.
+    """Guards the inputs of a tensor subclass by one attribute, which sums up their metadata.
 
     Dynamo's own guards call `__tensor_flatten__` twice for each, in Python, in every call.
     """
-    found = [each.meta["grapharg"] for each in module.graph.nodes if "grapharg" in each.meta]
-    sources = dict.fromkeys(each.source for each in found if type(each.example) is kind)
+    found = [node.meta["grapharg"] for node in module.graph.nodes if "grapharg" in node.meta]
+    sources = dict.fromkeys(argument.source for argument in found if type(argument.example) is kind)
     if not sources or not (context := TracingContext.try_get()):
         return
 
@@ -163,11 +169,11 @@ def guard_by_attribute(module: GraphModule, kind: type, attribute: str) -> None:
         return source in sources and guard.create_fn_name() == "TENSOR_SUBCLASS_METADATA_MATCH"
 
     guards: Any = context.guards_context.dynamo_guards
-    kept = [each for each in guards if not is_slow(each)]
+    kept = [guard for guard in guards if not is_slow(guard)]
     guards.__init__()  # torch 2.11 has no `clear`
     guards.update(
         kept,
-        [AttrSource(each, attribute).make_guard(GuardBuilder.EQUALS_MATCH) for each in sources],
+        [AttrSource(base, attribute).make_guard(GuardBuilder.EQUALS_MATCH) for base in sources],
     )
 
 
@@ -180,13 +186,15 @@ def fix_steady_floats(module: GraphModule) -> None:
 
     Under `dynamic=True`, even a norm's epsilon is otherwise a float64 tensor that every call makes.
     """
-    frame, restarts = getattr(CompileContext.current_compile_id(), "frame_id", None), False
+    frame = getattr(CompileContext.current_compile_id(), "frame_id", None)
+    restarts = False
     for node in module.graph.find_nodes(op="placeholder"):
-        argument, fake = node.meta.get("grapharg"), node.meta.get("example_value")
-        number = getattr(fake, "item_memo", None)
+        argument = node.meta.get("grapharg")
+        number = getattr(node.meta.get("example_value"), "item_memo", None)
         if not (argument and argument.pass_arg_as_tensor and isinstance(number, torch.SymFloat)):
             continue
-        name, value = str(number.node._expr), number.node.hint
+        name = str(number.node._expr)
+        value = number.node.hint
         is_steady = _first_floats.setdefault((frame, repr(argument.source)), value) == value
         if is_steady and not (
             config.assume_static_by_default or TensorifyState.should_specialize(name)
@@ -199,20 +207,20 @@ def fix_steady_floats(module: GraphModule) -> None:
 
 
 def release_floats() -> None:
-    """Dynamo would otherwise keep them constant in every later trace."""
+    """Ends `fix_steady_floats`, or Dynamo would keep its floats constant in every later trace."""
     TensorifyState.force_specializations -= _fixed_symbols
     _fixed_symbols.clear()
 
 
 class Boxed:
-    """Its call takes one list of arguments, and empties it, so that they can be freed."""
+    """A function that takes one list of arguments, and may empty it so that they can be freed."""
 
     def __init__(self) -> None:
         self._boxed_call = True  # on the instance, where a wrapper copies it from
 
 
 def mode_of(fake: Any) -> Any:
-    """Under it, new tensors are fakes like this one."""
+    """Returns the mode under which new tensors are fakes like this one."""
     return fake.fake_mode
 
 
@@ -222,7 +230,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def schema_name(overload: Any) -> str:
-    """Such as "mm" or "gru.input"."""
+    """Returns an overload's name without its namespace, such as "mm" or "gru.input"."""
     return overload.name().partition("::")[2]
 
 
@@ -231,7 +239,7 @@ def writes(target: Any) -> bool:
 
 
 def may_alias(target: Any) -> bool:
-    """Whether a result may share memory with the first argument."""
+    """Returns whether a result may share memory with the first argument."""
     return target in _UNDECLARED_VIEWS or (isinstance(target, Overload) and target.is_view)
 
 
@@ -241,14 +249,24 @@ def hides_alias(target: Any) -> bool:
 
 
 def by_name(overload: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
-    """All of a call's arguments, with the defaults."""
-    parameters = overload._schema.arguments
-    given = {each.name: value for each, value in zip(parameters, args, strict=False)} | dict(kwargs)
-    return {each.name: given.get(each.name, each.default_value) for each in parameters}
+    """Returns all of a call's arguments by name, in order and with the defaults."""
+    defaults = {argument.name: argument.default_value for argument in overload._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
-def as_function(symbols: Sequence[Any], expressions: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-    """From the values of the symbols to those of the expressions."""
-    text = PythonPrinter().doprint
-    source = f"lambda {', '.join(map(text, symbols))}: [{', '.join(map(text, expressions))}]"
-    return eval(source, {"math": math, "torch": torch})
+def conditions_on(symbols: Mapping[Any, Any]) -> list[Any]:
+    """Returns what tracing has assumed about some SymPy symbols, given the `SymInt` of each."""
+    if not symbols:
+        return []
+    environment = next(iter(symbols.values())).node.shape_env
+    conditions = []
+    for symbol in symbols:
+        bounds = environment.var_to_range[symbol]
+        if bounds.lower.is_Integer:
+            conditions.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
+        if bounds.upper.is_Integer:
+            conditions.append(sympy.Le(symbol, bounds.upper, evaluate=False))
+    conditions += map(
+        environment.replace, dict.fromkeys(guard.expr for guard in environment.guards)
+    )
+    return [condition for condition in conditions if condition.free_symbols & symbols.keys()]

@@ -48,10 +48,6 @@ class Ready(NamedTuple):
     op: str
     executable: Any  # a `jit.Executable`
 
-    @property
-    def program(self) -> Any:
-        return self.executable
-
     def run(self, addresses: Sequence[int], publish: native.Publish | None = None) -> Any:
         """Runs the plan. With `publish`, it also offers the plan to the native path."""
         op, executable = self

@@ -1,7 +1,6 @@
 """A small staged language for vector kernels. It knows no operator; see docs/architecture.md."""
 
 from ..runtime.threads import max_barrier_threads, max_threads
-from . import scripts
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
 from .elementwise import (
@@ -11,7 +10,7 @@ from .elementwise import (
     pipelined,
     streamed_vectors,
 )
-from .executor import Executable, bind
+from .executor import Executable, StepList, bind
 from .functions import kernel, provide, routine
 from .lanes import (
     Combine,

@@ -1,36 +1,48 @@
-"""Runs a plan: one native loop over its launches, given an array of addresses."""
+"""The executor: one native loop over launches, given an array of addresses.
+
+An eager call's launches are its plan's kernels. A compiled program has one launch for each step,
+which enters the same loop for the step's plan.
+
+Launches are encoded as int64 words: their number, and then for each its code's address, the size of
+its block of arguments, and a (slot, offset) pair for each word of that block. The word is the sum
+of the slot's address and the offset. Slot 0 holds 0, and so gives plain numbers. Slot 1 is the
+scratch, and the tensors follow.
+"""
 
 import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..runtime import memory, recording
-from ..runtime.plans import CONSTANTS, SKIP_UNLESS, Argument, Place, Plan
+from ..runtime.plans import CONSTANTS, SCRATCH, SKIP_UNLESS, Argument, Place, Plan
 from .control import either, loop, when
 from .foreign import at_address, call_address, leave, on_stack, word
 from .functions import routine
-from .pointers import Pointer
+from .pointers import CACHE_LINE, Pointer
 from .values import INT32, Value, Variable, where
 
 _MOST_WORDS = 128  # in the block of one launch
-_NUMBER = 0  # the slot of a word that is no address, whose own address is therefore 0
+_NUMBER_SLOT, _SCRATCH_SLOT, _FIRST_TENSOR_SLOT = range(3)
+_POOL_FAILED = "PyTorch's thread pool failed to run a kernel"
+
+_Word = tuple[int, int]  # a slot and an offset
 
 
 @routine
-def run_launches(program: Pointer, slots: Pointer) -> Value:
-    """`program` has the number of launches. Each is its code, its size, and that many words.
-
-    A word comes as (slot, offset). Returns 0, or torch's code if its thread pool fails.
-    """
-    block, position, resumes_at = on_stack(_MOST_WORDS), Variable(1), Variable(0)
-    for index in loop(0, program[0]):
-        launch = program + position
+def run_launches(launches: Pointer, slots: Pointer) -> Value:
+    """Returns 0, or else stops at the first launch that returns another int32, and returns that."""
+    block = on_stack(_MOST_WORDS)
+    position = Variable(1)
+    resumes_at = Variable(0)  # the first launch that is not skipped
+    for index in loop(0, launches[0]):
+        launch = launches + position
         size = launch[1]
         for at in loop(0, size):
             block[at] = slots[launch[2 + 2 * at]] + launch[3 + 2 * at]
@@ -46,59 +58,141 @@ def run_launches(program: Pointer, slots: Pointer) -> Value:
     return word(0)
 
 
+@routine
+def _run_step(block: Pointer) -> Value:
+    """Runs a plan. The block has the step's number, its flag, its plan's launches and its slots.
+
+    It returns 0, torch's code if its thread pool fails, or ~number if a kernel has set the flag.
+    """
+    failed = at_address(block[1])
+    failed[0] = word(0)
+    error = run_launches(at_address(block[2]), block + 3)
+    return where((error == 0) & (failed[0] != 0), ~block[0], error)
+
+
 @cache
 def _entry() -> Any:
-    """It releases the GIL. Bytes pass as their address, and faster if no type is declared."""
+    """Returns `run_launches` as a function that releases the GIL.
+
+    It declares no argument types, since bytes then pass as their address by the fastest way.
+    """
     return ctypes.CFUNCTYPE(ctypes.c_int32)(run_launches.address(torch.int64, torch.int64))
 
 
-def _encoded(argument: Argument, constants: int) -> tuple[int, int]:
-    """At run time the slots are 0, the scratch, the inputs and the outputs."""
+def _encoded_launch(address: int, block: Sequence[_Word]) -> list[int]:
+    assert len(block) <= _MOST_WORDS
+    return [address, len(block), *chain.from_iterable(block)]
+
+
+def _encoded_argument(argument: Argument, constants: int) -> _Word:
     if type(argument) is Place:
         slot, offset = argument
-        return (_NUMBER, constants + offset) if slot == CONSTANTS else (slot or 1, offset)
+        if slot == CONSTANTS:
+            return _NUMBER_SLOT, constants + offset
+        return _SCRATCH_SLOT if slot == SCRATCH else slot, offset
     if type(argument) is float:
-        return _NUMBER, struct.unpack("@q", struct.pack("@f4x", argument))[0]
-    return _NUMBER, argument or 0  # type: ignore[return-value]
+        return _NUMBER_SLOT, struct.unpack("@q", struct.pack("@f4x", argument))[0]
+    return _NUMBER_SLOT, argument or 0  # type: ignore[return-value]
 
 
 class Executable:
-    """A plan in the form that `run_launches` reads."""
+    """A plan, encoded for the executor."""
 
     needs_python = False  # set once the native path has turned it down
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self._constants = plan, array("q", plan.constants)
-        constants, words = self._constants.buffer_info()[0], [len(plan.launches)]
+        self.plan = plan
+        self._constants = array("q", plan.constants)
+        constants = self._constants.buffer_info()[0]
+        words = [len(plan.launches)]
         for code, threads, arguments in plan.launches:
-            assert len(arguments) < _MOST_WORDS
-            words += code.address, 1 + len(arguments), _NUMBER, threads
-            for argument in arguments:
-                words += _encoded(argument, constants)
+            block = [_encoded_argument(argument, constants) for argument in (threads, *arguments)]
+            words += _encoded_launch(code.address, block)
         self._words = array("q", words).tobytes()
-        self._outputs = [(shape, dtype, strides) for shape, strides, dtype in plan.outputs]
-        self._absent = [at for at, each in enumerate(plan.results) if each is None]
-        self._floats, self._is_single = plan.scratch_bytes // 4, plan.is_single
-        self._pack = struct.Struct(f"@8x{1 + len(plan.inputs) + len(plan.outputs)}Q").pack
-        self._entry = _entry()
         self.address = ctypes.cast(ctypes.c_char_p(self._words), ctypes.c_void_p).value or 0
+        self._outputs = [(shape, dtype, strides) for shape, strides, dtype in plan.outputs]
+        self._absent = [index for index, result in enumerate(plan.results) if result is None]
+        self._floats = plan.scratch_bytes // 4
+        self._is_single = plan.is_single
+        self._pack = _slot_packer(len(plan.inputs) + len(self._outputs))
+        self._entry = _entry()
 
     def __call__(self, inputs: Sequence[int]) -> Any:
-        """Takes the addresses of tensors that lie as the plan's inputs do, and that outlive it."""
-        results: list[Any] = [memory.empty(*each) for each in self._outputs]
+        """Runs the plan on the tensors at these addresses, which lie as its inputs do."""
+        results: list[Any] = [memory.empty(*layout) for layout in self._outputs]
         workspace = memory.workspace(self._floats) if self._floats else None
         scratch = 0 if workspace is None else workspace.data_ptr()
         if self._entry(self._words, self._pack(scratch, *inputs, *map(Tensor.data_ptr, results))):
-            raise RuntimeError("PyTorch's thread pool failed to run a kernel")
+            raise RuntimeError(_POOL_FAILED)
         if self._is_single:
             return results[0]
-        for at in self._absent:
-            results.insert(at, None)
+        for index in self._absent:
+            results.insert(index, None)
         return tuple(results)
 
 
+def _slot_packer(tensors: int) -> Callable[..., bytes]:
+    """Returns a function from the addresses of the scratch and of so many tensors to the slots."""
+    return struct.Struct(f"@8x{1 + tensors}Q").pack
+
+
+class StepList:
+    """Steps that share buffers, encoded for the executor whatever their sizes are.
+
+    Their scratch slot is an *arena*: an int64 that a kernel sets if an index is out of range, then
+    the plans' own scratch, and then buffers. The addresses of the plans follow those of the tensors
+    among the slots, so a call with other sizes needs only other slots.
+    """
+
+    def __init__(self, steps: Sequence[tuple[int, Sequence[int]]], tensors: int) -> None:
+        """Takes each step's plan and buffers, by number. Buffer ~n is the arena's nth."""
+        self.pack = _slot_packer(tensors)
+        self._entry = _entry()
+        self._words = array("q", [len(steps)])
+        self._starts = [1]  # of each launch, and of the end
+        self._in_arena: list[tuple[int, int]] = []  # a word, and the buffer whose offset it is
+        run_step = _run_step.address(torch.int64)
+        for number, (plan, buffers) in enumerate(steps):
+            block = [
+                (_NUMBER_SLOT, number),
+                (_SCRATCH_SLOT, 0),
+                (_FIRST_TENSOR_SLOT + tensors + plan, 0),
+                (_NUMBER_SLOT, 0),
+                (_SCRATCH_SLOT, CACHE_LINE),
+            ]
+            for buffer in buffers:
+                block.append((_SCRATCH_SLOT if buffer < 0 else _FIRST_TENSOR_SLOT + buffer, 0))
+                if buffer < 0:
+                    self._in_arena.append((len(self._words) + 1 + 2 * len(block), ~buffer))
+            self._words.extend(_encoded_launch(run_step, block))
+            self._starts.append(len(self._words))
+
+    @staticmethod
+    def first_free_byte(scratch: int) -> int:
+        """Returns where the arena's buffers may begin, if no plan needs more scratch than this."""
+        return CACHE_LINE + scratch + -scratch % CACHE_LINE
+
+    def launches(self, offsets: Sequence[int]) -> bytes:
+        """Returns the launches of all steps, given the offset of each buffer in the arena."""
+        words = self._words[:]
+        for position, buffer in self._in_arena:
+            words[position] = offsets[buffer]
+        return words.tobytes()
+
+    def only(self, step: int, launches: bytes) -> bytes:
+        """Returns these launches without those of all other steps."""
+        return struct.pack("@q", 1) + launches[8 * self._starts[step] : 8 * self._starts[step + 1]]
+
+    def run(self, launches: bytes, slots: bytes) -> int | None:
+        """Returns the number of the step that met an index out of range, if one did."""
+        status = self._entry(launches, slots)
+        if status > 0:
+            raise RuntimeError(_POOL_FAILED)
+        return ~status if status else None
+
+
 def bind(planner: Callable[..., Any], *args: Any, **constants: Any) -> Callable[[], Any]:
-    """Runs a planner or a kernel on these very CPU tensors, with no cache and no checks."""
-    program = Executable(recording.record(partial(planner, **constants), *args))
+    """Returns a function that runs a planner or a kernel on these very CPU tensors, unchecked."""
+    executable = Executable(recording.record(partial(planner, **constants), *args))
     tensors = recording.tensors_in(args)
-    return lambda: program([each.data_ptr() for each in tensors])
+    return lambda: executable([tensor.data_ptr() for tensor in tensors])

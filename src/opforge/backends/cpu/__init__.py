@@ -31,3 +31,4 @@ if TYPE_CHECKING:
     from .. import CpuBackend, cpu
 
     _conforms: CpuBackend = cpu
+from .scatter import *

@@ -1,0 +1,81 @@
+"""Runs a program for a caller that has no guards of its own, such as one that has loaded it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..dispatch import routing
+from ..dispatch.planning import settings
+from ..runtime import internals
+from ..runtime.plans import Layout
+from .expressions import evaluate
+from .programs import Program
+from .records import BufferView, Measure
+from .runners import MOST_BINDINGS, Runner
+from .strided import has_strides, is_ordinary
+
+
+class GuardError(ValueError):
+    """The inputs are not among those that the program was made for."""
+
+
+class GuardedRunner:
+    """A program as a function of its inputs, which it checks. Autograd records nothing of it."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._runner = Runner(program)
+        self._bind = lru_cache(MOST_BINDINGS)(self._runner.bind)
+        self._layouts = lru_cache(MOST_BINDINGS, typed=True)(self._expected_layouts)
+        inputs = program.buffers[: program.inputs]
+        self._views = [view for view in inputs if type(view) is BufferView]
+        self._measured = [guard for guard in program.guards if type(guard.subject) is Measure]
+
+    def __call__(self, *inputs: Any) -> Any:
+        symbols = self._checked_symbols(inputs)
+        binding = self._bind(symbols, settings())
+        with torch.no_grad(), internals.without_autocast():
+            outputs = self._runner.run(binding, self._runner.prepare(binding, inputs))
+        for buffer in self._program.written_inputs:
+            torch.autograd.graph.increment_version(inputs[buffer])
+        return outputs
+
+    def _expected_layouts(self, *symbols: Any) -> list[Layout]:
+        """Checks the guards that depend on the symbols alone, and returns the inputs' layouts."""
+        for value, (source, example) in zip(symbols, self._program.symbols, strict=True):
+            if type(value) is not type(example):
+                raise GuardError(f"{source} must be a number like {example}, but got {value!r}")
+        for guard in self._program.guards:
+            if guard not in self._measured and evaluate(guard.subject, symbols) != guard.expected:
+                raise GuardError(f"the program needs {guard}, but its symbols are {symbols}")
+
+        def numbers(sizes: Sequence[Any]) -> tuple[int, ...]:
+            return tuple(evaluate(size, symbols) for size in sizes)
+
+        return [
+            Layout(numbers(view.shape), numbers(view.strides), view.dtype) for view in self._views
+        ]
+
+    def _checked_symbols(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        if len(inputs) != self._program.inputs:
+            raise GuardError(f"expected {self._program.inputs} inputs, but got {len(inputs)}")
+        if internals.is_transformed():
+            raise GuardError(f"a program cannot run while {routing.TRANSFORMED}")
+        for view in self._views:
+            tensor = inputs[view.buffer]
+            is_plain = type(tensor) in routing.PLAIN_TYPES and is_ordinary(tensor)
+            if not is_plain or tensor.dim() != len(view.shape):
+                raise GuardError(f"%{view.buffer} must be a CPU tensor of {len(view.shape)} axes")
+        symbols = self._runner.symbols_of(inputs)
+        for view, layout in zip(self._views, self._layouts(*symbols), strict=True):
+            tensor = inputs[view.buffer]
+            is_alike = tensor.shape == layout.shape and tensor.dtype is layout.dtype
+            if not (is_alike and has_strides(tensor, layout.strides)):
+                raise GuardError(f"%{view.buffer} must be {layout}, but is {Layout.of(tensor)}")
+        for guard in self._measured:
+            source: Any = guard.subject
+            if source.of(inputs) != evaluate(guard.expected, symbols):
+                raise GuardError(f"the program needs {guard}, but got {source.of(inputs)}")
+        return symbols
