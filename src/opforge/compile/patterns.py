@@ -292,7 +292,7 @@ def _product_for(candidate: Candidate) -> Node | None:
     return product if layout.is_contiguous() and _is_contiguous(sums) else None
 
 
-def find_epilogues(graph: Graph) -> None:
+def find_products(graph: Graph) -> None:
     """Puts matrix products on our kernel, with the activations, residuals and gates after them."""
     for node in list(graph.nodes):
         if found := library.as_product(node):

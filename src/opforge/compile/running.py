@@ -34,7 +34,7 @@ PASSES = (
     patterns.find_tied_gradients,
     images.find_convolutions,
     layouts.keep_channels_last,
-    patterns.find_epilogues,
+    patterns.find_products,
     writes.keep_old_values,
     fusion.fuse,
 )
