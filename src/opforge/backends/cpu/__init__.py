@@ -26,9 +26,9 @@ from .rows.layer_norm import *
 from .rows.log_softmax import *
 from .rows.softmax import *
 from .rows.sums import *
+from .scatter import *
 
 if TYPE_CHECKING:
     from .. import CpuBackend, cpu
 
     _conforms: CpuBackend = cpu
-from .scatter import *

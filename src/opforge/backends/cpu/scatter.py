@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...jit import (
+    Address,
     Int,
     Pointer,
     Span,
@@ -52,7 +53,7 @@ def _exchange_kernel(
     target: Pointer,
     values: Pointer,
     old: Pointer,
-    indices: tuple[Pointer, ...],
+    indices: Sequence[Address],
     rank: Int,
     rows: Int,
     *,
