@@ -304,6 +304,14 @@ def test_small_calls_cost_no_more_than_stock_and_others_are_still_weighed(stock,
     assert python_calls(layer, torch.randn(large))[1]
 
 
+@torch.no_grad()
+def test_named_padding_goes_straight_to_pytorch():
+    stock, x = nn.Conv2d(4, 4, 3, padding="same"), torch.randn(1, 4, 5, 5)
+    layer = opforge.freeze(copy.deepcopy(stock))
+    assert torch.equal(layer(x), stock(x))
+    assert python_calls(layer, x) < python_calls(stock, x)
+
+
 # Copies
 
 

@@ -162,7 +162,7 @@ class _FrozenConvolution(_FrozenProduct):
         ):
             return original(layer, input)
         weight, bias = internals.linear_weights(layer)
-        if type(weight) in routing.PLAIN_TYPES:
+        if type(weight) in routing.PLAIN_TYPES and type(layer.padding) is not str:
             sizes = input.numel() * weight.numel()  # a layer's work is in proportion to this
             if sizes not in self._stock_calls or explaining.recorders or routing.forcing:
                 result = self._attempt(layer, input, weight, bias, sizes)
@@ -179,7 +179,7 @@ class _FrozenConvolution(_FrozenProduct):
         A small call is remembered by its `sizes` alone. The verdict on any other also depends on
         its layout and on the settings, but such a call takes long enough to repay reading those.
         """
-        if type(layer.padding) is str or _is_left_to_torch(input, weight):
+        if _is_left_to_torch(input, weight):
             return None
         steps = layer.stride, layer.padding, layer.dilation
         call = sizes, input.stride(), input.dtype, weight.stride(), steps, settings()
