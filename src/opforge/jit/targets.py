@@ -38,11 +38,6 @@ class Target:
         facts = [getattr(self, field.name) for field in fields(self) if field.name != "tuning"]
         return f"Target{(*facts, *self.tuning.block_sizes)}"
 
-    @property
-    def has_fast_int16(self) -> bool:  # TRANSITION
-        needed = self.tuning.fast_kinds.get("int16")
-        return needed is not None and all(map(self.has, needed))
-
     @cached_property
     def _flags(self) -> frozenset[str]:
         return frozenset(self.features.split(","))
