@@ -39,21 +39,29 @@ from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
 
 __all__ = ["batch_norm_affine", "batch_norm_backward", "batch_norm_forward"]
 
-_ROWS = 8  # of pixels, that are summed in registers; more would be more streams than are prefetched
+# So many pixels are summed in registers. More would be more streams than the CPU prefetches.
+_SUMMED_PIXELS = 8
 
 
-class _Extents(NamedTuple):
+class _ChannelAxes(NamedTuple):
+    """The sizes of a dense tensor before, along and after its channels, in the order of memory."""
+
     outer: Int
     channels: Int
     inner: Int
 
+    @staticmethod
+    def of(x: Tensor) -> "_ChannelAxes":
+        inner = x.shape[2:].numel() if x.is_contiguous() else 1
+        return _ChannelAxes(x.numel() // (x.shape[1] * inner), x.shape[1], inner)
+
     @property
-    def values(self) -> Value:
-        """In each channel."""
+    def per_channel(self) -> Value:
+        """The number of values in each channel, as a float64."""
         return (self.outer * self.inner).to(FLOAT32).to(FLOAT64)
 
 
-def _wide_zeros(at: Span) -> list[Variable]:
+def _zero_totals(at: Span) -> list[Variable]:
     return [Variable(zeros(at.lanes, FLOAT64)) for _ in range(2)]
 
 
@@ -64,11 +72,11 @@ def _sums_kernel(
     grad: Pointer | None,
     centres: Pointer,
     sums: Pointer,
-    sizes: _Extents,
+    axes: _ChannelAxes,
     parts: Int,
 ) -> None:
-    """With d = x - centre, and u = grad or else d, `sums` is (parts, [u, u * d], channels)."""
-    outer, channels, inner = sizes
+    """Sums u and u * d into (parts, 2, channels), where d = x - centre, and u = grad or else d."""
+    outer, channels, inner = axes
 
     def add(totals: Sequence[Variable], start: Value, at: Span, centre: Value) -> None:
         d = at.fill((x + start)[at] - centre, 0.0).to(FLOAT64)
@@ -76,31 +84,40 @@ def _sums_kernel(
         for total, term in zip(totals, (u, u * d), strict=True):
             total += term
 
+    def sum_pixels(own: Pointer, share: Team) -> None:
+        for first, count in blocks(*share.share(outer), _SUMMED_PIXELS):
+            for at in vectors(0, channels):
+                totals = _zero_totals(at)
+                centre = centres[at]
+                for pixel in loop(first, first + count):
+                    add(totals, pixel * channels, at, centre)
+                for index, total in enumerate(totals):
+                    (own + index * channels)[at] += total
+
+    def sum_planes(own: Pointer, share: Team) -> None:
+        for plane, start, stop in own_runs(share, outer * channels, inner):
+            totals = _zero_totals(Span(0, target().lanes))
+            channel = plane % channels
+            for at in vectors(start, stop):
+                add(totals, plane * inner, at, centres[channel])
+            for index, total in enumerate(totals):
+                own[index * channels + channel] += fold(total)
+
     for part in loop(*team.share(parts)):
-        own, share = sums + part * 2 * channels, Team(part, parts)
+        own = sums + part * 2 * channels
         for at in vectors(0, 2 * channels):
             own[at] = zeros(at.lanes, FLOAT64)
-        for is_last in either(inner == 1):
-            for first, height in blocks(*share.share(outer), _ROWS) if is_last else ():
-                for at in vectors(0, channels):
-                    totals, centre = _wide_zeros(at), centres[at]
-                    for row in loop(first, first + height):
-                        add(totals, row * channels, at, centre)
-                    for place, total in enumerate(totals):
-                        (own + place * channels)[at] += total
-            for row, start, stop in () if is_last else own_runs(share, outer * channels, inner):
-                totals, channel = _wide_zeros(Span(0, target().lanes)), row % channels
-                for at in vectors(start, stop):
-                    add(totals, row * inner, at, centres[channel])
-                for place, total in enumerate(totals):
-                    own[place * channels + channel] += fold(total)
+        for is_channels_last in either(inner == 1):
+            add_share = sum_pixels if is_channels_last else sum_planes
+            add_share(own, Team(part, parts))
 
 
 def _totals(sums: Pointer, parts: Value, channels: Value, at: Span) -> list[Variable]:
-    totals = _wide_zeros(at)
+    """Returns both sums of some channels, added up over the parts."""
+    totals = _zero_totals(at)
     for part in loop(0, parts):
-        for place, total in enumerate(totals):
-            total += (sums + (2 * part + place) * channels)[at]
+        for index, total in enumerate(totals):
+            total += (sums + (2 * part + index) * channels)[at]
     return totals
 
 
@@ -113,16 +130,18 @@ def _statistics_kernel(
     running_variance: Pointer | None,
     means: Pointer,
     variances: Pointer,
-    sizes: _Extents,
+    axes: _ChannelAxes,
     parts: Int,
     momentum: Float,
 ) -> None:
-    for at in vectors(0, sizes.channels):
-        first, second = (each / sizes.values for each in _totals(sums, parts, sizes.channels, at))
-        spread = maximum(second - first * first, 0.0)
-        means[at] = mean = (centres[at].to(FLOAT64) + first).to(FLOAT32)
-        variances[at] = spread.to(FLOAT32)
-        unbiased = (spread * sizes.values / (sizes.values - 1.0)).to(FLOAT32)
+    """Turns the sums into each channel's mean and variance, and updates the running ones."""
+    for at in vectors(0, axes.channels):
+        totals = _totals(sums, parts, axes.channels, at)
+        offset, mean_square = (total / axes.per_channel for total in totals)
+        variance = maximum(mean_square - offset * offset, 0.0)
+        means[at] = mean = (centres[at].to(FLOAT64) + offset).to(FLOAT32)
+        variances[at] = variance.to(FLOAT32)
+        unbiased = (variance * axes.per_channel / (axes.per_channel - 1.0)).to(FLOAT32)
         for running, new in (running_mean, mean), (running_variance, unbiased):
             if running:
                 running[at] = fma(new, momentum, running[at] * (1.0 - momentum))
@@ -141,7 +160,7 @@ def _affine_kernel(
     channels: Int,
     eps: Float,
 ) -> None:
-    """`affine` is ([scale, shift], channels). Without a mean, it is for centred values."""
+    """Computes `affine` as ([scale, shift], channels). Without a mean, it is for centred values."""
     for at in vectors(0, channels):
         inverse = 1.0 / sqrt(variance[at] + eps)
         if inverse_deviation:
@@ -162,17 +181,21 @@ def _gradient_factors_kernel(
     factors: Pointer,
     grad_gain: Pointer | None,
     grad_shift: Pointer | None,
-    sizes: _Extents,
+    axes: _ChannelAxes,
     parts: Int,
 ) -> None:
-    """The input's gradient is (grad - mean(grad) - d * mean(grad * d) / variance) * scale."""
-    for at in vectors(0, sizes.channels):
-        total, product = _totals(sums, parts, sizes.channels, at)
+    """Computes the gradients of the gain and the shift, and the factors for `_map_kernel`.
+
+    The input's gradient is (grad - mean(grad) - d * mean(grad * d) / variance) * scale.
+    """
+    for at in vectors(0, axes.channels):
+        total, product = _totals(sums, parts, axes.channels, at)
         inverse = inverse_deviation[at].to(FLOAT64)
         scale = inverse * gain[at].to(FLOAT64) if gain else inverse
-        slope, offset = -product * inverse * inverse / sizes.values, -total / sizes.values
-        for place, each in enumerate((slope * scale, offset * scale, scale)):
-            (factors + place * sizes.channels)[at] = each.to(FLOAT32)
+        slope = -product * inverse * inverse / axes.per_channel
+        offset = -total / axes.per_channel
+        for index, factor in enumerate((slope * scale, offset * scale, scale)):
+            (factors + index * axes.channels)[at] = factor.to(FLOAT32)
         for out, value in (grad_gain, product * inverse), (grad_shift, total):
             if out:
                 out[at] = value.to(FLOAT32)
@@ -186,31 +209,30 @@ def _map_kernel(
     centres: Pointer,
     factors: Pointer,
     out: Pointer,
-    sizes: _Extents,
+    axes: _ChannelAxes,
 ) -> None:
-    """out = (x - centre) * factors[0] + factors[1] + grad * factors[2], for each channel."""
-    outer, channels, inner = sizes
+    """Computes out = (x - centre) * factors[0] + factors[1] + grad * factors[2], by channel."""
+    outer, channels, inner = axes
 
-    def of_channel(at: Span | Value) -> list[Value]:
-        return [centres[at], *((factors + it * channels)[at] for it in range(2 + bool(grad)))]
+    def coefficients(at: Span | Value) -> list[Value]:
+        count = 3 if grad else 2
+        return [centres[at], *((factors + index * channels)[at] for index in range(count))]
 
     def write(start: Value, at: Span, own: Sequence[Value]) -> None:
-        value = fma((x + start)[at] - own[0], own[1], own[2])
+        centre, slope, offset = own[:3]
+        value = fma((x + start)[at] - centre, slope, offset)
         (out + start)[at] = fma((grad + start)[at], own[3], value) if grad else value
 
-    for is_last in either(inner == 1):
-        for row in loop(*team.share(outer)) if is_last else ():
-            for at in vectors(0, channels, joined=STEP_VECTORS):
-                write(row * channels, at, of_channel(at))
-        for row, start, stop in () if is_last else own_runs(team, outer * channels, inner):
-            own = of_channel(row % channels)
-            for at in vectors(start, stop, joined=STEP_VECTORS):
-                write(row * inner, at, own)
-
-
-def _extents(x: Tensor) -> tuple[int, int, int]:
-    inner = x.shape[2:].numel() if x.is_contiguous() else 1
-    return x.numel() // (x.shape[1] * inner), x.shape[1], inner
+    for is_channels_last in either(inner == 1):
+        if is_channels_last:
+            for pixel in loop(*team.share(outer)):
+                for at in vectors(0, channels, joined=STEP_VECTORS):
+                    write(pixel * channels, at, coefficients(at))
+        else:
+            for plane, start, stop in own_runs(team, outer * channels, inner):
+                own = coefficients(plane % channels)
+                for at in vectors(start, stop, joined=STEP_VECTORS):
+                    write(plane * inner, at, own)
 
 
 def _threads(x: Tensor) -> int:
@@ -218,14 +240,15 @@ def _threads(x: Tensor) -> int:
 
 
 def _sums(x: Tensor, grad: Tensor | None, centres: Tensor) -> Tensor:
-    sums = empty((parts := _threads(x), 2, x.shape[1]), torch.float64)
-    _sums_kernel(parts, x, grad, centres, sums, *_extents(x), parts)
+    parts = _threads(x)
+    sums = empty((parts, 2, x.shape[1]), torch.float64)
+    _sums_kernel(parts, x, grad, centres, sums, _ChannelAxes.of(x), parts)
     return sums
 
 
 def _mapped(x: Tensor, grad: Tensor | None, centres: Tensor, factors: Tensor) -> Tensor:
     out = empty(x.shape, x.dtype, x.stride())
-    _map_kernel(_threads(x), x, grad, centres, factors, out, *_extents(x))
+    _map_kernel(_threads(x), x, grad, centres, factors, out, _ChannelAxes.of(x))
     return out
 
 
@@ -237,8 +260,12 @@ def batch_norm_affine(
     bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    affine, given = empty((2, len(mean)), torch.float32), (mean, variance, gain, shift, bias)
-    _affine_kernel(1, *all_contiguous(given), affine, None, len(mean), eps)
+    """Returns the scale and the shift of each channel that add `bias` and then normalise."""
+    channels = len(mean)
+    affine = empty((2, channels), torch.float32)
+    given = all_contiguous((mean, variance, gain, shift, bias))
+    own_mean, own_variance, gain, shift, bias = given
+    _affine_kernel(1, own_mean, own_variance, gain, shift, bias, affine, None, channels, eps)
     return affine
 
 
@@ -250,19 +277,31 @@ def batch_norm_forward(
     momentum: float | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (channels,), wide = x.shape[1:2], torch.float32
-    affine, (mean, variance) = empty((2, channels), wide), running
-    saved = [empty((0 if momentum is None else channels,), wide) for _ in range(2)]
-    if momentum is not None:
+    """Returns the result, and the batch's mean and inverse deviation.
+
+    Without a momentum it uses the `running` mean and variance, and the last two are empty.
+    """
+    channels = x.shape[1]
+    running_mean, running_variance = running
+    affine = empty((2, channels), torch.float32)
+    saved_shape = (0 if momentum is None else channels,)
+    saved_mean = empty(saved_shape, torch.float32)
+    saved_inverse = empty(saved_shape, torch.float32)
+    if momentum is None:
+        mean, variance, inverse = running_mean, running_variance, None
+    else:
         # Any value of a channel is close enough to its mean, for sums in float64.
-        centres = converted(x.as_strided((channels,), x.stride()[1:2]), wide)
-        mean, variance, sums = saved[0], empty((channels,), wide), _sums(x, None, centres)
+        centres = converted(x.as_strided((channels,), x.stride()[1:2]), torch.float32)
+        mean, inverse = saved_mean, saved_inverse
+        variance = empty((channels,), torch.float32)
+        sums = _sums(x, None, centres)
+        axes = _ChannelAxes.of(x)
+        parts = len(sums)
         _statistics_kernel(
-            1, sums, centres, *running, mean, variance, *_extents(x), len(sums), momentum
+            1, sums, centres, running_mean, running_variance, mean, variance, axes, parts, momentum
         )
-    inverse = None if momentum is None else saved[1]
     _affine_kernel(1, None, variance, gain, shift, None, affine, inverse, channels, eps)
-    return _mapped(x, None, mean, affine), saved[0], saved[1]
+    return _mapped(x, None, mean, affine), saved_mean, saved_inverse
 
 
 def batch_norm_backward(
@@ -273,14 +312,18 @@ def batch_norm_backward(
     inverse_deviation: Tensor,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    if any(
-        size > 1 and own != step
-        for size, own, step in zip(x.shape, grad.stride(), x.stride(), strict=True)
-    ):
+    """Returns the gradients of x, the gain and the shift, or None for those that are not needed."""
+    strides = zip(x.shape, grad.stride(), x.stride(), strict=True)
+    if any(size > 1 and grad_stride != x_stride for size, grad_stride, x_stride in strides):
         grad = converted(grad, grad.dtype, x.stride())
-    sums, factors = _sums(x, grad, mean), empty((3, len(mean)), torch.float32)
-    others = [empty(mean.shape, mean.dtype) if each else None for each in needs[1:]]
+    sums = _sums(x, grad, mean)
+    factors = empty((3, len(mean)), torch.float32)
+    needs_x, needs_gain, needs_shift = needs
+    grad_gain = empty(mean.shape, mean.dtype) if needs_gain else None
+    grad_shift = empty(mean.shape, mean.dtype) if needs_shift else None
+    axes = _ChannelAxes.of(x)
     _gradient_factors_kernel(
-        1, sums, inverse_deviation, gain, factors, *others, *_extents(x), len(sums)
+        1, sums, inverse_deviation, gain, factors, grad_gain, grad_shift, axes, len(sums)
     )
-    return _mapped(x, grad, mean, factors) if needs[0] else None, *others
+    grad_x = _mapped(x, grad, mean, factors) if needs_x else None
+    return grad_x, grad_gain, grad_shift

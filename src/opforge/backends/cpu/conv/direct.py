@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ....jit import INT64, Pointer, Team, Variable, constant, kernel, when
 from ....runtime.recording import Reinterpreted
-from ....spec.convolution import Windows
 from ....spec.epilogues import Epilogue
 from ..axes import merged_axes
 from ..copies import as_rows, contiguous
@@ -17,8 +16,9 @@ from ..gemm.partitions import ProductShape, own_partitions
 from ..gemm.plans import multiply_into
 from ..gemm.sinks import Result, Sink, SinkTensors
 from ..gemm.sources import LeftMatrix, RightMatrix
-from .grids import Correlation, Geometry, PixelList, is_even, is_pointwise
-from .patches import LeftPatches, Patches, RightPatches, Rows
+from .grids import Geometry, PixelList, is_even, is_pointwise
+from .patches import LeftPatches, Patches, PixelRows, RightPatches
+from .problems import Correlation, FilterGradient
 
 OPERATION = "conv"  # as PyTorch's precision settings call it
 
@@ -44,7 +44,7 @@ def _direct_kernel(
     with when(only.length.exists):
         pixels.set(only.length[0])
     partitioning = launch.partitioning._replace(shape=shape._replace(rows=pixels.get()))
-    rows = Rows(patches.geometry.out_grid, only.indices)
+    rows = PixelRows(patches.geometry.out_grid, only.indices)
     sink = Sink.of(result, shape.batches * shape.columns, epilogue, rows)
     workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
     for partition in own_partitions(team, partitioning, granules(micro_kernel)):
@@ -85,7 +85,7 @@ def _direct_gradient_kernel(
 
 
 def _as_matrices(filters: Tensor) -> Tensor:
-    """(groups, terms, outputs), with one of the last two adjacent. Copied only if need be."""
+    """Returns (groups, terms, outputs) with one of the last two adjacent, as a view if it can."""
     groups, outputs = filters.shape[:2]
     *others, terms = merged_axes(filters.shape[2:], [filters.stride()[2:]], 1)
     if not others and 1 in (terms.strides[0], filters.stride(1)):
@@ -101,8 +101,10 @@ def _as_matrices(filters: Tensor) -> Tensor:
 
 def correlate(work: Correlation, only: PixelList | None = None) -> None:
     """Plans a correlation, or `only` some pixels of one whose windows have several taps."""
-    (input, filters, windows, result), matrices = work, _as_matrices(work.filters)
-    (groups, terms, outputs), out = matrices.shape, result.out
+    input, filters, windows, result = work
+    matrices = _as_matrices(filters)
+    groups, terms, outputs = matrices.shape
+    out = result.out
     if groups == 1 and is_pointwise(input, out, windows) and is_even(input) and out.is_contiguous():
         bias, residual, _, epilogue = result
         multiply_into(out, as_rows(input), matrices[0], bias, epilogue, residual, OPERATION)
@@ -136,8 +138,8 @@ def correlate(work: Correlation, only: PixelList | None = None) -> None:
     )
 
 
-def filters_gradient(sums: Tensor, grad: Tensor, input: Tensor, windows: Windows) -> None:
-    """`sums` is contiguous float32, in the shape of the filters. `grad` has even pixels."""
+def filters_gradient(work: FilterGradient) -> None:
+    sums, grad, input, windows = work
     groups, outputs, *_, channels = sums.shape
     if groups == 1 and is_pointwise(input, grad, windows) and is_even(input):
         multiply_into(sums, as_rows(grad).t(), as_rows(input), operation=OPERATION)

@@ -21,6 +21,7 @@ def allocated(layout: Layout) -> Tensor:
 
 
 def by_pixels(x: Tensor) -> Tensor:
+    """Views (images, channels, height, width) as (images, height, width, channels)."""
     return x.permute(0, 2, 3, 1)
 
 
@@ -30,22 +31,24 @@ def _is_readable(x: Tensor) -> bool:
 
 
 def readable(x: Tensor) -> Tensor:
-    """By pixels, which are evenly spaced and have adjacent channels. Copied only if need be."""
+    """Returns x by pixels, evenly spaced and with adjacent channels. It copies only if it must."""
     return by_pixels(x) if _is_readable(x) else contiguous(by_pixels(x))
 
 
 @contextmanager
 def writable(out: Tensor) -> Iterator[Tensor]:
-    """Contiguous by pixels, and copied to `out` afterwards if that is not."""
+    """Yields contiguous images by pixels: a view of `out`, or a buffer to be copied to it."""
     pixels = by_pixels(out)
-    yield (own := pixels if pixels.is_contiguous() else empty(pixels.shape, out.dtype))
+    own = pixels if pixels.is_contiguous() else empty(pixels.shape, out.dtype)
+    yield own
     if own is not pixels:
         copy_into(pixels, own)
 
 
 def chunks(weight_bytes: int, *tensors: Tensor) -> list[slice]:
-    """Of the batch. Copies of a chunk stay in cache, and are still large beside the weights."""
-    images, copied = len(tensors[0]), sum(it.nbytes for it in tensors if not _is_readable(it))
+    """Cuts the batch into chunks whose copies stay in cache, yet are large beside the weights."""
+    images = len(tensors[0])
+    copied = sum(tensor.nbytes for tensor in tensors if not _is_readable(tensor))
     count = copied // max(_CHUNK_BYTES * max_threads(), 4 * weight_bytes)
     size = ceil_div(images, max(min(count, _MOST_CHUNKS), 1))
     return [slice(first, first + size) for first in range(0, images, size)]
@@ -54,7 +57,7 @@ def chunks(weight_bytes: int, *tensors: Tensor) -> list[slice]:
 def in_chunks(
     plan: Callable[[Tensor, Result], None], x: Tensor, result: Result, weight_bytes: int = 0
 ) -> Tensor:
-    """`plan` gets an input and a result that are by pixels."""
+    """Calls `plan` with each chunk's input and result, by pixels, and returns the whole output."""
     bias, residual, out, epilogue = result
     bias = None if bias is None else contiguous(bias)
     for images in chunks(weight_bytes, x, out):

@@ -5,8 +5,8 @@ each input. Along one axis, multiplying polynomials of 3 and m coefficients is e
 m + 2 *points*, multiplying there, and interpolating. A correlation is the transpose of that. With E
 for evaluation and I for interpolation, and since each is linear in each operand:
 
-    outputs  = E.T ((I.T inputs) * (E filter))
-    filter's = E.T ((I.T inputs) * (E outputs'))        for the gradients
+    outputs           = E.T ((I.T inputs) * (E filter))
+    filter's gradient = E.T ((I.T inputs) * (E outputs' gradient))
 
 F(2 x 2) takes 16 products in place of 36. Its points are 0, +-1 and infinity, so every constant is
 a power of two, and no input reaches an output whose window lacks it.
@@ -23,14 +23,14 @@ from ....jit import Value, fma
 
 TAPS = 3
 
-Line = Sequence[Value]
+Vectors = Sequence[Value]
 
-_PAIRS = 2 / 3, 3 / 2  # each stands for itself and its negative, and their product is 1
-# What I.T leaves out for each pair: one over the product of its distances to the other points.
-_NORMS = [1 / (2 * t * t * (t * t - 1 / (t * t))) for t in _PAIRS]
+_MAGNITUDES = 2 / 3, 3 / 2  # of the points of F(4 x 4) that have both signs. Their product is 1
+# I.T leaves out a factor for each: one over the product of its distances to the other points.
+_NORMS = [1 / (2 * t * t * (t * t - 1 / (t * t))) for t in _MAGNITUDES]
 
 
-def _combination(values: Line, weights: Sequence[float]) -> Value:
+def _weighted_sum(values: Vectors, weights: Sequence[float]) -> Value:
     total = values[0] if weights[0] == 1 else values[0] * weights[0]
     for value, weight in zip(values[1:], weights[1:], strict=True):
         total = total + value if weight == 1 else fma(value, weight, total)
@@ -38,7 +38,7 @@ def _combination(values: Line, weights: Sequence[float]) -> Value:
 
 
 class Method(NamedTuple):
-    """F(side x side, 3 x 3). Its transforms each take one line of a tile."""
+    """F(side x side, 3 x 3). Its transforms each take one row or column of a tile."""
 
     side: int
 
@@ -50,42 +50,47 @@ class Method(NamedTuple):
     def products(self) -> int:
         return self.points * self.points
 
-    def interpolate_transposed(self, d: Line) -> Line:
+    def interpolate_transposed(self, d: Vectors) -> Vectors:
         """Gives each point the coefficients of the polynomial that is 0 at all the others."""
         if self.side == 2:
             return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]
-        middle = -math.fsum(t * t for t in _PAIRS)
-        first, last = (fma(d[at + 2], middle, d[at] + d[at + 4]) for at in (0, 1))
+        middle = -math.fsum(t * t for t in _MAGNITUDES)
+        first, last = (fma(d[i + 2], middle, d[i] + d[i + 4]) for i in (0, 1))
         results: list[Value] = []
-        for t in _PAIRS:
-            even, odd = fma(d[2], -1 / (t * t), d[4]), fma(d[1], -1 / (t * t), d[3])
+        for t in _MAGNITUDES:
+            even = fma(d[2], -1 / (t * t), d[4])
+            odd = fma(d[1], -1 / (t * t), d[3])
             results += fma(odd, t, even), fma(odd, -t, even)
         return first, *results, last
 
-    def evaluate(self, coefficients: Line) -> Line:
+    def evaluate(self, coefficients: Vectors) -> Vectors:
         """Evaluates a polynomial at the points. A filter also takes what I.T leaves out."""
         if self.side == 2:
             first, middle, last = coefficients
             even = (first + last) * 0.5
             return first, fma(middle, 0.5, even), fma(middle, -0.5, even), last
-        results, count = list[Value](), len(coefficients)
-        for t, norm in zip(_PAIRS, _NORMS if count == TAPS else (1, 1), strict=True):
-            even = _combination(coefficients[::2], [norm, norm * t * t])
-            odd = _combination(coefficients[1::2], [1, t * t][: count // 2])
+        count = len(coefficients)
+        results: list[Value] = []
+        for t, norm in zip(_MAGNITUDES, _NORMS if count == TAPS else (1, 1), strict=True):
+            even = _weighted_sum(coefficients[::2], [norm, norm * t * t])
+            odd = _weighted_sum(coefficients[1::2], [1, t * t][: count // 2])
             results += fma(odd, norm * t, even), fma(odd, -norm * t, even)
         return coefficients[0], *results, coefficients[-1]
 
-    def evaluate_transposed(self, m: Line, count: int) -> Line:
+    def evaluate_transposed(self, m: Vectors, count: int) -> Vectors:
         """Turns the sums at the points into `count` outputs, or into a filter's gradient."""
         if self.side == 2:
             return m[0] + m[1] + m[2], m[1] - m[2] + m[3]
         norms = _NORMS if count == TAPS else (1, 1)
-        parts = [m[1] + m[2], m[3] + m[4]], [m[1] - m[2], m[3] - m[4]]
+        even = [m[1] + m[2], m[3] + m[4]]
+        odd = [m[1] - m[2], m[3] - m[4]]
         results = []
         for power in range(count):
+            # The point 0 counts only for the lowest power, and infinity only for the highest.
             end = [m[0]] if power == 0 else [m[-1]] if power == count - 1 else []
-            weights = [norm * t**power for t, norm in zip(_PAIRS, norms, strict=True)]
-            results.append(_combination([*end, *parts[power % 2]], [*[1] * len(end), *weights]))
+            weights = [norm * t**power for t, norm in zip(_MAGNITUDES, norms, strict=True)]
+            terms = end + (odd if power % 2 else even)
+            results.append(_weighted_sum(terms, [1] * len(end) + weights))
         return results
 
 
@@ -93,7 +98,7 @@ F2, F4 = Method(2), Method(4)
 
 
 def on_both_axes(
-    transform: Callable[[Line], Line], side: int, read: Callable[[int, int], Value]
+    transform: Callable[[Vectors], Vectors], side: int, read: Callable[[int, int], Value]
 ) -> Iterator[tuple[int, int, Value]]:
     """Transforms a square, and yields (row, column, value), a column at a time."""
     rows = [transform([read(i, j) for j in range(side)]) for i in range(side)]

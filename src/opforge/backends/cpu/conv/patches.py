@@ -41,7 +41,7 @@ from ..gemm.prefetching import Region
 from ..gemm.sources import Source
 from .grids import Geometry, Grid, is_within
 
-_PACKED_ROWS = 8  # that are gathered at a time on their way to panels, and stay in L1
+_PACKED_ROWS = 8  # so many are gathered at a time on their way to panels, and stay in L1
 
 
 class Patches(NamedTuple):
@@ -55,15 +55,16 @@ class Patches(NamedTuple):
         return self._replace(input=self.input + group * self.channels)
 
     def region(self, pixel: Value, term: Value, pixels: Value, terms: Value) -> Region:
-        """Returns what these read under their last tap. Earlier pixels read most of the rest."""
-        grid, out_grid, down, across = self.geometry
+        """Returns the memory under a strip's last tap. Earlier pixels read most of the rest."""
+        geometry = self.geometry
+        grid, out_grid, _, across = geometry
         itemsize = self.input.dtype.itemsize
         last = term + terms - 1
         tap = last // self.channels
         length = minimum(last % self.channels + 1, terms)
-        image, y, x = out_grid.place_of(pixel)
-        row = down.reads(y, tap // across.taps)
-        offset = grid.offset(image, row, across.reads(x, tap % across.taps))
+        image, y, x = out_grid.coordinates_of(pixel)
+        row = geometry.input_y(y, tap // across.taps)
+        offset = grid.offset(image, row, geometry.input_x(x, tap % across.taps))
         start = self.input + (offset + last % self.channels + 1 - length)
         step = across.stride * grid.column_stride
         is_one_run = step <= 2 * length
@@ -80,51 +81,61 @@ def _gather(
 
     A *run* is the terms that are adjacent in the image: those of a tap, or of a row of taps.
     """
-    input, (grid, out_grid, down, across), channels = patches
+    input, geometry, channels = patches
+    grid, out_grid, down, across = geometry
     lanes = target().lanes
+
+    # Each pixel gets four words about its first tap: the offset, whether the pixel is inner, the
+    # row, and the position among that row's terms.
     corners = on_stack(4 * STRIP_ROWS)
     last_i, last_j = down.taps - 1, across.taps - 1
     farthest = maximum(grid.offset(0, last_i * down.dilation, last_j * across.dilation), 0)
     for step, image, y, x in out_grid.walk(first_pixel, pixels):
-        top, left = down.reads(y), across.reads(x)
+        top, left = geometry.input_y(y), geometry.input_x(x)
         offset = grid.offset(image, top, left)
         # An inner pixel reads no padding, and may read up to a vector more than it needs.
-        is_inner = is_within(top, grid.height) & is_within(down.reads(y, last_i), grid.height)
-        is_inner &= is_within(left, grid.width) & is_within(across.reads(x, last_j), grid.width)
+        is_inner = grid.contains(top, left)
+        is_inner &= grid.contains(geometry.input_y(y, last_i), geometry.input_x(x, last_j))
         is_inner &= offset + farthest + lanes <= grid.offset(image, grid.height - 1, grid.width - 1)
-        for field, each in enumerate((offset, is_inner.to(INT64), top, left * channels)):
-            corners[4 * step + field] = each
-    joins_taps = (across.dilation == 1) & (grid.column_stride == channels)
+        for field, word in enumerate((offset, is_inner.to(INT64), top, left * channels)):
+            corners[4 * step + field] = word
+
+    joins_taps = (grid.column_stride == channels) & (across.dilation == 1)
     run_terms = where(joins_taps, across.taps, 1) * channels
     runs_across = where(joins_taps, 1, across.taps)
-    run, skipped = Variable(first_term // run_terms), Variable(first_term % run_terms)
-    for done in repeat_while(filled := Variable(0), terms):
+    run = Variable(first_term // run_terms)
+    skipped = Variable(first_term % run_terms)  # the terms of the run that lie before the strip
+    filled = Variable(0)
+    for done in repeat_while(filled, terms):
         length = minimum(run_terms - skipped, terms - done)
-        dy, dx = run // runs_across * down.dilation, run % runs_across * across.dilation
-        first, row = input + (grid.offset(0, dy, dx) + skipped), Variable(done)
+        dy = run // runs_across * down.dilation
+        dx = run % runs_across * across.dilation
+        first = input + (grid.offset(0, dy, dx) + skipped)
+        copy_offset = Variable(done)
         for corner in loop(0, 4 * pixels, 4):
-            source, copy = first + corners[corner], buffer.start + row
-            for is_quick in either(corners[corner + 1] != 0):
-                if is_quick:
+            source = first + corners[corner]
+            copy = buffer.start + copy_offset
+            for skips_checks in either(corners[corner + 1] != 0):
+                if skips_checks:
                     for term in loop(0, length - lanes, 2 * lanes):
                         copy[Span(term, 2 * lanes)] = source[Span(term, 2 * lanes)]
                     last = Span((length - 1) & -lanes, lanes)
                     copy[last] = source[last]
                     continue
-                place = corners[corner + 3] + dx * channels + skipped  # among a row's terms
+                position = corners[corner + 3] + dx * channels + skipped
                 is_inside = is_within(corners[corner + 2] + dy, grid.height)
-                stop = where(is_inside, minimum(grid.width * channels - place, length), 0)
+                stop = where(is_inside, minimum(grid.width * channels - position, length), 0)
                 for term in loop(0, length, lanes):
                     copy[Span(term, lanes)] = zeros(lanes)
-                for at in vectors(maximum(-place, 0), stop):
+                for at in vectors(maximum(-position, 0), stop):
                     copy[at.whole] = source[at]
-            row += buffer.row_stride
+            copy_offset += buffer.row_stride
         filled += length
         run += 1
         skipped.set(0)
 
 
-class Rows(NamedTuple):
+class PixelRows(NamedTuple):
     """The pixel of each row of a product: the next in the grid, or in `indices` if that exists.
 
     It is the `Spacing` of the result.
@@ -149,10 +160,10 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LeftPatches(Source):
-    """Gathers each strip straight into the left packer's `buffer`."""
+    """The left operand of a correlation. It gathers strips straight into the packer's `buffer`."""
 
     patches: Patches
-    rows: Rows
+    rows: PixelRows
     buffer: Matrix
 
     def read(self, at: Position, extent: Extent) -> Matrix:

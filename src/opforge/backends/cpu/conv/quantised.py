@@ -47,8 +47,9 @@ from ..quantised.product import (
 from ..quantised.rows import quantised_rows
 from ..tuning import ELEMENT_WORK, threads_for
 from . import winograd
-from .grids import Correlation, Grid, grid_of, is_pointwise, is_within
+from .grids import Geometry, Grid, is_pointwise, is_within
 from .layouts import allocated, in_chunks
+from .problems import Correlation
 
 __all__ = ["quantised_convolution"]
 
@@ -62,20 +63,23 @@ def _round_pixels_kernel(
     input: Pointer,
     packed: Pointer,
     words: Pointer,
-    grid: Grid,
-    padded: Grid,
-    top: Int,
-    left: Int,
+    geometry: Geometry,
     images: Int,
     channels: Int,
     *,
     instruction: Instruction,
 ) -> None:
-    """Packs each pixel into `words`, which has the padding too. A packed zero is all zeros."""
+    """Packs each pixel into `words`, which is the geometry's output and has the padding too.
+
+    A packed pixel of zeros is all zeros.
+    """
+    grid, padded, down, across = geometry
+    top, left = down.padding, across.padding
     balance = packed.view(torch.float32)
     for image, y, start, stop in padded.own_segments(team, images):
         row = words + padded.offset(image, y, 0)
         end = where(is_within(y - top, grid.height), left + grid.width, 0)
+        # Of this segment, the columns from `low` to `high` lie in the image.
         low = minimum(maximum(start, left), stop)
         high = maximum(minimum(stop, end), low)
         for first, last in (start, low), (high, stop):
@@ -121,6 +125,10 @@ def _taps_kernel(
     micro_kernel: MicroKernel,
     epilogue: Epilogue,
 ) -> None:
+    """Multiplies the packed pixels by the quantised weights, summing over the taps.
+
+    `taps` has their number, and then for each its offset in `words` and its offset in `packed`.
+    """
     shape = partitioning.shape
     own = scratch.of_thread(team.index)
     workspace = QuantisedWorkspace(micro_kernel, _STRIP_ROWS, shape.depth, own, packs_input=False)
@@ -147,10 +155,7 @@ def _packed_pixels(input: Tensor, packed: Tensor, windows: Windows, out: Tensor)
         input,
         packed,
         words,
-        grid_of(input),
-        Grid(height, width, *words.stride()[:3]),
-        down.padding,
-        across.padding,
+        Geometry.of(input, words, windows),
         images,
         channels,
         instruction=for_weights(INT8_WEIGHTS).instruction,
@@ -163,8 +168,9 @@ def _in_int8(input: Tensor, packed: Tensor, form: Format, windows: Windows, resu
     down, across = windows
     words = _packed_pixels(input, packed, windows, result.out)
     image_stride, row_stride, column_stride, _ = words.stride()
-    taps = [down.taps * across.taps]
-    for tap in range(taps[0]):
+    count = down.taps * across.taps
+    taps = [count]
+    for tap in range(count):
         i, j = divmod(tap, across.taps)
         shift = i * down.dilation * row_stride + j * across.dilation * column_stride
         taps += shift, tap * outputs // PANEL_ROWS * form.panel_bytes
@@ -188,15 +194,19 @@ def _in_int8(input: Tensor, packed: Tensor, form: Format, windows: Windows, resu
 
 
 def _prefers_winograd(out: Tensor, channels: int) -> bool:
-    """In the units of `winograd.cost`. Decoding takes 400, and scaling a group 16 terms' time."""
+    """Says whether it is faster to decode the weights and use Winograd's method in float32.
+
+    In the units of `winograd.cost`, decoding takes 400. Scaling a group takes as long as 16 terms.
+    """
     speed = 3.0 if for_weights(INT8_WEIGHTS).instruction.is_native else 1.9
     in_int8 = 9 * out.shape[:3].numel() * (1 + 16 / min(channels, GROUP)) / speed
-    method = winograd.fastest_method(out, out.shape[3], channels)
-    return winograd.cost(method, out, out.shape[3], channels) + 400 < in_int8
+    method = winograd.fastest_method(out, channels)
+    return winograd.cost(method, out, channels) + 400 < in_int8
 
 
 def _convolve(packed: Tensor, how: Convolution, input: Tensor, result: Result) -> None:
-    (down, across), out = how.windows, result.out
+    down, across = how.windows
+    out = result.out
     form = Format(how.taps * out.shape[3], input.shape[3], 8)
     if is_pointwise(input, out, how.windows):
         return multiply_quantised(input, packed, form, 0, result)
@@ -204,11 +214,10 @@ def _convolve(packed: Tensor, how: Convolution, input: Tensor, result: Result) -
         windows = down._replace(stride=1), across._replace(stride=1)
         picked = input[:, :: down.stride, :: across.stride]
         return _in_int8(picked, packed, form, windows, result)
-    shape = down.taps, across.taps, 1, out.shape[3], form.depth
-    if how.is_winograd(*shape[3:]) and _prefers_winograd(out, form.depth):
-        filters = (
-            quantised_rows(packed, form, None, torch.float32).view(shape).movedim((2, 3), (0, 1))
-        )
+    outputs, channels = out.shape[3], input.shape[3]
+    if how.is_winograd(outputs, channels) and _prefers_winograd(out, channels):
+        decoded = quantised_rows(packed, form, None, torch.float32)
+        filters = decoded.view(down.taps, across.taps, 1, outputs, channels).movedim((2, 3), (0, 1))
         return winograd.correlate(Correlation(input, filters, how.windows, result))
     _in_int8(input, packed, form, how.windows, result)
 

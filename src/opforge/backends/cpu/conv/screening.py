@@ -9,7 +9,7 @@ An unsuitable filter raises the flag `failed`, upon which the direct product doe
 Unsuitable windows are listed, and it does only those again.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from ....jit import (
     INT32,
     INT64,
     Int,
+    Operand,
     Pointer,
     Span,
     Team,
@@ -37,11 +38,13 @@ from ....jit import (
     where,
     zeros,
 )
-from ....runtime.recording import empty, only_if, scratch
+from ....runtime.recording import empty, only_if
+from ..arena import Arena, ThreadScratch
 from ..copies import zeroed
 from ..tuning import ELEMENT_WORK, STEP_VECTORS, padded, threads_for
-from .grids import Grid, PixelList, grid_of, is_within
-from .methods import TAPS, Line
+from .grids import Geometry, PixelList, is_within
+from .methods import TAPS, Vectors
+from .problems import Correlation
 
 # Summed over 16 channels, the largest taps of a filter are 14 times its smallest if they are
 # random, and up to 63 times in pretrained ResNets. A mask, a shift or pruning makes that infinite.
@@ -56,24 +59,31 @@ _MOST_WINDOW_SHARE = 0.49
 
 
 def _flag_if(flag: Pointer, condition: Value) -> None:
+    """Raises the flag if the condition holds in any lane."""
     with when(fold(condition, lambda low, high: low | high)):
         flag[0] = constant(1, INT64)
 
 
 def flag_unless_finite(failed: Pointer, total: Value) -> None:
-    """Any method would spread NaN and infinity beyond the outputs that they belong to."""
+    """Leaves NaN and infinity to the direct product, since any method would spread them."""
     _flag_if(failed, total - total != 0.0)
+
+
+def unless_failed(failed: Pointer, count: Operand) -> Value:
+    """Returns a loop's count, or 0 once the whole layer is left to the direct product."""
+    return where(failed[0] == 0, count, 0)
 
 
 class FilterScreen:
     """Looks at a vector of filters, one channel at a time."""
 
     def __init__(self) -> None:
-        self._smallest, self._largest, self._gaps = (
-            Variable(zeros(target().lanes)) for _ in range(3)
-        )
+        lanes = target().lanes
+        self._smallest = Variable(zeros(lanes))
+        self._largest = Variable(zeros(lanes))
+        self._gaps = Variable(zeros(lanes))
 
-    def add(self, taps: Line) -> None:
+    def add(self, taps: Vectors) -> None:
         sizes = [magnitude(tap) for tap in taps]
         smallest, largest = combine_all(sizes, minimum), combine_all(sizes, maximum)
         self._smallest += smallest
@@ -104,45 +114,58 @@ def _measure_pixel(pixel: Pointer, channels: Value) -> tuple[Value, Value]:
     return fold(combine_all(totals)), fold(combine_all(peaks, maximum), maximum)
 
 
+class _RecentRows:
+    """One thread's scratch: the sum and the peak of each pixel in the last three input rows."""
+
+    def __init__(self, out_width: Any, start: Any = 0) -> None:
+        arena = Arena(start)
+        self.stride = padded(padded(out_width) + TAPS - 1)
+        self.totals = arena.take(TAPS * self.stride)
+        self.peaks = arena.take(TAPS * self.stride)
+        self.size = arena.size
+
+
 @kernel
 def _windows_kernel(
     team: Team,
-    scratch: Pointer,
+    scratch: ThreadScratch,
     marks: Pointer,
     has_marks: Pointer,
-    images: Pointer,
-    grid: Grid,
-    count: Int,
-    height: Int,
-    width: Int,
-    top: Int,
-    left: Int,
+    input: Pointer,
+    geometry: Geometry,
+    images: Int,
     channels: Int,
-    stride: Int,
 ) -> None:
-    """Marks each of an image's `height` x `width` windows in which one value outweighs the rest.
+    """Marks each output pixel in whose window one value outweighs the rest."""
+    grid = geometry.grid
+    height, width = geometry.out_grid.height, geometry.out_grid.width
+    top, left = geometry.corner()
+    recent = _RecentRows(width, scratch.of_thread(team.index))
 
-    A thread keeps the sums and the peaks of the pixels in its last three rows, `stride` apart.
-    """
-    totals = scratch + team.index * (2 * TAPS) * stride
-    peaks = totals + TAPS * stride
-    first, last = team.share(count * height)
+    def measure_row(image: Value, row: Value) -> None:
+        slot = row % TAPS * recent.stride
+        totals, peaks = recent.totals + slot, recent.peaks + slot
+        for at in vectors(0, recent.stride):
+            totals[at.whole] = peaks[at.whole] = zeros(at.lanes)
+        stop = where(is_within(top + row, grid.height), grid.width - left, 0)
+        for x in loop(maximum(-left, 0), minimum(stop, width + TAPS - 1)):
+            pixel = input + grid.offset(image, top + row, left + x)
+            totals[x], peaks[x] = _measure_pixel(pixel, channels)
+
+    first, last = team.share(images * height)
     for task in loop(first, last):
         image, y = task // height, task % height
-        for row in loop(where((task == first) | (y == 0), y, y + TAPS - 1), y + TAPS):
-            place = row % TAPS * stride
-            for at in vectors(0, stride):
-                (totals + place)[at.whole] = (peaks + place)[at.whole] = zeros(at.lanes)
-            stop = where(is_within(top + row, grid.height), grid.width - left, 0)
-            for x in loop(maximum(-left, 0), minimum(stop, width + TAPS - 1)):
-                pixel = images + grid.offset(image, top + row, left + x)
-                totals[place + x], peaks[place + x] = _measure_pixel(pixel, channels)
+        is_fresh = (task == first) | (y == 0)  # otherwise only the lowest row is new
+        for row in loop(where(is_fresh, y, y + TAPS - 1), y + TAPS):
+            measure_row(image, row)
         for at in vectors(0, width):
-            places = [
-                Span(at.offset + i * stride + j, at.lanes) for i in range(TAPS) for j in range(TAPS)
+            window = [
+                Span(at.offset + i * recent.stride + j, at.lanes)
+                for i in range(TAPS)
+                for j in range(TAPS)
             ]
-            total = combine_all([totals[place] for place in places])
-            peak = combine_all([peaks[place] for place in places], maximum)
+            total = combine_all([recent.totals[tap] for tap in window])
+            peak = combine_all([recent.peaks[tap] for tap in window], maximum)
             is_marked = at.fill(peak, 0.0) > total * _MOST_WINDOW_SHARE
             (marks + task * width)[at] = is_marked.to(INT32)
             _flag_if(has_marks, is_marked)
@@ -168,15 +191,16 @@ def build_windows_screen(dtype: torch.dtype) -> None:
     _list_kernel.build(torch.int32, torch.int64, torch.int64)
 
 
-def screen_windows(failed: Tensor, images: Tensor, out: Tensor, corner: Sequence[int]) -> PixelList:
-    """Lists the pixels of `out` whose windows are unsuitable. The first begins at `corner`."""
-    count, height, width, _ = out.shape
-    marks, listed = empty((count * height * width,), torch.int32), zeroed((1,), torch.int64)
-    threads = min(threads_for(images.numel() * ELEMENT_WORK // 4), count * height)
-    stride = padded(padded(width) + TAPS - 1)
-    tensors = scratch(threads * 2 * TAPS * stride), marks, listed, images
-    sizes = *grid_of(images), count, height, width
-    _windows_kernel(threads, *tensors, *sizes, *corner, images.shape[3], stride)
+def screen_windows(work: Correlation, failed: Tensor) -> PixelList:
+    """Lists the output pixels whose windows are unsuitable, before anything else sets `failed`."""
+    input, _, windows, result = work
+    images, height, width, _ = result.out.shape
+    marks = empty((images * height * width,), torch.int32)
+    listed = zeroed((1,), torch.int64)  # first whether there are any marks, and then how many
+    threads = min(threads_for(input.numel() * ELEMENT_WORK // 4), images * height)
+    scratch = ThreadScratch.allocate(threads, _RecentRows(width).size)
+    geometry = Geometry.of(input, result.out, windows)
+    _windows_kernel(threads, scratch, marks, listed, input, geometry, images, input.shape[3])
     with only_if(listed):
         _list_kernel(1, marks, listed, failed, len(marks))
     return PixelList(marks, listed)

@@ -2,20 +2,20 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ....jit import (
     CACHE_LINE,
     INT64,
+    Address,
     Int,
     Operand,
     Pointer,
     Span,
     Value,
     blocks,
-    ceil_div,
     either,
     loop,
     minimum,
@@ -24,12 +24,16 @@ from ....jit import (
     where,
 )
 from ....jit.foreign import on_stack
+from ..arena import Arena
 from ..gemm.matrices import Matrix, Panels, panel_columns
 from ..gemm.packing import pack_panels
 from ..gemm.prefetching import Region
-from .grids import Grid, is_within
+from .buffers import odd_lines
+from .grids import Geometry, Grid
 from .methods import F2, TAPS, Method, on_both_axes
 from .screening import FilterScreen
+
+_PACKED_CHANNELS = 16  # so many channels of a panel of filters are packed at a time, and stay in L1
 
 
 class Points(NamedTuple):
@@ -38,6 +42,11 @@ class Points(NamedTuple):
     start: Pointer
     stride: Value
     row_stride: Value
+
+    @staticmethod
+    def take(arena: Arena, method: Method, rows: Any, row_stride: Any) -> "Points":
+        stride = odd_lines(rows * row_stride)
+        return Points(arena.take(method.products * stride), stride, row_stride)
 
     def matrix(self, point: Value) -> Matrix:
         return Matrix(self.start + point * self.stride, self.row_stride)
@@ -54,33 +63,43 @@ class Points(NamedTuple):
         )
 
 
-def tiles_of(grid: Grid, method: Method) -> Grid:
-    height, width = (ceil_div(size, method.side) for size in (grid.height, grid.width))
-    return grid._replace(height=height, width=width)
+class PaddedImages(NamedTuple):
+    """Images with zeros around them. The first tile begins at (top, left)."""
+
+    start: Pointer
+    blank: Pointer  # a pixel of zeros, which stands for the padding
+    grid: Grid
+    top: Operand = 0
+    left: Operand = 0
+
+    @staticmethod
+    def of(input: Pointer, blank: Pointer, geometry: Geometry) -> "PaddedImages":
+        top, left = geometry.corner()
+        return PaddedImages(input, blank.view(input.dtype), geometry.grid, top, left)
+
+    def from_channel(self, channel: Value) -> "PaddedImages":
+        return self._replace(start=self.start + channel)
+
+    def pixel(self, image: Value, y: Value, x: Value) -> Pointer:
+        is_inside = self.grid.contains(y, x)
+        return self.blank.unless(is_inside, self.start + self.grid.offset(image, y, x))
 
 
 @routine
 def transform_images(
-    images: Pointer,
-    blank: Pointer,
-    points: Pointer,
-    grid: Grid,
+    images: PaddedImages,
+    points: Points,
     tiles: Grid,
-    top: Int,
-    left: Int,
     first_tile: Int,
     count: Int,
     channels: Int,
-    point_stride: Int,
-    row_stride: Int,
     *,
     method: Method,
     is_gradient: bool = False,
 ) -> None:
     """Gives each tile a row at each point: I.T of its inputs, or E of its outputs' gradients.
 
-    The first tile begins at (top, left). There is at least a vector of channels, and `blank` has
-    as many zeros, which stand for the padding.
+    There must be at least a vector of channels.
     """
     transform = method.evaluate if is_gradient else method.interpolate_transposed
     side = method.side if is_gradient else method.points
@@ -88,85 +107,90 @@ def transform_images(
     for step, image, tile_y, tile_x in tiles.walk(first_tile, count):
         pixels = {}
         for i, j in itertools.product(range(side), repeat=2):
-            y, x = tile_y * method.side + top + i, tile_x * method.side + left + j
-            is_inside = is_within(y, grid.height) & is_within(x, grid.width)
-            pixels[i, j] = blank.unless(is_inside, images + grid.offset(image, y, x))
+            y = tile_y * method.side + images.top + i
+            x = tile_x * method.side + images.left + j
+            pixels[i, j] = images.pixel(image, y, x)
         for channel in loop(0, channels, lanes):
             at = Span(minimum(channel, channels - lanes), lanes)  # the last may overlap
-            first = points + step * row_stride
+            first = points.start + step * points.row_stride
             for i, j, value in on_both_axes(transform, side, lambda i, j: pixels[i, j][at]):
-                (first + (i * method.points + j) * point_stride)[at] = value
+                (first + (i * method.points + j) * points.stride)[at] = value
 
 
-class FilterLayout(NamedTuple):
-    """The strides of filters, and whether their taps run backwards."""
+class Filters(NamedTuple):
+    """3 x 3 filters. Either their outputs or their channels are adjacent, or else their taps."""
 
-    output: Int
-    row: Int
-    column: Int
-    channel: Int
-    is_flipped: Int
+    start: Address
+    output_stride: Int
+    row_stride: Int
+    column_stride: Int
+    channel_stride: Int
+    is_flipped: Int  # whether the taps run backwards
 
-    def moved(self, filters: Pointer, output: Operand, channel: Operand) -> Pointer:
-        return filters + self.output * output + self.channel * channel
+    def corner(self, output: Operand, channel: Operand) -> "Filters":
+        start = self.start + self.output_stride * output + self.channel_stride * channel
+        return self._replace(start=start)
 
-    def region(self, filters: Pointer, channels: Value) -> Region:
-        """The memory of a panel, if it lies as either of PyTorch's formats does."""
-        taps, size = TAPS * TAPS, filters.dtype.itemsize
-        is_last = (self.channel == 1) & (self.output == taps * self.column)
-        runs = where(is_last, taps, (self.channel == taps).to(INT64)) * panel_columns()
-        length, stride = (
-            where(is_last, 1, taps) * channels,
-            where(is_last, self.column, self.output),
-        )
-        return Region(filters, runs, length * size, stride * size)
+    def region(self, channels: Value) -> Region:
+        """Returns the first panel's memory if it lies in either of PyTorch's formats, else none."""
+        taps = TAPS * TAPS
+        itemsize = self.start.dtype.itemsize
+        is_channels_last = self.channel_stride == 1
+        is_channels_last &= self.output_stride == taps * self.column_stride
+        runs_per_output = where(is_channels_last, taps, (self.channel_stride == taps).to(INT64))
+        length = where(is_channels_last, 1, taps) * channels
+        stride = where(is_channels_last, self.column_stride, self.output_stride)
+        runs = runs_per_output * panel_columns()
+        return Region(self.start, runs, length * itemsize, stride * itemsize)
 
-
-_PACKED_CHANNELS = 16  # at a time, which stay in L1
+    def pack(self, packed: Pointer, channels: Value, outputs: Value) -> None:
+        """Copies at most a panel of outputs to float32, as (channels, taps, `panel_columns()`)."""
+        panel = panel_columns()
+        taps = TAPS * TAPS
+        for by_taps in either((self.output_stride == 1) | (self.channel_stride == 1)):
+            if by_taps:
+                for tap in loop(0, taps):
+                    start = self.start + tap // TAPS * self.row_stride
+                    start += tap % TAPS * self.column_stride
+                    source = Matrix(start, self.channel_stride, self.output_stride)
+                    rows = Panels(packed + tap * panel, taps * panel, 0)
+                    pack_panels(source, rows, channels, outputs)
+            else:
+                adjacent_channels = where(self.channel_stride == taps, channels, 1)
+                for channel, count in blocks(0, channels, adjacent_channels):
+                    start = self.start + channel * self.channel_stride
+                    rows = Panels(packed + channel * taps * panel, panel, 0)
+                    pack_panels(Matrix(start, 1, self.output_stride), rows, count * taps, outputs)
 
 
 @routine
 def transform_filters(
-    filters: Pointer,
+    filters: Filters,
     points: Pointer,
+    point_stride: Int,
     failed: Pointer,
-    layout: FilterLayout,
     channels: Int,
     outputs: Int,
-    point_stride: Int,
     *,
     method: Method,
 ) -> None:
     """Gives each point one panel of (channels, outputs): E of the filters.
 
-    Either their outputs or their channels are adjacent, or else their taps are. For F(2 x 2) it
-    sets `failed` if they are unsuitable, which takes at least a line of channels to tell.
+    For F(2 x 2) it also screens them, which takes at least a cache line of channels.
     """
-    lanes, panel, taps = target().lanes, panel_columns(), TAPS * TAPS
+    lanes = target().lanes
+    panel = panel_columns()
+    taps = TAPS * TAPS
     packed = on_stack(_PACKED_CHANNELS * taps * panel // 2, CACHE_LINE).view(torch.float32)
-    by_taps = (layout.output == 1) | (layout.channel == 1)
-    is_one_run = layout.channel == taps
     screens = {output: FilterScreen() for output in range(0, panel, lanes)}
     for first, count in blocks(0, channels, _PACKED_CHANNELS):
-        # Whichever way it is read, the buffer becomes (channels, taps, outputs).
-        source = filters + first * layout.channel
-        for each_tap in either(by_taps):
-            if each_tap:
-                for tap in loop(0, taps):
-                    start = source + tap // TAPS * layout.row + tap % TAPS * layout.column
-                    rows = Panels(packed + tap * panel, taps * panel, 0)
-                    pack_panels(Matrix(start, layout.channel, layout.output), rows, count, outputs)
-                continue
-            for channel, joined in blocks(0, count, where(is_one_run, count, 1)):
-                rows = Panels(packed + channel * taps * panel, panel, 0)
-                start = source + channel * layout.channel
-                pack_panels(Matrix(start, 1, layout.output), rows, joined * taps, outputs)
-        corner = packed + where(layout.is_flipped != 0, (taps - 1) * panel, 0)
-        step = where(layout.is_flipped != 0, -panel, panel)
+        filters.corner(0, first).pack(packed, count, outputs)
+        first_tap = packed + where(filters.is_flipped != 0, (taps - 1) * panel, 0)
+        step = where(filters.is_flipped != 0, -panel, panel)
         for output, screen in screens.items():
             at = Span(output, lanes)
             for channel in loop(0, where(output < outputs, count, 0)):
-                own = corner + channel * taps * panel
+                own = first_tap + channel * taps * panel
                 weights = [(own + tap * step)[at] for tap in range(taps)]
                 if method == F2:
                     screen.add(weights)
@@ -174,5 +198,6 @@ def transform_filters(
                 values = on_both_axes(method.evaluate, TAPS, lambda i, j: weights[i * TAPS + j])
                 for i, j, value in values:
                     (row + (i * method.points + j) * point_stride)[at] = value
-    for screen in screens.values() if method == F2 else ():
-        screen.flag_if_unsuitable(failed)
+    if method == F2:
+        for screen in screens.values():
+            screen.flag_if_unsuitable(failed)

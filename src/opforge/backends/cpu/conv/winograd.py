@@ -36,29 +36,30 @@ from ....runtime import internals
 from ....runtime.recording import Reinterpreted, only_if, scratch
 from ....spec.convolution import Convolution, Windows
 from ....spec.epilogues import Epilogue
+from ..arena import Arena, ThreadScratch
 from ..copies import contiguous, zeroed
 from ..gemm.matrices import Extent, Matrix, Panels, panel_columns
 from ..gemm.microkernels.table import select
 from ..gemm.partitions import Partitioning, ProductShape, own_partitions, partitioned
 from ..gemm.prefetching import Region, bursts_for
-from ..gemm.sinks import Result, Sink
-from ..tuning import (
-    ELEMENT_WORK,
-    LINE_FLOATS,
-    MOST_THREADS_IN_FULL_BLOCKS,
-    STEP_VECTORS,
-    even_block,
-    padded,
-    threads_for,
-)
+from ..gemm.sinks import Sink, SinkTensors
+from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, even_block, threads_for
 from . import direct
-from .grids import Correlation, Grid, grid_of
+from .buffers import affordable, clear, odd_lines
+from .grids import Geometry
 from .methods import F2, F4, TAPS, Method
-from .screening import build_windows_screen, flag_unless_finite, screen_windows
-from .transforms import FilterLayout, Points, tiles_of, transform_filters, transform_images
+from .problems import Correlation
+from .screening import (
+    build_windows_screen,
+    flag_unless_finite,
+    screen_windows,
+    unless_failed,
+)
+from .transforms import Filters, PaddedImages, Points, transform_filters, transform_images
 
 # Filters are transformed beforehand for more tiles than this, if they then stay in L3.
-_LEAST_SHARING_TILES, _MOST_SHARED_FLOATS = 64, 1 << 20
+_LEAST_SHARING_TILES = 64
+_MOST_SHARED_FLOATS = 1 << 20
 # The most tiles, outputs and channels in a block. Half or twice as many lose up to a tenth (Zen 3).
 _SHARED_BLOCK = {F2: (48, 288, 256), F4: (32, 288, 256)}
 _OWN_BLOCK = {F2: (128, 288, 128), F4: (64, 288, 128)}
@@ -66,65 +67,60 @@ _OWN_BLOCK = {F2: (128, 288, 128), F4: (64, 288, 128)}
 _TRANSFORM_WORK = {F2: 80, F4: 200}
 
 
-def point_stride(floats: Any) -> Any:
-    """An odd number of lines, so that the points fall in different sets of the caches."""
-    return padded(floats) | LINE_FLOATS
+class _WinogradSizes(NamedTuple):
+    """The sizes of a block, and the `bursts` of its prefetches."""
 
-
-class _Blocks(NamedTuple):
     tiles: Int
     outputs: Int
     channels: Int
     bursts: Int
 
 
-class _Buffers:
-    """One thread's scratch. A planner asks for the `size` alone."""
+class _WinogradWorkspace:
+    """One thread's buffers. A planner asks for the sizes alone."""
 
-    def __init__(self, method: Method, sizes: Any, start: Any = 0) -> None:
+    def __init__(self, method: Method, sizes: _WinogradSizes, start: Any = 0) -> None:
         tiles, outputs, channels, _ = sizes
-        self._products = method.products
-        self.blank = start
-        self.addend = self.blank + padded(channels + outputs)
-        self.staging = self.addend + outputs
-        self.inputs = self._points(self.staging + method.side**2 * outputs, tiles, channels)
-        self.sums = self._points(self.size, tiles, outputs)
-        self.shared_size = self.size  # with filters that were transformed beforehand
-        self.filters = self._points(self.size, channels, panel_columns(), is_strip=False)
-
-    def _points(self, start: Any, rows: Any, columns: Any, is_strip: bool = True) -> Points:
-        row_stride = point_stride(columns) if is_strip else columns
-        points = Points(start, point_stride(rows * row_stride), row_stride)
-        self.size = start + self._products * points.stride
-        return points
+        arena = Arena(start)
+        self.blank = arena.take(channels + outputs)  # zeros, for the padding and the first sums
+        self.bias_row = arena.take(outputs)
+        self.tile_pixels = Matrix(arena.take(method.side**2 * outputs), outputs)
+        self.inputs = Points.take(arena, method, tiles, odd_lines(channels))
+        self.sums = Points.take(arena, method, tiles, odd_lines(outputs))
+        self.size_without_filters = arena.size
+        self.filters = Points.take(arena, method, channels, panel_columns())
+        self.size = arena.size
 
 
 def _shared_stride(channels: Any, outputs: Any) -> Any:
-    return point_stride(ceil_div(outputs, panel_columns()) * channels * panel_columns())
+    """Returns the stride between the points of the filters that all threads share."""
+    return odd_lines(ceil_div(outputs, panel_columns()) * channels * panel_columns())
 
 
 @kernel
 def _filters_kernel(
     team: Team,
-    filters: Pointer,
+    filters: Filters,
     shared: Pointer,
     failed: Pointer,
-    layout: FilterLayout,
     channels: Int,
     outputs: Int,
     *,
     method: Method,
 ) -> None:
-    """`shared` is (points, panels, channels, `panel_columns()`)."""
-    panel, parts = panel_columns(), channels // LINE_FLOATS
+    """Transforms the filters into `shared`, as (points, panels, channels, `panel_columns()`)."""
+    panel = panel_columns()
+    parts = channels // LINE_FLOATS  # the last of which also takes the remainder
     for task in loop(*team.share(ceil_div(outputs, panel) * parts)):
-        output, channel = task // parts * panel, task % parts * LINE_FLOATS
-        count = where(task % parts == parts - 1, channels - channel, LINE_FLOATS)
+        output = task // parts * panel
+        channel = task % parts * LINE_FLOATS
         transform_filters(
-            layout.moved(filters, output, channel),
+            filters.corner(output, channel),
             shared + output * channels + channel * panel,
-            *(failed, *layout, count, minimum(outputs - output, panel)),
             _shared_stride(channels, outputs),
+            failed,
+            where(task % parts == parts - 1, channels - channel, LINE_FLOATS),
+            minimum(outputs - output, panel),
             method=method,
         )
 
@@ -132,22 +128,23 @@ def _filters_kernel(
 @routine
 def _restore_tile(
     sums: Pointer,
-    addend: Pointer,
-    pixels: Pointer,
+    point_stride: Int,
+    bias_row: Pointer,
+    pixels: Matrix,
     failed: Pointer,
-    stride: Int,
     width: Int,
-    pixel_stride: Int,
     *,
     method: Method,
 ) -> None:
     """Turns one row at each point into a row of whole vectors for each pixel of a tile."""
-    lanes, side = target().lanes, method.side
-    totals, no_row = [Variable(zeros(lanes)) for _ in range(side)], constant(0, INT64)
+    lanes = target().lanes
+    side = method.side
+    zero = constant(0, INT64)
+    totals = [Variable(zeros(lanes)) for _ in range(side)]
     for column in loop(0, width, lanes):
         at = Span(column, lanes)
-        for i, j, value in Points(sums, stride, no_row).restored(method, no_row, at, side):
-            (pixels + (i * side + j) * pixel_stride)[at] = value + addend[at]
+        for i, j, value in Points(sums, point_stride, zero).restored(method, zero, at, side):
+            pixels.row(i * side + j)[at] = value + bias_row[at]
             totals[i] += value
     flag_unless_finite(failed, combine_all(totals))
 
@@ -155,76 +152,68 @@ def _restore_tile(
 @kernel
 def _winograd_kernel(
     team: Team,
-    scratch: Pointer,
+    scratch: ThreadScratch,
     failed: Pointer,
     input: Pointer,
-    filters: Pointer,
+    geometry: Geometry,
+    filters: Filters,
     shared: Pointer,
-    bias: Pointer | None,
-    residual: Pointer | None,
-    out: Pointer,
+    result: SinkTensors,
     partitioning: Partitioning,
-    block: _Blocks,
-    scratch_stride: Int,
-    grid: Grid,
-    out_grid: Grid,
-    top: Int,
-    left: Int,
-    layout: FilterLayout,
+    sizes: _WinogradSizes,
     *,
     method: Method,
     epilogue: Epilogue,
 ) -> None:
-    """A box is tiles by outputs. `shared`, if it exists, has the transformed filters.
+    """Computes partitions of tiles by outputs. `shared`, if it exists, has the transformed filters.
 
     They are up to four times as large as the filters. So with few tiles it does not exist, and
     each panel is transformed into the cache as it is needed, while the next is fetched.
     """
-    lanes, panel = target().lanes, panel_columns()
-    side, tiles = method.side, tiles_of(out_grid, method)
-    own, channels = (
-        _Buffers(method, block, scratch + team.index * scratch_stride),
-        partitioning.shape.depth,
-    )
-    sink = Sink(bias, residual, out, partitioning.shape.columns, epilogue)
-    stride = where(
-        shared.exists, _shared_stride(channels, partitioning.shape.columns), own.filters.stride
-    )
-    for at in vectors(0, block.channels + block.outputs):
-        own.blank[at.whole] = zeros(lanes)
+    panel = panel_columns()
+    side = method.side
+    _, _, outputs, channels = partitioning.shape
+    out_grid = geometry.out_grid
+    tiles = out_grid.in_tiles(side, side)
+    own = _WinogradWorkspace(method, sizes, scratch.of_thread(team.index))
+    images = PaddedImages.of(input, own.blank, geometry)
+    sink = Sink.of(result, outputs, epilogue)
+    point_stride = where(shared.exists, _shared_stride(channels, outputs), own.filters.stride)
+    clear(own.blank, sizes.channels + sizes.outputs)
 
-    def add_products(count: Value, first: Value, width: Value, k: Value, depth: Value) -> None:
-        """For `count` tiles, `width` outputs from `first`, and `depth` channels from k."""
+    def add_products(extent: Extent, first: Value, k: Value) -> None:
+        """Multiplies the transformed tiles by the filters from output `first` and channel k."""
+        count, width, depth = extent
         right = own.filters.start.unless(shared.exists, shared + first * channels + k * panel)
         for output, columns in blocks(0, width, where(shared.exists, width, panel)):
             with when(~shared.exists):
-                source = layout.moved(filters, first + output, k)
+                source = filters.corner(first + output, k)
                 transform_filters(
-                    source, right, failed, *layout, depth, columns, stride, method=method
+                    source, right, point_stride, failed, depth, columns, method=method
                 )
             is_last = output + panel >= width
-            following = first + where(is_last, 0, output + panel), k + where(is_last, depth, 0)
-            next_panel = layout.region(layout.moved(filters, *following), depth)
-            for point in loop(0, where(failed[0] == 0, method.products, 0)):
-                next_point = Region(right + (point + 1) * stride, 1, 4 * depth * columns, 0)
+            next_output = first + where(is_last, 0, output + panel)
+            next_panel = filters.corner(next_output, k + where(is_last, depth, 0)).region(depth)
+            for point in loop(0, unless_failed(failed, method.products)):
+                next_point = Region.of_floats(right + (point + 1) * point_stride, depth * columns)
                 share = next_panel.part(point, point + 1, constant(method.products, INT64))
                 sums = own.sums.matrix(point).corner(0, output)
                 select(torch.float32).multiply(
                     own.inputs.matrix(point),
-                    Panels(right + point * stride, panel, channels * panel),
+                    Panels(right + point * point_stride, panel, channels * panel),
                     sums.unless(k == 0, Matrix(own.blank, 0)),
                     sums,
                     Extent(count, columns, depth),
-                    share.unless(shared.exists, next_point)._replace(bursts=block.bursts),
+                    share.unless(shared.exists, next_point)._replace(bursts=sizes.bursts),
                 )
 
-    def store(row: Value, image: Value, y: Value, x: Value, first: Value, width: Value) -> None:
-        sums, pixels = (
-            own.sums.start + row * own.sums.row_stride,
-            Matrix(own.staging, block.outputs),
-        )
-        sizes = own.sums.stride, width, block.outputs
-        _restore_tile(sums, own.addend, pixels.start, failed, *sizes, method=method)
+    def store_tile(
+        row: Value, image: Value, y: Value, x: Value, first: Value, width: Value
+    ) -> None:
+        """Stores the tile at (image, y, x) from this row of the sums, from output `first`."""
+        sums = own.sums.start + row * own.sums.row_stride
+        pixels = own.tile_pixels
+        _restore_tile(sums, own.sums.stride, own.bias_row, pixels, failed, width, method=method)
         for i in loop(0, minimum(out_grid.height - y, side)):
             for j in loop(0, minimum(out_grid.width - x, side)):
                 offset = out_grid.offset(image, y + i, x + j)
@@ -232,18 +221,15 @@ def _winograd_kernel(
                     sink.put(pixels.row(i * side + j)[at.whole], offset, first, at)
 
     for partition in own_partitions(team, partitioning, Extent(1, panel, 1)):
-        for first, width in blocks(*partition.columns, block.outputs):
-            sink.start(own.addend, first, width)
-            for first_tile, count in blocks(*partition.rows, block.tiles):
-                for k, depth in blocks(0, where(failed[0] == 0, channels, 0), block.channels):
-                    transform_images(
-                        *(input + k, own.blank.view(input.dtype), own.inputs.start),
-                        *(*grid, *tiles, top, left, first_tile, count, depth, *own.inputs[1:]),
-                        method=method,
-                    )
-                    add_products(count, first, width, k, depth)
-                for row, image, y, x in tiles.walk(first_tile, where(failed[0] == 0, count, 0)):
-                    store(row, image, y * side, x * side, first, width)
+        for first, width in blocks(*partition.columns, sizes.outputs):
+            sink.start(own.bias_row, first, width)
+            for tile, count in blocks(*partition.rows, sizes.tiles):
+                for k, depth in blocks(0, unless_failed(failed, channels), sizes.channels):
+                    source = images.from_channel(k)
+                    transform_images(source, own.inputs, tiles, tile, count, depth, method=method)
+                    add_products(Extent(count, width, depth), first, k)
+                for row, image, y, x in tiles.walk(tile, unless_failed(failed, count)):
+                    store_tile(row, image, y * side, x * side, first, width)
 
 
 def count_tiles(images: Tensor, method: Method) -> int:
@@ -257,118 +243,134 @@ def suits(windows: Windows, shape: Sequence[int]) -> bool:
 
 
 def allowed_methods() -> tuple[Method, ...]:
-    """F(4 x 4) mixes the terms of different outputs, so it needs the user's precision setting."""
+    """Omits F(4 x 4), which mixes terms of different outputs, unless the user allows rounding."""
     return (F2, F4) if internals.allows_rounding(direct.OPERATION) else (F2,)
 
 
-def cost(method: Method, out: Tensor, outputs: int, channels: int) -> float:
+def cost(method: Method, out: Tensor, channels: int) -> float:
     """Returns the time in multiply-adds, for one vector of filters."""
     transform = _TRANSFORM_WORK[method]
-    for_a_tile = method.products + transform / outputs + transform / channels
+    for_a_tile = method.products + transform / out.shape[3] + transform / channels
     return transform + count_tiles(out, method) * for_a_tile
 
 
-def fastest_method(out: Tensor, outputs: int, channels: int) -> Method:
-    return min(allowed_methods(), key=lambda method: cost(method, out, outputs, channels))
+def fastest_method(out: Tensor, channels: int) -> Method:
+    return min(allowed_methods(), key=lambda method: cost(method, out, channels))
 
 
-def gains(method: Method, out: Tensor, filters: Tensor) -> bool:
-    """Says whether the method is faster than the direct product."""
-    return cost(method, out, *filters.shape[1::3]) < TAPS * TAPS * (out.shape[:3].numel() + 8)
+def beats_direct(method: Method, out: Tensor, channels: int) -> bool:
+    return cost(method, out, channels) < TAPS * TAPS * (out.shape[:3].numel() + 8)
 
 
-def affordable(limits: Sequence[int], threads: int) -> list[int]:
-    """Full blocks take 4 MB of scratch, so many threads get a quarter of that."""
-    return [each // (2 if threads > MOST_THREADS_IN_FULL_BLOCKS else 1) for each in limits]
-
-
-def whole_blocks(total: int, limit: int) -> int:
-    """A block size for channels, with which the last block too has a whole line of them."""
+def _channel_block(total: int, limit: int) -> int:
+    """Returns a block size with which the last block too has a whole cache line of channels."""
     size = even_block(total, limit, LINE_FLOATS)
-    return size if not 0 < total % size < LINE_FLOATS else whole_blocks(total, limit + LINE_FLOATS)
+    return _channel_block(total, limit + LINE_FLOATS) if 0 < total % size < LINE_FLOATS else size
 
 
-def _readable(filters: Tensor) -> Tensor:
-    output, row, column, channel = filters.stride()[1:]
-    return filters if 1 in (output, channel) or (row, column) == (TAPS, 1) else contiguous(filters)
+def _filters_of(work: Correlation) -> Filters:
+    """Returns the filters for a kernel, and copies them first if their layout is not one of its."""
+    filters = work.filters
+    _, output, row, column, channel = filters.stride()
+    if 1 not in (output, channel) and (row, column) != (TAPS, 1):
+        filters = contiguous(filters)
+        _, output, row, column, channel = filters.stride()
+    return Filters(filters, output, row, column, channel, work.windows[0].dilation < 0)
 
 
-def _split(
-    method: Method, threads: int, sizes: ProductShape, is_shared: bool
-) -> tuple[int, int, int]:
-    panels = ceil_div(sizes.columns, panel_columns())
-
-    def cost(tile_parts: int, column_parts: int, _: int) -> float:
-        """Transforming a tile takes as long as 6 columns, and a panel as 6 tiles."""
-        m, n = ceil_div(sizes.rows, tile_parts), ceil_div(panels, column_parts) * panel_columns()
-        transforms = 6 * m + (1 if is_shared else 6) * n
-        return method.products * sizes.depth * (m * min(n, sizes.columns) + transforms)
-
-    return partitioned(threads, sizes, cost).parts
-
-
-def _build(method: Method, input: torch.dtype, filters: torch.dtype, result: Result) -> None:
-    wide, flag = torch.float32, torch.int64
-    build_windows_screen(input)
-    _filters_kernel.build(filters, wide, flag, method=method)
-    dtypes = wide, flag, input, filters, wide, *result.dtypes
-    _winograd_kernel.build(*dtypes, method=method, epilogue=result.epilogue)
-
-
-def _share_filters(method: Method, filters: Tensor, layout: Sequence[int], failed: Tensor) -> Any:
-    """Transforms the filters for all threads and returns them, or None if they would leave L3."""
-    outputs, channels = filters.shape[1::3]
+def _share_filters(method: Method, filters: Filters, shape: ProductShape, failed: Tensor) -> Any:
+    """Transforms the filters for all threads and returns them, or None if that does not pay."""
+    _, tiles, outputs, channels = shape
     floats = method.products * _shared_stride(channels, outputs)
-    if floats > _MOST_SHARED_FLOATS:
+    if tiles <= _LEAST_SHARING_TILES or floats > _MOST_SHARED_FLOATS:
         return None
-    threads, shared = threads_for(floats * ELEMENT_WORK), scratch(floats)
-    _filters_kernel(threads, filters, shared, failed, *layout, channels, outputs, method=method)
+    shared = scratch(floats)
+    threads = threads_for(floats * ELEMENT_WORK)
+    _filters_kernel(threads, filters, shared, failed, channels, outputs, method=method)
     return shared
 
 
-def _launch(method: Method, work: Correlation, corner: Sequence[int], failed: Tensor) -> None:
-    input, _, windows, result = work
-    filters, out = _readable(work.filters), result.out
-    _, tiles, outputs, channels = sizes = ProductShape(
-        1, count_tiles(out, method), *filters.shape[1::3]
+def _partition(method: Method, threads: int, shape: ProductShape, is_shared: bool) -> Partitioning:
+    panels = ceil_div(shape.columns, panel_columns())
+
+    def time(tile_parts: int, output_parts: int, _: int) -> float:
+        # Transforming a tile takes as long as 6 columns, and a panel as 6 tiles.
+        m = ceil_div(shape.rows, tile_parts)
+        n = ceil_div(panels, output_parts) * panel_columns()
+        transforms = 6 * m + (1 if is_shared else 6) * n
+        return method.products * shape.depth * (m * min(n, shape.columns) + transforms)
+
+    return partitioned(threads, shape, time)
+
+
+def _block_sizes(
+    method: Method, threads: int, partitioning: Partitioning, is_shared: bool
+) -> _WinogradSizes:
+    shape, parts = partitioning
+    panel = panel_columns()
+    mr = select(torch.float32).mr
+    limits = (_SHARED_BLOCK if is_shared else _OWN_BLOCK)[method]
+    most_tiles, most_outputs, most_channels = (affordable(limit, threads) for limit in limits)
+    tiles = even_block(ceil_div(shape.rows, parts.rows), most_tiles, mr)
+    own_outputs = ceil_div(ceil_div(shape.columns, panel), parts.columns) * panel
+    return _WinogradSizes(
+        tiles,
+        even_block(own_outputs, most_outputs, 2 * panel),
+        _channel_block(shape.depth, most_channels),
+        bursts_for(tiles // mr, 4 if is_shared else 1),
     )
-    layout = *filters.stride()[1:], windows[0].dilation < 0
-    has_many_tiles = tiles > _LEAST_SHARING_TILES
-    shared = _share_filters(method, filters, layout, failed) if has_many_tiles else None
+
+
+def _build(method: Method, work: Correlation) -> None:
+    input, filters, _, result = work
+    build_windows_screen(input.dtype)
+    _filters_kernel.build(filters.dtype, torch.float32, torch.int64, method=method)
+    dtypes = torch.float32, torch.int64, input.dtype, filters.dtype, torch.float32, *result.dtypes
+    _winograd_kernel.build(*dtypes, method=method, epilogue=result.epilogue)
+
+
+def _launch(method: Method, work: Correlation, failed: Tensor) -> None:
+    input, _, windows, result = work
+    tiles = count_tiles(result.out, method)
+    outputs, channels = result.out.shape[3], input.shape[3]
+    shape = ProductShape(1, tiles, outputs, channels)
+    filters = _filters_of(work)
+    shared = _share_filters(method, filters, shape, failed)
     is_shared = shared is not None
     threads = threads_for(method.products * (tiles + 6) * outputs * channels)
-    parts = _split(method, threads, sizes, is_shared)
-    panel = panel_columns()
-    own_outputs = ceil_div(ceil_div(outputs, panel), parts[1]) * panel
-    limits = affordable((_SHARED_BLOCK if is_shared else _OWN_BLOCK)[method], threads)
-    block_tiles = even_block(ceil_div(tiles, parts[0]), limits[0], select(torch.float32).mr)
-    block = (
-        block_tiles,
-        even_block(own_outputs, limits[1], 2 * panel),
-        whole_blocks(channels, limits[2]),
-        bursts_for(block_tiles // select(torch.float32).mr, 4 if is_shared else 1),
+    partitioning = _partition(method, threads, shape, is_shared)
+    sizes = _block_sizes(method, threads, partitioning, is_shared)
+    workspace = _WinogradWorkspace(method, sizes)
+    words = workspace.size_without_filters if is_shared else workspace.size
+    _winograd_kernel(
+        threads,
+        ThreadScratch.allocate(threads, words),
+        failed,
+        input,
+        Geometry.of(input, result.out, windows),
+        filters,
+        Reinterpreted(shared, torch.float32),
+        result.tensors,
+        partitioning,
+        sizes,
+        method=method,
+        epilogue=result.epilogue,
     )
-    buffers = _Buffers(method, block)
-    stride = buffers.shared_size if is_shared else buffers.size
-    operands = input, filters, Reinterpreted(shared, torch.float32)
-    tensors = scratch(threads * stride), failed, *operands, *result[:3]
-    numbers = *sizes, *parts, *block, stride, *grid_of(input), *grid_of(out), *corner, *layout
-    _winograd_kernel(threads, *tensors, *numbers, method=method, epilogue=result.epilogue)
 
 
 def correlate(work: Correlation) -> None:
     """Plans a correlation that Winograd's methods suit, by the fastest way that is allowed."""
     for method in allowed_methods():  # so that no later size has to wait for the compiler
-        _build(method, work.input.dtype, work.filters.dtype, work.result)
-    method = fastest_method(work.result.out, *work.filters.shape[1::3])
-    if not gains(method, work.result.out, work.filters):
+        _build(method, work)
+    channels = work.input.shape[3]
+    method = fastest_method(work.result.out, channels)
+    if not beats_direct(method, work.result.out, channels):
         return direct.correlate(work)
     failed = zeroed((1,), torch.int64)
-    corner = [min(0, each.dilation) * (TAPS - 1) - each.padding for each in work.windows]
-    listed = screen_windows(failed, work.input, work.result.out, corner) if method == F2 else None
-    _launch(method, work, corner, failed)
-    if listed:
-        with only_if(listed.length):
-            direct.correlate(work, listed)
+    unsuitable = screen_windows(work, failed) if method == F2 else None
+    _launch(method, work, failed)
+    if unsuitable:  # listed pixels need staging, and so may get smaller blocks than the whole layer
+        with only_if(unsuitable.length):
+            direct.correlate(work, unsuitable)
     with only_if(failed):
         direct.correlate(work)
