@@ -2,6 +2,8 @@
 
 import random
 import string
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from compiled import (
 )
 from helpers import guarded
 
+from opforge.program import files
 from opforge.testing.tolerance import LIMITS
 
 HALVES = torch.bfloat16, torch.float16
@@ -72,6 +75,8 @@ torch.maximum({a}, {b}); {a}.relu(); {a}.abs(); {a}.clamp(-3, 3) ** 2; {f}.amax(
 {f}.bfloat16(); {f}.bfloat16(); {f}.half(); F.linear({f}, {f}[:3]).relu(); F.max_pool2d({f}, 3)
 {a}.gather(-1, ({a} > 0).long()); {f}.detach().topk(max(1, {f}.size(-1) // 4)).values.sum(-1)
 {a}.add_({b}); {a}.mul_(2); {a}[1:].zero_(); {a}[..., 0].add_(1); {a}.copy_({b}); {a}.relu_()
+{a}.index_copy_({d}, torch.arange(2), {a}.narrow({d}, 1, 2) * 2); {a}[-1].copy_({a}[0])
+{a}.index_put_((torch.arange(2) - 1,), {a}[1].clone()); {a}.mT[:2].fill_(3)
 """)
 
 # Of rows and columns. With the small ones, derived sizes are 0 or 1.
@@ -234,6 +239,10 @@ def check(seed):
         except Exception:
             return "aot_eager fails too"
         raise
+    with tempfile.TemporaryDirectory() as folder:
+        for program in ran.programs:
+            files.save(program, path := Path(folder, "program.json"))
+            assert files.load(path) == program
     if not expected:
         return "eager fails"
     return f"on PyTorch: {ran.refusals[0]}" if ran.refusals else "passed"

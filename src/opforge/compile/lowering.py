@@ -50,7 +50,7 @@ from .writes import Update, write
 aten = torch.ops.aten
 
 
-class _Lowering:
+class _ProgramBuilder:
     """The state of one graph's lowering. Sizes are SymPy's until they enter a step or a call."""
 
     def __init__(self, symbols: Symbols, kinds: Kinds) -> None:
@@ -294,4 +294,4 @@ class _Lowering:
 
 def lower(module: GraphModule, symbols: Symbols, kinds: Kinds) -> Program:
     """Returns the graph's program. `kinds` keeps the plans that were made to try its steps out."""
-    return _Lowering(symbols, kinds).program(module)
+    return _ProgramBuilder(symbols, kinds).program(module)

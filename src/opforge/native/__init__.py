@@ -63,7 +63,7 @@ class Site:
         self.key = key
         self.stock = stock  # PyTorch's kernel from `get_kernel`, which gets the calls we decline
         self.own: Any = None  # our kernel, as `get_kernel` gave it just after its registration
-        self.binding: Any = None
+        self.slot: Any = None
 
     def registered(self) -> None:
         """Notes our Python kernel, which must have been registered just now."""

@@ -97,7 +97,7 @@ def _action(executable: jit.Executable) -> list[int]:
     return words
 
 
-class _Binding:
+class _DispatchSlot:
     """Where a site lies in the dispatcher."""
 
     def __init__(self, site: Any, findings: abi.Findings, describe: int) -> None:
@@ -172,11 +172,11 @@ class Server:
         with self._lock:
             if table is not self.table or gate.closers.value or internals.is_observed():
                 return
-            site.binding = binding = site.binding or _Binding(site, self._findings, self._describe)
-            if not binding.is_usable:
+            site.slot = slot = site.slot or _DispatchSlot(site, self._findings, self._describe)
+            if not slot.is_usable:
                 return
             if site not in table.sites:
-                table.sites[site] = table.insert(binding.python[:1], [binding.arguments])
+                table.sites[site] = table.insert(slot.python[:1], [slot.arguments])
             site.own.call_boxed(dispatch_keys, *args, **kwargs)
             if length := self._described[0]:
                 action = _action(executable) if executable else [0, *abi.contents(site.stock)[:2]]
@@ -185,4 +185,4 @@ class Server:
                     heapq.heappush(table.calls, _CallEntry(now, now, words, executable))
                 if len(table.calls) > _CAPACITY:
                     self._retire(table.evict())
-                binding.redirect(self._enter)
+                slot.redirect(self._enter)
