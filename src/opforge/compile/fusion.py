@@ -32,7 +32,7 @@ _PIPELINED = aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward
 
 
 @dataclass(eq=False)
-class _Group:
+class _OpenLoop:
     """The nodes of a loop that is still open."""
 
     shape: tuple[Size, ...]
@@ -59,7 +59,7 @@ def _has_adjacent_rows(nodes: Sequence[Node], axes: int) -> bool:
     return all(is_dense(view, range(len(view.shape))[-axes:]) for view in views)
 
 
-def _alone(node: Node) -> _Group | None:
+def _alone(node: Node) -> _OpenLoop | None:
     """Returns the loop that has just this node, if it has a formula."""
     if node.op != "call_function" or not isinstance(fake(node), torch.Tensor):
         return None
@@ -76,7 +76,7 @@ def _alone(node: Node) -> _Group | None:
         is_serial = rows < _FEW_ROWS and width > _LONG_ROW
         if not width or is_serial or not _has_adjacent_rows([first_input(node)], axes):
             return None
-    return _Group(shape, axes, [node])
+    return _OpenLoop(shape, axes, [node])
 
 
 def _is_transposition(node: Node) -> bool:
@@ -86,7 +86,7 @@ def _is_transposition(node: Node) -> bool:
     return bool(order) and hint(fake(node.args[0]).stride(order[-1])) > 1
 
 
-def _close(graph: Graph, group: _Group) -> list[Node]:
+def _close(graph: Graph, group: _OpenLoop) -> list[Node]:
     """Puts a `Loop` in place of its members, and returns the nodes that stand for them now."""
     members = group.members
     first = members[0]
@@ -113,7 +113,7 @@ def _close(graph: Graph, group: _Group) -> list[Node]:
     return [*made, *group.views]
 
 
-def _can_join(node: Node, group: _Group, joined: Sequence[_Group]) -> bool:
+def _can_join(node: Node, group: _OpenLoop, joined: Sequence[_OpenLoop]) -> bool:
     """Returns whether a node that has a formula can be in one loop with all of these groups."""
     together = [node, *(member for other in (*joined, group) for member in other.members)]
     inputs = {source for member in together for source in member.all_input_nodes} - {*together}
@@ -126,10 +126,10 @@ def _can_join(node: Node, group: _Group, joined: Sequence[_Group]) -> bool:
 
 def fuse(graph: Graph) -> None:
     order: list[Node] = []
-    groups: dict[Node, _Group] = {}  # of the members of open loops, and of their views
+    groups: dict[Node, _OpenLoop] = {}  # of the members of open loops, and of their views
     replaced: list[Node] = []
 
-    def close(group: _Group) -> None:
+    def close(group: _OpenLoop) -> None:
         for node in *group.members, *group.views:
             del groups[node]
         order.extend(made := _close(graph, group))
@@ -141,7 +141,7 @@ def fuse(graph: Graph) -> None:
             groups[node].views.append(node)
             continue
         own = _alone(node)
-        joined: list[_Group] = []
+        joined: list[_OpenLoop] = []
         read = [groups[source] for source in node.all_input_nodes if source in groups]
         for group in dict.fromkeys(read):
             if own and _can_join(node, group, joined):

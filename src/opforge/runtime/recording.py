@@ -42,9 +42,6 @@ class Reinterpreted(NamedTuple):
     dtype: torch.dtype
 
 
-View = Reinterpreted
-
-
 @dataclass(eq=False, slots=True)
 class _Buffer:
     storage: torch.UntypedStorage  # held, so that no other gets its identity
