@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from ..dispatch import costs, routing
 from ..dispatch.operators import OPERATORS, Operator
+from ..ops.attention._cached_attention import cached_attention
 from ..ops.gemm import _grouped
 from ..ops.quantised import _quantised
 from ..runtime.plans import Layout
@@ -132,13 +133,16 @@ def lowering(node: Node) -> Lowering | str:
     if not isinstance(target, tracing.Overload):
         return NO_KERNEL
 
-    # These two read their tensors' values in Python. In a graph, their kernels check them.
+    # These three read their tensors' values in Python. In a graph, their kernels check them.
     if target is _quantised.values.overload and is_ordinary(fake(node)):
         has_indices = args[1] is None or fake(args[1]).dtype is torch.int64
         if has_indices and fake(node).dtype in routing.KERNEL_DTYPES:
             return _call("graph::quantised_rows", *args, Failure())
     if target is _grouped.grouped_product.overload and are_alike(*args[:2]):
         return _call("graph::grouped_product", *args, Failure())
+    if target is cached_attention.overload and are_alike(*args[:3]):
+        given = tracing.by_name(target, args, node.kwargs)
+        return _call("graph::cached_attention", Failure(), *given.values())
 
     if not _suits_kernels(node):
         return _OTHER_TENSORS if node.all_input_nodes else NO_KERNEL

@@ -4,9 +4,6 @@
     output = dropout(softmax(scores)) value
 
 There are B batches of N query heads. Each G of them in a row share a key head.
-
-Packed sequences may have a table of *pages*, (sequences, count). The key and the value are then
-pools of (P, N / G, size, width), and key j lies in row j % size of page table[sequence, j // size].
 """
 
 import itertools
@@ -63,6 +60,23 @@ class Options(NamedTuple):
             for ends in (self.query_ends, self.key_ends)
         )
         return list(zip(queries, keys, strict=True))
+
+
+class KeyValueCache(NamedTuple):
+    """Says that the key and the value have spare rows, in a forward pass without dropout.
+
+    What the shapes or `key_ends` give is then a sequence's capacity, which the masks cover. Only
+    its first keys count, whatever the others hold, and `from_end` counts from the last of those.
+    """
+
+    lengths: Tensor  # integers: the keys of each sequence, or one number for all
+    # Packed sequences, and only those, have a table of (sequences, count). The key and the value
+    # are then pools of (P, N / G, size, width), and key j lies in row j % size of the page
+    # pages[sequence, j // size]. All sequences have the same capacity.
+    pages: Tensor | None = None
+    # An int64 for a caller that cannot check the lengths. One that is negative or beyond the
+    # capacity is clamped, and sets this to 1.
+    failed: Tensor | None = None
 
 
 def unexpanded(mask: Tensor) -> Tensor:

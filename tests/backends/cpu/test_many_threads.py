@@ -10,7 +10,8 @@ import torch
 from helpers import assert_close, ran
 
 import opforge
-from opforge.backends.cpu.attention.plans import Shape, plan_backward, plan_forward
+from opforge.backends.cpu.attention.plans import plan_backward, plan_forward
+from opforge.backends.cpu.attention.tasks import AttentionShape
 from opforge.runtime import threads
 
 MEGABYTE = 1 << 20
@@ -108,38 +109,45 @@ def test_decoding_with_split_keys_keeps_its_sink_its_masks_and_its_dropout():
 
     inputs = query, key, value, 9 + torch.randn(4)
     with server(64), opforge.backend("cpu"):
-        assert plan_forward(Shape(2, 2, 2, 1, 6000, 16, 16), 1).sizes.key_parts > 1
+        assert plan_forward(AttentionShape(2, 2, 2, 1, 6000, 16, 16), 1).grid.key_splits > 1
         found = call(*inputs)[:3]
     with opforge.backend("reference"):
         assert_close(found, call(*[each.double() for each in inputs])[:3])
 
 
 TRAINING = [
-    Shape(1, 2, 4, 2048, 2048, 64, 64),
-    Shape(1, 1, 8, 4096, 4096, 128, 128),
-    Shape(1, 8, 4, 32768, 32768, 128, 128),
-    Shape(2, 12, 1, 1024, 1024, 64, 64),
-    Shape(65, 1, 1, 512, 512, 64, 64),
-    Shape(32, 12, 1, 128, 128, 32, 32),
+    AttentionShape(1, 2, 4, 2048, 2048, 64, 64),
+    AttentionShape(1, 1, 8, 4096, 4096, 128, 128),
+    AttentionShape(1, 8, 4, 32768, 32768, 128, 128),
+    AttentionShape(2, 12, 1, 1024, 1024, 64, 64),
+    AttentionShape(65, 1, 1, 512, 512, 64, 64),
+    AttentionShape(32, 12, 1, 128, 128, 32, 32),
 ]
 DECODING = [
-    Shape(1, 1, 32, 1, 65536, 128, 128),
-    Shape(1, 8, 4, 1, 32768, 128, 128),
-    Shape(1, 12, 1, 1, 65536, 64, 64),
-    Shape(9, 8, 4, 1, 8192, 128, 128),
+    AttentionShape(1, 1, 32, 1, 65536, 128, 128),
+    AttentionShape(1, 8, 4, 1, 32768, 128, 128),
+    AttentionShape(1, 12, 1, 1, 65536, 64, 64),
+    AttentionShape(9, 8, 4, 1, 8192, 128, 128),
 ]
 
 
-def busy_share(shape, split, count, is_causal):
+def scratch_floats(plan):
+    return plan.threads * plan.thread_floats + plan.shared_floats
+
+
+def busy_share(shape, plan, count, is_causal):
     """Of the threads' time, when each claims the next task and a score takes one unit."""
-    sizes, rows, slabs = split.sizes, shape.group * shape.queries, shape.sequences * shape.key_heads
-    ends = [0.0] * split.threads
-    for first in range(0, slabs, sizes.abreast):
-        for top in reversed(range(0, rows, sizes.chunk_rows)):
-            height = min(sizes.chunk_rows, rows - top)
+    grid = plan.grid
+    rows = shape.group * shape.queries
+    ends = [0.0] * plan.threads
+    for first in range(0, shape.batch_heads, grid.interleaved_heads):
+        for top in reversed(range(0, rows, grid.chunk_rows)):
+            height = min(grid.chunk_rows, rows - top)
             keys = (top + height / 2) / shape.group if is_causal else shape.keys
-            for _ in range(min(sizes.abreast, slabs - first) * sizes.key_parts):
-                heapq.heapreplace(ends, ends[0] + height * keys / sizes.key_parts)
+            for _ in range(
+                min(grid.interleaved_heads, shape.batch_heads - first) * grid.key_splits
+            ):
+                heapq.heapreplace(ends, ends[0] + height * keys / grid.key_splits)
     return sum(ends) / (count * max(ends))
 
 
@@ -147,11 +155,11 @@ def busy_share(shape, split, count, is_causal):
 @pytest.mark.parametrize("shape", TRAINING + DECODING, ids=lambda shape: str(tuple(shape)))
 def test_attention_keeps_every_thread_busy(shape, count):
     with server(count):
-        splits = [plan_forward(shape, shape.queries)]
+        plans = [plan_forward(shape, shape.queries)]
         if shape in TRAINING:
-            splits += [plan_backward(shape, shape.queries, wide) for wide in (True, False)]
-    for split, is_causal in itertools.product(splits, {False, shape in TRAINING}):
-        assert busy_share(shape, split, count, is_causal) > 2 / 3
+            plans += [plan_backward(shape, shape.queries, wide) for wide in (True, False)]
+    for plan, is_causal in itertools.product(plans, {False, shape in TRAINING}):
+        assert busy_share(shape, plan, count, is_causal) > 2 / 3
 
 
 @pytest.mark.parametrize("count", SERVERS)
@@ -160,7 +168,7 @@ def test_a_thread_of_attention_has_no_scratch_that_grows_with_the_length(shape, 
     with server(count):
         forward = plan_forward(shape, shape.queries)
         wide, narrow = (plan_backward(shape, shape.queries, each) for each in (True, False))
-    for split in forward, wide:
-        assert 4 * split.scratch_floats < 1.5 * MEGABYTE * count
-    key_grads = shape.sequences * shape.key_heads * shape.keys * (shape.width + shape.value_width)
-    assert narrow.scratch_floats <= wide.scratch_floats + key_grads
+    for plan in forward, wide:
+        assert 4 * scratch_floats(plan) < 1.5 * MEGABYTE * count
+    key_grads = shape.batch_heads * shape.keys * (shape.head_dim + shape.value_dim)
+    assert scratch_floats(narrow) <= scratch_floats(wide) + key_grads

@@ -16,7 +16,6 @@ from torch import nn
 import opforge
 from opforge import jit, ops
 from opforge.backends import cpu
-from opforge.backends.cpu.attention import launches
 from opforge.backends.cpu.attention import plans as attention_plans
 from opforge.backends.cpu.gemm import blocking
 from opforge.backends.cpu.rnn import schedule
@@ -65,7 +64,7 @@ def _at_any_size(request):
         patch.setattr(blocking, "int16_pays", lambda *_: True)
         patch.setattr(schedule, "int16_pays", lambda *_: True)
         patch.setattr(attention_plans, "int16_pays_for_scores", lambda *_: True)
-        patch.setattr(launches, "int16_pays_in_attention", lambda: True)
+        patch.setattr(attention_plans, "int16_pays_in_attention", lambda: True)
         yield
 
 

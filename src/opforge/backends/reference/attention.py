@@ -6,23 +6,28 @@ import torch
 from torch import Tensor
 
 from ...spec import philox
-from ...spec.attention import UNLIMITED, Operands, Options
+from ...spec.attention import UNLIMITED, KeyValueCache, Operands, Options
 from .dropout import draw_mask, dropped, unpack_mask
 from .precision import product, rounded, widened
 
 __all__ = ["attention_backward", "attention_forward"]
 
 
-def hidden_keys(operands: Operands, options: Options) -> Tensor | None:
-    """Returns which keys the mask and the band together hide from each query of one sequence."""
+def hidden_keys(
+    operands: Operands, options: Options, lengths: Tensor | None = None
+) -> Tensor | None:
+    """Returns which keys the mask and the band together hide from each query of one sequence.
+
+    `lengths`, as (B, 1, 1, 1), are where the keys end if not at the last.
+    """
     hidden = operands.hidden
     rows = operands.query.shape[2]
     columns = operands.key.shape[2]
     if min(options.before, options.after) >= UNLIMITED:
         return hidden
-    shift = columns - rows if options.from_end else 0
+    shift = (columns if lengths is None else lengths) - rows if options.from_end else 0
     device = operands.query.device
-    positions = torch.arange(shift, rows + shift, device=device)[:, None]
+    positions = torch.arange(rows, device=device)[:, None] + shift
     ahead = torch.arange(columns, device=device) - positions
     outside = (ahead > options.after) | (ahead < -options.before)
     return outside if hidden is None else outside | hidden
@@ -60,6 +65,28 @@ def _unpaged(pool: Tensor, pages: Tensor, options: Options) -> Tensor:
         page_count = -(-keys // pool.shape[2])
         rows.append(pool[table[:page_count]].transpose(0, 1).flatten(1, 2)[:, :keys])
     return torch.cat(rows, 1)[None]
+
+
+def _without_cache(
+    operands: Operands, options: Options, cache: KeyValueCache
+) -> tuple[Operands, Options]:
+    """Returns a plain call with the same results, in which no spare row of the cache is left."""
+    capacity = options.key_ends[0] if options.key_ends else operands.key.shape[2]
+    lengths = cache.lengths.long().clamp(0, capacity)
+    if cache.failed is not None:
+        cache.failed.bitwise_or_((lengths != cache.lengths).any())
+    if cache.pages is not None:
+        key_ends = lengths.expand(len(options.key_ends)).cumsum(0).tolist()
+        options = options._replace(key_ends=key_ends)
+        key, value = (_unpaged(pool, cache.pages, options) for pool in operands[1:3])
+        return operands._replace(key=key, value=value), options
+    lengths = lengths.reshape(-1, 1, 1, 1)
+    is_spare = torch.arange(capacity, device=lengths.device) >= lengths
+    key, value = (rows.masked_fill(is_spare.mT, 0) for rows in operands[1:3])
+    hidden = hidden_keys(operands, options, lengths)
+    hidden = is_spare if hidden is None else hidden | is_spare
+    without_band = options._replace(before=UNLIMITED, after=UNLIMITED)
+    return operands._replace(key=key, value=value, hidden=hidden), without_band
 
 
 def _with_dropout(operands: Operands, options: Options) -> Iterator[tuple[Operands, Tensor | None]]:
@@ -110,16 +137,18 @@ def joined(parts: Sequence[Tensor], dtype: torch.dtype, order: Sequence[int]) ->
 
 
 def attention_forward(
-    operands: Operands, options: Options, as_logarithm: bool = False, pages: Tensor | None = None
+    operands: Operands,
+    options: Options,
+    as_logarithm: bool = False,
+    cache: KeyValueCache | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns the output, and each row's peak and total as (B, N, queries, 1), not rounded.
 
     A row with nothing visible gives zeros, a peak of -inf and a total of 0. With `as_logarithm`,
     the peak is the row's log-sum-exp, or 0 for such a row, and there is no total.
     """
-    if pages is not None:
-        key, value = (_unpaged(pool, pages, options) for pool in operands[1:3])
-        operands = operands._replace(key=key, value=value)
+    if cache is not None:
+        operands, options = _without_cache(operands, options, cache)
     results = []
     for part, kept in _with_dropout(operands, options):
         weights, peak, total = probabilities(part, options)

@@ -1,6 +1,6 @@
-"""Attention for inference, on packed queries, and on keys that are packed too or lie in pages.
+"""Attention for inference, over a key-value cache. `opforge.spec.attention` defines the arguments.
 
-`opforge.spec.attention` defines the arguments.
+The kernel reads the cache's lengths at run time, so one plan serves every token.
 """
 
 from typing import Any
@@ -11,22 +11,81 @@ from torch import Tensor
 from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch.declaring import declare
-from ...spec.attention import Operands, Options
-from ._attention import check_covers, check_ends, check_heads, score_shapes
+from ...spec.attention import UNLIMITED, KeyValueCache, Operands, Options
+from ._attention import check_covers, check_ends, check_forward, check_heads, score_shapes
+
+
+def _checked(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: Tensor,
+    scale: float,
+    bias: Tensor | None,
+    sink: Tensor | None,
+    hidden: Tensor | None,
+    before: int,
+    after: int,
+) -> tuple[Operands, Options]:
+    """Checks the arguments of `cached_attention`, all but the values of the lengths."""
+    operands = Operands(query, key, value, bias, sink, hidden)
+    options = Options(scale, before=before, after=after, from_end=True)
+    check_forward(operands, options)
+    check.dtype_of("query", query, or_float32=True, **check.present(bias=bias, sink=sink))
+    check.integers("lengths", lengths, query)
+    if lengths.shape not in ((), (1,), query.shape[:1]):
+        raise check.ArgumentError(
+            f"lengths must be one number, or one for each of {query.shape[0]} sequences, "
+            f"but has shape {tuple(lengths.shape)}"
+        )
+    return operands, options
+
+
+@declare("graph::cached_attention", cpu_only=True, integers=(torch.int32,))
+def _step(backend: Backend, failed: Tensor | None, *args: Any) -> Tensor:
+    """Sets `failed` if a length is out of range, since a graph cannot check their values."""
+    operands, options = _checked(*args)
+    cache = KeyValueCache(lengths=args[3], failed=failed)
+    return backend.attention_forward(operands, options, True, cache)[0]
 
 
 @declare(
-    "internal::cached_attention",
+    "opforge::_cached_attention(Tensor query, Tensor key, Tensor value, Tensor lengths,"
+    " float scale, Tensor? bias=None, Tensor? sink=None, Tensor? hidden=None,"
+    f" int before={UNLIMITED}, int after={UNLIMITED}) -> Tensor"
+)
+def cached_attention(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, *others: Any
+) -> Tensor:
+    """Attends to the first `lengths` rows of a key and a value of (B, N / G, capacity, width).
+
+    The last query stands at the last of those keys, so `after=0` is a causal mask, and `before`
+    makes it a sliding window. A tensor whose last axis is not adjacent is copied whole.
+    """
+    check.rank(4, key=key)
+    check.integers("lengths", lengths, query)
+    check.within("lengths", lengths, 0, key.shape[2] + 1)
+    return _step(None, query, key, value, lengths, *others)
+
+
+@cached_attention.register_fake
+def _output_like(*args: Any) -> Tensor:
+    operands, _ = _checked(*args)
+    return operands.query.new_empty(*operands.query.shape[:3], operands.value.shape[3])
+
+
+@declare(
+    "internal::packed_attention",
     label=lambda name, *_: name,
     cpu_only=True,
     integers=(torch.int32,),
 )
 def _attend(
-    backend: Backend, name: str, operands: Operands, options: Options, pages: Tensor | None
+    backend: Backend, name: str, operands: Operands, options: Options, cache: KeyValueCache | None
 ) -> Any:
     query, key, value, bias, sink, hidden, seed, bits = operands
     check.rank(4, query=query, key=key, value=value)
-    if pages is None:
+    if cache is None:
         check_heads(query, key, value)
         check_ends(key.shape[2], key_ends=options.key_ends)
     else:
@@ -38,7 +97,7 @@ def _attend(
     if hidden is not None:
         check.buffer("hidden", hidden, torch.bool, 0, query)
     check_covers(score_shapes(query, key, options), True, **check.present(bias=bias, hidden=hidden))
-    return backend.attention_forward(operands, options, False, pages)
+    return backend.attention_forward(operands, options, False, cache)
 
 
 def used_pages(table: Tensor, lengths: list[int], pool: Tensor) -> Tensor:
@@ -63,8 +122,20 @@ def used_pages(table: Tensor, lengths: list[int], pool: Tensor) -> Tensor:
 def attend(
     name: str, operands: Operands, options: Options, pages: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, and each row's log-sum-exp. `name` is the one to record."""
+    """Returns the output and each row's log-sum-exp, for packed queries.
+
+    The keys are packed too, or lie in `pages`. `name` is the one to record.
+    """
+    cache = None
     if pages is not None:
-        used_pages(pages, [keys for _, keys in options.lengths()], operands.key)
-    output, peak, total = _attend(name, operands, options, pages)
+        lengths = [keys for _, keys in options.lengths()]
+        used_pages(pages, lengths, operands.key)
+        cache = KeyValueCache(torch.tensor(lengths, device=pages.device), pages)
+        # The plan is for as many keys as the pages and the masks have room for.
+        masks = check.present(bias=operands.bias, hidden=operands.hidden).values()
+        widths = [mask.shape[-1] for mask in masks if mask.dim()]
+        capacity = max(*lengths, min([pages.shape[1] * operands.key.shape[2], *widths]))
+        key_ends = [capacity * (index + 1) for index in range(len(lengths))]
+        options = options._replace(key_ends=key_ends)
+    output, peak, total = _attend(name, operands, options, cache)
     return output, peak + total.log()

@@ -1,1 +1,1 @@
-"""Attention, without ever storing the scores."""
+"""FlashAttention's forward and backward passes, which never store the scores."""

@@ -1,4 +1,4 @@
-"""The gradients of attention, with each strip's scores and dropout mask made again.
+"""The backward pass, which computes each strip's scores and dropout mask again.
 
 With weights E = exp(scores - peak), and G = grad boost / total for each row:
 
@@ -7,16 +7,17 @@ With weights E = exp(scores - peak), and G = grad boost / total for each row:
     grad_query  = scale grad_scores key
     grad_key    = grad_scores^T (scale query)
 
-All the chunks of a slab add to the same gradients of the keys and the values. They do so a block of
-keys at a time and in a fixed order, last chunk first, so the result does not depend on timing and
-no chunk needs a copy of its own. A chunk waits only if it catches up with the one before.
+All the chunks of a batch-head add to the same gradients of the keys and the values. They do so a
+block of keys at a time and in a fixed order, last chunk first, so the result does not depend on
+timing and no chunk needs a copy of its own. A chunk waits only if it catches up with the one ahead.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ....jit import (
+    Address,
     Int,
     Pointer,
     Span,
@@ -40,118 +41,162 @@ from ....jit import (
     where,
     zeros,
 )
-from ..gemm.matrices import Matrix, Panels
+from ..gemm.matrices import Extent, Matrix, Panels
 from ..gemm.microkernels.record import MicroKernel
+from ..gemm.microkernels.table import select
 from ..gemm.packing import pack_panels
 from ..pointwise.dropout import is_kept
 from ..tuning import padded
-from .forward import finite
-from .masks import step_floats
-from .tasks import Heads, Sizes, Strides, Task
-from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear
+from .forward import AttentionResults, finite
+from .mainloop import AttentionInputs, AttentionLaunch, Mainloop, Prefetched, clear
+from .masks import KeptBits, StripScores, step_floats
+from .tasks import AttentionShape, HeadTensor, Task, TaskGrid
+from .workspace import AttentionWorkspace, QueryStrip, TransposedProduct
 
 
-class BackwardBuffers(Buffers):
-    def __init__(self, sizes: Sizes, micro_kernel: MicroKernel, start: Any = 0) -> None:
-        super().__init__(sizes, micro_kernel, start)
-        self.means = self.take(sizes.chunk_rows)
-        self.grads = self.matrix(sizes.chunk_rows, sizes.value_width)
-        self.grad_queries = self.matrix(sizes.chunk_rows, sizes.width)
-        self.keys = self.panels(sizes.block_keys, sizes.width)
-        self.transposed_values = self.transposed(sizes.value_width)
-        self.grad_scores = self.matrix(sizes.strip_rows, sizes.block_keys)
-        self.grad_keys = self.matrix(sizes.block_keys, sizes.width)
-        self.grad_values = self.matrix(sizes.block_keys, sizes.value_width)
+class BackwardTensors(NamedTuple):
+    results: AttentionResults
+    grad_output: HeadTensor
+    grad_query: HeadTensor
+    grad_key: HeadTensor
+    grad_value: HeadTensor
+    grad_scores: Address  # zeros at first, or the address 0
+    # The last two serve batch-heads of several chunks. `progress` has an int64 for each chunk, 0 at
+    # first: the key before which it has done all its adding. Otherwise its address is 0.
+    progress: Address
+    running: Address  # float32 sums for each interleaved batch-head, if the gradients are narrower
 
 
-def running_floats(sizes: Sizes) -> Any:
-    """The float32 sums of one slab's gradients of the keys and the values."""
-    return padded(sizes.keys * (sizes.width + sizes.value_width))
+class BackwardWorkspace(AttentionWorkspace):
+    def __init__(self, grid: TaskGrid, micro_kernel: MicroKernel, start: Any = 0) -> None:
+        super().__init__(grid, micro_kernel, start)
+        head_dim, value_dim = grid.shape.head_dim, grid.shape.value_dim
+        self.means = self.take(grid.chunk_rows)
+        self.grad_queries = self.matrix(grid.chunk_rows, head_dim)
+        self.keys = self.panels(grid.block_keys, head_dim)
+        self.by_values = TransposedProduct(micro_kernel, self, grid, value_dim, self.zeros)
+        self.grads = self.by_values.left  # G
+        self.grad_scores = self.matrix(grid.strip_rows, grid.block_keys)
+        self.grad_keys = self.matrix(grid.block_keys, head_dim)
+        self.grad_values = self.matrix(grid.block_keys, value_dim)
 
 
-class _Turn:
-    """A task's turn at the gradients of its slab's keys.
+def running_floats(shape: AttentionShape) -> Int:
+    """Returns the size of one batch-head's running sums, for both the keys and the values."""
+    return padded(shape.keys * (shape.head_dim + shape.value_dim))
 
-    It covers the keys from `low` to `high`: those that its rows see, and any after them that no row
-    does. `progress` has an int64 for each chunk, the key before which that has done all its adding.
+
+class _OrderedReduction:
+    """Adds a task's part to the gradients of its batch-head's keys and values, in the fixed order.
+
+    It covers the keys from `start` to `stop`: those that the task's rows see, and any after them
+    that no row does.
     """
 
     def __init__(
-        self, task: Task, sizes: Sizes, walk: Walk, progress: Pointer, reuses_sums: bool
+        self, task: Task, grid: TaskGrid, mainloop: Mainloop, tensors: BackwardTensors
     ) -> None:
-        self._task, self._sizes, self._progress = task, sizes, progress
-        self._reuses_sums = reuses_sums
-        self._own = progress + task.slab * sizes.parts + task.part
-        low, high = walk.seen_keys(task.part)
-        self.low = where(task.part == 0, 0, low)
-        self._first_inherited = walk.seen_keys(task.part + 1)[0]  # from the chunk that went before
-        self.high = maximum(high, self._first_inherited)
-        reach = maximum(walk.seen_keys(task.part - 1)[1], self.low)
-        self._first_final = where(task.part == 0, 0, reach)  # which no later chunk adds to
+        self._task = task
+        self._grid = grid
+        self._tensors = tensors
+        self._sums_in_scratch = tensors.grad_key.start.dtype is not torch.float32
+        self._progress = tensors.progress + task.batch_head * grid.chunks_per_head + task.chunk
+        start, stop = mainloop.visible_keys(task.chunk)
+        self.start = where(task.chunk == 0, 0, start)
+        # The chunk ahead has left sums from this key on.
+        self._first_inherited = mainloop.visible_keys(task.chunk + 1)[0]
+        self.stop = maximum(stop, self._first_inherited)
+        # No chunk that follows adds to the keys from this one on.
+        reach = maximum(mainloop.visible_keys(task.chunk - 1)[1], self.start)
+        self._first_final = where(task.chunk == 0, 0, reach)
 
-    def wait(self, stop: Value) -> None:
-        """Until the keys before `stop` are this task's."""
+    def add_block(self, first: Value, count: Value, grad_keys: Matrix, grad_values: Matrix) -> None:
+        """Adds the task's sums for one block, once the chunks ahead have added theirs."""
+        stop = first + count
         with when(self._first_inherited < stop):
-            wait_until(self._own + 1, stop)
-        self._wait_for_sums(stop)
-
-    def _wait_for_sums(self, stop: Value) -> None:
-        """Running sums in scratch pass from slab to slab."""
-        sizes, earlier_slab = self._sizes, self._task.slab - self._sizes.abreast
-        if self._reuses_sums:
-            with when(self._progress.exists & (earlier_slab >= 0)):
-                for part in loop(0, sizes.parts):
-                    wait_until(self._progress + earlier_slab * sizes.parts + part, stop)
-
-    def add(self, start: Value, size: Value, own: Matrix, running: Matrix, whole: Heads) -> None:
-        """`own` has this task's sums for a block of keys, and `running` those of all before it."""
-        inherited, final = (
-            minimum(maximum(key - start, 0), size)
-            for key in (self._first_inherited, self._first_final)
-        )
-        for row in loop(inherited, size):
-            for at in vectors(0, whole.width):
-                own.row(row)[at.whole] += running.row(start + row)[at]
-        for sums, rows in (running, (0, final)), (self._task.matrix(whole), (final, size)):
-            for row in loop(*rows):
-                for at in vectors(0, whole.width):
-                    sums.row(start + row)[at] = own.row(row)[at.whole]
-
-    def pass_on(self, stop: Value) -> None:
-        with when(self._progress.exists):
-            publish(self._own, stop)
+            wait_until(self._progress + 1, stop)
+        self._wait_for_scratch(stop)
+        running_keys, running_values = self._running_sums(first)
+        self._add(first, count, grad_keys, running_keys, self._tensors.grad_key)
+        self._add(first, count, grad_values, running_values, self._tensors.grad_value)
+        self._publish(stop)
 
     def finish(self) -> None:
-        """A short packed sequence must not pass on sums that a longer one before it still uses."""
-        with when((self._task.part == 0) & (self._task.keys < self._sizes.keys)):
-            self._wait_for_sums(self._sizes.keys)
-        self.pass_on(self._sizes.keys)
+        keys = self._grid.shape.keys
+        # A short packed sequence must not pass on scratch that a longer one before it still uses.
+        with when((self._task.chunk == 0) & (self._task.keys < keys)):
+            self._wait_for_scratch(keys)
+        self._publish(keys)
+
+    def _running_sums(self, key: Value) -> tuple[Matrix, Matrix]:
+        """Returns the sums so far of the keys' and of the values' gradients, from this key on."""
+        task = self._task
+        tensors = self._tensors
+        if not self._sums_in_scratch:
+            return task.key_rows(tensors.grad_key, key), task.key_rows(tensors.grad_value, key)
+        shape = self._grid.shape
+        slot = task.batch_head % self._grid.interleaved_heads
+        start = tensors.running + slot * running_floats(shape)
+        both = Matrix(start, shape.head_dim + shape.value_dim)
+        return both.corner(key), both.corner(key, shape.head_dim)
+
+    def _wait_for_scratch(self, stop: Value) -> None:
+        """Waits for the batch-head that had the same scratch for its running sums."""
+        if not self._sums_in_scratch:
+            return
+        progress = self._tensors.progress
+        chunks = self._grid.chunks_per_head
+        earlier_head = self._task.batch_head - self._grid.interleaved_heads
+        with when(progress.exists & (earlier_head >= 0)):
+            for chunk in loop(0, chunks):
+                wait_until(progress + earlier_head * chunks + chunk, stop)
+
+    def _add(
+        self, first: Value, count: Value, own: Matrix, running: Matrix, result: HeadTensor
+    ) -> None:
+        inherited, final = (
+            minimum(maximum(key - first, 0), count)
+            for key in (self._first_inherited, self._first_final)
+        )
+        for row in loop(inherited, count):
+            for at in vectors(0, result.width):
+                own.row(row)[at.whole] += running.row(row)[at]
+        finished = self._task.key_rows(result, first)
+        for destination, start, stop in (running, 0, final), (finished, final, count):
+            for row in loop(start, stop):
+                for at in vectors(0, result.width):
+                    destination.row(row)[at] = own.row(row)[at.whole]
+
+    def _publish(self, stop: Value) -> None:
+        with when(self._tensors.progress.exists):
+            publish(self._progress, stop)
 
 
 @routine
-def _differentiate(
-    scores: Pointer,
-    grads: Pointer,
-    peaks: Pointer,
-    means: Pointer,
-    bits: Pointer,
-    bit_starts: Pointer,
-    stride: Int,
-    height: Int,
-    width: Int,
+def _softmax_backward(
+    scores: StripScores, grads: Pointer, peaks: Pointer, means: Pointer, kept: KeptBits
 ) -> None:
-    """Turns the scores into the weights that were kept, and `grads` into the scores' gradients."""
+    """Turns the scores into the weights that were kept, and `grads` into the scores' gradients.
+
+    `grads` is laid out as the scores are, and comes with G value^T.
+    """
     step = step_floats()
-    for drops in either(bits.exists):
-        for row in loop(0, height):
-            own, grad, first_bit = scores + row * stride, grads + row * stride, bit_starts[row]
-            peak, mean = peaks[row].broadcast(step), means[row].broadcast(step)
-            for column in loop(0, width, step):
+    for drops in either(kept.bits.exists):
+        for row in loop(0, scores.height):
+            own = scores.row(row)
+            grad = grads + row * scores.row_stride
+            first_bit = kept.starts[row]
+            peak = peaks[row].broadcast(step)
+            mean = means[row].broadcast(step)
+            for column in loop(0, scores.width, step):
                 at = Span(column, step)
-                weight, incoming = exp_nonpositive(own[at] - peak), grad[at]
+                weight = exp_nonpositive(own[at] - peak)
+                incoming = grad[at]
                 if drops:
-                    kept = is_kept(bits, first_bit, at, True)
-                    own[at], incoming = where(kept, weight, 0.0), where(kept, incoming, 0.0)
+                    keeps = is_kept(kept.bits, first_bit, at, True)
+                    # In this order, AVX2 needs fewer moves between registers.
+                    incoming = where(keeps, incoming, 0.0)
+                    own[at] = where(keeps, weight, 0.0)
                 else:
                     own[at] = weight
                 grad[at] = weight * (incoming - mean)
@@ -160,126 +205,90 @@ def _differentiate(
 @kernel
 def attention_backward_kernel(
     team: Team,
-    scratch: Pointer,
-    running: Pointer,
-    claimed: Pointer,
-    spans: Pointer,
-    query: Pointer,
-    key: Pointer,
-    value: Pointer,
-    bias: Pointer,
-    hidden: Pointer,
-    seed: Pointer,
-    bits: Pointer,
-    grad: Pointer,
-    output: Pointer,
-    peaks: Pointer,
-    totals: Pointer,
-    grad_query: Pointer,
-    grad_key: Pointer,
-    grad_value: Pointer,
-    progress: Pointer,
-    grad_scores: Pointer,
-    scratch_stride: Int,
-    sizes: Sizes,
-    settings: Settings,
-    query_strides: Strides,
-    key_strides: Strides,
-    value_strides: Strides,
-    bias_strides: Strides,
-    hidden_strides: Strides,
-    grad_strides: Strides,
-    output_strides: Strides,
-    grad_query_strides: Strides,
-    grad_key_strides: Strides,
-    grad_value_strides: Strides,
+    launch: AttentionLaunch,
+    inputs: AttentionInputs,
+    tensors: BackwardTensors,
     *,
     micro_kernel: MicroKernel,
 ) -> None:
-    """Without `totals`, `peaks` holds log-sum-exps. `grad_scores`, if it exists, starts as zeros.
-
-    If a slab has several chunks, `progress` exists and starts as zeros. Unless the gradients are
-    float32, `running` then has sums for each of the slabs that are abreast.
-    """
-    lanes, buffers = (
-        target().lanes,
-        BackwardBuffers(sizes, micro_kernel, scratch + team.index * scratch_stride),
+    lanes = target().lanes
+    grid = launch.grid
+    head_dim, value_dim = grid.shape.head_dim, grid.shape.value_dim
+    results = tensors.results
+    workspace = BackwardWorkspace(grid, micro_kernel, launch.scratch.of_thread(team.index))
+    weights, grad_scores = workspace.scores, workspace.grad_scores
+    prefetched = Prefetched(
+        read_per_query=[inputs.query, tensors.grad_output, results.output],
+        read_per_key=[inputs.key, inputs.value],
+        written_per_query=[tensors.grad_query],
+        written_per_key=[tensors.grad_key, tensors.grad_value],
     )
-    width, value_width = sizes.width, sizes.value_width
-    queries, keys = Heads(query, query_strides, width), Heads(key, key_strides, width)
-    values, grads = Heads(value, value_strides, value_width), Heads(grad, grad_strides, value_width)
-    outputs = Heads(output, output_strides, value_width)
-    grad_queries = Heads(grad_query, grad_query_strides, width)
-    grad_keys = Heads(grad_key, grad_key_strides, width)
-    grad_values = Heads(grad_value, grad_value_strides, value_width)
-    masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
-    walk = Walk(sizes, settings, Masks(*masks, seed, bits), buffers)
-    reads = Traffic([queries, grads, outputs], [keys, values])
-    writes = Traffic([grad_queries], [grad_keys, grad_values])
-    weights, slopes = buffers.scores, buffers.grad_scores
-    block_sums, is_float32 = (
-        (buffers.grad_keys, buffers.grad_values),
-        grad_key.dtype is torch.float32,
-    )
+    mainloop = Mainloop(launch, inputs, workspace, prefetched)
 
-    def begin(task: Task, rows: Value) -> None:
-        top = task.top
-        clear(buffers.grad_queries.start, rows * buffers.grad_queries.row_stride)
-        for row in loop(0, rows):
-            place, share = task.statistic(top + row), Variable(1.0)
-            with when(totals.exists):
-                share.set(where(totals[place] == 0.0, 0.0, 1.0 / totals[place]))
-            own, result = task.row(grads, top + row), task.row(outputs, top + row)
-            factor, mean = (share * settings.boost).broadcast(lanes), Variable(zeros(lanes))
-            for at in vectors(0, value_width):
-                mean.set(fma(own[at], result[at], mean))
-                buffers.grads.row(row)[at.whole] = own[at] * factor
-            buffers.peaks[row], buffers.means[row] = finite(peaks[place]), fold(mean) * share
+    def begin(task: Task) -> None:
+        clear(workspace.grad_queries.start, task.height * workspace.grad_queries.row_stride)
+        for row in loop(0, task.height):
+            index = task.statistic_index(task.top + row)
+            reciprocal = Variable(1.0)
+            with when(results.totals.exists):
+                total = results.totals[index]
+                reciprocal.set(where(total == 0.0, 0.0, 1.0 / total))
+            grad = task.row(tensors.grad_output, task.top + row)
+            output = task.row(results.output, task.top + row)
+            factor = (reciprocal * inputs.dropout.boost).broadcast(lanes)
+            dot = Variable(zeros(lanes))
+            for at in vectors(0, value_dim):
+                dot.set(fma(grad[at], output[at], dot))
+                workspace.grads.row(row)[at.whole] = grad[at] * factor
+            workspace.peaks[row] = finite(results.peaks[index])
+            workspace.means[row] = fold(dot) * reciprocal
 
-    def step(strip: Strip, block: Panels) -> None:
-        walk.multiply_by_keys(strip, buffers.queries, buffers.transposed_keys, width, weights)
-        walk.mask(strip)
-        walk.multiply_by_keys(strip, buffers.grads, buffers.transposed_values, value_width, slopes)
-        _differentiate(
-            *(weights.start, slopes.start, buffers.peaks + strip.row, buffers.means + strip.row),
-            *(*walk.kept(strip), weights.row_stride, strip.height, strip.width),
+    def accumulate_transposed(
+        strip: QueryStrip, scores: Matrix, chunk: Matrix, sums: Matrix, width: Value
+    ) -> None:
+        """Adds scores^T @ the strip's rows of `chunk` to its keys' rows of the block's `sums`."""
+        own = sums.corner(strip.column)
+        right = Panels.in_place(chunk.corner(strip.row))
+        extent = Extent(strip.width, width, strip.height)
+        upcoming = mainloop.upcoming(strip)
+        select(torch.float32).multiply(
+            scores.transposed(), right, own, own, extent, upcoming, is_column_major=True
         )
-        walk.accumulate(strip, slopes, block, buffers.grad_queries, width)
-        walk.accumulate_by_keys(strip, slopes, buffers.queries, buffers.grad_keys, width)
-        walk.accumulate_by_keys(strip, weights, buffers.grads, buffers.grad_values, value_width)
 
-    def store_scores(task: Task, strip: Strip) -> None:
+    def differentiate(strip: QueryStrip, keys: Panels) -> None:
+        workspace.by_keys.multiply(strip, weights, mainloop.upcoming(strip))
+        masked = mainloop.mask(strip)
+        workspace.by_values.multiply(strip, grad_scores, mainloop.upcoming(strip))
+        peaks, means = workspace.peaks + strip.row, workspace.means + strip.row
+        _softmax_backward(masked, grad_scores.start, peaks, means, mainloop.kept(strip))
+        mainloop.accumulate(strip, grad_scores, keys, workspace.grad_queries, head_dim)
+        accumulate_transposed(strip, grad_scores, workspace.queries, workspace.grad_keys, head_dim)
+        accumulate_transposed(strip, weights, workspace.grads, workspace.grad_values, value_dim)
+
+    def store_grad_scores(task: Task, strip: QueryStrip) -> None:
         for row in loop(0, strip.height):
-            result = grad_scores + task.first_score(task.top + strip.row + row) + strip.key
+            result = tensors.grad_scores + task.first_score(task.top + strip.row + row) + strip.key
             for at in vectors(0, strip.width):
-                result[at] = slopes.row(row)[at.whole]
+                result[at] = grad_scores.row(row)[at.whole]
 
-    def running_sums(task: Task) -> tuple[Matrix, Matrix]:
-        if is_float32:
-            return task.matrix(grad_keys), task.matrix(grad_values)
-        own = running + task.slab % sizes.abreast * running_floats(sizes)
-        return Matrix(own, width + value_width), Matrix(own + width, width + value_width)
-
-    for task in walk.tasks(team, claimed, spans, is_early=~progress.exists):
-        begin(task, rows := walk.load_chunk(queries))
-        turn = _Turn(task, sizes, walk, progress, reuses_sums=not is_float32)
-        for start, size in walk.key_blocks(turn.low, turn.high, reads, writes):
-            block = Panels.packed(buffers.keys, size)
-            pack_panels(task.matrix(keys).corner(start), block, size, width)
-            walk.pack_transposed(keys, buffers.transposed_keys, buffers.queries)
-            walk.pack_transposed(values, buffers.transposed_values, buffers.grads)
-            for sums in block_sums:
-                clear(sums.start, size * sums.row_stride)
-            for strip in walk.strips():
-                step(strip, block)
-                with when(grad_scores.exists):
-                    store_scores(task, strip)
-            turn.wait(start + size)
-            for each in zip(block_sums, running_sums(task), writes.by_keys, strict=True):
-                turn.add(start, size, *each)
-            turn.pass_on(start + size)
-        turn.finish()
-        for row in loop(0, rows):
-            result = task.row(grad_queries, task.top + row)
-            for at in vectors(0, width):
-                result[at] = buffers.grad_queries.row(row)[at.whole] * settings.scale
+    for task in mainloop.tasks(team, claims_early=~tensors.progress.exists):
+        begin(task)
+        reduction = _OrderedReduction(task, grid, mainloop, tensors)
+        for first, count in mainloop.key_blocks(reduction.start, reduction.stop):
+            keys = task.key_rows(inputs.key, first)
+            packed_keys = Panels.packed(workspace.keys, count)
+            pack_panels(keys, packed_keys, count, head_dim)
+            workspace.by_keys.pack(keys, task.height, count)
+            workspace.by_values.pack(task.key_rows(inputs.value, first), task.height, count)
+            for sums in workspace.grad_keys, workspace.grad_values:
+                clear(sums.start, count * sums.row_stride)
+            for strip in mainloop.strips():
+                differentiate(strip, packed_keys)
+                with when(tensors.grad_scores.exists):
+                    store_grad_scores(task, strip)
+            reduction.add_block(first, count, workspace.grad_keys, workspace.grad_values)
+        reduction.finish()
+        for row in loop(0, task.height):
+            result = task.row(tensors.grad_query, task.top + row)
+            for at in vectors(0, head_dim):
+                result[at] = workspace.grad_queries.row(row)[at.whole] * inputs.scale

@@ -1,10 +1,14 @@
-"""Attention with an online softmax: each row's sums are rescaled whenever its peak has risen."""
+"""The forward pass, whose online softmax rescales a row's sums whenever its peak has risen.
+
+A row's *peak* is its highest score so far, and its *total* is its sum of exp(score - peak).
+"""
 
 import math
 from typing import Any, NamedTuple
 
 from ....jit import (
     FLOAT32,
+    Address,
     Float,
     Int,
     Pointer,
@@ -33,231 +37,208 @@ from ....jit import (
     zeros,
 )
 from ..gemm.dots import add_dots
-from ..gemm.matrices import Extent
+from ..gemm.matrices import Extent, Matrix
 from ..gemm.microkernels.record import MicroKernel
 from ..gemm.packing import panels_or_copy
 from ..pointwise.dropout import is_kept
 from ..tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS, padded
-from .masks import step_floats
-from .tasks import Heads, Pages, Sizes, Strides, Task
-from .walk import Buffers, Masks, Settings, Strip, Traffic, Walk, clear
+from .mainloop import AttentionInputs, AttentionLaunch, Mainloop, Prefetched, clear
+from .masks import KeptBits, StripScores, step_floats
+from .tasks import HeadTensor, SequenceTables, Task, TaskGrid
+from .workspace import AttentionWorkspace, QueryStrip
 
 
-class ForwardBuffers(Buffers):
-    def __init__(self, sizes: Sizes, micro_kernel: MicroKernel, start: Any = 0) -> None:
-        super().__init__(sizes, micro_kernel, start)
-        self.totals = self.take(sizes.chunk_rows * target().lanes)  # folded at the very end
-        self.risen_peaks = self.take(sizes.strip_rows)
-        self.sums = self.matrix(sizes.chunk_rows, sizes.value_width)
-        self.values = self.panels(sizes.block_keys, sizes.value_width)
+class AttentionResults(NamedTuple):
+    """If `totals` has the address 0, `peaks` holds log-sum-exps."""
+
+    output: HeadTensor
+    peaks: Address
+    totals: Address
+
+    def store(
+        self, task: Task, row: Value, peak: Value, total: Value, sums: Pointer, boost: Value
+    ) -> None:
+        """Normalises and stores one row of the task's chunk."""
+        factor = where(total == 0.0, 0.0, boost / total).broadcast(target().lanes)
+        output = task.row(self.output, task.top + row)
+        for at in vectors(0, self.output.width):
+            output[at] = sums[at] * factor
+        index = task.statistic_index(task.top + row)
+        with when(self.totals.exists):
+            self.peaks[index] = peak
+            self.totals[index] = total
+        with when(~self.totals.exists):
+            self.peaks[index] = where(total == 0.0, 0.0, peak + log(total))
 
 
-def partial_floats(sizes: Sizes) -> Any:
-    """What a task with a part of the keys leaves: each row's peak, its total, then its sums."""
-    return padded(sizes.chunk_rows * (2 + sizes.value_width))
+class ForwardTensors(NamedTuple):
+    sink: Address
+    results: AttentionResults
+    partials: Address  # what the tasks leave in place of the results, if the keys are split
 
 
-def _partial(partials: Pointer, sizes: Sizes, task: Value, row: Value) -> Pointer:
-    return partials + task * partial_floats(sizes) + row * (2 + sizes.value_width)
+class ForwardWorkspace(AttentionWorkspace):
+    def __init__(self, grid: TaskGrid, micro_kernel: MicroKernel, start: Any = 0) -> None:
+        super().__init__(grid, micro_kernel, start)
+        self.totals = self.take(grid.chunk_rows * target().lanes)  # folded at the very end
+        self.new_peaks = self.take(grid.strip_rows)
+        self.sums = self.matrix(grid.chunk_rows, grid.shape.value_dim)
+        self.values = self.panels(grid.block_keys, grid.shape.value_dim)
+
+
+class _SoftmaxState(NamedTuple):
+    """The running state of a strip's rows."""
+
+    peaks: Address
+    new_peaks: Address
+    totals: Address  # a vector for each row
+    sums: Matrix
+    value_dim: Int
+
+
+def partial_floats(grid: TaskGrid) -> Int:
+    """Returns the size of one task's partial results: each row's peak, total and sums."""
+    return padded(grid.chunk_rows * (2 + grid.shape.value_dim))
+
+
+def _partial_row(partials: Pointer, grid: TaskGrid, task: Value, row: Value) -> Pointer:
+    return partials + task * partial_floats(grid) + row * (2 + grid.shape.value_dim)
 
 
 def finite(peak: Value) -> Value:
-    """What to subtract from scores. If all are -inf, that must not make them NaN."""
+    """Returns what to subtract from a row's scores, so that a row of -inf does not become NaN."""
     return where(peak == -math.inf, 0.0, peak)
 
 
 @routine
-def _weigh(
-    scores: Pointer,
-    peaks: Pointer,
-    risen_peaks: Pointer,
-    totals: Pointer,
-    sums: Pointer,
-    bits: Pointer,
-    bit_starts: Pointer,
-    scores_stride: Int,
-    sums_stride: Int,
-    height: Int,
-    width: Int,
-    value_width: Int,
-) -> None:
+def _online_softmax(scores: StripScores, state: _SoftmaxState, kept: KeptBits) -> None:
     """Turns scores into exp(score - peak), or 0 if dropped, and updates their rows' state."""
-    lanes, step = target().lanes, step_floats()
+    lanes = target().lanes
+    step = step_floats()
     # All peaks come first, so that no exponential has to wait for a fold.
-    for row in loop(0, height):
-        own, peak = scores + row * scores_stride, Variable(peaks[row].broadcast(step))
-        for column in loop(0, width, step):
+    for row in loop(0, scores.height):
+        own = scores.row(row)
+        peak = Variable(state.peaks[row].broadcast(step))
+        for column in loop(0, scores.width, step):
             peak.set(maximum(peak, own[Span(column, step)]))
-        risen_peaks[row] = fold(peak, maximum)
-    for drops in either(bits.exists):
-        for row in loop(0, height):
-            own, total = scores + row * scores_stride, Variable(zeros(step))
-            risen, first_bit = finite(risen_peaks[row].broadcast(lanes)), bit_starts[row]
-            shift = concatenate([risen] * STEP_VECTORS)
-            for column in loop(0, width, step):
+        state.new_peaks[row] = fold(peak, maximum)
+    for drops in either(kept.bits.exists):
+        for row in loop(0, scores.height):
+            own = scores.row(row)
+            total = Variable(zeros(step))
+            new_peak = finite(state.new_peaks[row].broadcast(lanes))
+            first_bit = kept.starts[row]
+            shift = concatenate([new_peak] * STEP_VECTORS)
+            for column in loop(0, scores.width, step):
                 at = Span(column, step)
                 weight = exp_nonpositive(own[at] - shift)
                 total += weight
-                own[at] = (
-                    where(is_kept(bits, first_bit, at, True), weight, 0.0) if drops else weight
-                )
-            fading, at = exp_nonpositive(peaks[row] - risen), Span(row * lanes, lanes)
-            totals[at] = fma(totals[at], fading, combine_all(split(total, STEP_VECTORS)))
-            peaks[row] = risen_peaks[row]
-            for column in loop(row * sums_stride, row * sums_stride + value_width, lanes):
-                sums[Span(column, lanes)] *= fading
-
-
-class _Results(NamedTuple):
-    """Without `totals`, `peaks` receives log-sum-exps."""
-
-    outputs: Heads
-    peaks: Pointer
-    totals: Pointer
-    boost: Value
-
-    def store(self, task: Task, row: Value, peak: Value, total: Value, sums: Pointer) -> None:
-        factor = where(total == 0.0, 0.0, self.boost / total).broadcast(target().lanes)
-        result, place = task.row(self.outputs, task.top + row), task.statistic(task.top + row)
-        for at in vectors(0, self.outputs.width):
-            result[at] = sums[at] * factor
-        with when(self.totals.exists):
-            self.peaks[place], self.totals[place] = peak, total
-        with when(~self.totals.exists):
-            self.peaks[place] = where(total == 0.0, 0.0, peak + log(total))
+                if drops:
+                    weight = where(is_kept(kept.bits, first_bit, at, True), weight, 0.0)
+                own[at] = weight
+            rescale = exp_nonpositive(state.peaks[row] - new_peak)
+            at = Span(row * lanes, lanes)
+            added = combine_all(split(total, STEP_VECTORS))
+            state.totals[at] = fma(state.totals[at], rescale, added)
+            state.peaks[row] = state.new_peaks[row]
+            first = row * state.sums.row_stride
+            for offset in loop(first, first + state.value_dim, lanes):
+                state.sums.start[Span(offset, lanes)] *= rescale
 
 
 @kernel
 def attention_forward_kernel(
     team: Team,
-    scratch: Pointer,
-    partials: Pointer,
-    claimed: Pointer,
-    spans: Pointer,
-    query: Pointer,
-    key: Pointer,
-    value: Pointer,
-    bias: Pointer,
-    hidden: Pointer,
-    seed: Pointer,
-    bits: Pointer,
-    sink: Pointer,
-    output: Pointer,
-    peaks: Pointer,
-    totals: Pointer,
-    page_table: Pointer | None,
-    scratch_stride: Int,
-    sizes: Sizes,
-    settings: Settings,
-    query_strides: Strides,
-    key_strides: Strides,
-    value_strides: Strides,
-    bias_strides: Strides,
-    hidden_strides: Strides,
-    output_strides: Strides,
-    page_count: Int,
-    page_size: Int,
+    launch: AttentionLaunch,
+    inputs: AttentionInputs,
+    tensors: ForwardTensors,
     *,
     micro_kernel: MicroKernel,
 ) -> None:
-    """`opforge.spec.attention` has the shapes. Tasks that share a chunk leave only `partials`."""
-    lanes, buffers = (
-        target().lanes,
-        ForwardBuffers(sizes, micro_kernel, scratch + team.index * scratch_stride),
-    )
-    queries, keys = Heads(query, query_strides, sizes.width), Heads(key, key_strides, sizes.width)
-    values = Heads(value, value_strides, sizes.value_width)
-    outputs = Heads(output, output_strides, sizes.value_width)
-    results = _Results(outputs, peaks, totals, settings.boost)
-    masks = Heads(bias, bias_strides, sizes.keys), Heads(hidden, hidden_strides, sizes.keys)
-    pages = Pages(page_table, page_count, page_size) if page_table else None
-    walk, scores = Walk(sizes, settings, Masks(*masks, seed, bits), buffers, pages), buffers.scores
-    reads, writes = Traffic([queries], [keys, values]), Traffic([outputs])
+    lanes = target().lanes
+    grid = launch.grid
+    head_dim, value_dim = grid.shape.head_dim, grid.shape.value_dim
+    workspace = ForwardWorkspace(grid, micro_kernel, launch.scratch.of_thread(team.index))
+    scores, sums = workspace.scores, workspace.sums
+    prefetched = Prefetched([inputs.query], [inputs.key, inputs.value], [tensors.results.output])
+    mainloop = Mainloop(launch, inputs, workspace, prefetched)
 
-    def begin(task: Task, rows: Value) -> None:
-        clear(buffers.sums.start, rows * buffers.sums.row_stride)
-        clear(buffers.totals, rows * lanes)
-        for row in loop(0, rows):
-            buffers.peaks[row] = constant(-math.inf, FLOAT32)
-            with when(sink.exists & (task.key_part == 0)):
-                buffers.peaks[row] = own = sink[task.head(task.top + row)]
-                buffers.totals[row * lanes] = exp_nonpositive(own - finite(own))
+    def begin(task: Task) -> None:
+        clear(sums.start, task.height * sums.row_stride)
+        clear(workspace.totals, task.height * lanes)
+        for row in loop(0, task.height):
+            workspace.peaks[row] = constant(-math.inf, FLOAT32)
+            with when(tensors.sink.exists & (task.key_split == 0)):
+                workspace.peaks[row] = sink = tensors.sink[task.head(task.top + row)]
+                workspace.totals[row * lanes] = exp_nonpositive(sink - finite(sink))
 
-    def score(task: Task, strip: Strip, is_few: Value) -> None:
-        with when(is_few):
+    def compute_weights(task: Task, strip: QueryStrip, is_thin: Value) -> None:
+        with when(is_thin):
             clear(scores.start, strip.height * scores.row_stride)
-            own, seen = (
-                buffers.queries.corner(strip.row),
-                task.matrix(keys, strip.key).corner(strip.key),
-            )
-            add_dots(own, seen, scores, Extent(strip.height, strip.width, keys.width), lanes)
-        with when(~is_few):
-            walk.multiply_by_keys(
-                strip, buffers.queries, buffers.transposed_keys, keys.width, scores
-            )
-        walk.mask(strip)
-
-    def weigh(strip: Strip) -> None:
-        _weigh(
-            *(scores.start, buffers.peaks + strip.row, buffers.risen_peaks),
-            *(buffers.totals + strip.row * lanes, buffers.sums.row(strip.row), *walk.kept(strip)),
-            *(scores.row_stride, buffers.sums.row_stride, strip.height, strip.width, values.width),
+            queries = workspace.queries.corner(strip.row)
+            keys = task.key_rows(inputs.key, strip.key)
+            add_dots(queries, keys, scores, Extent(strip.height, strip.width, head_dim), lanes)
+        with when(~is_thin):
+            workspace.by_keys.multiply(strip, scores, mainloop.upcoming(strip))
+        masked = mainloop.mask(strip)
+        state = _SoftmaxState(
+            peaks=workspace.peaks + strip.row,
+            new_peaks=workspace.new_peaks,
+            totals=workspace.totals + strip.row * lanes,
+            sums=sums.corner(strip.row),
+            value_dim=value_dim,
         )
+        _online_softmax(masked, state, mainloop.kept(strip))
 
-    def finish(task: Task, rows: Value) -> None:
-        for row in loop(0, rows):
-            peak, total = buffers.peaks[row], fold(buffers.totals[Span(row * lanes, lanes)])
-            with when(sizes.key_parts == 1):
-                results.store(task, row, peak, total, buffers.sums.row(row))
-            with when(sizes.key_parts > 1):
-                own = _partial(partials, sizes, task.index, row)
-                own[0], own[1] = peak, total
-                for at in vectors(0, values.width):
-                    (own + 2)[at] = buffers.sums.row(row)[at.whole]
+    def finish(task: Task) -> None:
+        for row in loop(0, task.height):
+            peak = workspace.peaks[row]
+            total = fold(workspace.totals[Span(row * lanes, lanes)])
+            with when(grid.key_splits == 1):
+                tensors.results.store(task, row, peak, total, sums.row(row), inputs.dropout.boost)
+            with when(grid.key_splits > 1):
+                partial = _partial_row(tensors.partials, grid, task.index, row)
+                partial[0], partial[1] = peak, total
+                for at in vectors(0, value_dim):
+                    (partial + 2)[at] = sums.row(row)[at.whole]
 
-    for task in walk.tasks(team, claimed, spans):
-        begin(task, rows := walk.load_chunk(queries))
+    for task in mainloop.tasks(team):
+        begin(task)
         # A few rows read the keys and the values where they lie. Their dot products end in a fold,
         # which only long ones make up for.
-        is_few = rows <= minimum(1 + keys.width // 8, MOST_UNPACKED_QUERIES)
-        low, high = walk.seen_keys(task.part)
-        share = Team(task.key_part, sizes.key_parts).share(maximum(high - low, 0), lanes)
-        for start, size in walk.key_blocks(low + share[0], low + share[1], reads, writes):
-            with when(~is_few):
-                walk.pack_transposed(keys, buffers.transposed_keys, buffers.queries)
-            source = task.matrix(values, start).corner(start)
-            for block in panels_or_copy(source, buffers.values, size, values.width, is_few):
-                for strip in walk.strips():
-                    score(task, strip, is_few)
-                    weigh(strip)
-                    walk.accumulate(strip, scores, block, buffers.sums, values.width)
-        finish(task, rows)
+        is_thin = task.height <= minimum(1 + head_dim // 8, MOST_UNPACKED_QUERIES)
+        low, high = mainloop.visible_keys(task.chunk)
+        start, stop = Team(task.key_split, grid.key_splits).share(maximum(high - low, 0), lanes)
+        for first, count in mainloop.key_blocks(low + start, low + stop):
+            with when(~is_thin):
+                workspace.by_keys.pack(task.key_rows(inputs.key, first), task.height, count)
+            values = task.key_rows(inputs.value, first)
+            for block in panels_or_copy(values, workspace.values, count, value_dim, is_thin):
+                for strip in mainloop.strips():
+                    compute_weights(task, strip, is_thin)
+                    mainloop.accumulate(strip, scores, block, sums, value_dim)
+        finish(task)
 
 
 @kernel
 def attention_merge_kernel(
-    team: Team,
-    partials: Pointer,
-    spans: Pointer,
-    output: Pointer,
-    peaks: Pointer,
-    totals: Pointer,
-    sizes: Sizes,
-    boost: Float,
-    output_strides: Strides,
+    team: Team, grid: TaskGrid, starts: Pointer, tensors: ForwardTensors, boost: Float
 ) -> None:
     """Rescales each row's partial results to their highest peak, and adds them up in the first."""
-    results = _Results(Heads(output, output_strides, sizes.value_width), peaks, totals, boost)
-    for chunk in loop(*team.share(sizes.chunks)):
-        task = Task(chunk * sizes.key_parts, sizes, spans, partials)
+    for chunk in loop(*team.share(grid.chunks)):
+        task = Task(chunk * grid.key_splits, grid, SequenceTables(starts), tensors.partials)
         for row in loop(0, task.height):
-            first = _partial(partials, sizes, task.index, row)
-            peak = Variable(first[0])
-            for part in loop(1, sizes.key_parts):
-                peak.set(maximum(peak, _partial(partials, sizes, task.index + part, row)[0]))
-            for part in loop(0, sizes.key_parts):
-                own = _partial(partials, sizes, task.index + part, row)
-                fading = exp_nonpositive(own[0] - finite(peak)).broadcast(target().lanes)
-                for at in vectors(1, 2 + sizes.value_width):
-                    first[at] = fma(own[at], fading, where(part == 0, 0.0, first[at]))
-            results.store(task, row, peak.get(), first[1], first + 2)
+
+            def of_split(key_split: Int) -> Pointer:
+                return _partial_row(tensors.partials, grid, task.index + key_split, row)
+
+            merged = of_split(0)
+            peak = Variable(merged[0])
+            for key_split in loop(1, grid.key_splits):
+                peak.set(maximum(peak, of_split(key_split)[0]))
+            for key_split in loop(0, grid.key_splits):
+                partial = of_split(key_split)
+                rescale = exp_nonpositive(partial[0] - finite(peak)).broadcast(target().lanes)
+                for at in vectors(1, 2 + grid.shape.value_dim):
+                    merged[at] = fma(partial[at], rescale, where(key_split == 0, 0.0, merged[at]))
+            tensors.results.store(task, row, peak.get(), merged[1], merged + 2, boost)

@@ -1,14 +1,17 @@
-"""How a call of attention is cut into tasks, and the scratch that they need."""
+"""Chooses the threads, the grid of tasks and the micro-kernel for a call of attention.
+
+Each planner takes `longest`, the most queries in one sequence.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ....jit import ceil_div, max_barrier_threads
 from ..gemm.matrices import panel_columns
 from ..gemm.microkernels.record import MicroKernel
-from ..gemm.microkernels.table import select
+from ..gemm.microkernels.table import allowed_int16, select
 from ..tuning import (
     ATTENTION_CHUNK_ROWS,
     BACKWARD_BLOCK_KEYS,
@@ -17,50 +20,47 @@ from ..tuning import (
     FORWARD_STRIP_ROWS,
     even_block,
     int16_pays_for_scores,
+    int16_pays_in_attention,
     threads_for,
 )
-from .backward import BackwardBuffers, running_floats
-from .forward import ForwardBuffers, partial_floats
-from .tasks import Sizes
+from .backward import BackwardWorkspace, running_floats
+from .forward import ForwardWorkspace, partial_floats
+from .tasks import AttentionShape, TaskGrid
 
 _TASKS_PER_THREAD = 4  # or they would not finish together
 _FEWEST_SHARED_ROWS = 64  # of a chunk that is cut short for another thread's sake
-_FEWEST_SHARED_KEYS = 128  # likewise
+_FEWEST_SHARED_KEYS = 128  # likewise, of a split
 
 
-class Shape(NamedTuple):
-    """The first fields of `Sizes`."""
-
-    sequences: int
-    key_heads: int
-    group: int
-    queries: int
-    keys: int
-    width: int
-    value_width: int
-
-
-class Split(NamedTuple):
+class AttentionPlan(NamedTuple):
     threads: int
-    sizes: Any  # `Sizes`, as numbers
-    own_floats: int  # of scratch, for each thread
-    shared_floats: int
+    grid: TaskGrid
     micro_kernel: MicroKernel
-
-    @property
-    def scratch_floats(self) -> int:
-        return self.threads * self.own_floats + self.shared_floats
+    thread_floats: int  # of scratch, for each thread
+    shared_floats: int  # for the partial results, or for the running sums
 
 
-def _threads(shape: Shape, rows: int, passes: int) -> int:
-    """Fetching a key takes as long as several rows of arithmetic on it."""
-    keys = shape.sequences * shape.key_heads * shape.keys
-    return threads_for(passes * keys * (rows + 4) * (shape.width + shape.value_width))
+def micro_kernels() -> list[MicroKernel]:
+    """Returns float32's micro-kernel, and after it int16's if attention of some size may use it."""
+    int16 = allowed_int16() if int16_pays_in_attention() else None
+    return [select(torch.float32), int16] if int16 else [select(torch.float32)]
 
 
-def _chunk_rows(slabs: int, rows: int, threads: int) -> int:
-    wanted = 1 if threads == 1 else ceil_div(_TASKS_PER_THREAD * threads, slabs)
-    most = min(ATTENTION_CHUNK_ROWS, max(ceil_div(rows, wanted), _FEWEST_SHARED_ROWS))
+def _micro_kernel(shape: AttentionShape, chunk_rows: int) -> MicroKernel:
+    depths = shape.head_dim, shape.value_dim
+    pays = all(int16_pays_for_scores(chunk_rows, shape.keys, depth) for depth in depths)
+    return micro_kernels()[-1] if pays else select(torch.float32)
+
+
+def _threads(shape: AttentionShape, rows: int, passes: int) -> int:
+    keys = shape.batch_heads * shape.keys
+    # Fetching a key takes as long as several rows of arithmetic on it.
+    return threads_for(passes * keys * (rows + 4) * (shape.head_dim + shape.value_dim))
+
+
+def _chunk_rows(shape: AttentionShape, rows: int, threads: int) -> int:
+    chunks = 1 if threads == 1 else ceil_div(_TASKS_PER_THREAD * threads, shape.batch_heads)
+    most = min(ATTENTION_CHUNK_ROWS, max(ceil_div(rows, chunks), _FEWEST_SHARED_ROWS))
     return even_block(rows, most, select(torch.float32).mr)
 
 
@@ -68,57 +68,68 @@ def _block_keys(keys: int, most: int) -> int:
     return even_block(max(keys, 1), most, panel_columns())
 
 
-def _rounds(shape: Shape, chunk_rows: int) -> bool:
-    widths = shape.width, shape.value_width
-    return all(int16_pays_for_scores(chunk_rows, shape.keys, width) for width in widths)
+def _key_splits(chunks: int, keys: int, threads: int) -> int:
+    """Returns the splits that give all threads as many tasks, since decoding has too few chunks."""
+    evenly = threads // math.gcd(chunks, threads)
+    most = min(_TASKS_PER_THREAD * threads // chunks, keys // _FEWEST_SHARED_KEYS, evenly)
+    counts = range(1, max(most, 1) + 1)
+    return min(counts, key=lambda count: ceil_div(chunks * count, threads) / count)
 
 
-def plan_forward(shape: Shape, longest: int, may_round: bool = False) -> Split:
-    """`longest` is the most queries in one sequence."""
-    slabs, rows = shape.sequences * shape.key_heads, max(shape.group * longest, 1)
-    threads = _threads(shape, rows, 1)
-    chunk_rows = _chunk_rows(slabs, rows, threads)
-    parts = ceil_div(rows, chunk_rows)
-    # In decoding, rows make too few tasks. The keys are then cut until all threads have as many.
-    chunks = slabs * parts
-    most = min(_TASKS_PER_THREAD * threads // chunks, shape.keys // _FEWEST_SHARED_KEYS)
-    key_parts = min(
-        range(1, max(min(most, threads // math.gcd(chunks, threads)), 1) + 1),
-        key=lambda count: ceil_div(chunks * count, threads) / count,
-    )
-    block_keys = _block_keys(ceil_div(shape.keys, key_parts), FORWARD_BLOCK_KEYS)
-    numbers: Any = *shape, parts, key_parts, 1, chunk_rows, block_keys, FORWARD_STRIP_ROWS
-    sizes, tasks = Sizes(*numbers), chunks * key_parts
-    micro_kernel = select(
-        torch.int16 if may_round and _rounds(shape, chunk_rows) else torch.float32
-    )
-    partials = tasks * partial_floats(sizes) if key_parts > 1 else 0
-    return Split(
-        min(threads, tasks), sizes, ForwardBuffers(sizes, micro_kernel).size, partials, micro_kernel
-    )
+def plan_forward(shape: AttentionShape, longest: int) -> AttentionPlan:
+    rows = max(shape.group * longest, 1)
+    threads = _threads(shape, rows, passes=1)
+    chunk_rows = _chunk_rows(shape, rows, threads)
+    chunks_per_head = ceil_div(rows, chunk_rows)
+    key_splits = _key_splits(shape.batch_heads * chunks_per_head, shape.keys, threads)
+    block_keys = _block_keys(ceil_div(shape.keys, key_splits), FORWARD_BLOCK_KEYS)
+    grid = TaskGrid(shape, chunks_per_head, chunk_rows, FORWARD_STRIP_ROWS, block_keys, key_splits)
+    micro_kernel = _micro_kernel(shape, chunk_rows)
+    own = ForwardWorkspace(grid, micro_kernel).size
+    partials = grid.tasks * partial_floats(grid) if key_splits > 1 else 0
+    return AttentionPlan(min(threads, grid.tasks), grid, micro_kernel, own, partials)
 
 
-def plan_backward(shape: Shape, longest: int, is_float32: bool, may_round: bool = False) -> Split:
-    """Gradients in float32 hold their own running sums. Others need scratch for those."""
-    slabs, rows = shape.sequences * shape.key_heads, max(shape.group * longest, 1)
-    threads = _threads(shape, rows, 2)
-    if rows > _chunk_rows(slabs, rows, threads):  # so tasks will wait for each other
+def plan_for_any_length(shape: AttentionShape, longest: int) -> list[AttentionPlan]:
+    """Returns forward plans for ever fewer keys, from the capacity `shape.keys` down.
+
+    Each serves the lengths up to its own keys and above those of the next. So a call wakes the
+    threads, and splits the keys, as a plan for less than twice its length would.
+    """
+
+    def choices(plan: AttentionPlan) -> tuple[int, int, int, str]:
+        return plan.threads, plan.grid.key_splits, plan.grid.chunk_rows, plan.micro_kernel.kind
+
+    plans = [plan_forward(shape, longest)]
+    while shape.keys and (plans[-1].threads > 1 or plans[-1].micro_kernel.kind != "f32"):
+        shape = shape._replace(keys=shape.keys // 2)
+        plan = plan_forward(shape, longest)
+        if choices(plan) != choices(plans[-1]):
+            plans.append(plan)
+    return plans
+
+
+def plan_backward(shape: AttentionShape, longest: int, is_float32: bool) -> AttentionPlan:
+    """Plans scratch for the running sums too, unless the gradients are float32 and hold them."""
+    rows = max(shape.group * longest, 1)
+    threads = _threads(shape, rows, passes=2)
+    if rows > _chunk_rows(shape, rows, threads):  # so tasks will wait for each other
         threads = min(threads, max_barrier_threads())
-    chunk_rows = _chunk_rows(slabs, rows, threads)
-    parts = ceil_div(rows, chunk_rows)
-    # Threads on different slabs never wait for each other, but each slab needs its running sums.
-    abreast = min(slabs, threads if is_float32 else ceil_div(threads, parts))
+    chunk_rows = _chunk_rows(shape, rows, threads)
+    chunks_per_head = ceil_div(rows, chunk_rows)
+    # Threads on different batch-heads never wait for each other, but each needs its running sums.
+    wanted = threads if is_float32 else ceil_div(threads, chunks_per_head)
+    interleaved = min(shape.batch_heads, wanted)
     block_keys = _block_keys(shape.keys, BACKWARD_BLOCK_KEYS)
-    numbers: Any = *shape, parts, 1, abreast, chunk_rows, block_keys, BACKWARD_STRIP_ROWS
-    sizes = Sizes(*numbers)
-    micro_kernel = select(
-        torch.int16 if may_round and _rounds(shape, chunk_rows) else torch.float32
+    grid = TaskGrid(
+        shape,
+        chunks_per_head,
+        chunk_rows,
+        BACKWARD_STRIP_ROWS,
+        block_keys,
+        interleaved_heads=interleaved,
     )
-    running = 0 if is_float32 or parts == 1 else abreast * running_floats(sizes)
-    return Split(
-        min(threads, slabs * parts),
-        sizes,
-        BackwardBuffers(sizes, micro_kernel).size,
-        running,
-        micro_kernel,
-    )
+    micro_kernel = _micro_kernel(shape, chunk_rows)
+    own = BackwardWorkspace(grid, micro_kernel).size
+    running = 0 if is_float32 or chunks_per_head == 1 else interleaved * running_floats(shape)
+    return AttentionPlan(min(threads, grid.tasks), grid, micro_kernel, own, running)

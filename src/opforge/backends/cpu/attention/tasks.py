@@ -1,120 +1,166 @@
 """How attention is cut into tasks, and where a task's rows lie.
 
-A slab is one key head of one sequence. Its rows are the queries of all the heads that share the key
-head, by position first, so that neighbours see nearly the same keys. A task is one chunk of a
-slab's rows, against all the keys that they see or against a part of those.
+A *batch-head* is one key head of one sequence. Its rows are the queries of all the heads that share
+that key head, ordered by position first, so that neighbouring rows see nearly the same keys. The
+rows are cut into *chunks*, which are FlashAttention's blocks of queries. A task is one chunk
+against all the keys that it sees or, as in Flash-Decoding, against one *split* of those keys.
 """
 
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ....jit import INT64, Int, Operand, Pointer, Value, maximum, minimum, unify, where
+from ....jit import INT64, Address, Int, Operand, Pointer, Value, maximum, minimum, unify, where
 from ..gemm.matrices import Matrix
 
 
-class Strides(NamedTuple):
-    """Of a (B, N, rows, columns) tensor whose columns are adjacent."""
-
-    batch: Int
-    head: Int
-    row: Int
-
-
-class Sizes(NamedTuple):
+class AttentionShape(NamedTuple):
     sequences: Int
     key_heads: Int
-    group: Int
+    group: Int  # the query heads that share a key head
     queries: Int  # in a batch, and so of all packed sequences together
     keys: Int  # the most in one sequence
-    width: Int  # of a query or a key
-    value_width: Int
-    parts: Int  # the chunks of a slab
-    key_parts: Int  # the tasks that share a chunk
-    abreast: Int  # the slabs whose tasks alternate
-    chunk_rows: Int
-    block_keys: Int  # whole panels
-    strip_rows: Int
+    head_dim: Int  # of a query or a key
+    value_dim: Int
 
     @property
-    def chunks(self) -> Value:
-        return self.sequences * self.key_heads * self.parts
+    def batch_heads(self) -> Int:
+        return self.sequences * self.key_heads
 
 
-class Heads(NamedTuple):
-    start: Pointer
-    strides: Strides
-    width: Value
+class TaskGrid(NamedTuple):
+    """A shape, and the sizes into which a planner has cut it."""
+
+    shape: AttentionShape
+    chunks_per_head: Int
+    chunk_rows: Int
+    strip_rows: Int
+    block_keys: Int  # whole panels
+    key_splits: Int = 1
+    interleaved_heads: Int = 1  # the batch-heads whose tasks alternate
+
+    @property
+    def chunks(self) -> Int:
+        return self.shape.batch_heads * self.chunks_per_head
+
+    @property
+    def tasks(self) -> Int:
+        return self.chunks * self.key_splits
 
 
-class Pages(NamedTuple):
-    """Keys and values are then pools of (pages, key heads, `size`, width)."""
+class HeadTensor(NamedTuple):
+    """A tensor of (batches, heads, rows, `width`) whose columns are adjacent."""
 
-    table: Pointer  # (sequences, `length`)
-    length: Value
-    size: Value
+    start: Address
+    batch_stride: Int = 0
+    head_stride: Int = 0
+    row_stride: Int = 0
+    width: Int = 0
+
+    @staticmethod
+    def of(tensor: Tensor) -> "HeadTensor":
+        batch_stride, head_stride, row_stride, _ = tensor.stride()
+        return HeadTensor(tensor, batch_stride, head_stride, row_stride, tensor.shape[3])
+
+
+class PageTable(NamedTuple):
+    """With a table, keys and values are pools of (pages, key heads, `page_size`, width)."""
+
+    start: Address = None  # (sequences, `columns`)
+    columns: Int = 0
+    page_size: Int = 0
+
+
+class SequenceTables(NamedTuple):
+    """What tells one sequence from another. The first two hold int64, or have the address 0."""
+
+    starts: Address  # the (query, key, score) at which each packed sequence starts
+    key_lengths: Address = None  # how many of each sequence's keys are valid
+    pages: PageTable = PageTable()
 
 
 class Task:
-    """`spans`, if it exists, has the (query, key, score) at which each packed sequence starts."""
+    """One task's place in the grid. Its methods take a `row` of the task's batch-head."""
 
     def __init__(
-        self, index: Value, sizes: Sizes, spans: Pointer, spare: Pointer, pages: Pages | None = None
+        self, index: Value, grid: TaskGrid, tables: SequenceTables, spare: Pointer
     ) -> None:
-        """`spare` is any memory of six int64 that may be read."""
-        self._sizes, self._pages, is_packed = sizes, pages, spans.exists
-        self.index, self.key_part, chunk = index, index % sizes.key_parts, index // sizes.key_parts
-        first = chunk // (sizes.abreast * sizes.parts) * sizes.abreast
-        abreast = minimum(sizes.sequences * sizes.key_heads - first, sizes.abreast)
-        turn = chunk - first * sizes.parts
+        """Locates a task. `spare` is any six int64, which are read in place of an absent table."""
+        shape = self._shape = grid.shape
+        self._pages = tables.pages
+        self.index = index
+        self.key_split = index % grid.key_splits
+
+        chunk = index // grid.key_splits
+        interleaved_chunks = grid.interleaved_heads * grid.chunks_per_head
+        first_head = chunk // interleaved_chunks * grid.interleaved_heads
+        interleaved = minimum(shape.batch_heads - first_head, grid.interleaved_heads)
+        rank = chunk - first_head * grid.chunks_per_head
+        self.batch_head = first_head + rank % interleaved
         # Under a causal mask the last rows take longest, so they are claimed first.
-        self.slab, self.part = first + turn % abreast, sizes.parts - 1 - turn // abreast
-        self.top = self.part * sizes.chunk_rows  # past the end, in a shorter packed sequence
-        sequence, self.key_head = self.slab // sizes.key_heads, self.slab % sizes.key_heads
-        span = spare.view(torch.int64).unless(is_packed, spans + 3 * sequence)
-        self._sequence, self._batch = sequence, where(is_packed, 0, sequence)
-        self._first_query, self._first_key = (where(is_packed, span[at], 0) for at in (0, 1))
-        self.queries = where(is_packed, span[3] - span[0], sizes.queries)
-        self.keys = where(is_packed, span[4] - span[1], sizes.keys)
-        self.rows = self.queries * sizes.group
-        self.height = minimum(maximum(self.rows - self.top, 0), sizes.chunk_rows)
-        scores = sizes.key_heads * self.rows * self.keys
-        self._first_score = where(is_packed, span[2], sequence * scores)
+        self.chunk = grid.chunks_per_head - 1 - rank // interleaved
+        self.top = self.chunk * grid.chunk_rows  # past the end, in a shorter packed sequence
+        self._key_head = self.batch_head % shape.key_heads
+        sequence = self._sequence = self.batch_head // shape.key_heads
+
+        is_packed = tables.starts.exists
+        spare = spare.view(torch.int64)
+        starts = spare.unless(is_packed, tables.starts + 3 * sequence)
+        self._batch = where(is_packed, 0, sequence)
+        self._first_query = where(is_packed, starts[0], 0)
+        self._first_key = where(is_packed, starts[1], 0)
+        self.queries = where(is_packed, starts[3] - starts[0], shape.queries)
+        self.keys = where(is_packed, starts[4] - starts[1], shape.keys)
+        if lengths := tables.key_lengths:
+            length = spare.unless(lengths.exists, lengths + sequence)[0]
+            self.keys = where(lengths.exists, length, self.keys)
+        self.rows = self.queries * shape.group
+        self.height = minimum(maximum(self.rows - self.top, 0), grid.chunk_rows)
+        scores = shape.key_heads * self.rows * self.keys
+        self._first_score = where(is_packed, starts[2], sequence * scores)
 
     def position(self, row: Value) -> Value:
-        return row // self._sizes.group
+        return row // self._shape.group
 
     def head(self, row: Value) -> Value:
-        return self.key_head * self._sizes.group + row % self._sizes.group
+        return self._key_head * self._shape.group + row % self._shape.group
 
-    def _offset(self, strides: Strides, batch: Value, row: Value) -> Value:
-        return (
-            batch * strides.batch + self.head(row) * strides.head + self.position(row) * strides.row
-        )
+    def _offset(self, tensor: HeadTensor, batch: Value, row: Value) -> Value:
+        head = batch * tensor.batch_stride + self.head(row) * tensor.head_stride
+        return head + self.position(row) * tensor.row_stride
 
-    def mask_offset(self, strides: Strides, row: Value) -> Value:
-        """A mask has a batch for each sequence, even if those are packed."""
-        return self._offset(strides, self._sequence, row)
+    def mask_offset(self, mask: HeadTensor, row: Value) -> Value:
+        """Returns where the row begins in a mask, which has a batch even for a packed sequence."""
+        return self._offset(mask, self._sequence, row)
 
-    def row(self, tensor: Heads, row: Value) -> Pointer:
-        """Of a tensor that has one for each query."""
-        sequence = tensor.start + self._first_query * tensor.strides.row
-        return sequence + self._offset(tensor.strides, self._batch, row)
+    def row(self, tensor: HeadTensor, row: Value) -> Pointer:
+        """Returns a row of a tensor that has one for each query."""
+        sequence = tensor.start + self._first_query * tensor.row_stride
+        return sequence + self._offset(tensor, self._batch, row)
 
-    def statistic(self, row: Value) -> Value:
-        """The row's place in a contiguous (B, N, queries)."""
-        sizes = self._sizes
-        head = self._batch * sizes.key_heads * sizes.group + self.head(row)
-        return head * sizes.queries + self._first_query + self.position(row)
+    def statistic_index(self, row: Value) -> Value:
+        """Returns the row's index in a contiguous (B, N, queries)."""
+        shape = self._shape
+        head = self._batch * shape.key_heads * shape.group + self.head(row)
+        return head * shape.queries + self._first_query + self.position(row)
 
     def first_score(self, row: Value) -> Value:
+        """Returns the index of the row's first score among those of the whole call."""
         return self._first_score + (self.head(row) * self.queries + self.position(row)) * self.keys
 
-    def matrix(self, tensor: Heads, key: Operand = 0) -> Matrix:
-        """Of a tensor that has a row for each key. With pages, only the page of `key` is there."""
-        (batch, head, row), number, first = tensor.strides, self._batch, self._first_key
-        if pages := self._pages:
-            page = minimum(unify(key)[0] // pages.size, pages.length - 1)
-            number = pages.table[self._sequence * pages.length + page].to(INT64)
-            first = -page * pages.size
-        return Matrix(tensor.start + number * batch + self.key_head * head + first * row, row)
+    def key_rows(self, tensor: HeadTensor, key: Operand = 0) -> Matrix:
+        """Returns the rows from `key` on, of a tensor that has one for each key.
+
+        With pages, they are valid only to the end of that key's page.
+        """
+        pages = self._pages
+        if pages.start:
+            page = minimum(unify(key)[0] // pages.page_size, pages.columns - 1)
+            batch = pages.start[self._sequence * pages.columns + page].to(INT64)
+            row = key - page * pages.page_size
+        else:
+            batch = self._batch
+            row = self._first_key + key
+        head = tensor.start + batch * tensor.batch_stride + self._key_head * tensor.head_stride
+        return Matrix(head + row * tensor.row_stride, tensor.row_stride)
