@@ -13,7 +13,14 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ..dispatch import explaining
 from ..dispatch.checks import FLOATS
 from ..runtime import internals, memory
-from ..spec.quantised import BITS, BLOCK, PANEL_ROWS, Format
+from ..spec.quantised import (
+    BLOCK,
+    INT8_WEIGHTS,
+    PANEL_ROWS,
+    WEIGHT_FORMATS,
+    QuantisedForm,
+    WeightFormat,
+)
 from . import _adapters, _frozen, _modules, _state_dicts
 from ._quantised import Quantised, become, extent
 from ._stand_ins import is_frozen
@@ -62,13 +69,13 @@ class _Choice(NamedTuple):
 
     name: str
     weight: Tensor
-    bits: int
+    format: WeightFormat
     is_transposed: bool
 
     @property
-    def form(self) -> Format:
+    def form(self) -> QuantisedForm:
         rows, depth, *window = self.weight.shape[:: -1 if self.is_transposed else 1]
-        return Format(rows * math.prod(window), depth, self.bits)
+        return QuantisedForm(rows * math.prod(window), depth, self.format)
 
 
 def _overlapping(tensors: Iterable[Tensor]) -> set[int]:
@@ -116,7 +123,9 @@ def _suits_8_bits(layer: Any) -> bool:
     return layer.groups == 1 and layer.in_channels >= BLOCK and fills_panels
 
 
-def _choose(prefix: str, module: Module, bits: int, holders: _Holders) -> list[_Choice] | str:
+def _choose(
+    prefix: str, module: Module, format: WeightFormat, holders: _Holders
+) -> list[_Choice] | str:
     """Returns how to quantise all of a layer's matrices, or the reason to quantise none."""
     if any(isinstance(value, Tensor) and value.dim() > 1 for value in vars(module).values()):
         return _COMPUTED
@@ -125,11 +134,11 @@ def _choose(prefix: str, module: Module, bits: int, holders: _Holders) -> list[_
     for name, weight in _matrices(module).items():
         sharers = holders.modules[id(weight)]
         is_looked_up = any(isinstance(sharer, torch.nn.Embedding) for sharer in sharers)
-        own_bits = 8 if is_looked_up or is_convolution else bits
-        choice = _Choice(prefix + name, weight, own_bits, _frozen.is_transposed_linear(module))
+        own_format = INT8_WEIGHTS if is_looked_up or is_convolution else format
+        choice = _Choice(prefix + name, weight, own_format, _frozen.is_transposed_linear(module))
         if type(weight) is Quantised:
-            if weight.form.bits != choice.bits:
-                raise ValueError(f"{choice.name} is already quantised to int{weight.form.bits}")
+            if weight.form.format != choice.format:
+                raise ValueError(f"{choice.name} is already quantised to {weight.form.format.name}")
         elif type(weight) is not Parameter or not _is_dense_float(weight):
             return _NOT_FLOATS
         elif not holders.adapters.isdisjoint(sharers):
@@ -161,7 +170,7 @@ def _quantised(choice: _Choice) -> Quantised:
         raise ValueError(f"{choice.name} cannot be quantised: {error}") from None
 
 
-def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
+def _quantise(model: Module, format: WeightFormat, reasons: dict[str, str | None]) -> None:
     """Quantises the layers that have no reason yet, and gives one to those that it leaves.
 
     Nothing is changed until every weight has its bytes.
@@ -170,7 +179,7 @@ def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
     chosen: dict[int, _Choice] = {}
     for name, module in model.named_modules():
         if reasons[name] is None:
-            found = _choose(name + "." * bool(name), module, bits, holders)
+            found = _choose(name + "." * bool(name), module, format, holders)
             if isinstance(found, str):
                 reasons[name] = found
                 continue
@@ -191,7 +200,7 @@ def _quantise(model: Module, bits: int, reasons: dict[str, str | None]) -> None:
 def _report(name: str, module: Module, reason: str | None) -> None:
     """Tells `explain()` what became of a layer."""
     matrices = _matrices(module).values()
-    bits = {weight.form.bits for weight in matrices if type(weight) is Quantised}
+    bits = {weight.form.format.bits for weight in matrices if type(weight) is Quantised}
     label = f"freeze {name or 'the model'} ({type(module).__name__})"
     if bits:
         explaining.record(label, "cpu", f"its weights are int{max(bits)}")
@@ -210,13 +219,13 @@ def freeze(model: Model, weights: str | None = None) -> Model:
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
-    if weights not in (None, *BITS):
+    if weights not in (None, *WEIGHT_FORMATS):
         raise ValueError(f'weights must be None, "int8" or "int4", but got {weights!r}')
     modules = dict(model.named_modules())
     reasons = {name: _why_not_frozen(module) for name, module in modules.items()}
     frozen = [module for name, module in modules.items() if reasons[name] is None]
     if weights:
-        _quantise(model, BITS[weights], reasons)
+        _quantise(model, WEIGHT_FORMATS[weights], reasons)
     for module in frozen:
         # A quantised matrix takes its own product over, and every wrapper costs Dynamo guards.
         is_served = type(_matrices(module).get("weight")) is Quantised

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..backends.reference.quantised import check_stored
 from ..runtime import internals
-from ..spec.quantised import BITS, VERSION, Format
+from ..spec.quantised import FORMATS_BY_BITS, VERSION, QuantisedForm
 from ._quantised import Quantised, ReadOnly, check_version, with_values
 
 _FORMAT = "_format"
@@ -58,7 +58,8 @@ def _parameters(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
 
 def _format(weight: Quantised) -> list[int]:
     """Returns the fields that are stored beside the weight's bytes."""
-    return [VERSION, weight.form.bits, *weight.form[:2], int(weight.is_turned), *weight.window]
+    rows, depth, bits = weight.form.numbers()
+    return [VERSION, bits, rows, depth, int(weight.is_transposed), *weight.window]
 
 
 def _described(fields: list[int]) -> str:
@@ -103,7 +104,9 @@ def save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) ->
 def _parsed(format: Tensor) -> list[int]:
     fields = [int(number) for number in format.flatten().tolist()]
     check_version(fields[0] if fields else 0)
-    is_valid = len(fields) >= 5 and fields[1] in BITS.values() and min(fields[2:4] + fields[5:]) > 0
+    is_valid = (
+        len(fields) >= 5 and fields[1] in FORMATS_BY_BITS and min(fields[2:4] + fields[5:]) > 0
+    )
     if not is_valid or fields[2] % math.prod(fields[5:]):
         raise ValueError(f"its format is {fields}")
     return fields
@@ -112,7 +115,7 @@ def _parsed(format: Tensor) -> list[int]:
 def _stored(entry: Tensor, fields: list[int], dtype: torch.dtype) -> Quantised:
     """Checks an entry's bytes, and returns a weight with a copy of them."""
     _, bits, rows, depth, is_transposed, *window = fields
-    form = Format(rows, depth, bits)
+    form = QuantisedForm.from_numbers(rows, depth, bits)
     if (entry.dtype, entry.shape) != (torch.uint8, (form.nbytes,)):
         raise ValueError(f"it must be {form.nbytes} elements of torch.uint8")
     with torch.inference_mode(False):

@@ -1,4 +1,4 @@
-"""The format of a quantised matrix. State dicts hold it, so it is the same on every machine.
+"""The formats of a quantised matrix. State dicts hold them, so they are the same on every machine.
 
 A matrix of (rows, depth) is stored as
 
@@ -67,35 +67,24 @@ class WeightFormat(NamedTuple):
 
 INT8_WEIGHTS = WeightFormat("int8", bits=8, header_lines=0)
 INT4_WEIGHTS = WeightFormat("int4", bits=4, header_lines=1)
-WEIGHT_FORMATS = INT8_WEIGHTS, INT4_WEIGHTS
-BITS = {"int8": 8, "int4": 4}
+WEIGHT_FORMATS = {format.name: format for format in (INT8_WEIGHTS, INT4_WEIGHTS)}
+FORMATS_BY_BITS = {format.bits: format for format in WEIGHT_FORMATS.values()}
 
 
-def format_of(bits: int) -> WeightFormat:
-    for known in WEIGHT_FORMATS:
-        if known.bits == bits:
-            return known
-    raise ValueError(f"bits must be 8 or 4, but got {bits}")
-
-
-def block_lines(bits: int) -> int:
-    return format_of(bits).block_lines
-
-
-class Format(NamedTuple):
-    """The sizes of a quantised matrix, and its format."""
+class QuantisedForm(NamedTuple):
+    """The sizes and the format of a quantised matrix."""
 
     rows: int
     depth: int
-    bits: int
+    format: WeightFormat
 
-    @property
-    def format(self) -> WeightFormat:
-        return format_of(self.bits)
+    @staticmethod
+    def from_numbers(rows: int, depth: int, bits: int) -> "QuantisedForm":
+        return QuantisedForm(rows, depth, FORMATS_BY_BITS[bits])
 
-    @property
-    def blocks(self) -> int:
-        return count_blocks(self.depth)
+    def numbers(self) -> tuple[int, int, int]:
+        """Returns what operators take, and pickles hold."""
+        return self.rows, self.depth, self.format.bits
 
     @property
     def groups(self) -> int:
@@ -108,10 +97,6 @@ class Format(NamedTuple):
     @property
     def balance_bytes(self) -> int:
         return balance_bytes(self.depth)
-
-    @property
-    def group_lines(self) -> int:
-        return self.format.group_lines
 
     @property
     def panel_bytes(self) -> int:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .quantised import WeightFormat
+
 
 @dataclass(frozen=True, eq=False)
 class Cell:
@@ -65,7 +67,8 @@ class Layer(NamedTuple):
     states: Sequence[Tensor]  # before the first step
     params: Sequence[Tensor]  # each direction's `Weights` in turn
     is_reversed: bool = False  # whether a lone direction reads time backwards; not on a GPU
-    bits: int = 0  # if its matrices are the bytes of quantised ones; only in inference on the CPU
+    # Set if its matrices are the bytes of quantised ones, which only inference on the CPU takes.
+    weight_format: WeightFormat | None = None
 
     @staticmethod
     def of(cell: Cell, has_biases: bool, batch_sizes: Any, tensors: Sequence[Tensor]) -> "Layer":

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...runtime.plans import Layout
 from ...spec.convolution import Convolution, Windows
 from ...spec.epilogues import Epilogue
-from ...spec.quantised import Format
+from ...spec.quantised import INT8_WEIGHTS, QuantisedForm
 from .linear import finished
 from .precision import converted, widened
 from .quantised import quantised_rows
@@ -101,7 +101,7 @@ def quantised_convolution(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Convolves with weights that are one int8 matrix of (taps * outputs, channels)."""
-    form = Format(how.taps * layout.shape[1], x.shape[1], 8)
+    form = QuantisedForm(how.taps * layout.shape[1], x.shape[1], INT8_WEIGHTS)
     wide = widened(x[:0]).dtype
     rows = quantised_rows(packed, form, None, wide)
     weight = rows.view(how.windows[0].taps, how.windows[1].taps, -1, form.depth).permute(2, 3, 0, 1)

@@ -1,6 +1,7 @@
 """The calls that run on a quantised weight's bytes: products, convolutions and lookups."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,19 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...dispatch.checks import ArgumentError
+from ...dispatch.planning import Declined
 from ...ops.quantised import _quantised
+from ...ops.rnn._arguments import RecurrentCall, layer_form, parse
 from ...ops.rnn._rnn_layer import sizes_of
 from ...runtime import internals
 from ...spec.quantised import PANEL_ROWS
 from ...spec.recurrent import GRU, LSTM, Cell
+from .. import _transformer
 from .tensors import FUNCTIONS, OPERATORS, Quantised, ReadOnly, of_weight, with_values
 
 aten = torch.ops.aten
 
 
 def _times(weight: Quantised, input: Tensor, bias: Tensor | None) -> Tensor:
-    """Returns input @ rows.T + bias, whether or not the weight `is_turned`."""
-    _, depth, bits = weight.form
+    """Returns input @ rows.T + bias, whether or not the weight `is_transposed`."""
+    _, depth, bits = weight.form.numbers()
     sizes = weight.stop, depth, bits
     if not (skipped := weight.first % PANEL_ROWS):
         return _quantised.linear(input, weight.packed, bias, *sizes, weight.first)
@@ -30,8 +34,8 @@ def _times(weight: Quantised, input: Tensor, bias: Tensor | None) -> Tensor:
     return wider[..., skipped:].contiguous()
 
 
-def _product(input: Tensor, weight: Any, bias: Tensor | None, is_turned: bool) -> Any:
-    if type(weight) is not Quantised or weight.is_turned != is_turned or weight.window:
+def _product(input: Tensor, weight: Any, bias: Tensor | None, is_transposed: bool) -> Any:
+    if type(weight) is not Quantised or weight.is_transposed != is_transposed or weight.window:
         return NotImplemented
     if isinstance(input, ReadOnly) or input.is_nested or input.layout != torch.strided:
         return NotImplemented
@@ -52,58 +56,59 @@ def _addmm(input: Tensor | None, mat1: Tensor, mat2: Tensor, **others: Any) -> A
     return NotImplemented if others or mat1.dim() != 2 else _product(mat1, mat2, input, True)
 
 
-def _recurrence(cell: Cell, stock: Any, x: Tensor, *others: Any, **named: Any) -> Any:
-    """Takes the arguments of a layer, padded or packed, or those of a cell."""
-    is_step = stock in (torch.gru_cell, torch.lstm_cell)
-    if not (named or internals.is_more_than_arithmetic(x, *others)):
-        is_ragged = not is_step and isinstance(others[2], list | tuple)
-        given: tuple[Any, ...] = others if is_ragged else (None, *others)
-        sizes, hx, *rest = given
-        params = [each for each in rest if each is not None] if is_step else rest[0]
-        if bits := _common_bits(params, x.dtype):
-            stored = [getattr(each, "packed", each) for each in params]
-            call = sizes_of(sizes), (x, *([hx] if cell is GRU else hx), *stored)
-            flags, shapes = None if is_step else tuple(rest[1:]), [each.shape for each in params]
-            if (
-                result := _quantised.recurrence.planned.attempt(cell, *call, flags, shapes, bits)
-            ) is not None:
+def _attempt_recurrence(call: RecurrentCall) -> Any:
+    """Returns the result of a layer or a cell from its weights' bytes, or None if no kernel can."""
+    params = call.params
+    if not (bits := _common_bits(params, call.tensors[0].dtype)):
+        return None
+    tensors = *call.tensors[: -len(params)], *(getattr(param, "packed", param) for param in params)
+    shapes = [param.shape for param in params]
+    return _quantised.recurrence.planned.attempt(
+        call.cell, sizes_of(call.batch_sizes), tensors, call.flags, shapes, bits
+    )
+
+
+def _recurrence(cell: Cell, stock: Any, *args: Any, **named: Any) -> Any:
+    """Runs `stock`, which is a recurrent layer or cell, on the bytes or else on their values."""
+    if not (named or internals.is_more_than_arithmetic(*args)):
+        form = "cell" if stock in (torch.gru_cell, torch.lstm_cell) else layer_form(args)
+        with suppress(Declined):
+            if (result := _attempt_recurrence(parse(cell, form, *args))) is not None:
                 return result
-    return stock(x, *with_values(others), **with_values(named))
+    return stock(args[0], *with_values(args[1:]), **with_values(named))
 
 
 def _common_bits(params: Sequence[Any], dtype: torch.dtype) -> int | None:
-    """Those of a layer's matrices, if all are quantised alike."""
+    """Returns the bits of a layer's matrices, if all are quantised alike."""
     kinds = {
-        type(each) is Quantised
-        and each.is_whole()
-        and not each.is_turned
-        and each.dtype == dtype
-        and each.form.bits
-        for each in params
-        if each.dim() == 2
+        type(param) is Quantised
+        and param.is_whole()
+        and not param.is_transposed
+        and param.dtype == dtype
+        and param.form.format.bits
+        for param in params
+        if param.dim() == 2
     }
     return kinds.pop() if len(kinds) == 1 else None
 
 
 def _attend(*args: Any, **kwargs: Any) -> Any:
-    """With strided inputs, PyTorch would multiply by a batch of views of the weight."""
-    dense = {id(each): each.contiguous() for each in args[:3]}
-    with internals.without_subclass_functions():
-        return F.multi_head_attention_forward(
-            *[dense[id(each)] for each in args[:3]], *args[3:], **kwargs
-        )
+    """Runs our formula, as PyTorch's would multiply strided inputs by a batch of the weight."""
+    result = _transformer.attempt_functional(_transformer.Substitutes(), *args, **kwargs)
+    return result or NotImplemented
 
 
 @of_weight
 def _embedding(weight: Quantised, indices: Tensor, *_: Any) -> Any:
-    if weight.is_turned or weight.first or weight.window:
+    if weight.is_transposed or weight.first or weight.window:
         return NotImplemented
-    return _quantised.values(weight.packed, indices, weight.stop, *weight.form[1:], weight.dtype)
+    _, depth, bits = weight.form.numbers()
+    return _quantised.values(weight.packed, indices, weight.stop, depth, bits, weight.dtype)
 
 
 def _convolution(input: Tensor, weight: Any, bias: Tensor | None, *options: Any) -> Any:
-    *steps, is_transposed, _, groups = options
-    is_own = type(weight) is Quantised and weight.window and not is_transposed and groups == 1
+    *steps, transposed, _, groups = options
+    is_own = type(weight) is Quantised and weight.window and not transposed and groups == 1
     if not is_own or isinstance(input, ReadOnly) or input.dtype != weight.dtype:
         return NotImplemented
     call: Any = input, weight.packed, bias, weight.shape, *steps

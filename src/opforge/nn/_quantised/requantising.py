@@ -74,8 +74,8 @@ class _Change:
 
 
 def _is_alike(values: Quantised, weight: Quantised) -> bool:
-    has_bits = values.form.bits == weight.form.bits
-    return has_bits and values.is_turned == weight.is_turned and values.is_whole()
+    has_format = values.form.format == weight.form.format
+    return has_format and values.is_transposed == weight.is_transposed and values.is_whole()
 
 
 def _has_same_bytes(first: Quantised, second: Quantised) -> bool:
@@ -84,7 +84,7 @@ def _has_same_bytes(first: Quantised, second: Quantised) -> bool:
 
 def _quantised_like(weight: Quantised, values: Tensor, **options: object) -> Quantised:
     try:
-        return Quantised.of(values, weight.form.bits, weight.is_turned, **options)
+        return Quantised.of(values, weight.form.format, weight.is_transposed, **options)
     except ValueError as error:
         raise ValueError(f"the new weight cannot be quantised: {error}") from None
 
@@ -103,13 +103,13 @@ def _with_rows_kept(
     edited = _quantised_like(weight, values, balance=stored_balance(weight.packed, weight.form))
     unchanged = (~change.is_changed).nonzero()[:, 0]
     copy_rows(edited.packed, edited.form, weight.packed, weight.form, unchanged)
-    rows = as_rows(values, weight.is_turned)
+    rows = as_rows(values, weight.is_transposed)
     if _total_error(edited, rows, unchanged) > _MOST_MISFIT * _total_error(fresh, rows, unchanged):
         return None
     if change.is_kept(edited) or _has_same_bytes(edited, weight):
         return edited
     if weight.packed in read_as_floats:
-        raise RuntimeError(refusals.TOO_SMALL.format(weight.form.bits))
+        raise RuntimeError(refusals.TOO_SMALL.format(weight.form.format.bits))
     return None  # the rows agree by chance, as those with a single term do
 
 
@@ -120,7 +120,7 @@ def _with_change_kept(weight: Quantised, values: Tensor, change: _Change) -> Qua
     # Its rounding errors are independent of the present ones.
     independent = fresh if change.is_kept(fresh) else _quantised_like(weight, values, seed=1)
     if (change.sizes / change.errors(independent)).median() < _LEAST_CHANGE:
-        raise RuntimeError(refusals.TOO_SMALL.format(weight.form.bits))
+        raise RuntimeError(refusals.TOO_SMALL.format(weight.form.format.bits))
     if change.is_partial and (edited := _with_rows_kept(weight, values, fresh, change)) is not None:
         return edited
     # Floats that were trained from the weight's own look the same, and should get `freeze`'s bytes.
@@ -128,11 +128,11 @@ def _with_change_kept(weight: Quantised, values: Tensor, change: _Change) -> Qua
 
 
 def requantised(weight: Quantised, values: Tensor) -> Quantised:
-    """Returns the values in the weight's bits and orientation. Their sizes may differ from its."""
+    """Returns the values in the weight's format and orientation. Their sizes may differ from its."""
     if type(values) is Quantised and _is_alike(values, weight):
         return values
     with torch.inference_mode(False), torch.no_grad(), routing.past_take_overs():
-        rows = as_rows(values, weight.is_turned)
+        rows = as_rows(values, weight.is_transposed)
         has_shape = values.shape == weight.shape
         has_rows = has_shape or (not weight.window and rows.shape[1] == weight.form.depth)
         is_beside = rows.device == weight.device and not rows.is_meta

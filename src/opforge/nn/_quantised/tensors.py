@@ -15,7 +15,7 @@ from ...dispatch import routing
 from ...ops.quantised import _quantised
 from ...runtime import internals
 from ...runtime.memory import dense_strides
-from ...spec.quantised import VERSION, Format
+from ...spec.quantised import VERSION, QuantisedForm, WeightFormat
 from . import refusals
 
 Handler = Callable[..., Any]  # returns `NotImplemented` for a call that is not its kind
@@ -99,7 +99,7 @@ class ReadOnly(Tensor):
             return result
         if refusals.is_called_by(*_SHARDING):
             raise RuntimeError(refusals.NO_SHARDING)
-        if any(isinstance(each, ReadOnly) for each in internals.written_by(func, args, kwargs)):
+        if any(isinstance(tensor, ReadOnly) for tensor in internals.written_by(func, args, kwargs)):
             raise RuntimeError(refusals.NO_WRITE.format(func))
         # In inference mode, a composite arrives whole.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -108,7 +108,7 @@ class ReadOnly(Tensor):
 
 
 def with_values(nested: Any) -> Any:
-    return internals.map_only(ReadOnly, lambda each: each.values_held(), nested)
+    return internals.map_only(ReadOnly, lambda tensor: tensor.values_held(), nested)
 
 
 def _read(source: ReadOnly) -> Tensor:
@@ -186,7 +186,7 @@ class View(ReadOnly):
         base = self.base
         start = self.storage_offset()
         end = start + extent(self)
-        has_rows = not (base.is_turned or base.window) and self.dtype == base.dtype
+        has_rows = not (base.is_transposed or base.window) and self.dtype == base.dtype
         if not (has_rows and type(start) is type(end) is int and self.numel()):
             return _laid_out_like(self, base.values_held().view(-1))
         depth = base.form.depth
@@ -211,34 +211,34 @@ class View(ReadOnly):
         internals.swap(self, state["held"].detach())
 
 
-def as_rows(values: Tensor, is_turned: bool) -> Tensor:
+def as_rows(values: Tensor, is_transposed: bool) -> Tensor:
     """Returns the matrix that is packed for a weight with these values."""
-    rows = with_values(values.t() if is_turned else values)
+    rows = with_values(values.t() if is_transposed else values)
     return rows.flatten(2).permute(2, 0, 1).flatten(0, 1) if rows.dim() > 2 else rows
 
 
 class Quantised(ReadOnly):
-    """The rows from `first` to `stop` of a packed matrix, or if `is_turned`, their transpose.
+    """The rows from `first` to `stop` of a packed matrix, or if `is_transposed`, their transpose.
 
     A convolution's weight has a `window` of taps, and each tap has a matrix's worth of rows. The
     strides are those that the same view of a float weight would have, so that `contiguous()` and
     `reshape()` copy when they would for that.
     """
 
-    form: Format
+    form: QuantisedForm
     first: int
     stop: int
-    is_turned: bool
+    is_transposed: bool
     window: tuple[int, ...]
-    is_transposed_view: bool  # of the weight, which itself may be turned or not
+    is_transposed_view: bool  # of the weight, which may itself be the transpose of the matrix
     summary: str  # of those six, which a compiled graph compares faster than it could them
 
     @staticmethod
     def around(
         packed: Tensor,
-        form: Format,
+        form: QuantisedForm,
         dtype: torch.dtype,
-        is_turned: bool,
+        is_transposed: bool,
         span: Any = None,
         window: tuple[int, ...] = (),
         is_transposed_view: bool = False,
@@ -246,33 +246,38 @@ class Quantised(ReadOnly):
         """Wraps bytes without copying them. Pickles hold the other arguments, in this order."""
         first, stop = span or (0, form.rows)
         shape = (stop - first) // math.prod(window), form.depth, *window
-        strides = dense_strides(shape) if is_turned == is_transposed_view else (1, form.rows)
-        order = -1 if is_turned else 1
+        strides = dense_strides(shape) if is_transposed == is_transposed_view else (1, form.rows)
+        order = -1 if is_transposed else 1
         self = internals.wrapper(
             Quantised, shape[::order], strides[::order], first * strides[0], dtype, packed.device
         )
         self.packed = packed
         self.form = form
-        self.first, self.stop = first, stop
-        self.is_turned = is_turned
+        self.first = first
+        self.stop = stop
+        self.is_transposed = is_transposed
         self.window = window
         self.is_transposed_view = is_transposed_view
-        self.summary = repr((form, is_turned, first, stop, window, is_transposed_view))
+        self.summary = repr((form, is_transposed, first, stop, window, is_transposed_view))
         return self
 
     @staticmethod
-    def of(values: Tensor, bits: int, is_turned: bool, **options: Any) -> "Quantised":
+    def of(
+        values: Tensor, format: WeightFormat, is_transposed: bool, **options: Any
+    ) -> "Quantised":
         """Quantises values, with `quantise`'s options. A `ValueError` says why it cannot."""
         with torch.inference_mode(False), torch.no_grad(), routing.past_take_overs():
-            rows = as_rows(values, is_turned)
-            form = Format(len(rows), rows.shape[1], bits)
-            packed = quantise(rows, bits, **options)
-            return Quantised.around(packed, form, rows.dtype, is_turned, None, (*values.shape[2:],))
+            rows = as_rows(values, is_transposed)
+            form = QuantisedForm(len(rows), rows.shape[1], format)
+            packed = quantise(rows, format, **options)
+            return Quantised.around(
+                packed, form, rows.dtype, is_transposed, None, (*values.shape[2:],)
+            )
 
     def with_bytes(self, packed: Tensor, dtype: torch.dtype) -> "Quantised":
         span = self.first, self.stop
         return Quantised.around(
-            packed, self.form, dtype, self.is_turned, span, self.window, self.is_transposed_view
+            packed, self.form, dtype, self.is_transposed, span, self.window, self.is_transposed_view
         )
 
     def part(self, first: int, stop: int, transposed: bool = False) -> "Quantised":
@@ -282,7 +287,7 @@ class Quantised(ReadOnly):
                 self.packed,
                 self.form,
                 self.dtype,
-                self.is_turned != transposed,
+                self.is_transposed != transposed,
                 (first, stop),
                 self.window,
                 self.is_transposed_view != transposed,
@@ -297,23 +302,25 @@ class Quantised(ReadOnly):
     def rows(self, first: int, stop: int, dtype: torch.dtype | None = None) -> Tensor:
         """Decodes these rows of the packed matrix."""
         indices = torch.arange(first, stop, device=self.packed.device) if first else None
-        return _quantised.values(self.packed, indices, stop, *self.form[1:], dtype or self.dtype)
+        return _quantised.values(
+            self.packed, indices, stop, *self.form.numbers()[1:], dtype or self.dtype
+        )
 
     def values_held(self) -> Tensor:
         rows = self.rows(self.first, self.stop)
         if self.window:
             return rows.view(*self.window, *self.shape[:2]).movedim((-2, -1), (0, 1)).contiguous()
-        values = rows.t() if self.is_turned else rows
+        values = rows.t() if self.is_transposed else rows
         return values.t().contiguous().t() if self.is_transposed_view else values.contiguous()
 
     def __tensor_flatten__(self) -> Any:
         span = self.first, self.stop
-        facts = tuple(self.form), self.dtype, self.is_turned, span, self.window
+        facts = self.form.numbers(), self.dtype, self.is_transposed, span, self.window
         return ["packed"], (*facts, True) if self.is_transposed_view else facts
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: Any, *_: Any) -> "Quantised":
-        return Quantised.around(inner["packed"], Format(*facts[0]), *facts[1:])
+        return Quantised.around(inner["packed"], QuantisedForm.from_numbers(*facts[0]), *facts[1:])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         facts = self.__tensor_flatten__()[1]

@@ -37,7 +37,7 @@ def _transposed(weight: Quantised, *dims: int) -> Any:
 def _sliced(
     weight: Quantised, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
-    if axis(dim, weight) != weight.is_turned or step != 1 or weight.window:
+    if axis(dim, weight) != weight.is_transposed or step != 1 or weight.window:
         return NotImplemented
     rows = range(weight.first, weight.stop)[start:end]
     return weight.part(rows.start, rows.stop) if rows else NotImplemented

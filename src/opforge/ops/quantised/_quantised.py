@@ -1,4 +1,4 @@
-"""Operators on a quantised matrix, which they take as its bytes and the fields of its `Format`."""
+"""Operators on a quantised matrix, which they take as its bytes and its rows, depth and bits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,31 +15,32 @@ from ...runtime import internals
 from ...runtime.plans import Layout
 from ...spec.convolution import Convolution
 from ...spec.epilogues import Epilogue
-from ...spec.quantised import BITS, PANEL_ROWS, Format
+from ...spec.quantised import FORMATS_BY_BITS, INT8_WEIGHTS, PANEL_ROWS, QuantisedForm
 from ...spec.recurrent import Cell
 from ..conv import _convolution
 from ..rnn import _rnn
 
 
-def check_packed(packed: Tensor, form: Format, beside: Tensor) -> None:
-    """Checks that `packed` holds a matrix of this format, or one with more rows."""
-    if form.bits not in BITS.values():
-        raise check.ArgumentError(f"bits must be 8 or 4, but got {form.bits}")
-    if form.rows < 1 or form.depth < 1:
-        raise check.ArgumentError(f"rows and depth must be positive, but got {form[:2]}")
+def checked_form(packed: Tensor, rows: int, depth: int, bits: int, beside: Tensor) -> QuantisedForm:
+    """Checks that `packed` holds a matrix of these sizes, or one with more rows."""
+    if bits not in FORMATS_BY_BITS:
+        raise check.ArgumentError(f"bits must be 8 or 4, but got {bits}")
+    if rows < 1 or depth < 1:
+        raise check.ArgumentError(f"rows and depth must be positive, but got {(rows, depth)}")
+    form = QuantisedForm.from_numbers(rows, depth, bits)
     check.buffer("packed", packed, torch.uint8, form.nbytes, beside)
     if packed.stride() != (1,):
         raise check.ArgumentError("packed must have one dimension, and be contiguous")
+    return form
 
 
-def _checked_format(
+def _checked_product(
     input: Tensor, packed: Tensor, bias: Tensor | None, rows: int, depth: int, bits: int, first: int
-) -> Format:
-    """Checks a call of `linear`, and returns the format of its weight."""
-    form = Format(rows, depth, bits)
+) -> QuantisedForm:
+    """Checks a call of `linear`, and returns the form of its weight."""
     given = check.present(bias=bias)
     check.alike(input=input, **given)
-    check_packed(packed, form, input)
+    form = checked_form(packed, rows, depth, bits, input)
     if first % PANEL_ROWS or not 0 <= first < rows:
         raise check.ArgumentError(f"first must be a row that begins a panel, but got {first}")
     check.shape((*input.shape[:-1], depth), input=input)
@@ -64,7 +65,7 @@ def linear(
     first: int,
 ) -> Tensor:
     """Returns input @ weight[first:rows].T + bias."""
-    form = _checked_format(input, packed, bias, rows, depth, bits, first)
+    form = _checked_product(input, packed, bias, rows, depth, bits, first)
     return backend.quantised_linear(input, packed, form, first, bias)
 
 
@@ -72,7 +73,7 @@ def linear(
 def _product_like(
     input: Tensor, packed: Tensor, bias: Tensor | None, rows: int, depth: int, bits: int, first: int
 ) -> Tensor:
-    _checked_format(input, packed, bias, rows, depth, bits, first)
+    _checked_product(input, packed, bias, rows, depth, bits, first)
     return input.new_empty(*input.shape[:-1], rows - first)
 
 
@@ -97,7 +98,7 @@ def checked_convolution(
     how, result = _convolution.checked(input, shape, *options)
     if how.taps > 1 and shape[0] % PANEL_ROWS:
         raise check.ArgumentError(f"shape must begin with whole panels, but got {list(shape)}")
-    check_packed(packed, Format(how.taps * shape[0], shape[1], 8), input)
+    checked_form(packed, how.taps * shape[0], shape[1], INT8_WEIGHTS.bits, input)
     check.shape(shape[:1], **given)
     is_last = input.dim() == 4 and internals.is_channels_last(input)
     return how, _convolution.images_layout(result, input.dtype, is_last)
@@ -124,17 +125,23 @@ def _convolved_like(input: Tensor, *others: Any) -> Tensor:
     return _convolution.like(input, input.new_empty_strided(shape, strides))
 
 
-def _rows_label(like: Tensor, packed: Tensor, indices: Tensor | None, form: Format) -> str:
-    return f"{'rows' if indices is None else 'embedding'}_int{form.bits}"
+def _rows_label(like: Tensor, packed: Tensor, indices: Tensor | None, *numbers: int) -> str:
+    return f"{'rows' if indices is None else 'embedding'}_int{numbers[-1]}"
 
 
 @declare("internal::quantised_rows", label=_rows_label, cpu_only=True)
 def _rows(
-    backend: Backend, like: Tensor, packed: Tensor, indices: Tensor | None, form: Format
+    backend: Backend,
+    like: Tensor,
+    packed: Tensor,
+    indices: Tensor | None,
+    rows: int,
+    depth: int,
+    bits: int,
 ) -> Tensor:
     """Returns rows of the matrix in the dtype of `like`, which is there to pick the back end."""
     check.floats(dtype=like)
-    check_packed(packed, form, like if indices is None else indices)
+    form = checked_form(packed, rows, depth, bits, like if indices is None else indices)
     return backend.quantised_rows(packed, form, indices, like.dtype)
 
 
@@ -165,7 +172,7 @@ def values(
         for end in map(int, indices.aminmax()) if indices.numel() else ():
             if not 0 <= end < rows:
                 raise IndexError(f"index out of range: indices has {end}, of {rows} rows")
-    return _rows(packed.new_empty(0, dtype=dtype), packed, indices, Format(rows, depth, bits))
+    return _rows(packed.new_empty(0, dtype=dtype), packed, indices, rows, depth, bits)
 
 
 @values.register_fake
@@ -191,20 +198,19 @@ def recurrence(
     shapes: Sequence[Sequence[int]],
     bits: int,
 ) -> Any:
-    """Runs `_rnn.infer` with bytes in index of each matrix. `shapes` are the parameters' own."""
+    """Runs `_rnn.infer` with bytes in place of each matrix. `shapes` are the parameters' own."""
     x = tensors[0]
     first = len(tensors) - len(shapes)
     stand_ins = list(tensors)
     for index, shape in enumerate(shapes, first):
         if len(shape) == 2:
-            check_packed(tensors[index], Format(shape[0], shape[1], bits), x)
+            checked_form(tensors[index], shape[0], shape[1], bits, x)
             stand_ins[index] = x.new_empty(shape)
         elif tensors[index].dtype is torch.uint8:
             raise Unplanned
     stack, options = _rnn.plannable_stack(cell, sizes, stand_ins, flags)
-    return _rnn.infer_stack(
-        backend, stack._replace(params=tensors[first:], bits=bits), options, flags
-    )
+    stack = stack._replace(params=tensors[first:], weight_format=FORMATS_BY_BITS[bits])
+    return _rnn.infer_stack(backend, stack, options, flags)
 
 
 @declare(
@@ -223,7 +229,7 @@ def _linear_in_graph(
     operand: Tensor | None,
 ) -> Tensor:
     """Returns `linear` followed by an epilogue, whose residual or gate is `operand`."""
-    form = _checked_format(input, packed, bias, rows, depth, bits, first)
+    form = _checked_product(input, packed, bias, rows, depth, bits, first)
     return backend.quantised_linear(input, packed, form, first, bias, epilogue, operand)
 
 
@@ -239,6 +245,5 @@ def _rows_in_graph(
     failed: Tensor,
 ) -> Tensor:
     """Returns `values`, and sets `failed` if an index is out of range."""
-    form = Format(rows, depth, bits)
-    check_packed(packed, form, packed)
+    form = checked_form(packed, rows, depth, bits, packed)
     return backend.quantised_rows(packed, form, indices, dtype, failed)

@@ -15,6 +15,7 @@ from ...dispatch.operators import OPERATORS
 from ...nn._quantised import Quantised
 from ...ops.conv._convolution import images_layout
 from ...spec.convolution import windows_of
+from ...spec.quantised import INT8_WEIGHTS
 from ..tolerance import INT8_INPUT_ERROR
 from ..trials import Trial
 from .quantised import exact_values
@@ -70,7 +71,7 @@ def convolution(trial: Trial, shape: Shape, weight_shape: Shape, *settings: Any)
 )
 def quantised_convolution(trial: Trial, shape: Shape, weight_shape: Shape, *steps: int) -> None:
     values = trial.tensor(torch.Size(weight_shape).numel()).reshape(weight_shape)
-    weight = Quantised.of(values, 8, False)
+    weight = Quantised.of(values, INT8_WEIGHTS, False)
     trial.allowance = INT8_INPUT_ERROR
     exact = (
         exact_values(weight).view(*weight_shape[2:], *weight_shape[:2]).movedim((-2, -1), (0, 1))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...backends.reference.quantised import quantised_rows
 from ...nn._quantised import Quantised
-from ...spec.quantised import BITS
+from ...spec.quantised import WEIGHT_FORMATS
 from ...spec.recurrent import CELLS
 from .. import oracle
 from ..tolerance import INT8_INPUT_ERROR
@@ -21,22 +21,26 @@ def exact_values(weight: Tensor) -> Tensor:
     return weight.double()
 
 
-# (bits, leading shape, K, N, the first row of the weight that is used)
+# (weights, leading shape, K, N, the first row of the weight that is used)
 @entry(
-    *((bits, (3, 43), 300, 101, 0) for bits in BITS.values()),
-    *((bits, (rows,), 192, 80, 16) for bits in BITS.values() for rows in (1, 2, 3, 5, 8, 9, 17)),
-    *((8, (7,), depth, 33, 3) for depth in (5, 63, 64, 65, 128, 129)),
-    (8, (400,), 70, 520, 0),
-    (4, (), 2100, 700, 0),
-    (8, (0,), 40, 20, 0),
+    *((weights, (3, 43), 300, 101, 0) for weights in WEIGHT_FORMATS),
+    *(
+        (weights, (rows,), 192, 80, 16)
+        for weights in WEIGHT_FORMATS
+        for rows in (1, 2, 3, 5, 8, 9, 17)
+    ),
+    *(("int8", (7,), depth, 33, 3) for depth in (5, 63, 64, 65, 128, 129)),
+    ("int8", (400,), 70, 520, 0),
+    ("int4", (), 2100, 700, 0),
+    ("int8", (0,), 40, 20, 0),
     triton=None,
 )
-def quantised_linear(trial: Trial, bits: int, leading: Shape, *sizes: int) -> None:
+def quantised_linear(trial: Trial, weights: str, leading: Shape, *sizes: int) -> None:
     depth, columns, first = sizes
     trial.allowance = INT8_INPUT_ERROR
     # In no layout do its rows repeat, or the error would be that of a single sum.
     values = trial.tensor(columns * depth, scale=depth**-0.5).reshape(columns, depth)
-    weight = Quantised.of(values, bits, False)
+    weight = Quantised.of(values, WEIGHT_FORMATS[weights], False)
     x = trial.tensor(*leading, depth)
     bias = trial.tensor(columns - first)
     part = weight[first:]
@@ -47,27 +51,29 @@ def quantised_linear(trial: Trial, bits: int, leading: Shape, *sizes: int) -> No
     trial.compare("no bias", F.linear(x, part), oracle.linear(x.double(), exact))
 
 
-@entry(*((bits, depth) for bits in BITS.values() for depth in (200, 3, 64, 129)), triton=None)
-def quantised_embedding(trial: Trial, bits: int, depth: int) -> None:
-    weight = Quantised.of(trial.tensor(37, depth), bits, False)
+@entry(
+    *((weights, depth) for weights in WEIGHT_FORMATS for depth in (200, 3, 64, 129)), triton=None
+)
+def quantised_embedding(trial: Trial, weights: str, depth: int) -> None:
+    weight = Quantised.of(trial.tensor(37, depth), WEIGHT_FORMATS[weights], False)
     indices = (torch.arange(150, device=trial.device) * 7 % 37).view(50, 3).T
     trial.compare("lookup", F.embedding(indices, weight), exact_values(weight)[indices])
     trial.compare("values", weight.clone(), exact_values(weight))
 
 
-# (cell, bits, T, B, I, H, layers, directions)
+# (cell, weights, T, B, I, H, layers, directions)
 @entry(
-    ("gru", 8, 5, 3, 40, 70, 2, 2),
-    ("lstm", 4, 4, 11, 130, 64, 1, 1),
-    ("gru", 4, 1, 1, 7, 300, 1, 1),
-    ("lstm", 8, 30, 2, 64, 203, 1, 2),
+    ("gru", "int8", 5, 3, 40, 70, 2, 2),
+    ("lstm", "int4", 4, 11, 130, 64, 1, 1),
+    ("gru", "int4", 1, 1, 7, 300, 1, 1),
+    ("lstm", "int8", 30, 2, 64, 203, 1, 2),
     triton=None,
 )
-def quantised_recurrence(trial: Trial, name: str, bits: int, *sizes: int) -> None:
+def quantised_recurrence(trial: Trial, name: str, weights: str, *sizes: int) -> None:
     steps, batch, inputs, hidden, layers, directions = sizes
     cell = CELLS[name]
     params = [
-        Quantised.of(param, bits, False) if param.dim() == 2 else param
+        Quantised.of(param, WEIGHT_FORMATS[weights], False) if param.dim() == 2 else param
         for size in [inputs] * directions + [directions * hidden] * directions * (layers - 1)
         for param in layer_params(trial, cell, size, hidden, trial.dtype)
     ]

@@ -26,7 +26,7 @@ from ....runtime.plans import Layout
 from ....runtime.recording import empty, table
 from ....spec.convolution import Convolution, Windows
 from ....spec.epilogues import Epilogue
-from ....spec.quantised import GROUP, INT8_WEIGHTS, PANEL_ROWS, Format
+from ....spec.quantised import GROUP, INT8_WEIGHTS, PANEL_ROWS, QuantisedForm
 from ..arena import ThreadScratch
 from ..gemm.matrices import Extent, Matrix, Position
 from ..gemm.microkernels.int8 import Int8Strip
@@ -163,7 +163,9 @@ def _packed_pixels(input: Tensor, packed: Tensor, windows: Windows, out: Tensor)
     return words
 
 
-def _in_int8(input: Tensor, packed: Tensor, form: Format, windows: Windows, result: Result) -> None:
+def _in_int8(
+    input: Tensor, packed: Tensor, form: QuantisedForm, windows: Windows, result: Result
+) -> None:
     images, height, width, outputs = result.out.shape
     down, across = windows
     words = _packed_pixels(input, packed, windows, result.out)
@@ -207,7 +209,7 @@ def _prefers_winograd(out: Tensor, channels: int) -> bool:
 def _convolve(packed: Tensor, how: Convolution, input: Tensor, result: Result) -> None:
     down, across = how.windows
     out = result.out
-    form = Format(how.taps * out.shape[3], input.shape[3], 8)
+    form = QuantisedForm(how.taps * out.shape[3], input.shape[3], INT8_WEIGHTS)
     if is_pointwise(input, out, how.windows):
         return multiply_quantised(input, packed, form, 0, result)
     if how.taps == 1 and down.padding == across.padding == 0:

@@ -5,7 +5,7 @@ from torch import Tensor
 from ....jit import Int, Pointer, Team, kernel, target
 from ....runtime.recording import empty
 from ....spec.epilogues import Epilogue
-from ....spec.quantised import Format
+from ....spec.quantised import QuantisedForm
 from ..arena import ThreadScratch
 from ..copies import all_contiguous, as_rows, with_adjacent_columns
 from ..gemm.matrices import Matrix
@@ -56,7 +56,7 @@ def _linear_kernel(
 
 
 def multiply_quantised(
-    input: Tensor, packed: Tensor, form: Format, first: int, result: Result
+    input: Tensor, packed: Tensor, form: QuantisedForm, first: int, result: Result
 ) -> None:
     """Plans the product into a result that is contiguous, as its bias and its residual are."""
     x = with_adjacent_columns(as_rows(input))
@@ -85,7 +85,7 @@ def multiply_quantised(
 def quantised_linear(
     input: Tensor,
     packed: Tensor,
-    form: Format,
+    form: QuantisedForm,
     first: int,
     bias: Tensor | None,
     epilogue: Epilogue = (),

@@ -27,7 +27,7 @@ from ....spec.quantised import (
     GROUP,
     PANEL_ROWS,
     ZERO_CODE,
-    Format,
+    QuantisedForm,
     WeightFormat,
     count_groups,
 )
@@ -98,7 +98,7 @@ def _rows_kernel(
 
 def quantised_rows(
     packed: Tensor,
-    form: Format,
+    form: QuantisedForm,
     indices: Tensor | None,
     dtype: torch.dtype,
     failed: Tensor | None = None,

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ....jit import ceil_div, target
 from ....runtime.recording import empty, record, scratch
-from ....spec.quantised import format_of
 from ....spec.recurrent import Layer, Weights
 from ..arena import ThreadScratch
 from ..copies import all_contiguous, as_rows, contiguous, fill, with_adjacent_columns
@@ -106,8 +105,8 @@ def _tokens_worth_packing(hidden: int) -> int:
 
 def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tensor] = ()) -> None:
     """Plans a layer into `results`, which are the output and the final states, all contiguous."""
-    if layer.bits:
-        return _time_loop(layer, results, saved, for_weights(format_of(layer.bits)), True)
+    if layer.weight_format:
+        return _time_loop(layer, results, saved, for_weights(layer.weight_format), True)
     packed_route = _packed_kernel(layer, results[0].dtype), False
     unpacked_route = select(torch.float32), True
     may_skip_packing = len(layer.weights) == 1 and all(map(Tensor.is_contiguous, layer.params))
