@@ -99,7 +99,7 @@ def _attend(*args: Any, **kwargs: Any) -> Any:
 
 
 @of_weight
-def _embedding(weight: Quantised, indices: Tensor, *_: Any) -> Any:
+def _embedding(weight: Quantised, indices: Tensor, *options: Any) -> Any:
     if weight.is_transposed or weight.first or weight.window:
         return NotImplemented
     _, depth, bits = weight.form.numbers()

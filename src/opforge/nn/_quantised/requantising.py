@@ -128,7 +128,7 @@ def _with_change_kept(weight: Quantised, values: Tensor, change: _Change) -> Qua
 
 
 def requantised(weight: Quantised, values: Tensor) -> Quantised:
-    """Returns the values in the weight's format and orientation. Their sizes may differ from its."""
+    """Returns the values in the weight's format and orientation, whatever their sizes."""
     if type(values) is Quantised and _is_alike(values, weight):
         return values
     with torch.inference_mode(False), torch.no_grad(), routing.past_take_overs():

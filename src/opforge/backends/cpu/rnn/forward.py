@@ -93,7 +93,7 @@ class _States:
             self.operand(step).row(row).view(torch.bfloat16)[at.whole] = values[0]
 
 
-class ForwardBuffers:
+class StepBuffers:
     """One thread's scratch. A planner asks for the `size` alone."""
 
     def __init__(
@@ -117,7 +117,7 @@ def _projections(
     weights: LayerWeights,
     direction: Value,
     units: OwnUnits,
-    buffers: ForwardBuffers,
+    buffers: StepBuffers,
 ) -> list[Projection]:
     """Returns the projections of the input and of the state."""
     stored, reverse, packed, is_unpacked = weights
@@ -175,9 +175,9 @@ def rnn_forward_kernel(
     hidden = sizes.hidden
     arithmetic = ARITHMETIC[cell]
 
-    def buffers_of(thread: Value) -> ForwardBuffers:
+    def buffers_of(thread: Value) -> StepBuffers:
         start = scratch.of_thread(thread)
-        return ForwardBuffers(cell, micro_kernel, sizes, schedule.slice_rows, start)
+        return StepBuffers(cell, micro_kernel, sizes, schedule.slice_rows, start)
 
     buffers = buffers_of(team.index)
     for run in schedule.own_runs(team):

@@ -22,7 +22,7 @@ from ..rows.sums import sum_rows_into
 from ..tuning import LINE_FLOATS
 from .backward import Carries, IncomingGrads, bias_kernel, rnn_backward_kernel
 from .cells import ARITHMETIC
-from .forward import ForwardBuffers, ForwardResults, ForwardSizes, LayerWeights, rnn_forward_kernel
+from .forward import StepBuffers, ForwardResults, ForwardSizes, LayerWeights, rnn_forward_kernel
 from .schedule import SequenceRows, StepProduct, count_tokens, int16_pays_in_steps, plan_schedule
 from .weights import DirectionWeights, PackedLayer, pack_backward, pack_forward, unit_granule
 
@@ -72,7 +72,7 @@ def _time_loop(
     chunk_rows = _CHUNK_ROWS if is_cached else _CHUNK_ROWS_OF_LARGE_LAYERS
     chunk_steps = min(schedule.steps, ceil_div(chunk_rows, schedule.slice_rows))
     sizes = ForwardSizes(inputs, hidden, max(inputs, hidden), chunk_steps)
-    buffers = ForwardBuffers(cell, micro_kernel, sizes, schedule.slice_rows)
+    buffers = StepBuffers(cell, micro_kernel, sizes, schedule.slice_rows)
     rnn_forward_kernel(
         threads,
         ThreadScratch.allocate(threads, buffers.size),

@@ -55,7 +55,7 @@ class StripRounder:
         return Int16Strip(floats, words, self._scales, is_fit)
 
 
-class _StripPacker(StripRounder):
+class _Int16StripPacker(StripRounder):
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
         super().__init__(kernel, arena, most)
         assert kernel.fallback
@@ -90,7 +90,7 @@ class BlockRounder:
         return block
 
 
-class _BlockPacker(BlockRounder):
+class _Int16BlockPacker(BlockRounder):
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
         super().__init__(kernel, arena, most)
         assert kernel.fallback
@@ -137,8 +137,8 @@ def micro_kernel(instruction: Instruction, mr: int, fallback: MicroKernel) -> Mi
         kind="int16",
         instruction=instruction,
         mr=mr,
-        left_packer=_StripPacker,
-        right_packer=_BlockPacker,
+        left_packer=_Int16StripPacker,
+        right_packer=_Int16BlockPacker,
         tile=_tile,
         fallback=fallback,
     )

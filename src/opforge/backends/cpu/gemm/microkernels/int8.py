@@ -64,7 +64,7 @@ class Int8Block(NamedTuple):
         return self._replace(panels=self.panels.from_column(column))
 
 
-class _StripPacker:
+class _Int8StripPacker:
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
         self._instruction = kernel.instruction
         self._words = arena.take(most.rows * row_words(most.depth))
@@ -87,7 +87,7 @@ class _StripPacker:
         return Int8Strip(words)
 
 
-class _BlockPacker:
+class _Int8BlockPacker:
     """Copies nothing, since only the tile knows whether it has rows enough to repay widening."""
 
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
@@ -230,8 +230,8 @@ def micro_kernel(instruction: Instruction, mr: int, nr: int, streaming_mr: int) 
         mr,
         nr,
         column_granule=PANEL_ROWS,
-        left_packer=_StripPacker,
-        right_packer=_BlockPacker,
+        left_packer=_Int8StripPacker,
+        right_packer=_Int8BlockPacker,
         tile=_tile,
         weights=INT8_WEIGHTS,
         streaming_mr=streaming_mr,
