@@ -171,7 +171,7 @@ class kernel(_Function):
 
     def build_for(self, *arguments: Any, **constants: Any) -> None:
         """Compiles what a launch with these arguments would run, so that none has to wait later."""
-        self.build(*self._signature.flatten(arguments).dtypes, **constants)
+        self.build(*self._signature.flatten(arguments)[0], **constants)
 
     def build(self, *dtypes: Any, **constants: Any) -> Code:
         """Compiles the specialisation for pointers of these dtypes."""

@@ -38,12 +38,7 @@ _WORD_TYPES: dict[Any, Type] = {
 class _Record(NamedTuple):
     kind: Any
     fields: list[Any]
-
-
-class Flattened(NamedTuple):
-    dtypes: list[Any]
-    pointers: list[Any]
-    scalars: list[Any]
+    has_only_scalars: bool
 
 
 def _parsed(annotation: Any) -> Any:
@@ -52,7 +47,8 @@ def _parsed(annotation: Any) -> Any:
         return _POINTERS
     if annotation in _WORD_TYPES:
         return _WORD_TYPES[annotation]
-    return _Record(annotation, [*map(_parsed, annotation.__annotations__.values())])
+    fields = [*map(_parsed, annotation.__annotations__.values())]
+    return _Record(annotation, fields, all(field in (INT64, FLOAT32) for field in fields))
 
 
 def _leaves(parameters: Sequence[Any]) -> Iterator[Any]:
@@ -65,10 +61,6 @@ def flat_dtypes(dtypes: Dtypes) -> list[Any]:
     return [dtype for entry in dtypes for dtype in (entry if type(entry) is tuple else [entry])]
 
 
-def _dtype_of(pointer: Any) -> Any:
-    return None if pointer is None else pointer.dtype
-
-
 class Signature:
     def __init__(self, body: Callable[..., Any], skipped: int) -> None:
         """Reads the positional parameters of `body`, other than the first `skipped`."""
@@ -79,34 +71,43 @@ class Signature:
         self._is_variadic = bool(code.co_flags & inspect.CO_VARARGS)
         self.scalar_types = [leaf for leaf in _leaves(self._parameters) if leaf in (INT64, FLOAT32)]
 
-    def flatten(self, arguments: Sequence[Any]) -> Flattened:
-        flat = Flattened([], [], [])
-        count = len(self._parameters)
-        if len(arguments) != count and not self._is_variadic:  # TRANSITION: fields one by one
-            count = len(arguments) - len(self.scalar_types)
-            pointers = list(arguments[:count])
-            return Flattened([*map(_dtype_of, pointers)], pointers, list(arguments[count:]))
-        extra = [ADDRESS] * (len(arguments) - count) if self._is_variadic else []
-        self._flatten_into(flat, self._parameters + extra, arguments)
-        return flat
+    def flatten(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Returns the dtypes, the pointers and the scalars among the arguments."""
+        parameters = self._parameters
+        if self._is_variadic:
+            parameters = parameters + [ADDRESS] * (len(arguments) - len(parameters))
+        if len(arguments) != len(parameters):
+            raise TypeError(f"{self._name} takes {len(parameters)} arguments, not {len(arguments)}")
+        dtypes: list[Any] = []
+        pointers: list[Any] = []
+        scalars: list[Any] = []
+        self._collect(parameters, arguments, dtypes, pointers, scalars)
+        return dtypes, pointers, scalars
 
-    def _flatten_into(
-        self, flat: Flattened, parameters: Sequence[Any], arguments: Sequence[Any]
+    def _collect(
+        self,
+        parameters: Sequence[Any],
+        arguments: Sequence[Any],
+        dtypes: list[Any],
+        pointers: list[Any],
+        scalars: list[Any],
     ) -> None:
         for parameter, argument in zip(parameters, arguments, strict=True):
-            if parameter is ADDRESS:
-                flat.dtypes.append(_dtype_of(argument))
-                flat.pointers.append(argument)
+            if parameter is INT64 or parameter is FLOAT32:
+                scalars.append(argument)
+            elif parameter is ADDRESS:
+                dtypes.append(None if argument is None else argument.dtype)
+                pointers.append(argument)
             elif parameter is _POINTERS:
-                flat.dtypes.append(tuple(map(_dtype_of, argument)))
-                flat.pointers.extend(argument)
-            elif type(parameter) is not _Record:
-                flat.scalars.append(argument)
-            elif type(argument) is parameter.kind:
-                self._flatten_into(flat, parameter.fields, argument)
-            else:
+                dtypes.append(tuple(None if own is None else own.dtype for own in argument))
+                pointers += argument
+            elif type(argument) is not parameter.kind:
                 wanted, given = parameter.kind.__name__, type(argument).__name__
                 raise TypeError(f"{self._name} takes a {wanted}, but got a {given}")
+            elif parameter.has_only_scalars:
+                scalars += argument
+            else:
+                self._collect(parameter.fields, argument, dtypes, pointers, scalars)
 
     def rebuild(
         self, dtypes: Dtypes, addresses: Iterator[Any], scalars: Iterator[Any]

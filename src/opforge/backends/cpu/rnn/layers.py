@@ -22,7 +22,7 @@ from ..rows.sums import sum_rows_into
 from ..tuning import LINE_FLOATS
 from .backward import Carries, IncomingGrads, bias_kernel, rnn_backward_kernel
 from .cells import ARITHMETIC
-from .forward import StepBuffers, ForwardResults, ForwardSizes, LayerWeights, rnn_forward_kernel
+from .forward import ForwardResults, ForwardSizes, LayerWeights, StepBuffers, rnn_forward_kernel
 from .schedule import SequenceRows, StepProduct, count_tokens, int16_pays_in_steps, plan_schedule
 from .weights import DirectionWeights, PackedLayer, pack_backward, pack_forward, unit_granule
 
