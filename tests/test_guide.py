@@ -1,12 +1,18 @@
 """The architecture guide's example works as it is printed."""
 
+import dataclasses
 import re
 import shutil
 from pathlib import Path
 
+import torch
 from helpers import ROOT, run_python
 
 import opforge
+from opforge import jit
+from opforge.backends.cpu.gemm.microkernels import table
+from opforge.backends.cpu.gemm.microkernels.int8 import multiply_int8_tiles
+from opforge.spec.quantised import INT8_WEIGHTS
 
 PROGRAM = """
     import torch, opforge
@@ -35,3 +41,18 @@ def test_a_new_operator_takes_three_files_and_a_test_case(tmp_path):
         with (package / name).open("a") as file:
             file.write(source)
     run_python(code=PROGRAM, PYTHONPATH=tmp_path, OPFORGE_CACHE_DIR=tmp_path / "cache")
+
+
+def test_a_new_instruction_takes_one_file_and_one_row(monkeypatch):
+    guide = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    section = guide.partition("### Adding a micro-kernel")[2]
+    source, row = re.findall(r"```python\n(.*?)```", section, re.DOTALL)[:2]
+    names = dict(vars(table))
+    exec(source, names)
+    monkeypatch.setattr(table, "TABLE", (eval(row, names), *table.TABLE))
+    neon = jit.TARGETS["neon"]
+    with jit.use_target(dataclasses.replace(neon, features=neon.features + ",+i8mm")):
+        kernel = table.for_weights(INT8_WEIGHTS)
+        dtypes = torch.int32, None, None, torch.uint8, torch.float32, torch.float32, torch.uint8
+        assembly = multiply_int8_tiles.assembly(dtypes, (("kernel", kernel),))
+    assert assembly.count("usdot\t") >= 24
