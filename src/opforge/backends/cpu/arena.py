@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ...jit import Address, Int, Pointer, Value
+import torch
+
+from ...jit import CACHE_LINE, Address, Int, Pointer, Value, vectors, zeros
+from ...jit.foreign import on_stack
 from ...runtime.recording import scratch
 from .gemm.matrices import Matrix
 from .tuning import LINE_FLOATS, padded
@@ -11,6 +14,22 @@ from .tuning import LINE_FLOATS, padded
 def row_stride(columns: Any) -> Any:
     """Returns a stride one cache line longer than a row, which spreads rows over the L1's sets."""
     return padded(columns) + LINE_FLOATS
+
+
+def odd_lines(words: Any) -> Any:
+    """Rounds a stride up to an odd number of cache lines, which spreads it over a cache's sets."""
+    return padded(words) | LINE_FLOATS
+
+
+def floats_on_stack(count: int) -> Pointer:
+    """Allocates an even number of floats from the start of a cache line."""
+    return on_stack(count // 2, CACHE_LINE).view(torch.float32)
+
+
+def clear(buffer: Pointer, floats: Value) -> None:
+    """Writes zeros in whole vectors, and so up to one vector past the count."""
+    for at in vectors(0, floats):
+        buffer[at.whole] = zeros(at.lanes)
 
 
 class Arena:

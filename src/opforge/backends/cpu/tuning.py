@@ -9,7 +9,7 @@ from ...jit import CACHE_LINE, Count, ceil_div, max_threads, target
 LINE_FLOATS = CACHE_LINE // 4
 ELEMENT_WORK = 32  # an element of a row kernel takes as long as this many multiply-adds
 STEP_VECTORS = 2  # in a step of a row kernel. Four spill registers, and on AVX2 lose a tenth
-MOST_THREADS_IN_FULL_BLOCKS = 16  # more cannot afford megabytes of scratch each
+_MOST_THREADS_IN_FULL_BLOCKS = 16
 
 # Past this width, a row's own loops outweigh what it costs to start and finish them, and a bundle
 # of rows would only double the streams that memory has to serve.
@@ -48,6 +48,11 @@ def max_int16_kc() -> int:
 def block_floats() -> int:
     """Returns the most floats in a packed KC x NC block of the right operand, which stays in L2."""
     return min(target().l2_bytes // 2, target().tuning.block_bytes) // 4
+
+
+def affordable(limit: int, threads: int) -> int:
+    """Halves a limit on a block for many threads, which cannot have megabytes of scratch each."""
+    return limit // 2 if threads > _MOST_THREADS_IN_FULL_BLOCKS else limit
 
 
 def int16_pays(rows: int, columns: int, depth: int) -> bool:

@@ -48,7 +48,7 @@ from ..gemm.packing import pack_panels
 from ..pointwise.dropout import is_kept
 from ..tuning import padded
 from .forward import AttentionResults, finite
-from .mainloop import AttentionInputs, AttentionLaunch, Mainloop, Prefetched, clear
+from .mainloop import AttentionInputs, AttentionLaunch, Mainloop, Prefetched, clear_lines
 from .masks import KeptBits, StripScores, step_floats
 from .tasks import AttentionShape, HeadTensor, Task, TaskGrid
 from .workspace import AttentionWorkspace, QueryStrip, TransposedProduct
@@ -226,7 +226,7 @@ def attention_backward_kernel(
     mainloop = Mainloop(launch, inputs, workspace, prefetched)
 
     def begin(task: Task) -> None:
-        clear(workspace.grad_queries.start, task.height * workspace.grad_queries.row_stride)
+        clear_lines(workspace.grad_queries.start, task.height * workspace.grad_queries.row_stride)
         for row in loop(0, task.height):
             index = task.statistic_index(task.top + row)
             reciprocal = Variable(1.0)
@@ -281,7 +281,7 @@ def attention_backward_kernel(
             workspace.by_keys.pack(keys, task.height, count)
             workspace.by_values.pack(task.key_rows(inputs.value, first), task.height, count)
             for sums in workspace.grad_keys, workspace.grad_values:
-                clear(sums.start, count * sums.row_stride)
+                clear_lines(sums.start, count * sums.row_stride)
             for strip in mainloop.strips():
                 differentiate(strip, packed_keys)
                 with when(tensors.grad_scores.exists):

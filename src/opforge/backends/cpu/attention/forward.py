@@ -42,7 +42,7 @@ from ..gemm.microkernels.record import MicroKernel
 from ..gemm.packing import panels_or_copy
 from ..pointwise.dropout import is_kept
 from ..tuning import MOST_UNPACKED_QUERIES, STEP_VECTORS, padded
-from .mainloop import AttentionInputs, AttentionLaunch, Mainloop, Prefetched, clear
+from .mainloop import AttentionInputs, AttentionLaunch, Mainloop, Prefetched, clear_lines
 from .masks import KeptBits, StripScores, step_floats
 from .tasks import HeadTensor, SequenceTables, Task, TaskGrid
 from .workspace import AttentionWorkspace, QueryStrip
@@ -164,8 +164,8 @@ def attention_forward_kernel(
     mainloop = Mainloop(launch, inputs, workspace, prefetched)
 
     def begin(task: Task) -> None:
-        clear(sums.start, task.height * sums.row_stride)
-        clear(workspace.totals, task.height * lanes)
+        clear_lines(sums.start, task.height * sums.row_stride)
+        clear_lines(workspace.totals, task.height * lanes)
         for row in loop(0, task.height):
             workspace.peaks[row] = constant(-math.inf, FLOAT32)
             with when(tensors.sink.exists & (task.key_split == 0)):
@@ -174,7 +174,7 @@ def attention_forward_kernel(
 
     def compute_weights(task: Task, strip: QueryStrip, is_thin: Value) -> None:
         with when(is_thin):
-            clear(scores.start, strip.height * scores.row_stride)
+            clear_lines(scores.start, strip.height * scores.row_stride)
             queries = workspace.queries.corner(strip.row)
             keys = task.key_rows(inputs.key, strip.key)
             add_dots(queries, keys, scores, Extent(strip.height, strip.width, head_dim), lanes)

@@ -114,7 +114,7 @@ class Mainloop:
         table = workspace.row_table.view(torch.int64)
         fields = range(len(RowTable._fields))
         self._table = RowTable._make(table + field * grid.chunk_rows for field in fields)
-        clear(workspace.zeros.start, grid.block_keys)
+        clear_lines(workspace.zeros.start, grid.block_keys)
 
     def tasks(self, team: Team, claims_early: Value | None = None) -> Iterator[Task]:
         """Yields this thread's tasks, each with its queries loaded into the workspace."""
@@ -261,7 +261,7 @@ class Mainloop:
         select(torch.float32).multiply(scores, right, own, own, extent, self.upcoming(strip))
 
 
-def clear(start: Pointer, floats: Value) -> None:
+def clear_lines(start: Pointer, floats: Value) -> None:
     """Writes zeros, and goes on to the end of the last cache line."""
     for first in loop(0, floats, LINE_FLOATS):
         start[Span(first, LINE_FLOATS)] = zeros(LINE_FLOATS)

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol, cast
 
-from ....jit import Int, Operand, Pointer, Value, ceil_div, minimum
+from ....jit import Int, Operand, Pointer, Value, minimum
 from ..arena import Arena
-from ..gemm.matrices import Extent, Matrix, Panels, panel_columns
+from ..gemm.matrices import Extent, Matrix, Panels, whole_panels
 from ..gemm.microkernels.int16 import Int16Block
 from ..gemm.microkernels.record import MicroKernel, RightPacker
 from ..gemm.prefetching import Region
@@ -78,4 +78,4 @@ class AttentionWorkspace(Arena):
         self.scores = self.matrix(grid.strip_rows, grid.block_keys)
 
     def panels(self, depth: Int, columns: Int) -> Any:
-        return self.take(depth * ceil_div(columns, panel_columns()) * panel_columns())
+        return self.take(depth * whole_panels(columns))

@@ -28,9 +28,8 @@ from ..copies import zeroed
 from ..gemm.matrices import Extent, Range
 from ..gemm.partitions import Partitioning, own_partitions
 from ..rows.sums import sum_rows_into
-from ..tuning import LINE_FLOATS, even_block, padded
+from ..tuning import LINE_FLOATS, affordable, even_block, padded
 from . import direct
-from .buffers import affordable
 from .grids import Geometry
 from .methods import TAPS
 from .problems import FilterGradient

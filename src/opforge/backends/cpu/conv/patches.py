@@ -7,10 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from ....jit import (
-    CACHE_LINE,
     INT64,
     Address,
     Int,
@@ -32,7 +29,7 @@ from ....jit import (
     zeros,
 )
 from ....jit.foreign import on_stack
-from ..arena import row_stride
+from ..arena import floats_on_stack, row_stride
 from ..gemm.blocked import STRIP_ROWS
 from ..gemm.blocking import WIDEST_BLOCK
 from ..gemm.matrices import Extent, Matrix, Panels, Position, panel_columns
@@ -189,7 +186,7 @@ class RightPatches(Source):
     def read(self, at: Position, extent: Extent) -> Panels:
         panels = self.panels(extent.depth)
         stride = row_stride(WIDEST_BLOCK + panel_columns())
-        rows = Matrix(on_stack(_PACKED_ROWS * stride // 2, CACHE_LINE).view(torch.float32), stride)
+        rows = Matrix(floats_on_stack(_PACKED_ROWS * stride), stride)
         for first, count in blocks(0, extent.depth, _PACKED_ROWS):
             _gather(self.patches, rows, at.k + first, at.column, count, extent.columns)
             pack_panels(rows, panels.from_step(first), count, extent.columns)

@@ -26,14 +26,13 @@ from ....jit import (
     target,
     vectors,
 )
-from ..arena import Arena
+from ..arena import Arena, clear, odd_lines
 from ..gemm.matrices import Extent, Matrix, Panels
 from ..gemm.microkernels.table import select
 from ..gemm.partitions import Partitioning, ProductShape, partitioned
 from ..gemm.prefetching import Region
 from ..tuning import LINE_FLOATS, STEP_VECTORS, even_block, padded, threads_for
 from . import direct
-from .buffers import clear, odd_lines
 from .gradient_launch import GradientLaunch, block_side, build_gradient, plan_gradient
 from .methods import TAPS
 from .problems import FilterGradient

@@ -24,11 +24,10 @@ from ....jit import (
     where,
 )
 from ....jit.foreign import on_stack
-from ..arena import Arena
+from ..arena import Arena, odd_lines
 from ..gemm.matrices import Matrix, Panels, panel_columns
 from ..gemm.packing import pack_panels
 from ..gemm.prefetching import Region
-from .buffers import odd_lines
 from .grids import Geometry, Grid
 from .methods import F2, TAPS, Method, on_both_axes
 from .screening import FilterScreen

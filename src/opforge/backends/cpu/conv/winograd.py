@@ -36,16 +36,15 @@ from ....runtime import internals
 from ....runtime.recording import Reinterpreted, only_if, scratch
 from ....spec.convolution import Convolution, Windows
 from ....spec.epilogues import Epilogue
-from ..arena import Arena, ThreadScratch
+from ..arena import Arena, ThreadScratch, clear, odd_lines
 from ..copies import contiguous, zeroed
-from ..gemm.matrices import Extent, Matrix, Panels, panel_columns
+from ..gemm.matrices import Extent, Matrix, Panels, panel_columns, whole_panels
 from ..gemm.microkernels.table import select
 from ..gemm.partitions import Partitioning, ProductShape, own_partitions, partitioned
 from ..gemm.prefetching import Region, bursts_for
 from ..gemm.sinks import Sink, SinkTensors
-from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, even_block, threads_for
+from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, affordable, even_block, threads_for
 from . import direct
-from .buffers import affordable, clear, odd_lines
 from .grids import Geometry
 from .methods import F2, F4, TAPS, Method
 from .problems import Correlation
@@ -94,7 +93,7 @@ class _WinogradWorkspace:
 
 def _shared_stride(channels: Any, outputs: Any) -> Any:
     """Returns the stride between the points of the filters that all threads share."""
-    return odd_lines(ceil_div(outputs, panel_columns()) * channels * panel_columns())
+    return odd_lines(whole_panels(outputs) * channels)
 
 
 @kernel

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ....jit import Int, Team, blocks, ceil_div, kernel, loop, maximum, target
-from ..arena import Arena
+from ..arena import Arena, clear, odd_lines
 from ..gemm.matrices import Extent, Matrix, Panels
 from ..gemm.microkernels.table import select
 from ..gemm.partitions import Partitioning, ProductShape, partitioned
 from ..gemm.prefetching import Region
-from ..tuning import even_block, padded, threads_for
+from ..tuning import affordable, even_block, padded, threads_for
 from . import direct
-from .buffers import affordable, clear, odd_lines
 from .gradient_launch import GradientLaunch, block_side, build_gradient, plan_gradient
 from .methods import F4, TAPS
 from .problems import FilterGradient

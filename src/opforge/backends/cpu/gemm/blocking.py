@@ -9,7 +9,7 @@ from ....jit import ceil_div
 from ..arena import ThreadScratch
 from ..tuning import (
     LINE_FLOATS,
-    MOST_THREADS_IN_FULL_BLOCKS,
+    affordable,
     block_floats,
     even_block,
     int16_pays,
@@ -89,7 +89,7 @@ def block_sizes(
     granule = micro_kernel.depth_granule
     steps = depth // granule
     rounds = micro_kernel.fallback is not None
-    words = block_floats() // (2 if is_staged and threads > MOST_THREADS_IN_FULL_BLOCKS else 1)
+    words = affordable(block_floats(), threads) if is_staged else block_floats()
     bursts = 0
     if rows <= _MOST_WAITING_ROWS:
         bursts = bursts_for(rows // mr, itemsize * granule)

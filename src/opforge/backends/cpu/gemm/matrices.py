@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import Address, Int, Operand, Pointer, Value, target, where
+from ....jit import Address, Count, Int, Operand, Pointer, Value, ceil_div, target, where
 
 # A packed panel is this many vectors wide. A row of the register tile then needs three sums, and
 # three vectors also hold a GRU's three gates for the same hidden units.
@@ -16,6 +16,10 @@ Range = tuple[Value, Value]  # a start and a stop
 def panel_columns() -> int:
     """Returns the width of a packed panel, which is NR for every micro-kernel that reads those."""
     return PANEL_VECTORS * target().lanes
+
+
+def whole_panels(columns: Count) -> Count:
+    return ceil_div(columns, panel_columns()) * panel_columns()
 
 
 class Position(NamedTuple):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from ....jit import (
-    CACHE_LINE,
     INT64,
     Address,
     Int,
@@ -20,9 +19,8 @@ from ....jit import (
     maximum,
     minimum,
 )
-from ....jit.foreign import on_stack
 from ....runtime.recording import Reinterpreted, scratch
-from ..arena import Arena
+from ..arena import Arena, floats_on_stack
 from ..tuning import (
     ELEMENT_WORK,
     LINE_FLOATS,
@@ -32,7 +30,7 @@ from ..tuning import (
     threads_for,
 )
 from .driver import Driver, Loops
-from .matrices import Extent, Matrix, Panels, Position, Range, panel_columns
+from .matrices import Extent, Matrix, Panels, Position, Range, panel_columns, whole_panels
 from .microkernels.int16 import BlockRounder, Int16Block, StripRounder
 from .microkernels.int16_scaling import count_steps
 from .microkernels.record import MicroKernel
@@ -86,7 +84,7 @@ class _Int16Layout:
         fewest_blocks = ceil_div(depth, max_int16_kc())
         self.kc = ceil_div(depth, fewest_blocks * granule) * granule
         self.blocks = ceil_div(depth, self.kc)
-        columns = padded(ceil_div(matrices.columns, panel_columns()) * panel_columns())
+        columns = padded(whole_panels(matrices.columns))
         self._most = Extent(0, columns, self.kc)
         BlockRounder(select(torch.int16), arena := Arena(), self._most)
         self.block_words = arena.size
@@ -186,7 +184,7 @@ class PackedWeights:
         layout = _Int16Layout(self._matrices)
         most = Extent(_STRIP_ROWS, 0, max_int16_kc())
         StripRounder(int16, measured := Arena(), most)
-        room = on_stack(measured.size // 2, CACHE_LINE).view(torch.float32)
+        room = floats_on_stack(measured.size)
         loops = driver.loops._replace(
             kc=layout.kc,
             strip_rows=_STRIP_ROWS,

@@ -24,7 +24,7 @@ from ....jit import (
 from ....runtime.recording import Reinterpreted, scratch
 from ....spec.recurrent import Cell, Weights
 from ..copies import all_contiguous
-from ..gemm.matrices import PANEL_VECTORS, MatrixBatch, Panels, Range, panel_columns
+from ..gemm.matrices import PANEL_VECTORS, MatrixBatch, Panels, Range, panel_columns, whole_panels
 from ..gemm.packed_weights import PackedMatrices
 from ..gemm.packing import pack_panels
 from ..gemm.plans import as_batch
@@ -55,10 +55,6 @@ def unit_granule(gates: int) -> int:
     return math.lcm(gates, PANEL_VECTORS) // gates * target().lanes
 
 
-def _whole_panels(columns: Any) -> Any:
-    return ceil_div(columns, panel_columns()) * panel_columns()
-
-
 class PackedLayer(NamedTuple):
     """A layer's weights for the forward pass. Each direction has two biases and two matrices.
 
@@ -74,7 +70,7 @@ class PackedLayer(NamedTuple):
     @staticmethod
     def allocate(gates: int, inputs: int, hidden: int, kr: int, directions: int) -> "PackedLayer":
         columns = gate_columns(hidden, gates)
-        row = _whole_panels(columns)
+        row = whole_panels(columns)
         stride = row * (2 + (inputs + hidden) // kr)
         words = scratch(directions * stride)
         return PackedLayer(
@@ -171,7 +167,7 @@ def pack_backward(cell: Cell, directions: Sequence[Weights], is_read: bool) -> P
     """Plans the packing of each direction's hidden weights, if the kernel will read them."""
     hidden = directions[0].hidden.shape[1]
     depth = cell.gates * hidden
-    stride = _whole_panels(hidden) * depth
+    stride = whole_panels(hidden) * depth
     packed = PackedMatrices(
         scratch(len(directions) * stride * is_read), None, stride, hidden, depth
     )

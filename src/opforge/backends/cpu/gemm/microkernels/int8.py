@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 
 from .....jit import (
-    CACHE_LINE,
     FLOAT32,
     Int,
     Pointer,
@@ -29,9 +28,8 @@ from .....jit import (
     target,
     zeros,
 )
-from .....jit.foreign import on_stack
 from .....spec.quantised import INT8_WEIGHTS, PANEL_ROWS
-from ...arena import Arena
+from ...arena import Arena, floats_on_stack
 from ..matrices import Extent, Matrix
 from ..prefetching import Region
 from .int8_inputs import round_rows, row_words, scale_and_first_sum, scratch_floats
@@ -153,7 +151,7 @@ def multiply_int8_tiles(
     depth = extent.depth
     panels = ceil_div(extent.columns, PANEL_ROWS)
     mr, nr = (kernel.mr, kernel.nr) if upcoming else (kernel.streaming_mr, PANEL_ROWS)
-    totals = Matrix(on_stack(mr * nr // 2, CACHE_LINE).view(torch.float32), nr)
+    totals = Matrix(floats_on_stack(mr * nr), nr)
     ahead = Variable(0)
 
     def prefetch() -> None:

@@ -34,7 +34,8 @@ from .....jit import (
     zeros,
 )
 from .....spec.quantised import BLOCK, GROUP, LARGEST, ZERO_CODE, count_groups
-from ...tuning import LINE_FLOATS, padded
+from ...arena import odd_lines
+from ...tuning import LINE_FLOATS
 from ..matrices import Matrix
 from .int8_weights import GROUP_WORDS, block_spans, rotated
 from .record import Instruction
@@ -43,8 +44,8 @@ _LEAST_PEAK = 2.0**-120  # whose inverse still fits when it is multiplied by `LA
 
 
 def row_words(depth: Any) -> Any:
-    """Returns the stride of packed rows: an odd number of lines, which spreads them over L1."""
-    return padded(count_groups(depth) * (GROUP_WORDS + 2)) | LINE_FLOATS
+    """Returns the stride of packed rows."""
+    return odd_lines(count_groups(depth) * (GROUP_WORDS + 2))
 
 
 def scratch_floats(depth: Any) -> Any:
