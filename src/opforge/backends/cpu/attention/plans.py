@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 
 from ....jit import ceil_div, max_barrier_threads
+from ..gemm.blocking import float_kernels
 from ..gemm.matrices import panel_columns
 from ..gemm.microkernels.record import MicroKernel
-from ..gemm.microkernels.table import allowed_int16, select
+from ..gemm.microkernels.table import select
 from ..tuning import (
     ATTENTION_CHUNK_ROWS,
     BACKWARD_BLOCK_KEYS,
@@ -42,8 +43,7 @@ class AttentionPlan(NamedTuple):
 
 def micro_kernels() -> list[MicroKernel]:
     """Returns float32's micro-kernel, and after it int16's if attention of some size may use it."""
-    int16 = allowed_int16() if int16_pays_in_attention() else None
-    return [select(torch.float32), int16] if int16 else [select(torch.float32)]
+    return float_kernels("matmul") if int16_pays_in_attention() else [select(torch.float32)]
 
 
 def _micro_kernel(shape: AttentionShape, chunk_rows: int) -> MicroKernel:

@@ -88,7 +88,7 @@ def _depthwise_kernel(
 ) -> None:
     """Correlates with `weights` of (taps, channels), or else takes each window's maximum."""
     grid, out_grid, down, across = geometry
-    sink = Sink.of(result, channels, epilogue)
+    sink = Sink(*result, channels, epilogue)
     zero = constant(0, INT64)
     reader = _PaddedReader(input, grid, 0.0 if weights else -math.inf)
     step = across.stride * grid.column_stride

@@ -45,7 +45,7 @@ def _direct_kernel(
         pixels.set(only.length[0])
     partitioning = launch.partitioning._replace(shape=shape._replace(rows=pixels.get()))
     rows = PixelRows(patches.geometry.out_grid, only.indices)
-    sink = Sink.of(result, shape.batches * shape.columns, epilogue, rows)
+    sink = Sink(*result, shape.batches * shape.columns, epilogue, rows)
     workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
     for partition in own_partitions(team, partitioning, granules(micro_kernel)):
         first_output = partition.batch * shape.columns

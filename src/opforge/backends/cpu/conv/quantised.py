@@ -135,7 +135,7 @@ def _taps_kernel(
     driver = workspace.driver(
         _PackedPixels(words, taps, corners),
         QuantisedWeights.of(micro_kernel, packed, shape.depth),
-        Sink.of(result, shape.columns, epilogue),
+        Sink(*result, shape.columns, epilogue),
     )
     for partition in own_partitions(team, partitioning, granules(micro_kernel)):
         driver.multiply(partition)

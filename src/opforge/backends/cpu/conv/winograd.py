@@ -176,7 +176,7 @@ def _winograd_kernel(
     tiles = out_grid.in_tiles(side, side)
     own = _WinogradWorkspace(method, sizes, scratch.of_thread(team.index))
     images = PaddedImages.of(input, own.blank, geometry)
-    sink = Sink.of(result, outputs, epilogue)
+    sink = Sink(*result, outputs, epilogue)
     point_stride = where(shared.exists, _shared_stride(channels, outputs), own.filters.stride)
     clear(own.blank, sizes.channels + sizes.outputs)
 

@@ -77,7 +77,7 @@ def gemm_kernel(
     """
     shape = launch.partitioning.shape
     workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
-    sink = Sink.of(result, shape.columns, epilogue)
+    sink = Sink(*result, shape.columns, epilogue)
     for partition in own_partitions(team, launch.partitioning, granules(micro_kernel)):
         driver = workspace.driver(
             LeftMatrix(left.matrix(partition.batch)),

@@ -121,7 +121,7 @@ class Driver:
         def sample() -> tuple[Matrix, Value]:
             assert self.left_packer
             first = whole._replace(rows=minimum(whole.rows, self.loops.strip_rows))
-            return self.left_packer.as_floats(self.left.read(corner, first), first), first.rows
+            return self.left_packer.unrounded(self.left.read(corner, first), first), first.rows
 
         block = self.right.read(corner, whole)
         return self.right_packer.pack(block, whole, sample) if self.right_packer else block

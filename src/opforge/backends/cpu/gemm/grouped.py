@@ -149,7 +149,7 @@ def _grouped_kernel(
     for partition in _own_partitions(team, groups, extent, granules(micro_kernel)):
         a, b = left.matrix(0), right.matrix(partition.batch)
         first_element = partition.result_index * rows * columns
-        sink = Sink.of(result, columns, ()).moved(first_element, partition.batch * columns)
+        sink = Sink(*result, columns, ()).moved(first_element, partition.batch * columns)
         top, bottom = partition.rows
         height = bottom - top
         has_terms = partition.depth[0] < partition.depth[1]

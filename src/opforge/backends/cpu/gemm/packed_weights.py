@@ -67,7 +67,7 @@ class _PanelSource(Source):
     panels: Panels
 
     def read(self, at: Position, extent: Extent) -> Panels:
-        """Returns the panels from a position, whose depth is 0 unless KR is 1."""
+        """Returns the panels from a position. Its `k` counts terms, so must be 0 unless KR is 1."""
         return self.panels.from_column(at.column).from_step(at.k)
 
     def region(self, at: Position, extent: Extent) -> Region:
@@ -86,12 +86,12 @@ class _Int16Layout:
         self.blocks = ceil_div(depth, self.kc)
         columns = padded(whole_panels(matrices.columns))
         self._most = Extent(0, columns, self.kc)
-        BlockRounder(select(torch.int16), arena := Arena(), self._most)
-        self.block_words = arena.size
+        BlockRounder(measured := Arena(), self._most)
+        self.block_words = measured.size
 
     def rounder(self, matrix: Value, block: Value) -> BlockRounder:
         start = self._start + (matrix * self.blocks + block) * self.block_words
-        return BlockRounder(select(torch.int16), Arena(start), self._most)
+        return BlockRounder(Arena(start), self._most)
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,10 +180,9 @@ class PackedWeights:
             (self._in_int16(driver) if rounds else driver).multiply(partition)
 
     def _in_int16(self, driver: Driver) -> Driver:
-        int16 = select(torch.int16)
         layout = _Int16Layout(self._matrices)
         most = Extent(_STRIP_ROWS, 0, max_int16_kc())
-        StripRounder(int16, measured := Arena(), most)
+        StripRounder(measured := Arena(), most)
         room = floats_on_stack(measured.size)
         loops = driver.loops._replace(
             kc=layout.kc,
@@ -192,8 +191,8 @@ class PackedWeights:
         )
         return replace(
             driver,
-            kernel=int16,
+            kernel=select(torch.int16),
             right=_Int16Source(self._panels, layout, self._index),
             loops=loops,
-            left_packer=StripRounder(int16, Arena(room), most),
+            left_packer=StripRounder(Arena(room), most),
         )

@@ -60,12 +60,6 @@ class Sink(NamedTuple):
     epilogue: Epilogue
     spacing: Spacing | None = None
 
-    @staticmethod
-    def of(
-        tensors: SinkTensors, columns: Value, epilogue: Epilogue, spacing: Spacing | None = None
-    ) -> "Sink":
-        return Sink(*tensors, columns, epilogue, spacing)
-
     def moved(self, elements: Value, columns: Operand = 0) -> "Sink":
         """Returns the sink from so many elements into the result, and columns into the bias."""
         return self._replace(
@@ -128,7 +122,7 @@ def add_parts_kernel(
     epilogue: Epilogue,
 ) -> None:
     """Finishes a product whose depth was split among threads. `parts` is (count, rows, columns)."""
-    sink = Sink.of(result, columns, epilogue)
+    sink = Sink(*result, columns, epilogue)
     sums = scratch.of_thread(team.index)
     for row, start, stop in own_runs(team, rows, columns):
         for column, width in blocks(start, stop, _SUMMED_FLOATS):

@@ -117,7 +117,7 @@ def thin_kernel(
     that serves a product with a few columns.
     """
     _, rows, columns, depth = partitioning.shape
-    sink = Sink.of(result, columns, epilogue)
+    sink = Sink(*result, columns, epilogue)
     own = ThinWorkspace(sizes, scratch.of_thread(team.index))
     for partition in own_partitions(team, partitioning, Extent(1, LINE_FLOATS, 1)):
         operands = left.matrix(partition.batch), right.matrix(partition.batch)

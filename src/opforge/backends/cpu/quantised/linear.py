@@ -49,7 +49,7 @@ def _linear_kernel(
     driver = QuantisedWorkspace(micro_kernel, strip_rows, shape.depth, own).driver(
         LeftMatrix(input.row_major()),
         QuantisedWeights.of(micro_kernel, packed, shape.depth, first_row),
-        Sink.of(result, shape.columns, epilogue),
+        Sink(*result, shape.columns, epilogue),
     )
     for partition in own_partitions(team, partitioning, granules(micro_kernel)):
         driver.multiply(partition)

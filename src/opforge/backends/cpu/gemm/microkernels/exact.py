@@ -19,7 +19,7 @@ class StripPacker:
         self._kr = kernel.kr
         self.buffer = arena.matrix(most.rows, most.depth // kernel.kr)
 
-    def as_floats(self, source: Matrix, extent: Extent) -> Matrix:
+    def unrounded(self, source: Matrix, extent: Extent) -> Matrix:
         is_row_major = not isinstance(source.column_stride, Value)
         if is_row_major and source.start.dtype is word_dtype(self._kr):
             return source
@@ -29,7 +29,7 @@ class StripPacker:
         return strip_or_copy(source, self.buffer, extent.rows, steps, must_copy, self._kr)
 
     def pack(self, source: Matrix, extent: Extent, block: Panels) -> Matrix:
-        return self.as_floats(source, extent)
+        return self.unrounded(source, extent)
 
 
 class BlockPacker:

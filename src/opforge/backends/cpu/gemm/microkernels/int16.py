@@ -6,21 +6,24 @@ keeps it. If a block or a strip turns out to be unfit for int16, the tile falls 
 
 from typing import NamedTuple
 
+import torch
+
 from .....jit import FLOAT32, Operand, Pointer, Value, either, where
 from ...arena import Arena
 from ..matrices import Extent, Matrix, Panels
-from ..packing import word_dtype
 from ..prefetching import Region
 from . import exact
 from .int16_scaling import BlockScratch, RoundedBlock, count_steps, round_block, round_strip
-from .record import Instruction, MicroKernel, Sample
+from .record import Instruction, LeftPacker, MicroKernel, Sample
 from .register_tile import Scales, multiply_tiles
 
 
 class Int16Block(NamedTuple):
     floats: Panels
     rounded: RoundedBlock
-    is_fit: Pointer  # 1.0 or 0.0
+    is_fit: (
+        Pointer  # to 1.0 or 0.0. It is in memory since a block may be packed by an earlier launch
+    )
 
     def from_column(self, column: Value) -> "Int16Block":
         words, lengths, scales = self.rounded
@@ -35,19 +38,16 @@ class Int16Strip(NamedTuple):
     is_fit: Value  # whether both it and its block are
 
 
-class StripRounder:
+class StripRounder(LeftPacker):
     """The left packer for strips that are row-major float32 already."""
 
-    def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
+    def __init__(self, arena: Arena, most: Extent) -> None:
         self._words = arena.matrix(most.rows, count_steps(most.depth))
         self._scales = arena.take(most.rows)
 
-    def as_floats(self, source: Matrix, extent: Extent) -> Matrix:
-        return source
-
     def pack(self, source: Matrix, extent: Extent, block: Int16Block) -> Int16Strip:
-        floats = self.as_floats(source, extent)
-        words = self._words.view(word_dtype(2))
+        floats = self.unrounded(source, extent)
+        words = self._words.view(torch.int32)
         is_fit = block.is_fit[0] != 0.0
         rows = where(is_fit, extent.rows, 0)
         lengths = block.rounded.lengths
@@ -57,19 +57,19 @@ class StripRounder:
 
 class _Int16StripPacker(StripRounder):
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
-        super().__init__(kernel, arena, most)
+        super().__init__(arena, most)
         assert kernel.fallback
         self._floats = exact.StripPacker(kernel.fallback, arena, most)
         self.buffer = self._floats.buffer
 
-    def as_floats(self, source: Matrix, extent: Extent) -> Matrix:
-        return self._floats.as_floats(source, extent)
+    def unrounded(self, source: Matrix, extent: Extent) -> Matrix:
+        return self._floats.unrounded(source, extent)
 
 
 class BlockRounder:
     """The right packer for blocks that are float32 panels already."""
 
-    def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
+    def __init__(self, arena: Arena, most: Extent) -> None:
         steps = count_steps(most.depth)
         self._words = arena.take(steps * most.columns)
         self._lengths = arena.take(2 * steps)
@@ -79,7 +79,7 @@ class BlockRounder:
 
     def beside(self, floats: Panels, depth: Operand) -> Int16Block:
         """Returns the block that was packed last, given its float32 form."""
-        words = Panels.packed(self._words.view(word_dtype(2)), count_steps(depth))
+        words = Panels.packed(self._words.view(torch.int32), count_steps(depth))
         return Int16Block(floats, RoundedBlock(words, self._lengths, self._scales), self._is_fit)
 
     def pack(self, source: Panels, extent: Extent, sample: Sample) -> Int16Block:
@@ -92,7 +92,7 @@ class BlockRounder:
 
 class _Int16BlockPacker(BlockRounder):
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
-        super().__init__(kernel, arena, most)
+        super().__init__(arena, most)
         assert kernel.fallback
         self._floats = exact.BlockPacker(kernel.fallback, arena, most)
         self.panels = self._floats.panels

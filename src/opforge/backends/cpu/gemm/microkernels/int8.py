@@ -34,7 +34,7 @@ from ..matrices import Extent, Matrix
 from ..prefetching import Region
 from .int8_inputs import round_rows, row_words, scale_and_first_sum, scratch_floats
 from .int8_weights import GROUP_WORDS, Group, QuantisedPanels, groups, line_vectors, widen
-from .record import Instruction, MicroKernel, Sample
+from .record import Instruction, LeftPacker, MicroKernel, Sample
 from .register_tile import tile_heights
 
 _SIGN_BITS = -0x7F7F7F80  # of the four bytes of a word
@@ -62,14 +62,11 @@ class Int8Block(NamedTuple):
         return self._replace(panels=self.panels.from_column(column))
 
 
-class _Int8StripPacker:
+class _Int8StripPacker(LeftPacker):
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
         self._instruction = kernel.instruction
         self._words = arena.take(most.rows * row_words(most.depth))
         self._scratch = arena.take(scratch_floats(most.depth))
-
-    def as_floats(self, source: Matrix, extent: Extent) -> Matrix:
-        return source
 
     def pack(self, source: Matrix, extent: Extent, block: Int8Block) -> Int8Strip:
         words = self._words.view(torch.int32)
@@ -89,7 +86,7 @@ class _Int8BlockPacker:
     """Copies nothing, since only the tile knows whether it has rows enough to repay widening."""
 
     def __init__(self, kernel: MicroKernel, arena: Arena, most: Extent) -> None:
-        panels = 0 if kernel.weights is INT8_WEIGHTS else most.columns // PANEL_ROWS
+        panels = 0 if kernel.weights == INT8_WEIGHTS else most.columns // PANEL_ROWS
         self._widened = arena.take(panels * INT8_WEIGHTS.panel_bytes(most.depth) // 4)
 
     def pack(self, source: QuantisedPanels, extent: Extent, sample: Sample) -> Int8Block:
@@ -211,7 +208,7 @@ def _tile(
             multiply(stored.start, None, 0, kernel)
             continue
         weights = stored.start
-        if kernel.weights is not INT8_WEIGHTS:
+        if kernel.weights != INT8_WEIGHTS:
             weights = block.widened
             panels = ceil_div(extent.columns, PANEL_ROWS)
             widen(stored.start, weights, panels, extent.depth, format=kernel.weights)

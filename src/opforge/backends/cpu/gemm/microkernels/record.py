@@ -38,8 +38,9 @@ class Instruction(NamedTuple):
 class LeftPacker(Protocol):
     """Brings strips of the left operand into the form that the tile reads."""
 
-    def as_floats(self, source: Matrix, extent: Extent) -> Matrix:
+    def unrounded(self, source: Matrix, extent: Extent) -> Matrix:
         """Returns the strip with adjacent columns, before anything is rounded to integers."""
+        return source
 
     def pack(self, source: Matrix, extent: Extent, block: Any) -> Any:
         """Returns the packed strip. How it is rounded may depend on the packed right `block`."""
@@ -108,5 +109,6 @@ class MicroKernel(NamedTuple):
         It covers the extent with register tiles, as BLIS's macro-kernel does. The addend and the
         product have adjacent columns, and 32-bit elements. The addend is typically the product
         itself, or a bias with a row stride of 0. Meanwhile `upcoming` is fetched into L2.
+        The only option is `is_column_major`, for a strip of the tiles in `exact.py`.
         """
         self.tile(self, strip, block, addend, product, extent, upcoming, **options)

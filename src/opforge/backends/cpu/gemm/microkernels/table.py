@@ -13,13 +13,8 @@ from ...tuning import is_fast
 from . import arm, exact, int8, int16, portable, x86
 from .record import Instruction, MicroKernel
 
-
-def _f32(instruction: Instruction, mr: int) -> MicroKernel:
-    return exact.micro_kernel("f32", instruction, mr)
-
-
-def _bf16(instruction: Instruction, mr: int) -> MicroKernel:
-    return exact.micro_kernel("bf16", instruction, mr)
+_f32 = partial(exact.micro_kernel, "f32")
+_bf16 = partial(exact.micro_kernel, "bf16")
 
 
 def _int16(instruction: Instruction, mr: int) -> MicroKernel:
