@@ -17,13 +17,12 @@ from ....jit import (
     loop,
     target,
     vectors,
-    zeros,
 )
 from ....spec.quantised import PANEL_ROWS
-from ..arena import Arena
+from ..arena import Arena, clear
 from ..gemm.dots import add_dots
 from ..gemm.driver import Driver, Loops
-from ..gemm.matrices import Extent, Matrix, Position, Range
+from ..gemm.matrices import Extent, Matrix
 from ..gemm.microkernels.record import MicroKernel
 from ..gemm.outputs import MatrixOutput
 from ..gemm.packed_weights import PackedMatrices, PackedWeights
@@ -101,26 +100,23 @@ def from_quantised(
     """Returns the projection by a quantised matrix, which rounds the rows once for all gates."""
     first, stop, hidden, gates = units
     zero = constant(0, INT64)
-    corner = Position(zero, zero, zero)
+    clear(buffers.zeros, constant(SWEEP_COLUMNS, INT64))
     output = MatrixOutput(Matrix(buffers.zeros, 0, 0), buffers.sums)
     loops = Loops(sweep_columns=SWEEP_COLUMNS)
 
     def project(left: Matrix, result: Matrix, rows: Value, _: Value) -> None:
         extent = Extent(rows, SWEEP_COLUMNS, depth)
-        panels = QuantisedWeights.of(buffers.kernel, stored, depth).read(corner, extent)
+        panels = QuantisedWeights.of(buffers.kernel, stored, depth).panels
         block = buffers.right_packer.pack(panels, extent, None)
         strip = PackedStrip(buffers.left_packer.pack(left, extent, block))
-        for column in range(0, SWEEP_COLUMNS, target().lanes):
-            buffers.zeros[Span(column, target().lanes)] = zeros(1)
         for gate in loop(0, gates):
             first_row = gate * hidden + first
-            skipped = first_row % PANEL_ROWS
+            skipped = first_row % PANEL_ROWS  # the product begins where that row's panel does
             weights = QuantisedWeights.of(buffers.kernel, stored, depth, first_row)
-            columns: Range = zero, skipped + stop - first
             driver = Driver(
-                buffers.kernel, strip, weights, output, loops, None, buffers.right_packer
+                buffers.kernel, strip, weights, output, loops, right_packer=buffers.right_packer
             )
-            driver.multiply(Partition((zero, rows), columns, (zero, depth)))
+            driver.multiply(Partition((zero, rows), (zero, skipped + stop - first), (zero, depth)))
             for row in loop(0, rows):
                 for at in vectors(0, stop - first):
                     sums = (buffers.sums.row(row) + skipped)[at]
