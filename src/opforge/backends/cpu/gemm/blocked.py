@@ -23,7 +23,7 @@ class BlockSizes(NamedTuple):
     mc: Int
     nc: Int
     kc: Int
-    staged_rows: Int
+    staged_rows: Int  # 0 if the result holds the running sums
     bursts: Int
 
 

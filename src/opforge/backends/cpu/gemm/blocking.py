@@ -34,7 +34,7 @@ _STAGED_ROWS = 8 * STRIP_ROWS  # the right operand is packed anew for this many,
 
 # The work of packing a word of the right operand and of fetching one of the left, in multiply-adds.
 _COPYING_WORK = 8, 8
-_ROUNDING_WORK = 64, 24
+_ROUNDING_WORK = 64, 24  # in int16
 
 
 def product_threads(shape: ProductShape) -> int:
@@ -88,14 +88,14 @@ def block_sizes(
     mr = micro_kernel.row_granule
     granule = micro_kernel.depth_granule
     steps = depth // granule
-    rounds = micro_kernel.fallback is not None
+    is_int16 = micro_kernel.fallback is not None
     words = affordable(block_floats(), threads) if is_staged else block_floats()
     bursts = 0
     if rows <= _MOST_WAITING_ROWS:
         bursts = bursts_for(rows // mr, itemsize * granule)
-        words //= 1 if rounds else 4  # which leaves room in L2 for the next block
+        words //= 1 if is_int16 else 4  # which leaves room in L2 for the next block
 
-    if rounds:
+    if is_int16:
         block_steps = even_block(steps, max_int16_kc(), 2 * LINE_FLOATS)
     else:  # a few columns leave room for a deeper block, and so for fewer passes over the sums
         deepest = min(max(max_kc(), words // columns), WIDEST_BLOCK)

@@ -33,7 +33,7 @@ class Loops(NamedTuple):
 
     Without sweeps, it needs `nc` and `kc`, and fetches the next strip while it multiplies one. With
     so few rows that waiting for the right operand would count for more, `bursts` is not 0, and the
-    next block is fetched at that pace instead.
+    next block is fetched instead, in that many bursts of cache lines for each pause of a tile.
 
     If `is_reversed`, the blocks of the depth and the sweeps go backwards, and so begin with the
     weights that an earlier call has left in the cache.

@@ -67,7 +67,7 @@ class _Groups(NamedTuple):
             start.set(stop)
 
 
-def _either(condition: Value, if_true: Range, if_false: Range) -> Range:
+def _where_range(condition: Value, if_true: Range, if_false: Range) -> Range:
     return where(condition, if_true[0], if_false[0]), where(condition, if_true[1], if_false[1])
 
 
@@ -101,13 +101,13 @@ def _own_partitions(
             return first, last
 
         with when(stretch[0] < stretch[1]):
-            rows = _either(cuts_depth, (zero, extent.rows), bounds)
+            rows = _where_range(cuts_depth, (zero, extent.rows), bounds)
             columns = zero, extent.columns
             is_tall = rows[1] - rows[0] > extent.columns
             yield Partition(
-                rows=_either(is_tall, own_part(*rows, granule.rows), rows),
-                columns=_either(is_tall, columns, own_part(*columns, granule.columns)),
-                depth=_either(cuts_depth, bounds, (zero, extent.depth)),
+                rows=_where_range(is_tall, own_part(*rows, granule.rows), rows),
+                columns=_where_range(is_tall, columns, own_part(*columns, granule.columns)),
+                depth=_where_range(cuts_depth, bounds, (zero, extent.depth)),
                 batch=group,
                 result_index=where(cuts_depth, group, 0),
             )

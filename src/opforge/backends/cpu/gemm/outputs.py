@@ -7,7 +7,7 @@ from ....jit import Pointer, Value, when, where
 from .matrices import Extent, Matrix, Position
 from .sinks import Sink
 
-ALL_ROWS = 1 << 60
+ALL_ROWS = 1 << 60  # an MC with which the rows are one block
 
 
 class Progress(NamedTuple):

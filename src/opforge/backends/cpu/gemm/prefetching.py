@@ -76,7 +76,7 @@ class Region(NamedTuple):
 
 
 def bursts_for(tiles: Count, word_bytes: int) -> Count:
-    """Returns the bursts per pause that fetch one block of the right operand in the time of one.
+    """Returns the bursts per pause that fetch the next block while this one is multiplied.
 
     `tiles` tiles use each panel, and a word of a panel is read from `word_bytes` of memory.
     """

@@ -31,7 +31,7 @@ from .thin_tiles import multiply_in_place
 
 
 class ThinBlocks(NamedTuple):
-    most_rows: Int
+    most_rows: Int  # that the workspace has room for
     nc: Int
     kc: Int
     takes_dots: Int  # whether the right operand is column-major, so that a sum is a dot product

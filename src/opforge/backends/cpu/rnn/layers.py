@@ -34,7 +34,7 @@ _CHUNK_ROWS, _CHUNK_ROWS_OF_LARGE_LAYERS = 64, 256
 
 
 def _layer_weights(
-    layer: Layer, micro_kernel: MicroKernel, is_unpacked: bool, int16_pays: bool
+    layer: Layer, micro_kernel: MicroKernel, is_unpacked: bool, in_int16: bool
 ) -> LayerWeights:
     """Plans the packing and the rounding of the weights, as far as the kernel will read those."""
     directions = layer.weights
@@ -49,8 +49,8 @@ def _layer_weights(
         pack_forward(packed, directions, gates, kr)
     if micro_kernel.kind == "f32":
         packed = packed._replace(
-            input=with_int16(packed.input, copies, int16_pays and not is_unpacked),
-            hidden=with_int16(packed.hidden, copies, int16_pays and not is_unpacked),
+            input=with_int16(packed.input, copies, in_int16),
+            hidden=with_int16(packed.hidden, copies, in_int16),
         )
     return LayerWeights(DirectionWeights(*directions[0]), DirectionWeights(), packed, is_unpacked)
 
@@ -66,8 +66,8 @@ def _time_loop(
     inputs, hidden = layer.x.shape[-1], layer.states[0].shape[2]
     product = StepProduct(cell.gates, inputs, hidden, unit_granule(cell.gates))
     threads, schedule = plan_schedule(layer, product)
-    int16_pays = int16_pays_in_steps(layer, threads, schedule)
-    weights = _layer_weights(layer, micro_kernel, is_unpacked, int16_pays)
+    in_int16 = not is_unpacked and int16_pays_in_steps(layer, threads, schedule)
+    weights = _layer_weights(layer, micro_kernel, is_unpacked, in_int16)
     is_cached = 4 * weights.packed.input.stride < target().l2_bytes
     chunk_rows = _CHUNK_ROWS if is_cached else _CHUNK_ROWS_OF_LARGE_LAYERS
     chunk_steps = min(schedule.steps, ceil_div(chunk_rows, schedule.slice_rows))
@@ -106,7 +106,7 @@ def _tokens_worth_packing(hidden: int) -> int:
 def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tensor] = ()) -> None:
     """Plans a layer into `results`, which are the output and the final states, all contiguous."""
     if layer.weight_format:
-        return _time_loop(layer, results, saved, for_weights(layer.weight_format), True)
+        return _time_loop(layer, results, saved, for_weights(layer.weight_format), is_unpacked=True)
     packed_route = _packed_kernel(layer, results[0].dtype), False
     unpacked_route = select(torch.float32), True
     may_skip_packing = len(layer.weights) == 1 and all(map(Tensor.is_contiguous, layer.params))
@@ -166,14 +166,14 @@ def _deltas(
     threads, schedule = plan_schedule(layer, StepProduct(cell.gates, 0, hidden, panel_columns()))
     is_carried = schedule.steps > 1 or grad_initials[0] is not None
     packed = pack_backward(cell, layer.weights, is_carried)
-    int16_pays = is_carried and int16_pays_in_steps(layer, threads, schedule)
+    in_int16 = is_carried and int16_pays_in_steps(layer, threads, schedule)
     grad_y = None if grads[0] is None else with_adjacent_columns(grads[0])
     *grad_finals, grad_memories = all_contiguous((*grads[1:], grad_memories))
     rnn_backward_kernel(
         threads,
         ThreadScratch.allocate(threads, Carries(cell, schedule.slice_rows, hidden).size),
         schedule,
-        with_int16(packed, directions, int16_pays),
+        with_int16(packed, directions, in_int16),
         IncomingGrads(SequenceRows.of(grad_y), grad_finals, grad_memories),
         saved,
         MatrixBatch(deltas, *deltas.stride()),

@@ -31,9 +31,11 @@ def _dot_int8(left: Value, right: Value, sums: Value) -> Value:
 
 FMA = Instruction("fma", fma, 1, torch.float32, torch.float32, torch.float32)
 DOT_BF16 = Instruction(
-    "emulated_bf16", _dot_bf16, 2, torch.bfloat16, torch.bfloat16, torch.float32, False
+    "emulated_bf16", _dot_bf16, 2, torch.bfloat16, torch.bfloat16, torch.float32, is_native=False
 )
 DOT_INT16 = Instruction(
-    "emulated_int16", _dot_int16, 2, torch.int16, torch.int16, torch.int32, False
+    "emulated_int16", _dot_int16, 2, torch.int16, torch.int16, torch.int32, is_native=False
 )
-DOT_INT8 = Instruction("emulated_int8", _dot_int8, 4, torch.int8, torch.uint8, torch.int32, False)
+DOT_INT8 = Instruction(
+    "emulated_int8", _dot_int8, 4, torch.int8, torch.uint8, torch.int32, is_native=False
+)

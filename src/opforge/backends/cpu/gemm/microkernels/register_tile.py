@@ -61,12 +61,12 @@ def sum_tile(
     """
     lanes = target().lanes
     rows = [left.row(row) for row in range(height)]
-    in_integers = instruction.sum_dtype is torch.int32
+    has_int32_sums = instruction.sum_dtype is torch.int32
     # A small tile has too few sums to hide an FMA's latency, so alternate steps get their own.
     # A converting load takes a register, and so may a product of integers.
-    capacity = 8 if in_integers or right.start.dtype.itemsize < 4 else 12
+    capacity = 8 if has_int32_sums or right.start.dtype.itemsize < 4 else 12
     chains = max(n for n in (1, 2, 4) if n == 1 or n * height * width <= capacity)
-    zero = zeros(lanes, INT32 if in_integers else FLOAT32)
+    zero = zeros(lanes, INT32 if has_int32_sums else FLOAT32)
     sums = [[[Variable(zero) for _ in range(chains)] for _ in range(width)] for _ in rows]
     # A large tile needs no unrolling, and with it LLVM hoists loads until registers spill. It does
     # so sooner with a run-time stride.
