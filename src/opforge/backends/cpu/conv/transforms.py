@@ -4,10 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from ....jit import (
-    CACHE_LINE,
     INT64,
     Address,
     Int,
@@ -23,8 +20,7 @@ from ....jit import (
     target,
     where,
 )
-from ....jit.foreign import on_stack
-from ..arena import Arena, odd_lines
+from ..arena import Arena, floats_on_stack, odd_lines
 from ..gemm.matrices import Matrix, Panels, panel_columns
 from ..gemm.packing import pack_panels
 from ..gemm.prefetching import Region
@@ -180,7 +176,7 @@ def transform_filters(
     lanes = target().lanes
     panel = panel_columns()
     taps = TAPS * TAPS
-    packed = on_stack(_PACKED_CHANNELS * taps * panel // 2, CACHE_LINE).view(torch.float32)
+    packed = floats_on_stack(_PACKED_CHANNELS * taps * panel)
     screens = {output: FilterScreen() for output in range(0, panel, lanes)}
     for first, count in blocks(0, channels, _PACKED_CHANNELS):
         filters.corner(0, first).pack(packed, count, outputs)

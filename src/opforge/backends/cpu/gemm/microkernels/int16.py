@@ -21,9 +21,7 @@ from .register_tile import Scales, multiply_tiles
 class Int16Block(NamedTuple):
     floats: Panels
     rounded: RoundedBlock
-    is_fit: (
-        Pointer  # to 1.0 or 0.0. It is in memory since a block may be packed by an earlier launch
-    )
+    is_fit: Pointer  # to 1.0 or 0.0, in memory since an earlier launch may have packed the block
 
     def from_column(self, column: Value) -> "Int16Block":
         words, lengths, scales = self.rounded

@@ -1,5 +1,7 @@
 """Multiply-adds that every target has: the fused one, and dot products in plain arithmetic."""
 
+from functools import partial
+
 import torch
 
 from .....jit import INT16, INT32, Value, fma, shuffle, unify
@@ -29,13 +31,9 @@ def _dot_int8(left: Value, right: Value, sums: Value) -> Value:
     return sums
 
 
+_emulated = partial(Instruction, is_native=False)
+
 FMA = Instruction("fma", fma, 1, torch.float32, torch.float32, torch.float32)
-DOT_BF16 = Instruction(
-    "emulated_bf16", _dot_bf16, 2, torch.bfloat16, torch.bfloat16, torch.float32, is_native=False
-)
-DOT_INT16 = Instruction(
-    "emulated_int16", _dot_int16, 2, torch.int16, torch.int16, torch.int32, is_native=False
-)
-DOT_INT8 = Instruction(
-    "emulated_int8", _dot_int8, 4, torch.int8, torch.uint8, torch.int32, is_native=False
-)
+DOT_BF16 = _emulated("emulated_bf16", _dot_bf16, 2, torch.bfloat16, torch.bfloat16, torch.float32)
+DOT_INT16 = _emulated("emulated_int16", _dot_int16, 2, torch.int16, torch.int16, torch.int32)
+DOT_INT8 = _emulated("emulated_int8", _dot_int8, 4, torch.int8, torch.uint8, torch.int32)
