@@ -500,3 +500,13 @@ def test_a_frozen_model_is_silent_at_exit():
         model(torch.randn(2, 8))
     """
     assert run_python(code=code) == ""
+
+
+@pytest.mark.parametrize("stride", [2, [2, 2]])
+@torch.no_grad()
+def test_a_convolution_may_be_given_its_stride_in_any_form(stride):
+    stock, x = nn.Conv2d(16, 16, 3), torch.randn(1, 16, 64, 64)
+    frozen = opforge.freeze(copy.deepcopy(stock))
+    stock.stride = frozen.stride = stride
+    with opforge.backend("reference"):  # so that the call is ours on any machine
+        assert_close(frozen(x), stock(x))

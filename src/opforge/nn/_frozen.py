@@ -181,10 +181,12 @@ class _FrozenConvolution(_FrozenProduct):
         """
         if _is_left_to_torch(input, weight):
             return None
-        steps = layer.stride, layer.padding, layer.dilation
-        call = sizes, input.stride(), input.dtype, weight.stride(), steps, settings()
+        call = sizes, input.stride(), input.dtype, weight.stride(), settings()
         is_watched = explaining.recorders or routing.forcing
         if call in self._stock_calls and not is_watched:
+            return None
+        steps = layer.stride, layer.padding, layer.dilation
+        if int in map(type, steps):  # assigned after the layer was made; only stock expands these
             return None
         is_small = costs.is_small_convolution(input, weight, in_python=True)
         if is_small and input.dim() == weight.dim():
