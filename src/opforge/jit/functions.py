@@ -75,12 +75,8 @@ class _Function(ABC):
             name = self.body.__name__
             origin: object
             if digest := sources.digest_for(self.body.__globals__.get("__file__")):
-                origin = (
-                    digest,
-                    self.body.__module__,
-                    self.body.__qualname__,
-                    pool.runs_teams_at_once(),
-                )
+                function = self.body.__module__, self.body.__qualname__
+                origin = digest, function, pool.runs_teams_at_once()
             else:  # it may have read anything, so only tracing it tells what it is
                 origin = str(self._module(dtypes, constants, name))
             recipe = repr((origin, key, compiler.VERSION))

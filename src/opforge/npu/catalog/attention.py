@@ -173,12 +173,8 @@ def fused_attention(
         )
         for name, tensor in check.present(key=key, value=value, key_rope=key_rope).items()
     }
-    require(
-        key_heads > 0 and num_heads % key_heads == 0,
-        "num_key_value_heads",
-        f"divide {num_heads}",
-        key_heads,
-    )
+    divides = key_heads > 0 and num_heads % key_heads == 0
+    require(divides, "num_key_value_heads", f"divide {num_heads}", key_heads)
     _check_shapes(by_queries, by_keys, is_paged=block_table is not None)
     batch, _, rows, _ = by_queries["query"].shape
     size = by_keys["key"].shape[2]  # of a sequence, or of a page
@@ -232,11 +228,8 @@ def fused_attention(
         sequences.Lengths(queries, keys),
         block_table,
     )
-    log_sums = (
-        in_layout(log_sums, "TND" if is_packed else "BNSD")
-        if softmax_lse_flag
-        else log_sums.new_empty(0)
-    )
+    log_layout = "TND" if is_packed else "BNSD"
+    log_sums = in_layout(log_sums, log_layout) if softmax_lse_flag else log_sums.new_empty(0)
     return in_layout(output.to(dtype), wanted), log_sums.float()
 
 

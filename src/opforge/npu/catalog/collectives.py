@@ -15,12 +15,8 @@ from .products import even_ends
 def _group(hcom: str, world_size: int) -> Any:
     group = _hccl.group_named(hcom)
     require(group is not None, "hcom", "come from get_hccl_comm_name", hcom)
-    require(
-        group.size() == world_size,
-        "world_size",
-        f"be that of the group, {group.size()}",
-        world_size,
-    )
+    size = group.size()
+    require(size == world_size, "world_size", f"be that of the group, {size}", world_size)
     return group
 
 

@@ -81,10 +81,11 @@ class CheckedFormula:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         """The default of every argument, in order. One that is required has None."""
-        return {
-            argument.name: argument.default_value
-            for argument in _internals.parse_schema(self.text).arguments
-        }
+        return {argument.name: argument.default_value for argument in self._arguments}
+
+    @property
+    def _arguments(self) -> list[Any]:
+        return _internals.parse_schema(self.text).arguments
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
@@ -115,11 +116,7 @@ class CheckedFormula:
     def row(self) -> str:
         """Returns the operator's row in docs/npu-operators.md."""
         meaning = " ".join((inspect.getdoc(self.formula) or "").partition("\n\n")[0].split())
-        optional = [
-            argument.name
-            for argument in _internals.parse_schema(self.text).arguments
-            if argument.has_default_value()
-        ]
+        optional = [argument.name for argument in self._arguments if argument.has_default_value()]
         taken = ", ".join(f"`{option}`" for option in optional if option in self._hints)
         if "others" in inspect.signature(self.formula).parameters:
             taken = "Those of the main operator"

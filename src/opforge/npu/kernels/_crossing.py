@@ -160,7 +160,7 @@ def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
     return exact.to(dtype)
 
 
-# A kernel would make this of a number beside float32. It is not for zero, whose sign it would lose.
+# A number as a kernel takes it beside float32. Zero is not cached, as that would lose its sign.
 _as_float32 = lru_cache(1024)(partial(_as_tensor, dtype=torch.float32))
 
 

@@ -28,9 +28,7 @@ class Ledger:
         self.current = self.peak = self.reserved = self.peak_reserved = 0
         self.total = 0  # of all allocations so far
         self.failures = 0
-        self._unchecked_up_to = (
-            0  # up to this many bytes, an allocation sets no peak and meets no limit
-        )
+        self._unchecked_up_to = 0  # bytes, within which no peak is set and no limit is met
 
     def settle(self) -> None:
         """Takes the storages that have died off the account."""

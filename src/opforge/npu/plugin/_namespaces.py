@@ -98,15 +98,9 @@ def _with_overloads(packet: Any) -> Callable[..., Any]:
     """Returns an operator's Python function, with one for each overload as its attributes."""
     overloads = {name: getattr(packet, name) for name in packet.overloads()}
     function = _function(packet.__name__, packet, next(iter(overloads.values())))
-    function.__doc__ = "\n".join(
-        str(_internals.schema(overload)) for overload in overloads.values()
-    )
-    vars(function).update(
-        {
-            name: _function(packet.__name__, overload, overload)
-            for name, overload in overloads.items()
-        }
-    )
+    function.__doc__ = "\n".join(str(_internals.schema(op)) for op in overloads.values())
+    for name, op in overloads.items():
+        vars(function)[name] = _function(packet.__name__, op, op)
     return function
 
 

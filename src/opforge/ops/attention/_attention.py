@@ -181,16 +181,9 @@ def _results_like(name: str, *args: Any) -> tuple[Tensor, ...]:
 
 
 @_backward.register_fake
-def _grads_like(
-    grad: Tensor,
-    output: Tensor,
-    peak: Tensor,
-    total: Tensor,
-    needs_scores: bool,
-    _: str,
-    *args: Any,
-) -> tuple[Tensor | None, ...]:
-    operands, options = _split(args)
+def _grads_like(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    output, peak, total, needs_scores, _, *fields = args
+    operands, options = _split(fields)
     check_backward(grad, (output, peak, total), operands, options)
     grads = [_laid_out(tensor.shape, options, tensor, grad.dtype) for tensor in operands[:3]]
     wide = torch.promote_types(grad.dtype, torch.float32)

@@ -84,12 +84,10 @@ def _heads_first(call: FusionArguments) -> list[Tensor]:
     """Returns the query, the key and the value as (B, N, S, D)."""
     layout = call.input_layout
     query = heads_first("query", call.query, layout, call.head_num, "head_num")
-    is_joined = "H" in layout
-    shared = (
-        call.key.shape[-1] // max(query.shape[3], 1)
-        if is_joined
-        else call.key.shape[layout.index("N")]
-    )
+    if "H" in layout:
+        shared = call.key.shape[-1] // max(query.shape[3], 1)
+    else:
+        shared = call.key.shape[layout.index("N")]
     key, value = (
         heads_first(name, getattr(call, name), layout, shared, "key") for name in ("key", "value")
     )

@@ -32,12 +32,8 @@ def check_operands(
     check.same_device("right", right, "left", left)
     if left.dtype is torch.int8:
         check.dtype_of("left", left, right=right)
-        if (
-            left.shape[1] % 2
-            or left.shape[1] > DEEPEST_EXACT
-            or right.dim() != 3
-            or bias is not None
-        ):
+        has_usual_depth = left.shape[1] % 2 == 0 and left.shape[1] <= DEEPEST_EXACT
+        if not has_usual_depth or right.dim() != 3 or bias is not None:
             raise check.ArgumentError(
                 f"int8 needs groups of rows, an even depth up to {DEEPEST_EXACT}, and no bias"
             )
@@ -103,15 +99,14 @@ def grouped_product(left: Tensor, right: Tensor, offs: Tensor) -> Tensor:
 def _grads(grad_output: Tensor, left: Tensor, right: Tensor, offs: Tensor, needs: Any) -> Grads:
     """Uses the other way of grouping: the two are each other's derivative, to any order."""
     grads = {}
-    grad = grad_output
     if "left" in needs and right.dim() == 2:
-        grads["left"] = grouped_product(right, grad.mT, offs).T
+        grads["left"] = grouped_product(right, grad_output.mT, offs).T
     elif "left" in needs:
-        grads["left"] = grouped_product(grad, right.mT, offs)
+        grads["left"] = grouped_product(grad_output, right.mT, offs)
     if "right" in needs and right.dim() == 3 and right.stride(1) == 1:  # to lie as the weights do
-        grads["right"] = grouped_product(grad.T, left, offs).mT
+        grads["right"] = grouped_product(grad_output.T, left, offs).mT
     elif "right" in needs:
-        grads["right"] = grouped_product(left.T, grad, offs)
+        grads["right"] = grouped_product(left.T, grad_output, offs)
     return grads
 
 

@@ -63,10 +63,12 @@ def linear(
     depth: int,
     bits: int,
     first: int,
+    epilogue: Epilogue = (),
+    operand: Tensor | None = None,
 ) -> Tensor:
-    """Returns input @ weight[first:rows].T + bias."""
+    """Returns input @ weight[first:rows].T + bias, and in a graph applies an epilogue to that."""
     form = _checked_product(input, packed, bias, rows, depth, bits, first)
-    return backend.quantised_linear(input, packed, form, first, bias)
+    return backend.quantised_linear(input, packed, form, first, bias, epilogue, operand)
 
 
 @linear.register_fake
@@ -213,24 +215,9 @@ def recurrence(
     return _rnn.infer_stack(backend, stack, options, flags)
 
 
-@declare(
+declare(
     "graph::quantised_linear", label=lambda *args: "+".join([f"linear_int{args[5]}", *args[-2]])
-)
-def _linear_in_graph(
-    backend: Backend,
-    input: Tensor,
-    packed: Tensor,
-    bias: Tensor | None,
-    rows: int,
-    depth: int,
-    bits: int,
-    first: int,
-    epilogue: Epilogue,
-    operand: Tensor | None,
-) -> Tensor:
-    """Returns `linear` followed by an epilogue, whose residual or gate is `operand`."""
-    form = _checked_product(input, packed, bias, rows, depth, bits, first)
-    return backend.quantised_linear(input, packed, form, first, bias, epilogue, operand)
+)(linear.body)
 
 
 @declare("graph::quantised_rows", label=lambda *args: f"embedding_int{args[4]}")

@@ -155,9 +155,8 @@ class _NpuGru(torch.autograd.Function):
         ignored = [None] * 6  # for the flags
         if torch.is_grad_enabled():  # a second derivative, which saved gates cannot carry
             needs = ctx.needs_input_grad[:_TENSORS]
-            return *grads_via_reference(
-                npu_gru.run, saved[:_TENSORS], needs, (grady, gradh)
-            ), *ignored
+            grads = grads_via_reference(npu_gru.run, saved[:_TENSORS], needs, (grady, gradh))
+            return *grads, *ignored
         input, hx, *params, seq_length = saved[:_TENSORS]
         states, *gates = saved[_TENSORS:]
         # The backward never reads y, so the caller may change it in place.

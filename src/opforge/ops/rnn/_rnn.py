@@ -135,7 +135,7 @@ def plannable_stack(*call: Any) -> tuple[Layer, StackOptions]:
 def infer(
     backend: CpuBackend, cell: Cell, sizes: Any, tensors: Sequence[Tensor], flags: Any
 ) -> Any:
-    """Runs all layers as one plan. Only the CPU can, so callers use `attempt`."""
+    """Runs all layers as one plan. Only the CPU can, so callers use `planned.attempt`."""
     return infer_stack(backend, *plannable_stack(cell, sizes, tensors, flags), flags)
 
 

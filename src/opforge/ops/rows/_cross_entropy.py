@@ -236,12 +236,8 @@ def _stock(
     if not is_plain or target.dtype != torch.int64:
         return "the targets are not a plain tensor of class indices"
     target_shape = x.shape[:1] + x.shape[2:]
-    if (
-        x.dim() < 2
-        or not x.numel()
-        or target.shape != target_shape
-        or reduction not in (NONE, MEAN, SUM)
-    ):
+    has_usual_shapes = x.dim() >= 2 and x.numel() and target.shape == target_shape
+    if not has_usual_shapes or reduction not in (NONE, MEAN, SUM):
         return routing.UNUSUAL
     if weight is not None and (weight.dtype != x.dtype or weight.requires_grad):
         return routing.UNUSUAL
