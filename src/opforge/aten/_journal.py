@@ -63,8 +63,6 @@ def _signature(value: Any) -> Hashable:
 
 
 class Journal:
-    """The notes of one operator."""
-
     def __init__(self, operator: Operator) -> None:
         self._take_over = operator
         self._by_owner: WeakKeyDictionary[Any, dict[Hashable, Choice]] = WeakKeyDictionary()

@@ -21,8 +21,6 @@ Function = Callable[..., Sequence[Tensor]]  # returns its differentiable results
 
 
 class _Pair(NamedTuple):
-    """Our function and the stock one, with their inputs."""
-
     ours: Function | None  # None for the stock layer under `accelerate()`
     stock: Function
     inputs: Sequence[Tensor]

@@ -24,8 +24,6 @@ _TF32 = "cuDNN, TF32"
 
 
 class ShapeSet(NamedTuple):
-    """The shapes that each kind of operator is timed on."""
-
     attention: Sequence[Shape]
     norms: Sequence[Shape]
     logits: Sequence[Shape]

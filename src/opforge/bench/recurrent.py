@@ -15,8 +15,6 @@ from .benchmarks import Benchmark, Contender
 
 
 class RecurrentShape(NamedTuple):
-    """The sizes of a recurrent module and of its input."""
-
     steps: int
     batch: int
     inputs: int

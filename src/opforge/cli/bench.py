@@ -66,7 +66,6 @@ def _select(pattern: str, device: str) -> list[Case]:
 
 
 def _measure(case: Case, threads: int, rounds: int) -> report.Measurement:
-    """Checks the answers of a case's contenders, and then times them."""
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     benchmark = case.build()

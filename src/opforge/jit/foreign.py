@@ -14,7 +14,6 @@ Word = Operand | Pointer
 
 
 def word(value: Word) -> Value:
-    """Returns an address or an integer as an int64."""
     if isinstance(value, Pointer):
         return Value(builder().ptrtoint(value.ir, INT64))
     return unify(value)[0].to(INT64)

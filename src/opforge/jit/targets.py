@@ -116,7 +116,6 @@ def _completed(host: Machine) -> Machine:
 @cache
 @attempting("identify this CPU")
 def host_targets() -> dict[str, Target]:
-    """Returns the targets that this CPU can execute, best first."""
     return targets_of(_completed(machine.host))
 
 

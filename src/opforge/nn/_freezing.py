@@ -65,8 +65,6 @@ def _why_not_frozen(module: Module) -> str | None:
 
 
 class _Choice(NamedTuple):
-    """A weight that is to be quantised, and how."""
-
     name: str
     weight: Tensor
     format: WeightFormat

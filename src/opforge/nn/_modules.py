@@ -12,8 +12,6 @@ _STOCK = torch.nn.Linear, torch.nn.LayerNorm, torch.nn.GRU, torch.nn.GRUCell
 
 
 class Scriptable(torch.nn.Module):
-    """A module of ours that `torch.jit.script` accepts."""
-
     def __prepare_scriptable__(self) -> torch.nn.Module:
         """Returns a stock module with these parameters, as TorchScript cannot call our kernels."""
         if not type(self).forward.__module__.startswith(__package__):

@@ -39,7 +39,6 @@ def _for_kernels(
 
 
 def gru(module: torch.nn.GRU, input: Any, hx: Tensor | None) -> Any:
-    """Returns what `nn.GRU.forward` does."""
     if isinstance(input, Proxy):
         return _as_leaf(module, input, hx)
     params = internals.refresh_flat_weights(module)
@@ -93,7 +92,6 @@ def _run_layers(module: torch.nn.GRU, input: Any, hx: Tensor | None, params: Any
 
 
 def gru_cell(module: torch.nn.GRUCell, input: Tensor, hx: Tensor | None) -> Tensor:
-    """Returns what `nn.GRUCell.forward` does."""
     if isinstance(input, Proxy):
         return _as_leaf(module, input, hx)
     params = internals.cell_weights(module)

@@ -28,8 +28,6 @@ class Substitutes(NamedTuple):
 
 
 class MultiHeadAttention(NamedTuple):
-    """The parameters and settings of one layer."""
-
     heads: int
     widths: tuple[int, int, int]  # of the query, the key and the value
     in_weights: Sequence[Tensor]  # one for each of those, or a single one that stacks the three

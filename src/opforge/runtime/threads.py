@@ -39,7 +39,6 @@ if hasattr(os, "register_at_fork"):
 
 
 def max_threads() -> int:
-    """Returns how many threads a launch may use now."""
     return torch.get_num_threads() if has_workers else 1
 
 

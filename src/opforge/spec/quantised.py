@@ -72,8 +72,6 @@ FORMATS_BY_BITS = {format.bits: format for format in WEIGHT_FORMATS.values()}
 
 
 class QuantisedForm(NamedTuple):
-    """The sizes and the format of a quantised matrix."""
-
     rows: int
     depth: int
     format: WeightFormat

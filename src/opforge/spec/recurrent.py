@@ -72,7 +72,6 @@ class Layer(NamedTuple):
 
     @staticmethod
     def of(cell: Cell, has_biases: bool, batch_sizes: Any, tensors: Sequence[Tensor]) -> "Layer":
-        """Returns the layer that has these `tensors`."""
         end = 1 + len(cell.states)
         return Layer(cell, has_biases, batch_sizes, tensors[0], tensors[1:end], tensors[end:])
 

@@ -30,7 +30,6 @@ def _bit_numbers(like: Tensor) -> Tensor:
 
 
 def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
-    """Returns the bit mask, which has `philox.mask_bytes(numel)` bytes."""
     index = torch.arange(philox.mask_bytes(numel), device=seed.device)
     words = philox_words(index, seed[0], seed[1])
     kept = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1) >= philox.threshold(p)

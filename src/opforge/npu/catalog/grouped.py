@@ -38,7 +38,6 @@ class _Finish(NamedTuple):
 
 
 def _only(extras: dict[str, Tensor], case: str, *allowed: str) -> None:
-    """Raises if any argument other than the allowed ones is given."""
     for name, tensor in extras.items():
         require(name in allowed, name, f"be None {case}", tensor)
 

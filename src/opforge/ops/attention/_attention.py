@@ -23,7 +23,6 @@ _PARAMETERS = (
 
 
 def _split(args: Sequence[Any]) -> tuple[Operands, Options]:
-    """Gathers a schema's flat fields into their two records."""
     count = len(Operands._fields)
     return Operands(*args[:count]), Options(*args[count:])
 

@@ -160,7 +160,6 @@ def _geglu_grads(
 
 
 def _take_over(name: str, gain: str) -> None:
-    """Declares one of PyTorch's activations, or its backward operator."""
     is_backward = name.endswith("_backward")
     activation = name.removesuffix("_backward")
     run = _activation_backward.body if is_backward else _activation.body

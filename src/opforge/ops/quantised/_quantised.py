@@ -37,7 +37,6 @@ def checked_form(packed: Tensor, rows: int, depth: int, bits: int, beside: Tenso
 def _checked_product(
     input: Tensor, packed: Tensor, bias: Tensor | None, rows: int, depth: int, bits: int, first: int
 ) -> QuantisedForm:
-    """Checks a call of `linear`, and returns the form of its weight."""
     given = check.present(bias=bias)
     check.alike(input=input, **given)
     form = checked_form(packed, rows, depth, bits, input)

@@ -69,7 +69,6 @@ def _check(call: _LstmArguments) -> tuple[int, int, int]:
 
 
 def _lengths(seq_mask: Tensor) -> Tensor:
-    """Returns each row's length, from lengths or from a mask."""
     check.has_memory("seq_mask", seq_mask)
     if seq_mask.dim() == 1:
         return seq_mask

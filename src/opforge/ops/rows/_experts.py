@@ -24,7 +24,6 @@ def _sort(backend: Backend, keys: Tensor) -> Tensor:
 
 @declare("opforge::_sorted_places(Tensor keys) -> Tensor")
 def sorted_places(keys: Tensor) -> Tensor:
-    """Returns where each key goes in a stable sort."""
     check.integers("keys", keys, keys)
     check.rank(1, keys=keys)
     low, high = map(int, keys.aminmax()) if check.has_values(keys) and keys.numel() else (0, 0)

@@ -8,5 +8,4 @@ __getattr__ = lacking(__name__)
 
 
 def get_cann_version(module: str = "CANN") -> str:
-    """Returns `torch.version.cann`, for any part of the toolkit."""
     return CANN_VERSION
