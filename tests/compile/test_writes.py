@@ -105,6 +105,28 @@ def test_the_last_of_equal_indices_wins_or_they_accumulate():
     assert_in_place(f, lambda: operands(positions=(4, 4)), calls=["index", "index_put_"])
 
 
+def test_a_number_may_be_copied_and_a_scalar_indexed():
+    def f(row, rows, scalar, index):
+        row.copy_(3)
+        rows[1].copy_(4)
+        scalar.index_copy_(0, index, rows[0, 0])
+
+    own = R(4), R(3, 4), R(()), torch.tensor([0])
+    stock = [tensor.clone() for tensor in own]
+    with watched() as ran:
+        assert_same([compiled(f)(*own), own], [f(*stock), stock])
+    assert not ran.refusals
+
+
+def test_a_graph_may_both_write_and_have_an_effect():
+    def f(matrix):
+        matrix[0] += 1
+        return torch.linalg.inv(matrix)  # whose check for errors is an effect
+
+    own, stock = torch.eye(4), torch.eye(4)
+    assert_same([compiled(f)(own), own], [f(stock), stock])
+
+
 def test_a_position_may_be_a_dynamic_number():
     def f(cache, x, start):
         cache[:, :, start : start + x.size(2)] = x

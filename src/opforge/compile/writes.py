@@ -84,6 +84,10 @@ def _is_link(node: Node) -> bool:
     """Returns whether a node is its first argument with some elements replaced."""
     if node.target not in (*_SCATTERS, *_OVERWRITES, *_FILLS, *_INDEXED):
         return False
+    if node.target in _INDEXED and not fake(node).dim():  # which has no axis to index
+        return False
+    if node.target in _OVERWRITES and not isinstance(fake(node.args[1]), Tensor):  # `copy_(3)`
+        return False
     return is_ordinary(fake(node)) and is_ordinary(fake(node.args[0]))
 
 

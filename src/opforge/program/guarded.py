@@ -12,7 +12,7 @@ from ..runtime import internals
 from ..runtime.plans import Layout
 from .expressions import evaluate
 from .programs import Program
-from .records import BufferView, Measure
+from .records import Measure
 from .runners import MOST_BINDINGS, Runner
 from .strided import has_strides, is_ordinary
 
@@ -29,8 +29,7 @@ class GuardedRunner:
         self._runner = Runner(program)
         self._bind = lru_cache(MOST_BINDINGS)(self._runner.bind)
         self._layouts = lru_cache(MOST_BINDINGS, typed=True)(self._expected_layouts)
-        inputs = program.buffers[: program.inputs]
-        self._views = [view for view in inputs if type(view) is BufferView]
+        self._views = program.input_views
         self._measured = [guard for guard in program.guards if type(guard.subject) is Measure]
 
     def __call__(self, *inputs: Any) -> Any:

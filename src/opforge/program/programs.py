@@ -36,6 +36,11 @@ class Program:
     work: tuple[Work, ...]
     outputs: Any  # views, sizes and constants, nested as the result is
 
+    @property
+    def input_views(self) -> list[BufferView]:
+        """Returns the inputs that are ordinary CPU tensors."""
+        return [view for view in self.buffers[: self.inputs] if type(view) is BufferView]
+
     @cached_property
     def written_inputs(self) -> list[int]:
         """Returns the inputs that it changes in place."""

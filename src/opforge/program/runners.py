@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .expressions import Getter, SizeTable, Values, tuple_getter
 from .kinds import Kinds
 from .programs import Program
-from .records import BufferView, TorchCall
+from .records import TorchCall
 from .schedule import schedule
 from .stages import NativeStage, Run, TorchStage
 from .tensors import OverlapCheck, layout_enforcer, reader
@@ -53,11 +53,8 @@ class Runner:
             for stage, _ in scheduled
         ]
         self._freed = [freed for _, freed in scheduled]
-        self._enforcers = [
-            (buffer.buffer, layout_enforcer(buffer, program, sizes))
-            for buffer in program.buffers[: program.inputs]
-            if owns_inputs and type(buffer) is BufferView
-        ]
+        owned = program.input_views if owns_inputs else []
+        self._enforcers = [(view.buffer, layout_enforcer(view, program, sizes)) for view in owned]
         self._overlaps = OverlapCheck(program, sizes) if program.written_inputs else None
         others = range(program.inputs, len(program.buffers))
         self._other_buffers = [program.constants.get(buffer) for buffer in others]

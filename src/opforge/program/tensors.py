@@ -114,7 +114,8 @@ class OverlapCheck:
     """Finds written inputs whose range of addresses meets that of another input."""
 
     def __init__(self, program: Program, sizes: SizeTable) -> None:
-        views = [view for view in program.buffers[: program.inputs] if type(view) is BufferView]
+        # An empty input overlaps nothing. An effect's token is traced as one, but arrives as None.
+        views = [view for view in program.input_views if 0 not in view.shape]
         self._tensors = tuple_getter([view.buffer for view in views])
         self._are_written = [view.buffer in program.written_inputs for view in views]
         layouts = [Layout(view.shape, view.strides, view.dtype) for view in views]
