@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
+from ..dispatch.checks import HALVES
 from . import tracing
 from .graphs import fake, packet
 from .sizes import is_ordinary, memory_order
-
-_HALVES = torch.bfloat16, torch.float16
 
 
 def _with_statistics_as_stock(node: Node, results: Any) -> Any:
     """Returns a norm's fakes. Beside 16 bits, its statistics are float32 if its parameters are."""
     x = fake(node.args[0])
-    if not is_ordinary(x) or x.dtype not in _HALVES:
+    if not is_ordinary(x) or x.dtype not in HALVES:
         return results
     dtypes = {getattr(fake(operand), "dtype", None) for operand in node.all_input_nodes}
     dtype = torch.float32 if torch.float32 in dtypes else x.dtype

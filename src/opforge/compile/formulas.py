@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..dispatch.checks import INDICES
 from ..dispatch.routing import KERNEL_DTYPES
 from ..program.kinds import fits
 from . import tracing
@@ -18,7 +19,6 @@ from .sizes import Size, SymbolicView, broadcast_strides, is_ordinary, is_whole,
 aten = torch.ops.aten
 
 DTYPES = (*KERNEL_DTYPES, torch.bool, torch.int32, torch.int64)
-_INDICES = torch.int32, torch.int64
 
 
 class Unsupported(Exception):
@@ -172,7 +172,7 @@ class Builder:
         view = SymbolicView.of(fake(table))
         offsets = []
         for index, index_strides, axis in indices:
-            if fake(index).dtype not in _INDICES or not view.shape or view.numel == 0:
+            if fake(index).dtype not in INDICES or not view.shape or view.numel == 0:
                 raise Unsupported
             loaded = cast(load(index, fake(index).dtype, index_strides), torch.int64)
             bounds = view.shape[axis], view.strides[axis], wraps

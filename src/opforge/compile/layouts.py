@@ -12,7 +12,7 @@ from ..dispatch.operators import OPERATORS, Operator
 from . import tracing
 from .graphs import arguments, escaping, fake, first_input, packet, replace
 from .library import are_alike
-from .sizes import SymbolicView, hint, is_whole, shape_of
+from .sizes import SymbolicView, hint, is_contiguous, is_whole, shape_of
 
 aten = torch.ops.aten
 
@@ -39,11 +39,7 @@ def _is_mean_of_images(node: Node) -> bool:
     if node.target is not aten.mean.dim or node.kwargs or len(shape_of(first_input(node))) != 4:
         return False
     axes = sorted(axis % 4 for axis in arguments(node)[1] or ())
-    return (
-        axes == [2, 3]
-        and are_alike(node, node.args[0])
-        and SymbolicView.of(fake(node)).is_contiguous()
-    )
+    return axes == [2, 3] and are_alike(node, node.args[0]) and is_contiguous(node)
 
 
 def _follows_inputs(node: Node) -> bool:

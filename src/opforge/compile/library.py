@@ -15,10 +15,11 @@ from ..dispatch.operators import OPERATORS, Operator
 from ..ops.attention._cached_attention import cached_attention
 from ..ops.gemm import _grouped
 from ..ops.quantised import _quantised
+from ..program.records import FAILED
 from ..runtime.plans import Layout
 from . import tracing
-from .graphs import arguments, fake, packet
-from .sizes import SymbolicView, hint, is_ordinary, memory_order, shape_of
+from .graphs import arguments, fake, first_input, packet
+from .sizes import SymbolicView, hint, is_contiguous, is_ordinary, memory_order, shape_of
 
 aten = torch.ops.aten
 
@@ -33,17 +34,13 @@ PRODUCTS = _LINEAR, _QUANTISED_LINEAR
 _LEAST_WORK_TO_LEAVE = 1 << 24
 
 
-class Failure:
-    """Stands for the int64 that a kernel sets if an index is out of range."""
-
-
-class Lowering(NamedTuple):
+class BodyCall(NamedTuple):
     """A node as a call of a declared operator's body."""
 
     name: str  # what `explain()` calls it
     operator: str  # a key of `OPERATORS`
     args: Sequence[Any]
-    is_settled: bool  # or else the body may still find that PyTorch is faster
+    is_settled: bool  # whether the cost model has no more to say, in the body, against our kernel
 
 
 def are_alike(*nodes: Any) -> bool:
@@ -111,17 +108,15 @@ def _leading_axes(node: Node, dim: Sequence[int] | None) -> int:
     """Returns how many axes a sum covers, if they are the first of a contiguous tensor, or 0."""
     x = fake(node.args[0])
     axes = sorted(axis % max(x.dim(), 1) for axis in dim or ())
-    is_plain = (
-        x.dtype is fake(node).dtype and hint(x.numel()) and SymbolicView.of(x).is_contiguous()
-    )
+    is_plain = x.dtype is fake(node).dtype and hint(x.numel()) and is_contiguous(first_input(node))
     return len(axes) if is_plain and axes == [*range(len(axes))] else 0
 
 
-def _call(name: str, *args: Any, is_settled: bool = True) -> Lowering:
-    return Lowering(OPERATORS[name].planned.name(args), name, args, is_settled)
+def _call(name: str, *args: Any, is_settled: bool = True) -> BodyCall:
+    return BodyCall(OPERATORS[name].planned.name(args), name, args, is_settled)
 
 
-def lowering(node: Node) -> Lowering | str:
+def body_call(node: Node) -> BodyCall | str:
     """Returns the call that computes the node on our kernels, or the reason why there is none."""
     target = node.target
     args = arguments(node)
@@ -137,12 +132,12 @@ def lowering(node: Node) -> Lowering | str:
     if target is _quantised.values.overload and is_ordinary(fake(node)):
         has_indices = args[1] is None or fake(args[1]).dtype is torch.int64
         if has_indices and fake(node).dtype in routing.KERNEL_DTYPES:
-            return _call("graph::quantised_rows", *args, Failure())
+            return _call("graph::quantised_rows", *args, FAILED)
     if target is _grouped.grouped_product.overload and are_alike(*args[:2]):
-        return _call("graph::grouped_product", *args, Failure())
+        return _call("graph::grouped_product", *args, FAILED)
     if target is cached_attention.overload and are_alike(*args[:3]):
         given = tracing.by_name(target, args, node.kwargs)
-        return _call("graph::cached_attention", Failure(), *given.values())
+        return _call("graph::cached_attention", FAILED, *given.values())
 
     if not _suits_kernels(node):
         return _OTHER_TENSORS if node.all_input_nodes else NO_KERNEL

@@ -103,7 +103,7 @@ class _ProgramBuilder:
 
         def value_of(argument: Any) -> Any:
             if not isinstance(argument, Node):
-                return FAILED if isinstance(argument, library.Failure) else argument
+                return argument
             is_size = isinstance(fake(argument), SYMBOLIC)
             return size_of(fake(argument)) if is_size else self._values[argument]
 
@@ -189,7 +189,7 @@ class _ProgramBuilder:
 
     def _body_step(self, node: Node, results: Any) -> Step | str:
         """Returns the step that calls the node's body, or the reason why it has none."""
-        if isinstance(found := library.lowering(node), str):
+        if isinstance(found := library.body_call(node), str):
             return found
         is_single = isinstance(fake(node), Tensor)
         tensors = [fake(node)] if is_single else fake(node)
@@ -235,7 +235,10 @@ class _ProgramBuilder:
         return self._as_data(TorchCall(name, library.NO_KERNEL, overload.name(), args, {}, result))
 
     def _indexed_write(self, update: Update) -> Work:
-        """Returns the work of `part[indices] = values`. A call follows one that saves the part."""
+        """Returns the work of `part[indices] = values`, which keeps the old values for its undo.
+
+        Our kernel does both. Where PyTorch has to write, this first adds a call that reads them.
+        """
         part, values, indices, wraps, accumulates = self._resolved(tuple(update))
         operands = [fake(node) for node in (update.values, *update.indices) if node]
         dtypes = [fake(update.part).dtype, *[torch.int64] * (len(operands) - 1)]
@@ -250,7 +253,7 @@ class _ProgramBuilder:
             step = self._as_data(Step(name, "graph::exchange", args, (old,), (part.buffer,)))
             if not self._refusal(step):
                 return step._replace(undo=undo)
-        if not wraps:
+        if not wraps:  # `index_put_` would accept the negative indices that `index_copy_` refuses
             raise Declined(routing.UNUSUAL)
         old = self._buffer(None)
         self._work.append(self._call(aten.index.Tensor, part, indices, result=old))

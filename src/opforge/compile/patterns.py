@@ -26,14 +26,10 @@ from .graphs import (
     replace,
 )
 from .library import PRODUCTS, are_alike
-from .sizes import SymbolicView, is_ordinary, is_whole, same, shape_of
+from .sizes import SymbolicView, is_contiguous, is_ordinary, is_whole, same, shape_of
 
 aten = torch.ops.aten
 _OPEN_END = (1 << 63) - 1  # the end of a slice such as `x[4:]`
-
-
-def _is_contiguous(node: Node) -> bool:
-    return SymbolicView.of(fake(node)).is_contiguous()
 
 
 def _is_cast_keeping(node: Any, dtype: torch.dtype | None) -> bool:
@@ -57,7 +53,8 @@ def _chain_start(node: Any, *operators: Any, keeping: torch.dtype | None = None)
 def drop_copies(graph: Graph) -> None:
     """Removes copies that change nothing, such as those that dropout leaves in inference.
 
-    Nothing writes in a graph, so a copy matters only to whoever can see its storage.
+    A copy matters only to whoever can see its storage. `keep_old_values` later adds those that a
+    write in place calls for.
     """
     exposed = {
         owner
@@ -108,7 +105,7 @@ def find_rms_norms(graph: Graph) -> None:
             continue
         x, gain = found["x"], found["gain"]
         is_usual = are_alike(node, x, gain) and shape_of(gain) == shape_of(x)[-1:]
-        if is_usual and _is_contiguous(node):
+        if is_usual and is_contiguous(node):
             replace(node, OPERATORS["graph::rms_norm"], x, gain, found["eps"])
 
 
@@ -201,7 +198,7 @@ def _joined_heads(product: Node, scores_shape: tuple[Any, ...]) -> Node | None:
         and shape_of(reshape)[:-1] == scores_shape[:3]
         and any(match(pattern, swap) for pattern in _SWAPS_OF_HEADS_AND_QUERIES)
         and packet(copy) is aten.clone
-        and _is_contiguous(copy)
+        and is_contiguous(copy)
     )
     return copy if is_joined else None
 
@@ -289,7 +286,7 @@ def _product_for(candidate: Candidate) -> Node | None:
     layout = SymbolicView.of(fake(node))
     if operand and any(SymbolicView.of(fake(tensor)) != layout for tensor in (sums, operand)):
         return None
-    return product if layout.is_contiguous() and _is_contiguous(sums) else None
+    return product if is_contiguous(node) and is_contiguous(sums) else None
 
 
 def find_products(graph: Graph) -> None:

@@ -71,7 +71,7 @@ def _runner(module: GraphModule, is_backward: bool) -> Runner:
 
 
 def _bind(runner: Runner, symbols: Sequence[Any], settings: Hashable) -> list[Binding | str]:
-    """Returns a cache entry with the binding for these sizes, or the reason why there is none."""
+    """Returns the binding for these sizes or why there is none, in a list that a run may change."""
     try:
         return [runner.bind(symbols, settings)]
     except Exception as error:

@@ -72,9 +72,6 @@ class SymbolicView(BufferView):
         ]
         return (*[0] * (len(shape) - len(own)), *own)
 
-    def is_contiguous(self) -> bool:
-        return is_dense(self, range(len(self.shape)))
-
 
 def _broadcast_stride(size: Any, stride: Any, wanted: Size) -> Size:
     if hint(size) != 1:  # so tracing has guarded that it is the wanted size
@@ -104,6 +101,11 @@ def is_dense(view: SymbolicView, order: Sequence[int]) -> bool:
             return False
         expected *= view.shape[axis]
     return True
+
+
+def is_contiguous(node: Node) -> bool:
+    view = SymbolicView.of(node.meta["val"])
+    return is_dense(view, range(len(view.shape)))
 
 
 def same_stride(first: Size, second: Size, shape: tuple[Size, ...]) -> bool:

@@ -234,7 +234,7 @@ def schema_name(overload: Any) -> str:
     return overload.name().partition("::")[2]
 
 
-def writes(target: Any) -> bool:
+def is_mutating(target: Any) -> bool:
     return isinstance(target, Overload) and target._schema.is_mutable
 
 

@@ -2,7 +2,8 @@
 
 Tracing makes each change of an input a new *version* of the whole tensor, and ends by copying the
 last version into the input. So `cache[i] = x` becomes `cache.copy_(index_put(cache, [i], x))`.
-`find_writes` replaces each link of that chain with a `write` of only the changed part.
+A *link* is a node that makes one version from the last, as that `index_put` does. `find_writes`
+replaces each link with a `write` of only the changed part.
 
 The other passes may treat a `write` as functional, and may move a read of a version behind the
 write that destroys it. `keep_old_values` then gives that reader a copy of what it reads.
@@ -168,7 +169,7 @@ def _fakes_in_place(chain: Sequence[Node]) -> dict[Node, Any] | None:
     return changed
 
 
-def _is_in_place_of(part: Node, view: Node, layout: Tensor) -> bool:
+def _is_same_part(part: Node, view: Node, layout: Tensor) -> bool:
     """Returns whether a view, if it had this layout, would be this part of the same version."""
     *views, version = owners(view)
     if version is not owners(part)[-1] or not all(map(is_view, views)):
@@ -178,7 +179,10 @@ def _is_in_place_of(part: Node, view: Node, layout: Tensor) -> bool:
 
 
 def _link_within(part: Node, values: Node) -> Node | None:
-    """Returns the link that these values come from, if they are the part with a smaller change."""
+    """Returns the link that these values come from, if they are the part with a smaller change.
+
+    `x[1][i] = y` is traced as `select_scatter(x, index_put(x[1], [i], y), 0, 1)`, for example.
+    """
     link = values
     while only_user(link) and packet(link) in _REARRANGEMENTS and is_view(link):
         link = first_input(link)
@@ -188,7 +192,7 @@ def _link_within(part: Node, values: Node) -> Node | None:
     if link is not values and not lie_alike(fake(link), fake(before)):
         return None
     layout = fake(before if link is values else values)
-    return link if _is_in_place_of(part, before, layout) else None
+    return link if _is_same_part(part, before, layout) else None
 
 
 def _update(link: Node, position: Node) -> Update:
@@ -229,7 +233,7 @@ def _write_parts(copy: Node) -> bool:
     for link in list(filter(_is_link, chain)):
         update = _update(link, link)
         # `x[part] += y` ends by assigning the part to itself.
-        if not update.indices and _is_in_place_of(update.part, update.values, fake(update.values)):
+        if not update.indices and _is_same_part(update.part, update.values, fake(update.values)):
             replace(link, aten.alias.default, link.args[0])
         else:
             replace(link, write, link.args[0], *update)
@@ -244,7 +248,7 @@ def find_writes(graph: Graph) -> None:
     copies = _final_copies(graph)
     destinations = {first_input(copy) for copy in copies}
     are_inputs = all(node.op == "placeholder" for node in destinations)
-    in_place = [node for node in graph.nodes if tracing.writes(node.target)]
+    in_place = [node for node in graph.nodes if tracing.is_mutating(node.target)]
     if not are_inputs or len(in_place) != len(destinations):
         raise Declined("the graph changes a tensor in place")
     # A version has a storage of its own, which these operators may look into.

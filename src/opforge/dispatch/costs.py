@@ -123,7 +123,7 @@ def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> s
 
 
 def _repays(rows: int, right: Tensor, overhead: float) -> bool:
-    """Says whether the gain on a product's arithmetic alone repays an overhead."""
+    """Returns whether the gain on a product's arithmetic alone repays an overhead."""
     if right.dtype is torch.float32:
         gain = "skinny_product" if rows <= SKINNY_ROWS else "product"
     else:
@@ -132,14 +132,14 @@ def _repays(rows: int, right: Tensor, overhead: float) -> bool:
 
 
 def is_small_product(rows: int, right: Tensor, in_python: bool) -> bool:
-    """Says whether a product is too small to be worth a closer look."""
+    """Returns whether a product is too small to be worth a closer look."""
     if in_python or not native.IS_SUPPORTED:
         return not _repays(rows, right, IN_PYTHON)
     return product_work(rows, right) < _LEAST_REPEATED_PRODUCT_WORK
 
 
 def is_small_linear(input: Tensor, weight: Tensor) -> bool:
-    """Says whether a linear layer is too small to gain when it is called from Python."""
+    """Returns whether a linear layer is too small to gain when it is called from Python."""
     # This first test is all that most small calls pay for.
     if input.numel() * weight.numel() < _LEAST_PRODUCT_WORK_IN_PYTHON or weight.dim() != 2:
         return True
@@ -180,7 +180,7 @@ def stock_product_loses(left: Tensor, right: Tensor, has_addend: bool) -> str | 
 
 
 def is_small_fused_attention(query: Tensor, keys: int) -> bool:
-    """Says whether attention is too small to gain on PyTorch's fused kernel."""
+    """Returns whether attention is too small to gain on PyTorch's fused kernel."""
     *_, queries, width = shape = query.shape
     # Fetching a key counts as four queries, and a score's softmax as sixteen features. Past 64 of
     # those, stock's products near the peak, and ever less of the work is there to gain on.
@@ -199,12 +199,12 @@ def _step_work(x: Tensor, w_ih: Tensor, w_hh: Tensor) -> int:
 
 
 def is_small_training_step(x: Tensor, w_ih: Tensor, w_hh: Tensor) -> bool:
-    """Says whether a recurrent cell is too small to gain when autograd records it."""
+    """Returns whether a recurrent cell is too small to gain when autograd records it."""
     return _step_work(x, w_ih, w_hh) < machine.current.profile.thresholds.training_step_work
 
 
 def is_small_packed_lstm(x: Tensor, batch_sizes: Tensor, w_ih: Tensor, w_hh: Tensor) -> bool:
-    """Says whether an LSTM on a packed sequence is too small to gain in inference."""
+    """Returns whether an LSTM on a packed sequence is too small to gain in inference."""
     thresholds = machine.current.profile.thresholds
     is_short = batch_sizes.numel() < thresholds.packed_lstm_steps
     return is_short and _step_work(x, w_ih, w_hh) < thresholds.packed_lstm_work
@@ -255,7 +255,7 @@ def batch_norm_backward_loses(x: Tensor) -> str | None:
 
 
 def is_small_convolution(x: Tensor, weight: Tensor, in_python: bool = False) -> bool:
-    """Says whether a convolution is too small to gain. Few are, as oneDNN takes 20 us to start."""
+    """Returns whether a convolution is too small to gain. Few are: oneDNN takes 20 us to start."""
     if type(x) not in routing.PLAIN_TYPES or x.dim() < 3:
         return False
     most_work = x.shape[0] * x.shape[2:].numel() * weight.numel()

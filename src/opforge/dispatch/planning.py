@@ -184,7 +184,7 @@ class Planned:
         if routing.verdict(self._needs(args)) != "cpu":
             return None
         try:
-            plan = recording.record(partial(self.body, _Kernels), *args)
+            plan = recording.record(partial(self.body, _lazy_kernels), *args)
         except Declined as declined:
             return type(declined)(declined.reason)  # without the frames, which hold the tensors
         return Ready(self.name(args), routing.jit().Executable(plan))
@@ -258,4 +258,4 @@ class _LazyKernels:
         return getattr(routing.cpu(), function)
 
 
-_Kernels = _LazyKernels()
+_lazy_kernels = _LazyKernels()

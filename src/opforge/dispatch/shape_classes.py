@@ -90,7 +90,7 @@ def of_fused_convolution(weight: Tensor, how: Convolution) -> str:
 
 
 def _suits_winograd(weight: Tensor, how: Convolution, out: Layout, least_channels: int) -> bool:
-    """Says whether the products that Winograd's method saves outweigh its transforms."""
+    """Returns whether the products that Winograd's method saves outweigh its transforms."""
     outputs, inputs = _channels(weight, how)
     if not how.is_winograd(outputs, inputs) or out.shape[2] * out.shape[3] <= _TINY_PLANE:
         return False

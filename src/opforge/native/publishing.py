@@ -26,10 +26,10 @@ def _address(words: "array[int]") -> int:
 
 
 class _CallEntry(NamedTuple):
-    """The entry of a call, in the order of its last use."""
+    """The entry of a call. Entries sort by their last use."""
 
     last_use: int  # as Python last saw it; native code may have noted a later one since
-    added: int
+    added: int  # the clock at that time, which breaks ties
     words: "array[int]"
     executable: jit.Executable | None  # which the words point to
 
@@ -101,7 +101,7 @@ class _DispatchSlot:
     """Where a site lies in the dispatcher."""
 
     def __init__(self, site: Any, findings: abi.Findings, describe: int) -> None:
-        self.python = abi.contents(site.own)[:2]
+        self.python = abi.contents(site.own)[:2]  # our kernel's functor and boxed function
         self.operator = abi.operator_words(site.name)
         self.at = findings.table_words[site.key]
         self.arguments = internals.count_arguments(site.name)

@@ -48,7 +48,7 @@ def _take_workspace(table: Pointer, is_needed: Value) -> Value:
 
 @routine
 def _run(table: Pointer, action: Pointer, tensors: Pointer, results: Pointer) -> Value:
-    """Gives lock result a new handle, or 0 if it is absent. Returns whether all went well."""
+    """Runs a plan, and returns whether all went well. Each result gets a new handle, or 0."""
     slots = on_stack(2 + 2 * MOST_TENSORS)
     errors = Variable(0)
     count = action[2]

@@ -23,7 +23,8 @@ MOST_TENSORS = 64
 WORKSPACES = 16
 WORKSPACE_BYTES = 4 << 20
 
-CLOCK = WORKSPACES  # in words, as are the next two lines
+# These are offsets in words, within a table and within an entry.
+CLOCK = WORKSPACES
 FIRST_BUCKET = CLOCK + 1
 NEXT, LAST_USE, KEY_LENGTH, KEY = range(4)
 FIRST_WORKSPACE = 8 * BUCKETS + 4096  # in bytes

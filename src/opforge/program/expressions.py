@@ -61,7 +61,7 @@ class SizeExpression:
         return hash(self._text)
 
 
-Size = Any  # a number or an `SizeExpression`
+Size = Any  # a number or a `SizeExpression`
 
 
 def _bracketed(size: Size) -> str:

@@ -22,6 +22,7 @@ from ..runtime.plans import FIRST_INPUT, Place, Plan
 from ..spec.formulas import Formula
 from .expressions import SizeExpression
 from .records import FORMULA, BufferView, Step, mapped, references
+from .strided import has_strides
 
 _MOST_PLANS = 128  # of one kind
 
@@ -47,8 +48,7 @@ def _laid_out(result: Tensor | None, view: BufferView) -> Tensor:
         result = result.view(view.shape)
     if result.shape != view.shape or result.dtype is not view.dtype:
         raise Declined("our kernel's result is not like PyTorch's")
-    axes = zip(view.shape, view.strides, result.stride(), strict=True)
-    is_alike = all(size == 1 or wanted == stride for size, wanted, stride in axes)
+    is_alike = has_strides(result, view.strides)
     return result if is_alike else routing.cpu().converted(result, view.dtype, view.strides)
 
 
@@ -148,7 +148,7 @@ class Kind:
         return self._planner(*self._fill(parameters))
 
     def _executable(self, parameters: tuple[Any, ...], settings: Hashable) -> Any:
-        """Plans without asking the cost model, which had its say when the program was made."""
+        """Plans past the cost model, which had its say earlier. `settings` only keys the cache."""
         with routing.past_the_cost_model():
             return routing.jit().Executable(self.plan(parameters))
 

@@ -3,7 +3,6 @@
 A stage is *bound* to the sizes of a call, which gives a function that takes the buffers' tensors.
 """
 
-import struct
 from array import array
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
@@ -107,7 +106,6 @@ class NativeStage:
 
         tensors = [*segment.given, *segment.made]
         self._tensors = tuple_getter(tensors)
-        self._pack = struct.Struct(f"@8x{1 + len(tensors)}Q").pack
         numbers = {buffer: index for index, buffer in enumerate(tensors)}
         numbers |= {buffer: ~index for index, buffer in enumerate([FAILED.buffer, *segment.arena])}
         steps = [
@@ -163,7 +161,7 @@ class NativeStage:
             tensors[buffer] = allocate(*layout)
         addresses = addresses_of(self._tensors(tensors))
         arena = memory.workspace(floats)
-        slots = self._pack(arena.data_ptr(), *addresses) + plans
+        slots = self._steps.pack(arena.data_ptr(), *addresses) + plans
         if explaining.recorders or internals.is_profiling():
             failed_step = self._run_step_by_step(launches, slots)
         else:
