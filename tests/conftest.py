@@ -1,3 +1,4 @@
+import gc
 import math
 
 import machines
@@ -9,6 +10,8 @@ import opforge
 from opforge.dispatch import planning, routing
 from opforge.runtime import machine, memory, threads
 
+# Tracing makes millions of objects, and collecting at Python's own pace takes a tenth of the time.
+gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -211,7 +211,7 @@ def test_a_recurrent_layer_keeps_within_its_quota(monkeypatch, cores):
     teams_that_wait, call = [], kernel.__call__
 
     def recording(self, asked, *arguments, **constants):
-        dtypes = self._signature.flatten(arguments).dtypes
+        dtypes = self._signature.flatten(arguments)[0]
         if teams._waits(self._module(tuple(dtypes), tuple(constants.items()))):
             teams_that_wait.append(asked)
         return call(self, asked, *arguments, **constants)
