@@ -21,18 +21,12 @@ from ..runtime import recording
 from ..runtime.plans import FIRST_INPUT, Place, Plan
 from ..spec.formulas import Formula
 from .expressions import SizeExpression
-from .records import FORMULA, BufferView, Step, mapped, references
+from .records import FORMULA, BufferView, Step, mapped
 from .strided import has_strides
 
 _MOST_PLANS = 128  # of one kind
 
 Results = Sequence[BufferView | None]
-
-
-def _described(value: Any) -> Any:
-    if type(value) is not BufferView:
-        return value
-    return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
 
 
 def _first_byte(view: BufferView) -> int:
@@ -58,10 +52,19 @@ def _plan_body(body: Callable[..., Any], args: Sequence[Any], results: Results) 
         pairs = zip([found] if isinstance(found, Tensor) else found, results, strict=True)
         return [_laid_out(result, view) for result, view in pairs if view is not None]
 
-    views: list[Any] = references((args, results))
+    views: list[BufferView] = []
+
+    def described(value: Any) -> Any:
+        if type(value) is not BufferView:
+            return value
+        views.append(value)
+        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+
+    descriptions = mapped(described, args, BufferView)
+    views += [view for view in results if view is not None]
     if any(0 in view.shape for view in views):
         raise Declined("a tensor is empty")
-    plan = recording.record(planner, *mapped(_described, args, BufferView))
+    plan = recording.record(planner, *descriptions)
     shifts = [0] * FIRST_INPUT + list(map(_first_byte, views))
     if not any(shifts):
         return plan

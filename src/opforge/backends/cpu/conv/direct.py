@@ -14,7 +14,7 @@ from ..gemm.matrices import Matrix, MatrixBatch
 from ..gemm.microkernels.record import MicroKernel
 from ..gemm.partitions import ProductShape, own_partitions
 from ..gemm.plans import multiply_into
-from ..gemm.sinks import Result, Sink, SinkTensors
+from ..gemm.sinks import Result, Sink, SinkTensors, add_parts_kernel
 from ..gemm.sources import LeftMatrix, RightMatrix
 from .grids import Geometry, PixelList, is_even, is_pointwise
 from .patches import LeftPatches, Patches, PixelRows, RightPatches
@@ -145,7 +145,7 @@ def filters_gradient(work: FilterGradient) -> None:
         multiply_into(sums, as_rows(grad).t(), as_rows(input), operation=OPERATION)
         return
     result = Result(None, None, sums)
-    result.build_add_up()
+    add_parts_kernel.build(torch.float32, torch.float32, *result.dtypes, epilogue=())
     dtypes = torch.float32, grad.dtype, input.dtype, torch.float32
     for candidate in float_kernels(OPERATION):
         _direct_gradient_kernel.build(*dtypes, micro_kernel=candidate)

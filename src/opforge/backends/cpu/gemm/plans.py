@@ -1,8 +1,12 @@
 """Matrix products of any shape and layout: chooses between the blocked and the thin kernels."""
 
+from collections.abc import Hashable
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from ....jit import target
 from ....spec.epilogues import Epilogue
 from ..copies import all_contiguous, contiguous
 from .blocked import BlockedLaunch, gemm_kernel
@@ -11,7 +15,7 @@ from .matrices import MatrixBatch
 from .microkernels.record import MicroKernel
 from .microkernels.table import allowed_int16, for_operands
 from .partitions import ProductShape
-from .sinks import Result
+from .sinks import Result, add_parts_kernel
 from .thin import outer_kernel, thin_kernel
 from .thin_plans import LEAST_THIN_DEPTH, most_thin_rows, plan_thin
 
@@ -64,21 +68,28 @@ def _plan_blocked(left: MatrixBatch, right: MatrixBatch, result: Result, operati
     plan_blocked(micro_kernel, shape, result, launch, itemsize=right.start.itemsize)
 
 
+@cache
 def _build_every_route(
-    left: torch.dtype, right: torch.dtype, result: Result, operation: str
+    left: torch.dtype,
+    right: torch.dtype,
+    sink: tuple[torch.dtype | None, ...],
+    epilogue: Epilogue,
+    operation: str,
+    *settings: Hashable,
 ) -> None:
-    """Compiles all the kernels among which sizes choose, so that no later size has to wait."""
+    """Compiles all the kernels among which sizes choose, so that no later size has to wait.
+
+    The `settings` only key the cache.
+    """
     wide = torch.float32
     micro_kernels = {*float_kernels(operation), for_operands(left, right, depth=0)}
-    for sink, epilogue in (result.dtypes, result.epilogue), ((None, None, wide), ()):
+    for dtypes, steps in (sink, epilogue), ((None, None, wide), ()):
         for micro_kernel in micro_kernels:
-            gemm_kernel.build(
-                wide, left, right, *sink, micro_kernel=micro_kernel, epilogue=epilogue
-            )
+            gemm_kernel.build(wide, left, right, *dtypes, micro_kernel=micro_kernel, epilogue=steps)
         for operands in (left, right), (right, left):
-            thin_kernel.build(wide, *operands, *sink, epilogue=epilogue)
-    outer_kernel.build(left, right, result.out.dtype)
-    result.build_add_up()
+            thin_kernel.build(wide, *operands, *dtypes, epilogue=steps)
+    outer_kernel.build(left, right, sink[-1])
+    add_parts_kernel.build(wide, wide, *sink, epilogue=epilogue)
 
 
 def multiply_into(
@@ -99,7 +110,8 @@ def multiply_into(
         return out
     bias, residual = all_contiguous((bias, residual))
     result = Result(bias, residual, out, epilogue)
-    _build_every_route(left.dtype, right.dtype, result, operation)
+    settings = target(), may_use_int16(operation)
+    _build_every_route(left.dtype, right.dtype, result.dtypes, epilogue, operation, *settings)
     if not depth:
         result.add_up(result.in_parts(0), columns)
         return out

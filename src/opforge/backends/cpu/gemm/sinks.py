@@ -146,15 +146,12 @@ class Result(NamedTuple):
         return SinkTensors(self.bias, self.residual, self.out)
 
     @property
-    def dtypes(self) -> list[torch.dtype | None]:
-        return [None if tensor is None else tensor.dtype for tensor in self.tensors]
+    def dtypes(self) -> tuple[torch.dtype | None, ...]:
+        return tuple(None if tensor is None else tensor.dtype for tensor in self[:3])
 
     def in_parts(self, count: int) -> "Result":
         """Returns room for plain sums over this many parts of the depth."""
         return Result(None, None, empty((count, self.out.numel()), torch.float32))
-
-    def build_add_up(self) -> None:
-        add_parts_kernel.build(torch.float32, torch.float32, *self.dtypes, epilogue=self.epilogue)
 
     def add_up(self, parts: "Result", columns: int) -> None:
         count, size = parts.out.shape
