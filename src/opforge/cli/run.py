@@ -5,15 +5,18 @@ import os
 import runpy
 import sys
 from argparse import Namespace
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from ..aten import accelerate
 from ..dispatch.explaining import Calls, explain
 from ..npu._install import add_to_childrens_path, install_for_command
+from ..runtime.imports import after_import
 from .errors import UsageError
 
 _SITE = Path(__file__).resolve().with_name("site")  # makes a child process call `enter_worker`
@@ -33,12 +36,23 @@ def _set_precision() -> None:
         torch.set_float32_matmul_precision(os.environ[_PRECISION])
 
 
+def _register_quantiser(_: ModuleType) -> None:
+    with suppress(ImportError):  # a program with an older transformers has to keep working
+        import_module("opforge.hf")
+
+
+def _offer_quantised_models() -> None:
+    """Lets the program load our quantised models, if it ever imports transformers' loader."""
+    after_import("transformers.quantizers.auto", _register_quantiser)
+
+
 def enter_worker() -> None:
     """Applies the command's options in a process that the program has started."""
     _set_precision()
     if os.environ.get(_ON_NPU):  # the npu device has its own way into children
         return
     accelerate()
+    _offer_quantised_models()
     if _EXPLAINS in os.environ:
         stack = ExitStack()
         calls = stack.enter_context(explain())
@@ -67,6 +81,7 @@ def main(arguments: Namespace) -> int:
             raise UsageError(str(error)) from None
     else:
         accelerate()
+        _offer_quantised_models()
         if arguments.explain:
             os.environ[_EXPLAINS] = "1"
     if arguments.precision or not arguments.npu:

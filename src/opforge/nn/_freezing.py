@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ from ..spec.quantised import (
     QuantisedForm,
     WeightFormat,
 )
-from . import _adapters, _frozen, _modules, _state_dicts
+from . import _adapters, _frozen, _modules, _pretrained, _state_dicts
 from ._quantised import Quantised, become, extent
 from ._stand_ins import is_frozen
 
@@ -37,6 +38,7 @@ _NARROW = "it is grouped, or its channels do not suit the kernels in 8 bits"
 _WRITTEN = "max_norm rewrites its weights"
 _PROJECTED = "an LSTM with projections has no kernel"
 _ADAPTER = "it is an adapter, or one of the few layers that are being trained"
+_SKIPPED = "skip names it, or a layer that shares its weights"
 _SHARED = "its weights share memory with another tensor"
 
 # Their forward is stock's even when they are frozen, but they may have quantised weights.
@@ -64,7 +66,9 @@ def _why_not_frozen(module: Module) -> str | None:
     return None if _frozen.has_original_forward(module) else _REPLACED
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
+    """How one weight is to be quantised."""
+
     name: str
     weight: Tensor
     format: WeightFormat
@@ -74,6 +78,12 @@ class _Choice(NamedTuple):
     def form(self) -> QuantisedForm:
         rows, depth, *window = self.weight.shape[:: -1 if self.is_transposed else 1]
         return QuantisedForm(rows * math.prod(window), depth, self.format)
+
+    def quantised(self) -> Quantised:
+        try:
+            return Quantised.of(self.weight, self.format, self.is_transposed)
+        except ValueError as error:
+            raise ValueError(f"{self.name} cannot be quantised: {error}") from None
 
 
 def _overlapping(tensors: Iterable[Tensor]) -> set[int]:
@@ -94,16 +104,33 @@ def _overlapping(tensors: Iterable[Tensor]) -> set[int]:
     return found
 
 
-class _Holders:
-    """Which modules hold each tensor, which are adapters, and which tensors share memory."""
+def _matching(model: Module, patterns: Sequence[str]) -> set[Module]:
+    """Returns the modules whose names, or last parts of them, match, and all that those hold."""
+    named = list(model.named_modules(remove_duplicate=False))
+    found: set[Module] = set()
+    for pattern in patterns:
+        matches = [
+            module
+            for name, module in named
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+        ]
+        if not matches:
+            raise ValueError(f"skip has {pattern!r}, which matches no module of the model")
+        found.update(*(module.modules() for module in matches))
+    return found
 
-    def __init__(self, model: Module) -> None:
+
+class _Holders:
+    """Which modules hold each tensor, which stay in float, and which tensors share memory."""
+
+    def __init__(self, model: Module, skip: Sequence[str]) -> None:
         self.modules: dict[int, list[Module]] = defaultdict(list)
         tensors = {}
         for module in model.modules():
             for tensor in *module.parameters(recurse=False), *module.buffers(recurse=False):
                 self.modules[id(tensor)].append(module)
                 tensors[id(tensor)] = tensor
+        self.skipped = _matching(model, skip)
         self.adapters = _adapters.find(model)
         self.overlapping = _overlapping(tensors.values())
 
@@ -123,7 +150,7 @@ def _suits_8_bits(layer: Any) -> bool:
 
 def _choose(
     prefix: str, module: Module, format: WeightFormat, holders: _Holders
-) -> list[_Choice] | str:
+) -> list[Choice] | str:
     """Returns how to quantise all of a layer's matrices, or the reason to quantise none."""
     if any(isinstance(value, Tensor) and value.dim() > 1 for value in vars(module).values()):
         return _COMPUTED
@@ -133,12 +160,15 @@ def _choose(
         sharers = holders.modules[id(weight)]
         is_looked_up = any(isinstance(sharer, torch.nn.Embedding) for sharer in sharers)
         own_format = INT8_WEIGHTS if is_looked_up or is_convolution else format
-        choice = _Choice(prefix + name, weight, own_format, _frozen.is_transposed_linear(module))
+        choice = Choice(prefix + name, weight, own_format, _frozen.is_transposed_linear(module))
+        is_skipped = not holders.skipped.isdisjoint(sharers)
         if type(weight) is Quantised:
-            if weight.form.format != choice.format:
+            if is_skipped or weight.form.format != choice.format:
                 raise ValueError(f"{choice.name} is already quantised to {weight.form.format.name}")
         elif type(weight) is not Parameter or not _is_dense_float(weight):
             return _NOT_FLOATS
+        elif is_skipped:
+            return _SKIPPED
         elif not holders.adapters.isdisjoint(sharers):
             return _ADAPTER
         elif is_convolution and not _suits_8_bits(module):
@@ -161,38 +191,75 @@ def _choose(
     return _SMALL if choices and not shrinks else choices
 
 
-def _quantised(choice: _Choice) -> Quantised:
-    try:
-        return Quantised.of(*choice[1:])
-    except ValueError as error:
-        raise ValueError(f"{choice.name} cannot be quantised: {error}") from None
+def checked_patterns(skip: Iterable[str]) -> list[str]:
+    is_collection = isinstance(skip, Iterable) and not isinstance(skip, str)
+    patterns = list(skip) if is_collection else []
+    if not (is_collection and all(isinstance(pattern, str) for pattern in patterns)):
+        raise TypeError(f"skip must be a list of names or patterns, but got {skip!r}")
+    return patterns
 
 
-def _quantise(model: Module, format: WeightFormat, reasons: dict[str, str | None]) -> None:
-    """Quantises the layers that have no reason yet, and gives one to those that it leaves.
+def _reasons(model: Module) -> dict[str, str | None]:
+    return {name: _why_not_frozen(module) for name, module in model.named_modules()}
 
-    Nothing is changed until every weight has its bytes.
+
+def _chosen(
+    model: Module, weights: str, skip: Sequence[str], reasons: dict[str, str | None]
+) -> dict[int, Choice]:
+    """Chooses among the layers that have no reason yet, and gives one to those that it leaves.
+
+    The choices are keyed by the ids of their weights.
     """
-    holders = _Holders(model)
-    chosen: dict[int, _Choice] = {}
+    holders = _Holders(model, skip)
+    chosen: dict[int, Choice] = {}
     for name, module in model.named_modules():
         if reasons[name] is None:
-            found = _choose(name + "." * bool(name), module, format, holders)
+            found = _choose(name + "." * bool(name), module, WEIGHT_FORMATS[weights], holders)
             if isinstance(found, str):
                 reasons[name] = found
                 continue
             for choice in found:
                 chosen.setdefault(id(choice.weight), choice)
-    ready = [(choice.weight, _quantised(choice)) for choice in chosen.values()]
-    for weight, quantised in ready:
-        become(weight, quantised)
-    for name, module in model.named_modules():
-        if is_adapter := reasons[name] is _ADAPTER:
-            _adapters.mark(module)
-        # An adapter may be given a state dict in which it was quantised.
-        if is_adapter or Quantised in map(type, module.parameters(recurse=False)):
+    return chosen
+
+
+def choose(model: Module, weights: str, skip: Sequence[str]) -> dict[str, Choice]:
+    """Returns how `freeze` would quantise a model, by each name of each weight."""
+    chosen = _chosen(model, weights, skip, _reasons(model))
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: chosen[id(weight)] for name, weight in named if id(weight) in chosen}
+
+
+def adopt(model: Module, weights: str, skip: Sequence[str]) -> None:
+    """Freezes a model whose weights were quantised elsewhere."""
+    _finish_quantising(model, weights, skip)
+    freeze(model)
+
+
+def _finish_quantising(model: Module, weights: str, skip: Sequence[str]) -> None:
+    for module in model.modules():
+        if Quantised in map(type, module.parameters(recurse=False)):
             _state_dicts.attach(module)
+    _pretrained.adapt(model, weights, skip)
     memory.return_to_system()
+
+
+def _quantise(
+    model: Module, weights: str, skip: Sequence[str], reasons: dict[str, str | None]
+) -> None:
+    """Quantises the chosen weights. Nothing is changed until every one has its bytes."""
+    choices = _chosen(model, weights, skip, reasons).values()
+    addresses = [choice.weight.data_ptr() for choice in choices]
+    for weight, quantised in [(choice.weight, choice.quantised()) for choice in choices]:
+        become(weight, quantised)
+    memory.evict_files(lambda mapping: any(at in mapping.addresses for at in addresses))
+    for name, module in model.named_modules():
+        if reasons[name] is _ADAPTER:
+            _adapters.mark(module)
+        # Such a layer may be given a state dict in which it was quantised.
+        if reasons[name] in (_ADAPTER, _SKIPPED):
+            _state_dicts.attach(module)
+    _finish_quantising(model, weights, skip)
 
 
 def _report(name: str, module: Module, reason: str | None) -> None:
@@ -208,22 +275,25 @@ def _report(name: str, module: Module, reason: str | None) -> None:
         )
 
 
-def freeze(model: Model, weights: str | None = None) -> Model:
+def freeze(model: Model, weights: str | None = None, skip: Iterable[str] = ()) -> Model:
     """Puts `model` in eval mode, and its layers on our kernels.
 
     By default the layers keep their parameters, which may be changed afterwards in any way. With
-    `weights="int8"` or `"int4"`, their matrices and the embeddings are quantised in place. Under
-    `explain()`, it records what became of each layer.
+    `weights="int8"` or `"int4"`, their matrices and the embeddings are quantised in place, except
+    in the modules whose names match a pattern in `skip`. Under `explain()`, it records what became
+    of each layer.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
     if weights not in (None, *WEIGHT_FORMATS):
         raise ValueError(f'weights must be None, "int8" or "int4", but got {weights!r}')
+    if (skip := checked_patterns(skip)) and not weights:
+        raise ValueError("skip leaves modules in float, so it needs weights")
     modules = dict(model.named_modules())
-    reasons = {name: _why_not_frozen(module) for name, module in modules.items()}
+    reasons = _reasons(model)
     frozen = [module for name, module in modules.items() if reasons[name] is None]
     if weights:
-        _quantise(model, WEIGHT_FORMATS[weights], reasons)
+        _quantise(model, weights, skip, reasons)
     for module in frozen:
         # A quantised matrix takes its own product over, and every wrapper costs Dynamo guards.
         is_served = type(_matrices(module).get("weight")) is Quantised

@@ -19,7 +19,7 @@ from ..runtime import internals
 from ..spec.quantised import FORMATS_BY_BITS, VERSION, QuantisedForm
 from ._quantised import Quantised, ReadOnly, check_version, with_values
 
-_FORMAT = "_format"
+FORMAT_SUFFIX = "_format"
 _TIED = (
     'the model ties it to "{}", for which the state dict has other values. Give the two layers'
     " weights of their own before you freeze the model, as in the one that was saved"
@@ -98,7 +98,7 @@ def save(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) ->
             continue
         else:  # two parameters share their data, as they will not in the model that loads this
             state[key] = weight.packed.clone()
-        state[key + _FORMAT] = torch.tensor(_format(weight), device="cpu")
+        state[key + FORMAT_SUFFIX] = torch.tensor(_format(weight), device="cpu")
 
 
 def _parsed(format: Tensor) -> list[int]:
@@ -112,17 +112,22 @@ def _parsed(format: Tensor) -> list[int]:
     return fields
 
 
-def _stored(entry: Tensor, fields: list[int], dtype: torch.dtype) -> Quantised:
-    """Checks an entry's bytes, and returns a weight with a copy of them."""
+def _stored(entry: Tensor, fields: list[int], dtype: torch.dtype, copies: bool = True) -> Quantised:
+    """Checks an entry's bytes, and returns a weight with them or with a copy."""
     _, bits, rows, depth, is_transposed, *window = fields
     form = QuantisedForm.from_numbers(rows, depth, bits)
     if (entry.dtype, entry.shape) != (torch.uint8, (form.nbytes,)):
         raise ValueError(f"it must be {form.nbytes} elements of torch.uint8")
     with torch.inference_mode(False):
-        packed = entry.clone(memory_format=torch.contiguous_format)
+        packed = entry.clone(memory_format=torch.contiguous_format) if copies else entry
         if not packed.is_meta:
             check_stored(packed, form)
         return Quantised.around(packed, form, dtype, bool(is_transposed), None, tuple(window))
+
+
+def mapped(entry: Tensor, format: Tensor, dtype: torch.dtype) -> Quantised:
+    """Returns a weight that reads a file's bytes in place, unless they are misaligned there."""
+    return _stored(entry, _parsed(format), dtype, copies=entry.data_ptr() % 4 != 0)
 
 
 def _check_format(weight: Quantised, fields: list[int]) -> None:
@@ -178,7 +183,7 @@ def _load_weight(
     if loading is None or loading.errors is not errors:
         loading = _Loading(errors, loading.source if loading else None)
     entry = state.get(key)
-    format = state.pop(key + _FORMAT, None)
+    format = state.pop(key + FORMAT_SUFFIX, None)
     if isinstance(entry, Tensor) or loading.loaded:
         state[key] = weight
     try:
@@ -199,8 +204,8 @@ def _load_weight(
 
 def _decode_entry(weight: Tensor, key: str, state: dict[str, Any]) -> None:
     """Lets a weight that was left in float load from a model in which it was quantised."""
-    if key in state and key + _FORMAT in state:
-        fields = _parsed(state.pop(key + _FORMAT))
+    if key in state and key + FORMAT_SUFFIX in state:
+        fields = _parsed(state.pop(key + FORMAT_SUFFIX))
         state[key] = _stored(state[key], fields, weight.dtype).clone()
 
 
@@ -223,8 +228,8 @@ def load(
             if type(weight) is not Quantised:
                 _decode_entry(weight, key, state)
                 continue
-            if _is_bytes(state.get(key)) and key + _FORMAT not in state:
-                missing.append(key + _FORMAT)
+            if _is_bytes(state.get(key)) and key + FORMAT_SUFFIX not in state:
+                missing.append(key + FORMAT_SUFFIX)
             _load_weight(weight, key, state, assigns, errors)
         except (ValueError, RuntimeError) as error:
             errors.append(f'The quantised weight "{key}" cannot be loaded: {error}.')

@@ -4,10 +4,15 @@ import ctypes
 import mmap
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 _HUGE_PAGE = 2 << 20
+_MADV_PAGEOUT = 21  # which `mmap` has no name for
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -34,6 +39,27 @@ def discard_pages(storage: torch.UntypedStorage) -> None:
     Freeing is not enough, since glibc keeps blocks of up to 32 MB resident.
     """
     _advise(storage, "MADV_DONTNEED")
+
+
+class FileMapping(NamedTuple):
+    addresses: range
+    path: str
+
+
+def evict_files(is_chosen: Callable[[FileMapping], bool]) -> None:
+    """Takes the pages of some mapped files out of memory, to which they return if they are read.
+
+    A checkpoint stays mapped while any of its tensors lives, with every page that was ever read.
+    """
+    if sys.platform != "linux":
+        return
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            bounds, *_, inode, path = (line + b" -").split(maxsplit=5)
+            if inode != b"0":
+                addresses = range(*(int(bound, 16) for bound in bounds.split(b"-")))
+                if is_chosen(FileMapping(addresses, os.fsdecode(path).removesuffix(" -"))):
+                    _madvise(addresses.start, len(addresses), _MADV_PAGEOUT)
 
 
 def return_to_system() -> None:

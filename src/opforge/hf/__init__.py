@@ -1,0 +1,11 @@
+"""Quantised models for transformers. Importing this registers the method with that library."""
+
+import transformers
+
+if int(transformers.__version__.partition(".")[0]) < 5:
+    raise ImportError(f"opforge.hf needs transformers 5, but this is {transformers.__version__}")
+
+from . import _quantiser
+from ._config import OpforgeConfig
+
+__all__ = ["OpforgeConfig"]

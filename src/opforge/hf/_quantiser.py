@@ -1,0 +1,125 @@
+"""The hooks that `from_pretrained` calls around the loading of a model's weights."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from ..nn import _freezing, _pretrained
+from ..runtime import memory
+from . import _checkpoints
+
+
+def _set_parameter(model: Module, name: str, parameter: Parameter) -> None:
+    path, _, own_name = name.rpartition(".")
+    setattr(model.get_submodule(path), own_name, parameter)
+
+
+@contextmanager
+def _tied(model: Any) -> Iterator[None]:
+    """Ties the weights for a while. transformers does so only after it has loaded them."""
+    untied = dict(model.named_parameters(remove_duplicate=False))
+    ties = {name: source for name, source in model.all_tied_weights_keys.items() if name in untied}
+    for name, source in ties.items():
+        _set_parameter(model, name, model.get_parameter(source))
+    yield
+    for name in ties:
+        _set_parameter(model, name, untied[name])
+
+
+class _Quantising:
+    """The operation that transformers applies to each chosen weight as soon as it has read it."""
+
+    def __init__(self, choices: dict[str, _freezing.Choice], paths: Sequence[str]) -> None:
+        self.choices = choices
+        self._paths = set(map(os.path.realpath, paths))
+
+    def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+        converted = {}
+        for name, values in tensors.items():
+            values = values[0] if isinstance(values, list) else values
+            # Once the choice is gone, transformers checks the shape as it does any other's.
+            choice = self.choices.pop(name, None)
+            if choice and values.shape == choice.weight.shape:
+                quantised = choice._replace(weight=values).quantised()
+                values = Parameter(quantised, requires_grad=False)
+            converted[name] = values
+        memory.evict_files(lambda mapping: mapping.path in self._paths)
+        return converted
+
+
+@register_quantizer(_pretrained.METHOD)
+class OpforgeQuantiser(HfQuantizer):
+    _quantising: _Quantising | None = None
+    _hiding: Any = None  # the handle of a hook that lasts while the model loads
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        devices = device_map.values() if isinstance(device_map, dict) else ()
+        if others := {str(device) for device in devices} - {"cpu"}:
+            raise ValueError(f"opforge loads onto the CPU, but device_map has {sorted(others)}")
+
+    def update_device_map(self, device_map: Any) -> None:
+        """Keeps all of the model on the CPU, whatever a policy such as "auto" would choose."""
+        return None
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Sequence[str] | None = None, **_: Any
+    ) -> None:
+        paths = checkpoint_files or ()
+        if self.pre_quantized:
+            return self._map_weights(model, paths)
+        config = self.quantization_config
+        with _tied(model):
+            self._quantising = _Quantising(
+                _freezing.choose(model, config.weights, config.skip), paths
+            )
+
+    def _map_weights(self, model: Any, paths: Sequence[str]) -> None:
+        """Gives the model its quantised weights, and hides those from transformers' loader."""
+        if not paths:
+            raise ValueError("opforge loads a quantised model from its folder, not a state_dict")
+        safetensors = [path for path in paths if path.endswith(".safetensors")]
+        weights, keys = _checkpoints.read_quantised(model, safetensors)
+        for name, weight in weights.items():
+            parameter: Any = Parameter(weight, requires_grad=False)
+            parameter._is_hf_initialized = True
+            _set_parameter(model, name, parameter)
+
+        def hide(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+            for name in weights:
+                del state[prefix + name]
+
+        self._hiding = model.register_state_dict_post_hook(hide)
+        ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, *map(_pattern, keys)}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return self._quantising is not None and param_name in self._quantising.choices
+
+    def get_quantize_ops(self) -> _Quantising | None:
+        return self._quantising
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        if self._hiding:
+            self._hiding.remove()
+        self._quantising = self._hiding = None
+        _freezing.adopt(model, self.quantization_config.weights, self.quantization_config.skip)
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        """Says that adapters can be trained on top."""
+        return True
+
+
+def _pattern(key: str) -> str:
+    return f"^{re.escape(key)}$"
