@@ -56,3 +56,12 @@ def test_a_new_instruction_takes_one_file_and_one_row(monkeypatch):
         dtypes = torch.int32, None, None, torch.uint8, torch.float32, torch.float32, torch.uint8
         assembly = multiply_int8_tiles.assembly(dtypes, (("kernel", kernel),))
     assert assembly.count("usdot\t") >= 24
+
+
+def test_the_program_prints_as_shown(tmp_path, monkeypatch, capsys):
+    guide = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    section = guide.partition("\n## A program\n")[2]
+    source, listing = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)[:2]
+    monkeypatch.chdir(tmp_path)
+    exec(source, {})
+    assert capsys.readouterr().out == listing

@@ -123,7 +123,7 @@ def test_inputs_that_fail_a_guard_are_refused():
         r"must be float32\[9, 4\]": (9, x, y),
         r"strides \(1, 7\)": (7, R(4, 7).T, y),
         "is float16": (7, x.half(), y),
-        "must be a CPU tensor": (7, x.to("meta"), y),
+        "must be a plain, strided CPU tensor": (7, x.to("meta"), y),
         "of 1 axes": (7, x, None),
         "storage_offset": (7, x, R(5)[1:]),
     }

@@ -87,3 +87,14 @@ def test_a_wrong_call_is_left_to_pytorch(wrong, attempts):
     with pytest.raises((AssertionError, RuntimeError)):
         nn.MultiheadAttention(WIDTH, HEADS)(**call)
     assert taken == [False]
+
+
+@pytest.mark.parametrize("shape", [(WIDTH,), (1, WIDTH)])
+def test_a_learnt_token_may_have_fewer_axes(shape, attempts):
+    layer = nn.MultiheadAttention(WIDTH, HEADS, add_bias_kv=True)
+    layer.bias_k, layer.bias_v = (nn.Parameter(torch.randn(shape)) for _ in range(2))
+    x = torch.randn(QUERIES, BATCH, WIDTH)
+    expected = layer(x, x, x)
+    taken = attempts()
+    torch.testing.assert_close(layer(x, x, x), expected)
+    assert taken == [True]

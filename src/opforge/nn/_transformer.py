@@ -66,7 +66,7 @@ class MultiHeadAttention(NamedTuple):
     def _with_extra_tokens(self, x: Tensor, which: int) -> Tensor:
         """Appends to the heads of the key, which is 0, or to those of the value, which is 1."""
         if self.learnt_token:
-            token = self._split_heads(self.learnt_token[which])
+            token = self.learnt_token[which].reshape(1, self.heads, 1, -1)
             x = torch.cat([x, token.expand(x.shape[0], -1, -1, -1)], 2)
         return F.pad(x, (0, 0, 0, 1)) if self.has_zero_token else x
 
@@ -207,15 +207,17 @@ def attempt_functional(substitutes: Substitutes, *args: Any, **kwargs: Any) -> A
     if given.use_separate_proj_weight:
         given.in_proj_weight = None
     weights = _in_weights(given)
+    width = given.embed_dim_to_check
+    tokens = [token for token in (given.bias_k, given.bias_v) if token is not None]
     is_unusual = (
         given.static_k is not None
         or given.static_v is not None
-        or (given.bias_k is None) != (given.bias_v is None)
+        or len(tokens) == 1
+        or any(token.shape not in ((width,), (1, width), (1, 1, width)) for token in tokens)
         or any(weight is None for weight in weights)
     )
     if is_unusual:
         return None
-    width = given.embed_dim_to_check
     _, key_width, value_width = [weight.shape[1] for weight in weights] * (3 // len(weights))
     layer = MultiHeadAttention(
         given.num_heads,

@@ -141,6 +141,8 @@ def _checksum(contents: Any) -> str:
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     """Writes a program to a file. Until it is complete, readers see the file that was there."""
+    if type(program) is not Program:
+        raise TypeError(f"program must be a Program, but got {type(program).__name__}")
     contents = {field.name: _encoded(getattr(program, field.name)) for field in fields(program)}
     header = {"format": _FORMAT, "version": VERSION, "sha256": _checksum(contents)}
     unfinished = Path(f"{os.fspath(path)}.{os.urandom(8).hex()}")

@@ -66,7 +66,8 @@ class GuardedRunner:
             tensor = inputs[view.buffer]
             is_plain = type(tensor) in routing.PLAIN_TYPES and is_ordinary(tensor)
             if not is_plain or tensor.dim() != len(view.shape):
-                raise GuardError(f"%{view.buffer} must be a CPU tensor of {len(view.shape)} axes")
+                wanted = f"a plain, strided CPU tensor of {len(view.shape)} axes"
+                raise GuardError(f"%{view.buffer} must be {wanted}, but is {tensor!r:.80}")
         symbols = self._runner.symbols_of(inputs)
         for view, layout in zip(self._views, self._layouts(*symbols), strict=True):
             tensor = inputs[view.buffer]

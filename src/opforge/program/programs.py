@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ..runtime.plans import Layout
-from ..spec.formulas import Formula
+from ..spec.formulas import Formula, Term
 from .records import (
     FAILED,
     Alias,
@@ -114,10 +114,14 @@ class Program:
             axes = f"{list(value.shape)} strides {value.strides}" if value.shape else ""
             return f"%{value.buffer}{offset}{axes}"
         if type(value) is Formula:
-            return f"<{' '.join(term.operator for term in value.terms)}>"
+            return f"<{' '.join(map(_term, value.terms))}>"
         if type(value) in (list, tuple):
             return f"[{', '.join(map(self._text, value))}]"
         return repr(value)
+
+
+def _term(term: Term) -> str:
+    return term.constant if term.operator == "number" else term.operator
 
 
 def _declaration(buffer: BufferView | Held) -> str:
