@@ -339,9 +339,7 @@ def test_the_same_seed_and_threads_give_the_same_bits_in_any_process():
     assert len(digests) == 6 and len(set(digests)) == 1
 
 
-@pytest.mark.parametrize(
-    "dtypes", ["not .float16", pytest.param(".float16", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("dtypes", ["not float16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_pytorchs_own_samples(dtypes):
     pytest.importorskip("expecttest")
     assert " passed" in run_python(

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import opforge
 from opforge import functional, ops
+from opforge.aten import _switch
 
 R = torch.randn
 
@@ -157,3 +158,22 @@ def test_vmap_of_a_stock_cell_still_works():
     expected = torch.stack([cell(*each) for each in zip(xs, states, strict=True)])
     with opforge.accelerate():
         assert_close(torch.vmap(cell)(xs, states), expected)
+
+
+def test_tracing_after_restore_keeps_the_gradients():
+    """PyTorch's Python dispatcher remembers that our kernel was there."""
+
+    def loss(x):
+        return (torch.dropout(x * 2, 0.5, False).sin()).sum()
+
+    def traced_grad():
+        torch.compiler.reset()
+        return torch.autograd.grad(torch.compile(loss, backend="aot_eager")(x), x)[0]
+
+    x = torch.randn(8, 8, requires_grad=True)
+    expected = 2 * (2 * x).cos()
+    torch.ops.aten.dropout.default._dispatch_cache.clear()
+    opforge.accelerate()
+    torch.testing.assert_close(traced_grad(), expected)
+    _switch.switch(False, others_are_idle=True)
+    torch.testing.assert_close(traced_grad(), expected)

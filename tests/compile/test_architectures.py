@@ -260,7 +260,7 @@ def test_training_with_autocast_checkpoints_and_dropout(name):
     assert TRAINED[name] | {"_npu_dropout"} <= {*ran.steps} and not ran.refusals
 
 
-@pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.parametrize("weights", [pytest.param(None, marks=pytest.mark.slow), "int8"])
 def test_generate(weights):
     settings = DECODER | {
         "use_cache": True,

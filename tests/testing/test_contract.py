@@ -125,7 +125,7 @@ def test_check_launches_every_kernel():
     assert "Every kernel passed" in run_python(Path(__file__).with_name("watch_check.py"))
 
 
-def other_targets():
+def other_targets(slow=()):
     """The host's other instruction sets, and the missing ones' shapes on its own instructions."""
     host = jit.host_targets()
     stand_in = host.get("avx2") or next(iter(host.values()))
@@ -140,14 +140,14 @@ def other_targets():
             )
             yield pytest.param(shaped, id=f"{name}-shaped")
         elif host[name] is not jit.target():
-            yield pytest.param(host[name], id=name)
+            yield pytest.param(host[name], id=name, marks=[pytest.mark.slow] * (name in slow))
 
 
 @every_entry
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
 )
-@pytest.mark.parametrize("target", list(other_targets()))
+@pytest.mark.parametrize("target", list(other_targets(slow=["generic"])))  # it has NEON's width
 def test_targets(name, target, dtype):
     with jit.use_target(target):
         assert not misses(name, dtype=dtype)

@@ -73,7 +73,7 @@ def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
             for name in list(_registered):
                 is_in_use = threading.active_count() > 1 or _journals[name].is_needed()
                 if others_are_idle or not is_in_use:
-                    internals.unregister(_registered.pop(name)[0])
+                    internals.unregister(_registered.pop(name)[0], name)
         if not (enabled and before):
             native.clear()
     return before

@@ -325,8 +325,15 @@ def exempt_from_rnn_ban(is_exempt: Callable[[Any], bool], builder: Any) -> None:
     builder.VariableBuilder.wrap_module = wrap_module
 
 
-def unregister(library: torch.library.Library) -> None:
+def unregister(library: torch.library.Library, *names: str) -> None:
+    """Removes a library's kernels. `names` are the aten operators that they had replaced.
+
+    The Python dispatcher, which tracing uses, remembers under which keys it has found a kernel. It
+    would go on to call the fallbacks for those, and autograd's gives wrong gradients.
+    """
     library._destroy()
+    for name in names:
+        find_overload(torch.ops.aten, name)._dispatch_cache.clear()
 
 
 def unshared_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -55,11 +55,10 @@ def evict_files(is_chosen: Callable[[FileMapping], bool]) -> None:
         return
     with suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
-            bounds, *_, inode, path = (line + b" -").split(maxsplit=5)
-            if inode != b"0":
-                addresses = range(*(int(bound, 16) for bound in bounds.split(b"-")))
-                if is_chosen(FileMapping(addresses, os.fsdecode(path).removesuffix(" -"))):
-                    _madvise(addresses.start, len(addresses), _MADV_PAGEOUT)
+            bounds, _, _, _, inode, *path = line.split(maxsplit=5)
+            addresses = range(*(int(bound, 16) for bound in bounds.split(b"-")))
+            if inode != b"0" and is_chosen(FileMapping(addresses, os.fsdecode(b"".join(path)))):
+                _madvise(addresses.start, len(addresses), _MADV_PAGEOUT)
 
 
 def return_to_system() -> None:
