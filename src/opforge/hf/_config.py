@@ -7,7 +7,7 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..nn import _pretrained
-from ..nn._freezing import checked_patterns
+from ..nn._choosing import checked_patterns
 from ..spec.quantised import WEIGHT_FORMATS
 
 

@@ -11,7 +11,7 @@ from torch.nn import Module, Parameter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from ..nn import _freezing, _pretrained
+from ..nn import _choosing, _freezing, _pretrained
 from ..runtime import memory
 from . import _checkpoints
 
@@ -36,7 +36,7 @@ def _tied(model: Any) -> Iterator[None]:
 class _Quantising:
     """The operation that transformers applies to each chosen weight as soon as it has read it."""
 
-    def __init__(self, choices: dict[str, _freezing.Choice], paths: Sequence[str]) -> None:
+    def __init__(self, choices: dict[str, _choosing.Choice], paths: Sequence[str]) -> None:
         self.choices = choices
         self._paths = set(map(os.path.realpath, paths))
 
@@ -77,7 +77,7 @@ class OpforgeQuantiser(HfQuantizer):
         config = self.quantization_config
         with _tied(model):
             self._quantising = _Quantising(
-                _freezing.choose(model, config.weights, config.skip), paths
+                _choosing.choose(model, config.weights, config.skip), paths
             )
 
     def _map_weights(self, model: Any, paths: Sequence[str]) -> None:
