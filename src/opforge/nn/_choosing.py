@@ -176,10 +176,6 @@ def _choose(
             return _WRITTEN
         elif id(weight) in holders.overlapping:
             return _SHARED
-        elif not weight.is_meta and not weight.isfinite().all():
-            raise ValueError(
-                f"{choice.name} cannot be quantised: it has values that are not finite"
-            )
         else:
             choices.append(choice)
     # By the size in float32, so that a state dict fits the same model in any dtype.
