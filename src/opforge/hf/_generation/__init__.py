@@ -1,0 +1,1 @@
+"""Native generation for the models of transformers."""
