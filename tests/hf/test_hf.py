@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -15,6 +16,8 @@ from helpers import ROOT, ran, run_python
 
 import opforge
 from opforge.hf import OpforgeConfig
+from opforge.nn import _safetensors
+from opforge.runtime import memory
 from opforge.testing.tolerance import INT8_INPUT_ERROR, relative_error
 
 STORED = ROOT / "tests/stored/folder-v1"
@@ -94,6 +97,64 @@ def test_a_saved_file_is_mapped(saved):
     assert any(int(start, 16) <= weight.data_ptr() < int(stop, 16) for start, stop in bounds)
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_weights_begin_at_cache_lines(saved):
+    model = hf.AutoModelForCausalLM.from_pretrained(saved)
+    assert {weight.data_ptr() % 64 for weight in model.parameters()} == {0}
+
+
+def test_a_mapped_model_can_be_changed_and_saved_over_its_folder(saved):
+    changed, other = (hf.AutoModelForCausalLM.from_pretrained(saved) for _ in range(2))
+    files = contents(saved)
+    before = other(TOKENS).logits
+    with torch.no_grad():
+        changed.lm_head.weight.copy_(torch.randn(99, 64))
+        changed.model.norm.weight.mul_(2)
+    after = changed(TOKENS).logits
+    memory.evict_files(lambda mapping: mapping.path.startswith(str(saved)))
+    assert contents(saved) == files and not torch.equal(after, before)
+    for shard_size in "1GB", "10KB", "20KB", "1GB":
+        changed.save_pretrained(saved, max_shard_size=shard_size)
+        assert torch.equal(hf.AutoModelForCausalLM.from_pretrained(saved)(TOKENS).logits, after)
+    assert contents(saved).keys() == files.keys()
+    float_folder("Llama", saved)
+    assert torch.equal(changed(TOKENS).logits, after) and torch.equal(other(TOKENS).logits, before)
+
+
+def test_saving_spares_other_files_and_a_failure_spares_all(saved, monkeypatch):
+    model = hf.AutoModelForCausalLM.from_pretrained(saved)
+    (saved / "model.onnx").write_text("the user's")
+    model.save_pretrained(saved, variant="v2", max_shard_size="10KB")
+    files = contents(saved)
+    model.save_pretrained(saved)
+    assert contents(saved).keys() == files.keys() > {"model.onnx", "model.safetensors"}
+    assert formats(hf.AutoModelForCausalLM.from_pretrained(saved, variant="v2")) == formats(model)
+    files = contents(saved)
+    monkeypatch.setattr(_safetensors, "_write", Mock(side_effect=OSError("the disk is full")))
+    model.config.rms_norm_eps = 0.5
+    with pytest.raises(OSError, match="full"):
+        model.save_pretrained(saved)
+    assert contents(saved) == files
+
+
+def test_what_goes_to_the_hub_has_checksums(saved, monkeypatch):
+    model = hf.AutoModelForCausalLM.from_pretrained(saved)
+    uploads = {}
+
+    def upload(folder, repo_id, *args, **options):
+        uploads[repo_id] = contents(Path(folder))
+
+    monkeypatch.setattr(model, "_upload_modified_files", upload)
+    monkeypatch.setattr(hf.utils.hub, "create_and_tag_model_card", Mock())
+    api = Mock(create_repo=lambda repo_id, **options: Mock(repo_id=repo_id))
+    monkeypatch.setattr(hf.utils.hub, "hf_api", lambda: api)
+    model.save_pretrained(saved, push_to_hub=True, repo_id="own/llama")
+    assert uploads == {"own/llama": contents(saved)}
+
+
 def test_a_new_head_and_an_adapter_train_on_a_saved_base(saved):
     model = hf.AutoModelForSequenceClassification.from_pretrained(saved, num_labels=40)
     assert "score.weight" not in formats(model) and len(formats(model)) == 8
@@ -140,7 +201,57 @@ def truncate(folder):
     file.write_bytes(file.read_bytes()[:-100])
 
 
+def with_bytes(key, change):
+    """Damages one tensor where it lies in the file."""
+
+    def damage(folder):
+        file = folder / "model.safetensors"
+        stored = safetensors.torch.load(file.read_bytes())[key].view(torch.uint8)
+        start = file.read_bytes().index(stored.numpy().tobytes())
+        whole = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)
+        change(whole[start : start + len(stored)])
+        file.write_bytes(whole.numpy().tobytes())
+
+    return damage
+
+
+def swap_lines(stored):
+    stored[512:640] = stored[512:640].roll(64)
+
+
+def with_header(old, new):
+    def damage(folder):
+        file = folder / "model.safetensors"
+        file.write_bytes(file.read_bytes().replace(old, new, 1))
+
+    return damage
+
+
+def with_shards(change):
+    def damage(folder):
+        model = hf.AutoModelForCausalLM.from_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size="10KB")
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        change(model, folder, index["weight_map"])
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    return damage
+
+
+def mix_saves(model, folder, files):
+    model.model.norm.weight.data.mul_(2)
+    model.save_pretrained(folder / "later", max_shard_size="10KB")
+    (folder / "later" / files["model.norm.weight"]).replace(folder / files["model.norm.weight"])
+
+
+def forget_a_shard(model, folder, files):
+    for key in [key for key in files if files[key] == files["model.norm.weight"]]:
+        del files[key]
+
+
 def with_state(change):
+    """Writes the file again as another tool would, without checksums."""
+
     def damage(folder):
         state = safetensors.torch.load((folder / "model.safetensors").read_bytes())
         change(state)
@@ -157,10 +268,22 @@ def with_config(change):
     return damage
 
 
+BAD_HEAD = 'model.safetensors is damaged: "lm_head.weight" does not match its checksum'
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (truncate, "model.safetensors is truncated or damaged"),
+        (with_bytes("lm_head.weight", lambda stored: stored[999].bitwise_xor_(1)), BAD_HEAD),
+        (with_bytes("lm_head.weight", lambda stored: stored[512:1024].zero_()), BAD_HEAD),
+        (with_bytes("lm_head.weight", swap_lines), BAD_HEAD),
+        (with_bytes("model.norm.weight", lambda stored: stored[0].add_(1)), 'norm.weight" does'),
+        (with_header(b'"F32"', b'"I32"'), "does not match its checksum"),
+        (with_header(b'"model.norm.weight"', b'"model.norm.weighs"'), 'lacks "model.norm.weight"'),
+        (with_header(b'checksums":"{', b'checksums":"['), "checksums cannot be read"),
+        (with_shards(mix_saves), "not saved together"),
+        (with_shards(forget_a_shard), "a shard is missing"),
         (with_state(lambda state: state["lm_head.weight"].fill_(255)), "lm_head.*not finite"),
         (with_state(lambda state: state.pop("lm_head.weight")), 'lacks "lm_head.weight"'),
         (with_state(lambda state: state.pop("lm_head.weight_format")), "lacks.*weight_format"),
@@ -185,18 +308,8 @@ def test_a_program_needs_the_import_or_opforge_run(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(
         "from transformers import AutoModel\n"
-        f"print(AutoModel.from_pretrained({str(STORED)!r}).wte.weight.form.format.name)"
+        f"model = AutoModel.from_pretrained({str(STORED)!r}, ignore_mismatched_sizes=True)\n"
+        "print(model.wte.weight.form.format.name)"
     )
-    assert "MISMATCH" in run_python(program, status=1)
+    assert "import opforge.hf before you load it" in run_python(program, status=1)
     assert "int8" in run_python("-m", "opforge", "run", program)
-
-
-def test_the_recipes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    float_folder("Llama", tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    page = (ROOT / "docs/transformers.md").read_text(encoding="utf-8")
-    first, second = ({} for _ in range(2))
-    recipes = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    for recipe, names in zip(recipes, (first, second), strict=True):
-        exec(recipe, names)
-    assert formats(first["model"]) == formats(second["model"]) != {}

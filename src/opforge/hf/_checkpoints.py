@@ -1,31 +1,34 @@
 """Maps the quantised weights of a saved model, and leaves its other tensors to transformers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..nn import _state_dicts
+from ..nn import _safetensors, _state_dicts
 from ..nn._quantised import Quantised
 
 _SUFFIX = _state_dicts.FORMAT_SUFFIX
 
 
-@contextmanager
-def _opened(paths: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Yields the file that has each key."""
-    with ExitStack() as stack:
-        files: dict[str, Any] = {}
-        for path in paths:
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except SafetensorError as error:
-                raise ValueError(f"{path} is truncated or damaged: {error}") from None
-            files |= dict.fromkeys(file.keys(), file)
-        yield files
+def _mapped(paths: Sequence[str]) -> tuple[dict[str, Tensor], bool]:
+    """Returns the files' tensors, and whether checksums have shown them to be undamaged."""
+    tensors = {}
+    shards = {}
+    for path in paths:
+        stored = {}
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                    tensors[key] = tensor = file.get_tensor(key)
+                    buffer = tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else b""
+                    stored[key] = file.get_slice(key).get_dtype(), tensor.shape, buffer
+                shards[path] = file.metadata() or {}, stored
+        except SafetensorError as error:
+            raise ValueError(f"{path} is truncated or damaged: {error}") from None
+    return tensors, _safetensors.verify(shards)
 
 
 def _parameter_name(key: str, names: dict[str, Tensor], base_prefix: str) -> str | None:
@@ -42,27 +45,35 @@ def _dtype_of(model: Any, name: str, usual: torch.dtype) -> torch.dtype:
     return torch.float32 if any(f".{part}." in f".{name}." for part in kept) else usual
 
 
-def _is_bytes(file: Any, key: str) -> bool:
-    entry = file.get_slice(key)
-    return entry.get_dtype() == "U8" and len(entry.get_shape()) == 1
+def _is_bytes(entry: Tensor) -> bool:
+    return entry.dtype is torch.uint8 and entry.dim() == 1
 
 
+def _weight(packed: Tensor, format: Tensor, dtype: torch.dtype, is_verified: bool) -> Quantised:
+    """Wraps stored bytes. Only those that no checksum vouches for are searched for bad values."""
+    if not is_verified:
+        return _state_dicts.mapped(packed, format, dtype)
+    return _state_dicts.mapped(packed.to("meta"), format, dtype).with_bytes(packed, dtype)
+
+
+@torch.inference_mode(False)
 def read_quantised(model: Any, paths: Sequence[str]) -> tuple[dict[str, Quantised], list[str]]:
     """Returns the model's quantised weights by name, and the keys that they came from."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     weights = {}
     keys: list[str] = []
-    with _opened(paths) as files, torch.device("cpu"):
-        for key in dict.fromkeys(key.removesuffix(_SUFFIX) for key in files):
+    with torch.device("cpu"):
+        tensors, is_verified = _mapped(paths)
+        for key in dict.fromkeys(key.removesuffix(_SUFFIX) for key in tensors):
             name = _parameter_name(key, parameters, model.base_model_prefix)
-            if name is None or not (key + _SUFFIX in files or _is_bytes(files[key], key)):
+            if name is None or not (key + _SUFFIX in tensors or _is_bytes(tensors[key])):
                 continue
             own = parameters[name]
             try:
-                if absent := {key, key + _SUFFIX} - files.keys():
+                if absent := {key, key + _SUFFIX} - tensors.keys():
                     raise ValueError(f'the checkpoint lacks "{absent.pop()}"')
-                packed, format = (files[part].get_tensor(part) for part in (key, key + _SUFFIX))
-                weight = _state_dicts.mapped(packed, format, _dtype_of(model, name, own.dtype))
+                dtype = _dtype_of(model, name, own.dtype)
+                weight = _weight(tensors[key], tensors[key + _SUFFIX], dtype, is_verified)
                 if weight.shape != own.shape:
                     shapes = f"{tuple(weight.shape)}, but the model's has {tuple(own.shape)}"
                     raise ValueError(f"it has the shape {shapes}")

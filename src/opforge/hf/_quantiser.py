@@ -68,6 +68,14 @@ class OpforgeQuantiser(HfQuantizer):
         """Keeps all of the model on the CPU, whatever a policy such as "auto" would choose."""
         return None
 
+    def update_attn_implementation(self, config: Any) -> Any:
+        """Lets the folder load. This is the one hook that comes before its files are looked for."""
+        if getattr(config, _pretrained.WEIGHTS_ENTRY, None) == _pretrained.NEEDS_IMPORT:
+            delattr(config, _pretrained.WEIGHTS_ENTRY)
+        return config
+
+    update_tp_plan = update_attn_implementation  # the hook at that point in transformers 5.0
+
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **_: Any
     ) -> None:
