@@ -60,6 +60,8 @@ class Backend(TritonBackend, Protocol):
 
     attention_forward = staticmethod(reference.attention_forward)
     attention_backward = staticmethod(reference.attention_backward)
+    decoding_attention = staticmethod(reference.decoding_attention)
+    cache_rows = staticmethod(reference.cache_rows)
 
     convolution_forward = staticmethod(reference.convolution_forward)
     convolution_backward = staticmethod(reference.convolution_backward)

@@ -82,3 +82,23 @@ class KeyValueCache(NamedTuple):
 def unexpanded(mask: Tensor) -> Tensor:
     """Returns a view that broadcasts to the same values, without the repeats of a stride of 0."""
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
+class DecodingStep(NamedTuple):
+    """The attention of one step of decoding, in which all queries stand at the same position.
+
+    Each R adjacent sequences, such as the beams of a search, share one batch of keys and values.
+    With a `length`, the new key and value are first written to that row, which is the last that the
+    queries see. Without one, the queries see all C rows.
+    """
+
+    query: Tensor  # (B R, N, Q, D)
+    keys: Tensor  # (B, N / G, C, D), with adjacent columns
+    values: Tensor  # (B, N / G, C, E), likewise
+    new_key: Tensor | None  # (B, N / G, 1, D)
+    new_value: Tensor | None  # (B, N / G, 1, E)
+    length: Tensor | None  # one int64, which is read at run time
+    bias: Tensor | None  # broadcasts to the scores, (B R, N, Q, C)
+    hidden: Tensor | None  # booleans that broadcast to the scores
+    scale: float
+    window: int  # the most rows that the queries see, up to the row `length`, or 0 for no limit

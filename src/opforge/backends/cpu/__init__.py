@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from .attention.cache_rows import *
+from .attention.decoding import *
 from .attention.launches import *
 from .conv.batch_norm import *
 from .conv.plans import *

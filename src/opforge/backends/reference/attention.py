@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...spec import philox
-from ...spec.attention import UNLIMITED, KeyValueCache, Operands, Options
+from ...spec.attention import UNLIMITED, DecodingStep, KeyValueCache, Operands, Options
 from .dropout import draw_mask, dropped, unpack_mask
 from .precision import product, rounded, widened
 
-__all__ = ["attention_backward", "attention_forward"]
+__all__ = ["attention_backward", "attention_forward", "cache_rows", "decoding_attention"]
 
 
 def hidden_keys(
@@ -196,3 +196,47 @@ def attention_backward(
         joined(parts, grad.dtype, options.order) for parts in zip(*grads, strict=True)
     )
     return grad_query, grad_key, grad_value, grad_scores.contiguous() if needs_scores else None
+
+
+def _append(rows: Tensor, new: Tensor, length: Tensor, failed: Tensor) -> None:
+    """Writes `new` to the row `length`, and sets `failed` if it overflows or has no place."""
+    row = int(length)
+    if not 0 <= row < rows.shape[2]:
+        failed.fill_(1)
+        return
+    rows[:, :, row, None] = new
+    failed.bitwise_or_((rows[:, :, row, None].isinf() & new.isfinite()).any())
+
+
+def decoding_attention(step: DecodingStep, failed: Tensor) -> Tensor:
+    seen = slice(None)
+    if step.length is not None:
+        assert step.new_key is not None and step.new_value is not None
+        _append(step.keys, step.new_key, step.length, failed)
+        _append(step.values, step.new_value, step.length, failed)
+        stop = int(step.length) + 1
+        seen = slice(max(stop - step.window, 0) if step.window else 0, stop)
+    beams = len(step.query) // max(len(step.keys), 1)
+    key, value = (rows[:, :, seen].repeat_interleave(beams, 0) for rows in (step.keys, step.values))
+    scores = *step.query.shape[:3], step.keys.shape[2]
+    bias, hidden = (
+        None if mask is None else mask.expand(scores)[..., seen]
+        for mask in (step.bias, step.hidden)
+    )
+    operands = Operands(step.query, key, value, bias, hidden=hidden)
+    return attention_forward(operands, Options(step.scale))[0]
+
+
+def cache_rows(
+    rows: Tensor,
+    new: Tensor | None,
+    length: Tensor | None,
+    repeats: int,
+    dtype: torch.dtype,
+    failed: Tensor,
+) -> Tensor:
+    if new is not None and length is not None:
+        _append(rows, new, length, failed)
+        is_spare = torch.arange(rows.shape[2], device=rows.device) > length
+        rows = rows.masked_fill(is_spare[:, None], 0)
+    return rounded(rows.repeat_interleave(repeats, 0), dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...backends.reference.dropout import draw_mask, unpack_mask
-from ...ops.attention import _cached_attention
+from ...ops.attention import _cached_attention, _decoding
 from ...spec.attention import UNLIMITED, Operands, Options
 from ..trials import Trial
 from .table import Shape, entry
@@ -207,3 +207,82 @@ def cached_attention(
     extras |= {} if sink is None else {"sink": sink.double()}
     query, key, value = (tensor.double().nan_to_num() for tensor in (query, key, value))
     trial.compare("result", found, _formula(query, key, value, extras, hidden, torch.ones(())))
+
+
+def _cache(trial: Trial, shape: Shape, seen: slice, flags: str) -> Tensor:
+    """Returns a view into a larger buffer, which is NaN outside the `seen` rows."""
+    batch, heads, capacity, width = shape
+    buffer = torch.full((batch, heads + 1, capacity + 2, width + 3), math.nan, dtype=trial.dtype)
+    if "half" in flags and buffer.dtype is torch.float32:
+        buffer = buffer.half()
+    rows = buffer[:, :heads, 1:-1, :width]
+    rows[:, :, seen] = trial.tensor(*shape)[:, :, seen]
+    return rows
+
+
+# ((B, R, key heads, group, Q), capacity, length or None, (D, E), window, flags)
+@entry(
+    ((2, 1, 3, 3, 1), 40, 10, (64, 64), 0, "mask half"),
+    ((1, 1, 3, 3, 1), 1500, 1300, (64, 64), 0, "mask half"),  # threads share a head
+    ((2, 1, 1, 2, 4), 300, 299, (20, 7), 150, "mask pse"),  # more rows than a tile has
+    ((2, 5, 2, 1, 1), 171, None, (16, 80), 0, "mask pse"),
+    ((1, 1, 2, 1, 1), 1, 0, (3, 3), 0, ""),
+    triton=None,
+)
+def decoding_attention(
+    trial: Trial,
+    counts: tuple[int, int, int, int, int],
+    capacity: int,
+    length: int | None,
+    widths: tuple[int, int],
+    window: int,
+    flags: str,
+) -> None:
+    batch, beams, key_heads, group, queries = counts
+    stop = capacity if length is None else length + 1
+    seen = slice(stop - window if window else 0, stop)
+    query = trial.tensor(batch * beams, key_heads * group, queries, widths[0])
+    caches = [_cache(trial, (batch, key_heads, capacity, width), seen, flags) for width in widths]
+    expected = [rows.clone() for rows in caches]
+    appended: list[Tensor | None] = [None] * 3
+    if length is not None:
+        new = [trial.tensor(batch, key_heads, 1, width) for width in widths]
+        appended = [*new, torch.tensor(length)]
+        for rows, row in zip(expected, new, strict=True):
+            rows[:, :, length, None] = row
+    bias = trial.tensor(*query.shape[1:3], capacity) if "pse" in flags else None
+    mask = trial.tensor(len(query), 1, 1, capacity) > 0.5 if "mask" in flags else None
+    failed = torch.tensor(0)
+    found = _decoding.decoding_attention(
+        failed, query, *caches, *appended, bias, mask, _SCALE, window
+    )
+
+    key, value = (rows[:, :, seen].double().repeat_interleave(beams, 0) for rows in expected)
+    extras = {} if bias is None else {"pse": bias[..., seen].double() / _SCALE}
+    hidden = torch.tensor(False) if mask is None else mask[..., seen]
+    output = _formula(query.double(), key, value, extras, hidden, torch.ones(()))
+    trial.compare("result", found, output)
+    assert not failed
+    torch.testing.assert_close(caches, expected, rtol=0, atol=0, equal_nan=True)
+
+
+# ((B, heads, capacity, D), length or None, repeats, flags)
+@entry(
+    ((2, 3, 150, 20), 70, 1, "half"),
+    ((2, 2, 9, 64), None, 3, ""),
+    ((1, 1, 1, 3), 0, 2, ""),
+    triton=None,
+)
+def cache_rows(trial: Trial, shape: Shape, length: int | None, repeats: int, flags: str) -> None:
+    rows = _cache(trial, shape, slice(length), flags)
+    new = trial.tensor(*shape[:2], 1, shape[3])
+    expected = rows.clone()
+    appended: tuple[Tensor | None, ...] = None, None
+    if length is not None:
+        appended = new, torch.tensor(length)
+        expected[:, :, length, None] = new
+    failed = torch.tensor(0)
+    found = _decoding.cache_rows(failed, rows, *appended, repeats, new.dtype)
+    trial.compare("result", found, expected.nan_to_num().double().repeat_interleave(repeats, 0))
+    assert not failed
+    torch.testing.assert_close(rows, expected, rtol=0, atol=0, equal_nan=True)
