@@ -21,11 +21,14 @@ from .pointwise.rotary import *
 from .quantised.linear import *
 from .quantised.rows import *
 from .rnn.layers import *
+from .rows.argmax import *
 from .rows.cross_entropy import *
 from .rows.embedding import *
 from .rows.experts import *
 from .rows.layer_norm import *
 from .rows.log_softmax import *
+from .rows.repeats import *
+from .rows.sampling import *
 from .rows.softmax import *
 from .rows.sums import *
 from .scatter import *

@@ -21,4 +21,5 @@ from .precision import *
 from .quantised import *
 from .rnn import *
 from .rotary import *
+from .sampling import *
 from .softmax import *
