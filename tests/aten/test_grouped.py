@@ -118,9 +118,11 @@ def _work_kernel(
     """The multiply-adds for each term that each of so many threads would have."""
     for index in loop(0, threads):
         total = Variable(0)
-        groups = grouped._Groups(ends, count, count * 0)
+        groups = grouped.Groups(ends, count, count * 0)
         extent, granules = Extent(rows, columns, rows), Extent(4, 16, 1)
-        for own in grouped._own_partitions(Team(index, threads), groups, extent, granules):
+        for own in grouped.own_partitions(
+            Team(index, threads), groups, extent, granules, grouped._COSTS
+        ):
             total += (own.rows[1] - own.rows[0]) * (own.columns[1] - own.columns[0])
         work[index] = total.get()
 

@@ -45,7 +45,8 @@ def test_state_dicts(weights):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state["weight_format"][0].add_(1), "version 2"),
+        (lambda state: state["weight_format"][0].add_(1), "version 2, for which"),
+        (lambda state: state["weight_format"][0].fill_(99), "version 99, and this opforge reads"),
         (lambda state: state["weight_format"][1].fill_(4), "int4 of shape .* has int8"),
         (lambda state: state.update(weight=state["weight"].float()), "elements of torch.uint8"),
         (lambda state: state["weight"].view(torch.float32)[3].fill_(torch.inf), "damaged"),

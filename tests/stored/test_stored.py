@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import quantised
 import safetensors.torch
+import stacks
 import surface
 import torch
 from helpers import assert_close, ran
@@ -114,3 +115,13 @@ def test_exported_quantised_programs(suffix, weights):
 def test_pickled_views_of_a_quantised_weight():
     views, values = unpickled("views")
     assert_close([view.clone() for view in views], values)
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_quantised_stacks(weights):
+    pickled, values = torch.load(stacks.FOLDER / f"{weights}.pt", weights_only=False)
+    layer = stacks.layer(weights)
+    layer.load_state_dict(safetensors.torch.load_file(stacks.FOLDER / f"{weights}.safetensors"))
+    for stack in pickled, layer.down_proj:
+        assert stack.stack_size == 2
+        assert_close(stack.clone(), values)

@@ -56,6 +56,7 @@ class Backend(TritonBackend, Protocol):
 
     grouped_product = staticmethod(reference.grouped_product)
     quantised_linear = staticmethod(reference.quantised_linear)
+    quantised_experts = staticmethod(reference.quantised_experts)
     quantised_rows = staticmethod(reference.quantised_rows)
 
     attention_forward = staticmethod(reference.attention_forward)

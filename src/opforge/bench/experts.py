@@ -1,5 +1,6 @@
 """A mixture of experts: grouped products, moving the tokens, and a whole layer."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,11 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..aten import accelerate
+from ..nn._quantised import Quantised, times_chosen
+from ..ops.quantised._quantised import linear
 from ..ops.rows import _experts
+from ..spec.quantised import WEIGHT_FORMATS
+from ..testing.tolerance import LIMITS
 from . import pretrained
 from .benchmarks import Benchmark, Case, Contender
 from .building import beside_eager, label, random
 from .models import training_benchmark
+from .quantised import _UNCACHED_BYTES
 
 # The number of experts, the fewest and the most rows of each, the depth and the columns.
 _PRODUCTS = (
@@ -27,6 +33,13 @@ _PRODUCTS = (
     (8, 100, 900, 1024, 1000),
     (16, 0, 20, 64, 128),
 )
+# Tokens, experts, experts of each token, depth and columns.
+_QUANTISED = [
+    (tokens, *sizes)
+    for sizes in ((32, 8, 1024, 1024), (64, 8, 768, 2048), (8, 2, 2048, 5600))
+    for tokens in (1, 37, 512)
+]
+_QUANTISED_ERRORS = {"int8": 0.015, "int4": 0.1}
 _MOVES = (4096, 8, 2048), (8192, 2, 1024), (2048, 6, 1400)  # tokens, experts of each, width
 
 
@@ -59,6 +72,53 @@ def _product(shape: tuple[int, ...], is_transposed: bool, trains: bool) -> Bench
         peers,
         run,
         flops=2 * (1 + trains) * x.numel() * columns,
+    )
+
+
+def _quantised(weights: str, shape: tuple[int, ...]) -> Benchmark:
+    """Builds a product with quantised experts, whose peers get their rows already sorted.
+
+    One token visits all experts in turn, in so many copies that the weights come from memory. The
+    dense peer is one quantised matrix with as many products and bytes as the chosen experts have.
+    """
+    tokens, count, copies, depth, columns = shape
+    floats = torch.randn(count, columns, depth)
+    stack = Quantised.stack_of(floats, WEIGHT_FORMATS[weights], False)
+    x = torch.randn(tokens, 1, depth)
+    routes = [torch.rand(tokens, count).topk(copies).indices]
+    repeats = 1
+    if tokens == 1:
+        routes = list(torch.randperm(count).view(-1, 1, copies))
+        repeats = _UNCACHED_BYTES // stack.packed.nbytes
+    order = routes[-1].flatten().argsort()
+    rows = x[order // copies, 0]
+    ends = [route.flatten().bincount(minlength=count).cumsum(0).int() for route in routes]
+
+    def timed(calls: list[Any]) -> Any:
+        return lambda: [call() for call in calls].pop()
+
+    stacks = [copy.deepcopy(stack) for _ in range(repeats)]
+    ours = timed([partial(times_chosen, own, x, route) for own in stacks for route in routes])
+    fewer = [floats.clone().mT for _ in range(max(repeats // 4, 1))]
+    stock = timed([partial(F.grouped_mm, rows, own, offs=offs) for own in fewer for offs in ends])
+    used = len(routes[-1].unique())
+    matrix = Quantised.of(floats[:used].flatten(0, 1), stack.form.format, False)
+    few = torch.randn(round(len(rows) / used), depth)
+    numbers = *matrix.form.numbers(), 0
+    matrices = [matrix.packed.clone() for _ in range(repeats * len(routes))]
+    dense = timed([partial(linear, few, packed, None, *numbers) for packed in matrices])
+    share = repeats / len(fewer)
+    return Benchmark(
+        Contender("opforge", ours, answer=lambda: ours().flatten(0, 1)[order]),
+        [
+            Contender("stock", stock, share=share),
+            Contender("our float32", stock, accelerate, share=share),
+            Contender("our dense product", dense, answers_alike=False),
+        ],
+        stock,
+        flops=2 * rows.numel() * columns * (tokens > 1),
+        read_bytes=repeats * stack.packed.nbytes * (tokens == 1),
+        tolerance=_QUANTISED_ERRORS[weights] / LIMITS[torch.float32],
     )
 
 
@@ -121,6 +181,9 @@ def cases() -> Iterator[Case]:
         name = f"{shape[0]} of {shape[1]}-{shape[2]} rows, {label(shape[3:])}"
         name += " turned" * is_transposed
         yield Case(group, name, partial(_product, shape, is_transposed, trains))
+    for weights, shape in itertools.product(WEIGHT_FORMATS, _QUANTISED):
+        name = f"{shape[0]} to {shape[2]} of {shape[1]}, {label(shape[3:])}"
+        yield Case(f"experts-{weights}", name, partial(_quantised, weights, shape))
     for permutes, trains in itertools.product((True, False), (False, True)):
         group = ("permute" if permutes else "unpermute") + "-backward" * trains
         for sizes, dtype in itertools.product(_MOVES, (torch.float32, torch.bfloat16)):

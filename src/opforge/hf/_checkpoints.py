@@ -49,13 +49,6 @@ def _is_bytes(entry: Tensor) -> bool:
     return entry.dtype is torch.uint8 and entry.dim() == 1
 
 
-def _weight(packed: Tensor, format: Tensor, dtype: torch.dtype, is_verified: bool) -> Quantised:
-    """Wraps stored bytes. Only those that no checksum vouches for are searched for bad values."""
-    if not is_verified:
-        return _state_dicts.mapped(packed, format, dtype)
-    return _state_dicts.mapped(packed.to("meta"), format, dtype).with_bytes(packed, dtype)
-
-
 @torch.inference_mode(False)
 def read_quantised(model: Any, paths: Sequence[str]) -> tuple[dict[str, Quantised], list[str]]:
     """Returns the model's quantised weights by name, and the keys that they came from."""
@@ -73,7 +66,9 @@ def read_quantised(model: Any, paths: Sequence[str]) -> tuple[dict[str, Quantise
                 if absent := {key, key + _SUFFIX} - tensors.keys():
                     raise ValueError(f'the checkpoint lacks "{absent.pop()}"')
                 dtype = _dtype_of(model, name, own.dtype)
-                weight = _weight(tensors[key], tensors[key + _SUFFIX], dtype, is_verified)
+                weight = _state_dicts.mapped(
+                    tensors[key], tensors[key + _SUFFIX], dtype, is_verified
+                )
                 if weight.shape != own.shape:
                     shapes = f"{tuple(weight.shape)}, but the model's has {tuple(own.shape)}"
                     raise ValueError(f"it has the shape {shapes}")

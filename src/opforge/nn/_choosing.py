@@ -21,7 +21,7 @@ from ..spec.quantised import (
     QuantisedForm,
     WeightFormat,
 )
-from . import _adapters, _frozen, _modules
+from . import _adapters, _experts, _frozen, _heads, _modules
 from ._quantised import Quantised, extent
 from ._stand_ins import is_frozen
 
@@ -34,7 +34,7 @@ _SMALL = "its weights are too small to shrink"
 _NARROW = "it is grouped, or its channels do not suit the kernels in 8 bits"
 _WRITTEN = "max_norm rewrites its weights"
 _PROJECTED = "an LSTM with projections has no kernel"
-ADAPTER = "it is an adapter, or one of the few layers that are being trained"
+ADAPTER = "it is an adapter, a small head, a router, or one of the few layers being trained"
 SKIPPED = "skip names it, or a layer that shares its weights"
 _SHARED = "its weights share memory with another tensor"
 
@@ -52,7 +52,7 @@ def matrices_of(module: Module) -> dict[str, Tensor]:
 
 
 def _why_not_frozen(module: Module) -> str | None:
-    if is_frozen(module) or type(module) in _UNCHANGED:
+    if is_frozen(module) or type(module) in _UNCHANGED or _experts.stacks_of(module):
         return None
     if isinstance(module, ParametrizationList):
         return _COMPUTED
@@ -70,14 +70,22 @@ class Choice(NamedTuple):
     weight: Tensor
     format: WeightFormat
     is_transposed: bool
+    is_stack: bool = False  # its first axis counts experts
 
     @property
     def form(self) -> QuantisedForm:
-        rows, depth, *window = self.weight.shape[:: -1 if self.is_transposed else 1]
+        shape = self.weight.shape[self.is_stack :]
+        rows, depth, *window = shape[:: -1 if self.is_transposed else 1]
         return QuantisedForm(rows * math.prod(window), depth, self.format)
+
+    @property
+    def nbytes(self) -> int:
+        return self.form.nbytes * (len(self.weight) if self.is_stack else 1)
 
     def quantised(self) -> Quantised:
         try:
+            if self.is_stack:
+                return Quantised.stack_of(self.weight, self.format, self.is_transposed)
             return Quantised.of(self.weight, self.format, self.is_transposed)
         except ValueError as error:
             raise ValueError(f"{self.name} cannot be quantised: {error}") from None
@@ -129,6 +137,7 @@ class _Holders:
                 tensors[id(tensor)] = tensor
         self.skipped = _matching(model, skip)
         self.adapters = _adapters.find(model)
+        self.heads = _heads.find(model, self.adapters)
         self.overlapping = _overlapping(tensors.values())
 
 
@@ -152,12 +161,14 @@ def _choose(
     if any(isinstance(value, Tensor) and value.dim() > 1 for value in vars(module).values()):
         return _COMPUTED
     is_convolution = isinstance(module, _frozen.CONVOLUTIONS)
+    stacks = _experts.stacks_of(module)
+    is_transposed = (_experts.is_transposed if stacks else _frozen.is_transposed_linear)(module)
     choices = []
-    for name, weight in matrices_of(module).items():
+    for name, weight in (stacks or matrices_of(module)).items():
         sharers = holders.modules[id(weight)]
         is_looked_up = any(isinstance(sharer, torch.nn.Embedding) for sharer in sharers)
         own_format = INT8_WEIGHTS if is_looked_up or is_convolution else format
-        choice = Choice(prefix + name, weight, own_format, _frozen.is_transposed_linear(module))
+        choice = Choice(prefix + name, weight, own_format, is_transposed, bool(stacks))
         is_skipped = not holders.skipped.isdisjoint(sharers)
         if type(weight) is Quantised:
             if is_skipped or weight.form.format != choice.format:
@@ -166,11 +177,11 @@ def _choose(
             return _NOT_FLOATS
         elif is_skipped:
             return SKIPPED
-        elif not holders.adapters.isdisjoint(sharers):
+        elif not holders.adapters.isdisjoint(sharers) or holders.heads.issuperset(sharers):
             return ADAPTER
         elif is_convolution and not _suits_8_bits(module):
             return _NARROW
-        elif weight.dim() != 2 and not is_convolution:
+        elif weight.dim() != 2 and not (is_convolution or stacks):
             return _NOT_FLOATS
         elif any(getattr(sharer, "max_norm", None) is not None for sharer in sharers):
             return _WRITTEN
@@ -179,7 +190,7 @@ def _choose(
         else:
             choices.append(choice)
     # By the size in float32, so that a state dict fits the same model in any dtype.
-    saving = sum(4 * choice.weight.numel() - choice.form.nbytes for choice in choices)
+    saving = sum(4 * choice.weight.numel() - choice.nbytes for choice in choices)
     shrinks = saving > 0 and all(choice.weight.numel() for choice in choices)
     return _SMALL if choices and not shrinks else choices
 

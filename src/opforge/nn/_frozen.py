@@ -21,7 +21,7 @@ from ..dispatch.planning import settings
 from ..ops.gemm import _linear
 from ..runtime import internals
 from ..runtime.errors import KernelError
-from . import _dynamo, _modules, _recurrent, _transformer
+from . import _dynamo, _experts, _modules, _recurrent, _transformer
 from ._quantised import Quantised
 from ._stand_ins import StandIn, is_frozen
 
@@ -349,6 +349,8 @@ def is_transposed_linear(module: torch.nn.Module) -> bool:
 
 
 def stand_in_for(module: torch.nn.Module) -> type[StandIn] | None:
+    if _experts.can_stand_in(module):
+        return _experts.FrozenExperts
     return _FrozenTransposedLinear if is_transposed_linear(module) else STAND_INS.get(type(module))
 
 

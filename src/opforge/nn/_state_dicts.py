@@ -1,8 +1,9 @@
 """Saves quantised weights as plain tensors, and loads them. Pickles name these two hooks.
 
 A weight's key holds its bytes, and that key with `_format` holds (version, bits, rows, depth,
-whether the weight is their transpose), and then a convolution's taps along each axis. A weight that
-layers share is saved once, by the first.
+whether the weight is their transpose). In version 1, a convolution's taps along each axis follow.
+Version 2 is a stack of such matrices, whose number follows. A weight that layers share is saved
+once, by the first.
 """
 
 import math
@@ -17,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..backends.reference.quantised import check_stored
 from ..runtime import internals
 from ..spec.quantised import FORMATS_BY_BITS, VERSION, QuantisedForm
+from ..spec.stacks import STACK_VERSION
 from ._quantised import Quantised, ReadOnly, check_version, with_values
 
 FORMAT_SUFFIX = "_format"
@@ -59,13 +61,20 @@ def _parameters(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
 def _format(weight: Quantised) -> list[int]:
     """Returns the fields that are stored beside the weight's bytes."""
     rows, depth, bits = weight.form.numbers()
-    return [VERSION, bits, rows, depth, int(weight.is_transposed), *weight.window]
+    others = [weight.stack_size] if weight.stack_size else weight.window
+    return [weight.version, bits, rows, depth, int(weight.is_transposed), *others]
+
+
+def _window_and_stack(fields: list[int]) -> tuple[list[int], list[int]]:
+    """Returns the sizes of the axes after a weight's matrix, and of those before it."""
+    return ([], fields[5:]) if fields[0] == STACK_VERSION else (fields[5:], [])
 
 
 def _described(fields: list[int]) -> str:
-    _, bits, rows, depth, is_transposed, *window = fields
+    bits, rows, depth, is_transposed = fields[1:5]
+    window, stack = _window_and_stack(fields)
     shape = (depth, rows) if is_transposed else (rows // math.prod(window), depth, *window)
-    return f"int{bits} of shape {shape}"
+    return f"int{bits} of shape {(*stack, *shape)}"
 
 
 def _is_in(state: dict[str, Any], packed: Tensor, holder: tuple[int, str]) -> bool:
@@ -107,27 +116,40 @@ def _parsed(format: Tensor) -> list[int]:
     is_valid = (
         len(fields) >= 5 and fields[1] in FORMATS_BY_BITS and min(fields[2:4] + fields[5:]) > 0
     )
-    if not is_valid or fields[2] % math.prod(fields[5:]):
-        raise ValueError(f"its format is {fields}")
+    window, stack = _window_and_stack(fields)
+    if not is_valid or fields[2] % math.prod(window) or len(stack) != (fields[0] == STACK_VERSION):
+        raise ValueError(f"its format has version {fields[0]}, for which {fields} is not valid")
     return fields
 
 
-def _stored(entry: Tensor, fields: list[int], dtype: torch.dtype, copies: bool = True) -> Quantised:
+def _stored(
+    entry: Tensor,
+    fields: list[int],
+    dtype: torch.dtype,
+    copies: bool = True,
+    is_verified: bool = False,
+) -> Quantised:
     """Checks an entry's bytes, and returns a weight with them or with a copy."""
-    _, bits, rows, depth, is_transposed, *window = fields
+    bits, rows, depth, is_transposed = fields[1:5]
+    window, stack = _window_and_stack(fields)
     form = QuantisedForm.from_numbers(rows, depth, bits)
-    if (entry.dtype, entry.shape) != (torch.uint8, (form.nbytes,)):
-        raise ValueError(f"it must be {form.nbytes} elements of torch.uint8")
+    size = math.prod(stack) * form.nbytes
+    if (entry.dtype, entry.shape) != (torch.uint8, (size,)):
+        raise ValueError(f"it must be {size} elements of torch.uint8")
     with torch.inference_mode(False):
         packed = entry.clone(memory_format=torch.contiguous_format) if copies else entry
-        if not packed.is_meta:
-            check_stored(packed, form)
-        return Quantised.around(packed, form, dtype, bool(is_transposed), None, tuple(window))
+        for matrix in () if is_verified or packed.is_meta else packed.split(form.nbytes):
+            check_stored(matrix, form)
+        layout = bool(is_transposed), None, tuple(window), False, sum(stack)
+        return Quantised.around(packed, form, dtype, *layout)
 
 
-def mapped(entry: Tensor, format: Tensor, dtype: torch.dtype) -> Quantised:
-    """Returns a weight that reads a file's bytes in place, unless they are misaligned there."""
-    return _stored(entry, _parsed(format), dtype, copies=entry.data_ptr() % 4 != 0)
+def mapped(entry: Tensor, format: Tensor, dtype: torch.dtype, is_verified: bool) -> Quantised:
+    """Returns a weight that reads a file's bytes in place, unless they are misaligned there.
+
+    They are searched for bad values unless a checksum has verified them.
+    """
+    return _stored(entry, _parsed(format), dtype, entry.data_ptr() % 4 != 0, is_verified)
 
 
 def _check_format(weight: Quantised, fields: list[int]) -> None:
@@ -202,10 +224,22 @@ def _load_weight(
         _loadings[weight.packed] = loading
 
 
+def _format_by_size(weight: Tensor, size: int) -> list[int] | None:
+    """Finds the format of a linear layer's bytes, for when that is in another shard."""
+    for bits in FORMATS_BY_BITS if weight.dim() == 2 else ():
+        rows, depth = weight.shape
+        if QuantisedForm.from_numbers(rows, depth, bits).nbytes == size:
+            return [VERSION, bits, rows, depth, False]
+    return None
+
+
 def _decode_entry(weight: Tensor, key: str, state: dict[str, Any]) -> None:
     """Lets a weight that was left in float load from a model in which it was quantised."""
-    if key in state and key + FORMAT_SUFFIX in state:
-        fields = _parsed(state.pop(key + FORMAT_SUFFIX))
+    format = state.pop(key + FORMAT_SUFFIX, None)
+    fields = None if format is None else _parsed(format)
+    if fields is None and _is_bytes(state.get(key)) and weight.is_floating_point():
+        fields = _format_by_size(weight, len(state[key]))
+    if fields and key in state:
         state[key] = _stored(state[key], fields, weight.dtype).clone()
 
 

@@ -18,6 +18,7 @@ from .pointwise.activations import *
 from .pointwise.dropout import *
 from .pointwise.masks import *
 from .pointwise.rotary import *
+from .quantised.experts import *
 from .quantised.linear import *
 from .quantised.rows import *
 from .rnn.layers import *

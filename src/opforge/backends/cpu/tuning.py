@@ -87,6 +87,6 @@ def padded(floats: Count) -> Count:
     return ceil_div(floats, LINE_FLOATS) * LINE_FLOATS
 
 
-def even_block(total: int, limit: int, granule: int) -> int:
+def even_block(total: Count, limit: Count, granule: int) -> Count:
     """Returns the block size, of at most about `limit`, that leaves no sliver of `total`."""
     return ceil_div(ceil_div(total, ceil_div(total, limit)), granule) * granule

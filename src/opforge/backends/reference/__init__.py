@@ -19,6 +19,7 @@ from .log_softmax import *
 from .pooling import *
 from .precision import *
 from .quantised import *
+from .quantised_experts import *
 from .rnn import *
 from .rotary import *
 from .sampling import *

@@ -37,7 +37,9 @@ def _times(weight: Quantised, input: Tensor, bias: Tensor | None) -> Tensor:
 def _product(input: Tensor, weight: Any, bias: Tensor | None, is_transposed: bool) -> Any:
     if type(weight) is not Quantised or weight.is_transposed != is_transposed or weight.window:
         return NotImplemented
-    if isinstance(input, ReadOnly) or input.is_nested or input.layout != torch.strided:
+    if weight.stack_size or isinstance(input, ReadOnly):
+        return NotImplemented
+    if input.is_nested or input.layout != torch.strided:
         return NotImplemented
     if bias is not None and bias.shape != (weight.stop - weight.first,):
         return NotImplemented

@@ -1,7 +1,7 @@
 """The tensor subclasses of a quantised weight and of its views, and how they dispatch a call."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ...ops.quantised import _quantised
 from ...runtime import internals
 from ...runtime.memory import dense_strides
 from ...spec.quantised import VERSION, QuantisedForm, WeightFormat
+from ...spec.stacks import STACK_VERSION
 from . import refusals
 
 Handler = Callable[..., Any]  # returns `NotImplemented` for a call that is not its kind
@@ -186,7 +187,7 @@ class View(ReadOnly):
         base = self.base
         start = self.storage_offset()
         end = start + extent(self)
-        has_rows = not (base.is_transposed or base.window) and self.dtype == base.dtype
+        has_rows = not base.is_transposed and base.dim() == 2 and self.dtype == base.dtype
         if not (has_rows and type(start) is type(end) is int and self.numel()):
             return _laid_out_like(self, base.values_held().view(-1))
         depth = base.form.depth
@@ -220,9 +221,11 @@ def as_rows(values: Tensor, is_transposed: bool) -> Tensor:
 class Quantised(ReadOnly):
     """The rows from `first` to `stop` of a packed matrix, or if `is_transposed`, their transpose.
 
-    A convolution's weight has a `window` of taps, and each tap has a matrix's worth of rows. The
-    strides are those that the same view of a float weight would have, so that `contiguous()` and
-    `reshape()` copy when they would for that.
+    A convolution's weight has a `window` of taps, and each tap has a matrix's worth of rows. A
+    stack has `stack_size` whole matrices along its first axis, and its `form` is that of one.
+
+    The strides are those that the same view of a float weight would have, so that `contiguous()`
+    and `reshape()` copy when they would for that.
     """
 
     form: QuantisedForm
@@ -231,7 +234,8 @@ class Quantised(ReadOnly):
     is_transposed: bool
     window: tuple[int, ...]
     is_transposed_view: bool  # of the weight, which may itself be the transpose of the matrix
-    summary: str  # of those six, which a compiled graph compares faster than it could them
+    stack_size: int  # or 0
+    summary: str  # of all those, which a compiled graph compares faster than it could them
 
     @staticmethod
     def around(
@@ -242,15 +246,18 @@ class Quantised(ReadOnly):
         span: Any = None,
         window: tuple[int, ...] = (),
         is_transposed_view: bool = False,
+        stack_size: int = 0,
     ) -> "Quantised":
         """Wraps bytes without copying them. Pickles hold the other arguments, in this order."""
         first, stop = span or (0, form.rows)
         shape = (stop - first) // math.prod(window), form.depth, *window
         strides = dense_strides(shape) if is_transposed == is_transposed_view else (1, form.rows)
         order = -1 if is_transposed else 1
-        self = internals.wrapper(
-            Quantised, shape[::order], strides[::order], first * strides[0], dtype, packed.device
-        )
+        offset = first * strides[0]
+        shape, strides = shape[::order], strides[::order]
+        if stack_size:
+            shape, strides = (stack_size, *shape), (form.rows * form.depth, *strides)
+        self = internals.wrapper(Quantised, shape, strides, offset, dtype, packed.device)
         self.packed = packed
         self.form = form
         self.first = first
@@ -258,7 +265,10 @@ class Quantised(ReadOnly):
         self.is_transposed = is_transposed
         self.window = window
         self.is_transposed_view = is_transposed_view
-        self.summary = repr((form, is_transposed, first, stop, window, is_transposed_view))
+        self.stack_size = stack_size
+        self.summary = repr(
+            (form, is_transposed, first, stop, window, is_transposed_view, stack_size)
+        )
         return self
 
     @staticmethod
@@ -274,11 +284,36 @@ class Quantised(ReadOnly):
                 packed, form, rows.dtype, is_transposed, None, (*values.shape[2:],)
             )
 
+    @staticmethod
+    def stack_of(values: Tensor, format: WeightFormat, is_transposed: bool) -> "Quantised":
+        """Quantises each matrix along the first axis."""
+        matrices = (Quantised.of(matrix, format, is_transposed) for matrix in values.detach())
+        return Quantised.joined(matrices, len(values))
+
+    @staticmethod
+    def joined(matrices: Iterable["Quantised"], count: int) -> "Quantised":
+        """Copies `count` matrices of one form into a stack, and needs only one at a time."""
+        with torch.inference_mode(False):
+            for index, matrix in enumerate(matrices):
+                if not index:
+                    packed = matrix.packed.new_empty(count * matrix.form.nbytes)
+                packed.view(count, -1)[index] = matrix.packed
+            return Quantised.around(
+                packed, matrix.form, matrix.dtype, matrix.is_transposed, stack_size=count
+            )
+
+    def _alike(self, packed: Tensor, dtype: torch.dtype, stack_size: int) -> "Quantised":
+        layout = self.is_transposed, (self.first, self.stop), self.window, self.is_transposed_view
+        return Quantised.around(packed, self.form, dtype, *layout, stack_size)
+
     def with_bytes(self, packed: Tensor, dtype: torch.dtype) -> "Quantised":
-        span = self.first, self.stop
-        return Quantised.around(
-            packed, self.form, dtype, self.is_transposed, span, self.window, self.is_transposed_view
-        )
+        return self._alike(packed, dtype, self.stack_size)
+
+    def matrix(self, index: int) -> "Quantised":
+        """Returns a view of one matrix of a stack."""
+        size = self.form.nbytes
+        with torch.inference_mode(self.is_inference()):
+            return self._alike(self.packed.narrow(0, index * size, size), self.dtype, 0)
 
     def part(self, first: int, stop: int, transposed: bool = False) -> "Quantised":
         """Returns a view of these rows, in this tensor's orientation unless `transposed`."""
@@ -291,16 +326,24 @@ class Quantised(ReadOnly):
                 (first, stop),
                 self.window,
                 self.is_transposed_view != transposed,
+                self.stack_size,
             )
 
     def whole(self) -> "Quantised":
         return self.part(0, self.form.rows, self.is_transposed_view)
 
+    @property
+    def version(self) -> int:
+        return STACK_VERSION if self.stack_size else VERSION
+
     def is_whole(self) -> bool:
         return self.stop - self.first == self.form.rows
 
     def rows(self, first: int, stop: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Decodes these rows of the packed matrix."""
+        """Decodes these rows of the packed matrix, or of each one of a stack."""
+        if self.stack_size:
+            matrices = map(self.matrix, range(self.stack_size))
+            return torch.stack([matrix.rows(first, stop, dtype) for matrix in matrices])
         indices = torch.arange(first, stop, device=self.packed.device) if first else None
         return _quantised.values(
             self.packed, indices, stop, *self.form.numbers()[1:], dtype or self.dtype
@@ -310,12 +353,14 @@ class Quantised(ReadOnly):
         rows = self.rows(self.first, self.stop)
         if self.window:
             return rows.view(*self.window, *self.shape[:2]).movedim((-2, -1), (0, 1)).contiguous()
-        values = rows.t() if self.is_transposed else rows
-        return values.t().contiguous().t() if self.is_transposed_view else values.contiguous()
+        values = rows.mT if self.is_transposed else rows
+        return values.mT.contiguous().mT if self.is_transposed_view else values.contiguous()
 
     def __tensor_flatten__(self) -> Any:
         span = self.first, self.stop
         facts = self.form.numbers(), self.dtype, self.is_transposed, span, self.window
+        if self.stack_size:
+            return ["packed"], (*facts, self.is_transposed_view, self.stack_size)
         return ["packed"], (*facts, True) if self.is_transposed_view else facts
 
     @staticmethod
@@ -324,7 +369,7 @@ class Quantised(ReadOnly):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         facts = self.__tensor_flatten__()[1]
-        return unpickled, (VERSION, self.packed, facts, isinstance(self, Parameter))
+        return unpickled, (self.version, self.packed, facts, isinstance(self, Parameter))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if refusals.is_called_by(_COPIES_TO_TRAIN):
@@ -334,8 +379,9 @@ class Quantised(ReadOnly):
 
 
 def check_version(version: int) -> None:
-    if version != VERSION:
-        raise ValueError(f"its format has version {version}, and this opforge reads {VERSION}")
+    if version not in (VERSION, STACK_VERSION):
+        known = f"{VERSION} and {STACK_VERSION}"
+        raise ValueError(f"its format has version {version}, and this opforge reads {known}")
 
 
 def unpickled(version: int, packed: Tensor, facts: Any, is_parameter: bool) -> Tensor:

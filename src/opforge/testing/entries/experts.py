@@ -5,9 +5,13 @@ import itertools
 import torch
 from torch import Tensor
 
+from ...nn._quantised import Quantised, times_chosen
 from ...ops.gemm import _grouped
 from ...ops.rows import _experts
+from ...spec.quantised import WEIGHT_FORMATS
+from ..tolerance import INT8_INPUT_ERROR
 from ..trials import Trial
+from .quantised import exact_values
 from .table import entry
 
 
@@ -48,6 +52,35 @@ def grouped_mm(
     x = x[:, depth % 2 :] / 64
     exact = formula(x.double(), right.double()) + chosen @ bias.double()
     trial.compare("int8 weights", _grouped.multiply(x, right, ends, bias), exact)
+
+
+# (weights, experts, tokens, experts of each, whether those share an input, depth, columns)
+@entry(
+    ("int8", 5, 1, 3, True, 300, 520),
+    ("int4", 7, 9, 2, False, 192, 101),
+    ("int4", 2, 260, 2, True, 70, 80),
+    ("int8", 3, 40, 1, False, 5, 33),
+    ("int8", 3, 0, 2, True, 40, 20),
+    triton=None,
+)
+def quantised_experts(
+    trial: Trial, weights: str, count: int, tokens: int, copies: int, is_shared: bool, *sizes: int
+) -> None:
+    depth, columns = sizes
+    trial.allowance = INT8_INPUT_ERROR
+    values = trial.tensor(count * columns * depth, scale=depth**-0.5).reshape(count, columns, depth)
+    stack = Quantised.stack_of(values, WEIGHT_FORMATS[weights], False)
+    exact = torch.stack([exact_values(stack.matrix(index)) for index in range(count)])
+    indices = torch.randint(count + 1, (copies, tokens), generator=trial.generator).T
+    chosen = (indices == torch.arange(count)[:, None, None]).double()[..., None]
+
+    def formula(x: Tensor, bias: Tensor) -> Tensor:
+        return (chosen * (x @ exact.mT[:, None] + bias[:, None, None])).sum(0)
+
+    x = trial.tensor(tokens, 1 if is_shared else copies, depth)
+    bias = trial.tensor(count, columns)
+    trial.both_ways(lambda x, bias: times_chosen(stack, x, indices, bias), formula, x, bias)
+    trial.compare("no bias", times_chosen(stack, x, indices), formula(x.double(), 0 * bias))
 
 
 # (tokens, experts of each, width, rows that are dropped)

@@ -3,19 +3,13 @@
 The kernel reads the sizes, so a plan serves every way in which tokens are routed to experts.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from ....jit import (
     INT64,
-    Address,
-    Int,
     Pointer,
     Team,
-    Value,
     Variable,
     blocks,
     ceil_div,
@@ -23,8 +17,6 @@ from ....jit import (
     either,
     kernel,
     loop,
-    maximum,
-    minimum,
     vectors,
     when,
     where,
@@ -36,10 +28,11 @@ from ..copies import all_contiguous, fill
 from ..tuning import int16_pays, padded, threads_for
 from .blocked import BlockSizes, Workspace, granules
 from .blocking import block_sizes
+from .groups import GroupCosts, Groups, own_partitions
 from .matrices import Extent, Matrix, MatrixBatch, Range
 from .microkernels.record import MicroKernel
 from .microkernels.table import allowed_int16, exact_int8, for_operands, select
-from .partitions import Partition, ProductShape
+from .partitions import ProductShape
 from .plans import as_batch
 from .prefetching import bursts_for
 from .sinks import Sink, SinkTensors
@@ -49,68 +42,7 @@ from .thin_plans import most_thin_rows, takes_dots, thin_blocks
 
 __all__ = ["grouped_product"]
 
-_MATRIX_ROWS = 8  # fetching or storing a group's matrix takes as long as multiplying this many rows
-
-
-class _Groups(NamedTuple):
-    ends: Address
-    count: Int
-    cuts_depth: Int  # or else the rows
-
-    def ranges(self, extent: Extent) -> Iterator[tuple[Value, Range]]:
-        """Yields each group and its range, which lies within the extent whatever `ends` holds."""
-        total = where(self.cuts_depth != 0, extent.depth, extent.rows)
-        start = Variable(0)
-        for group in loop(0, self.count):
-            stop = minimum(maximum(start.get(), self.ends[group].to(INT64)), total)
-            yield group, (start.get(), stop)
-            start.set(stop)
-
-
-def _where_range(condition: Value, if_true: Range, if_false: Range) -> Range:
-    return where(condition, if_true[0], if_false[0]), where(condition, if_true[1], if_false[1])
-
-
-def _own_partitions(
-    team: Team, groups: _Groups, extent: Extent, granule: Extent
-) -> Iterator[Partition]:
-    """Lays the groups' costs end to end, and yields this thread's equal stretch of them.
-
-    A group that several threads share is cut along the longer axis of its result.
-    """
-    zero = constant(0, INT64)
-    cuts_depth = groups.cuts_depth != 0
-
-    def cost(start: Value, stop: Value) -> Value:
-        return where((stop > start) | cuts_depth, stop - start + _MATRIX_ROWS, 0)
-
-    total_cost = Variable(0)
-    for _, bounds in groups.ranges(extent):
-        total_cost += cost(*bounds)
-    passed = Variable(0)
-    for group, bounds in groups.ranges(extent):
-        group_cost = cost(*bounds) * team.size
-        thread_bounds = ((team.index + end) * total_cost - passed for end in (0, 1))
-        stretch = [minimum(maximum(bound, 0), group_cost) for bound in thread_bounds]
-        passed += group_cost
-
-        def own_part(start: Value, stop: Value, granule: int) -> Range:
-            count = ceil_div(stop - start, granule)
-            cuts = (start + count * bound // group_cost * granule for bound in stretch)
-            first, last = (minimum(cut, stop) for cut in cuts)
-            return first, last
-
-        with when(stretch[0] < stretch[1]):
-            rows = _where_range(cuts_depth, (zero, extent.rows), bounds)
-            columns = zero, extent.columns
-            is_tall = rows[1] - rows[0] > extent.columns
-            yield Partition(
-                rows=_where_range(is_tall, own_part(*rows, granule.rows), rows),
-                columns=_where_range(is_tall, columns, own_part(*columns, granule.columns)),
-                depth=_where_range(cuts_depth, bounds, (zero, extent.depth)),
-                batch=group,
-                result_index=where(cuts_depth, group, 0),
-            )
+_COSTS = GroupCosts(matrix_rows=8, row_weight=1)
 
 
 def _clear(out: Matrix, rows: Range, columns: Range) -> None:
@@ -123,7 +55,7 @@ def _clear(out: Matrix, rows: Range, columns: Range) -> None:
 def _grouped_kernel(
     team: Team,
     scratch: ThreadScratch,
-    groups: _Groups,
+    groups: Groups,
     failed: Pointer,
     left: MatrixBatch,
     right: MatrixBatch,
@@ -146,7 +78,7 @@ def _grouped_kernel(
     all_columns = constant(0, INT64), columns
     _clear(Matrix(result.out, columns).corner(covered.get()), unused_rows, all_columns)
 
-    for partition in _own_partitions(team, groups, extent, granules(micro_kernel)):
+    for partition in own_partitions(team, groups, extent, granules(micro_kernel), _COSTS):
         a, b = left.matrix(0), right.matrix(partition.batch)
         first_element = partition.result_index * rows * columns
         sink = Sink(*result, columns, ()).moved(first_element, partition.batch * columns)
@@ -203,10 +135,10 @@ def grouped_product(
 
     # The blocks suit a group of the mean size, and serve any other.
     if cuts_depth:
-        threads = threads_for((depth + _MATRIX_ROWS * count) * rows * columns)
+        threads = threads_for((depth + _COSTS.matrix_rows * count) * rows * columns)
         mean = extent._replace(depth=ceil_div(depth, count))
     else:
-        threads = threads_for((rows + _MATRIX_ROWS * min(count, rows)) * depth * columns)
+        threads = threads_for((rows + _COSTS.matrix_rows * min(count, rows)) * depth * columns)
         mean = extent._replace(rows=ceil_div(rows, count))
     candidates = _candidates(left, right)
     repays = int16_pays(mean.rows // ceil_div(threads, count), columns, mean.depth)
@@ -227,7 +159,7 @@ def grouped_product(
     sums = Reinterpreted(out, torch.float32) if dtype is torch.int32 else out
     arguments = (
         ThreadScratch.allocate(threads, words),
-        _Groups(own_ends, count, cuts_depth),
+        Groups(own_ends, count, cuts_depth),
         Reinterpreted(failed, torch.int64),
         a,
         b,
