@@ -8,13 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import freeze
 from ..aten import accelerate
 from . import llama, pretrained
-from .benchmarks import Benchmark, Case, Contender, Loss
+from .benchmarks import Benchmark, Case, Contender
 from .building import inferring, through_backend
 
 _SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,11 +26,6 @@ _SCORED_TOKENS = 384
 _PROMPT = f"prompt of {_PROMPT_TOKENS}"
 _GENERATE = f"generate {_NEW_TOKENS}"
 _GRAPH = "one token's graph"
-
-
-def _divergence(found: Tensor, expected: Tensor) -> float:
-    logarithms = found.log_softmax(-1), expected.log_softmax(-1)
-    return float(F.kl_div(*logarithms, reduction="batchmean", log_target=True))
 
 
 class _RememberingBackend:
@@ -65,13 +59,11 @@ def _continuing(model: Any, prompt: Tensor) -> Callable[[], Tensor]:
     return inferring(generate)
 
 
-def _on_llama(
-    stock: Any, kind: str, work: str, prompt: list[int], text: list[int]
-) -> Iterator[Contender]:
+def _on_llama(kind: str, work: str, prompt: list[int], text: list[int]) -> Iterator[Contender]:
     if not llama.is_installed():
         return
     for flash_attention in False, True:
-        peer = llama.Llama(stock, kind, flash_attention)
+        peer = llama.Llama(llama.quantised_file(_SMOLLM, kind), flash_attention)
         run: Any = {
             _PROMPT: partial(peer.logits, prompt),
             _GENERATE: partial(peer.generate, [*prompt], _NEW_TOKENS),
@@ -102,12 +94,12 @@ def _smollm(weights: str, is_compiled: bool, work: str) -> Benchmark:
         ours.run()
         ours = replace(ours, run=inferring(backend.last_call))
         peers = []
-    peers += _on_llama(stock, f"Q{weights[-1]}_0", work, prompt[0].tolist(), text[0].tolist())
+    peers += _on_llama(f"Q{weights[-1]}_0", work, prompt[0].tolist(), text[0].tolist())
     if work == _GENERATE:
         for entrant in ours, *peers:
             entrant.run()  # so that none is timed on the prompt
     expected = inferring(lambda: stock(text).logits[0])
-    return Benchmark(ours, peers, expected, losses=[Loss("KL divergence", _divergence, 1.5)])
+    return Benchmark(ours, peers, expected, losses=[pretrained.DIVERGENCE])
 
 
 def cases() -> Iterator[Case]:

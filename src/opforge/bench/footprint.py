@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,8 @@ GROUP = "footprint"
 _THREAD_COUNTS = 2, 16, 64
 _PEAK_RESET = Path("/proc/self/clear_refs")
 UNPOOLED = "unpooled"
+
+Result = TypeVar("Result")
 
 
 def unpooled(benchmark: Benchmark) -> list[Contender]:
@@ -49,7 +51,7 @@ def unpooled(benchmark: Benchmark) -> list[Contender]:
     return [replace(benchmark.ours, name=UNPOOLED, context=context)]
 
 
-def _can_measure() -> bool:
+def can_measure() -> bool:
     return _PEAK_RESET.exists() and platform.libc_ver()[0] == "glibc"
 
 
@@ -66,25 +68,34 @@ class Footprint(NamedTuple):
     seconds: float  # of the last call
 
 
-def _footprint(contender: Contender) -> Footprint:
-    """Measures a contender over two calls, so that the second meets a full pool."""
+def reset_peak() -> float:
+    """Frees what is idle, and returns the resident size in MB, which `peak` now starts from."""
     gc.collect()
     memory.release()
     ctypes.CDLL(None).malloc_trim(0)
     _PEAK_RESET.write_text("5")
-    before = _megabytes("VmRSS")
+    return _megabytes("VmRSS")
+
+
+def peak() -> float:
+    return _megabytes("VmHWM")
+
+
+def _footprint(contender: Contender) -> Footprint:
+    """Measures a contender over two calls, so that the second meets a full pool."""
+    before = reset_peak()
     with contender.context():
         contender.run()
         start = time.perf_counter()
         contender.run()
         seconds = time.perf_counter() - start
     restore()
-    return Footprint(before, _megabytes("VmHWM") - before, _megabytes("VmRSS") - before, seconds)
+    return Footprint(before, peak() - before, _megabytes("VmRSS") - before, seconds)
 
 
 def peak_ratio(benchmark: Benchmark) -> float | None:
     """Returns our peak memory over the first peer's, or None where it cannot be measured."""
-    if not (benchmark.weighs_memory and _can_measure()):
+    if not (benchmark.weighs_memory and can_measure()):
         return None
     ours, stock = (
         max(side.growth + (0 if benchmark.weighs_growth else side.before), 1e-3)
@@ -105,15 +116,15 @@ def _measure(case: Case, is_ours: bool, count: int) -> Footprint:
     return _footprint(contender)
 
 
-def _in_a_new_process(case: Case, is_ours: bool, count: int) -> Footprint:
-    """Measures one side in a process of its own.
+def in_a_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls a function in a process of its own.
 
     MKL and malloc keep buffers for each thread, which a later case would get for nothing.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
     with ProcessPoolExecutor(1, context) as process:
-        return process.submit(_measure, case, is_ours, count).result()
+        return process.submit(function, *arguments).result()
 
 
 def compare(group: Sequence[Case], counts: Sequence[int] | None) -> Iterator[dict[str, Any]]:
@@ -123,7 +134,7 @@ def compare(group: Sequence[Case], counts: Sequence[int] | None) -> Iterator[dic
     print("\n" + line.format(f"{GROUP}: growth, and what restore() leaves", *titles))
     for case in group:
         for count in counts or _THREAD_COUNTS[: 1 if "kept" in case.label else None]:
-            both = [_in_a_new_process(case, is_ours, count) for is_ours in (True, False)]
+            both = [in_a_new_process(_measure, case, is_ours, count) for is_ours in (True, False)]
             ours, stock = both
             cells = [f"{side.growth:.0f}" for side in both]
             cells += [f"{ours.growth / max(stock.growth, 1):.0%}"]
@@ -230,7 +241,7 @@ _MODELS = {
 
 
 def cases() -> Iterator[Case]:
-    if _can_measure():
+    if can_measure():
         yield from (Case(GROUP, label, build) for label, build in _BUILDERS.items())
         for label, settings in () if pretrained.missing() else _MODELS.items():
             yield Case(GROUP, label, partial(pretrained.training, *settings))

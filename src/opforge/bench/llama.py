@@ -1,7 +1,7 @@
 """A Llama of transformers in llama.cpp, if `llama-cpp-python` has built that for this machine."""
 
 import ctypes
-import tempfile
+import logging
 import weakref
 from functools import cache
 from importlib.util import find_spec
@@ -11,16 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import pretrained
+
 _CONTEXT = 4096
 _BATCH = 512
+_FLOAT_KINDS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def is_installed() -> bool:
     return all(map(find_spec, ("gguf", "llama_cpp")))
 
 
-def _write(model: Any, kind: str, path: Path) -> None:
-    """Writes a GGUF file. The embedding stays in Q8_0, as llama.cpp's own tool would leave it."""
+@cache
+def library() -> Any:
+    import llama_cpp
+
+    # Its quantiser warns of each matrix, and the binding takes warnings for errors.
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+def _write_floats(model: Any, path: Path) -> None:
+    """Writes a GGUF file whose matrices keep their dtype, as llama.cpp's converter would."""
     import gguf
 
     config = model.config
@@ -40,54 +53,82 @@ def _write(model: Any, kind: str, path: Path) -> None:
         if "q_proj" in name or "k_proj" in name:  # it rotates neighbours, and not halves
             halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
             weight = halves.transpose(1, 2).flatten(0, 2)
-        own = gguf.GGMLQuantizationType[
-            "F32" if weight.dim() == 1 else "Q8_0" if "embed" in name else kind
-        ]
-        packed = gguf.quantize(weight.detach().numpy(), own)
-        writer.add_tensor(names.get_name(name, (".weight",)), packed, raw_dtype=own)
+        weight = weight.float() if weight.dim() == 1 else weight
+        writer.add_tensor(
+            names.get_name(name, (".weight",)),
+            weight.detach().view(torch.uint8).numpy(),
+            raw_dtype=gguf.GGMLQuantizationType[_FLOAT_KINDS[weight.dtype]],
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-@cache
-def _library() -> Any:
-    import llama_cpp
+def float_file(name: str) -> Path:
+    """Returns the GGUF file of a model's own floats, which is written on first use."""
+    return pretrained.kept(
+        name,
+        "floats.gguf",
+        lambda path: _write_floats(pretrained.load(name, "CausalLM", "auto"), path),
+    )
 
-    llama_cpp._logger.set_verbose(False)
-    llama_cpp.llama_backend_init()
-    return llama_cpp
+
+def quantise(source: Path, kind: str, path: Path) -> None:
+    """Runs llama.cpp's own quantiser, which gives some matrices more bits than `kind` has."""
+    settings = library().llama_model_quantize_default_params()
+    settings.ftype = getattr(library(), f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.nthread = torch.get_num_threads()
+    if library().llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}")
+
+
+def quantised_file(name: str, kind: str) -> Path:
+    """Returns a model's GGUF file in a `kind` such as "Q4_K_M", which is written on first use."""
+    return pretrained.kept(
+        name,
+        f"{kind}-{library().__version__}.gguf",
+        lambda path: quantise(float_file(name), kind, path),
+    )
+
+
+def _free(context: Any, batch: Any, model: Any) -> None:
+    library().llama_free(context)
+    library().llama_batch_free(batch)
+    library().llama_model_free(model)
 
 
 class Llama:
-    """A model that llama.cpp has loaded, with its weights in a `kind` of format such as "Q8_0"."""
+    """A GGUF file that llama.cpp has loaded, with a cache for `context` tokens."""
 
-    def __init__(self, model: Any, kind: str, flash_attention: bool) -> None:
-        self._library = library = _library()
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.gguf")
-            _write(model, kind, path)
-            loaded = library.llama_model_load_from_file(
-                bytes(path), library.llama_model_default_params()
-            )
-        settings = library.llama_context_default_params()
-        settings.n_ctx = _CONTEXT
+    def __init__(self, path: Path, flash_attention: bool = False, context: int = _CONTEXT) -> None:
+        llama_cpp = library()
+        loaded = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
+        if not loaded:
+            raise RuntimeError(f"llama.cpp could not load {path}")
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx = context
         settings.n_batch = settings.n_ubatch = _BATCH
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         settings.flash_attn_type = int(flash_attention)
-        self._vocabulary = model.config.vocab_size
-        self._context = library.llama_init_from_model(loaded, settings)
-        self._batch = library.llama_batch_init(_BATCH, 0, 1)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(loaded))
+        self._context = llama_cpp.llama_init_from_model(loaded, settings)
+        self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
         self._seen: list[int] = []
-        weakref.finalize(self, library.llama_model_free, loaded)
-        weakref.finalize(self, library.llama_free, self._context)
+        weakref.finalize(self, _free, self._context, self._batch, loaded)
 
     def logits(self, tokens: list[int], start: int = 0, rows: int = 1) -> Tensor:
-        """Reads `tokens` from position `start` on, and returns the logits of the last `rows`."""
-        library = self._library
+        """Reads `tokens` from position `start` on, and returns the logits of the last `rows`.
+
+        They lie in llama.cpp's own memory, which the next call overwrites.
+        """
+        if len(tokens) > _BATCH:
+            raise ValueError(f"one call reads at most {_BATCH} tokens, but got {len(tokens)}")
+        llama_cpp = library()
         batch = self._batch
-        library.llama_memory_seq_rm(library.llama_get_memory(self._context), 0, start, -1)
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, start, -1)
         self._seen[start:] = tokens
         batch.n_tokens = len(tokens)
         for at, token in enumerate(tokens):
@@ -96,9 +137,9 @@ class Llama:
             batch.logits[at] = at >= len(tokens) - rows
             batch.n_seq_id[at] = 1
             batch.seq_id[at][0] = 0
-        if library.llama_decode(self._context, batch):
+        if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama.cpp could not decode the tokens")
-        address = ctypes.addressof(library.llama_get_logits(self._context).contents)
+        address = ctypes.addressof(llama_cpp.llama_get_logits(self._context).contents)
         floats = (ctypes.c_float * (rows * self._vocabulary)).from_address(address)
         return torch.frombuffer(floats, dtype=torch.float32).view(rows, -1)
 

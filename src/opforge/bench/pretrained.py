@@ -2,36 +2,60 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from .. import freeze
 from ..aten import accelerate
 from ..dispatch import planning
-from .benchmarks import Benchmark, Case, Contender
+from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import through_backend
 from .models import DEEP_ERROR, ROUNDED_ERROR, at_high_precision, training_benchmark, training_steps
 
 _PROMPT_TOKENS = _NEW_TOKENS = 32
 
 
+def _divergence(found: torch.Tensor, expected: torch.Tensor) -> float:
+    logarithms = found.log_softmax(-1), expected.log_softmax(-1)
+    return float(F.kl_div(*logarithms, reduction="batchmean", log_target=True))
+
+
+DIVERGENCE = Loss("KL divergence", _divergence, 1.5)
+
+
 def missing() -> list[str]:
     return [] if find_spec("transformers") else ["transformers"]
 
 
-def load(name: str, task: str) -> Any:
+def load(name: str, task: str, dtype: Any = torch.float32, **options: Any) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     kind = f"AutoModelFor{task}" if task else "AutoModel"
-    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+    return getattr(transformers, kind).from_pretrained(name, dtype=dtype, **options)
+
+
+def kept(name: str, file_name: str, write: Callable[[Path], object]) -> Path:
+    """Returns a file that is made from a model once, and then kept in the user's cache folder."""
+    import platformdirs
+
+    path = platformdirs.user_cache_path("opforge-bench") / name.replace("/", "--") / file_name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+            write(draft := Path(drafts, file_name))
+            draft.replace(path)
+    return path
 
 
 def text(name: str, batch: int, length: int) -> torch.Tensor:

@@ -24,6 +24,7 @@ class Measurement:
     pool_gain: float | None = None  # our time without the pool over our time with it
     memory_ratio: float | None = None  # our peak memory over the first peer's
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by measure and contender
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)  # likewise, such as sizes
 
     def speedup(self, peer: str) -> float:
         peers = self.peer_seconds
@@ -70,9 +71,10 @@ def row(result: Measurement) -> str:
     if result.seconds < _TINY_SECONDS:
         line += f"  ({1e6 * (result.seconds - min(result.peer_seconds.values())):+.1f} us)"
     line += f"  WRONG ANSWER from {', '.join(result.wrong)}" if result.wrong else ""
-    for measure, losses in result.losses.items():
-        ours, *peers = (f"{loss:.1e}" for loss in losses.values())
-        line += "\n" + _line(f"    {measure}", ours, "", peers)
+    for measures, style in (result.losses, ".1e"), (result.figures, ".4g"):
+        for measure, values in measures.items():
+            ours, *peers = (format(value, style) for value in values.values())
+            line += "\n" + _line(f"    {measure}", ours, "", peers)
     return line
 
 

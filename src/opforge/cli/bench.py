@@ -26,6 +26,7 @@ from ..bench import (
     limits,
     linear,
     llama,
+    loading,
     lstm,
     models,
     npu,
@@ -45,7 +46,7 @@ from .errors import UsageError
 
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
-    *(small_models, models, pretrained, inference, chat, vision, experts, npu, footprint),
+    *(small_models, models, pretrained, inference, chat, vision, experts, npu, loading, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.
@@ -66,6 +67,8 @@ def _select(pattern: str, device: str) -> list[Case]:
 
 
 def _measure(case: Case, threads: int, rounds: int) -> report.Measurement:
+    if case.group.startswith(loading.GROUP):
+        return loading.measure(case, threads)
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     benchmark = case.build()
