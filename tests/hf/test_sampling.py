@@ -99,6 +99,16 @@ def test_the_statistic_catches_a_slightly_wrong_setting(wrong):
     assert misfit(drawn(wrong, logits), exact(SETTINGS["usual"], logits)) > 4
 
 
+@pytest.mark.parametrize("probabilities", [[0.1] * 10, [0.5, 0.2, 0.15, 0.1, 0.05]])
+@pytest.mark.parametrize("warper", [TopP, MinP])
+def test_a_threshold_that_falls_on_a_token_keeps_what_stock_keeps(probabilities, warper):
+    logits = torch.tensor([probabilities]).log() + 3
+    for twentieths in range(21):
+        processors = listed(warper(twentieths / 20))
+        kept = processors(HISTORY, logits)[0].isfinite().nonzero()[:, 0]
+        assert torch.equal(drawn(processors, logits, 150).unique(), kept), twentieths
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_seed_gives_the_same_tokens_and_kept_scores_are_stocks(name):
     logits = (2 * torch.randn(24, 3000)).bfloat16().float()

@@ -7,6 +7,9 @@ Top-p may keep only some of a group of equal scores. The first ones are then kep
 after all other tokens. A draw that picks one of them returns `TIED - token`, so that a caller with
 another rule for such ties can exchange it.
 
+Where rounding decides whether top-p or min-p keeps a token, a back end may return `UNSURE`. The
+caller then filters that row in its own way, and draws again with the same number.
+
 A history is the rows' earlier tokens. It grows at each step, so its sizes are not part of a plan.
 It is a flat tensor of tokens, with an int64 *header* that has the fields below.
 """
@@ -16,7 +19,8 @@ from typing import NamedTuple
 MOST_TOKENS = 1 << 24  # in a vocabulary, so that float32 can count them
 
 INVALID = -1  # the draw of a row that has NaN or +inf, or no finite score
-TIED = -2
+UNSURE = -2
+TIED = -3
 
 # An operator sets FAILED if it would have to change the score of a negative token. From STARTS on
 # there is one field for each row, with the first position that counts.

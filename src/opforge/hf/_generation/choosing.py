@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.generation import logits_process as stock
 
 from ...ops.rows import _sampling
-from ...spec.sampling import INVALID, TIED, Filters
+from ...spec.sampling import INVALID, TIED, UNSURE, Filters
 from .processors import Pipeline, is_stock
 
 # The processors that a draw can apply itself, in the order in which transformers lists them.
@@ -78,27 +78,28 @@ class _Draw:
             drawn = tokens.tolist()
             if INVALID not in drawn:
                 for row, code in enumerate(drawn):
-                    if code <= TIED:
-                        rows = slice(row, row + 1)
-                        tokens[row] = self._as_stock_ties(
-                            input_ids[rows], scores[rows], TIED - code
-                        )
+                    if code < 0:
+                        tokens[row] = self._ask_stock(input_ids, scores, row, code)
                 return tokens, self._fused(input_ids, scores) if keeps_scores else None
 
         scores = self._fused(input_ids, scores)
         tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0]  # which raises for an invalid row
         return tokens, scores if keeps_scores else None
 
-    def _as_stock_ties(self, input_ids: Tensor, scores: Tensor, token: int) -> int:
-        """Exchanges the nth of one row's equal scores for the nth of those that stock keeps.
+    def _ask_stock(self, input_ids: Tensor, scores: Tensor, row: int, code: int) -> Tensor:
+        """Returns the token of a row whose draw depends on the details of stock's filters."""
+        filtered = self._fused(input_ids[row, None], scores[row, None])
+        if code == UNSURE:
+            return self._choose.redraw(row, filtered)
 
-        When top-p keeps only some of them, torch's unstable sort decides which.
-        """
-        tempered = scores[0] / self._filters.temperature
+        # Top-p kept some of a group of equal scores, and torch's unstable sort decides which.
+        # So the nth of the group is exchanged for the nth of those that stock keeps.
+        token = TIED - code
+        tempered = scores[row] / self._filters.temperature
         is_tied = tempered == tempered[token]
-        kept = (is_tied & self._fused(input_ids, scores)[0].isfinite()).nonzero()
-        # Stock's rounding can make it keep one more or fewer than we do.
-        return int(kept[int(is_tied[:token].sum()) % len(kept)]) if len(kept) else token
+        kept = (is_tied & filtered[0].isfinite()).nonzero()[:, 0]
+        rank = int(is_tied[:token].sum())
+        return kept[rank] if rank < len(kept) else self._choose.redraw(row, filtered)
 
 
 class Chooser:
@@ -115,27 +116,30 @@ class Chooser:
     def _prepare(self) -> None:
         self._members = list(self._processors) if self._is_stock_list else []
         self._warpers = _final_warpers(self._members) if self._do_sample else []
-        self._pipeline = Pipeline(self._members[: len(self._members) - len(self._warpers)])
-        self._draw = _Draw(self._warpers)
-
-    def _processed(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        """Applies all but the final warpers. Whatever may be kept is a copy of the logits."""
-        if not self._is_stock_list:
-            return self._processors(input_ids.contiguous(), logits.clone())
-        if self._processors != self._members:
-            self._prepare()
-        is_kept = self._keeps_scores or not self._pipeline.is_stateless
-        return self._pipeline(input_ids, logits.clone() if is_kept else logits)
+        others = self._members[: len(self._members) - len(self._warpers)]
+        self._pipeline = Pipeline(others) if others else None
+        is_stateless = self._pipeline is None or self._pipeline.is_stateless
+        self._copies = self._keeps_scores or not is_stateless  # since someone keeps the scores
+        self._draw: _Draw | None = None
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns each row's next token and, if they are kept, the processed scores.
 
         It may overwrite the logits, and nothing refers to their memory afterwards.
         """
-        scores = self._processed(input_ids, logits)
-        if self._do_sample:
-            if [*map(vars, self._warpers)] != self._draw.states:  # as by a temperature's schedule
-                self._draw = _Draw(self._warpers)
-            return self._draw(input_ids, scores, self._keeps_scores)
-        tokens = self._highest(scores) if _sampling.takes_scores(scores) else scores.argmax(-1)
-        return tokens, scores if self._keeps_scores else None
+        if self._is_stock_list:
+            if self._processors != self._members:
+                self._prepare()
+            scores = logits.clone() if self._copies else logits
+            if self._pipeline:
+                scores = self._pipeline(input_ids, scores)
+        else:
+            scores = self._processors(input_ids.contiguous(), logits.clone())
+
+        if not self._do_sample:
+            tokens = self._highest(scores) if _sampling.takes_scores(scores) else scores.argmax(-1)
+            return tokens, scores if self._keeps_scores else None
+        # The user's code may change a warper between steps, as a schedule of temperatures does.
+        if self._draw is None or self._draw.states != [*map(vars, self._warpers)]:
+            self._draw = _Draw(self._warpers)
+        return self._draw(input_ids, scores, self._keeps_scores)

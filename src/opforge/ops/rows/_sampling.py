@@ -151,6 +151,10 @@ class TokenChoice:
             return self._operator(scores, *self._others)
         return self._ready.run((scores.data_ptr(), *self._addresses))
 
+    def redraw(self, row: int, filtered: Tensor) -> Tensor:
+        """Draws from one row of filtered scores, with the number that the last call had for it."""
+        return draw_tokens(filtered, self._uniforms[row : row + 1], Filters())[0]
+
 
 class HistoryCall:
     """Calls an operator that changes scores according to a history. One plan serves any length."""

@@ -27,7 +27,7 @@ from ....jit.foreign import word
 from ....runtime.recording import empty
 from ....spec.sampling import MOST_TOKENS
 from ..copies import with_adjacent_columns
-from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
+from ..tuning import ELEMENT_WORK, threads_for
 
 __all__ = ["highest_tokens"]
 
@@ -38,10 +38,11 @@ def _argmax_kernel(
 ) -> None:
     """Each lane remembers its first NaN or else its first highest score, and where that was."""
     lanes = target().lanes
+    copies = target().registers // 8  # of the loop's body, which hide its latency
     for row in loop(*team.share(rows)):
-        bests = [Variable(zeros(lanes) - math.inf) for _ in range(STEP_VECTORS)]
-        offsets = [Variable(zeros(lanes, INT32)) for _ in range(STEP_VECTORS)]
-        for at in vectors(0, vocabulary, unroll=STEP_VECTORS):
+        bests = [Variable(zeros(lanes) - math.inf) for _ in range(copies)]
+        offsets = [Variable(zeros(lanes, INT32)) for _ in range(copies)]
+        for at in vectors(0, vocabulary, unroll=copies):
             score = at.fill((scores + row * stride)[at], -math.inf)
             best = bests[at.slot]
             is_better = ~(score <= best) & (best == best)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ....jit import (
+    BOOL,
     FLOAT32,
     FLOAT64,
     INT16,
@@ -38,6 +39,7 @@ from ....jit import (
     kernel,
     log,
     loop,
+    magnitude,
     maximum,
     minimum,
     repeat_while,
@@ -52,7 +54,7 @@ from ....jit import (
 from ....jit.foreign import word
 from ....jit.values import call
 from ....runtime.recording import empty
-from ....spec.sampling import INVALID, TIED, Filters
+from ....spec.sampling import INVALID, TIED, UNSURE, Filters
 from ..arena import Arena, ThreadScratch
 from ..copies import with_adjacent_columns
 from ..tuning import ELEMENT_WORK, threads_for
@@ -65,6 +67,8 @@ _INFINITE_KEY = 0x7F800000
 _LOWEST_KEY = -_INFINITE_KEY  # of a finite score
 _ABSENT_KEY = _LOWEST_KEY - 1  # of -inf, and of padding
 _MARGIN = 0.01  # lowers a bound on log(weight) by far more than any rounding error
+_ROUNDING = 2e-6  # the relative error of float32 probabilities, whoever computes them
+_MOST_DOUBT = 1e-3  # of the weight at top-p's cut, so that a flat row is seldom unsure
 
 
 class _Settings(NamedTuple):
@@ -115,6 +119,12 @@ def _key(score: Value) -> Value:
 
 def _score(key: Value) -> Value:
     return _flipped(key).view(FLOAT32)
+
+
+def _floor_within(number: Value, limit: Value) -> Value:
+    """Rounds a float64 down to an int32 in [-1, limit]. NaN gives the limit."""
+    most = limit.to(FLOAT32).to(FLOAT64)
+    return (maximum(minimum(most, number), -1.0) + 1.0).to(INT32) - 1
 
 
 def _pad(keys: Pointer, count: Value) -> Value:
@@ -191,6 +201,7 @@ class _Row:
         self._peak = Variable(constant(_ABSENT_KEY, INT32))
         self._bound = Variable(constant(_LOWEST_KEY, INT32))  # no survivor has a lower key
         self._count = Variable(0)  # of the candidates
+        self._is_unsure = Variable(constant(0, BOOL))
 
     def _tempered(self, at: Span) -> Value:
         return at.fill(self._scores[at] / self._settings.temperature, -math.inf)
@@ -206,7 +217,7 @@ class _Row:
         peaks = Variable(self._peak.broadcast(self._lanes))
         for first, length in blocks(0, self._vocabulary, self._block):
             highest = Variable(zeros(self._lanes) - math.inf)
-            for at in vectors(first, first + length):
+            for at in vectors(first, first + length, unroll=4):
                 score = at.fill(self._scores[at], -math.inf)
                 highest.set(maximum(highest, where(score < math.inf, score, math.inf)))  # NaN too
             keys = _key(highest / self._settings.temperature)
@@ -256,11 +267,15 @@ class _Row:
         """Stores the candidates' weights, which are 0 below the bound, and returns their sum."""
         sums = self._sum()
         peak = _score(self._peak)
+        min_p = self._settings.min_p
+        gaps = Variable(zeros(self._lanes) + 1.0)  # between a weight and min-p
         for at in _spans(self._count, self._lanes):
             keys = self._keys[at]
             weights = where(keys >= self._bound, exp_nonpositive(_score(keys) - peak), 0.0)
             self._weights[at] = weights
             sums += weights.to(FLOAT64)
+            gaps.set(minimum(gaps, where(keys < self._peak, magnitude(weights - min_p), 1.0)))
+        self._is_unsure.set(fold(gaps, minimum) < min_p * _ROUNDING)
         return fold(sums)
 
     def cut_tail(self, total: Value, listed: Value) -> tuple[Value, Value, Value]:
@@ -287,11 +302,16 @@ class _Row:
                 equal += (self._keys[at] == cut).to(INT32)
                 above += (self._keys[at] > cut).to(INT32)
             tied.set(fold(equal))
-            affordable = maximum(budget - fold(below), 0.0) / self._weight(cut).to(FLOAT64)
-            most = (tied - 1).to(FLOAT32).to(FLOAT64)
-            dropped = where(affordable < most, affordable, most).to(INT32)  # also for 0 / 0
+            weight = self._weight(cut).to(FLOAT64)
+            affordable = (budget - fold(below)) / weight  # in tokens at the cut
+            doubt = minimum(settings.tail.to(FLOAT64) * total * _ROUNDING / weight, _MOST_DOUBT)
             needed = settings.least_kept.to(INT32) - fold(above)
-            kept.set(minimum(maximum(tied - dropped, needed), tied))
+            usual, fewest, most = (
+                maximum(tied - _floor_within(count, tied), needed)
+                for count in (affordable, affordable + doubt, affordable - doubt)
+            )
+            kept.set(minimum(usual, tied))
+            self._is_unsure.set(self._is_unsure | (fewest != most))
         return cut.get(), tied.get(), kept.get()
 
     def _weight(self, key: Value) -> Value:
@@ -318,16 +338,16 @@ class _Row:
         is_tied = (point >= untied) & (ties > 0.0)
         keys = where(is_tied, cut, lowest), where(is_tied, cut, self._peak)
         token = word(self._tokens[self._locate(where(is_tied, point - untied, point), *keys)])
-        return where(is_tied, TIED - token, token)
+        return where(self._is_unsure, UNSURE, where(is_tied, TIED - token, token))
 
     def _locate(self, point: Value, lowest: Value, highest: Value) -> Value:
         """Returns the last candidate in a range of keys whose weight begins at or before a point.
 
-        It finds the vector and then the lane. Rounding can never make it pick a weight of 0.
+        It finds the chunk and then the candidate. Rounding can never make it pick a weight of 0.
         """
         place = Variable(0)
         begins = Variable(constant(0.0, FLOAT64))
-        for extent, size in (self._count, self._lanes), (self._lanes, 1):
+        for extent, size in (self._count, _chunk()), (_chunk(), 1):
             passed = Variable(begins)
             for offset in loop(place.get(), place + extent, size):
                 weight = fold(self._weights_within(Span(offset, size), lowest, highest))
