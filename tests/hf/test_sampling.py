@@ -140,9 +140,11 @@ def test_a_row_without_a_distribution_raises(name, columns, value, backend):
 def test_greedy_choice_is_stocks(backend):
     processors = listed(Penalty(2.0), lp.SuppressTokensLogitsProcessor([0]))
     chooser = Chooser(processors, do_sample=False, keeps_scores=False)
-    for rows in 4, 2:
+    for rows in 200, 4:
         logits = torch.randn(rows, 2 * VOCABULARY).round()[:, ::2]
         logits[1, [200, 90]] = math.nan
+        logits[2] = -math.inf
+        logits[3].clamp_(max=0.0)[1] = -0.0
         history = torch.randint(VOCABULARY, (rows, 200))
         expected = processors(history, logits).argmax(-1)
         tokens, scores = chooser(history, logits)

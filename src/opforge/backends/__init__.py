@@ -86,7 +86,6 @@ class Backend(TritonBackend, Protocol):
     combine_rows = staticmethod(reference.combine_rows)
     spread_rows = staticmethod(reference.spread_rows)
 
-    highest_tokens = staticmethod(reference.highest_tokens)
     draw_tokens = staticmethod(reference.draw_tokens)
     penalise_repeats = staticmethod(reference.penalise_repeats)
     ban_repeated_ngrams = staticmethod(reference.ban_repeated_ngrams)

@@ -22,7 +22,6 @@ from .quantised.experts import *
 from .quantised.linear import *
 from .quantised.rows import *
 from .rnn.layers import *
-from .rows.argmax import *
 from .rows.cross_entropy import *
 from .rows.embedding import *
 from .rows.experts import *

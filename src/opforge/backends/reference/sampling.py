@@ -8,12 +8,7 @@ from torch import Tensor
 from ...spec.sampling import FAILED, INVALID, LENGTH, STARTS, TIED, Filters
 from .precision import widened
 
-__all__ = ["ban_repeated_ngrams", "draw_tokens", "highest_tokens", "penalise_repeats"]
-
-
-def highest_tokens(scores: Tensor) -> Tensor:
-    """Returns the place of each row's first NaN, or else of the first of its highest scores."""
-    return scores.argmax(-1)
+__all__ = ["ban_repeated_ngrams", "draw_tokens", "penalise_repeats"]
 
 
 def draw_tokens(scores: Tensor, uniforms: Tensor, filters: Filters) -> Tensor:

@@ -11,6 +11,8 @@ from ...ops.rows import _sampling
 from ...spec.sampling import INVALID, TIED, UNSURE, Filters
 from .processors import Pipeline, is_stock
 
+_LEAST_FOR_NUMPY = 30_000  # scores that repay the conversions, on Zen 5 with cold caches
+
 # The processors that a draw can apply itself, in the order in which transformers lists them.
 _WARPERS = (
     stock.TemperatureLogitsWarper,
@@ -19,6 +21,13 @@ _WARPERS = (
     stock.MinPLogitsWarper,
     stock.LogitNormalization,  # which changes no probability
 )
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """Returns torch's argmax of each row. NumPy's has the same rules, and is vectorised."""
+    if scores.numel() >= _LEAST_FOR_NUMPY and _sampling.takes_scores(scores):
+        return torch.from_numpy(scores.numpy().argmax(-1))
+    return scores.argmax(-1)
 
 
 def _options(warper: Any) -> dict[str, Any] | None:
@@ -64,7 +73,7 @@ class _Draw:
             fields |= options
             first -= 1
         self._filters = Filters(**fields)
-        self._choose = _sampling.TokenChoice(self._filters)
+        self._choose = _sampling.DrawCall(self._filters)
         self._unfused = Pipeline(warpers[:first]) if first else None
         self._fused = Pipeline(warpers[first:])
 
@@ -110,7 +119,6 @@ class Chooser:
         self._is_stock_list = is_stock(logits_processor, stock.LogitsProcessorList)
         self._do_sample = do_sample
         self._keeps_scores = keeps_scores
-        self._highest = _sampling.TokenChoice(None)
         self._prepare()
 
     def _prepare(self) -> None:
@@ -137,8 +145,7 @@ class Chooser:
             scores = self._processors(input_ids.contiguous(), logits.clone())
 
         if not self._do_sample:
-            tokens = self._highest(scores) if _sampling.takes_scores(scores) else scores.argmax(-1)
-            return tokens, scores if self._keeps_scores else None
+            return _argmax(scores), scores if self._keeps_scores else None
         # The user's code may change a warper between steps, as a schedule of temperatures does.
         if self._draw is None or self._draw.states != [*map(vars, self._warpers)]:
             self._draw = _Draw(self._warpers)

@@ -61,12 +61,6 @@ def are_valid(filters: Filters) -> bool:
     )
 
 
-@declare("internal::highest_tokens", cpu_only=True)
-def highest_tokens(backend: Backend, scores: Tensor) -> Tensor:
-    _check_scores(scores)
-    return backend.highest_tokens(scores)
-
-
 # The uniform numbers are float64 on any back end, so they have no say in the choice of one.
 @declare("internal::draw_tokens", cpu_only=True, unread=1)
 def draw_tokens(backend: Backend, scores: Tensor, uniforms: Tensor, filters: Filters) -> Tensor:
@@ -124,32 +118,28 @@ def _plan(operator: Operator, *args: Any) -> Ready | None:
     return outcome if type(outcome) is Ready else None
 
 
-class TokenChoice:
-    """Calls `draw_tokens` with torch's default generator, or without filters `highest_tokens`."""
+class DrawCall:
+    """Calls `draw_tokens` with one number for each row from torch's default generator."""
 
-    def __init__(self, filters: Filters | None) -> None:
+    def __init__(self, filters: Filters) -> None:
         self._filters = filters
-        self._operator = highest_tokens if filters is None else draw_tokens
         self._layout: Any = None
 
     def _prepare(self, scores: Tensor) -> None:
         self._layout = None  # in case planning raises
         self._uniforms = scores.new_empty(len(scores), dtype=torch.float64)
-        self._others = () if self._filters is None else (self._uniforms, self._filters)
-        self._addresses = () if self._filters is None else (self._uniforms.data_ptr(),)
-        self._ready = _plan(self._operator, scores, *self._others)
+        self._ready = _plan(draw_tokens, scores, self._uniforms, self._filters)
 
     def __call__(self, scores: Tensor) -> Tensor:
-        """Returns a token for each row of plain scores."""
+        """Returns the draw for each row of plain scores."""
         layout = scores.shape, scores.stride(), scores.dtype
         if layout != self._layout:
             self._prepare(scores)
             self._layout = layout
-        if self._filters is not None:
-            self._uniforms.uniform_()
+        uniforms = self._uniforms.uniform_()
         if self._ready is None:
-            return self._operator(scores, *self._others)
-        return self._ready.run((scores.data_ptr(), *self._addresses))
+            return draw_tokens(scores, uniforms, self._filters)
+        return self._ready.run((scores.data_ptr(), uniforms.data_ptr()))
 
     def redraw(self, row: int, filtered: Tensor) -> Tensor:
         """Draws from one row of filtered scores, with the number that the last call had for it."""

@@ -11,18 +11,6 @@ from ..trials import Trial
 from .table import WIDTHS, entry
 
 
-@entry((9, 3001), *((5, width) for width in WIDTHS), (5, 1), (0, 4), triton=None)
-def highest_tokens(trial: Trial, rows: int, vocabulary: int) -> None:
-    scores = trial.tensor(rows, vocabulary).round()
-    scores[1:2, vocabulary // 2 :: 3] = math.nan
-    scores[2:3] = -math.inf
-    scores[3:4, -1] = math.inf
-    wrong = _sampling.highest_tokens(trial.layout(scores)) != trial.layout(scores).double().argmax(
-        1
-    )
-    trial.errors["wrong tokens"] = int(wrong.sum())
-
-
 def _drawn(scores: list[float], uniform: float, filters: Filters) -> int:
     """Returns the draw from one row of scores that are already divided by the temperature."""
     peak = max(scores)
