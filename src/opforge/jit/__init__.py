@@ -14,6 +14,7 @@ from .executor import Executable, StepList, bind
 from .functions import kernel, provide, routine
 from .lanes import (
     Combine,
+    any_lane,
     combine_all,
     concatenate,
     fold,

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from operator import add
 
+from llvmlite import ir
+
 from .values import INT8, Value, shuffle
 
 Combine = Callable[[Value, Value], Value]
@@ -66,6 +68,11 @@ def transpose_groups(rows: Sequence[Value]) -> list[Value]:
 def four_sums(rows: Sequence[Value]) -> Value:
     """The sums of four vectors, as one vector of four."""
     return fold(combine_all(transpose_groups(rows)), lanes=_GROUP)
+
+
+def any_lane(flags: Value) -> Value:
+    """Says whether any of a vector's booleans is true."""
+    return flags.view(ir.IntType(flags.lanes), 1) != 0
 
 
 def pack_bits(flags: Value) -> Value:

@@ -25,6 +25,11 @@ BACKWARD_BLOCK_KEYS = 192
 BACKWARD_STRIP_ROWS = 32
 MOST_UNPACKED_QUERIES = 16
 
+# Decoding, on Zen 5 with heads of 64 and 128 in float16. Nothing is prefetched while a block's
+# masks are read, so blocks are long. Half or twice the distance of the prefetches gains nothing.
+DECODING_BLOCK_KEYS = 1024
+DECODING_AHEAD_ROWS = 32
+
 
 def is_fast(kind: str) -> bool:
     """Says whether micro-kernels of this kind, "bf16" or "int16", beat float32's on the target.

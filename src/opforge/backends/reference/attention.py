@@ -208,14 +208,18 @@ def _append(rows: Tensor, new: Tensor, length: Tensor, failed: Tensor) -> None:
     failed.bitwise_or_((rows[:, :, row, None].isinf() & new.isfinite()).any())
 
 
+def _seen_rows(length: Tensor, window: int) -> slice:
+    stop = max(int(length) + 1, 0)
+    return slice(max(stop - window, 0) if window else 0, stop)
+
+
 def decoding_attention(step: DecodingStep, failed: Tensor) -> Tensor:
     seen = slice(None)
     if step.length is not None:
         assert step.new_key is not None and step.new_value is not None
         _append(step.keys, step.new_key, step.length, failed)
         _append(step.values, step.new_value, step.length, failed)
-        stop = int(step.length) + 1
-        seen = slice(max(stop - step.window, 0) if step.window else 0, stop)
+        seen = _seen_rows(step.length, step.window)
     beams = len(step.query) // max(len(step.keys), 1)
     key, value = (rows[:, :, seen].repeat_interleave(beams, 0) for rows in (step.keys, step.values))
     scores = *step.query.shape[:3], step.keys.shape[2]
@@ -233,10 +237,12 @@ def cache_rows(
     length: Tensor | None,
     repeats: int,
     dtype: torch.dtype,
+    window: int,
     failed: Tensor,
 ) -> Tensor:
     if new is not None and length is not None:
         _append(rows, new, length, failed)
-        is_spare = torch.arange(rows.shape[2], device=rows.device) > length
-        rows = rows.masked_fill(is_spare[:, None], 0)
+        seen = _seen_rows(length, window)
+        rows, cache = torch.zeros_like(rows), rows
+        rows[:, :, seen] = cache[:, :, seen]
     return rounded(rows.repeat_interleave(repeats, 0), dtype)

@@ -38,6 +38,13 @@ def _check_append(name: str, new: Tensor | None, rows: Tensor, length: Tensor | 
     check.shape((), length=length)
 
 
+def _check_window(window: int, length: Tensor | None) -> None:
+    if window < 0 or (window and length is None):
+        raise check.ArgumentError(
+            f"window must be 0, or else positive and come with a length, but is {window}"
+        )
+
+
 def _check_step(step: DecodingStep) -> None:
     query, keys, values = step[:3]
     _check_cache(keys=keys, values=values)
@@ -53,10 +60,7 @@ def _check_step(step: DecodingStep) -> None:
         raise check.ArgumentError(f"query, keys and values do not fit together: they are {shapes}")
     _check_append("new_key", step.new_key, keys, step.length)
     _check_append("new_value", step.new_value, values, step.length)
-    if step.window < 0 or (step.window and step.length is None):
-        raise check.ArgumentError(
-            f"window must be 0, or else positive and come with a length, but is {step.window}"
-        )
+    _check_window(step.window, step.length)
     if step.hidden is not None:
         check.buffer("hidden", step.hidden, torch.bool, 0, query)
     masks = check.present(bias=step.bias, hidden=step.hidden)
@@ -96,16 +100,19 @@ def cache_rows(
     length: Tensor | None,
     repeats: int,
     dtype: torch.dtype,
+    window: int,
 ) -> Tensor:
     """Writes `new` to the row `length` of (B, H, C, D), and returns a copy for any other attention.
 
-    The copy is contiguous, has each batch `repeats` times in a row, and is zero after that row.
+    The copy is contiguous, and has each batch `repeats` times in a row. It is zero in the rows that
+    `decoding_attention` would not see.
     """
     _check_cache(rows=rows)
     _check_append("new", new, rows, length)
+    _check_window(window, length)
     check.buffer("failed", failed, torch.int64, 1, rows)
     if repeats < 1 or not dtype.is_floating_point:
         raise check.ArgumentError(
             f"repeats must be positive and dtype floating-point, but they are {repeats} and {dtype}"
         )
-    return backend.cache_rows(rows, new, length, repeats, dtype, failed)
+    return backend.cache_rows(rows, new, length, repeats, dtype, window, failed)

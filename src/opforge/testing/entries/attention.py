@@ -127,7 +127,8 @@ def npu_fusion_attention(
 # (the queries and the keys of each sequence, the size of a page, (N, key heads), D)
 @entry(
     (((1, 37), (0, 5), (29, 70), (1, 0)), 16, (4, 2), 20),
-    (((1, 1300),), 128, (2, 1), 32),  # threads share the keys
+    (((2, 1300),), 128, (2, 1), 32),  # threads share the keys
+    (((1, 37), (1, 0), (1, 900)), 24, (2, 1), 32),  # each sequence has one query
     (((3, 9), (2, 4)), 1, (1, 1), 3),
     triton=None,
 )
@@ -226,7 +227,7 @@ def _cache(trial: Trial, shape: Shape, seen: slice, flags: str) -> Tensor:
     ((1, 1, 3, 3, 1), 1500, 1300, (64, 64), 0, "mask half"),  # threads share a head
     ((2, 1, 1, 2, 4), 300, 299, (20, 7), 150, "mask pse"),  # more rows than a tile has
     ((2, 5, 2, 1, 1), 171, None, (16, 80), 0, "mask pse"),
-    ((1, 1, 2, 1, 1), 1, 0, (3, 3), 0, ""),
+    ((1, 1, 3, 3, 1), 1, 0, (64, 64), 0, "mask half"),
     triton=None,
 )
 def decoding_attention(
@@ -266,15 +267,18 @@ def decoding_attention(
     torch.testing.assert_close(caches, expected, rtol=0, atol=0, equal_nan=True)
 
 
-# ((B, heads, capacity, D), length or None, repeats, flags)
+# ((B, heads, capacity, D), length or None, repeats, window, flags)
 @entry(
-    ((2, 3, 150, 20), 70, 1, "half"),
-    ((2, 2, 9, 64), None, 3, ""),
-    ((1, 1, 1, 3), 0, 2, ""),
+    ((2, 3, 150, 20), 140, 1, 70, "half"),
+    ((2, 2, 9, 64), None, 3, 0, ""),
+    ((1, 1, 1, 3), 0, 2, 0, ""),
     triton=None,
 )
-def cache_rows(trial: Trial, shape: Shape, length: int | None, repeats: int, flags: str) -> None:
-    rows = _cache(trial, shape, slice(length), flags)
+def cache_rows(
+    trial: Trial, shape: Shape, length: int | None, repeats: int, window: int, flags: str
+) -> None:
+    first = length + 1 - window if length and window else 0
+    rows = _cache(trial, shape, slice(first, length), flags)
     new = trial.tensor(*shape[:2], 1, shape[3])
     expected = rows.clone()
     appended: tuple[Tensor | None, ...] = None, None
@@ -282,7 +286,7 @@ def cache_rows(trial: Trial, shape: Shape, length: int | None, repeats: int, fla
         appended = new, torch.tensor(length)
         expected[:, :, length, None] = new
     failed = torch.tensor(0)
-    found = _decoding.cache_rows(failed, rows, *appended, repeats, new.dtype)
+    found = _decoding.cache_rows(failed, rows, *appended, repeats, new.dtype, window)
     trial.compare("result", found, expected.nan_to_num().double().repeat_interleave(repeats, 0))
     assert not failed
     torch.testing.assert_close(rows, expected, rtol=0, atol=0, equal_nan=True)

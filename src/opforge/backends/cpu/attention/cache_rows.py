@@ -91,6 +91,7 @@ class _Copy(NamedTuple):
     heads: Int
     capacity: Int
     repeats: Int
+    window: Int
 
 
 @kernel
@@ -117,14 +118,17 @@ def _cache_rows_kernel(
             if length:
                 with when((top <= last) & (last < bottom)):
                     new.append(batch, head, source + last * rows.row_stride, rows.width, failed)
-            first_spare = minimum(maximum(last + 1, top), bottom)
+            start, stop = (
+                minimum(maximum(end, top), bottom) for end in (last + 1 - copy.window, last + 1)
+            )
             for sequence in loop(batch * copy.repeats, (batch + 1) * copy.repeats):
                 own = out + (sequence * copy.heads + head) * copy.capacity * rows.width
-                for row in loop(top, first_spare):
+                for row in loop(start, stop):
                     for at in vectors(0, rows.width):
                         (own + row * rows.width)[at] = (source + row * rows.row_stride)[at]
-                for at in vectors(first_spare * rows.width, bottom * rows.width):
-                    own[at] = zeros(at.lanes)
+                for low, high in (top, start), (stop, bottom):
+                    for at in vectors(low * rows.width, high * rows.width):
+                        own[at] = zeros(at.lanes)
 
 
 def cache_rows(
@@ -133,11 +137,12 @@ def cache_rows(
     length: Tensor | None,
     repeats: int,
     dtype: torch.dtype,
+    window: int,
     failed: Tensor,
 ) -> Tensor:
     batches, heads, capacity, width = rows.shape
     out = empty((batches * repeats, heads, capacity, width), dtype)
     threads = threads_for(out.numel() * ELEMENT_WORK // 4)
-    copy = _Copy(batches, heads, capacity, repeats)
+    copy = _Copy(batches, heads, capacity, repeats, min(window or capacity, capacity))
     _cache_rows_kernel(threads, HeadTensor.of(rows), NewRows.of(new), length, out, failed, copy)
     return out

@@ -48,6 +48,11 @@ from .tasks import HeadTensor, SequenceTables, Task, TaskGrid
 from .workspace import AttentionWorkspace, QueryStrip
 
 
+def log_sum_exp(peak: Value, total: Value) -> Value:
+    """Returns a row's log-sum-exp, or 0 if it sees no key."""
+    return where(total == 0.0, 0.0, peak + log(total))
+
+
 class AttentionResults(NamedTuple):
     """If `totals` has the address 0, `peaks` holds log-sum-exps."""
 
@@ -68,7 +73,7 @@ class AttentionResults(NamedTuple):
             self.peaks[index] = peak
             self.totals[index] = total
         with when(~self.totals.exists):
-            self.peaks[index] = where(total == 0.0, 0.0, peak + log(total))
+            self.peaks[index] = log_sum_exp(peak, total)
 
 
 class ForwardTensors(NamedTuple):

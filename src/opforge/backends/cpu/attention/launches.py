@@ -23,6 +23,7 @@ from ..copies import (
     zeroed,
 )
 from .backward import BackwardTensors, attention_backward_kernel
+from .decoding import attend_with_single_queries, has_single_queries
 from .forward import (
     AttentionResults,
     ForwardTensors,
@@ -165,6 +166,13 @@ def attention_forward(
     peak = empty((*query.shape[:3], 1), torch.float32)
     total = None if as_logarithm else empty(peak.shape, torch.float32)
     if not peak.numel():
+        return output, peak, total
+
+    # The decoding kernel is faster on pages and on 16 bits. Its peaks serve only for log-sum-exps,
+    # which is all that the callers with a cache take from them.
+    prefers_decoding = cache is not None or (as_logarithm and query.itemsize == 2)
+    if prefers_decoding and has_single_queries(operands, options, cache):
+        attend_with_single_queries(operands, options, cache, (output, peak, total))
         return output, peak, total
 
     results = AttentionResults(HeadTensor.of(output), peak, Reinterpreted(total, torch.float32))

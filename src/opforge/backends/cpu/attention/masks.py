@@ -75,7 +75,7 @@ def _columns(at: Span) -> Value:
     return (at.offset + zeros(1, INT64)).to(INT32) + constant(range(at.lanes), INT32)
 
 
-def _hide_where(is_hidden: Value, scores: Pointer, at: Span) -> None:
+def hide_where(is_hidden: Value, scores: Pointer, at: Span) -> None:
     # Without the sum, LLVM would make this a masked store, which AMD takes 20 cycles for.
     scores[at] = where(is_hidden, -math.inf, scores[at] + 0.0)
 
@@ -119,7 +119,7 @@ def hide(scores: StripScores, hidden: MaskRows) -> None:
     for row in loop(0, scores.height):
         own, flags = scores.row(row), hidden.row(row)
         for at in vectors(0, scores.width, unroll=2):
-            _hide_where(flags[at].to(INT32) != 0, own, at.whole)
+            hide_where(flags[at].to(INT32) != 0, own, at.whole)
 
 
 @routine
@@ -142,7 +142,7 @@ def hide_outside_band(scores: StripScores, diagonals: Pointer, low: Int, high: I
             stop = edge(row, high)
             for column in loop(first_cut, padded_width, lanes):
                 at = Span(column, lanes)
-                _hide_where(_columns(at) >= stop.to(INT32), own, at)
+                hide_where(_columns(at) >= stop.to(INT32), own, at)
     last_cut = edge(scores.height - 1, low)
     with when(last_cut > 0):
         for row in loop(0, scores.height):
@@ -150,7 +150,7 @@ def hide_outside_band(scores: StripScores, diagonals: Pointer, low: Int, high: I
             start = edge(row, low)
             for column in loop(0, last_cut, lanes):
                 at = Span(column, lanes)
-                _hide_where(_columns(at) < start.to(INT32), own, at)
+                hide_where(_columns(at) < start.to(INT32), own, at)
 
 
 @routine

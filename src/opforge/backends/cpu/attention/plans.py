@@ -52,10 +52,14 @@ def _micro_kernel(shape: AttentionShape, chunk_rows: int) -> MicroKernel:
     return micro_kernels()[-1] if pays else select(torch.float32)
 
 
+def work_per_key(rows: int, head_dim: int, value_dim: int) -> int:
+    """Returns a key's cost in multiply-adds. Fetching it takes as long as several rows do."""
+    return (rows + 4) * (head_dim + value_dim)
+
+
 def _threads(shape: AttentionShape, rows: int, passes: int) -> int:
     keys = shape.batch_heads * shape.keys
-    # Fetching a key takes as long as several rows of arithmetic on it.
-    return threads_for(passes * keys * (rows + 4) * (shape.head_dim + shape.value_dim))
+    return threads_for(passes * keys * work_per_key(rows, shape.head_dim, shape.value_dim))
 
 
 def _chunk_rows(shape: AttentionShape, rows: int, threads: int) -> int:

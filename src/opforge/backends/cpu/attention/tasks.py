@@ -71,6 +71,12 @@ class PageTable(NamedTuple):
     columns: Int = 0
     page_size: Int = 0
 
+    def locate(self, sequence: Value, key: Value) -> tuple[Value, Value]:
+        """Returns the page and the row of a key. The last page goes on past the table's end."""
+        column = minimum(key // self.page_size, self.columns - 1)
+        page = self.start[sequence * self.columns + column].to(INT64)
+        return page, key - column * self.page_size
+
 
 class SequenceTables(NamedTuple):
     """What tells one sequence from another. The first two hold int64, or have the address 0."""
@@ -156,9 +162,7 @@ class Task:
         """
         pages = self._pages
         if pages.start:
-            page = minimum(unify(key)[0] // pages.page_size, pages.columns - 1)
-            batch = pages.start[self._sequence * pages.columns + page].to(INT64)
-            row = key - page * pages.page_size
+            batch, row = pages.locate(self._sequence, unify(key)[0])
         else:
             batch = self._batch
             row = self._first_key + key
