@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ....jit import (
+    CACHE_LINE,
     FLOAT32,
     INT64,
     Address,
     Int,
     Pointer,
+    Span,
     Team,
     Value,
     Variable,
@@ -23,6 +25,7 @@ from ....jit import (
     constant,
     kernel,
     loop,
+    minimum,
     target,
     vectors,
     when,
@@ -41,7 +44,7 @@ from ..gemm.microkernels.table import for_weights
 from ..gemm.sinks import Sink, SinkTensors
 from ..gemm.sources import Source
 from ..tuning import even_block
-from .product import QuantisedWeights, QuantisedWorkspace, quantised_threads
+from .product import SWEEP_COLUMNS, QuantisedWeights, QuantisedWorkspace, quantised_threads
 
 __all__ = ["quantised_experts"]
 
@@ -108,8 +111,14 @@ class _GatheredRows(Source):
         order = self.buffers.order.view(torch.int64)
         words = self.buffers.words.view(torch.int32)
         for row in loop(0, extent.rows):
+            own, following = (
+                order[at.row + step] // self.sharers
+                for step in (row, minimum(row + 1, extent.rows - 1))
+            )
+            # `round_rows` prefetches two strides ahead, which this makes the following row.
+            stride = (following - own) * self.input.row_stride // 2
             round_rows(
-                Matrix(self.input.row(order[at.row + row] // self.sharers), 0),
+                Matrix(self.input.row(own), stride),
                 self.balance,
                 self.buffers.rounding,
                 words + row * row_words(extent.depth),
@@ -134,6 +143,16 @@ class _ScatteredRows(NamedTuple):
         return self.order[row] * self.columns
 
 
+class _PrefetchingSink(Sink):
+    """Asks for the lines that the next sweep will write, as no hardware follows so many rows."""
+
+    def put(self, sums: Value, row_offset: Value, column: Value, at: Span) -> None:
+        super().put(sums, row_offset, column, at)
+        ahead = self.out + row_offset + column + at.offset + SWEEP_COLUMNS
+        for line in range(0, at.lanes, CACHE_LINE // self.out.dtype.itemsize):
+            (ahead + line).prefetch(level=2)
+
+
 @kernel
 def _experts_kernel(
     team: Team,
@@ -154,7 +173,7 @@ def _experts_kernel(
     ends = buffers.ends.view(torch.int64)
     order = buffers.order.view(torch.int64)
     _sort(indices, rows, stack.count, ends, order)
-    sink = Sink(*result, columns, (), _ScatteredRows(order, columns))
+    sink = _PrefetchingSink(*result, columns, (), _ScatteredRows(order, columns))
 
     served = ends[stack.count - 1]
     for unserved in loop(*team.share(rows - served)):
