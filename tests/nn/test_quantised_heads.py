@@ -63,6 +63,16 @@ def test_a_state_dict_with_a_quantised_head_loads(weights, is_sharded):
     assert torch.equal(model[:2](x), source[:2](x))
 
 
+def test_a_loaded_model_takes_a_quantised_head_too(tmp_path):
+    config = hf.DistilBertConfig(vocab_size=96, dim=64, n_layers=1, n_heads=2, num_labels=9)
+    source = hf.DistilBertForTokenClassification(config)
+    source.save_pretrained(tmp_path)
+    model = type(source).from_pretrained(tmp_path, quantization_config=OpforgeConfig("int8"))
+    opforge.freeze(source.classifier, "int8")
+    model.load_state_dict(opforge.freeze(source, "int8").state_dict())
+    assert torch.equal(model.classifier.weight, source.classifier.weight)
+
+
 @pytest.mark.parametrize(
     ("task", "family", "way"),
     [

@@ -11,7 +11,7 @@ from torch.nn import Module, Parameter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from ..nn import _choosing, _freezing, _pretrained
+from ..nn import _choosing, _freezing, _heads, _pretrained, _state_dicts
 from ..runtime import memory
 from . import _checkpoints
 
@@ -117,6 +117,8 @@ class OpforgeQuantiser(HfQuantizer):
         if self._hiding:
             self._hiding.remove()
         self._quantising = self._hiding = None
+        for head in _heads.find(model, set()):  # which a state dict may have in quantised form
+            _state_dicts.attach(head)
         _freezing.adopt(model, self.quantization_config.weights, self.quantization_config.skip)
         return model
 
