@@ -59,7 +59,8 @@ torch.ones_like({a}); torch.zeros({a}.shape); torch.full_like({a}, 2)
 """)
 # These may round differently from stock.
 ROUNDED = statements("""
-{f}.tanh(); {f}.sigmoid(); F.gelu({f}); F.silu({f}); {f}.erf(); {f}.sin(); ({f} * {f} + 1).log()
+{f}.tanh(); {f}.sigmoid(); F.gelu({f}); F.silu({f}); {f}.erf(); {f}.sin();
+{f}.atan(); ({f} * {f} + 1).log()
 {a} / ({b} * {b} + 1); {f} / z; {f} / s; {f} / ({m}.sum() + 1); ({f} * {f} + 1).rsqrt()
 {f}.mean(-1, keepdim=True); {f}.mean((-2, -1)); {f} - {f}.mean(-1, keepdim=True); {f}.softmax({d})
 F.layer_norm({f}, {f}.shape[-1:], eps=0.1); F.group_norm({f}, 1, torch.ones({f}.size(1)), eps=0.1)

@@ -277,7 +277,7 @@ def test_generate(weights):
     expected = model.generate(**inputs)
     model.forward = compiled(model.forward)
     found, steps, others = explained(model.generate, **inputs)
-    assert torch.equal(found, expected) and set(others) == {"cos", "sin"}
+    assert torch.equal(found, expected) and not others
     linear = "linear_int8" if weights else "linear"
     assert {"rms_norm", "rotary", f"{linear}+silu", f"{linear}+gate", f"{linear}+residual"} <= set(
         steps

@@ -66,7 +66,7 @@ SPECIAL = [
 
 
 def everything(x, y):
-    unary = "neg abs sqrt rsqrt reciprocal exp log erf sigmoid tanh relu square bool"
+    unary = "neg abs sqrt rsqrt reciprocal exp log erf sin cos sigmoid tanh relu square bool"
     results = [getattr(x, name)() for name in unary.split()]
     results += [
         x + y,

@@ -33,7 +33,7 @@ def reloaded(program, folder):
 
 def test_a_program_prints_its_buffers_guards_and_work():
     def f(cache, x):
-        cache[1] = x.sum(0).sin()
+        cache[1] = x.sum(0).atan()
         return x[1:]
 
     torch._dynamo.mark_dynamic(x := R(5, 4), 0, min=3, max=99)
@@ -47,7 +47,7 @@ def test_a_program_prints_its_buffers_guards_and_work():
         "buffer %3: float32[4] strides (1,)",
         "%3 = step graph::column_sums(%1, 1)  # sum",
         "buffer %4: float32[4] strides (1,)",
-        "%4 = call aten::sin(%3)  # sin",
+        "%4 = call aten::atan(%3)  # atan",
         "%2+(4) = step formula(<load>, [4, 1, 1], failed, [%4]) writes %2  # copy_",
         "return [%1+(4)[-1 + s0, 4] strides (4, 1)]",
     ]

@@ -181,7 +181,7 @@ def counted(cache, x, positions, picks, between):
     return between(cache[0, 0, positions])[picks]
 
 
-@pytest.mark.parametrize("between", [torch.relu, torch.sin], ids=["one segment", "several"])
+@pytest.mark.parametrize("between", [torch.relu, torch.atan], ids=["one segment", "several"])
 def test_an_index_out_of_range_leaves_the_inputs_as_they_were(between):
     run = compiled(counted)
     own, stock = operands(), operands()
@@ -299,7 +299,7 @@ def test_a_static_cache_of_transformers_is_never_copied():
     assert_same(*([(layer.keys, layer.values) for layer in c.layers] for c in (own, stock)), 10)
 
     (program,) = set(ran.programs)
-    assert set(ran.operators) == {"cos", "sin"}
+    assert not ran.operators
     assert largest_buffer(program) < own.layers[0].keys.numel() // 4
     caches = {buffer for buffer in program.written_inputs if program.buffers[buffer].shape[1:]}
     users = [

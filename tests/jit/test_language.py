@@ -42,6 +42,8 @@ def floats_of_every_size():
         ("sigmoid", -87, math.inf, 3.5e-7),
         ("tanh", -math.inf, math.inf, 3.5e-7),
         ("log", 2**-126, 3.4e38, 3e-7),
+        ("sin", -math.inf, math.inf, 3e-7),
+        ("cos", -math.inf, math.inf, 3e-7),
     ],
 )
 def test_stated_errors(target, function, lowest, highest, bound):

@@ -292,7 +292,7 @@ def _threshold_backward(f: Builder, grad: Node, x: Node, threshold: Any) -> Expr
 
 
 _LOGIC = {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}
-_NAMESAKES = "neg abs maximum minimum sqrt exp log erf sigmoid tanh silu silu_backward"
+_NAMESAKES = "neg abs maximum minimum sqrt exp log erf sin cos sigmoid tanh silu silu_backward"
 _LOOKUPS: dict[Any, Callable[..., Expression]] = {
     aten.embedding: lambda f, weight, indices, *_: _indexed(f, weight, 0, [indices], False),
     aten.index: _index,

@@ -46,6 +46,7 @@ from .signatures import Address
 from .stubs import returning_pair
 from .targets import TARGETS, Target, host_targets, target, targets_of, use_target
 from .teams import Barrier, Team, publish, wait_until
+from .trigonometry import cos, sin
 from .values import (
     BOOL,
     FLOAT32,

@@ -21,9 +21,9 @@ from .values import (
 
 def _intrinsic(name: str, *operands: Operand) -> Value:
     values = unify(*operands)
-    lanes = values[0].lanes
-    name = f"llvm.{name}.{type_suffix(FLOAT32, lanes)}"
-    return Value(call(name, typed(FLOAT32, lanes), *(value.ir for value in values)))
+    kind = values[0].element, values[0].lanes
+    name = f"llvm.{name}.{type_suffix(*kind)}"
+    return Value(call(name, typed(*kind), *(value.ir for value in values)))
 
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
@@ -64,7 +64,7 @@ def ceil_div(count: Count, size: Count | int) -> Count:
     return (count + (size - 1)) // size
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluates a polynomial by Horner's rule. The constant term is first in `coefficients`."""
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
@@ -103,7 +103,7 @@ def _normal_exp(x: Value) -> Value:
     """Returns e^x, or exactly 0 below x = -86.99, so that the result is never subnormal."""
     # 2^n itself would overflow at n = 128, where e^x may not: use 2^(n - 1) and double the rest.
     r, scale = _split_exponent(minimum(maximum(x, -87.3), 88.9), shift=-1)
-    return _polynomial(r, [2 * coefficient for coefficient in _EXP]) * scale
+    return polynomial(r, [2 * coefficient for coefficient in _EXP]) * scale
 
 
 def exp(x: Value) -> Value:
@@ -121,7 +121,7 @@ def exp_nonpositive(x: Value, *, subnormal: bool = False) -> Value:
     shift = 24 if subnormal else 0  # which the last product takes back, and so rounds only once
     least = -(127 + shift) * math.log(2)
     r, scale = _split_exponent(maximum(x, least), shift=shift, roughly=True)
-    return _polynomial(r, [coefficient * 2.0**-shift for coefficient in _EXP]) * scale
+    return polynomial(r, [coefficient * 2.0**-shift for coefficient in _EXP]) * scale
 
 
 def sigmoid(x: Value) -> Value:
@@ -132,7 +132,7 @@ def sigmoid(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     """Returns tanh(x), within a relative 3.5e-7. It uses e^2x - 1, so nothing cancels near 0."""
     r, scale = _split_exponent(minimum(maximum(x + x, -20.0), 20.0), shift=0)
-    expm1 = fma(_polynomial(r, _EXPM1), r * scale, scale - 1.0)
+    expm1 = fma(polynomial(r, _EXPM1), r * scale, scale - 1.0)
     return expm1 / (expm1 + 2.0)
 
 
@@ -149,7 +149,7 @@ def normal_pdf(x: Value) -> Value:
     t = _clamped_magnitude(x)
     r, scale = _split_exponent(t * t, shift=0, roughly=True, times=-0.5)
     series = [term * (-0.5) ** power / math.sqrt(2 * math.pi) for power, term in enumerate(_EXP)]
-    return _polynomial(r, series) * scale
+    return polynomial(r, series) * scale
 
 
 # Mills' ratio, the normal tail over the density, as a quotient of these: a minimax fit of relative
@@ -166,7 +166,7 @@ def normal_cdf(x: Value) -> Value:
     x = -13.25.
     """
     t = _clamped_magnitude(x)
-    tail = normal_pdf(x) * (_polynomial(t, _MILLS_NUMERATOR) / _polynomial(t, _MILLS_DENOMINATOR))
+    tail = normal_pdf(x) * (polynomial(t, _MILLS_NUMERATOR) / polynomial(t, _MILLS_DENOMINATOR))
     return where(x.view(INT32) < 0, tail, 1.0 - tail)
 
 
@@ -178,5 +178,5 @@ def log(x: Value) -> Value:
     n = ((bits >> 23) - 127).to(FLOAT32)
     m = ((bits & 0x7FFFFF) + root_half).view(FLOAT32)
     s = (m - 1.0) / (m + 1.0)
-    series = _polynomial(s * s, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    series = polynomial(s * s, [2 / odd for odd in (1, 3, 5, 7, 9)])
     return fma(n, math.log(2), fma(s, series, x - x))

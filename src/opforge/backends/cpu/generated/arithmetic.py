@@ -13,12 +13,14 @@ from ....jit import (
     INT32,
     INT64,
     Value,
+    cos,
     exp,
     fma,
     log,
     magnitude,
     normal_cdf,
     sigmoid,
+    sin,
     sqrt,
     where,
 )
@@ -87,5 +89,7 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "log": _log,
     "erf": _erf,
+    "sin": sin,
+    "cos": cos,
     "sigmoid": sigmoid,
 }
