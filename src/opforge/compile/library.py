@@ -12,7 +12,6 @@ from torch.fx import Node
 
 from ..dispatch import costs, routing
 from ..dispatch.operators import OPERATORS, Operator
-from ..ops.attention._cached_attention import cached_attention
 from ..ops.gemm import _grouped
 from ..ops.quantised import _quantised
 from ..program.records import FAILED
@@ -128,16 +127,13 @@ def body_call(node: Node) -> BodyCall | str:
     if not isinstance(target, tracing.Overload):
         return NO_KERNEL
 
-    # These three read their tensors' values in Python. In a graph, their kernels check them.
+    # These two read their tensors' values in Python. In a graph, their kernels check them.
     if target is _quantised.values.overload and is_ordinary(fake(node)):
         has_indices = args[1] is None or fake(args[1]).dtype is torch.int64
         if has_indices and fake(node).dtype in routing.KERNEL_DTYPES:
             return _call("graph::quantised_rows", *args, FAILED)
     if target is _grouped.grouped_product.overload and are_alike(*args[:2]):
         return _call("graph::grouped_product", *args, FAILED)
-    if target is cached_attention.overload and are_alike(*args[:3]):
-        given = tracing.by_name(target, args, node.kwargs)
-        return _call("graph::cached_attention", FAILED, *given.values())
 
     if not _suits_kernels(node):
         return _OTHER_TENSORS if node.all_input_nodes else NO_KERNEL

@@ -63,20 +63,15 @@ class Options(NamedTuple):
 
 
 class KeyValueCache(NamedTuple):
-    """Says that the key and the value have spare rows, in a forward pass without dropout.
+    """Says that packed sequences have their keys in pages, in a forward pass without dropout.
 
-    What the shapes or `key_ends` give is then a sequence's capacity, which the masks cover. Only
-    its first keys count, whatever the others hold, and `from_end` counts from the last of those.
+    The key and the value are pools of (P, N / G, size, width), and key j lies in row j % size of
+    the page pages[sequence, j // size]. `key_ends` gives all sequences the same capacity, which the
+    masks cover. Only a sequence's first keys count, and `from_end` counts from the last of those.
     """
 
-    lengths: Tensor  # integers: the keys of each sequence, or one number for all
-    # Packed sequences, and only those, have a table of (sequences, count). The key and the value
-    # are then pools of (P, N / G, size, width), and key j lies in row j % size of the page
-    # pages[sequence, j // size]. All sequences have the same capacity.
-    pages: Tensor | None = None
-    # An int64 for a caller that cannot check the lengths. One that is negative or beyond the
-    # capacity is clamped, and sets this to 1.
-    failed: Tensor | None = None
+    lengths: Tensor  # integers: the keys of each sequence, which the caller has checked
+    pages: Tensor  # (sequences, count)
 
 
 def unexpanded(mask: Tensor) -> Tensor:

@@ -13,19 +13,14 @@ from .precision import product, rounded, widened
 __all__ = ["attention_backward", "attention_forward", "cache_rows", "decoding_attention"]
 
 
-def hidden_keys(
-    operands: Operands, options: Options, lengths: Tensor | None = None
-) -> Tensor | None:
-    """Returns which keys the mask and the band together hide from each query of one sequence.
-
-    `lengths`, as (B, 1, 1, 1), are where the keys end if not at the last.
-    """
+def hidden_keys(operands: Operands, options: Options) -> Tensor | None:
+    """Returns which keys the mask and the band together hide from each query of one sequence."""
     hidden = operands.hidden
     rows = operands.query.shape[2]
     columns = operands.key.shape[2]
     if min(options.before, options.after) >= UNLIMITED:
         return hidden
-    shift = (columns if lengths is None else lengths) - rows if options.from_end else 0
+    shift = columns - rows if options.from_end else 0
     device = operands.query.device
     positions = torch.arange(rows, device=device)[:, None] + shift
     ahead = torch.arange(columns, device=device) - positions
@@ -71,22 +66,9 @@ def _without_cache(
     operands: Operands, options: Options, cache: KeyValueCache
 ) -> tuple[Operands, Options]:
     """Returns a plain call with the same results, in which no spare row of the cache is left."""
-    capacity = options.key_ends[0] if options.key_ends else operands.key.shape[2]
-    lengths = cache.lengths.long().clamp(0, capacity)
-    if cache.failed is not None:
-        cache.failed.bitwise_or_((lengths != cache.lengths).any())
-    if cache.pages is not None:
-        key_ends = lengths.expand(len(options.key_ends)).cumsum(0).tolist()
-        options = options._replace(key_ends=key_ends)
-        key, value = (_unpaged(pool, cache.pages, options) for pool in operands[1:3])
-        return operands._replace(key=key, value=value), options
-    lengths = lengths.reshape(-1, 1, 1, 1)
-    is_spare = torch.arange(capacity, device=lengths.device) >= lengths
-    key, value = (rows.masked_fill(is_spare.mT, 0) for rows in operands[1:3])
-    hidden = hidden_keys(operands, options, lengths)
-    hidden = is_spare if hidden is None else hidden | is_spare
-    without_band = options._replace(before=UNLIMITED, after=UNLIMITED)
-    return operands._replace(key=key, value=value, hidden=hidden), without_band
+    options = options._replace(key_ends=cache.lengths.cumsum(0).tolist())
+    key, value = (_unpaged(pool, cache.pages, options) for pool in operands[1:3])
+    return operands._replace(key=key, value=value), options
 
 
 def _with_dropout(operands: Operands, options: Options) -> Iterator[tuple[Operands, Tensor | None]]:

@@ -1,4 +1,4 @@
-"""Attention for inference, over a key-value cache. `opforge.spec.attention` defines the arguments.
+"""Attention for inference, over packed or paged keys, as `opforge.spec.attention` defines it.
 
 The kernel reads the cache's lengths at run time, so one plan serves every token.
 """
@@ -11,67 +11,8 @@ from torch import Tensor
 from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch.declaring import declare
-from ...spec.attention import UNLIMITED, KeyValueCache, Operands, Options
-from ._attention import check_covers, check_ends, check_forward, check_heads, score_shapes
-
-
-def _checked(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    lengths: Tensor,
-    scale: float,
-    bias: Tensor | None,
-    sink: Tensor | None,
-    hidden: Tensor | None,
-    before: int,
-    after: int,
-) -> tuple[Operands, Options]:
-    """Checks the arguments of `cached_attention`, all but the values of the lengths."""
-    operands = Operands(query, key, value, bias, sink, hidden)
-    options = Options(scale, before=before, after=after, from_end=True)
-    check_forward(operands, options)
-    check.dtype_of("query", query, or_float32=True, **check.present(bias=bias, sink=sink))
-    check.integers("lengths", lengths, query)
-    if lengths.shape not in ((), (1,), query.shape[:1]):
-        raise check.ArgumentError(
-            f"lengths must be one number, or one for each of {query.shape[0]} sequences, "
-            f"but has shape {tuple(lengths.shape)}"
-        )
-    return operands, options
-
-
-@declare("graph::cached_attention", cpu_only=True, integers=(torch.int32,))
-def _step(backend: Backend, failed: Tensor | None, *args: Any) -> Tensor:
-    """Sets `failed` if a length is out of range, since a graph cannot check their values."""
-    operands, options = _checked(*args)
-    cache = KeyValueCache(lengths=args[3], failed=failed)
-    return backend.attention_forward(operands, options, True, cache)[0]
-
-
-@declare(
-    "opforge::_cached_attention(Tensor query, Tensor key, Tensor value, Tensor lengths,"
-    " float scale, Tensor? bias=None, Tensor? sink=None, Tensor? hidden=None,"
-    f" int before={UNLIMITED}, int after={UNLIMITED}) -> Tensor"
-)
-def cached_attention(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, *others: Any
-) -> Tensor:
-    """Attends to the first `lengths` rows of a key and a value of (B, N / G, capacity, width).
-
-    The last query stands at the last of those keys, so `after=0` is a causal mask, and `before`
-    makes it a sliding window. A tensor whose last axis is not adjacent is copied whole.
-    """
-    check.rank(4, key=key)
-    check.integers("lengths", lengths, query)
-    check.within("lengths", lengths, 0, key.shape[2] + 1)
-    return _step(None, query, key, value, lengths, *others)
-
-
-@cached_attention.register_fake
-def _output_like(*args: Any) -> Tensor:
-    operands, _ = _checked(*args)
-    return operands.query.new_empty(*operands.query.shape[:3], operands.value.shape[3])
+from ...spec.attention import KeyValueCache, Operands, Options
+from ._attention import check_covers, check_ends, check_heads, score_shapes
 
 
 @declare(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import ops
 from ...backends.reference.dropout import draw_mask, unpack_mask
 from ...ops.attention import _cached_attention, _decoding
-from ...spec.attention import UNLIMITED, Operands, Options
+from ...spec.attention import Operands, Options
 from ..trials import Trial
 from .table import Shape, entry
 
@@ -164,50 +164,6 @@ def paged_attention(
     operands = Operands(query, pools[0], pools[1], bias)
     found = _cached_attention.attend("paged_attention", operands, options, table)[0]
     trial.compare("result", found, torch.cat(outputs, 2))
-
-
-# (the lengths, longest first, the capacity, (N, key heads), queries, D, flags)
-@entry(
-    ((37, 0, 2), 45, (4, 2), 3, 20, "mask pse sink"),
-    ((450, 61), 500, (2, 1), 40, 7, "window"),  # enough rows to pack for
-    ((1300,), 4000, (2, 1), 1, 32, "sink"),  # threads share the keys
-    ((0,), 0, (1, 1), 1, 3, ""),
-    triton=None,
-)
-def cached_attention(
-    trial: Trial,
-    lengths: tuple[int, ...],
-    capacity: int,
-    heads: tuple[int, int],
-    queries: int,
-    width: int,
-    flags: str,
-) -> None:
-    batch = len(lengths)
-    ends = torch.tensor(lengths).view(-1, 1, 1, 1)
-    is_spare = torch.arange(capacity) >= ends
-    query = trial.tensor(batch, heads[0], queries, width)
-    key, value = (
-        trial.layout(
-            trial.tensor(batch, heads[1], capacity, width).masked_fill(is_spare.mT, math.nan)
-        )
-        for _ in range(2)
-    )
-    scores = batch, 1, queries, capacity
-    bias = trial.tensor(*scores).masked_fill(is_spare, math.nan) if "pse" in flags else None
-    sink = trial.tensor(heads[0]) if "sink" in flags else None
-    mask = trial.tensor(*scores) > 0.5 if "mask" in flags else None
-    before = 30 if "window" in flags else UNLIMITED
-    found = _cached_attention.cached_attention(
-        query, key, value, ends.flatten(), _SCALE, bias, sink, mask, before, 0
-    )
-
-    ahead = torch.arange(capacity) - (ends - queries + torch.arange(queries)[:, None])
-    hidden = (ahead > 0) | (ahead < -before) | (False if mask is None else mask)
-    extras = {} if bias is None else {"pse": bias.double() / _SCALE}
-    extras |= {} if sink is None else {"sink": sink.double()}
-    query, key, value = (tensor.double().nan_to_num() for tensor in (query, key, value))
-    trial.compare("result", found, _formula(query, key, value, extras, hidden, torch.ones(())))
 
 
 def _cache(trial: Trial, shape: Shape, seen: slice, flags: str) -> Tensor:

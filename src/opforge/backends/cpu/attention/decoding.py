@@ -102,7 +102,7 @@ def has_single_queries(operands: Operands, options: Options, cache: KeyValueCach
     if cache is None:
         are_single = queries == 1 and not options.query_ends
     else:
-        are_single = cache.pages is not None and [*options.query_ends] == [*range(1, queries + 1)]
+        are_single = [*options.query_ends] == [*range(1, queries + 1)]
     reach = min(options.before, options.after)
     sees_last_key = reach >= (0 if options.from_end else UNLIMITED)
     is_plain = all(tensor is None for tensor in (operands.sink, operands.seed, operands.bits))
@@ -121,7 +121,7 @@ def attend_with_single_queries(
     query = operands.query
     outputs: Sequence[Tensor | None] = results
     pages = PageTable()
-    if cache is not None and cache.pages is not None:
+    if cache is not None:
         pages = PageTable(contiguous(cache.pages), cache.pages.shape[1], capacity)
         capacity = options.key_ends[0]
         query = query.transpose(0, 2)

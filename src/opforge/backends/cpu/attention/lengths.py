@@ -13,14 +13,12 @@ from ....jit import (
     Pointer,
     Team,
     Variable,
-    constant,
     kernel,
     loop,
     maximum,
     minimum,
-    when,
 )
-from ....runtime.recording import Reinterpreted, empty, table
+from ....runtime.recording import empty, table
 from ....spec.attention import KeyValueCache
 
 
@@ -38,7 +36,7 @@ class _LengthRanges(NamedTuple):
 
 @kernel
 def _lengths_kernel(
-    team: Team, given: _GivenLengths, clamped: Pointer, failed: Pointer, ranges: _LengthRanges
+    team: Team, given: _GivenLengths, clamped: Pointer, ranges: _LengthRanges
 ) -> None:
     limits = ranges.limits
     longest = Variable(0)
@@ -46,8 +44,6 @@ def _lengths_kernel(
         length = given.start[sequence * given.stride].to(INT64)
         clamped[sequence] = valid = minimum(maximum(length, 0), limits[0])
         longest.set(maximum(longest, valid))
-        with when(failed.exists & (valid != length)):
-            failed[0] = constant(1, INT64)
     for index in loop(0, ranges.count):
         is_within = (longest <= limits[index]) & (longest > limits[index + 1])
         ranges.holds_longest[index] = is_within.to(INT64)
@@ -65,5 +61,5 @@ def read_lengths(
     clamped = empty((sequences,), torch.int64)
     flags = empty((len(limits),), torch.int64)
     ranges = _LengthRanges(table([*limits, -1]), len(limits), flags)
-    _lengths_kernel(1, given, clamped, Reinterpreted(cache.failed, torch.int64), ranges)
+    _lengths_kernel(1, given, clamped, ranges)
     return clamped, flags
