@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
 from ..dispatch import routing
 from ..dispatch.checks import ArgumentError
@@ -61,14 +61,14 @@ class _ProgramBuilder:
         self._work: list[Work | Update] = []
         self._refusals: dict[Any, str | None] = {}
 
-    def program(self, module: GraphModule) -> Program:
-        inputs = module.graph.find_nodes(op="placeholder")
+    def program(self, graph: Graph, owner: Any) -> Program:
+        inputs = graph.find_nodes(op="placeholder")
         for node in inputs:
             self._values[node] = self._buffer(fake(node))
         constants = {}
-        for node in module.graph.nodes:
+        for node in graph.nodes:
             if node.op == "get_attr":
-                constants[len(self._buffers)] = value = operator.attrgetter(node.target)(module)
+                constants[len(self._buffers)] = value = operator.attrgetter(node.target)(owner)
                 self._values[node] = self._buffer(value)
             elif node.op == "call_function":
                 self._values[node] = self._lower(node)
@@ -80,7 +80,7 @@ class _ProgramBuilder:
             inputs=len(inputs),
             constants=constants,
             work=work,
-            outputs=self._as_data(mapped(self._output, module.graph.output_node().args[0])),
+            outputs=self._as_data(mapped(self._output, graph.output_node().args[0])),
         )
 
     def _as_data(self, nested: Any) -> Any:
@@ -107,7 +107,7 @@ class _ProgramBuilder:
             is_size = isinstance(fake(argument), SYMBOLIC)
             return size_of(fake(argument)) if is_size else self._values[argument]
 
-        return mapped(value_of, nested)
+        return mapped(value_of, nested, BufferView)
 
     def _output(self, result: Any) -> Any:
         value = self._resolved(result)
@@ -295,6 +295,6 @@ class _ProgramBuilder:
         return tuple(reversed(backwards))
 
 
-def lower(module: GraphModule, symbols: Symbols, kinds: Kinds) -> Program:
+def lower(graph: Graph, constants: Any, symbols: Symbols, kinds: Kinds) -> Program:
     """Returns the graph's program. `kinds` keeps the plans that were made to try its steps out."""
-    return _ProgramBuilder(symbols, kinds).program(module)
+    return _ProgramBuilder(symbols, kinds).program(graph, constants)

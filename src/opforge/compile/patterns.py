@@ -236,7 +236,7 @@ def find_attention(graph: Graph) -> None:
         replace(joined or node, fused, *operands, bias, scale, bool(joined))
 
 
-def _unrepeated(heads: Any) -> Any:
+def unrepeated(heads: Any) -> Any:
     """Undoes the copy of each key or value head for its group of queries, if there is one."""
     if packet(heads) not in RESHAPES or packet(copy := heads.args[0]) is not aten.clone:
         return heads
@@ -256,7 +256,7 @@ def share_heads(graph: Graph) -> None:
     """Removes the repeats of grouped-query attention, since ours reads one head for a group."""
     for node in graph.find_nodes(op="call_function", target=_attention.attention.overload):
         repeated = node.args[2:4]
-        key, value = map(_unrepeated, repeated)
+        key, value = map(unrepeated, repeated)
         if shape_of(key)[1] == shape_of(value)[1]:
             node.args = *node.args[:2], key, value, *node.args[4:]
             erase_unused(*repeated)

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from ..dispatch import explaining, routing
 from ..dispatch.checks import ArgumentError
@@ -19,7 +19,7 @@ from ..program.stages import BadIndex
 from ..program.tensors import Mispredicted
 from ..runtime import internals
 from ..runtime.errors import KernelError
-from . import fakes, fusion, images, layouts, patterns, tracing, writes
+from . import caches, fakes, fusion, images, layouts, patterns, tracing, writes
 from .lowering import lower
 from .symbols import Symbols
 
@@ -31,6 +31,7 @@ PASSES = (
     patterns.find_rotaries,
     patterns.find_attention,
     patterns.share_heads,
+    caches.attend_in_place,
     patterns.find_tied_gradients,
     images.find_convolutions,
     layouts.keep_channels_last,
@@ -56,14 +57,14 @@ def run_on_torch(module: GraphModule, args: Sequence[Any], reason: str) -> Any:
         return module(*args)
 
 
-def _runner(module: GraphModule, is_backward: bool) -> Runner:
-    """Compiles a graph, which it changes."""
-    fakes.forget_generator_states(module.graph)
-    symbols = Symbols(module.graph)
+def runner_for(graph: Graph, constants: Any, is_backward: bool = False) -> Runner:
+    """Compiles a graph, which it changes. Its `get_attr` nodes name attributes of `constants`."""
+    fakes.forget_generator_states(graph)
+    symbols = Symbols(graph)
     for run_pass in PASSES:
-        run_pass(module.graph)
+        run_pass(graph)
     kinds = Kinds()
-    program = lower(module, symbols, kinds)
+    program = lower(graph, constants, symbols, kinds)
     if is_backward and program.written_inputs:
         raise Declined("a backward pass changes a tensor in place")
     # Dynamo has guarded a forward pass's inputs. A hook may have changed what that saved.
@@ -96,7 +97,7 @@ class Compiled(tracing.Boxed):
         self._reason = routing.failure
         try:
             if not self._reason:
-                self.runner = _runner(GraphModule(module, copy.deepcopy(module.graph)), is_backward)
+                self.runner = runner_for(copy.deepcopy(module.graph), module, is_backward)
                 self._entry_for = lru_cache(MOST_BINDINGS)(partial(_bind, self.runner))
         except Exception as error:  # even a fault of ours must not cost the user their answer
             self._reason = reason_for(error)

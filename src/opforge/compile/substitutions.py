@@ -161,7 +161,7 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     return result or F.multi_head_attention_forward(*args, **kwargs)
 
 
-def _grouped_mm(
+def grouped_mm(
     mat_a: Tensor, mat_b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
     is_usual = offs is not None and bias is None and out_dtype is None and mat_a.dim() == 2
@@ -201,8 +201,8 @@ def _substitute_for(node: Node) -> Any:
 
 _SUBSTITUTES: dict[Any, Any] = {
     F.dropout: _dropout,
-    F.grouped_mm: _grouped_mm,
-    tracing.GROUPED_MM: _grouped_mm,
+    F.grouped_mm: grouped_mm,
+    tracing.GROUPED_MM: grouped_mm,
     tracing.ENCODER_LAYER: _encoder_layer,
     tracing.SELF_ATTENTION: _self_attention,
     F.cross_entropy: _cross_entropy_loss,

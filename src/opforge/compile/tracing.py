@@ -1,5 +1,6 @@
 """Every private part of Dynamo and AOTAutograd that the back end uses."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,15 +12,16 @@ from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
+from torch._dynamo.source import AttrSource, ConstantSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext
 from torch._ops import OpOverload as Overload
 from torch._prims.rng_prims import run_and_save_rng_state
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
@@ -219,6 +221,24 @@ class Boxed:
         self._boxed_call = True  # on the instance, where a wrapper copies it from
 
 
+def new_symbols(examples: Sequence[int]) -> tuple[Any, list[Any]]:
+    """Returns a new mode for fakes, and a `SymInt` of that mode for each of these sizes."""
+    environment = ShapeEnv()
+    symbols = []
+    for index, example in enumerate(examples):
+        symbol = environment.create_symbol(example, ConstantSource(f"s{index}"), DimDynamic.DYNAMIC)
+        symbols.append(environment.create_symintnode(symbol, hint=example))
+    return FakeTensorMode(shape_env=environment), symbols
+
+
+def new_fake(mode: Any, shape: Any, strides: Any, offset: Any, dtype: torch.dtype) -> Any:
+    meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    if type(offset) is not int or offset:
+        last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        meta = meta.new_empty(last + 1).as_strided(shape, strides, offset)
+    return FakeTensor(mode, meta, torch.device("cpu"))
+
+
 def mode_of(fake: Any) -> Any:
     """Returns the mode under which new tensors are fakes like this one."""
     return fake.fake_mode
@@ -252,6 +272,13 @@ def by_name(overload: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
     """Returns all of a call's arguments by name, in order and with the defaults."""
     defaults = {argument.name: argument.default_value for argument in overload._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def size_parameters(overload: Any) -> list[str]:
+    """Returns the names of an operator's parameters that are sizes, and no operands."""
+    if overload.overloadpacket is aten.arange:
+        return ["end"]
+    return re.findall(r"SymInt\S* (\w+)", str(overload._schema))
 
 
 def conditions_on(symbols: Mapping[Any, Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Quantised models for transformers. Importing this registers the method with that library."""
+"""Quantised models and native generation for transformers. Importing this registers both."""
 
 import transformers
 
@@ -7,5 +7,8 @@ if int(transformers.__version__.partition(".")[0]) < 5:
 
 from . import _quantiser
 from ._config import OpforgeConfig
+from ._generation import routing
+
+routing.install()
 
 __all__ = ["OpforgeConfig"]

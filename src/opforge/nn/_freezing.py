@@ -88,4 +88,5 @@ def freeze(model: Model, weights: str | None = None, skip: Iterable[str] = ()) -
             stand_in(module).attach()
     for name, module in modules.items() if explaining.recorders else ():
         _report(name, module, reasons[name])
+    _pretrained.speed_up_generation(model)
     return model.eval()

@@ -11,7 +11,9 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -107,3 +109,10 @@ def adapt(model: Module, weights: str, skip: Sequence[str]) -> None:
             own._weight_conversions = []
             own.get_memory_footprint = partial(memory_footprint, module)
             own.save_pretrained = partial(save_pretrained, module)
+
+
+def speed_up_generation(model: Module) -> None:
+    """Loads `opforge.hf` if the model can generate, unless its transformers is too old for that."""
+    if any(_is_pretrained(module) and hasattr(module, "generate") for module in model.modules()):
+        with suppress(ImportError):
+            import_module("..hf", __package__)

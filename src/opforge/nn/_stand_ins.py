@@ -18,7 +18,7 @@ from . import _modules
 
 # The attributes that a frozen module gains, and the methods of `StandIn` that they hold. All but
 # the first keep a copy of the module from calling the original's forward.
-_ATTRIBUTES = {
+ATTRIBUTES = {
     "forward": "forward",
     "__getstate__": "thawed_state",
     "__deepcopy__": "frozen_copy",
@@ -37,7 +37,7 @@ def is_frozen(module: torch.nn.Module) -> bool:
 
 def _thaw(state: dict[str, Any]) -> None:
     """Removes our attributes from a module's. Another library's wrapper of our forward stays."""
-    for name in _ATTRIBUTES:
+    for name in ATTRIBUTES:
         if _is_ours(state.get(name)):
             del state[name]
 
@@ -71,7 +71,7 @@ class StandIn:
         self._reference = weakref.ref(module, partial(_release, self._state))
 
     def attach(self) -> None:
-        for name, method in _ATTRIBUTES.items():
+        for name, method in ATTRIBUTES.items():
             self._state.setdefault(name, getattr(self, method))
 
     def module(self) -> Any:

@@ -1,7 +1,7 @@
 """Runs a program for a caller that has no guards of its own, such as one that has loaded it."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..runtime.plans import Layout
 from .expressions import evaluate
 from .programs import Program
 from .records import Measure
-from .runners import MOST_BINDINGS, Runner
+from .runners import MOST_BINDINGS, Binding, Runner
 from .strided import has_strides, is_ordinary
 
 
@@ -24,29 +24,37 @@ class GuardError(ValueError):
 class GuardedRunner:
     """A program as a function of its inputs, which it checks. Autograd records nothing of it."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._runner = Runner(program)
+    def __init__(self, program: Program | Runner) -> None:
+        self._runner = program if isinstance(program, Runner) else Runner(program)
+        self.program = program = self._runner.program
         self._bind = lru_cache(MOST_BINDINGS)(self._runner.bind)
         self._layouts = lru_cache(MOST_BINDINGS, typed=True)(self._expected_layouts)
         self._views = program.input_views
         self._measured = [guard for guard in program.guards if type(guard.subject) is Measure]
 
     def __call__(self, *inputs: Any) -> Any:
-        symbols = self._checked_symbols(inputs)
-        binding = self._bind(symbols, settings())
         with torch.no_grad(), internals.without_autocast():
-            outputs = self._runner.run(binding, self._runner.prepare(binding, inputs))
-        for buffer in self._program.written_inputs:
+            return self.checked_for(inputs)(inputs)
+
+    def checked_for(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        """Checks these inputs, and returns a function that trusts others to lie as they do.
+
+        That function has to be called without gradients and without autocast.
+        """
+        return partial(self._run, self._bind(self._checked_symbols(inputs), settings()))
+
+    def _run(self, binding: Binding, inputs: Sequence[Any]) -> Any:
+        outputs = self._runner.run(binding, self._runner.prepare(binding, inputs))
+        for buffer in self.program.written_inputs:
             torch.autograd.graph.increment_version(inputs[buffer])
         return outputs
 
     def _expected_layouts(self, *symbols: Any) -> list[Layout]:
         """Checks the guards that depend on the symbols alone, and returns the inputs' layouts."""
-        for value, (source, example) in zip(symbols, self._program.symbols, strict=True):
+        for value, (source, example) in zip(symbols, self.program.symbols, strict=True):
             if type(value) is not type(example):
                 raise GuardError(f"{source} must be a number like {example}, but got {value!r}")
-        for guard in self._program.guards:
+        for guard in self.program.guards:
             if guard not in self._measured and evaluate(guard.subject, symbols) != guard.expected:
                 raise GuardError(f"the program needs {guard}, but its symbols are {symbols}")
 
@@ -58,8 +66,8 @@ class GuardedRunner:
         ]
 
     def _checked_symbols(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        if len(inputs) != self._program.inputs:
-            raise GuardError(f"expected {self._program.inputs} inputs, but got {len(inputs)}")
+        if len(inputs) != self.program.inputs:
+            raise GuardError(f"expected {self.program.inputs} inputs, but got {len(inputs)}")
         if internals.is_transformed():
             raise GuardError(f"a program cannot run while {routing.TRANSFORMED}")
         for view in self._views:

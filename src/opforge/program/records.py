@@ -131,10 +131,10 @@ def mapped(function: Callable[[Any], Any], nested: Any, leaf: Any = ()) -> Any:
     return parts if isinstance(nested, list) else getattr(nested, "_make", tuple)(parts)
 
 
-def leaves(nested: Any) -> list[Any]:
-    """Returns all that is in lists, tuples and dictionaries. Views and formulas stay whole."""
+def leaves(nested: Any, leaf: Any = (BufferView, Held, Formula)) -> list[Any]:
+    """Returns all that is in lists, tuples and dictionaries, or is a `leaf`."""
     found: list[Any] = []
-    mapped(found.append, nested, (BufferView, Held, Formula))
+    mapped(found.append, nested, leaf)
     return found
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionCtx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -122,6 +123,10 @@ _forbid_address = _private("_C._set_throw_on_mutable_data_ptr", lambda _: None)
 shares_storage = _private("_C._is_alias_of")
 # `Module._apply` calls this with each parameter and its replacement, and assigns `.data` if true.
 CAN_ASSIGN_DATA = _private("_has_compatible_shallow_copy_type")
+
+READ_SCALAR = _private("ops.aten._local_scalar_dense.default")  # under `item`, `int` and `bool`
+OPERATOR_TYPES = _private("_ops.OpOverload"), _private("_ops.OpOverloadPacket")
+_has_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key")
 
 IS_COMPLETE = describe_missing() is None
 if IS_COMPLETE:
@@ -403,6 +408,48 @@ def encoder_blocks(layer: Any) -> tuple[Callable[..., torch.Tensor], ...]:
 
 def state_dict_hooks(module: torch.nn.Module) -> Any:
     return module._state_dict_hooks.values()
+
+
+# The attributes in which every module keeps its hooks.
+MODULE_HOOKS = [name for name in vars(torch.nn.Module()) if "hook" in name]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_forward_hooks() -> bool:
+    shared = torch.nn.modules.module
+    return bool(shared._global_forward_pre_hooks or shared._global_forward_hooks)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Says whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode whose handler is not wrapped for Dynamo, which would slow each call."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@cache
+def is_composite(overload: Any) -> bool:
+    """Says whether an operator is, on the CPU, only calls of others."""
+    name = overload.name()
+    return _has_kernel(name, "CompositeImplicitAutograd") and not _has_kernel(name, "CPU")
+
+
+def functional_twin(overload: Any) -> Any:
+    """Returns the operator that gives what this one writes to its first argument, or None."""
+    packet, _, name = overload.__name__.partition(".")
+    twin = getattr(getattr(torch.ops.aten, packet.removesuffix("_"), None), name, None)
+    if overload.namespace != "aten" or twin in (None, overload):
+        return None
+    return twin if parameter_defaults(twin).keys() == parameter_defaults(overload).keys() else None
 
 
 def wrapper(

@@ -1,0 +1,82 @@
+"""The loops that decode with a `Decoder`. Each takes the stock loop and its arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+from . import caches
+from .choosing import Chooser
+from .decoder import Decoder
+from .processors import quickened
+from .stopping import Stopper
+
+
+def sample(
+    stock: Callable[..., Any],
+    decoder: Decoder,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **arguments: Any,
+) -> Any:
+    """Decodes greedily or by sampling, with few calls of PyTorch between two steps."""
+    config = generation_config
+    returns_dict = config.return_dict_in_generate
+    scores: Any = () if returns_dict and config.output_scores else None
+    all_logits: Any = () if returns_dict and config.output_logits else None
+    choose = Chooser(logits_processor, config.do_sample, keeps_scores=scores is not None)
+    stops = Stopper(stopping_criteria, len(input_ids))
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+    is_encoder_decoder = decoder.config.is_encoder_decoder
+    prepare = decoder.prepare_inputs_for_generation
+    update = decoder._update_model_kwargs_for_generation
+    finished = [False] * len(input_ids)
+
+    outputs = decoder._prefill(input_ids, config, arguments, is_first_iteration=True)
+    while True:
+        arguments = update(outputs, arguments, is_encoder_decoder=is_encoder_decoder)
+        logits = outputs.logits[:, -1].float()
+        if all_logits is not None:
+            all_logits += (logits.clone(),)
+        tokens, processed = choose(input_ids, logits)
+        if scores is not None:
+            scores += (processed,)
+        if pads and any(finished):
+            tokens = tokens.masked_fill(
+                tokens.new_tensor(finished).bool(), config._pad_token_tensor
+            )
+        input_ids = torch.cat([input_ids, tokens[:, None]], -1)
+        stopped = stops(input_ids, tokens.tolist(), scores)
+        finished = [before or now for before, now in zip(finished, stopped, strict=True)]
+        if streamer is not None:
+            streamer.put(tokens)
+        if all(finished):
+            break
+        outputs = decoder(
+            **prepare(input_ids, next_sequence_length=1, **arguments), return_dict=True
+        )
+
+    if streamer is not None:
+        streamer.end()
+    if not returns_dict:
+        return input_ids
+    name = caches.name_in(arguments)
+    kind = GenerateEncoderDecoderOutput if is_encoder_decoder else GenerateDecoderOnlyOutput
+    return kind(sequences=input_ids, scores=scores, logits=all_logits, **{name: arguments[name]})
+
+
+def beam_search(
+    stock: Callable[..., Any],
+    decoder: Decoder,
+    input_ids: Tensor,
+    logits_processor: Any,
+    **arguments: Any,
+) -> Any:
+    """Runs transformers' own search, which takes the decoder for its model."""
+    return stock(decoder, input_ids, logits_processor=quickened(logits_processor), **arguments)

@@ -1,0 +1,112 @@
+"""The compiled decoding steps that this process knows, and when each of them still holds."""
+
+import gc
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from ...compile.running import reason_for
+from ...program.guarded import GuardedRunner
+from ...replay import graphs
+from ...replay.fingerprints import Fingerprint
+from ...replay.recordings import Recording, generalised
+from ...replay.watching import Bindings, CodeLog
+from .forms import LEAST_ENCODED, CacheForm, Sizes
+from .inputs import StepInputs
+from .steps import Passing, record_step
+
+_MOST_STEPS = 32
+# The two recordings have these sizes, so a branch on any size between them shows as a difference.
+_SMALLEST = Sizes(capacity=61, encoded=LEAST_ENCODED)
+_USUAL_LARGEST = Sizes(capacity=4099, encoded=1531)
+
+_lock = threading.RLock()
+
+
+@dataclass(eq=False)
+class Step:
+    """A recording with its program, or else the reason why there is none."""
+
+    largest: Sizes
+    reason: str = ""
+    recording: Recording | None = None
+    runner: GuardedRunner | None = None
+    is_proven: bool = False  # whether it has once agreed with the model's own step
+    bindings: Bindings | None = None  # of the code that was recorded
+
+    def covers(self, sizes: Sizes) -> bool:
+        return sizes.capacity <= self.largest.capacity and sizes.encoded <= self.largest.encoded
+
+
+@lru_cache(_MOST_STEPS)
+def _entry_for(key: Hashable) -> list[Step]:
+    """Returns the list that holds a key's step, which is empty until the caller adds one."""
+    return []
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pauses the garbage collector, which would take longer than compiling, and run stray code."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class StepFinder:
+    """Finds the step of a model in its present state, for these forms of inputs and cache."""
+
+    def __init__(self, model: Any, state: Fingerprint, inputs: StepInputs, form: CacheForm) -> None:
+        self.state = state
+        self._model = model
+        self.form = form
+        self._entry = _entry_for((state.summary, inputs.form, inputs.is_padded, form))
+
+    def known(self, sizes: Sizes) -> Step | None:
+        """Returns the step if it needs no new recording. A user's own classes always do."""
+        for step in self._entry[:1]:
+            is_current = (
+                not self.state.own_modules and step.bindings and step.bindings.are_unchanged()
+            )
+            if is_current and (step.reason or (step.is_proven and step.covers(sizes))):
+                return step
+        return None
+
+    def record(self, inputs: StepInputs, sizes: Sizes) -> Step:
+        """Records the step, and compiles it unless the last one had the same recording."""
+        pairs = zip(sizes, _USUAL_LARGEST, strict=True)
+        largest = Sizes(*(usual if size <= usual else 2 * size + 1 for size, usual in pairs))
+        log = CodeLog(self.state.own_modules)
+        with _lock, _without_collection():
+            self._check_state()
+            try:
+                step = self._compiled(inputs, sizes, largest, log)
+            except Passing:
+                raise
+            except Exception as error:  # even a fault of ours must not cost the user their answer
+                step = Step(largest, reason_for(error))
+            step.bindings = Bindings(log, self.state.classes)
+            self._entry[:] = [step]
+        return step
+
+    def _check_state(self) -> None:
+        if Fingerprint(self._model).summary != self.state.summary:
+            raise Passing("its Python state changes from step to step")
+
+    def _compiled(self, inputs: StepInputs, sizes: Sizes, largest: Sizes, log: CodeLog) -> Step:
+        small, large = (
+            record_step(self._model, self.state.tensors, inputs, self.form, probe, log)
+            for probe in (_SMALLEST, largest)
+        )
+        self._check_state()
+        recording = generalised(small, large, (_SMALLEST, largest))
+        for last in self._entry:
+            if last.recording == recording:
+                return replace(last, largest=largest)
+        return Step(largest, "", recording, graphs.compiled(recording, sizes))

@@ -1,0 +1,89 @@
+"""Sends the decoding loops of frozen models to ours, and leaves all other calls to transformers.
+
+transformers looks a loop up on the model's class, so that is where we step in. Its public hook,
+`custom_generate`, loses the streamer and the tokenizer, and would need each model to be changed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerationMixin
+
+from ...dispatch import explaining, routing
+from ...dispatch.planning import Declined
+from ...nn._quantised import Quantised
+from ...nn._stand_ins import is_frozen
+from ...runtime import internals
+from . import caches
+
+_LOOPS = {"_sample": "sample", "_beam_search": "beam_search"}  # theirs, and ours in `loops.py`
+_FEWEST_TOKENS = 3  # for which replaying can repay its checks
+
+
+def explain_refusal(reason: str) -> None:
+    explaining.record("generate", "torch", f"the model runs eagerly, since {reason}")
+
+
+def _is_frozen(module: torch.nn.Module) -> bool:
+    return is_frozen(module) or Quantised in map(type, module.parameters(recurse=False))
+
+
+def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> None:
+    """Declines a call that needs anything which our loops do not do."""
+    config = arguments["generation_config"]
+    if routing.cpu_mode() is None:
+        raise Declined(routing.failure or "another back end is forced")
+    if not (input_ids.is_cpu and len(input_ids)) or arguments.get("synced_gpus"):
+        raise Declined("its tokens are not on one CPU")
+    if torch.is_autocast_enabled("cpu"):
+        raise Declined(routing.AUTOCAST)
+    if internals.is_observed() or internals.has_function_mode():
+        raise Declined("something follows the operators that run")
+    if config.output_attentions or config.output_hidden_states:
+        raise Declined("it has to return its attentions or its hidden states")
+    if config.is_assistant or hasattr(model, "_reorder_cache"):
+        raise Declined("another loop manages its cache")
+    if config.max_length - input_ids.shape[1] < _FEWEST_TOKENS:
+        raise Declined(f"it makes fewer than {_FEWEST_TOKENS} tokens")
+    if not arguments.get("use_cache"):
+        raise Declined("use_cache is off")
+    caches.check_kind(arguments[caches.name_in(arguments)])
+
+
+def _routed(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def loop(model: Any, input_ids: Tensor, *args: Any, **arguments: Any) -> Any:
+        if args or torch.compiler.is_compiling() or not any(map(_is_frozen, model.modules())):
+            return stock(model, input_ids, *args, **arguments)
+        try:
+            _check_call(model, input_ids, arguments)
+            # These load the compiler, which a program that never generates has no use for.
+            from ...replay.fingerprints import check_calls
+            from . import decoder, loops
+
+            check_calls(model)
+        except Declined as declined:
+            explain_refusal(declined.reason)
+        else:
+            config = arguments["generation_config"]
+            cache = arguments[caches.name_in(arguments)]
+            stand_in = decoder.Decoder(model, max(config.num_beams, config.num_return_sequences))
+            try:
+                return getattr(loops, name)(stock, stand_in, input_ids, **arguments)
+            finally:
+                if config.return_dict_in_generate or getattr(cache, "_is_user_defined", False):
+                    stand_in.leave_cache()
+        return stock(model, input_ids, **arguments)
+
+    return loop
+
+
+def install() -> None:
+    """Puts our loops in front of transformers', unless this version lacks what they call."""
+    needed = *_LOOPS, "_prefill", "_update_model_kwargs_for_generation"
+    if all(hasattr(GenerationMixin, method) for method in needed):
+        for theirs, ours in _LOOPS.items():
+            setattr(GenerationMixin, theirs, _routed(getattr(GenerationMixin, theirs), ours))

@@ -1,0 +1,160 @@
+"""Sums up all of a model's Python state that a recording may have depended on.
+
+The summary has the layouts of the tensors but not the tensors, so models with equal summaries can
+share a program, and a cache of them keeps no weight alive.
+"""
+
+import logging
+from collections import OrderedDict
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ..dispatch.planning import Declined
+from ..nn._quantised import Quantised
+from ..nn._stand_ins import ATTRIBUTES, is_frozen
+from ..runtime import internals
+from .watching import is_trusted
+
+_ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.device])
+_SEQUENCES = frozenset([list, tuple, set, frozenset])
+_OPAQUE = logging.Logger, *internals.OPERATOR_TYPES  # whose attributes are only caches
+_MOST_PARTS = 1 << 20
+# transformers leaves these in place once it has been asked for hidden states, and they then rest.
+_RESTING_HOOKS = "transformers.utils.output_capturing"
+_IGNORED = frozenset([*internals.MODULE_HOOKS, *ATTRIBUTES, "generation_config", "hf_quantizer"])
+
+
+def check_calls(model: Module) -> None:
+    """Declines a model whose layers, when they are called, run more than their own `forward`."""
+    if internals.has_global_forward_hooks():
+        raise Declined("a forward hook is registered for all modules")
+    for module in model.modules():
+        for hook in internals.forward_hooks(module):
+            if getattr(hook, "__module__", None) != _RESTING_HOOKS:
+                raise Declined(f"a {type(module).__name__} has a forward hook")
+        if ("forward" in vars(module) and not is_frozen(module)) or internals.is_compiled(module):
+            raise Declined(f"the forward of a {type(module).__name__} is replaced or compiled")
+
+
+class Fingerprint:
+    """A model's state as a hashable `summary`, and its `tensors` in the same order."""
+
+    def __init__(self, model: Module) -> None:
+        self.tensors: list[Tensor] = []
+        self.classes: dict[type, None] = {}
+        self.own_modules: set[str] = set()  # which define its layers, and are no trusted library
+        self.is_quantised = False
+        self._parts: list[Any] = []
+        self._numbers: dict[int, int] = {}  # of the objects that were met, by their ids
+        self._met: list[Any] = []  # so that no other object gets one of those ids
+        self._add(model)
+        self.summary = tuple(self._parts)
+
+    def _add(self, value: Any) -> None:
+        kind = type(value)
+        parts = self._parts
+        if kind in _ATOMS:
+            return parts.append(value)
+        if kind in _SEQUENCES:
+            parts += kind, len(value)
+            return self._add_all(value)
+        if kind is dict or kind is OrderedDict:
+            return self._add_items(value)
+        if (number := self._numbers.get(id(value))) is not None:
+            return parts.append(("again", number))
+        self._numbers[id(value)] = len(self._met)
+        self._met.append(value)
+        parts.append(kind)
+        if kind is Parameter or kind is Tensor:
+            self._add_tensor(value)
+        elif kind is Quantised:
+            self.is_quantised = True
+            parts += value.summary, value.dtype
+            self._add(value.packed)
+        elif isinstance(value, Module):
+            self._add_module(value)
+        else:
+            self._add_object(value)
+
+    def _add_all(self, values: Any) -> None:
+        if len(self._parts) > _MOST_PARTS:
+            raise Declined("it refers to too many Python objects to check")
+        for value in values:
+            if type(value) in _ATOMS:
+                self._parts.append(value)
+            else:
+                self._add(value)
+
+    def _add_items(self, items: dict[Any, Any]) -> None:
+        self._parts.append(len(items))
+        if items:
+            self._add_all(items)
+            self._add_all(items.values())
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        if not tensor.is_cpu or tensor.layout is not torch.strided:
+            raise Declined("it has a tensor that is not an ordinary one on the CPU")
+        self._parts += tensor.shape, tensor.stride(), tensor.dtype
+        self.tensors.append(tensor)
+
+    def _add_module(self, module: Module) -> None:
+        state = vars(module)
+        kind = type(module)
+        if kind not in self.classes:
+            self.own_modules |= {b.__module__ for b in kind.__mro__ if not is_trusted(b.__module__)}
+            self._add_class(kind)
+        names = [name for name in state if name not in _IGNORED]
+        self._parts += names
+        self._add_all([state[name] for name in names])
+
+    def _add_class(self, kind: type) -> None:
+        """Notes a class. `watching.Bindings` follows a library's, and this follows any other."""
+        if kind not in self.classes:
+            self.classes[kind] = None
+            for base in kind.__mro__:
+                if not is_trusted(base.__module__):
+                    self._add_items(dict(vars(base)))
+
+    def _add_function(self, function: FunctionType) -> None:
+        self._parts.append(function.__code__)
+        if not is_trusted(function.__globals__.get("__name__")):
+            names = [name for name in _names_in(function.__code__) if name in function.__globals__]
+            self._add_all([function.__globals__[name] for name in names])
+            self._add_all([function.__defaults__, function.__kwdefaults__])
+        self._add_all([cell.cell_contents for cell in function.__closure__ or ()])
+
+    def _add_object(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            raise Declined(f"it has a tensor of the subclass {type(value).__name__}")
+        if isinstance(value, FunctionType):
+            self._add_function(value)
+        elif isinstance(value, MethodType):
+            self._add_all([value.__func__, value.__self__])
+        elif isinstance(value, partial):
+            self._add_all([value.func, value.args, value.keywords])
+        elif isinstance(value, ModuleType):
+            self._parts.append(value)
+        elif isinstance(value, type):
+            self._parts.append(value)
+            self._add_class(value)
+        elif hasattr(value, "tobytes"):  # an array or a number of NumPy
+            self._parts.append(value.tobytes())
+        else:
+            if isinstance(value, dict | list | tuple | set):
+                self._add(dict(value) if isinstance(value, dict) else list(value))
+            if hasattr(value, "__dict__") and not isinstance(value, _OPAQUE):
+                self._add_class(type(value))
+                self._add_items(dict(vars(value)))
+            else:
+                self._parts.append(repr(value))
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """Returns the names that a function uses, or that those within it do."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*code.co_names, *(name for function in inner for name in _names_in(function))]
