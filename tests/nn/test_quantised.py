@@ -304,7 +304,9 @@ def test_explain_says_what_was_left_alone():
     layers |= {"bounded": nn.Embedding(64, 64, max_norm=1), "lstm": nn.LSTM(64, 64, proj_size=9)}
     with opforge.explain() as calls:
         model = opforge.freeze(nn.ModuleDict(layers), "int4")
-    reasons = {call.op.split()[1].partition(".")[0]: call.reason for call in calls}
+    reasons = {
+        call.op.split()[1].partition(".")[0]: call.reason for call in calls if " " in call.op
+    }
     words = {"taken": "int4", "hook": "hook", "normed": "parametrization", "wrapped": "replaced"}
     words |= {"a": "share", "b": "share", "own": "subclass", "tiny": "small", "conv": "kind"}
     words |= {"bounded": "max_norm", "lstm": "projections"}

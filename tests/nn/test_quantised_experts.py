@@ -207,7 +207,14 @@ def test_state_dicts_and_writes(weights):
     stock = experts_of(build("gpt_oss"))
     source = opforge.freeze(copy.deepcopy(stock), weights)
     state = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
-    assert state["down_proj_format"].tolist() == [2, int(weights[-1]), 64, 80, 1, 6]
+    assert state["down_proj_format"].tolist() == [
+        2,
+        source.down_proj.form.format.number,
+        64,
+        80,
+        1,
+        6,
+    ]
     for given, device in (state, "cpu"), (stock.state_dict(), "cpu"), (state, "meta"):
         target = opforge.freeze(experts_of(build("gpt_oss")).to(device), weights)
         target.load_state_dict(given, assign=device == "meta")

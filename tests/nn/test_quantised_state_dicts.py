@@ -69,7 +69,7 @@ def test_damage_is_found_in_every_line_that_can_show_it(weights):
     """A depth of 192 makes a whole group and then half of one."""
     layer = opforge.freeze(nn.Linear(192, 32), weights)
     form = layer.weight.form
-    lines = {8: [0, 33], 4: [0, 1, 10, 19, 20]}[form.format.bits]
+    lines = {"int8": [0, 33], "int4": [0, 17]}[weights]
     for line in lines:
         state = copy.deepcopy(layer.state_dict())
         state["weight"][form.nbytes - form.panel_bytes + 64 * line + 60 :][:4] = 255

@@ -1,7 +1,8 @@
 """Writes version 1 of quantised state dicts, pickles and exported programs.
 
-The files in `quantised-v1/` were made by commits up to f8f2fc1 with torch 2.13, and must never be
-made again. So this writes only those that are missing.
+The files in `quantised-v1/` were made with torch 2.13, and must never be made again. So this writes
+only those that are missing. Those named "levels-" have the weight format 425, and the others are
+from commits up to f8f2fc1.
 """
 
 from pathlib import Path
@@ -40,7 +41,10 @@ def convolutional_model():
     return layers
 
 
-MODELS = {"": model, "convolutional-": convolutional_model}  # by the prefix of their files
+# By the prefix of their files.
+MODELS = {"": model, "convolutional-": convolutional_model, "levels-": model}
+NAMES = [(prefix, weights) for prefix in ("", "convolutional-") for weights in ("int8", "int4")]
+NAMES.append(("levels-", "int4"))
 
 
 def write_model(name, build, weights):
@@ -72,10 +76,10 @@ def write_views():
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
+    for prefix, weights in NAMES:
+        if not (FOLDER / f"{prefix}{weights}.pt").exists():
+            write_model(prefix + weights, MODELS[prefix], weights)
     for weights in "int8", "int4":
-        for prefix, build in MODELS.items():
-            if not (FOLDER / f"{prefix}{weights}.pt").exists():
-                write_model(prefix + weights, build, weights)
         if not (FOLDER / f"convolutional-{weights}.pt2").exists():
             write_programs(f"convolutional-{weights}")
     if not (FOLDER / "views.pt").exists():

@@ -85,13 +85,12 @@ def assert_answers(model, answer, operators):
 
 
 def quantised_operators(prefix, weights):
-    convolutions = {"convolution_int8"} if prefix else set()
+    convolutions = {"convolution_int8"} if prefix == "convolutional-" else set()
     return {"embedding_int8", "linear_int8", f"linear_{weights}"} | convolutions
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("weights", ["int8", "int4"])
-@pytest.mark.parametrize("prefix", quantised.MODELS)
+@pytest.mark.parametrize(("prefix", "weights"), quantised.NAMES)
 def test_quantised_models(prefix, weights):
     """The weights stand for the same values, however this machine would have packed them."""
     model = opforge.freeze(quantised.MODELS[prefix](), weights)
@@ -101,6 +100,25 @@ def test_quantised_models(prefix, weights):
         assert_close([weight.clone() for weight in loaded.parameters()], values)
         assert_answers(loaded, answer, quantised_operators(prefix, weights))
     pickled.load_state_dict(model.state_dict())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("order", [iter, reversed])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_model_takes_whichever_version_of_int4_it_is_given(device, order):
+    with torch.device(device):
+        model = opforge.freeze(quantised.model(), "int4")
+    for name in "int4", "levels-int4", "int4":
+        state = stored_state(name)
+        for key in order(state):  # each in a shard of its own
+            model.load_state_dict({key: state[key]}, strict=False, assign=device == "meta")
+        assert_close([weight.clone() for weight in model.parameters()], unpickled(name)[1])
+    weight = opforge.freeze(model, "int4")[2].weight
+    weight.copy_(values := torch.randn(weight.shape))
+    assert weight.form.format.number == 4 and relative_error(weight, values) < 0.1
+    weight.packed[weight.form.balance_bytes + 64] = 255  # a step
+    with pytest.raises(RuntimeError, match="codes do not fit in a byte"):
+        model.load_state_dict(model.state_dict())
 
 
 @torch.no_grad()

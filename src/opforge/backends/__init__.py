@@ -55,6 +55,8 @@ class Backend(TritonBackend, Protocol):
     zeros_like = staticmethod(reference.zeros_like)
 
     grouped_product = staticmethod(reference.grouped_product)
+    column_statistics = staticmethod(reference.column_statistics)
+    encode_panels = staticmethod(reference.encode_panels)
     quantised_linear = staticmethod(reference.quantised_linear)
     quantised_experts = staticmethod(reference.quantised_experts)
     quantised_rows = staticmethod(reference.quantised_rows)

@@ -1,14 +1,15 @@
-"""Single layers with quantised weights."""
+"""Single layers with quantised weights, and the time that it takes to quantise one."""
 
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from .. import freeze
+from .. import backend, freeze
 from ..testing.tolerance import relative_error
 from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import inferring, label
@@ -52,8 +53,39 @@ def _layers(weights: str, rows: int, depth: int, columns: int) -> Benchmark:
     )
 
 
+def _quantising(weights: str, dtype: torch.dtype, is_transposed: bool) -> Benchmark:
+    """Times all of `freeze` on a layer of 2^24 weights, beside the reference's code."""
+    values = torch.randn(2048, 8192).to(dtype)
+    values = values.T.contiguous().T if is_transposed else values
+
+    def frozen() -> torch.Tensor:
+        layer = nn.Linear(8192, 2048, bias=False, device="meta")
+        layer.weight = nn.Parameter(values)
+        return freeze(layer, weights).weight
+
+    def contender(name: str, **options: Any) -> Contender:
+        return Contender(name, frozen, answer=lambda: frozen().clone(), **options)
+
+    return Benchmark(
+        contender("opforge"),
+        [contender("plain PyTorch", context=partial(backend, "reference"))],
+        lambda: values,
+        read_bytes=values.nbytes,
+        losses=[_ERROR],
+    )
+
+
 def cases() -> Iterator[Case]:
     for weights in "int8", "int4":
+        for dtype, is_transposed in (
+            (torch.float32, False),
+            (torch.bfloat16, False),
+            (torch.float32, True),
+        ):
+            name = f"2048x8192 {str(dtype).removeprefix('torch.')}{' transposed' * is_transposed}"
+            yield Case(
+                f"quantise-{weights}", name, partial(_quantising, weights, dtype, is_transposed)
+            )
         for shape in (1, 576, 49152), (1, 4096, 4096), (4, 2048, 8192), (8, 2048, 8192):
             yield Case(f"streamed-{weights}", label(shape), partial(_layers, weights, *shape))
         for shape in (16, 384, 1536), (128, 576, 1536), (333, 517, 1001), (2048, 1536, 384):

@@ -24,6 +24,7 @@ from .lanes import (
     split,
     transpose_groups,
 )
+from .lookups import look_up_bytes
 from .maths import (
     Count,
     ceil_div,

@@ -171,7 +171,7 @@ def _choose(
         choice = Choice(prefix + name, weight, own_format, is_transposed, bool(stacks))
         is_skipped = not holders.skipped.isdisjoint(sharers)
         if type(weight) is Quantised:
-            if is_skipped or weight.form.format != choice.format:
+            if is_skipped or weight.form.format.name != choice.format.name:
                 raise ValueError(f"{choice.name} is already quantised to {weight.form.format.name}")
         elif type(weight) is not Parameter or not _is_dense_float(weight):
             return _NOT_FLOATS

@@ -7,10 +7,9 @@ from torch.nn import Module
 
 from ..dispatch import explaining
 from ..runtime import memory
-from ..spec.quantised import (
-    WEIGHT_FORMATS,
-)
+from ..spec.quantised import WEIGHT_FORMATS
 from . import _adapters, _choosing, _frozen, _pretrained, _state_dicts
+from ._progress import progress
 from ._quantised import Quantised, become
 from ._stand_ins import is_frozen
 
@@ -37,8 +36,13 @@ def _quantise(
     """Quantises the chosen weights. Nothing is changed until every one has its bytes."""
     choices = _choosing.choose_among(model, weights, skip, reasons).values()
     addresses = [choice.weight.data_ptr() for choice in choices]
-    for weight, quantised in [(choice.weight, choice.quantised()) for choice in choices]:
-        become(weight, quantised)
+    results = []
+    with progress("Quantising", sum(choice.weight.numel() for choice in choices), "weights") as bar:
+        for choice in choices:
+            results.append(choice.quantised())
+            bar.update(choice.weight.numel())
+    for choice, quantised in zip(choices, results, strict=True):
+        become(choice.weight, quantised)
     memory.evict_files(lambda mapping: any(at in mapping.addresses for at in addresses))
     for name, module in model.named_modules():
         if reasons[name] is _choosing.ADAPTER:

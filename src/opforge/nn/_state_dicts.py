@@ -1,9 +1,9 @@
 """Saves quantised weights as plain tensors, and loads them. Pickles name these two hooks.
 
-A weight's key holds its bytes, and that key with `_format` holds (version, bits, rows, depth,
-whether the weight is their transpose). In version 1, a convolution's taps along each axis follow.
-Version 2 is a stack of such matrices, whose number follows. A weight that layers share is saved
-once, by the first.
+A weight's key holds its bytes, and that key with `_format` holds (version, the number of the
+weight format, rows, depth, whether the weight is their transpose). In version 1, a convolution's
+taps along each axis follow. Version 2 is a stack of such matrices, whose number follows. A weight
+that layers share is saved once, by the first.
 """
 
 import math
@@ -17,9 +17,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..backends.reference.quantised import check_stored
 from ..runtime import internals
-from ..spec.quantised import FORMATS_BY_BITS, VERSION, QuantisedForm
+from ..spec.quantised import FORMATS_BY_NUMBER, VERSION, QuantisedForm, format_name
 from ..spec.stacks import STACK_VERSION
-from ._quantised import Quantised, ReadOnly, check_version, with_values
+from ._quantised import Quantised, ReadOnly, become, check_version, with_values
 
 FORMAT_SUFFIX = "_format"
 _TIED = (
@@ -74,7 +74,7 @@ def _described(fields: list[int]) -> str:
     bits, rows, depth, is_transposed = fields[1:5]
     window, stack = _window_and_stack(fields)
     shape = (depth, rows) if is_transposed else (rows // math.prod(window), depth, *window)
-    return f"int{bits} of shape {(*stack, *shape)}"
+    return f"{format_name(bits)} of shape {(*stack, *shape)}"
 
 
 def _is_in(state: dict[str, Any], packed: Tensor, holder: tuple[int, str]) -> bool:
@@ -114,7 +114,7 @@ def _parsed(format: Tensor) -> list[int]:
     fields = [int(number) for number in format.flatten().tolist()]
     check_version(fields[0] if fields else 0)
     is_valid = (
-        len(fields) >= 5 and fields[1] in FORMATS_BY_BITS and min(fields[2:4] + fields[5:]) > 0
+        len(fields) >= 5 and fields[1] in FORMATS_BY_NUMBER and min(fields[2:4] + fields[5:]) > 0
     )
     window, stack = _window_and_stack(fields)
     if not is_valid or fields[2] % math.prod(window) or len(stack) != (fields[0] == STACK_VERSION):
@@ -152,9 +152,26 @@ def mapped(entry: Tensor, format: Tensor, dtype: torch.dtype, is_verified: bool)
     return _stored(entry, _parsed(format), dtype, entry.data_ptr() % 4 != 0, is_verified)
 
 
+def _loadable_formats(weight: Quantised) -> list[list[int]]:
+    """Returns the weight's fields with each version of its weight format, its own first."""
+    version, own, *others = _format(weight)
+    numbers = [number for number in FORMATS_BY_NUMBER if format_name(number) == format_name(own)]
+    return [[version, number, *others] for number in dict.fromkeys([own, *numbers])]
+
+
 def _check_format(weight: Quantised, fields: list[int]) -> None:
-    if fields != (own := _format(weight)):
-        raise ValueError(f"it is {_described(fields)}, but the model has {_described(own)}")
+    if fields not in _loadable_formats(weight):
+        own = _described(_format(weight))
+        raise ValueError(f"it is {_described(fields)}, but the model has {own}")
+
+
+def _format_of_bytes(weight: Quantised, size: int) -> list[int]:
+    """Returns the loadable format that has this size, or else the weight's own."""
+    for fields in _loadable_formats(weight):
+        form = weight.form._replace(format=FORMATS_BY_NUMBER[fields[1]])
+        if form.nbytes * (weight.stack_size or 1) == size:
+            return fields
+    return _format(weight)
 
 
 def _is_bytes(entry: Any) -> bool:
@@ -176,7 +193,7 @@ def _load_entry(
     """Loads bytes or floats into a weight, or checks them against what a tied layer has loaded."""
     is_stored = fields is not None or _is_bytes(entry)
     if is_stored:  # without a format if that is in another shard, where it will be checked
-        entry = _stored(entry, fields or _format(weight), weight.dtype)
+        entry = _stored(entry, fields or _format_of_bytes(weight, entry.numel()), weight.dtype)
     elif entry.shape != weight.shape or not entry.is_floating_point():
         raise ValueError(f"it is neither floats of shape {tuple(weight.shape)}, nor bytes")
     if loading.loaded:
@@ -189,7 +206,10 @@ def _load_entry(
     loading.loaded = key
     loading.source = key if is_stored else None
     loading.floats = None if isinstance(entry, ReadOnly) else weakref.ref(entry)
-    if assigns:
+    if is_stored and type(entry) is Quantised and entry.form != weight.form:  # another version
+        device = entry.device if assigns or weight.is_meta else weight.device
+        become(weight, entry.with_bytes(entry.packed.to(device), weight.dtype))
+    elif assigns:
         weight.data = entry
     elif weight.is_meta:
         weight.data = entry if is_stored else entry.to(weight.dtype, copy=True)
@@ -226,7 +246,7 @@ def _load_weight(
 
 def _format_by_size(weight: Tensor, size: int) -> list[int] | None:
     """Finds the format of a linear layer's bytes, for when that is in another shard."""
-    for bits in FORMATS_BY_BITS if weight.dim() == 2 else ():
+    for bits in FORMATS_BY_NUMBER if weight.dim() == 2 else ():
         rows, depth = weight.shape
         if QuantisedForm.from_numbers(rows, depth, bits).nbytes == size:
             return [VERSION, bits, rows, depth, False]

@@ -18,9 +18,11 @@ from .pointwise.activations import *
 from .pointwise.dropout import *
 from .pointwise.masks import *
 from .pointwise.rotary import *
+from .quantised.encoding import *
 from .quantised.experts import *
 from .quantised.linear import *
 from .quantised.rows import *
+from .quantised.statistics import *
 from .rnn.layers import *
 from .rows.cross_entropy import *
 from .rows.embedding import *

@@ -96,6 +96,18 @@ def _gather(x: Matrix, y: Matrix, top: Value, bottom: Value, first: Value, stop:
             y.row(row)[at] = concatenate(values)
 
 
+def copy_block(x: Matrix, y: Matrix, top: Value, bottom: Value, first: Value, stop: Value) -> None:
+    """Copies a block from a matrix with any strides to one whose columns are adjacent."""
+    for is_gathered in either(x.column_stride > 1):
+        if is_gathered:
+            _gather(x, y, top, bottom, first, stop)
+            continue
+        for is_repeated in either(x.column_stride == 0):
+            for row in loop(top, bottom):
+                for at in vectors(first, stop):
+                    y.row(row)[at] = x.row(row)[0 if is_repeated else at]
+
+
 @kernel
 def _copy_kernel(
     team: Team, axes: Pointer, source: Pointer, out: Pointer, batch: _CopyBatch
@@ -116,14 +128,7 @@ def _copy_kernel(
             index.set(index // axes[axis])
         x = Matrix(source + read, batch.row_stride, batch.column_stride)
         y = Matrix(out + written, batch.out_row_stride)
-        for is_gathered in either(batch.column_stride > 1):
-            if is_gathered:
-                _gather(x, y, top, bottom, first, stop)
-                continue
-            for is_repeated in either(batch.column_stride == 0):
-                for row in loop(top, bottom):
-                    for at in vectors(first, stop):
-                        y.row(row)[at] = x.row(row)[0 if is_repeated else at]
+        copy_block(x, y, top, bottom, first, stop)
 
 
 @kernel

@@ -81,13 +81,13 @@ def _recurrence(cell: Cell, stock: Any, *args: Any, **named: Any) -> Any:
 
 
 def _common_bits(params: Sequence[Any], dtype: torch.dtype) -> int | None:
-    """Returns the bits of a layer's matrices, if all are quantised alike."""
+    """Returns the format's number for a layer's matrices, if all are quantised alike."""
     kinds = {
         type(param) is Quantised
         and param.is_whole()
         and not param.is_transposed
         and param.dtype == dtype
-        and param.form.format.bits
+        and param.form.format.number
         for param in params
         if param.dim() == 2
     }

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ...backends.reference.quantised import quantise
 from ...dispatch import routing
 from ...ops.quantised import _quantised
+from ...ops.quantised._quantising import quantise
 from ...runtime import internals
 from ...runtime.memory import dense_strides
 from ...spec.quantised import VERSION, QuantisedForm, WeightFormat

@@ -9,7 +9,7 @@ from ...backends import Backend
 from ...dispatch import checks as check
 from ...dispatch.declaring import declare
 from ...dispatch.derivatives import Grads
-from ...spec.quantised import QuantisedForm
+from ...spec.quantised import QuantisedForm, format_name
 from ._quantised import checked_form, values
 
 
@@ -42,7 +42,7 @@ def _checked_product(
 @declare(
     "opforge::_quantised_experts(Tensor input, Tensor packed, Tensor? bias, Tensor indices,"
     " int count, int rows, int depth, int bits) -> Tensor",
-    label=lambda *args: f"experts_int{args[-1]}",
+    label=lambda *args: f"experts_{format_name(args[-1])}",
     cpu_only=True,
 )
 def product(

@@ -1,4 +1,7 @@
-"""Operators on a quantised matrix, which they take as its bytes and its rows, depth and bits."""
+"""Operators on a quantised matrix, which they take as its bytes and its rows, depth and bits.
+
+`bits` is the number of a weight format, which for the first formats was their width.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +18,13 @@ from ...runtime import internals
 from ...runtime.plans import Layout
 from ...spec.convolution import Convolution
 from ...spec.epilogues import Epilogue
-from ...spec.quantised import FORMATS_BY_BITS, INT8_WEIGHTS, PANEL_ROWS, QuantisedForm
+from ...spec.quantised import (
+    FORMATS_BY_NUMBER,
+    INT8_WEIGHTS,
+    PANEL_ROWS,
+    QuantisedForm,
+    format_name,
+)
 from ...spec.recurrent import Cell
 from ..conv import _convolution
 from ..rnn import _rnn
@@ -23,8 +32,8 @@ from ..rnn import _rnn
 
 def checked_form(packed: Tensor, rows: int, depth: int, bits: int, beside: Tensor) -> QuantisedForm:
     """Checks that `packed` holds a matrix of these sizes, or one with more rows."""
-    if bits not in FORMATS_BY_BITS:
-        raise check.ArgumentError(f"bits must be 8 or 4, but got {bits}")
+    if bits not in FORMATS_BY_NUMBER:
+        raise check.ArgumentError(f"bits must be one of {[*FORMATS_BY_NUMBER]}, but got {bits}")
     if rows < 1 or depth < 1:
         raise check.ArgumentError(f"rows and depth must be positive, but got {(rows, depth)}")
     form = QuantisedForm.from_numbers(rows, depth, bits)
@@ -50,7 +59,7 @@ def _checked_product(
 @declare(
     "opforge::_quantised_linear(Tensor input, Tensor packed, Tensor? bias, int rows, int depth,"
     " int bits, int first) -> Tensor",
-    label=lambda *args: f"linear_int{args[-2]}",
+    label=lambda *args: f"linear_{format_name(args[-2])}",
     cpu_only=True,
 )
 def linear(
@@ -99,7 +108,7 @@ def checked_convolution(
     how, result = _convolution.checked(input, shape, *options)
     if how.taps > 1 and shape[0] % PANEL_ROWS:
         raise check.ArgumentError(f"shape must begin with whole panels, but got {list(shape)}")
-    checked_form(packed, how.taps * shape[0], shape[1], INT8_WEIGHTS.bits, input)
+    checked_form(packed, how.taps * shape[0], shape[1], INT8_WEIGHTS.number, input)
     check.shape(shape[:1], **given)
     is_last = input.dim() == 4 and internals.is_channels_last(input)
     return how, _convolution.images_layout(result, input.dtype, is_last)
@@ -127,7 +136,7 @@ def _convolved_like(input: Tensor, *others: Any) -> Tensor:
 
 
 def _rows_label(like: Tensor, packed: Tensor, indices: Tensor | None, *numbers: int) -> str:
-    return f"{'rows' if indices is None else 'embedding'}_int{numbers[-1]}"
+    return f"{'rows' if indices is None else 'embedding'}_{format_name(numbers[-1])}"
 
 
 @declare("internal::quantised_rows", label=_rows_label, cpu_only=True)
@@ -187,7 +196,7 @@ def _values_like(
 
 @declare(
     "internal::quantised_recurrence",
-    label=lambda cell, *args: f"{cell.name}_int{args[-1]}",
+    label=lambda cell, *args: f"{cell.name}_{format_name(args[-1])}",
     cpu_only=True,
 )
 def recurrence(
@@ -210,16 +219,17 @@ def recurrence(
         elif tensors[index].dtype is torch.uint8:
             raise Unplanned
     stack, options = _rnn.plannable_stack(cell, sizes, stand_ins, flags)
-    stack = stack._replace(params=tensors[first:], weight_format=FORMATS_BY_BITS[bits])
+    stack = stack._replace(params=tensors[first:], weight_format=FORMATS_BY_NUMBER[bits])
     return _rnn.infer_stack(backend, stack, options, flags)
 
 
 declare(
-    "graph::quantised_linear", label=lambda *args: "+".join([f"linear_int{args[5]}", *args[-2]])
+    "graph::quantised_linear",
+    label=lambda *args: "+".join([f"linear_{format_name(args[5])}", *args[-2]]),
 )(linear.body)
 
 
-@declare("graph::quantised_rows", label=lambda *args: f"embedding_int{args[4]}")
+@declare("graph::quantised_rows", label=lambda *args: f"embedding_{format_name(args[4])}")
 def _rows_in_graph(
     backend: Backend,
     packed: Tensor,

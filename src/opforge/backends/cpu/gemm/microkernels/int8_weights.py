@@ -15,8 +15,10 @@ from .....jit import (
     Pointer,
     Span,
     Value,
+    Variable,
     constant,
     fma,
+    look_up_bytes,
     loop,
     minimum,
     routine,
@@ -27,10 +29,14 @@ from .....spec.quantised import (
     BLOCK,
     GROUP,
     HALF_BLOCK,
+    INT4_V1_WEIGHTS,
     INT4_WEIGHTS,
     INT8_WEIGHTS,
+    LEVELS,
     LINE_BYTES,
     PANEL_ROWS,
+    SCALE_MASK,
+    SHIFTS,
     WORD_TERMS,
     WeightFormat,
     balance_bytes,
@@ -46,7 +52,7 @@ _LOW_BYTES = 0x00FF00FF
 
 # The index of a word in its group, its 8-bit codes for each vector of rows, and its chain of sums.
 _Codes = Iterator[tuple[Value, list[Value], int]]
-_LineReader = Callable[[Value], list[Value]]
+_LineReader = Callable[[Operand], list[Value]]
 
 
 class QuantisedPanels(NamedTuple):
@@ -100,6 +106,12 @@ def _repeated_byte(words: Value, byte: int) -> Value:
     return shuffle([words.view(INT8, 4 * words.lanes)], order).view(INT32, words.lanes)
 
 
+def _levels(nibbles: Value) -> Value:
+    """Returns the level of each byte's low nibble."""
+    indices = (nibbles & _LOW_NIBBLES).view(INT8, 4 * nibbles.lanes)
+    return look_up_bytes(LEVELS, indices).view(INT32, nibbles.lanes)
+
+
 def _widened(nibbles: Value, step: Value, start: Value) -> Value:
     """Returns start + step * nibble. No code is above 255, so no byte carries into the next."""
     lanes = nibbles.lanes
@@ -109,8 +121,22 @@ def _widened(nibbles: Value, step: Value, start: Value) -> Value:
 
 def _int4_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
     half_lines = HALF_BLOCK // WORD_TERMS // 2
+    doubled_shifts = [Variable(words << 1) for words in read(0)]
+    for first in loop(0, blocks * INT4_WEIGHTS.block_lines, half_lines):
+        offsets = [_repeated_byte(shifts & 2 * (SHIFTS - 1), 0) for shifts in doubled_shifts]
+        for shifts in doubled_shifts:
+            shifts.set(shifts >> 4)
+        for line in loop(first, first + half_lines):
+            stored = list(zip(read(1 + line), offsets, strict=True))
+            for high in range(2):
+                codes = [_levels(nibbles >> 4 * high) + offset for nibbles, offset in stored]
+                yield 2 * line + high, codes, high % chains
+
+
+def _int4_v1_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
+    half_lines = HALF_BLOCK // WORD_TERMS // 2
     for block in loop(0, blocks):
-        header = 1 + block * INT4_WEIGHTS.block_lines
+        header = 1 + block * INT4_V1_WEIGHTS.block_lines
         for half in range(2):
             steps_and_starts = [
                 (_repeated_byte(words, 2 * half) & _LOW_BYTES, _repeated_byte(words, 2 * half + 1))
@@ -123,7 +149,7 @@ def _int4_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
                     yield block * BLOCK_WORDS + 2 * line + high, codes, high % chains
 
 
-_DECODERS = {INT8_WEIGHTS: _int8_codes, INT4_WEIGHTS: _int4_codes}
+_DECODERS = {INT8_WEIGHTS: _int8_codes, INT4_WEIGHTS: _int4_codes, INT4_V1_WEIGHTS: _int4_v1_codes}
 
 
 class Group(NamedTuple):
@@ -139,12 +165,13 @@ class Group(NamedTuple):
         return [start[Span(line * PANEL_ROWS, self.lanes)] for start in self.starts]
 
     def scales(self) -> list[Value]:
-        return [words.view(FLOAT32) for words in self._line(0)]
+        mask = SCALE_MASK if self.format == INT4_WEIGHTS else -1
+        return [(words & mask).view(FLOAT32) for words in self._line(0)]
 
     def codes(self, chains: int = 1, prefetches: bool = False) -> _Codes:
         """Decodes the group a word at a time, alternating between one or two `chains`."""
 
-        def read(line: Value) -> list[Value]:
+        def read(line: Operand) -> list[Value]:
             if prefetches:
                 (self.starts[0] + (line + _LINES_AHEAD) * PANEL_ROWS).prefetch()
             return self._line(line)

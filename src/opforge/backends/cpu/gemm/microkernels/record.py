@@ -74,7 +74,7 @@ class MicroKernel(NamedTuple):
 
     def __repr__(self) -> str:
         """Returns the name by which the kernel cache knows it, such as `f32_fma_4x24`."""
-        operands = self.weights.name if self.weights else self.kind
+        operands = f"int{self.weights.number}" if self.weights else self.kind
         return f"{operands}_{self.instruction.name}_{self.mr}x{self.nr}"
 
     @property
