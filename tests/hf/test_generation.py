@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers as hf
 from generating import REPLAYED, assert_alike, compare, generate, prompt, small, twins
+from helpers import ran
 
 import opforge
 from opforge.hf._generation import caches, programs
@@ -43,12 +44,12 @@ def test_a_step_is_one_program_that_copies_no_cache(architecture):
     inputs = prompt(frozen)
     generate(frozen, **inputs)
 
-    def ran(tokens):
+    def launches(tokens):
         with opforge.explain() as calls:
             frozen.generate(**inputs, max_new_tokens=tokens, eos_token_id=None)
         return [call for call in calls if call.op != "generate"]
 
-    step = ran(5)[len(ran(4)) :]
+    step = launches(5)[len(launches(4)) :]
     assert {call.op for call in step if call.backend != "cpu"} <= {"all"}
     names = [call.op for call in step]
     assert "cache_rows" not in names
@@ -67,6 +68,14 @@ def test_sizes_beyond_those_that_were_recorded(monkeypatch):
     stock, frozen = twins("t5", d_ff=80)
     compare(stock, frozen, **prompt(stock), max_new_tokens=70)
     compare(stock, frozen, **prompt(stock, 20))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "t5"])
+def test_long_prompts_attend_on_our_kernel(architecture):
+    stock, frozen = twins(architecture)
+    with opforge.explain() as calls:
+        compare(stock, frozen, **prompt(stock, 200))
+    assert "scaled_dot_product_attention" in ran(calls)
 
 
 def test_whisper():
@@ -113,12 +122,13 @@ def test_streamers_criteria_processors_and_padding():
 
 
 def test_sampling_replays_from_the_seed():
-    frozen = twins()[1]
+    frozen = opforge.freeze(small("llama", intermediate_size=88), "int8")
     options = prompt(frozen) | {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2}
 
     def sampled(seed):
         torch.manual_seed(seed)
-        return generate(frozen, **options)[0].sequences
+        outputs = generate(frozen, **options, output_logits=True)[0]
+        return torch.cat([outputs.sequences, *outputs.logits], 1)
 
     assert torch.equal(sampled(1), sampled(1))  # only the first of these records
     assert not torch.equal(sampled(1), sampled(2))

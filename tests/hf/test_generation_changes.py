@@ -171,7 +171,7 @@ class Selecting(nn.Module):
     ("kind", "says"),
     [
         (InPlace, REPLAYED),
-        (CountingInATensor, REPLAYED),
+        (CountingInATensor, "updates one of its own tensors"),
         (Counting, "state changes"),
         (Logging, "state changes"),
         (Listing, "reads a tensor's values"),

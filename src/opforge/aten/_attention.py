@@ -4,15 +4,17 @@ The kernel is a leaf, which we replace. The plain path takes every call with dro
 mask, and returns its weights too, so we step in above it.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import Backend
-from ..dispatch import costs, routing
+from ..dispatch import costs, routing, takeovers
 from ..dispatch.declaring import declare
 from ..dispatch.planning import Declined, decline_if
 from ..ops.attention import _attention
@@ -216,3 +218,32 @@ def _fused_backward(backend: Backend, grad: Tensor, *others: Any) -> Any:
     _attention.check_backward(grad, results, operands, options)
     grads = backend.attention_backward(grad, results, operands, options, False)[:3]
     return tuple(map(_laid_out_as_stock, grads))
+
+
+def attend_in_inference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Returns what `F.scaled_dot_product_attention` would under `accelerate()`, without that."""
+    args = query, key, value, attn_mask, dropout_p, is_causal
+    is_usual = (
+        not internals.is_more_than_arithmetic(*args)
+        and query.is_cpu
+        and not internals.takes_plain_attention(*args, scale=scale, enable_gqa=enable_gqa)
+    )
+    if is_usual:
+        bias = attn_mask
+        if bias is not None and bias.dtype is torch.bool:
+            bias = torch.where(bias, query.new_zeros(()), -math.inf)
+        options = {"attn_mask": bias, "scale": scale}
+        fused = query, key, value, dropout_p, is_causal
+        result = takeovers.attempt(_fused_forward, fused, options, _is_small_for_fused(*fused))
+        if type(result) is not str:
+            return result[0]
+    return F.scaled_dot_product_attention(*args, scale=scale, enable_gqa=enable_gqa)

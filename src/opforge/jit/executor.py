@@ -30,6 +30,7 @@ from .values import INT32, Value, Variable, where
 
 _MOST_WORDS = 128  # in the block of one launch
 _NUMBER_SLOT, _SCRATCH_SLOT, _FIRST_TENSOR_SLOT = range(3)
+_ARENA_SLOTS = struct.Struct("@8xQ")
 _POOL_FAILED = "PyTorch's thread pool failed to run a kernel"
 
 _Word = tuple[int, int]  # a slot and an offset
@@ -146,7 +147,6 @@ class StepList:
 
     def __init__(self, steps: Sequence[tuple[int, Sequence[int]]], tensors: int) -> None:
         """Takes each step's plan and buffers, by number. Buffer ~n is the arena's nth."""
-        self.pack = _slot_packer(tensors)
         self._entry = _entry()
         self._words = array("q", [len(steps)])
         self._starts = [1]  # of each launch, and of the end
@@ -166,6 +166,11 @@ class StepList:
                     self._in_arena.append((len(self._words) + 1 + 2 * len(block), ~buffer))
             self._words.extend(_encoded_launch(run_step, block))
             self._starts.append(len(self._words))
+
+    @staticmethod
+    def slots(arena: int, first_tensors: bytes, other_tensors: list[int], plans: bytes) -> bytes:
+        """Returns the slots, given the addresses of these. Some are already in words."""
+        return b"".join((_ARENA_SLOTS.pack(arena), first_tensors, array("Q", other_tensors), plans))
 
     @staticmethod
     def first_free_byte(scratch: int) -> int:

@@ -1,10 +1,11 @@
 """Runs a program for a caller that has no guards of its own, such as one that has loaded it."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..dispatch import routing
 from ..dispatch.planning import settings
@@ -33,20 +34,32 @@ class GuardedRunner:
         self._measured = [guard for guard in program.guards if type(guard.subject) is Measure]
 
     def __call__(self, *inputs: Any) -> Any:
+        binding = self._bind(self._checked_symbols(inputs), settings())
         with torch.no_grad(), internals.without_autocast():
-            return self.checked_for(inputs)(inputs)
+            return self._run(binding, self._runner.prepare(binding, inputs))
 
-    def checked_for(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-        """Checks these inputs, and returns a function that trusts others to lie as they do.
+    def pinned(self, inputs: Sequence[Any]) -> Callable[[], Any]:
+        """Checks some inputs once, and returns a function that runs on their present values.
 
-        That function has to be called without gradients and without autocast.
+        One thread at a time may call that, without gradients and without autocast.
         """
-        return partial(self._run, self._bind(self._checked_symbols(inputs), settings()))
+        symbols = self._checked_symbols(inputs)
+        # An alias keeps its memory and its layout, whatever becomes of the tensor.
+        aliases = [value.detach() if isinstance(value, Tensor) else value for value in inputs]
+        binding = self._runner.bind(symbols, settings(), aliases)
+        tensors = self._runner.prepare(binding, aliases)
+        others = tensors[len(aliases) :]
 
-    def _run(self, binding: Binding, inputs: Sequence[Any]) -> Any:
-        outputs = self._runner.run(binding, self._runner.prepare(binding, inputs))
+        def run() -> Any:
+            tensors[len(aliases) :] = others
+            return self._run(binding, tensors)
+
+        return run
+
+    def _run(self, binding: Binding, tensors: list[Any]) -> Any:
+        outputs = self._runner.run(binding, tensors)
         for buffer in self.program.written_inputs:
-            torch.autograd.graph.increment_version(inputs[buffer])
+            torch.autograd.graph.increment_version(tensors[buffer])
         return outputs
 
     def _expected_layouts(self, *symbols: Any) -> list[Layout]:

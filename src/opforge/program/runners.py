@@ -60,10 +60,15 @@ class Runner:
         self._other_buffers = [program.constants.get(buffer) for buffer in others]
         self._outputs = reader(program.outputs, program, sizes)
 
-    def bind(self, symbols: Sequence[Any], settings: Hashable) -> Binding:
-        """Plans every step. It raises `Declined` if a kernel cannot take these sizes."""
+    def bind(
+        self, symbols: Sequence[Any], settings: Hashable, inputs: Sequence[Any] = ()
+    ) -> Binding:
+        """Plans every step. It raises `Declined` if a kernel cannot take these sizes.
+
+        With `inputs`, the binding serves only those, and their memory must never move.
+        """
         values = self._sizes.evaluate(symbols)
-        runs = [stage.bind(values, settings) for stage in self.stages]
+        runs = [stage.bind(values, settings, inputs) for stage in self.stages]
         spans = self._overlaps.spans(values) if self._overlaps else ()
         return Binding(values, list(zip(runs, self._freed, strict=True)), spans)
 

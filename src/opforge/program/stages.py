@@ -1,10 +1,11 @@
 """The two kinds of stage in a schedule: a call of PyTorch, and a segment in native code.
 
 A stage is *bound* to the sizes of a call, which gives a function that takes the buffers' tensors.
+It may also be bound to the very inputs, which saves reading their addresses in each call.
 """
 
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class TorchStage:
         ]
         self._undo = call.undo and TorchStage(call.undo, program, sizes)
 
-    def bind(self, values: Values, settings: Hashable) -> Run:
+    def bind(self, values: Values, settings: Hashable, inputs: Sequence[Any] = ()) -> Run:
         return partial(self.run, values)
 
     def run(self, values: Values, tensors: list[Any]) -> None:
@@ -93,6 +94,7 @@ class _BoundSegment(NamedTuple):
     executables: list[Any]  # which own the memory that `plans` points to
     plans: bytes  # the address of each
     arrangement: _Arrangement
+    pinned: bytes = b""  # the addresses of the program's inputs, if those never change
 
 
 class NativeStage:
@@ -104,8 +106,12 @@ class NativeStage:
         plan_numbers = {plan: number for number, plan in enumerate(dict.fromkeys(plans))}
         self._plans = [(kind, sizes.getter(parameters)) for kind, parameters in plan_numbers]
 
-        tensors = [*segment.given, *segment.made]
+        inputs = [buffer for buffer in segment.given if buffer < program.inputs]
+        others = [buffer for buffer in (*segment.given, *segment.made) if buffer >= program.inputs]
+        tensors = inputs + others
         self._tensors = tuple_getter(tensors)
+        self._inputs = tuple_getter(inputs)
+        self._others = tuple_getter(others)
         numbers = {buffer: index for index, buffer in enumerate(tensors)}
         numbers |= {buffer: ~index for index, buffer in enumerate([FAILED.buffer, *segment.arena])}
         steps = [
@@ -142,7 +148,7 @@ class NativeStage:
         offsets = [first + start for start in starts]
         return _Arrangement(offsets, (first + size) // 4, self._steps.launches([0, *offsets]))
 
-    def bind(self, values: Values, settings: Hashable) -> Run:
+    def bind(self, values: Values, settings: Hashable, inputs: Sequence[Any] = ()) -> Run:
         executables = [
             kind.executable(parameters(values), settings) for kind, parameters in self._plans
         ]
@@ -153,15 +159,17 @@ class NativeStage:
             for buffer, shape, strides, dtype in self._made
         ]
         plans = array("q", [executable.address for executable in executables]).tobytes()
-        return partial(self._run, _BoundSegment(values, made, executables, plans, arrangement))
+        pinned = array("Q", addresses_of(self._inputs(inputs)) if inputs else ()).tobytes()
+        bound = _BoundSegment(values, made, executables, plans, arrangement, pinned)
+        return partial(self._run, bound)
 
     def _run(self, bound: _BoundSegment, tensors: list[Any]) -> None:
-        _, made, _, plans, (_, floats, launches) = bound
+        _, made, _, plans, (_, floats, launches), pinned = bound
         for buffer, allocate, layout in made:
             tensors[buffer] = allocate(*layout)
-        addresses = addresses_of(self._tensors(tensors))
+        addresses = addresses_of((self._others if pinned else self._tensors)(tensors))
         arena = memory.workspace(floats)
-        slots = self._steps.pack(arena.data_ptr(), *addresses) + plans
+        slots = self._steps.slots(arena.data_ptr(), pinned, addresses, plans)
         if explaining.recorders or internals.is_profiling():
             failed_step = self._run_step_by_step(launches, slots)
         else:

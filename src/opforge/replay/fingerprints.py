@@ -26,7 +26,7 @@ _OPAQUE = logging.Logger, *internals.OPERATOR_TYPES  # whose attributes are only
 _MOST_PARTS = 1 << 20
 # transformers leaves these in place once it has been asked for hidden states, and they then rest.
 _RESTING_HOOKS = "transformers.utils.output_capturing"
-_IGNORED = frozenset([*internals.MODULE_HOOKS, *ATTRIBUTES, "generation_config", "hf_quantizer"])
+_IGNORED = frozenset([*vars(Module()), *ATTRIBUTES, "generation_config", "hf_quantizer"])
 
 
 def check_calls(model: Module) -> None:
@@ -52,7 +52,8 @@ class Fingerprint:
         self._parts: list[Any] = []
         self._numbers: dict[int, int] = {}  # of the objects that were met, by their ids
         self._met: list[Any] = []  # so that no other object gets one of those ids
-        self._add(model)
+        with internals.without_subclass_functions():
+            self._add(model)
         self.summary = tuple(self._parts)
 
     def _add(self, value: Any) -> None:
@@ -82,7 +83,7 @@ class Fingerprint:
             self._add_object(value)
 
     def _add_all(self, values: Any) -> None:
-        if len(self._parts) > _MOST_PARTS:
+        if len(self._parts) + len(values) > _MOST_PARTS:
             raise Declined("it refers to too many Python objects to check")
         for value in values:
             if type(value) in _ATOMS:
@@ -92,9 +93,12 @@ class Fingerprint:
 
     def _add_items(self, items: dict[Any, Any]) -> None:
         self._parts.append(len(items))
-        if items:
-            self._add_all(items)
-            self._add_all(items.values())
+        for key, value in items.items():
+            if type(key) is str:
+                self._parts.append(key)
+            else:
+                self._add(key)
+            self._add(value)
 
     def _add_tensor(self, tensor: Tensor) -> None:
         if not tensor.is_cpu or tensor.layout is not torch.strided:
@@ -108,9 +112,12 @@ class Fingerprint:
         if kind not in self.classes:
             self.own_modules |= {b.__module__ for b in kind.__mro__ if not is_trusted(b.__module__)}
             self._add_class(kind)
-        names = [name for name in state if name not in _IGNORED]
-        self._parts += names
-        self._add_all([state[name] for name in names])
+        self._parts.append(state["training"])
+        for members in internals.members_of(module):
+            self._add_items(members)
+        for name in sorted(state.keys() - _IGNORED):
+            self._parts.append(name)
+            self._add(state[name])
 
     def _add_class(self, kind: type) -> None:
         """Notes a class. `watching.Bindings` follows a library's, and this follows any other."""

@@ -165,20 +165,24 @@ class Recorder:
         if twin is None:
             self.decline(f"it calls {func}, which writes in place")
         target = args[0]
+        is_unread = id(target) not in self._tracked
         tracked = self._find(target)
         memory = tracked.memory
+        # Running a step once more must leave the same values, as it does if they are overwritten.
+        if memory.input and not (is_unread and func is aten.copy_.default):
+            self.decline("it updates one of its own tensors from step to step")
         new = self.call(twin, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
             self._tracked[id(target)].result = self._result_of(new)
-            return func(*args, **kwargs) if not memory.input else self.decline(f"it calls {func}")
+            return func(*args, **kwargs)
         if (new.dtype, new.stride()) != (target.dtype, target.stride()):
             new = self.call(aten.copy.default, (target, new), {})
         geometry = _geometry(target, memory.start)
         is_whole = target.is_contiguous() and target.nbytes == target.untyped_storage().nbytes()
-        if geometry == memory.first or (is_whole and not memory.input):
+        if geometry == memory.first or is_whole:
             memory.contents = tracked.result = tracked.contents = self._result_of(new)
-        elif memory.input or target.dtype is not memory.first.dtype:
-            self.decline("it writes to part of one of its own tensors")
+        elif target.dtype is not memory.first.dtype:
+            self.decline("it writes to a tensor through a view of another dtype")
         else:
             before = memory.contents
             args = before, self._result_of(new), *geometry[:3]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -272,14 +273,21 @@ def has_dispatch_mode() -> bool:
     return _dispatch_modes() > 0
 
 
+class TransparentFunctionMode(TorchFunctionMode):
+    """A mode of our own, which does not need to see every function."""
+
+
 def has_function_mode() -> bool:
-    """Says whether a function mode is on, other than the default device's.
+    """Says whether a function mode is on, other than a transparent one or the default device's.
 
     That one changes only the functions that make tensors.
     """
     if not _has_function_modes():
         return False
-    return any(type(mode).__module__ != "torch.utils._device" for mode in _function_modes())
+    return not all(
+        isinstance(mode, TransparentFunctionMode) or type(mode).__module__ == "torch.utils._device"
+        for mode in _function_modes()
+    )
 
 
 def is_observed() -> bool:
@@ -410,8 +418,9 @@ def state_dict_hooks(module: torch.nn.Module) -> Any:
     return module._state_dict_hooks.values()
 
 
-# The attributes in which every module keeps its hooks.
-MODULE_HOOKS = [name for name in vars(torch.nn.Module()) if "hook" in name]
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Returns a module's own parameters, buffers and children, with those that are None."""
+    return module._parameters, module._buffers, module._modules
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:

@@ -8,7 +8,7 @@ the next call, as in a chat, the rows go on growing in place.
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -93,6 +93,22 @@ def capacity_for(needed: int) -> int:
     """Returns a capacity with a quarter to spare, so that each row is moved only a few times."""
     wanted = needed + max(needed // 4, _GRANULE // 2)
     return wanted + -wanted % _GRANULE
+
+
+def first_capacity(cache: Any) -> int:
+    """Returns the capacity that a cache will have once we have taken it over."""
+    return capacity_for(length_of(cache) + 1)
+
+
+def snapshot(cache: Any) -> Callable[[], None]:
+    """Returns a function that takes back the steps since. A layer never changes its old rows."""
+    states = [(vars(layer), vars(layer).copy()) for layer in cache.layers]
+
+    def undo() -> None:
+        for state, before in states:
+            state.update(before)
+
+    return undo
 
 
 def allocate_like(

@@ -1,7 +1,8 @@
-"""Stands in for a model in one decoding loop, and replays its steps once it can.
+"""Runs a model through the steps of one `generate()` call, by replays wherever those are safe.
 
-The prompt always runs eagerly. A model that the process has not met also runs its first step so,
-which shows whether it changes itself. Its second step is recorded, and is then run in both ways.
+The prompt always runs eagerly. A step that the process has not met runs eagerly first, which shows
+whether the model changes itself, and gives the logits that the new program has to match. The loop
+gets the replay's logits even then, so that a call's tokens do not depend on earlier calls.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.generation import GenerationMixin
 
 from ...dispatch import explaining
 from ...dispatch.planning import Declined
@@ -26,6 +28,7 @@ from .routing import explain_refusal
 # Wherever anything is rounded, two right runs differ by percents.
 _TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 0.2
+_PREPARERS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 
 
 def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -34,26 +37,82 @@ def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((found - expected).norm() <= tolerance * spread)
 
 
+def _prepares_as_usual(model: Any) -> bool:
+    """Returns whether the model makes each step's inputs with transformers' general methods."""
+    for name in _PREPARERS:
+        function: Any = getattr(getattr(model, name), "__func__", None)
+        is_general = function is getattr(GenerationMixin, name)
+        if not (is_general and function.__globals__["__name__"].startswith("transformers.")):
+            return False
+    return True
+
+
 class Decoder:
-    """Has the model's attributes, and its own forms of the methods that a loop runs it through."""
+    """Call `prefill` once, then `step` for each token, and `leave_cache` if it will be seen."""
 
     def __init__(self, model: Any, repeats: int) -> None:
         """`repeats` is the number of adjacent sequences that begin with the same prompt."""
-        self._model = model
+        self.model = model
+        self.cache: Any = None
         self._repeats = repeats
         self._is_encoder_decoder = model.config.is_encoder_decoder
         self._is_eager = False
-        self._outputs: Any = None  # of the last eager call, which a replay gives its logits
+
+        self._arguments: dict[str, Any] = {}  # as transformers' loops keep them
+        self._steps_behind = 0  # the steps for which those have not been updated
+        self._outputs: Any = None  # of the last eager call
         self._shared_cross: Any = None  # a cache that has only one entry for each prompt
         self._held: HeldCache | None = None
-        self._first: tuple[StepInputs, Fingerprint] | None = None  # as the first step found them
-        self._form: CacheForm | None = None  # once there is a replay
-        self._step: Step | None = None
-        self._cross: Sequence[Tensor] = ()
-        self._replay: Replay | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
+        # These are found at the first step.
+        self._first_inputs: StepInputs | None = None
+        self._state: Fingerprint | None = None
+        self._form: CacheForm | None = None
+        self._cross: Sequence[Tensor] = ()
+        self._step: Step | None = None
+        self._replay: Replay | None = None
+        self._can_advance = False  # whether a replay can make the next inputs itself
+
+    def prefill(self, input_ids: Tensor, config: Any, arguments: dict[str, Any]) -> Tensor:
+        """Reads the prompts, and returns their logits."""
+        model = self.model
+        name = caches.name_in(arguments)
+        own, cross = parts_of(arguments[name])
+        repeats = self._repeats if prompts.are_shareable(model, arguments, name) else 1
+        if repeats < self._repeats and cross is not None:
+            self._refuse("its beams may not share their encoding")
+        else:
+            self._held = HeldCache.resume(own)
+        self._arguments = arguments
+        self._outputs = prompts.read(model, input_ids, config, arguments, repeats)
+        self._note_step(name)
+        if repeats == 1:
+            return self._outputs.logits
+        own, self._shared_cross = parts_of(self.cache)
+        own.batch_repeat_interleave(repeats)
+        return self._outputs.logits.repeat_interleave(repeats, 0)
+
+    def step(self, input_ids: Tensor) -> Tensor:
+        """Reads the last token of each sequence, and returns its logits."""
+        arguments = None
+        try:
+            replay, held = self._replay, self._held
+            if replay and held and self._can_advance and held.length < held.rows.capacity:
+                replay.advance(input_ids)
+                return self._replayed(replay, held)
+            arguments = self._prepared(input_ids)
+            if not self._is_eager:
+                return self._step_from(arguments)
+        except Declined as declined:
+            self._refuse(declined.reason)
+        return self._run_eagerly(arguments or self._prepared(input_ids))
+
+    def reorder(self, parents: Tensor) -> None:
+        """Gives each beam its parent's cache. Those of one prompt have the same cross-attention."""
+        if self._held:
+            self._held.rows.reorder(parents.tolist(), self._held.length, self._repeats)
+        else:
+            (self.cache if self._is_eager else parts_of(self.cache)[0]).reorder_cache(parents)
 
     def leave_cache(self) -> None:
         """Leaves the cache as transformers would have."""
@@ -67,116 +126,101 @@ class Decoder:
             self._shared_cross.batch_repeat_interleave(self._repeats)
             self._shared_cross = None
 
-    def _prefill(
-        self, input_ids: Tensor, config: Any, arguments: dict[str, Any], **options: Any
-    ) -> Any:
-        name = caches.name_in(arguments)
-        own, cross = parts_of(arguments[name])
-        if self._repeats > 1 and prompts.are_shareable(self._model, arguments, name):
-            distinct = prompts.distinct(arguments, self._repeats)
-            outputs = self._model._prefill(input_ids[:: self._repeats], config, distinct, **options)
-            own, self._shared_cross = parts_of(outputs[name])
-            own.batch_repeat_interleave(self._repeats)
-            outputs.logits = outputs.logits.repeat_interleave(self._repeats, 0)
-        else:
-            if self._repeats > 1 and cross is not None:
-                self._refuse("its beams may not share their encoding")
-            else:
-                self._held = HeldCache.resume(own)
-            outputs = self._model._prefill(input_ids, config, arguments, **options)
-        self._outputs = outputs
-        return outputs
-
-    def _reorder_cache(self, cache: Any, parents: Tensor) -> Any:
-        """Leaves cross-attention alone if a prompt's beams are known to have the same keys."""
-        own, _ = parts_of(cache)
-        if self._held:
-            self._held.rows.reorder(parents.tolist(), self._held.length, self._repeats)
-        else:
-            (cache if self._is_eager else own).reorder_cache(parents)
-        return cache
-
     def _refuse(self, reason: str) -> None:
         explain_refusal(reason)
         self._is_eager = True
+        self._replay = None
         self.leave_cache()
 
-    def _run_eagerly(self, arguments: dict[str, Any]) -> Any:
+    def _note_step(self, cache_name: str) -> None:
+        self.cache = self._outputs.get(cache_name, self._arguments[cache_name])
+        self._steps_behind += 1
+
+    def _prepared(self, input_ids: Tensor) -> dict[str, Any]:
+        """Returns the arguments of the model's next call."""
+        model = self.model
+        for _ in range(self._steps_behind):
+            self._arguments = model._update_model_kwargs_for_generation(
+                self._outputs, self._arguments, is_encoder_decoder=self._is_encoder_decoder
+            )
+        self._steps_behind = 0
+        found = model.prepare_inputs_for_generation(
+            input_ids, next_sequence_length=1, **self._arguments
+        )
+        return {**found, "return_dict": True}
+
+    def _run_eagerly(self, arguments: dict[str, Any]) -> Tensor:
         self._unshare_cross()
-        self._outputs = self._model(**arguments)
-        return self._outputs
+        self._outputs = self.model(**arguments)
+        self._note_step(caches.name_in(self._arguments))
+        return self._outputs.logits
 
-    def __call__(self, **arguments: Any) -> Any:
-        if self._is_eager:
-            return self._run_eagerly(arguments)
-        try:
-            logits = self._replayed(StepInputs(arguments, self._is_encoder_decoder))
-        except Declined as declined:
-            self._refuse(declined.reason)
-            logits = None
-        if logits is None:
-            return self._run_eagerly(arguments)
-        assert self._step and self._held
-        if not self._step.is_proven:
-            return self._prove(self._step, logits, arguments)
-        self._held.advance()
-        self._outputs.logits = logits
-        return self._outputs
+    def _replayed(self, replay: Replay, held: HeldCache) -> Tensor:
+        logits = replay()
+        held.advance()
+        self._steps_behind += 1
+        return logits
 
-    def _prove(self, step: Step, logits: Tensor, arguments: dict[str, Any]) -> Any:
-        """Runs the step eagerly too. That catches a model which needs a cache of exact length."""
-        assert self._first and self._form
-        outputs = self._run_eagerly(arguments)
-        rounds = self._first[1].is_quantised or internals.allows_rounding()
-        is_exact = self._form.dtype is torch.float32 and not rounds
-        if _agree(logits, outputs.logits, _TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
-            step.is_proven = True
-            self._replay = None
-        else:
-            step.reason = "it gives other logits on a cache with spare capacity"
-            self._refuse(step.reason)
-        return outputs
-
-    def _replayed(self, inputs: StepInputs) -> Tensor | None:
-        """Returns the logits of a replay, or None if this one step has to run eagerly."""
-        if self._first is None:
-            self._first = inputs, Fingerprint(self._model)
-        elif not inputs.are_like(self._first[0]):
-            raise Declined("its arguments change their shapes from step to step")
-        held = self._held
-        if held:
-            held.rows.reserve(held.length + 1)
-        is_bound = held and self._replay and self._replay.rows is held.rows.tensors
-        if not (is_bound or self._bind(inputs)):
-            return None
-        assert self._replay and self._held
-        return self._replay(inputs, self._held.length)
-
-    def _bind(self, inputs: StepInputs) -> bool:
-        """Prepares the replay for the cache's present capacity, and says whether there is one."""
-        assert self._first
-        first_inputs, state = self._first
-        own, cross = parts_of(inputs.cache)
-        held = self._held
-        if held and held.cache is not own:
-            raise Declined("it has replaced its cache")
-        repeats = self._repeats if self._is_encoder_decoder else 1
-        form = self._form or forms.form_of(inputs, held, repeats, may_round=state.is_quantised)
-        capacity = held.rows.capacity if held else caches.capacity_for(caches.length_of(own) + 1)
-        sizes = Sizes.of(capacity, inputs)
+    def _step_from(self, arguments: dict[str, Any]) -> Tensor:
+        """Replays the step that has these arguments, and first finds its program if need be."""
+        inputs = StepInputs(arguments, self._is_encoder_decoder)
+        self._first_inputs = self._first_inputs or inputs
+        if inputs.cache is not self.cache or not inputs.are_like(self._first_inputs):
+            raise Declined("its arguments change from step to step")
+        own = parts_of(self.cache)[0]
+        if self._held:
+            self._held.rows.reserve(self._held.length + 1)
+        sizes = Sizes.of(
+            self._held.rows.capacity if self._held else caches.first_capacity(own), inputs
+        )
+        expected = None
         if not (self._step and self._step.covers(sizes)):
-            finder = StepFinder(self._model, state, inputs, form)
+            finder = self._finder(inputs)
             self._step = finder.known(sizes)
-            if self._step is None and inputs is not first_inputs:
+            if self._step is None:
+                undo = caches.snapshot(own)
+                expected = self._run_eagerly(arguments)
                 self._step = finder.record(inputs, sizes)
-        if self._step is None:
-            return False
+                if self._step.reason:
+                    self._refuse(self._step.reason)
+                    return expected
+                undo()
+                self._steps_behind = 0
         if self._step.reason:
             raise Declined(self._step.reason)
-        self._held = held or HeldCache.take(own, form.own[0].dtype)
-        if self._form is None:
-            self._form = form
-            self._cross = forms.cross_rows(cross, form)
+        replay, held = self._bound(self._step, inputs)
+        replay.load(inputs, held.length)
+        if expected is not None:
+            self._prove(self._step, replay(), expected)
+        self._can_advance = inputs.are_usual and _prepares_as_usual(self.model)
+        return self._replayed(replay, held)
+
+    def _finder(self, inputs: StepInputs) -> StepFinder:
+        state = self._state = self._state or Fingerprint(self.model)
+        repeats = self._repeats if self._is_encoder_decoder else 1
+        self._form = self._form or forms.form_of(inputs, self._held, repeats, state.is_quantised)
+        return StepFinder(self.model, state, inputs, self._form)
+
+    def _bound(self, step: Step, inputs: StepInputs) -> tuple[Replay, HeldCache]:
+        """Takes the cache over, and returns a replay for its present rows."""
+        assert self._state and self._form
+        own, cross = parts_of(self.cache)
+        held = self._held = self._held or HeldCache.take(own, self._form.own[0].dtype)
+        if held.rows.dtype is not self._form.own[0].dtype:
+            raise Declined("its keys or values are too large for float16")
+        if self._replay is None:
+            self._cross = forms.cross_rows(cross, self._form)
             explaining.record("generate", "cpu", "its steps are replayed")
-        self._replay = Replay(self._step, state.tensors, self._held.rows, self._cross, sizes)
-        return True
+        if self._replay is None or self._replay.rows is not held.rows.tensors:
+            self._replay = Replay(step, self._state.tensors, held.rows, self._cross, inputs)
+        return self._replay, held
+
+    def _prove(self, step: Step, logits: Tensor, expected: Tensor) -> None:
+        """Declines a model that needs a cache of exact length, in a way that no recording shows."""
+        assert self._state and self._form
+        rounds = self._state.is_quantised or internals.allows_rounding()
+        is_exact = self._form.dtype is torch.float32 and not rounds
+        if not _agree(logits, expected, _TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
+            step.reason = "it gives other logits on a cache with spare capacity"
+            raise Declined(step.reason)
+        step.is_proven = True

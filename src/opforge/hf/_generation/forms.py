@@ -71,7 +71,7 @@ def form_of(inputs: StepInputs, held: HeldCache | None, repeats: int, may_round:
     if not held:
         caches.check_kind(inputs.cache)
     own, cross = map(caches.filled_layers, caches.parts_of(inputs.cache))
-    _only({layer.get_seq_length() for layer in own.values()}, "length")
+    inputs.check_none_grows(_only({layer.get_seq_length() for layer in own.values()}, "length"))
     own_rows = held.rows.tensors if held else caches.tensors_of(own)
     cross_rows = caches.tensors_of(cross)
     batch = _only({len(rows) for rows in own_rows}, "batch size")

@@ -28,7 +28,10 @@ class StepInputs:
         self.tensors: dict[Hashable, Tensor] = {}
         self.encoded: list[Hashable] = []  # the tensors whose second axis is the encoder's length
         self._arguments = arguments
-        self.mask_name = "decoder_attention_mask" if is_encoder_decoder else "attention_mask"
+        prefix = "decoder_" if is_encoder_decoder else ""
+        self.tokens_name = f"{prefix}input_ids"
+        self.positions_name = f"{prefix}position_ids"
+        self.mask_name = f"{prefix}attention_mask"
         self.form = tuple(
             [(name, self._describe(name, value)) for name, value in arguments.items()]
         )
@@ -68,6 +71,25 @@ class StepInputs:
             other.form,
             other.encoded_length,
         )
+
+    @property
+    def are_usual(self) -> bool:
+        """Returns whether a step changes only integer tokens, positions and a mask."""
+        changing = {self.tokens_name, self.positions_name, MASK} & self.tensors.keys()
+        fixed = {*self.encoded, "attention_mask"}  # which is then the encoder's
+        are_integers = not any(self.tensors[key].is_floating_point() for key in changing)
+        return (
+            self.tokens_name in changing
+            and are_integers
+            and self.tensors.keys() <= changing | fixed
+        )
+
+    def check_none_grows(self, length: int) -> None:
+        """Declines any tensor but the mask that has an entry for each token so far."""
+        for key, tensor in self.tensors.items():
+            is_special = key is MASK or key in self.encoded or key == "attention_mask"
+            if not is_special and length + 1 in tensor.shape[1:]:
+                raise Declined(f"its {key} grows from step to step")
 
     @property
     def encoded_length(self) -> int:

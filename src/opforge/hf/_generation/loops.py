@@ -1,6 +1,7 @@
 """The loops that decode with a `Decoder`. Each takes the stock loop and its arguments."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,15 +34,13 @@ def sample(
     choose = Chooser(logits_processor, config.do_sample, keeps_scores=scores is not None)
     stops = Stopper(stopping_criteria, len(input_ids))
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
-    is_encoder_decoder = decoder.config.is_encoder_decoder
-    prepare = decoder.prepare_inputs_for_generation
-    update = decoder._update_model_kwargs_for_generation
     finished = [False] * len(input_ids)
 
-    outputs = decoder._prefill(input_ids, config, arguments, is_first_iteration=True)
+    name = caches.name_in(arguments)
+
+    logits = decoder.prefill(input_ids, config, arguments)
     while True:
-        arguments = update(outputs, arguments, is_encoder_decoder=is_encoder_decoder)
-        logits = outputs.logits[:, -1].float()
+        logits = logits[:, -1].float()
         if all_logits is not None:
             all_logits += (logits.clone(),)
         tokens, processed = choose(input_ids, logits)
@@ -58,17 +57,41 @@ def sample(
             streamer.put(tokens)
         if all(finished):
             break
-        outputs = decoder(
-            **prepare(input_ids, next_sequence_length=1, **arguments), return_dict=True
-        )
+        logits = decoder.step(input_ids)
 
     if streamer is not None:
         streamer.end()
     if not returns_dict:
         return input_ids
-    name = caches.name_in(arguments)
-    kind = GenerateEncoderDecoderOutput if is_encoder_decoder else GenerateDecoderOnlyOutput
-    return kind(sequences=input_ids, scores=scores, logits=all_logits, **{name: arguments[name]})
+    is_pair = decoder.model.config.is_encoder_decoder
+    kind = GenerateEncoderDecoderOutput if is_pair else GenerateDecoderOnlyOutput
+    return kind(sequences=input_ids, scores=scores, logits=all_logits, **{name: decoder.cache})
+
+
+class _SearchedModel:
+    """Gives transformers' beam search the model's attributes, and a decoder's steps."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decoder.model, name)
+
+    def _prefill(self, input_ids: Tensor, config: Any, arguments: dict[str, Any], **_: Any) -> Any:
+        return SimpleNamespace(logits=self._decoder.prefill(input_ids, config, dict(arguments)))
+
+    def _update_model_kwargs_for_generation(self, _: Any, arguments: Any, **__: Any) -> Any:
+        return arguments
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **_: Any) -> dict[str, Tensor]:
+        return {"input_ids": input_ids}
+
+    def __call__(self, input_ids: Tensor, **_: Any) -> Any:
+        return SimpleNamespace(logits=self._decoder.step(input_ids))
+
+    def _reorder_cache(self, _: Any, parents: Tensor) -> Any:
+        self._decoder.reorder(parents)
+        return self._decoder.cache
 
 
 def beam_search(
@@ -78,5 +101,6 @@ def beam_search(
     logits_processor: Any,
     **arguments: Any,
 ) -> Any:
-    """Runs transformers' own search, which takes the decoder for its model."""
-    return stock(decoder, input_ids, logits_processor=quickened(logits_processor), **arguments)
+    """Runs transformers' own search on the decoder's steps."""
+    processor = quickened(logits_processor)
+    return stock(_SearchedModel(decoder), input_ids, logits_processor=processor, **arguments)

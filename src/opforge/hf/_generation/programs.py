@@ -84,11 +84,10 @@ class StepFinder:
         largest = Sizes(*(usual if size <= usual else 2 * size + 1 for size, usual in pairs))
         log = CodeLog(self.state.own_modules)
         with _lock, _without_collection():
-            self._check_state()
             try:
                 step = self._compiled(inputs, sizes, largest, log)
-            except Passing:
-                raise
+            except Passing as passing:
+                return Step(largest, passing.reason)
             except Exception as error:  # even a fault of ours must not cost the user their answer
                 step = Step(largest, reason_for(error))
             step.bindings = Bindings(log, self.state.classes)
@@ -100,6 +99,7 @@ class StepFinder:
             raise Passing("its Python state changes from step to step")
 
     def _compiled(self, inputs: StepInputs, sizes: Sizes, largest: Sizes, log: CodeLog) -> Step:
+        self._check_state()
         small, large = (
             record_step(self._model, self.state.tensors, inputs, self.form, probe, log)
             for probe in (_SMALLEST, largest)

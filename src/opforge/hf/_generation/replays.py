@@ -1,11 +1,8 @@
 """Runs a compiled decoding step on one call's weights and cache."""
 
-import copy
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...dispatch.planning import Declined
@@ -17,7 +14,11 @@ from .programs import Step
 
 
 class Replay:
-    """A step that is bound to its tensors. It raises `Declined` if the model has to run itself."""
+    """A step that is bound to its tensors, for as long as the cache keeps its capacity.
+
+    It has buffers of its own for the inputs that change. It writes to those through NumPy where it
+    can, since a step leaves the CPU's caches cold, and a call of PyTorch then takes 10 us or more.
+    """
 
     def __init__(
         self,
@@ -25,46 +26,57 @@ class Replay:
         weights: Sequence[Tensor],
         rows: Rows,
         cross: Sequence[Tensor],
-        sizes: Sizes,
+        inputs: StepInputs,
     ) -> None:
-        """Binds the step. Until that is proven, it writes to copies of the model's tensors."""
         assert step.recording and step.runner
         self.rows = rows.tensors
-        self._runner = step.runner
-        self._capacity = sizes.capacity
         self._truths = [truth for _, truth in step.recording.conditions]
-        fixed: dict[Hashable, Tensor] = dict(enumerate(weights))
-        fixed |= {("own", index): tensor for index, tensor in enumerate(rows.tensors)}
-        fixed |= {("cross", index): tensor for index, tensor in enumerate(cross)}
-        keys = list(enumerate(step.recording.inputs, len(sizes)))
-        # These aliases keep their memory and their layout, whatever a callback does to the model.
-        aliases = [fixed[key].detach() if key in fixed else None for _, key in keys]
-        self._inputs: list[Any] = [*sizes, *aliases]
-        self._varying = [(place, key) for place, key in keys if key not in fixed]
-        for place in () if step.is_proven else step.runner.program.written_inputs:
-            self._inputs[place] = copy.deepcopy(self._inputs[place])
-        self._run: Any = None
+        self._buffers: dict[Hashable, Tensor] = {
+            key: tensor.new_zeros((len(tensor), rows.capacity) if key is MASK else tensor.shape)
+            for key, tensor in inputs.tensors.items()
+            if key in (*step.recording.inputs, MASK)
+        }
+        length = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._length = length.numpy()
+        self._arrays = {
+            key: self._buffers[key].numpy()
+            for key in (inputs.tokens_name, inputs.positions_name, MASK)
+            if key in self._buffers and not self._buffers[key].is_floating_point()
+        }
+        self._names = inputs.tokens_name, inputs.positions_name
+        tensors: dict[Hashable, Tensor] = {LENGTH: length, **self._buffers}
+        tensors |= dict(enumerate(weights))
+        tensors |= {("own", index): tensor for index, tensor in enumerate(rows.tensors)}
+        tensors |= {("cross", index): tensor for index, tensor in enumerate(cross)}
+        used = [tensors[key] for key in step.recording.inputs]
+        self._run = step.runner.pinned([*Sizes.of(rows.capacity, inputs), *used])
 
-    def __call__(self, inputs: StepInputs, length: int) -> Tensor:
-        """Appends a row to the cache, and returns the logits."""
-        for place, key in self._varying:
-            self._inputs[place] = self._tensor(key, inputs, length)
-        if self._run is None:
-            self._run = self._runner.checked_for(self._inputs)
+    def load(self, inputs: StepInputs, length: int) -> None:
+        """Sets the inputs of the step that follows `length` tokens."""
+        self._length[...] = length
+        for key, buffer in self._buffers.items():
+            tensor = inputs.tensors[key]
+            if key is MASK and tensor.shape[1] != length + 1:
+                raise Declined("its attention mask is not as long as its cache")
+            (buffer[:, : length + 1] if key is MASK else buffer).copy_(tensor)
+
+    def advance(self, input_ids: Tensor) -> None:
+        """Sets the inputs of the next step, if those that were loaded last were `are_usual`."""
+        tokens, positions = self._names
+        arrays = self._arrays
+        self._length += 1
+        arrays[tokens][:, 0] = input_ids.numpy()[:, -1]
+        if positions in arrays:
+            arrays[positions] += 1
+        if MASK in arrays:
+            arrays[MASK][:, self._length] = 1
+
+    def __call__(self) -> Tensor:
+        """Appends to the cache and returns the logits, or raises `Declined`."""
         try:
-            logits, *conditions = self._run(self._inputs)
+            logits, *conditions = self._run()
         except BadIndex:
             raise Declined("an index or a value is out of range") from None
         if list(map(bool, conditions)) != self._truths:
             raise Declined("its Python code takes another branch than the one that was recorded")
         return logits
-
-    def _tensor(self, key: Hashable, inputs: StepInputs, length: int) -> Tensor:
-        if key is LENGTH:
-            return torch.full((), length, device="cpu")
-        tensor = inputs.tensors[key]
-        if key is not MASK:
-            return tensor.contiguous()
-        if tensor.shape[1] != length + 1:
-            raise Declined("its attention mask is not as long as its cache")
-        return F.pad(tensor.contiguous(), (0, self._capacity - length - 1))

@@ -18,8 +18,10 @@ from ...nn._quantised import Quantised
 from ...nn._stand_ins import is_frozen
 from ...runtime import internals
 from . import caches
+from .attention import attention_for
 
 _LOOPS = {"_sample": "sample", "_beam_search": "beam_search"}  # theirs, and ours in `loops.py`
+_ENCODE = "_prepare_text_encoder_decoder_kwargs_for_generation"
 _FEWEST_TOKENS = 3  # for which replaying can repay its checks
 
 
@@ -29,6 +31,10 @@ def explain_refusal(reason: str) -> None:
 
 def _is_frozen(module: torch.nn.Module) -> bool:
     return is_frozen(module) or Quantised in map(type, module.parameters(recurse=False))
+
+
+def _is_ours(model: Any) -> bool:
+    return not torch.compiler.is_compiling() and any(map(_is_frozen, model.modules()))
 
 
 def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> None:
@@ -56,7 +62,7 @@ def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Non
 def _routed(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(stock)
     def loop(model: Any, input_ids: Tensor, *args: Any, **arguments: Any) -> Any:
-        if args or torch.compiler.is_compiling() or not any(map(_is_frozen, model.modules())):
+        if args or not _is_ours(model):
             return stock(model, input_ids, *args, **arguments)
         try:
             _check_call(model, input_ids, arguments)
@@ -81,9 +87,20 @@ def _routed(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
     return loop
 
 
+def _encoding(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def encode(model: Any, inputs_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with attention_for(inputs_tensor if _is_ours(model) else None):
+            return stock(model, inputs_tensor, *args, **kwargs)
+
+    return encode
+
+
 def install() -> None:
     """Puts our loops in front of transformers', unless this version lacks what they call."""
     needed = *_LOOPS, "_prefill", "_update_model_kwargs_for_generation"
     if all(hasattr(GenerationMixin, method) for method in needed):
         for theirs, ours in _LOOPS.items():
             setattr(GenerationMixin, theirs, _routed(getattr(GenerationMixin, theirs), ours))
+    if stock := getattr(GenerationMixin, _ENCODE, None):
+        setattr(GenerationMixin, _ENCODE, _encoding(stock))
