@@ -1,14 +1,14 @@
 """`freeze`, which puts a model's layers on our kernels and may quantise their weights."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.nn import Module
 
 from ..dispatch import explaining
 from ..runtime import memory
 from ..spec.quantised import WEIGHT_FORMATS
-from . import _adapters, _choosing, _frozen, _pretrained, _state_dicts
+from . import _adapters, _calibration, _choosing, _frozen, _pretrained, _state_dicts
 from ._progress import progress
 from ._quantised import Quantised, become
 from ._stand_ins import is_frozen
@@ -31,18 +31,23 @@ def _finish_quantising(model: Module, weights: str, skip: Sequence[str]) -> None
 
 
 def _quantise(
-    model: Module, weights: str, skip: Sequence[str], reasons: dict[str, str | None]
+    model: Module,
+    weights: str,
+    skip: Sequence[str],
+    calibration: Iterable[Any] | None,
+    reasons: dict[str, str | None],
 ) -> None:
     """Quantises the chosen weights. Nothing is changed until every one has its bytes."""
-    choices = _choosing.choose_among(model, weights, skip, reasons).values()
-    addresses = [choice.weight.data_ptr() for choice in choices]
-    results = []
-    with progress("Quantising", sum(choice.weight.numel() for choice in choices), "weights") as bar:
-        for choice in choices:
-            results.append(choice.quantised())
+    choices = _choosing.choose_among(model, weights, skip, reasons)
+    addresses = [choice.weight.data_ptr() for choice in choices.values()]
+    results = {} if calibration is None else _calibration.calibrated(model, choices, calibration)
+    others = [choice for key, choice in choices.items() if key not in results]
+    with progress("Quantising", sum(choice.weight.numel() for choice in others), "weights") as bar:
+        for choice in others:
+            results[id(choice.weight)] = choice.quantised()
             bar.update(choice.weight.numel())
-    for choice, quantised in zip(choices, results, strict=True):
-        become(choice.weight, quantised)
+    for key, choice in choices.items():
+        become(choice.weight, results[key])
     memory.evict_files(lambda mapping: any(at in mapping.addresses for at in addresses))
     for name, module in model.named_modules():
         if reasons[name] is _choosing.ADAPTER:
@@ -66,13 +71,21 @@ def _report(name: str, module: Module, reason: str | None) -> None:
         )
 
 
-def freeze(model: Model, weights: str | None = None, skip: Iterable[str] = ()) -> Model:
+def freeze(
+    model: Model,
+    weights: str | None = None,
+    skip: Iterable[str] = (),
+    calibration: Iterable[Any] | None = None,
+) -> Model:
     """Puts `model` in eval mode, and its layers on our kernels.
 
     By default the layers keep their parameters, which may be changed afterwards in any way. With
     `weights="int8"` or `"int4"`, their matrices and the embeddings are quantised in place, except
     in the modules whose names match a pattern in `skip`. Under `explain()`, it records what became
     of each layer.
+
+    `calibration` is an iterable of sample inputs: tensors, tuples of arguments, or mappings such as
+    a tokenizer's output. The model is run on them, and its weights are rounded to suit them.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
@@ -80,11 +93,15 @@ def freeze(model: Model, weights: str | None = None, skip: Iterable[str] = ()) -
         raise ValueError(f'weights must be None, "int8" or "int4", but got {weights!r}')
     if (skip := _choosing.checked_patterns(skip)) and not weights:
         raise ValueError("skip leaves modules in float, so it needs weights")
+    if calibration is not None:
+        _calibration.check_iterable(calibration)
+        if not weights:
+            raise ValueError("calibration guides the rounding of weights, so it needs weights")
     modules = dict(model.named_modules())
     reasons = _choosing.reasons_not_frozen(model)
     frozen = [module for name, module in modules.items() if reasons[name] is None]
     if weights:
-        _quantise(model, weights, skip, reasons)
+        _quantise(model, weights, skip, calibration, reasons)
     for module in frozen:
         # A quantised matrix takes its own product over, and every wrapper costs Dynamo guards.
         is_served = type(_choosing.matrices_of(module).get("weight")) is Quantised

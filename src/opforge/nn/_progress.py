@@ -1,18 +1,17 @@
 """The progress bar of a long job."""
 
+from collections.abc import Iterable
 from typing import Any
 
 _QUIET_SECONDS = 5.0
 
 
-def progress(description: str, total: int, unit: str) -> Any:
-    """Returns a bar on stderr, which appears only once the job has run for a while."""
-    from tqdm import tqdm  # which takes 20 ms to import
+def progress(description: str, total: int, unit: str, steps: Iterable[Any] | None = None) -> Any:
+    """Returns a bar on stderr, which appears only once the job has run for a while.
 
-    return tqdm(
-        desc=description,
-        total=total,
-        unit=f" {unit}",
-        unit_scale=total > 1000,
-        delay=_QUIET_SECONDS,
-    )
+    A `total` of 0 is unknown. With `steps`, iterating over the bar yields those.
+    """
+    from tqdm import tqdm  # here, so that importing opforge does not pay for it
+
+    units = {"unit": f" {unit}", "unit_scale": total > 1000}
+    return tqdm(steps, description, total or None, delay=_QUIET_SECONDS, **units)

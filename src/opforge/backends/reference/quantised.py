@@ -111,6 +111,16 @@ def copy_rows(
     _stored_words(target, form)[rows] = _stored_words(source, source_form)[rows]
 
 
+def copy_groups(
+    target: Tensor, form: QuantisedForm, part: Tensor, part_form: QuantisedForm, row: int, term: int
+) -> None:
+    """Copies a matrix into a larger one, at the start of a panel and of a group."""
+    words = _stored_words(part, part_form)
+    line = term // GROUP * form.format.group_lines
+    corner = _stored_words(target, form)[row // PANEL_ROWS :, line:]
+    corner[: len(words), : words.shape[1]] = words
+
+
 def check_stored(packed: Tensor, form: QuantisedForm) -> None:
     """Raises a `ValueError` for bytes that `quantise` cannot have written."""
     words = _stored_words(packed, form)

@@ -26,7 +26,6 @@ from ....jit import (
     kernel,
     loop,
     minimum,
-    target,
     vectors,
     when,
     where,
@@ -44,13 +43,18 @@ from ..gemm.microkernels.table import for_weights
 from ..gemm.sinks import Sink, SinkTensors
 from ..gemm.sources import Source
 from ..tuning import even_block
-from .product import SWEEP_COLUMNS, QuantisedWeights, QuantisedWorkspace, quantised_threads
+from .product import (
+    SWEEP_COLUMNS,
+    QuantisedWeights,
+    QuantisedWorkspace,
+    quantised_threads,
+    strip_rows_limit,
+)
 
 __all__ = ["quantised_experts"]
 
 # Threads that share an expert's columns each round its rows, which costs as much as 48 columns.
 _COSTS = GroupCosts(matrix_rows=16, row_weight=3)
-_MOST_STRIP_ROWS = 144
 
 
 class _Stack(NamedTuple):
@@ -200,11 +204,6 @@ def _experts_kernel(
             workspace.driver(gathered, weights, own_sink).multiply(partition)
 
 
-def _most_strip_rows(micro_kernel: MicroKernel, depth: int) -> int:
-    cached_rows = target().l2_bytes // 16 // row_words(depth)
-    return min(max(cached_rows, 4 * micro_kernel.mr), _MOST_STRIP_ROWS)
-
-
 def quantised_experts(
     input: Tensor,
     packed: Tensor,
@@ -222,7 +221,7 @@ def quantised_experts(
     used = min(count, extent.rows)
     threads = quantised_threads(ceil_div(extent.rows, used), used * form.rows * form.depth)
     # In whole tiles, so that no expert's strips come out longer.
-    most_rows = min(_most_strip_rows(micro_kernel, form.depth), extent.rows)
+    most_rows = min(strip_rows_limit(micro_kernel, form.depth), extent.rows)
     strip_rows = ceil_div(most_rows, micro_kernel.mr) * micro_kernel.mr
     workspace = QuantisedWorkspace(micro_kernel, strip_rows, form.depth, packs_input=False)
     own_indices, own_bias = all_contiguous((indices, bias))

@@ -2,14 +2,13 @@
 
 from torch import Tensor
 
-from ....jit import Int, Pointer, Team, kernel, target
+from ....jit import Int, Pointer, Team, kernel
 from ....runtime.recording import empty
 from ....spec.epilogues import Epilogue
 from ....spec.quantised import QuantisedForm
 from ..arena import ThreadScratch
 from ..copies import all_contiguous, as_rows, with_adjacent_columns
 from ..gemm.matrices import Matrix
-from ..gemm.microkernels.int8_inputs import row_words
 from ..gemm.microkernels.record import MicroKernel
 from ..gemm.microkernels.table import for_weights
 from ..gemm.partitions import Partitioning, ProductShape, own_partitions
@@ -22,11 +21,10 @@ from .product import (
     granules,
     partition_quantised,
     quantised_threads,
+    strip_rows_limit,
 )
 
 __all__ = ["quantised_linear"]
-
-_MOST_STRIP_ROWS = 144
 
 
 @kernel
@@ -64,8 +62,7 @@ def multiply_quantised(
     shape = ProductShape(1, len(x), form.rows - first, form.depth)
     threads = quantised_threads(shape.rows, shape.columns * shape.depth)
     partitioning = partition_quantised(threads, shape, micro_kernel)
-    cached_rows = target().l2_bytes // 16 // row_words(form.depth)
-    most_rows = min(max(cached_rows, 4 * micro_kernel.mr), _MOST_STRIP_ROWS)
+    most_rows = strip_rows_limit(micro_kernel, form.depth)
     strip_rows = even_block(partitioning.largest.rows, most_rows, micro_kernel.mr)
     words = QuantisedWorkspace(micro_kernel, strip_rows, form.depth).size
     _linear_kernel(

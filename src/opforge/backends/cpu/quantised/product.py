@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ....jit import Int, Pointer, ceil_div
+from ....jit import Int, Pointer, ceil_div, target
 from ....spec.quantised import PANEL_ROWS
 from ..arena import Arena
 from ..gemm.driver import Driver, Loops
 from ..gemm.matrices import Extent, Matrix, Position
+from ..gemm.microkernels.int8_inputs import row_words
 from ..gemm.microkernels.int8_weights import QuantisedPanels
 from ..gemm.microkernels.record import MicroKernel
 from ..gemm.outputs import SinkOutput
@@ -18,6 +19,7 @@ from ..gemm.sources import Source
 from ..tuning import threads_for
 
 SWEEP_COLUMNS = 4 * PANEL_ROWS  # the widest tile
+_MOST_STRIP_ROWS = 144
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,12 @@ class QuantisedWorkspace:
 
 def granules(micro_kernel: MicroKernel) -> Extent:
     return Extent(micro_kernel.mr, micro_kernel.nr, 1)
+
+
+def strip_rows_limit(micro_kernel: MicroKernel, depth: int) -> int:
+    """Returns the most rows that a strip may have, and still stay in L2."""
+    cached_rows = target().l2_bytes // 16 // row_words(depth)
+    return min(max(cached_rows, 4 * micro_kernel.mr), _MOST_STRIP_ROWS)
 
 
 def quantised_threads(rows: int, weights: int) -> int:
