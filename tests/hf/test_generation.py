@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -76,6 +77,30 @@ def test_long_prompts_attend_on_our_kernel(architecture):
     with opforge.explain() as calls:
         compare(stock, frozen, **prompt(stock, 200))
     assert "scaled_dot_product_attention" in ran(calls)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bart"])
+def test_options_of_beam_search(architecture):
+    stock, frozen = twins(architecture, vocab_size=700)
+    choose = random.Random(0).choice
+    for _ in range(12):
+        options = {
+            "num_beams": 3,
+            "num_return_sequences": choose([1, 3]),
+            "eos_token_id": [*range(3, choose([4, 40, 120]))],
+            "pad_token_id": choose([0, 2]),
+            "early_stopping": choose([False, True, "never"]),
+            "length_penalty": choose([-1.0, 0.0, 1.0, 2.0]),
+            "no_repeat_ngram_size": choose([0, 2]),
+            "do_sample": choose([False, False, True]),
+            "max_new_tokens": 14,
+            **prompt(stock),
+        }
+        results = []
+        for model in frozen, stock:
+            torch.manual_seed(0)
+            results.append(generate(model, **options)[0])
+        assert_alike(*results)
 
 
 def test_whisper():

@@ -111,7 +111,7 @@ def snapshot(cache: Any) -> Callable[[], None]:
     return undo
 
 
-def allocate_like(
+def _allocate_like(
     tensors: Sequence[Tensor], capacity: int, dtype: torch.dtype
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Returns one block for each shape among the tensors, and each tensor's part of its block."""
@@ -140,15 +140,17 @@ class Rows:
     @torch.inference_mode(False)
     def _fill(self, tensors: Sequence[Tensor], length: int, needed: int, dtype: Any) -> None:
         capacity = capacity_for(needed)
-        blocks, parts = allocate_like(tensors, capacity, dtype)
+        blocks, parts = _allocate_like(tensors, capacity, dtype)
         for block in blocks:  # a pickle of a view has all of its storage
             block[..., length:, :] = 0
         for part, tensor in zip(parts, tensors, strict=True):
             if first := length - tensor.shape[2]:
                 part[:, :, :first] = 0
             part[:, :, first:length] = tensor
-        self._blocks, self.tensors = blocks, parts
-        self.capacity, self.dtype = capacity, dtype
+        self._by_beam = [block.unbind(1) for block in blocks]
+        self.tensors = parts
+        self.capacity = capacity
+        self.dtype = dtype
 
     def reserve(self, needed: int, dtype: torch.dtype | None = None) -> None:
         """Moves the rows to new tensors, if they need more room or another dtype."""
@@ -167,13 +169,15 @@ class Rows:
             for beam, parent in enumerate(parents)
             if beam != parent
         ]
-        for block in self._blocks:
-            sources = [block[:, parent, :, first:length] for _, parent, first in moves]
+        for by_beam in self._by_beam:
+            sources = [
+                by_beam[parent].narrow(2, first, length - first) for _, parent, first in moves
+            ]
             for index, (_, parent, _) in enumerate(moves):
                 if parents[parent] != parent:  # so it is overwritten too
                     sources[index] = sources[index].clone()
             for (beam, _, first), source in zip(moves, sources, strict=True):
-                block[:, beam, :, first:length] = source
+                by_beam[beam].narrow(2, first, length - first).copy_(source)
         self._common = [
             {
                 other: length if parents[other] == parent else common[parent].get(parents[other], 0)

@@ -107,12 +107,13 @@ class Decoder:
             self._refuse(declined.reason)
         return self._run_eagerly(arguments or self._prepared(input_ids))
 
-    def reorder(self, parents: Tensor) -> None:
+    def reorder(self, parents: list[int]) -> None:
         """Gives each beam its parent's cache. Those of one prompt have the same cross-attention."""
         if self._held:
-            self._held.rows.reorder(parents.tolist(), self._held.length, self._repeats)
+            self._held.rows.reorder(parents, self._held.length, self._repeats)
         else:
-            (self.cache if self._is_eager else parts_of(self.cache)[0]).reorder_cache(parents)
+            cache = self.cache if self._is_eager else parts_of(self.cache)[0]
+            cache.reorder_cache(torch.tensor(parents, device="cpu"))
 
     def leave_cache(self) -> None:
         """Leaves the cache as transformers would have."""

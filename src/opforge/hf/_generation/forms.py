@@ -91,8 +91,4 @@ def cross_rows(cache: Any, form: CacheForm) -> list[Tensor]:
     """Returns the keys and the values of cross-attention as a program takes them."""
     prompts = form.batch // form.repeats
     tensors = caches.tensors_of(caches.filled_layers(cache))
-    distinct = [rows[:: len(rows) // prompts] for rows in tensors]
-    if not distinct or form.cross[0].dtype is form.dtype:
-        return [rows.contiguous() for rows in distinct]
-    _, halved = caches.allocate_like(distinct, distinct[0].shape[2], form.cross[0].dtype)
-    return list(map(Tensor.copy_, halved, distinct))
+    return [rows[:: len(rows) // prompts].to(form.cross[0].dtype).contiguous() for rows in tensors]

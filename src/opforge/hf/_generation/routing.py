@@ -6,6 +6,7 @@ transformers looks a loop up on the model's class, so that is where we step in. 
 
 import functools
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from ...dispatch import explaining, routing
 from ...dispatch.planning import Declined
 from ...nn._quantised import Quantised
 from ...nn._stand_ins import is_frozen
+from ...replay.fingerprints import check_calls
 from ...runtime import internals
 from . import caches
 from .attention import attention_for
 
-_LOOPS = {"_sample": "sample", "_beam_search": "beam_search"}  # theirs, and ours in `loops.py`
+_LOOPS = {"_sample": "sampling", "_beam_search": "beams"}  # their methods, and our modules
 _ENCODE = "_prepare_text_encoder_decoder_kwargs_for_generation"
 _FEWEST_TOKENS = 3  # for which replaying can repay its checks
 
@@ -50,39 +52,41 @@ def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Non
         raise Declined("something follows the operators that run")
     if config.output_attentions or config.output_hidden_states:
         raise Declined("it has to return its attentions or its hidden states")
-    if config.is_assistant or hasattr(model, "_reorder_cache"):
+    if config.is_assistant or config.low_memory or hasattr(model, "_reorder_cache"):
         raise Declined("another loop manages its cache")
     if config.max_length - input_ids.shape[1] < _FEWEST_TOKENS:
         raise Declined(f"it makes fewer than {_FEWEST_TOKENS} tokens")
     if not arguments.get("use_cache"):
         raise Declined("use_cache is off")
     caches.check_kind(arguments[caches.name_in(arguments)])
+    check_calls(model)
 
 
-def _routed(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _decode(module: str, model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
+    # These load the compiler, which a program that never generates has no use for.
+    from .decoder import Decoder
+
+    config = arguments["generation_config"]
+    cache = arguments[caches.name_in(arguments)]
+    decoder = Decoder(model, max(config.num_beams, config.num_return_sequences))
+    try:
+        return import_module(f".{module}", __package__).decode(decoder, input_ids, **arguments)
+    finally:
+        if config.return_dict_in_generate or getattr(cache, "_is_user_defined", False):
+            decoder.leave_cache()
+
+
+def _routed(stock: Callable[..., Any], module: str) -> Callable[..., Any]:
     @functools.wraps(stock)
     def loop(model: Any, input_ids: Tensor, *args: Any, **arguments: Any) -> Any:
-        if args or not _is_ours(model):
-            return stock(model, input_ids, *args, **arguments)
-        try:
-            _check_call(model, input_ids, arguments)
-            # These load the compiler, which a program that never generates has no use for.
-            from ...replay.fingerprints import check_calls
-            from . import decoder, loops
-
-            check_calls(model)
-        except Declined as declined:
-            explain_refusal(declined.reason)
-        else:
-            config = arguments["generation_config"]
-            cache = arguments[caches.name_in(arguments)]
-            stand_in = decoder.Decoder(model, max(config.num_beams, config.num_return_sequences))
+        if not args and _is_ours(model):
             try:
-                return getattr(loops, name)(stock, stand_in, input_ids, **arguments)
-            finally:
-                if config.return_dict_in_generate or getattr(cache, "_is_user_defined", False):
-                    stand_in.leave_cache()
-        return stock(model, input_ids, **arguments)
+                _check_call(model, input_ids, arguments)
+            except Declined as declined:
+                explain_refusal(declined.reason)
+            else:
+                return _decode(module, model, input_ids, arguments)
+        return stock(model, input_ids, *args, **arguments)
 
     return loop
 

@@ -1,7 +1,5 @@
-"""The loops that decode with a `Decoder`. Each takes the stock loop and its arguments."""
+"""Greedy search and sampling, with few calls of PyTorch between two steps."""
 
-from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,12 +9,10 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from . import caches
 from .choosing import Chooser
 from .decoder import Decoder
-from .processors import quickened
 from .stopping import Stopper
 
 
-def sample(
-    stock: Callable[..., Any],
+def decode(
     decoder: Decoder,
     input_ids: Tensor,
     logits_processor: Any,
@@ -26,7 +22,6 @@ def sample(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
-    """Decodes greedily or by sampling, with few calls of PyTorch between two steps."""
     config = generation_config
     returns_dict = config.return_dict_in_generate
     scores: Any = () if returns_dict and config.output_scores else None
@@ -66,41 +61,3 @@ def sample(
     is_pair = decoder.model.config.is_encoder_decoder
     kind = GenerateEncoderDecoderOutput if is_pair else GenerateDecoderOnlyOutput
     return kind(sequences=input_ids, scores=scores, logits=all_logits, **{name: decoder.cache})
-
-
-class _SearchedModel:
-    """Gives transformers' beam search the model's attributes, and a decoder's steps."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._decoder.model, name)
-
-    def _prefill(self, input_ids: Tensor, config: Any, arguments: dict[str, Any], **_: Any) -> Any:
-        return SimpleNamespace(logits=self._decoder.prefill(input_ids, config, dict(arguments)))
-
-    def _update_model_kwargs_for_generation(self, _: Any, arguments: Any, **__: Any) -> Any:
-        return arguments
-
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **_: Any) -> dict[str, Tensor]:
-        return {"input_ids": input_ids}
-
-    def __call__(self, input_ids: Tensor, **_: Any) -> Any:
-        return SimpleNamespace(logits=self._decoder.step(input_ids))
-
-    def _reorder_cache(self, _: Any, parents: Tensor) -> Any:
-        self._decoder.reorder(parents)
-        return self._decoder.cache
-
-
-def beam_search(
-    stock: Callable[..., Any],
-    decoder: Decoder,
-    input_ids: Tensor,
-    logits_processor: Any,
-    **arguments: Any,
-) -> Any:
-    """Runs transformers' own search on the decoder's steps."""
-    processor = quickened(logits_processor)
-    return stock(_SearchedModel(decoder), input_ids, logits_processor=processor, **arguments)
