@@ -9,12 +9,10 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, ConstantSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext
 from torch._ops import OpOverload as Overload
 from torch._prims.rng_prims import run_and_save_rng_state
@@ -100,6 +98,10 @@ def through_autograd(
     Their only writes are final copies into inputs. `prepare` gets the whole graph first. If that is
     split into two passes, `protect` gets the forward one, and the index of its first saved output.
     """
+    # These take a third of a second to import, which a replayed recording has no need to spend.
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
     direct = []
 
     def for_inference(graph: GraphModule, _: Any) -> Any:

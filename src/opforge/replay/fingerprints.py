@@ -52,8 +52,11 @@ class Fingerprint:
         self._parts: list[Any] = []
         self._numbers: dict[int, int] = {}  # of the objects that were met, by their ids
         self._met: list[Any] = []  # so that no other object gets one of those ids
-        with internals.without_subclass_functions():
-            self._add(model)
+        try:
+            with internals.without_subclass_functions():
+                self._add(model)
+        except (RuntimeError, TypeError, ValueError) as error:  # as from an object that is too deep
+            raise Declined(f"its Python state cannot be summed up: {error!r}") from None
         self.summary = tuple(self._parts)
 
     def _add(self, value: Any) -> None:

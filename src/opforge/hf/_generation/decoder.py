@@ -22,13 +22,16 @@ from .forms import CacheForm, Sizes
 from .inputs import StepInputs
 from .programs import Step, StepFinder
 from .replays import Replay
-from .routing import explain_refusal
 
 # The most by which a new program's first logits may differ from the model's own, by their norm.
 # Wherever anything is rounded, two right runs differ by percents.
 _TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 0.2
 _PREPARERS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+
+
+def explain_refusal(reason: str) -> None:
+    explaining.record("generate", "torch", f"the model runs eagerly, since {reason}")
 
 
 def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -48,7 +51,7 @@ def _prepares_as_usual(model: Any) -> bool:
 
 
 class Decoder:
-    """Call `prefill` once, then `step` for each token, and `leave_cache` if it will be seen."""
+    """Call `prefill` once, then `step` for each token, and `leave_cache` at the end."""
 
     def __init__(self, model: Any, repeats: int) -> None:
         """`repeats` is the number of adjacent sequences that begin with the same prompt."""
@@ -78,10 +81,11 @@ class Decoder:
         model = self.model
         name = caches.name_in(arguments)
         own, cross = parts_of(arguments[name])
-        repeats = self._repeats if prompts.are_shareable(model, arguments, name) else 1
-        if repeats < self._repeats and cross is not None:
-            self._refuse("its beams may not share their encoding")
-        else:
+        shares = not self._is_eager and prompts.are_shareable(model, arguments, name)
+        repeats = self._repeats if shares else 1
+        if repeats < self._repeats and cross is not None and not self._is_eager:
+            self.refuse("its beams may not share their encoding")
+        if not self._is_eager:
             self._held = HeldCache.resume(own)
         self._arguments = arguments
         self._outputs = prompts.read(model, input_ids, config, arguments, repeats)
@@ -104,7 +108,7 @@ class Decoder:
             if not self._is_eager:
                 return self._step_from(arguments)
         except Declined as declined:
-            self._refuse(declined.reason)
+            self.refuse(declined.reason)
         return self._run_eagerly(arguments or self._prepared(input_ids))
 
     def reorder(self, parents: list[int]) -> None:
@@ -115,19 +119,21 @@ class Decoder:
             cache = self.cache if self._is_eager else parts_of(self.cache)[0]
             cache.reorder_cache(torch.tensor(parents, device="cpu"))
 
-    def leave_cache(self) -> None:
-        """Leaves the cache as transformers would have."""
+    def leave_cache(self, expands: bool = True) -> None:
+        """Gives the cache its own layers back. If it `expands`, each beam gets its encoding."""
         if self._held:
             self._held.hand_back()
             self._held = None
-        self._unshare_cross()
+        if expands:
+            self._unshare_cross()
 
     def _unshare_cross(self) -> None:
         if self._shared_cross is not None:
             self._shared_cross.batch_repeat_interleave(self._repeats)
             self._shared_cross = None
 
-    def _refuse(self, reason: str) -> None:
+    def refuse(self, reason: str) -> None:
+        """Runs all further steps eagerly."""
         explain_refusal(reason)
         self._is_eager = True
         self._replay = None
@@ -183,7 +189,7 @@ class Decoder:
                 expected = self._run_eagerly(arguments)
                 self._step = finder.record(inputs, sizes)
                 if self._step.reason:
-                    self._refuse(self._step.reason)
+                    self.refuse(self._step.reason)
                     return expected
                 undo()
                 self._steps_behind = 0

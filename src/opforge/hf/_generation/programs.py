@@ -63,26 +63,24 @@ class StepFinder:
     """Finds the step of a model in its present state, for these forms of inputs and cache."""
 
     def __init__(self, model: Any, state: Fingerprint, inputs: StepInputs, form: CacheForm) -> None:
-        self.state = state
+        self._state = state
         self._model = model
-        self.form = form
+        self._form = form
         self._entry = _entry_for((state.summary, inputs.form, inputs.is_padded, form))
 
     def known(self, sizes: Sizes) -> Step | None:
         """Returns the step if it needs no new recording. A user's own classes always do."""
-        for step in self._entry[:1]:
-            is_current = (
-                not self.state.own_modules and step.bindings and step.bindings.are_unchanged()
-            )
-            if is_current and (step.reason or (step.is_proven and step.covers(sizes))):
-                return step
-        return None
+        if self._state.own_modules or not self._entry:
+            return None
+        step = self._entry[0]
+        is_settled = step.reason or (step.is_proven and step.covers(sizes))
+        return step if is_settled and step.bindings and step.bindings.are_unchanged() else None
 
     def record(self, inputs: StepInputs, sizes: Sizes) -> Step:
         """Records the step, and compiles it unless the last one had the same recording."""
         pairs = zip(sizes, _USUAL_LARGEST, strict=True)
         largest = Sizes(*(usual if size <= usual else 2 * size + 1 for size, usual in pairs))
-        log = CodeLog(self.state.own_modules)
+        log = CodeLog(self._state.own_modules)
         with _lock, _without_collection():
             try:
                 step = self._compiled(inputs, sizes, largest, log)
@@ -90,18 +88,18 @@ class StepFinder:
                 return Step(largest, passing.reason)
             except Exception as error:  # even a fault of ours must not cost the user their answer
                 step = Step(largest, reason_for(error))
-            step.bindings = Bindings(log, self.state.classes)
+            step.bindings = Bindings(log, self._state.classes)
             self._entry[:] = [step]
         return step
 
     def _check_state(self) -> None:
-        if Fingerprint(self._model).summary != self.state.summary:
+        if Fingerprint(self._model).summary != self._state.summary:
             raise Passing("its Python state changes from step to step")
 
     def _compiled(self, inputs: StepInputs, sizes: Sizes, largest: Sizes, log: CodeLog) -> Step:
         self._check_state()
         small, large = (
-            record_step(self._model, self.state.tensors, inputs, self.form, probe, log)
+            record_step(self._model, self._state.tensors, inputs, self._form, probe, log)
             for probe in (_SMALLEST, largest)
         )
         self._check_state()

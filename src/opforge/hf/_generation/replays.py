@@ -5,8 +5,11 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ...dispatch.checks import ArgumentError
 from ...dispatch.planning import Declined
+from ...program.guarded import GuardError
 from ...program.stages import BadIndex
+from ...runtime.errors import KernelError
 from .caches import Rows
 from .forms import Sizes
 from .inputs import LENGTH, MASK, StepInputs
@@ -49,7 +52,10 @@ class Replay:
         tensors |= {("own", index): tensor for index, tensor in enumerate(rows.tensors)}
         tensors |= {("cross", index): tensor for index, tensor in enumerate(cross)}
         used = [tensors[key] for key in step.recording.inputs]
-        self._run = step.runner.pinned([*Sizes.of(rows.capacity, inputs), *used])
+        try:
+            self._run = step.runner.pinned([*Sizes.of(rows.capacity, inputs), *used])
+        except (ArgumentError, GuardError, KernelError) as error:
+            raise Declined(f"its program cannot take this call: {error}") from None
 
     def load(self, inputs: StepInputs, length: int) -> None:
         """Sets the inputs of the step that follows `length` tokens."""

@@ -6,29 +6,25 @@ transformers looks a loop up on the model's class, so that is where we step in. 
 
 import functools
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import GenerationMixin
 
-from ...dispatch import explaining, routing
+from ...dispatch import routing
 from ...dispatch.planning import Declined
 from ...nn._quantised import Quantised
 from ...nn._stand_ins import is_frozen
 from ...replay.fingerprints import check_calls
 from ...runtime import internals
-from . import caches
+from . import beams, caches, sampling
 from .attention import attention_for
+from .decoder import Decoder, explain_refusal
 
-_LOOPS = {"_sample": "sampling", "_beam_search": "beams"}  # their methods, and our modules
+_LOOPS = {"_sample": sampling.decode, "_beam_search": beams.decode}
 _ENCODE = "_prepare_text_encoder_decoder_kwargs_for_generation"
 _FEWEST_TOKENS = 3  # for which replaying can repay its checks
-
-
-def explain_refusal(reason: str) -> None:
-    explaining.record("generate", "torch", f"the model runs eagerly, since {reason}")
 
 
 def _is_frozen(module: torch.nn.Module) -> bool:
@@ -37,6 +33,10 @@ def _is_frozen(module: torch.nn.Module) -> bool:
 
 def _is_ours(model: Any) -> bool:
     return not torch.compiler.is_compiling() and any(map(_is_frozen, model.modules()))
+
+
+def _is_brief(input_ids: Tensor, config: Any) -> bool:
+    return config.max_length - input_ids.shape[1] < _FEWEST_TOKENS
 
 
 def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> None:
@@ -54,29 +54,29 @@ def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Non
         raise Declined("it has to return its attentions or its hidden states")
     if config.is_assistant or config.low_memory or hasattr(model, "_reorder_cache"):
         raise Declined("another loop manages its cache")
-    if config.max_length - input_ids.shape[1] < _FEWEST_TOKENS:
-        raise Declined(f"it makes fewer than {_FEWEST_TOKENS} tokens")
     if not arguments.get("use_cache"):
         raise Declined("use_cache is off")
     caches.check_kind(arguments[caches.name_in(arguments)])
-    check_calls(model)
+    if not _is_brief(input_ids, config):
+        check_calls(model)
 
 
-def _decode(module: str, model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
-    # These load the compiler, which a program that never generates has no use for.
-    from .decoder import Decoder
-
+def _decode(
+    decode: Callable[..., Any], model: Any, input_ids: Tensor, arguments: dict[str, Any]
+) -> Any:
     config = arguments["generation_config"]
     cache = arguments[caches.name_in(arguments)]
     decoder = Decoder(model, max(config.num_beams, config.num_return_sequences))
+    if _is_brief(input_ids, config):
+        decoder.refuse(f"it makes fewer than {_FEWEST_TOKENS} tokens")
     try:
-        return import_module(f".{module}", __package__).decode(decoder, input_ids, **arguments)
+        return decode(decoder, input_ids, **arguments)
     finally:
-        if config.return_dict_in_generate or getattr(cache, "_is_user_defined", False):
-            decoder.leave_cache()
+        is_seen = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+        decoder.leave_cache(expands=is_seen)
 
 
-def _routed(stock: Callable[..., Any], module: str) -> Callable[..., Any]:
+def _routed(stock: Callable[..., Any], decode: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def loop(model: Any, input_ids: Tensor, *args: Any, **arguments: Any) -> Any:
         if not args and _is_ours(model):
@@ -85,7 +85,7 @@ def _routed(stock: Callable[..., Any], module: str) -> Callable[..., Any]:
             except Declined as declined:
                 explain_refusal(declined.reason)
             else:
-                return _decode(module, model, input_ids, arguments)
+                return _decode(decode, model, input_ids, arguments)
         return stock(model, input_ids, *args, **arguments)
 
     return loop
