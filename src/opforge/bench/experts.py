@@ -36,8 +36,8 @@ _PRODUCTS = (
 # Tokens, experts, experts of each token, depth and columns.
 _QUANTISED = [
     (tokens, *sizes)
-    for sizes in ((32, 8, 1024, 1024), (64, 8, 768, 2048), (8, 2, 2048, 5600))
     for tokens in (1, 37, 512)
+    for sizes in ((32, 8, 1024, 1024), (64, 8, 768, 2048), (8, 2, 2048, 5600))
 ]
 _QUANTISED_ERRORS = {"int8": 0.015, "int4": 0.1}
 _MOVES = (4096, 8, 2048), (8192, 2, 1024), (2048, 6, 1400)  # tokens, experts of each, width
@@ -183,7 +183,8 @@ def cases() -> Iterator[Case]:
         yield Case(group, name, partial(_product, shape, is_transposed, trains))
     for weights, shape in itertools.product(WEIGHT_FORMATS, _QUANTISED):
         name = f"{shape[0]} to {shape[2]} of {shape[1]}, {label(shape[3:])}"
-        yield Case(f"experts-{weights}", name, partial(_quantised, weights, shape))
+        group = "experts-streamed" if shape[0] == 1 else "experts"
+        yield Case(f"{group}-{weights}", name, partial(_quantised, weights, shape))
     for permutes, trains in itertools.product((True, False), (False, True)):
         group = ("permute" if permutes else "unpermute") + "-backward" * trains
         for sizes, dtype in itertools.product(_MOVES, (torch.float32, torch.bfloat16)):
