@@ -107,7 +107,10 @@ def test_each_projection_is_one_call_and_has_gradients(family, implementation):
     leaves = x.requires_grad_(), shares.requires_grad_()
     with opforge.explain() as calls:
         found = layer(x, indices, shares)
-    assert [call.op for call in calls if call.backend == "cpu"] == ["experts_int8"] * 2
+    gate = ["npu_swiglu"] * (family == "mixtral")
+    assert [(call.op, call.backend) for call in calls] == [
+        (op, "cpu") for op in ("experts_int8", *gate, "experts_int8")
+    ]
     expected = exact(x.double(), indices, shares.double())
     grad = R(5, 64)
     assert_near(found, expected, layers=2)
@@ -136,8 +139,9 @@ def test_a_recorded_call_serves_other_routes():
     assert torch.equal(program.module()(*second), layer(*second))
 
 
-def test_a_compiled_layer_runs_its_products_as_steps():
-    layer = opforge.freeze(experts_of(build("gpt_oss")), "int4")
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_compiled_layer_runs_its_products_as_steps(family):
+    layer = opforge.freeze(experts_of(build(family)), "int4")
     compiled = torch.compile(layer, backend="opforge", fullgraph=True)
     x, *routes = routed()
     with opforge.explain() as calls:

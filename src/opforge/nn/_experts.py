@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..ops.pointwise._activations import swiglu
+from ..runtime import internals
 from ._quantised import is_stack, times_chosen
 from ._stand_ins import StandIn
 
@@ -26,6 +28,8 @@ _KNOWN_OPTIONS = frozenset(
     ]
 )
 _SAME_FORMULA = None, "auto", "eager", "batched_mm", "grouped_mm"  # of `experts_implementation`
+_USUAL_GATE = "_default_apply_gate"  # activates the first half, and multiplies it by the second
+_SILUS = "SiLU", "SiLUActivation"
 _PROJECTIONS = "gate_up_proj", "up_proj", "down_proj"
 # The layers without the decorator, and whether their matrices are (inputs, outputs).
 _OTHERS = {"Llama4TextExperts": True, "JetMoeParallelExperts": False, "InklingSharedExperts": False}
@@ -66,6 +70,18 @@ def can_stand_in(module: Module) -> bool:
     )
 
 
+def _activated(layer: Any, inner: Tensor) -> Tensor:
+    """Applies the layer's gate or activation. The usual SwiGLU takes one pass on our kernel."""
+    if not layer.has_gate:
+        return layer.act_fn(inner)
+    has_usual_gate = getattr(layer._apply_gate, "__name__", None) == _USUAL_GATE
+    if has_usual_gate and type(layer.act_fn).__name__ in _SILUS:
+        is_watched = internals.forward_hooks(layer.act_fn) or internals.has_global_forward_hooks()
+        if not is_watched:
+            return swiglu(inner, -1)
+    return layer._apply_gate(inner)
+
+
 def _on_stacks(layer: Any, hidden: Tensor, indices: Tensor, shares: Tensor) -> Tensor | None:
     """Returns the layer's result, or None if it needs its own forward, as with LoRA on a stack."""
     names = "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
@@ -82,7 +98,7 @@ def _on_stacks(layer: Any, hidden: Tensor, indices: Tensor, shares: Tensor) -> T
     )
     indices = indices.long()
     inner = times_chosen(up, hidden.to(dtype).unsqueeze(1), indices, up_bias).flatten(0, 1)
-    inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
+    inner = _activated(layer, inner)
     outputs = times_chosen(down, inner.to(dtype).unflatten(0, indices.shape), indices, down_bias)
     if getattr(layer, "has_post_expert_norm", False):
         outputs = layer._apply_post_expert_norm(outputs.flatten(0, 1), indices.flatten())
