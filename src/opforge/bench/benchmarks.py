@@ -29,6 +29,7 @@ class Contender:
     answers_alike: bool = True  # False for other maths, or another random stream
     answer: Callable[[], Any] | None = None  # what is checked, if not the result of `run`
     share: float = 1.0  # the part of its time that counts, if it does more work than we do
+    times_itself: bool = False  # if so, `run` returns the seconds that count, once in a turn
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.group} {self.label}"
+
+
+def seconds_of(function: Callable[..., Any], *args: Any, **options: Any) -> float:
+    start = time.perf_counter()
+    function(*args, **options)
+    return time.perf_counter() - start
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:
@@ -116,6 +123,9 @@ def _best_of_a_turn(contender: Contender, device: str) -> float:
     switch(False, others_are_idle=True)
     time.sleep(_SETTLE_SECONDS)
     run = contender.run
+    if contender.times_itself:
+        with contender.context():
+            return run()
     calls = 1
     samples = 0
     best = float("inf")

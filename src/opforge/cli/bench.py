@@ -18,8 +18,10 @@ from ..bench import (
     attention,
     building,
     chat,
+    ctranslate,
     experts,
     footprint,
+    generation,
     gpu,
     gru,
     inference,
@@ -37,7 +39,10 @@ from ..bench import (
     rows,
     runtimes,
     small_models,
+    speech,
+    starting,
     sweeps,
+    translation,
     vision,
 )
 from ..bench.benchmarks import Case, best_seconds, losses, wrong_answers
@@ -46,7 +51,8 @@ from .errors import UsageError
 
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
-    *(small_models, models, pretrained, inference, chat, vision, experts, npu, loading, footprint),
+    *(small_models, models, pretrained, inference, chat, vision, experts, npu),
+    *(generation, starting, translation, speech, loading, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.
@@ -112,6 +118,10 @@ def _absent_peers() -> str:
     absent = [f"{name} (in the bench extra)" for name in runtimes.missing() + pretrained.missing()]
     if not llama.is_installed():
         absent.append("llama.cpp (pip install gguf llama-cpp-python, which compiles it)")
+    if not ctranslate.is_installed():
+        absent.append("ctranslate2 (in the bench extra)")
+    if not speech.recordings():
+        absent.append(speech.ABSENT)
     if not building.can_compile():
         absent.append("torch.compile (it needs a C++ compiler)")
     return ", ".join(absent)
