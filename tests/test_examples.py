@@ -1,12 +1,20 @@
-"""The examples that take a pretrained model, on a tiny one from a folder."""
+"""The examples that take a pretrained model, most of them on a tiny one from a folder."""
 
+import os
 import re
+import signal
 import string
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+import soundfile
 import transformers as hf
 from helpers import ROOT, run_python
+from scipy.signal import resample_poly
 
+from opforge.bench import speech, words
 from opforge.npu._install import metadata_folder
 
 EXAMPLES = ROOT / "examples"
@@ -51,6 +59,41 @@ def test_embedding_finds_stocks_sentence(model):
 
 
 @pytest.mark.slow
-def test_chat_answers_each_question(model):
-    output = run_python(EXAMPLES / "chat.py", *model, "--tokens", 5, "hello", "again")
-    assert output.count("[5 tokens at") == 2
+def test_chat_answers_each_question_and_keeps_its_cache():
+    output = run_python(EXAMPLES / "chat.py", "--tokens", 3, "Tell me a story.", "Another one.")
+    first, second = map(int, re.findall(r"\[3 tokens at .* after (\d+) cached", output))
+    assert first == 0 and second > 20
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="Windows sends Ctrl-C to a whole console")
+def test_chat_goes_on_after_ctrl_c(model):
+    command = sys.executable, "-u", EXAMPLES / "chat.py", *model, "--tokens", "1000000"
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as chat:
+        try:
+            for question in b"hello\n", b"again\n":
+                assert chat.stdout.read(2) == b"> "
+                chat.stdin.write(question)
+                chat.stdout.read(1)  # this model never ends an answer itself
+                chat.send_signal(signal.SIGINT)
+                assert any(b"tokens at" in line for line in chat.stdout)
+            chat.stdin.close()
+            assert chat.wait(60) == 0
+        finally:
+            chat.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not speech.recordings(), reason=f"there is no {speech.ABSENT}")
+def test_transcribing_a_long_stereo_file_of_another_rate(tmp_path):
+    paths = speech.recordings() * 2
+    samples = np.concatenate([soundfile.read(path)[0] for path in paths])
+    resampled = resample_poly(samples, 44_100, 16_000)
+    soundfile.write(tmp_path / "speech.wav", np.stack([resampled] * 2, 1), 44_100, "PCM_24")
+    arguments = tmp_path / "speech.wav", "--model", "openai/whisper-tiny"
+    output = run_python(EXAMPLES / "transcribe.py", *arguments)
+    said = " ".join(speech.transcripts(paths))
+    assert len(samples) > 30 * 16_000
+    assert words.error_rate(output.splitlines()[:1], [said]) < 0.3
