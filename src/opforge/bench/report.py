@@ -52,7 +52,7 @@ def _share(result: Measurement) -> tuple[str, str]:
 
 
 def _line(label: str, milliseconds: str, share: str, cells: Iterable[str]) -> str:
-    return f"{label:44}{milliseconds:>10}{share:>14}" + "".join(f"{cell:>16}" for cell in cells)
+    return f"{label:44}{milliseconds:>10}{share:>14}" + "".join(f"{cell:>18}" for cell in cells)
 
 
 def _cells(ratios: Iterable[float]) -> list[str]:
