@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -19,6 +20,22 @@ from opforge.testing.tolerance import LIMITS, relative_error
 
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def slow(*values):
+    """Parameters that run only with `-m slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def sampled(*axes):
+    """The product of some parameters. CI runs one diagonal, which has each of their values."""
+    longest = max(map(len, axes))
+    diagonal = {tuple(step % len(axis) for axis in axes) for step in range(longest)}
+    product = []
+    for places in itertools.product(*(range(len(axis)) for axis in axes)):
+        values = [axis[place] for axis, place in zip(axes, places, strict=True)]
+        product.append(pytest.param(*values) if places in diagonal else slow(*values))
+    return product
 
 
 def torchscript():
@@ -63,6 +80,8 @@ def run_python(*arguments, code=None, status=0, **environment):
         *map(str, arguments),
     ]
     variables = os.environ | {name: str(value) for name, value in environment.items()}
+    paths = variables.get("PYTHONPATH"), str(ROOT / "tests/startup")
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr

@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 import torch
-from helpers import ROOT, run_python
+from forking import run_forked
+from helpers import ROOT
 
 import opforge
 from opforge import jit
@@ -40,7 +41,7 @@ def test_a_new_operator_takes_three_files_and_a_test_case(tmp_path):
         assert (package / name).exists() == name.endswith("__init__.py")
         with (package / name).open("a") as file:
             file.write(source)
-    run_python(code=PROGRAM, PYTHONPATH=tmp_path, OPFORGE_CACHE_DIR=tmp_path / "cache")
+    run_forked(code=PROGRAM, PYTHONPATH=tmp_path, OPFORGE_CACHE_DIR=tmp_path / "cache")
 
 
 def test_a_new_instruction_takes_one_file_and_one_row(monkeypatch):

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import run_python, search_path
+from forking import run_forked
+from helpers import run_python, search_path, slow
 
 import opforge
 
@@ -65,19 +66,19 @@ def test_new_sizes_and_later_processes_compile_nothing(tmp_path):
     print("compiled", len(compiled))
     """
     )
-    assert "compiled 0" not in run_python(code=code, OPFORGE_CACHE_DIR=tmp_path)
-    assert "compiled 0" in run_python(code=code, OPFORGE_CACHE_DIR=tmp_path)
+    assert "compiled 0" not in run_forked(code=code, OPFORGE_CACHE_DIR=tmp_path)
+    assert "compiled 0" in run_forked(code=code, OPFORGE_CACHE_DIR=tmp_path)
 
 
 def test_a_damaged_cache_only_costs_a_compilation(tmp_path):
     cache = tmp_path / "cache"
-    assert "compiled 1" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=cache)
+    assert "compiled 1" in run_forked(code=SOFTMAX, OPFORGE_CACHE_DIR=cache)
     entry = max(cache.iterdir(), key=os.path.getsize)
     assert os.name != "posix" or cache.stat().st_mode & 0o077 == 0
     whole = entry.read_bytes()
     for damaged in whole[: len(whole) // 2], whole[:200] + bytes(64) + whole[264:-1] + b"x":
         entry.write_bytes(damaged)
-        assert "compiled 1" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=cache)
+        assert "compiled 1" in run_forked(code=SOFTMAX, OPFORGE_CACHE_DIR=cache)
         assert entry.read_bytes() == whole
 
 
@@ -100,12 +101,12 @@ def test_the_cache_key_covers_the_source_and_the_machine(tmp_path, copy):
     capabilities = {**torch.cpu.get_capabilities(), "l2_cache_size": 1234 << 10}
     torch.cpu.get_capabilities = lambda: capabilities
     """
-    assert "compiled 1" in run_python(code=upgrade + SOFTMAX, **copy)
-    assert "compiled 1" in run_python(code=SOFTMAX, **copy)
-    assert "compiled 1" in run_python(code=larger_l2 + SOFTMAX, **copy)
+    assert "compiled 1" in run_forked(code=upgrade + SOFTMAX, **copy)
+    assert "compiled 1" in run_forked(code=SOFTMAX, **copy)
+    assert "compiled 1" in run_forked(code=larger_l2 + SOFTMAX, **copy)
     with (tmp_path / "opforge/spec/logistic.py").open("a") as source:
         source.write("# changed\n")
-    assert "compiled 1" in run_python(code=SOFTMAX, **copy)
+    assert "compiled 1" in run_forked(code=SOFTMAX, **copy)
 
 
 @pytest.mark.slow
@@ -148,7 +149,7 @@ TEAM = """
 
 @posix
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
-    run_python(
+    run_forked(
         code=TEAM
         + """
     import signal, sys
@@ -199,7 +200,7 @@ def test_a_smaller_team_than_was_asked_for(setting):
 
 
 def test_eight_python_threads_from_the_first_compilation_on(tmp_path):
-    run_python(
+    run_forked(
         OPFORGE_CACHE_DIR=tmp_path,
         code=TEAM
         + """
@@ -217,7 +218,7 @@ def test_eight_python_threads_from_the_first_compilation_on(tmp_path):
 
 @posix
 def test_a_data_loaders_workers_after_the_parent_used_its_threads():
-    run_python(
+    run_forked(
         code=TEAM
         + """
     assert agrees()
@@ -242,7 +243,7 @@ def test_a_data_loaders_workers_after_the_parent_used_its_threads():
 
 
 def test_thread_counts_that_change_and_exceed_the_cores():
-    run_python(
+    run_forked(
         code=TEAM
         + """
     if hasattr(os, "sched_setaffinity"):
@@ -256,11 +257,11 @@ def test_thread_counts_that_change_and_exceed_the_cores():
 
 def test_processes_that_race_for_a_cache_and_one_that_dies_writing(tmp_path):
     dying = "\n    import os\n    os.replace = lambda *_: os._exit(9)" + SOFTMAX
-    run_python(code=dying, status=9, OPFORGE_CACHE_DIR=tmp_path)
+    run_forked(code=dying, status=9, OPFORGE_CACHE_DIR=tmp_path)
     assert [each.name[0] for each in tmp_path.iterdir()] == ["."]
     with ThreadPoolExecutor(3) as racers:
-        list(racers.map(lambda _: run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path), range(3)))
-    assert "compiled 0" in run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path)
+        list(racers.map(lambda _: run_forked(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path), range(3)))
+    assert "compiled 0" in run_forked(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path)
 
 
 @posix
@@ -274,7 +275,7 @@ def test_a_full_disk_leaves_no_broken_entry(tmp_path):
 
 
 def test_a_read_only_cache_is_read_and_another_cpus_entries_are_not(tmp_path):
-    run_python(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path)
+    run_forked(code=SOFTMAX, OPFORGE_CACHE_DIR=tmp_path)
     tmp_path.chmod(0o500)
     elsewhere = """
     import dataclasses, tempfile
@@ -288,7 +289,7 @@ def test_a_read_only_cache_is_read_and_another_cpus_entries_are_not(tmp_path):
         assert torch.allclose(opforge.functional.softmax(x, 1), x.softmax(1))
     print("then", int(bool(compiled)))
     """
-    output = run_python(code=SOFTMAX + elsewhere, OPFORGE_CACHE_DIR=tmp_path)
+    output = run_forked(code=SOFTMAX + elsewhere, OPFORGE_CACHE_DIR=tmp_path)
     assert "compiled 0" in output and "then 1" in output
     tmp_path.chmod(0o700)
 
@@ -339,9 +340,9 @@ def test_the_same_seed_and_threads_give_the_same_bits_in_any_process():
     assert len(digests) == 6 and len(set(digests)) == 1
 
 
-@pytest.mark.parametrize("dtypes", ["not float16", pytest.param("float16", marks=pytest.mark.slow)])
-def test_pytorchs_own_samples(dtypes):
+@pytest.mark.parametrize("speed", ["not slow", slow("slow")])
+def test_pytorchs_own_samples(speed):
     pytest.importorskip("expecttest")
     assert " passed" in run_python(
-        "-m", "pytest", "-x", "-k", dtypes, Path(__file__).parent / "upstream_samples.py"
+        "-m", "pytest", "-x", "-m", speed, Path(__file__).parent / "upstream_samples.py"
     )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from helpers import ran
+from helpers import ran, sampled, slow
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -18,6 +18,7 @@ from opforge.dispatch.routing import KERNEL_DTYPES
 from opforge.testing.tolerance import LIMITS, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+HALF_DTYPES = [dtype for dtype in KERNEL_DTYPES if dtype is not torch.float32]
 DROPOUTS = "nn.functional.dropout", "native_dropout_backward"
 OPERATORS = {
     *("mm", "bmm", "addmm", "matmul", "nn.functional.linear"),
@@ -38,8 +39,7 @@ operators = [
 ]  # that is float64
 modules = [each for each in module_db if each.module_cls.__name__ in MODULES]
 every_operator = pytest.mark.parametrize("op", operators, ids=lambda op: op.full_name)
-every_module = pytest.mark.parametrize("info", modules, ids=lambda info: info.name)
-every_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, *map(slow, HALF_DTYPES)], ids=str)
 
 
 @contextmanager
@@ -92,11 +92,13 @@ def drops(op, sample):
     return op.name == DROPOUTS[0] or sample.kwargs.get("dropout_p", 0) > 0
 
 
-@every_operator
 @pytest.mark.parametrize(
-    ("dtype", "strided"),
-    [(torch.float32, True), *((dtype, False) for dtype in KERNEL_DTYPES)],
-    ids=str,
+    ("op", "dtype", "strided"),
+    [
+        *sampled(operators, [torch.float32], [False, True]),
+        *(slow(op, dtype, False) for op in operators for dtype in HALF_DTYPES),
+    ],
+    ids=lambda value: getattr(value, "full_name", str(value)),
 )
 def test_operator_samples(op, dtype, strided):
     if dtype not in op.supported_dtypes("cpu"):
@@ -152,9 +154,12 @@ def built(cls, sample, dtype):
     return module
 
 
-@every_module
 @every_dtype
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("info", "training"),
+    sampled(modules, [True, False]),
+    ids=lambda value: getattr(value, "name", str(value)),
+)
 def test_module_samples(info, dtype, training):
     kernels, our_class = set(), getattr(opforge.nn, info.module_cls.__name__, None)
     for sample in info.module_inputs_func(info, "cpu", dtype, True, training):

@@ -287,12 +287,13 @@ def test_the_profiler_names_our_operators(way):
 def test_distributed_data_parallel(tmp_path):
     script = tmp_path / "ranks.py"
     script.write_text(f"""
-import torch, torch.distributed as dist
-from helpers import assert_close, ran
-from models import WAYS, batch, entered
-import opforge
+import sys, torch, torch._dynamo, torch.distributed as dist
 
 def rank_main(rank):
+    from helpers import assert_close, ran
+    from models import WAYS, batch, entered
+    import opforge
+
     dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
     with entered("stock") as whole:
         whole(batch(4)).sin().mean().backward()
@@ -307,6 +308,7 @@ def rank_main(rank):
     dist.destroy_process_group()
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(rank_main, nprocs=2)
+    method = "fork" if sys.platform == "linux" else "spawn"  # forks share the imports above
+    torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method=method)
 """)
     run_python(script, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=search_path())

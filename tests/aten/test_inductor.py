@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_close, ran
 from torch import nn
+from torch._inductor import config
 
 import opforge
 from opforge.bench.building import can_compile
@@ -29,6 +30,8 @@ def step(model, call, x, grad):
 
 @pytest.mark.skipif(not can_compile(), reason="Inductor needs a C++ compiler")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+# Probing for vector instructions and precompiling headers would take most of the time.
+@config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_a_training_step_under_inductor():
     exact = copy.deepcopy(model := Model()).double()
     torch.compiler.reset()

@@ -209,7 +209,12 @@ TRAINED = {
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", slow_except(MODELS.keys() - {"T5", "GPT-2", "ResNet", "Gemma 2"}))
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        ["BERT", "Llama, eager attention", "Whisper", "Qwen3", "an encoder layer", "a frozen GRU"]
+    ),
+)
 def test_inference(name):
     build, make_inputs = (MODELS | MORE)[name]
     native_calls, fused = FUSED.get(name, (None, {}))

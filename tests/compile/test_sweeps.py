@@ -6,24 +6,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import run_python, search_path
+from helpers import run_python, search_path, slow
 from random_programs import check
 
-SEEDS = range(24)
 
-
-def test_random_programs():
+@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 48))], ids=str)
+def test_random_programs(seeds):
     verdicts = Counter()
-    for seed in SEEDS:
+    for seed in seeds:
         torch.compiler.reset()
         verdicts[check(seed)] += 1
-    assert verdicts["passed"] >= 0.8 * len(SEEDS), verdicts
+    assert verdicts["passed"] >= 0.8 * len(seeds), verdicts
 
 
-def test_pytorchs_own_samples(tmp_path):
+@pytest.mark.parametrize("count", [15, slow(60)])
+def test_pytorchs_own_samples(count, tmp_path):
     pytest.importorskip("expecttest")
     script = Path(__file__).with_name("sweep.py")
     report = run_python(
-        script, "samples", tmp_path / "log", "--count", 30, PYTHONPATH=search_path()
+        script, "samples", tmp_path / "log", "--count", count, PYTHONPATH=search_path()
     )
-    assert sum(map(int, re.findall(r"(\d+) .*passed, with our kernels", report))) >= 30, report
+    assert sum(map(int, re.findall(r"(\d+) .*passed, with our kernels", report))) >= count, report

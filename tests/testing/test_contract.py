@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import zlib
 from functools import partial
 from pathlib import Path
 
 import machines
 import pytest
 import torch
-from helpers import DTYPES, assert_close, guarded, ran, run_python
+from helpers import DTYPES, assert_close, guarded, ran, run_python, slow
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -25,9 +26,20 @@ from opforge.testing.trials import LAYOUTS, Trial
 every_entry = pytest.mark.parametrize("name", ENTRIES)
 
 
-def misses(name, backend="cpu", dtype=torch.float32, layout=torch.clone):
+@pytest.fixture(params=["some", slow("all")])
+def cases(request):
+    """Every third case, from a start that differs between tests, or else all of them."""
+    if request.param == "all":
+        return list
+    seed = zlib.crc32(request.node.name.encode())
+    return lambda every: every[seed % min(3, len(every)) :: 3]
+
+
+def misses(name, backend="cpu", dtype=torch.float32, layout=torch.clone, cases=list):
     entry = ENTRIES[name]
-    trials = {case: entry.attempt(Trial(dtype, layout), case, backend) for case in entry.cases}
+    trials = {
+        case: entry.attempt(Trial(dtype, layout), case, backend) for case in cases(entry.cases)
+    }
     assert all(trial.errors for trial in trials.values())
     return {case: trial.misses() for case, trial in trials.items() if trial.misses()}
 
@@ -37,15 +49,16 @@ def test_every_public_operator_has_an_entry():
 
 
 @every_entry
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_dtypes(name, backend, dtype):
-    assert not misses(name, backend, dtype)
+@pytest.mark.parametrize("dtype", [slow(torch.float32), *DTYPES[1:]], ids=str)
+def test_dtypes(name, dtype):
+    """`test_check_launches_every_kernel` runs the same cases in float32."""
+    assert not misses(name, dtype=dtype)
 
 
 @every_entry
-def test_float64_on_the_reference(name):
-    assert not misses(name, "reference", torch.float64)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
+def test_the_reference(name, dtype, cases):
+    assert not misses(name, "reference", dtype, cases=cases)
 
 
 @every_entry
@@ -62,22 +75,27 @@ def test_float64_on_the_reference(name):
     ],
     ids=str,
 )
-def test_layouts(name, backend, dtype, layout):
-    assert not misses(name, backend, dtype, LAYOUTS[layout])
+def test_layouts(name, backend, dtype, layout, cases):
+    assert not misses(name, backend, dtype, LAYOUTS[layout], cases)
 
 
 @every_entry
-@pytest.mark.parametrize("threads", [1, 5])
-def test_thread_counts(name, threads):
-    torch.set_num_threads(threads)
+def test_one_thread(name, cases):
+    torch.set_num_threads(1)
+    assert not misses(name, cases=cases)
+
+
+@every_entry
+def test_five_threads(name):
+    torch.set_num_threads(5)
     assert not misses(name)
 
 
 @every_entry
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
-def test_default_routing_and_repeated_calls(name, layout):
+def test_default_routing_and_repeated_calls(name, layout, cases):
     entry = ENTRIES[name]
-    for case in entry.cases_for("cpu", large=False):
+    for case in cases(entry.cases_for("cpu", large=False)):
         trial = entry.attempt(Trial(torch.float32, LAYOUTS[layout]), case, "auto")
         assert trial.errors and not trial.misses(), case
         assert ran(trial.calls)
@@ -125,7 +143,7 @@ def test_check_launches_every_kernel():
     assert "Every kernel passed" in run_python(Path(__file__).with_name("watch_check.py"))
 
 
-def other_targets(slow=()):
+def other_targets(slow_names=()):
     """The host's other instruction sets, and the missing ones' shapes on its own instructions."""
     host = jit.host_targets()
     stand_in = host.get("avx2") or next(iter(host.values()))
@@ -140,17 +158,19 @@ def other_targets(slow=()):
             )
             yield pytest.param(shaped, id=f"{name}-shaped")
         elif host[name] is not jit.target():
-            yield pytest.param(host[name], id=name, marks=[pytest.mark.slow] * (name in slow))
+            yield pytest.param(host[name], id=name, marks=[pytest.mark.slow] * (name in slow_names))
 
 
 @every_entry
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
 )
-@pytest.mark.parametrize("target", list(other_targets(slow=["generic"])))  # it has NEON's width
-def test_targets(name, target, dtype):
+@pytest.mark.parametrize(
+    "target", list(other_targets(slow_names=["generic"]))
+)  # it has NEON's width
+def test_targets(name, target, dtype, cases):
     with jit.use_target(target):
-        assert not misses(name, dtype=dtype)
+        assert not misses(name, dtype=dtype, cases=cases)
 
 
 @pytest.mark.parametrize("name", ["npu_linear", "softmax", "layer_norm"])
@@ -194,13 +214,15 @@ def test_a_frozen_bfloat16_gru_on_its_own_micro_kernel(monkeypatch):
 @every_entry
 @pytest.mark.parametrize("at_end", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_guard_pages(name, dtype, at_end, monkeypatch):
+def test_guard_pages(name, dtype, at_end, cases, monkeypatch):
+    """Overruns are the usual fault, so those of float32 are sought in every case."""
+    cases = list if at_end and dtype is torch.float32 else cases
     monkeypatch.setattr(memory, "empty", partial(guarded, at_end=at_end))
     monkeypatch.setattr(
         memory, "workspace", lambda size: guarded([size], torch.float32, at_end=at_end)
     )
     assert not misses(
-        name, dtype=dtype, layout=lambda x: guarded(x.shape, x.dtype, at_end=at_end).copy_(x)
+        name, "cpu", dtype, lambda x: guarded(x.shape, x.dtype, at_end=at_end).copy_(x), cases
     )
 
 

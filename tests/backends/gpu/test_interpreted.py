@@ -6,24 +6,30 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import run_python
 
 
-def run_interpreted(name, speed):
-    file, variables = Path(__file__).with_name(f"test_triton_{name}.py"), {"TRITON_INTERPRET": "1"}
-    command = [sys.executable, "-m", "pytest", file, "-m", f"interpreted and {speed}"]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "skipped" not in done.stdout
+def command(speed, *names):
+    files = [Path(__file__).with_name(f"test_triton_{name}.py") for name in names]
+    return "-m", "pytest", *files, "-m", f"interpreted and {speed}"
 
 
-@pytest.mark.parametrize(
-    "name", ["contract", "edges", "commands", pytest.param("barrier", marks=pytest.mark.slow)]
-)
-def test_in_the_interpreter(name):
-    run_interpreted(name, "not slow")
+def test_in_the_interpreter():
+    output = run_python(*command("not slow", "contract", "edges", "commands"), TRITON_INTERPRET=1)
+    assert "skipped" not in output
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["contract", "barrier", "commands"])
-def test_in_the_interpreter_at_length(name):
-    run_interpreted(name, "slow")
+@pytest.mark.parametrize(
+    ("name", "speed"),
+    [
+        ("barrier", "not slow"),
+        *((name, "slow") for name in ("contract", "edges", "barrier", "commands")),
+    ],
+)
+def test_in_the_interpreter_at_length(name, speed):
+    variables = os.environ | {"TRITON_INTERPRET": "1"}
+    arguments = sys.executable, *command(speed, name)
+    done = subprocess.run(arguments, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 from compiling import CAPACITIES, compiled_for
-from helpers import DTYPES
+from helpers import DTYPES, slow
 
 from opforge.backends import gpu
 from opforge.runtime.errors import KernelError
@@ -132,7 +132,7 @@ TIGHTEST = (
 )
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [slow(80), 90])
 def test_every_kernel_fits(capability):
     kernels = compile_all(capability, TIGHTEST)
     assert_they_fit(kernels, capability)

@@ -5,7 +5,7 @@ from itertools import cycle
 
 import pytest
 import torch
-from helpers import DTYPES
+from helpers import DTYPES, slow
 
 from opforge.backends import TritonBackend, gpu, reference
 from opforge.testing.entries import ENTRIES, entries_for
@@ -37,9 +37,9 @@ def test_every_function_is_in_the_protocol_and_has_the_references_defaults():
 
 
 @every_entry
-@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_float32(name, half, device):
-    assert not misses(name, device, small_cases(name)[half::2], [torch.float32], LAYOUTS)
+@pytest.mark.parametrize("quarter", [0, *map(slow, (1, 2, 3))])
+def test_float32(name, quarter, device):
+    assert not misses(name, device, small_cases(name)[quarter::4], [torch.float32], LAYOUTS)
 
 
 @every_entry

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton.language as tl
-from helpers import DTYPES, assert_close, launch, ran
+from helpers import DTYPES, assert_close, launch, ran, sampled
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import opforge
@@ -28,9 +28,9 @@ def test_masks_are_the_bits_of_the_cpu_kernel(device, p):
 
 
 @forced
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize("dim", [1, 2])
-@pytest.mark.parametrize("last", [13, 14, 12, 40])  # so vectors of 1, 2, 4 and 8
+# These sizes make vectors of 1, 2, 4 and 8.
+@pytest.mark.parametrize(("last", "dtype"), sampled([13, 14, 12, 40], DTYPES[:2]), ids=str)
 def test_a_mask_depends_on_the_logical_index_alone(device, last, dim, dtype):
     x = torch.zeros(last, 3, 5, dtype=dtype, device=device).permute(2, 1, 0)
     seed = philox.new_seed(x.device).cpu()
@@ -58,9 +58,8 @@ def test_a_bias_broadcasts_along_any_axes(device, axes):
 
 
 @forced
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("width", "dim"), [(19, 1), (19, 0), (4099, 1)])
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(("name", "dtype"), sampled(["softmax", "log_softmax"], DTYPES), ids=str)
 def test_special_rows_stay_in_their_row(device, name, width, dim, dtype):
     x = torch.randn(8, width, device=device)
     x[0], x[1], x[3, -1], x[4, 0] = -math.inf, torch.finfo(dtype).min, math.nan, math.inf

@@ -137,7 +137,7 @@ def cases(dtype, share=1):
             yield pytest.param(op, dtype, id=f"{name}-{str(dtype)[6:]}", marks=marks)
 
 
-@pytest.mark.parametrize(("op", "dtype"), list(cases(torch.float32, share=4)))
+@pytest.mark.parametrize(("op", "dtype"), list(cases(torch.float32, share=8)))
 def test_a_sample(op, dtype):
     compare(op, dtype, most=3)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import assert_close
+from helpers import assert_close, sampled, slow
 from transformers.integrations.npu_flash_attention import (
     npu_flash_attn_func,
     npu_flash_attn_varlen_func,
@@ -64,7 +64,7 @@ def train(build, folder, p=0.0, resume=None, **options):
     return trainer.model, torch.tensor(losses)
 
 
-@pytest.mark.parametrize("build", [bert, gpt2, llama, qwen3_moe, mixtral])
+@pytest.mark.parametrize("build", [bert, gpt2, llama, qwen3_moe, slow(mixtral)])
 def test_trainer_picks_the_device_and_has_the_cpus_loss(build, tmp_path):
     on_cpu, expected = train(build, tmp_path, use_cpu=True)
     model, losses = train(build, tmp_path)
@@ -83,8 +83,10 @@ def test_trainer_resumes_where_it_saved(build, options, tmp_path):
     assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
 
 
-@pytest.mark.parametrize("build", [gpt2, llama, qwen3_moe, mixtral])
-@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True}])
+@pytest.mark.parametrize(
+    ("build", "options"),
+    sampled([gpt2, llama, qwen3_moe, mixtral], [{}, {"num_beams": 3}, {"do_sample": True}]),
+)
 def test_generate_gives_the_cpus_tokens(build, options):
     model, prompt, found = build(0).eval(), torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]]), []
     for device in "cpu", "npu":
