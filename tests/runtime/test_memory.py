@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -148,3 +149,16 @@ def test_odd_embedding_gradients_are_stocks(width, indices):
     expected = torch.ops.aten.embedding_dense_backward(*arguments)
     with opforge.accelerate(), opforge.backend("cpu"):
         assert torch.equal(torch.ops.aten.embedding_dense_backward(*arguments), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mappings")
+def test_a_file_that_is_mapped_twice_is_evicted_but_for_what_was_written(tmp_path):
+    size = 32 * MEGABYTE
+    (path := tmp_path / "weights").write_bytes(b"\x01" * size)
+    ours, other = (torch.from_file(str(path), size=size, dtype=torch.uint8) for _ in range(2))
+    ours[5::MEGABYTE] = 2
+    assert (ours.max(), other.max()) == (2, 1)
+    before = memory.system.resident_bytes()
+    memory.evict_files(lambda mapping: ours.data_ptr() in mapping.addresses)
+    assert before - memory.system.resident_bytes() > 0.8 * size
+    assert (ours[5::MEGABYTE] == 2).all() and (ours == 1).count_nonzero() == size - 32

@@ -39,6 +39,10 @@ class _Quantising:
     def __init__(self, choices: dict[str, _choosing.Choice], paths: Sequence[str]) -> None:
         self.choices = choices
         self._paths = set(map(os.path.realpath, paths))
+        self._earlier = set(memory.file_mappings())  # to which other models may be writing
+
+    def _is_being_read(self, mapping: memory.FileMapping) -> bool:
+        return mapping.path in self._paths and mapping not in self._earlier
 
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Tensor]:
         converted = {}
@@ -50,7 +54,7 @@ class _Quantising:
                 quantised = choice._replace(weight=values).quantised()
                 values = Parameter(quantised, requires_grad=False)
             converted[name] = values
-        memory.evict_files(lambda mapping: mapping.path in self._paths)
+        memory.evict_files(self._is_being_read)
         return converted
 
 

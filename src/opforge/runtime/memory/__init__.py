@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import internals
 from .pooling import Pool, Statistics
-from .system import advise_huge_pages, evict_files, return_to_system
+from .system import FileMapping, advise_huge_pages, evict_files, file_mappings, return_to_system
 
 _SMALLEST_POOLED = 512 << 10  # bytes; below this malloc reuses its own memory well enough
 # Kernels' own blocks fit in this, so that one workspace serves them all at any number of threads.

@@ -4,15 +4,18 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 _HUGE_PAGE = 2 << 20
-_MADV_PAGEOUT = 21  # which `mmap` has no name for
+_ENTRY_BYTES = 8  # for each page, in Linux's pagemap
+# The top three bits of an entry say that its page is present, swapped out, and a file's.
+_IS_RESIDENT_FILE_PAGE = bytes(flags >> 5 == 0b101 for flags in range(256))
 
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -46,19 +49,47 @@ class FileMapping(NamedTuple):
     path: str
 
 
+@lru_cache(4096)  # since a model is loaded with one search of all the lines for each weight
+def _file_mapping(line: bytes) -> FileMapping | None:
+    bounds, _, _, _, inode, *path = line.split(maxsplit=5)
+    addresses = range(*(int(bound, 16) for bound in bounds.split(b"-")))
+    return None if inode == b"0" else FileMapping(addresses, os.fsdecode(b"".join(path)))
+
+
+def file_mappings() -> Iterator[FileMapping]:
+    """Returns the files that the process has mapped, where the system lists them."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_bytes().splitlines() if maps.exists() else []
+    return filter(None, map(_file_mapping, lines))
+
+
+def _unchanged_runs(addresses: range) -> Iterator[range]:
+    """Yields the runs of resident pages that no write has copied from the file."""
+    with open("/proc/self/pagemap", "rb", buffering=0) as file:
+        file.seek(addresses.start // mmap.PAGESIZE * _ENTRY_BYTES)
+        entries = file.read(len(addresses) // mmap.PAGESIZE * _ENTRY_BYTES)
+    flags = entries[_ENTRY_BYTES - 1 if sys.byteorder == "little" else 0 :: _ENTRY_BYTES]
+    marks = flags.translate(_IS_RESIDENT_FILE_PAGE) + b"\0"
+    stop = 0
+    while (first := marks.find(1, stop)) >= 0:
+        stop = marks.find(0, first)
+        yield addresses[first * mmap.PAGESIZE : stop * mmap.PAGESIZE]
+
+
 def evict_files(is_chosen: Callable[[FileMapping], bool]) -> None:
-    """Takes the pages of some mapped files out of memory, to which they return if they are read.
+    """Takes some mapped files' pages out of the process, to which they return if they are read.
 
     A checkpoint stays mapped while any of its tensors lives, with every page that was ever read.
+    Pages that have been written are kept, but no other thread may be writing to these mappings.
+    `MADV_PAGEOUT` would allow that, but it passes over pages that another process maps too, and
+    drops the others from the system's cache.
     """
     if sys.platform != "linux":
         return
     with suppress(OSError):
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            bounds, _, _, _, inode, *path = line.split(maxsplit=5)
-            addresses = range(*(int(bound, 16) for bound in bounds.split(b"-")))
-            if inode != b"0" and is_chosen(FileMapping(addresses, os.fsdecode(b"".join(path)))):
-                _madvise(addresses.start, len(addresses), _MADV_PAGEOUT)
+        for mapping in filter(is_chosen, file_mappings()):
+            for run in _unchanged_runs(mapping.addresses):
+                _madvise(run.start, len(run), mmap.MADV_DONTNEED)
 
 
 def return_to_system() -> None:
