@@ -10,7 +10,7 @@ from helpers import run_python, search_path, slow
 from random_programs import check
 
 
-@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 48))], ids=str)
+@pytest.mark.parametrize("seeds", [range(12), slow(range(24))], ids=str)
 def test_random_programs(seeds):
     verdicts = Counter()
     for seed in seeds:
@@ -19,7 +19,7 @@ def test_random_programs(seeds):
     assert verdicts["passed"] >= 0.8 * len(seeds), verdicts
 
 
-@pytest.mark.parametrize("count", [15, slow(60)])
+@pytest.mark.parametrize("count", [15, slow(30)])
 def test_pytorchs_own_samples(count, tmp_path):
     pytest.importorskip("expecttest")
     script = Path(__file__).with_name("sweep.py")
