@@ -71,7 +71,7 @@ def assert_alike(found, expected, tolerance=1e-4):
     assert torch.equal(found.sequences, expected.sequences)
     for name in {"scores", "logits", "sequences_scores", "beam_indices"} & found.keys():
         torch.testing.assert_close(found[name], expected[name], atol=tolerance, rtol=tolerance)
-    if "cache" in found and "beam_indices" not in found:  # a last step's beams are all tied
+    if "cache" in found:
         for layer, stock in zip(found.cache, expected.cache, strict=True):
             torch.testing.assert_close(layer, stock, atol=tolerance, rtol=tolerance)
 

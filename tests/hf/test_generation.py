@@ -146,6 +146,17 @@ def test_streamers_criteria_processors_and_padding():
     assert found.sequences[0, -1] == 0
 
 
+def test_stop_strings():
+    stock, frozen = twins(vocab_size=90)
+    vocabulary = {chr(33 + index): index for index in range(90)}
+    tokenizer = hf.GPT2Tokenizer(vocabulary, [], unk_token="!", bos_token="!", eos_token="!")
+    inputs = {"input_ids": torch.randint(3, 90, (1, 7))}
+    middle = generate(stock, **inputs)[0].sequences[0, 9:12]
+    text = "".join(tokenizer.convert_ids_to_tokens(middle))
+    options = {"stop_strings": [text], "tokenizer": tokenizer}
+    assert compare(stock, frozen, **inputs, **options).sequences.shape[1] <= 12
+
+
 def test_sampling_replays_from_the_seed():
     frozen = opforge.freeze(small("llama", intermediate_size=88), "int8")
     options = prompt(frozen) | {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2}

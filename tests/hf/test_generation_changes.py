@@ -28,6 +28,10 @@ def layer(model):
     return model.model.layers[1]
 
 
+def doubling_update(self, keys, values, update=hf.DynamicLayer.update, **_):
+    return update(self, keys, 2 * values)
+
+
 def transposed(weight):
     return nn.Parameter(2 * weight.data.t().contiguous().t())
 
@@ -43,6 +47,10 @@ CHANGES = {
     "a hook": (
         lambda model: layer(model).mlp.register_forward_hook(lambda _, __, y: 2 * y),
         "a LlamaMLP has a forward hook",
+    ),
+    "a part of the loop": (
+        lambda model: vars(model).update(_update_finished_beams=None),
+        "decoding loop",
     ),
     "an instance's forward": (
         lambda model: setattr(layer(model).mlp, "forward", torch.sin),
@@ -70,6 +78,7 @@ def test_changes_to_a_model(pair, change, says):
         (modeling_llama.LlamaMLP, "__call__", torch.sigmoid, REPLAYED),
         (modeling_llama, "rotate_half", torch.neg, REPLAYED),
         (F, "silu", lambda x, **_: x, "no part of the model"),
+        (hf.DynamicLayer, "update", doubling_update, "cache is patched"),
         (torch, "rsqrt", torch.sqrt, REPLAYED),
     ],
 )

@@ -57,6 +57,14 @@ def _drawn(scores: Tensor, count: int) -> tuple[list[float], list[int]]:
     return values.flatten().tolist(), places.gather(1, order).flatten().tolist()
 
 
+def _with_dead(candidates: list[_Candidate], beams: int) -> list[_Candidate]:
+    """Returns the next beams when some must be dead. Those tie, so `topk` picks, as in stock."""
+    scores = [candidate.score + _DEAD * candidate.stops for candidate in candidates]
+    best = torch.tensor(scores, dtype=torch.float32, device="cpu").topk(beams)
+    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return [candidates[index]._replace(score=score) for index, score in pairs]
+
+
 class _Search:
     """The finished hypotheses of one prompt."""
 
@@ -83,10 +91,9 @@ class _Search:
             self.hypotheses.sort(key=lambda hypothesis: -hypothesis.score)
             del self.hypotheses[beams:]
 
-        running = [
-            one._replace(score=one.score + _DEAD) if one.stops else one for one in candidates
-        ]
-        running.sort(key=lambda candidate: -candidate.score)
+        running = [candidate for candidate in candidates if not candidate.stops]
+        if len(running) < beams or running[beams - 1].score <= _DEAD:
+            running = _with_dead(candidates, beams)
         if config.early_stopping == "never" and config.length_penalty > 0:
             steps = self._most_steps
         hoped = running[0].score / steps**config.length_penalty

@@ -24,7 +24,9 @@ from transformers.cache_utils import (
 
 from ...dispatch.planning import Declined
 from ...runtime import memory
+from .originals import has_original_methods
 
+_METHODS = "update", "reorder_cache", "get_seq_length", "get_mask_sizes"
 _GRANULE = 64  # rows
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
@@ -57,6 +59,11 @@ def check_kind(cache: Any) -> None:
             is_usual = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
             if not is_usual or getattr(layer, "record_past", False):
                 raise Declined(f"its cache has a {type(layer).__name__}")
+        kinds = {type(cache), type(part), DynamicLayer, *map(type, part.layers)}
+        states = map(vars, (cache, part, *part.layers))
+        is_patched = any(name in state for state in states for name in _METHODS)
+        if is_patched or not all(map(has_original_methods, kinds)):
+            raise Declined("a method of its cache is patched")
 
 
 def window_of(layer: Any) -> int:
@@ -213,8 +220,11 @@ class _GrowingLayer(DynamicLayer):
         is_halved = self._rows.dtype is not keys.dtype and self._rows.dtype is torch.float16
         self._rows.reserve(stop, stored_dtype((keys, values), keys.dtype, is_halved))
         for rows, new in zip(self._rows.tensors[self._indices], (keys, values), strict=True):
-            if (*rows.shape[:2], rows.shape[3]) != (*new.shape[:2], new.shape[3]):
-                raise RuntimeError(f"a cache of {[*rows.shape]} cannot take {[*new.shape]}")
+            held, given = ([*tensor.shape[:2], tensor.shape[3]] for tensor in (rows, new))
+            if held != given:
+                raise RuntimeError(
+                    f"the cache has a batch, heads and features of {held}, and not {given}"
+                )
             rows[:, :, self.length : stop] = new
         self.length = stop
         self.dtype = keys.dtype

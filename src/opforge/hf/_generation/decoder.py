@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerationMixin
 
 from ...dispatch import explaining
 from ...dispatch.planning import Declined
@@ -20,6 +19,7 @@ from . import caches, forms, prompts
 from .caches import HeldCache, parts_of
 from .forms import CacheForm, Sizes
 from .inputs import StepInputs
+from .originals import has_general_methods
 from .programs import Step, StepFinder
 from .replays import Replay
 
@@ -38,16 +38,6 @@ def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     found, expected = (logits.double().nan_to_num(0.0, 0.0, 0.0) for logits in (found, expected))
     spread = (expected - expected.mean(-1, keepdim=True)).norm()
     return bool((found - expected).norm() <= tolerance * spread)
-
-
-def _prepares_as_usual(model: Any) -> bool:
-    """Returns whether the model makes each step's inputs with transformers' general methods."""
-    for name in _PREPARERS:
-        function: Any = getattr(getattr(model, name), "__func__", None)
-        is_general = function is getattr(GenerationMixin, name)
-        if not (is_general and function.__globals__["__name__"].startswith("transformers.")):
-            return False
-    return True
 
 
 class Decoder:
@@ -199,7 +189,7 @@ class Decoder:
         replay.load(inputs, held.length)
         if expected is not None:
             self._prove(self._step, replay(), expected)
-        self._can_advance = inputs.are_usual and _prepares_as_usual(self.model)
+        self._can_advance = inputs.are_usual and has_general_methods(self.model, _PREPARERS)
         return self._replayed(replay, held)
 
     def _finder(self, inputs: StepInputs) -> StepFinder:

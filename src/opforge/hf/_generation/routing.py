@@ -21,9 +21,16 @@ from ...runtime import internals
 from . import beams, caches, sampling
 from .attention import attention_for
 from .decoder import Decoder, explain_refusal
+from .originals import has_general_methods, is_original
 
 _LOOPS = {"_sample": sampling.decode, "_beam_search": beams.decode}
 _ENCODE = "_prepare_text_encoder_decoder_kwargs_for_generation"
+# The helpers of those loops, which ours do without.
+_HELPERS = (
+    *("_has_unfinished_sequences", "_beam_search_has_unfinished_sequences"),
+    *("_get_top_k_continuations", "_get_running_beams_for_next_iteration"),
+    *("_update_finished_beams", "_check_early_stop_heuristic"),
+)
 _FEWEST_TOKENS = 3  # for which replaying can repay its checks
 
 
@@ -54,6 +61,8 @@ def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Non
         raise Declined("it has to return its attentions or its hidden states")
     if config.is_assistant or config.low_memory or hasattr(model, "_reorder_cache"):
         raise Declined("another loop manages its cache")
+    if not has_general_methods(model, _HELPERS):
+        raise Declined("its decoding loop is not the one that we know")
     if not arguments.get("use_cache"):
         raise Declined("use_cache is off")
     caches.check_kind(arguments[caches.name_in(arguments)])
@@ -66,6 +75,7 @@ def _decode(
 ) -> Any:
     config = arguments["generation_config"]
     cache = arguments[caches.name_in(arguments)]
+    arguments.pop("tokenizer", None)  # which is for the stop strings, and no model reads
     decoder = Decoder(model, max(config.num_beams, config.num_return_sequences))
     if _is_brief(input_ids, config):
         decoder.refuse(f"it makes fewer than {_FEWEST_TOKENS} tokens")
@@ -101,9 +111,9 @@ def _encoding(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    """Puts our loops in front of transformers', unless this version lacks what they call."""
-    needed = *_LOOPS, "_prefill", "_update_model_kwargs_for_generation"
-    if all(hasattr(GenerationMixin, method) for method in needed):
+    """Puts our loops in front of transformers', unless those are missing or patched."""
+    loops = [getattr(GenerationMixin, method, None) for method in _LOOPS]
+    if all(map(is_original, loops)) and hasattr(GenerationMixin, "_prefill"):
         for theirs, ours in _LOOPS.items():
             setattr(GenerationMixin, theirs, _routed(getattr(GenerationMixin, theirs), ours))
     if stock := getattr(GenerationMixin, _ENCODE, None):
