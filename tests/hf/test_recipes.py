@@ -40,8 +40,11 @@ def test_the_recipes(is_real, tmp_path, monkeypatch):
         with opforge.explain() as calls:
             exec(recipe, names)
         assert "linear_int8" in ran(calls) or len(results) == 1  # the first only saves
-    saving, loading, training, embedding = results
+    check_results(*results, is_real)
 
+
+@torch.no_grad()  # since a pass that records gradients may round differently
+def check_results(saving, loading, training, embedding, is_real):
     tokens = training["tokens"]
     base = saving["model"](tokens).logits
     assert torch.equal(loading["model"](tokens).logits, base)
