@@ -221,6 +221,41 @@ def test_a_returned_cache_can_be_copied_cropped_and_branched():
     assert torch.equal(held, before)
 
 
+def halve_values(model, cache):
+    cache.layers[0].values = cache.layers[0].values / 2
+
+
+def look_ahead(model, cache):
+    model(torch.tensor([[5]]), cache=cache)
+    cache.crop(-1)
+
+
+@pytest.mark.parametrize(
+    ("use", "says"),
+    [
+        (lambda _, cache: cache.layers[1].keys.mul_(0.9), REPLAYED),
+        (lambda _, cache: copy.deepcopy(cache).crop(-1), REPLAYED),
+        (halve_values, "a callback has changed"),
+        (look_ahead, "a callback has changed"),
+    ],
+)
+def test_a_callback_may_use_the_cache(use, says):
+    tokens = torch.randint(3, 120, (1, 6))
+
+    def run(model):
+        def process(input_ids, scores):
+            if input_ids.shape[1] > 7:
+                use(model, cache)
+            return scores
+
+        cache = hf.DynamicCache()
+        return generate(model, input_ids=tokens, cache=cache, logits_processor=[process])
+
+    (expected, _), (found, reason) = map(run, twins())
+    assert_alike(found, expected)
+    assert reason == says if says is REPLAYED else says in reason
+
+
 def test_an_interrupt_leaves_the_model_and_its_cache_usable():
     stock, frozen = twins()
     tokens = torch.randint(3, 120, (1, 6))

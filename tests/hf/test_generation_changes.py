@@ -1,6 +1,7 @@
 """A replayed step follows any change to its model, or else the model runs eagerly."""
 
 import copy
+import random
 
 import peft
 import pytest
@@ -166,6 +167,11 @@ class Logging(nn.Module):
         return x
 
 
+class Skipping(nn.Module):
+    def forward(self, x):
+        return x * (random.random() < 2)
+
+
 class Listing(nn.Module):
     def forward(self, x):
         return x * max(x.flatten().tolist())
@@ -183,6 +189,7 @@ class Selecting(nn.Module):
         (CountingInATensor, "updates one of its own tensors"),
         (Counting, "state changes"),
         (Logging, "state changes"),
+        (Skipping, "random numbers"),
         (Listing, "reads a tensor's values"),
         (Selecting, "depends on data"),
     ],

@@ -23,6 +23,7 @@ from .watching import is_trusted
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.device])
 _SEQUENCES = frozenset([list, tuple, set, frozenset])
 _OPAQUE = logging.Logger, *internals.OPERATOR_TYPES  # whose attributes are only caches
+_CHANGING = frozenset(["random", "time"])  # whose built-in functions no tracing sees
 _MOST_PARTS = 1 << 20
 # transformers leaves these in place once it has been asked for hidden states, and they then rest.
 _RESTING_HOOKS = "transformers.utils.output_capturing"
@@ -133,7 +134,10 @@ class Fingerprint:
     def _add_function(self, function: FunctionType) -> None:
         self._parts.append(function.__code__)
         if not is_trusted(function.__globals__.get("__name__")):
-            names = [name for name in _names_in(function.__code__) if name in function.__globals__]
+            used = _names_in(function.__code__)
+            if not _CHANGING.isdisjoint(used):
+                raise Declined(f"{function.__qualname__} may use the time or random numbers")
+            names = [name for name in used if name in function.__globals__]
             self._add_all([function.__globals__[name] for name in names])
             self._add_all([function.__defaults__, function.__kwdefaults__])
         self._add_all([cell.cell_contents for cell in function.__closure__ or ()])
@@ -141,6 +145,8 @@ class Fingerprint:
     def _add_object(self, value: Any) -> None:
         if isinstance(value, Tensor):
             raise Declined(f"it has a tensor of the subclass {type(value).__name__}")
+        if "random" in type(getattr(value, "__self__", value)).__module__:
+            raise Declined("it has a generator of random numbers")
         if isinstance(value, FunctionType):
             self._add_function(value)
         elif isinstance(value, MethodType):

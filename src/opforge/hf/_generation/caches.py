@@ -5,6 +5,7 @@ it has its own layers again, whose tensors are views of our rows. If those come 
 the next call, as in a chat, the rows go on growing in place.
 """
 
+import copy
 import operator
 import weakref
 from collections import defaultdict
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.cache_utils import (
     Cache,
+    CacheLayerMixin,
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
@@ -194,17 +196,52 @@ class Rows:
         ]
 
 
-class _GrowingLayer(DynamicLayer):
-    """A layer whose eager steps append to the rows, and see what they would in transformers'."""
+class _GrowingLayer(CacheLayerMixin):
+    """A layer whose eager steps append to the rows, and see what they would in transformers'.
 
-    def __init__(self, rows: Rows, index: int, stock: Any) -> None:
-        self.is_initialized = True
-        self.is_sliding = stock.is_sliding
-        self.sliding_window = window_of(stock)
-        self.length = stock.get_seq_length()
-        self.device = stock.device
-        self._rows = rows
-        self._indices = slice(2 * index, 2 * index + 2)
+    Any other use, as by a logits processor, ends our hold and goes to the cache's own layer.
+    """
+
+    is_croppable = True
+    length: int
+    model_dtype: Any  # in which the last eager step gave its keys
+
+    def __init__(self, holder: "HeldCache", index: int, stock: Any) -> None:
+        self.__dict__.update(
+            is_initialized=True,
+            is_sliding=stock.is_sliding,
+            sliding_window=window_of(stock),
+            device=stock.device,
+            length=stock.get_seq_length(),
+            model_dtype=None,
+            _holder=weakref.ref(holder),
+            _stock=stock,
+            _rows=holder.rows,
+            _indices=slice(2 * index, 2 * index + 2),
+        )
+
+    def _handed_back(self) -> Any:
+        if holder := self._holder():
+            holder.hand_back()
+        return self._stock
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handed_back(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            setattr(self._handed_back(), name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.copy, (self._handed_back(),)
+
+    def lazy_initialization(self, *states: Tensor) -> None:
+        self._handed_back().lazy_initialization(*states)
+
+    def reset(self) -> None:
+        self._handed_back().reset()
 
     @property
     def first(self) -> int:
@@ -227,7 +264,7 @@ class _GrowingLayer(DynamicLayer):
                 )
             rows[:, :, self.length : stop] = new
         self.length = stop
-        self.dtype = keys.dtype
+        self.model_dtype = keys.dtype
         return tuple(view.to(keys.dtype) for view in self.views(first))
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -246,9 +283,10 @@ class HeldCache:
     def __init__(self, cache: Any, rows: Rows) -> None:
         self.rows = rows
         self.cache = cache
+        self.is_held = True
         self._stock = filled_layers(cache)
         self.layers = {
-            number: _GrowingLayer(rows, index, layer)
+            number: _GrowingLayer(self, index, layer)
             for index, (number, layer) in enumerate(self._stock.items())
         }
         self._first_layer = next(iter(self.layers.values()))
@@ -281,7 +319,7 @@ class HeldCache:
     @property
     def model_dtype(self) -> torch.dtype:
         """Returns the dtype in which the model's last eager step gave its keys."""
-        return self._first_layer.dtype
+        return self._first_layer.model_dtype
 
     def advance(self) -> None:
         """Counts the row that a program has appended."""
@@ -289,6 +327,9 @@ class HeldCache:
             layer.length += 1
 
     def hand_back(self) -> None:
+        if not self.is_held:
+            return
+        self.is_held = False
         for number, layer in self.layers.items():
             stock = self._stock[number]
             stock.keys, stock.values = layer.views(layer.first)

@@ -90,8 +90,8 @@ class Decoder:
         """Reads the last token of each sequence, and returns its logits."""
         arguments = None
         try:
-            replay, held = self._replay, self._held
-            if replay and held and self._can_advance and held.length < held.rows.capacity:
+            replay, held = self._replay, self._hold_again()
+            if replay and held and self._can_advance and replay.can_advance(held):
                 replay.advance(input_ids)
                 return self._replayed(replay, held)
             arguments = self._prepared(input_ids)
@@ -103,8 +103,8 @@ class Decoder:
 
     def reorder(self, parents: list[int]) -> None:
         """Gives each beam its parent's cache. Those of one prompt have the same cross-attention."""
-        if self._held:
-            self._held.rows.reorder(parents, self._held.length, self._repeats)
+        if held := self._hold_again():
+            held.rows.reorder(parents, held.length, self._repeats)
         else:
             cache = self.cache if self._is_eager else parts_of(self.cache)[0]
             cache.reorder_cache(torch.tensor(parents, device="cpu"))
@@ -116,6 +116,14 @@ class Decoder:
             self._held = None
         if expands:
             self._unshare_cross()
+
+    def _hold_again(self) -> HeldCache | None:
+        """Returns our hold on the cache, which it renews if a callback has only read that."""
+        if self._held and not self._held.is_held:
+            self._held = HeldCache.resume(self._held.cache)
+            if self._held is None:
+                self.refuse("a callback has changed its cache")
+        return self._held
 
     def _unshare_cross(self) -> None:
         if self._shared_cross is not None:

@@ -10,7 +10,7 @@ from ...dispatch.planning import Declined
 from ...program.guarded import GuardError
 from ...program.stages import BadIndex
 from ...runtime.errors import KernelError
-from .caches import Rows
+from .caches import HeldCache, Rows
 from .forms import Sizes
 from .inputs import LENGTH, MASK, StepInputs
 from .programs import Step
@@ -65,6 +65,11 @@ class Replay:
             if key is MASK and tensor.shape[1] != length + 1:
                 raise Declined("its attention mask is not as long as its cache")
             (buffer[:, : length + 1] if key is MASK else buffer).copy_(tensor)
+
+    def can_advance(self, held: HeldCache) -> bool:
+        """Returns whether the cache has room, and has gained only the last replay's row."""
+        is_next = held.length == int(self._length) + 1
+        return is_next and held.rows.tensors is self.rows and held.length < held.rows.capacity
 
     def advance(self, input_ids: Tensor) -> None:
         """Sets the inputs of the next step, if those that were loaded last were `are_usual`."""
