@@ -13,7 +13,6 @@ from opforge.testing.tolerance import INT8_INPUT_ERROR, relative_error
 
 R = torch.randn
 both = pytest.mark.parametrize("weights", ["int8", "int4"])
-WEIGHT_ERROR = {"int8": 0.0085, "int4": 0.09}  # on normal values, 0.0065 and 0.076
 
 
 class Model(nn.Module):

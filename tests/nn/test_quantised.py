@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quantised_models import (
     TOKENS,
-    WEIGHT_ERROR,
     Model,
     R,
     assert_near,
@@ -32,7 +31,12 @@ import opforge
 from opforge import jit
 from opforge.backends.reference.quantised import _hadamard
 from opforge.testing.rounding import HAZARDS
-from opforge.testing.tolerance import INT8_INPUT_ERROR, relative_error, worst_row_error
+from opforge.testing.tolerance import (
+    INT8_INPUT_ERROR,
+    WEIGHT_ERROR,
+    relative_error,
+    worst_row_error,
+)
 
 
 @both

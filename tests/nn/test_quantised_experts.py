@@ -11,7 +11,6 @@ import transformers as hf
 from helpers import ran
 from quantised_models import (
     TOKENS,
-    WEIGHT_ERROR,
     R,
     assert_near,
     both,
@@ -23,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
 from opforge.hf import OpforgeConfig
-from opforge.testing.tolerance import relative_error
+from opforge.testing.tolerance import WEIGHT_ERROR, relative_error
 
 SIZES = {
     "vocab_size": 96,

@@ -7,7 +7,6 @@ import safetensors.torch
 import torch
 from quantised_models import (
     TOKENS,
-    WEIGHT_ERROR,
     Model,
     R,
     assert_near,
@@ -20,7 +19,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers.pytorch_utils import Conv1D
 
 import opforge
-from opforge.testing.tolerance import relative_error
+from opforge.testing.tolerance import WEIGHT_ERROR, relative_error
 
 
 @both

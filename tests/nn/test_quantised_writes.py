@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from quantised_models import (
     TOKENS,
-    WEIGHT_ERROR,
     Model,
     R,
     assert_near,
@@ -23,7 +22,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 from transformers.pytorch_utils import Conv1D
 
 import opforge
-from opforge.testing.tolerance import relative_error
+from opforge.testing.tolerance import WEIGHT_ERROR, relative_error
 
 LAYERS = {
     "Linear": lambda: nn.Linear(128, 48),

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, ran
-from quantised_models import WEIGHT_ERROR, R, both
+from quantised_models import R, both
 from torch import nn
 
 import opforge
@@ -14,7 +14,7 @@ from opforge.dispatch import planning
 from opforge.nn import _progress
 from opforge.ops.quantised._quantising import quantise
 from opforge.spec.quantised import WEIGHT_FORMATS, QuantisedForm
-from opforge.testing.tolerance import relative_error
+from opforge.testing.tolerance import WEIGHT_ERROR, relative_error
 
 
 def rounded(matrix, weights, **options):

@@ -17,6 +17,8 @@ ROUNDED_ROW_LIMIT = 4 * TF32_ERROR
 
 # What rounding its input to 8 bits may add to a quantised layer's error. It is usually 0.7%.
 INT8_INPUT_ERROR = 2e-2
+# What quantising may change in a matrix of normal values. It is usually 0.65% and 7.6%.
+WEIGHT_ERROR = {"int8": 0.0085, "int4": 0.09}
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

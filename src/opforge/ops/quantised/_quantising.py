@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...backends import Backend, reference
+from ...backends import Backend
 from ...backends.reference.quantised import with_balance
 from ...dispatch import checks as check
+from ...dispatch import routing
 from ...dispatch.declaring import declare
 from ...dispatch.operators import Operator
 from ...dispatch.planning import Unplanned
@@ -46,8 +47,10 @@ def _encode_panels(
 
 def _run(operator: Operator, *args: Any) -> Tensor:
     """Runs the kernel where there is one. Any weight can be quantised, whatever is forced."""
-    found = operator.planned.attempt(*args)
-    return operator.body(reference, *args) if found is None else found
+    if (found := operator.planned.attempt(*args)) is not None:
+        return found
+    with routing.reference_only("no kernel may quantise this weight"):
+        return operator(*args)
 
 
 def typical(sizes: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from ...nn._quantised import Quantised
 from ...spec.quantised import WEIGHT_FORMATS
 from ...spec.recurrent import CELLS
 from .. import oracle
-from ..tolerance import INT8_INPUT_ERROR
+from ..tolerance import INT8_INPUT_ERROR, WEIGHT_ERROR
 from ..trials import Trial
 from .recurrent import layer_params, running_rows
 from .table import Shape, entry
@@ -19,6 +19,21 @@ def exact_values(weight: Tensor) -> Tensor:
     if isinstance(weight, Quantised):
         return quantised_rows(weight.packed, weight.form, None, torch.float64)
     return weight.double()
+
+
+@entry(
+    *(
+        (weights, *shape)
+        for shape in ((150, 300), (33, 64), (70, 1100))
+        for weights in WEIGHT_FORMATS
+    ),
+    triton=None,
+)
+def quantising(trial: Trial, weights: str, rows: int, depth: int) -> None:
+    trial.allowance = WEIGHT_ERROR[weights]
+    values = trial.layout(trial.tensor(rows * depth).reshape(rows, depth))
+    weight = Quantised.of(values, WEIGHT_FORMATS[weights], False)
+    trial.compare("values", exact_values(weight), values.double(), torch.float64)
 
 
 # (weights, leading shape, K, N, the first row of the weight that is used)

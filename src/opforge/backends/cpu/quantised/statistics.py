@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ....jit import (
+    FLOAT32,
+    INT32,
     INT64,
     Address,
     Int,
@@ -81,6 +83,11 @@ class FloatRows(NamedTuple):
                 yield top + row, staged + row * row_stride(self.depth)
 
 
+def _higher(first: Value, second: Value) -> Value:
+    """Compares magnitudes as integers. Of floats, LLVM would make a slow masked store on AVX2."""
+    return maximum(first.view(INT32), second.view(INT32)).view(FLOAT32)
+
+
 @routine
 def _add_row(row: Pointer, totals: Matrix, depth: Int) -> None:
     """Scales a row to length 1, and adds it to the statistics. Infinity makes them NaN."""
@@ -100,7 +107,7 @@ def _add_row(row: Pointer, totals: Matrix, depth: Int) -> None:
         unit = row[at] * shrink * inverse_length
         sums[at.whole] = sums[at.whole] + unit
         sums_of_squares[at.whole] = fma(unit, unit, sums_of_squares[at.whole])
-        column_peaks[at.whole] = maximum(column_peaks[at.whole], magnitude(unit))
+        column_peaks[at.whole] = _higher(column_peaks[at.whole], magnitude(unit))
 
 
 def _totals(partials: Pointer, part: Value, depth: Value) -> Matrix:
@@ -123,7 +130,7 @@ def _measure_kernel(
 def _combine_kernel(team: Team, partials: Pointer, out: Pointer, parts: Int, depth: Int) -> None:
     start, stop = team.share(depth, LINE_FLOATS)
     first = _totals(partials, constant(0, INT64), depth)
-    for index, combine in enumerate((add, add, maximum)):
+    for index, combine in enumerate((add, add, _higher)):
         total = first.row(index)
         for part in loop(1, parts):
             other = _totals(partials, part, depth).row(index)
