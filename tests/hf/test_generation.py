@@ -336,6 +336,14 @@ def test_quantised_models(architecture, dtype):
     assert relative_error(torch.stack(found.scores, 1), expected) < 0.08
 
 
+def test_tiny_keys_stay_in_float32():
+    model = small("llama")
+    model.model.layers[1].self_attn.k_proj.weight.data.mul_(1e-7)
+    found, reason = generate(opforge.freeze(model, "int8"), **prompt(model))
+    assert reason == REPLAYED
+    assert found.cache.layers[1].keys.dtype is torch.float32
+
+
 @pytest.mark.parametrize("first_step", [0, 4])
 def test_values_beyond_float16_widen_the_cache(first_step):
     model = opforge.freeze(small("llama", attention_bias=True), "int8")

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import opforge
+from opforge.hf._generation import programs
 
 
 @pytest.fixture
@@ -132,7 +134,7 @@ CALLS = []
 
 class Scaled(nn.Module):
     def forward(self, x):
-        return x * SETTINGS["factor"]
+        return torch.atan(x) * SETTINGS["factor"]
 
 
 class InPlace(nn.Module):
@@ -189,7 +191,7 @@ class Selecting(nn.Module):
         (CountingInATensor, "updates one of its own tensors"),
         (Counting, "state changes"),
         (Logging, "state changes"),
-        (Skipping, "random numbers"),
+        (Skipping, "random"),
         (Listing, "reads a tensor's values"),
         (Selecting, "depends on data"),
     ],
@@ -204,6 +206,11 @@ def test_the_users_own_layers(kind, says):
 def test_a_global_of_the_users_own_layer(monkeypatch):
     stock, frozen = twins()
     layer(stock).mlp = layer(frozen).mlp = Scaled()
+    compare(stock, frozen, **prompt(stock))
+    with monkeypatch.context() as patch:
+        patch.setattr(programs, "record_step", Mock(side_effect=AssertionError))
+        compare(stock, frozen, **prompt(stock))
+    monkeypatch.setattr(torch, "atan", torch.sin)
     compare(stock, frozen, **prompt(stock))
     monkeypatch.setitem(SETTINGS, "factor", -1.0)
     compare(stock, frozen, **prompt(stock))

@@ -23,7 +23,6 @@ from .watching import is_trusted
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch.device])
 _SEQUENCES = frozenset([list, tuple, set, frozenset])
 _OPAQUE = logging.Logger, *internals.OPERATOR_TYPES  # whose attributes are only caches
-_CHANGING = frozenset(["random", "time"])  # whose built-in functions no tracing sees
 _MOST_PARTS = 1 << 20
 # transformers leaves these in place once it has been asked for hidden states, and they then rest.
 _RESTING_HOOKS = "transformers.utils.output_capturing"
@@ -49,6 +48,7 @@ class Fingerprint:
         self.tensors: list[Tensor] = []
         self.classes: dict[type, None] = {}
         self.own_modules: set[str] = set()  # which define its layers, and are no trusted library
+        self.own_code: set[CodeType] = set()  # of no library, and with all that it names summed up
         self.is_quantised = False
         self._parts: list[Any] = []
         self._numbers: dict[int, int] = {}  # of the objects that were met, by their ids
@@ -134,13 +134,19 @@ class Fingerprint:
     def _add_function(self, function: FunctionType) -> None:
         self._parts.append(function.__code__)
         if not is_trusted(function.__globals__.get("__name__")):
-            used = _names_in(function.__code__)
-            if not _CHANGING.isdisjoint(used):
-                raise Declined(f"{function.__qualname__} may use the time or random numbers")
-            names = [name for name in used if name in function.__globals__]
-            self._add_all([function.__globals__[name] for name in names])
+            codes = _codes_in(function.__code__)
+            self.own_code.update(codes)
+            names = [name for code in codes for name in code.co_names]
+            self._add_named(function.__globals__, names, depth=2)
             self._add_all([function.__defaults__, function.__kwdefaults__])
         self._add_all([cell.cell_contents for cell in function.__closure__ or ()])
+
+    def _add_named(self, namespace: dict[str, Any], names: list[str], depth: int) -> None:
+        """Adds what these names refer to, also within the user's own modules."""
+        for value in [namespace[name] for name in names if name in namespace]:
+            self._add(value)
+            if depth and isinstance(value, ModuleType) and not is_trusted(value.__name__):
+                self._add_named(vars(value), names, depth - 1)
 
     def _add_object(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -151,6 +157,8 @@ class Fingerprint:
             self._add_function(value)
         elif isinstance(value, MethodType):
             self._add_all([value.__func__, value.__self__])
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._add(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, partial):
             self._add_all([value.func, value.args, value.keywords])
         elif isinstance(value, ModuleType):
@@ -170,7 +178,7 @@ class Fingerprint:
                 self._parts.append(repr(value))
 
 
-def _names_in(code: CodeType) -> list[str]:
-    """Returns the names that a function uses, or that those within it do."""
+def _codes_in(code: CodeType) -> list[CodeType]:
+    """Returns a function's code, and that of the functions within it."""
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*code.co_names, *(name for function in inner for name in _names_in(function))]
+    return [code, *(found for function in inner for found in _codes_in(function))]

@@ -14,6 +14,8 @@ _LIBRARIES = {
     *("einops", "huggingface_hub", "kernels", "packaging", "typing_extensions"),
 }
 _STANDARD = sys.stdlib_module_names - {"random", "unittest"}
+# Through these, built-in functions that no tracing sees can give another value in every call.
+_CHANGING = frozenset(["random", "time", "environ", "getenv", "open"])
 _DEEPEST_NAME = 4  # as in `torch.nn.functional.silu`
 
 
@@ -58,6 +60,7 @@ class CodeLog:
     def __init__(self, own_modules: Collection[str]) -> None:
         """`own_modules` are those that define the model's classes, whose code may run too."""
         self._own_modules = own_modules
+        self.own_code: set[CodeType] = set()
         self.globals_of: dict[CodeType, dict[str, Any]] = {}
 
     def run(self, function: Callable[[], Any], decline: Callable[[str], Any]) -> Any:
@@ -68,6 +71,10 @@ class CodeLog:
                 name = frame.f_globals.get("__name__")
                 if not (is_trusted(name) or name in self._own_modules or _is_importing(frame)):
                     decline(f"it calls {name}.{code.co_qualname}, which is no part of the model")
+                if name in self._own_modules:
+                    for changing in _CHANGING.intersection(code.co_names):
+                        decline(f"{code.co_qualname} uses {changing}")
+                    self.own_code.add(code)
                 self.globals_of[code] = frame.f_globals
 
         with _tracing(note):
@@ -87,7 +94,9 @@ class Bindings:
             for code, found in log.globals_of.items()
             if _package(found.get("__name__")) in _LIBRARIES
         }
-        self._names = {name for code in ran for name in (code.co_name, *code.co_names)}
+        self._names = {
+            name for code in (*ran, *log.own_code) for name in (code.co_name, *code.co_names)
+        }
         self._seen: set[int] = set()
         self._namespaces: list[Mapping[Any, Any]] = []
         self._keys: list[Any] = []
@@ -95,6 +104,10 @@ class Bindings:
         self._sized: list[Mapping[Any, Any]] = []  # in which a new name could hide another
         for found in ran.values():
             self._add(found, found.keys() & self._names, id(found), _DEEPEST_NAME)
+        for code in log.own_code:  # whose own globals are in the model's fingerprint
+            for value in map(log.globals_of[code].get, code.co_names):
+                if isinstance(value, ModuleType | type):
+                    self._follow(value, _DEEPEST_NAME)
         for kind in classes:
             self._follow(kind, _DEEPEST_NAME)
         self._sizes = list(map(_count_names, self._sized))

@@ -30,6 +30,7 @@ from .originals import has_original_methods
 
 _METHODS = "update", "reorder_cache", "get_seq_length", "get_mask_sizes"
 _GRANULE = 64  # rows
+_LEAST_PEAK = 2.0**-8  # beside which the subnormal numbers of float16 are fine enough
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
 # By the first view that a cache was handed back with: its rows, and references to all its views.
@@ -58,6 +59,7 @@ def check_kind(cache: Any) -> None:
         if type(part) is not DynamicCache or part.offloading:
             raise Declined(f"its cache is a {type(part).__name__}, and no plain DynamicCache")
         for layer in part.layers:
+            layer = layer.handed_back() if type(layer) is _GrowingLayer else layer
             is_usual = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
             if not is_usual or getattr(layer, "record_past", False):
                 raise Declined(f"its cache has a {type(layer).__name__}")
@@ -89,7 +91,8 @@ def tensors_of(layers: dict[int, Any]) -> list[Tensor]:
 
 def _fits_float16(tensor: Tensor) -> bool:
     least, most = tensor.aminmax()
-    return max(-float(least), float(most)) <= _LARGEST_HALF
+    peak = max(-float(least), float(most))
+    return peak == 0 or _LEAST_PEAK <= peak <= _LARGEST_HALF
 
 
 def stored_dtype(tensors: Sequence[Tensor], dtype: torch.dtype, may_round: bool) -> torch.dtype:
@@ -203,6 +206,7 @@ class _GrowingLayer(CacheLayerMixin):
     """
 
     is_croppable = True
+    holder: "HeldCache | None"
     length: int
     model_dtype: Any  # in which the last eager step gave its keys
 
@@ -214,34 +218,34 @@ class _GrowingLayer(CacheLayerMixin):
             device=stock.device,
             length=stock.get_seq_length(),
             model_dtype=None,
-            _holder=weakref.ref(holder),
+            holder=holder,
             _stock=stock,
             _rows=holder.rows,
             _indices=slice(2 * index, 2 * index + 2),
         )
 
-    def _handed_back(self) -> Any:
-        if holder := self._holder():
-            holder.hand_back()
+    def handed_back(self) -> Any:
+        if self.holder:
+            self.holder.hand_back()
         return self._stock
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._handed_back(), name)
+        return getattr(self.handed_back(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__:
             self.__dict__[name] = value
         else:
-            setattr(self._handed_back(), name, value)
+            setattr(self.handed_back(), name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return copy.copy, (self._handed_back(),)
+        return copy.copy, (self.handed_back(),)
 
     def lazy_initialization(self, *states: Tensor) -> None:
-        self._handed_back().lazy_initialization(*states)
+        self.handed_back().lazy_initialization(*states)
 
     def reset(self) -> None:
-        self._handed_back().reset()
+        self.handed_back().reset()
 
     @property
     def first(self) -> int:
@@ -327,14 +331,17 @@ class HeldCache:
             layer.length += 1
 
     def hand_back(self) -> None:
+        """Gives the cache its own layers. After an interrupt, any use of ours calls it again."""
         if not self.is_held:
             return
-        self.is_held = False
         for number, layer in self.layers.items():
             stock = self._stock[number]
             stock.keys, stock.values = layer.views(layer.first)
             if stock.is_sliding:
                 stock.cumulative_length = layer.length
             self.cache.layers[number] = stock
+        self.is_held = False
+        for layer in self.layers.values():
+            layer.holder = None  # so that no cycle keeps the rows
         tensors = tensors_of(self._stock)
         _handed_back[tensors[0]] = self.rows, list(map(weakref.ref, tensors))

@@ -195,8 +195,10 @@ class Decoder:
             raise Declined(self._step.reason)
         replay, held = self._bound(self._step, inputs)
         replay.load(inputs, held.length)
-        if expected is not None:
-            self._prove(self._step, replay(), expected)
+        if expected is not None and not self._is_proven(self._step, replay(), expected):
+            self.leave_cache()
+            undo()  # which brings back any rows that were rounded
+            raise Declined(self._step.reason)
         self._can_advance = inputs.are_usual and has_general_methods(self.model, _PREPARERS)
         return self._replayed(replay, held)
 
@@ -212,7 +214,7 @@ class Decoder:
         own, cross = parts_of(self.cache)
         held = self._held = self._held or HeldCache.take(own, self._form.own[0].dtype)
         if held.rows.dtype is not self._form.own[0].dtype:
-            raise Declined("its keys or values are too large for float16")
+            raise Declined("its keys or values are out of the range of float16")
         if self._replay is None:
             self._cross = forms.cross_rows(cross, self._form)
             explaining.record("generate", "cpu", "its steps are replayed")
@@ -220,12 +222,12 @@ class Decoder:
             self._replay = Replay(step, self._state.tensors, held.rows, self._cross, inputs)
         return self._replay, held
 
-    def _prove(self, step: Step, logits: Tensor, expected: Tensor) -> None:
-        """Declines a model that needs a cache of exact length, in a way that no recording shows."""
+    def _is_proven(self, step: Step, logits: Tensor, expected: Tensor) -> bool:
+        """Catches a model that needs a cache of exact length, in a way that no recording shows."""
         assert self._state and self._form
         rounds = self._state.is_quantised or internals.allows_rounding()
         is_exact = self._form.dtype is torch.float32 and not rounds
-        if not _agree(logits, expected, _TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
+        step.is_proven = _agree(logits, expected, _TOLERANCE if is_exact else _ROUNDED_TOLERANCE)
+        if not step.is_proven:
             step.reason = "it gives other logits on a cache with spare capacity"
-            raise Declined(step.reason)
-        step.is_proven = True
+        return step.is_proven

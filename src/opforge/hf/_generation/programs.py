@@ -35,7 +35,7 @@ class Step:
     recording: Recording | None = None
     runner: GuardedRunner | None = None
     is_proven: bool = False  # whether it has once agreed with the model's own step
-    bindings: Bindings | None = None  # of the code that was recorded
+    bindings: Bindings | None = None  # of the recorded code; without them, each call records
 
     def covers(self, sizes: Sizes) -> bool:
         return sizes.capacity <= self.largest.capacity and sizes.encoded <= self.largest.encoded
@@ -69,8 +69,8 @@ class StepFinder:
         self._entry = _entry_for((state.summary, inputs.form, inputs.is_padded, form))
 
     def known(self, sizes: Sizes) -> Step | None:
-        """Returns the step if it needs no new recording. A user's own classes always do."""
-        if self._state.own_modules or not self._entry:
+        """Returns the step if it needs no new recording."""
+        if not self._entry:
             return None
         step = self._entry[0]
         is_settled = step.reason or (step.is_proven and step.covers(sizes))
@@ -88,7 +88,8 @@ class StepFinder:
                 return Step(largest, passing.reason)
             except Exception as error:  # even a fault of ours must not cost the user their answer
                 step = Step(largest, reason_for(error))
-            step.bindings = Bindings(log, self._state.classes)
+            is_covered = log.own_code <= self._state.own_code
+            step.bindings = Bindings(log, self._state.classes) if is_covered else None
             self._entry[:] = [step]
         return step
 
