@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import random
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -15,7 +16,8 @@ from generating import REPLAYED, assert_alike, compare, generate, prompt, small,
 from helpers import ran
 
 import opforge
-from opforge.hf._generation import caches, programs
+from opforge.hf._generation import holding, programs, rows
+from opforge.runtime import memory
 from opforge.testing.tolerance import relative_error
 
 SLOW = (
@@ -210,6 +212,7 @@ def test_a_returned_cache_can_be_copied_cropped_and_branched():
     cropped = copy.deepcopy(shallow)
     cropped.layers = list(map(copy.copy, shallow.layers))
     cropped.crop(-3)
+    assert held.untyped_storage().nbytes() == 64 * held[:, :, 0].nbytes  # all that a pickle has
     pickled = pickle.loads(pickle.dumps(first.cache))
     branches = []
     for cache in first.cache, shallow, cropped, pickled:
@@ -219,6 +222,49 @@ def test_a_returned_cache_can_be_copied_cropped_and_branched():
     for found, tokens in branches:
         assert_alike(found, generate(stock, input_ids=tokens)[0])
     assert torch.equal(held, before)
+
+
+def test_the_pool_knows_that_a_part_of_a_block_is_in_use():
+    block = memory.empty((2, 1 << 18), torch.float32)
+    part = rows._with_own_storage(block[1]).fill_(7.0)
+    del block
+    memory.empty((2, 1 << 18), torch.float32).zero_()
+    assert (part == 7.0).all()
+
+
+def test_beams_leave_the_tensors_of_a_passed_cache_alone():
+    frozen = twins()[1]
+    first = generate(frozen, input_ids=torch.randint(3, 120, (2, 6)))[0]
+    keys = first.cache.layers[0].keys
+    before = keys.clone()
+    found = generate(frozen, input_ids=first.sequences[:1].int(), cache=first.cache, num_beams=2)[0]
+    assert torch.equal(keys, before)
+    assert found.sequences.dtype is torch.int64
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="this system has no such signal")
+def test_a_signal_waits_for_a_recording(monkeypatch):
+    stock, frozen = twins(intermediate_size=72)
+    record_step = programs.record_step
+
+    def signalled(*args):
+        signal.raise_signal(signal.SIGUSR1)
+        return record_step(*args)
+
+    monkeypatch.setattr(programs, "record_step", signalled)
+    previous = signal.signal(signal.SIGUSR1, Mock(side_effect=TimeoutError))
+    try:
+        with pytest.raises(TimeoutError):
+            generate(frozen, **prompt(stock))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    monkeypatch.setattr(programs, "record_step", record_step)
+    compare(stock, frozen, **prompt(stock))
+
+
+def test_a_window_that_only_the_cache_knows():
+    stock, frozen = twins("xglm", sliding_window=9)
+    compare(stock, frozen, "sliding window", **prompt(stock, 5), max_new_tokens=12)
 
 
 def halve_values(model, cache):
@@ -235,6 +281,7 @@ def look_ahead(model, cache):
     [
         (lambda _, cache: cache.layers[1].keys.mul_(0.9), REPLAYED),
         (lambda _, cache: copy.deepcopy(cache).crop(-1), REPLAYED),
+        (lambda model, _: model.share_memory(), "moved the memory"),
         (halve_values, "a callback has changed"),
         (look_ahead, "a callback has changed"),
     ],
@@ -285,10 +332,10 @@ def test_nothing_keeps_a_model_or_a_cache_alive():
     assert reason == REPLAYED
     references = weakref.ref(frozen), weakref.ref(frozen.lm_head.weight.untyped_storage())
     gc.collect()
-    handed_back = len(caches._handed_back)
+    handed_back = len(holding._handed_back)
     del frozen, outputs
     assert [reference() for reference in references] == [None, None]
-    assert len(caches._handed_back) == handed_back - 1
+    assert len(holding._handed_back) == handed_back - 1
 
 
 def test_beyond_the_positions_is_as_in_stock():

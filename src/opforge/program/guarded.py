@@ -1,7 +1,7 @@
 """Runs a program for a caller that has no guards of its own, such as one that has loaded it."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,30 @@ class GuardError(ValueError):
     """The inputs are not among those that the program was made for."""
 
 
+class PinnedRun:
+    """Runs a program on the present values of the same inputs, without reading their addresses.
+
+    One thread at a time may call it, without gradients and without autocast. If any other code has
+    run since the last call, the caller must first ask whether the memory `has_moved`.
+    """
+
+    def __init__(self, run: Callable[[list[Any]], Any], tensors: list[Any], inputs: int) -> None:
+        self._run = run
+        self._tensors = tensors
+        self._count = inputs
+        self._others = tensors[inputs:]
+        self._inputs = [value for value in tensors[:inputs] if isinstance(value, Tensor)]
+        self._addresses = list(map(Tensor.data_ptr, self._inputs))
+
+    def has_moved(self) -> bool:
+        """Returns whether a storage has other memory, as after `share_memory_` or `resize_`."""
+        return list(map(Tensor.data_ptr, self._inputs)) != self._addresses
+
+    def __call__(self) -> Any:
+        self._tensors[self._count :] = self._others
+        return self._run(self._tensors)
+
+
 class GuardedRunner:
     """A program as a function of its inputs, which it checks. Autograd records nothing of it."""
 
@@ -38,23 +62,15 @@ class GuardedRunner:
         with torch.no_grad(), internals.without_autocast():
             return self._run(binding, self._runner.prepare(binding, inputs))
 
-    def pinned(self, inputs: Sequence[Any]) -> Callable[[], Any]:
-        """Checks some inputs once, and returns a function that runs on their present values.
-
-        One thread at a time may call that, without gradients and without autocast.
-        """
+    def pinned(self, inputs: Sequence[Any]) -> "PinnedRun":
+        """Checks some inputs once, and binds the program to their memory."""
         symbols = self._checked_symbols(inputs)
-        # An alias keeps its memory and its layout, whatever becomes of the tensor.
+        # An alias keeps its storage and its layout, whatever is assigned to the tensor.
         aliases = [value.detach() if isinstance(value, Tensor) else value for value in inputs]
         binding = self._runner.bind(symbols, settings(), aliases)
-        tensors = self._runner.prepare(binding, aliases)
-        others = tensors[len(aliases) :]
-
-        def run() -> Any:
-            tensors[len(aliases) :] = others
-            return self._run(binding, tensors)
-
-        return run
+        return PinnedRun(
+            partial(self._run, binding), self._runner.prepare(binding, aliases), len(aliases)
+        )
 
     def _run(self, binding: Binding, tensors: list[Any]) -> Any:
         outputs = self._runner.run(binding, tensors)

@@ -16,7 +16,7 @@ from torch.nn import Module, Parameter
 
 from ..dispatch.planning import Declined
 from ..nn._quantised import Quantised
-from ..nn._stand_ins import ATTRIBUTES, is_frozen
+from ..nn._stand_ins import ATTRIBUTES
 from ..runtime import internals
 from .watching import is_trusted
 
@@ -24,21 +24,7 @@ _ATOMS = frozenset([type(None), bool, int, float, str, bytes, torch.dtype, torch
 _SEQUENCES = frozenset([list, tuple, set, frozenset])
 _OPAQUE = logging.Logger, *internals.OPERATOR_TYPES  # whose attributes are only caches
 _MOST_PARTS = 1 << 20
-# transformers leaves these in place once it has been asked for hidden states, and they then rest.
-_RESTING_HOOKS = "transformers.utils.output_capturing"
 _IGNORED = frozenset([*vars(Module()), *ATTRIBUTES, "generation_config", "hf_quantizer"])
-
-
-def check_calls(model: Module) -> None:
-    """Declines a model whose layers, when they are called, run more than their own `forward`."""
-    if internals.has_global_forward_hooks():
-        raise Declined("a forward hook is registered for all modules")
-    for module in model.modules():
-        for hook in internals.forward_hooks(module):
-            if getattr(hook, "__module__", None) != _RESTING_HOOKS:
-                raise Declined(f"a {type(module).__name__} has a forward hook")
-        if ("forward" in vars(module) and not is_frozen(module)) or internals.is_compiled(module):
-            raise Declined(f"the forward of a {type(module).__name__} is replaced or compiled")
 
 
 class Fingerprint:

@@ -29,6 +29,7 @@ from .watching import unwatched
 aten = torch.ops.aten
 
 _READS_VALUES = "its Python code reads a tensor's values"
+_REINTERPRETS = "it writes to a tensor that it also views in another dtype"
 # These reach a tensor's memory past the dispatcher.
 _RAW_READS = (
     *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__),
@@ -125,6 +126,8 @@ class Recorder:
         tracked = self._find(value)
         memory = tracked.memory
         if tracked.contents != memory.contents:  # another view of its memory was written to
+            if value.dtype is not memory.first.dtype:
+                self.decline(_REINTERPRETS)
             geometry = _geometry(value, memory.start)
             args = memory.contents, *geometry[:3]
             tracked.result = self._add(aten.as_strided.default, args, {}, geometry)
@@ -171,6 +174,8 @@ class Recorder:
         # Running a step once more must leave the same values, as it does if they are overwritten.
         if memory.input and not (is_unread and func is aten.copy_.default):
             self.decline("it updates one of its own tensors from step to step")
+        if target.dtype is not memory.first.dtype:
+            self.decline(_REINTERPRETS)
         new = self.call(twin, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
             self._tracked[id(target)].result = self._result_of(new)
@@ -181,8 +186,6 @@ class Recorder:
         is_whole = target.is_contiguous() and target.nbytes == target.untyped_storage().nbytes()
         if geometry == memory.first or is_whole:
             memory.contents = tracked.result = tracked.contents = self._result_of(new)
-        elif target.dtype is not memory.first.dtype:
-            self.decline("it writes to a tensor through a view of another dtype")
         else:
             before = memory.contents
             args = before, self._result_of(new), *geometry[:3]

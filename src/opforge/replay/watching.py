@@ -1,10 +1,14 @@
 """Finds the Python code that a recording ran, and notices later if any of it has been replaced."""
 
+import gc
 import operator
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -52,6 +56,28 @@ def _tracing(function: Any) -> Iterator[None]:
 def unwatched() -> Any:
     """Returns the context for code that a replay runs too, or that is our own."""
     return _tracing(None)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Holds back the garbage collector and the user's signal handlers until a block has ended.
+
+    A recording would take their code for the model's, and collecting takes as long as compiling.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
+    held = {number: own for number, own in handlers.items() if callable(own)}
+    if held.get(signal.SIGINT) is signal.default_int_handler:
+        del held[signal.SIGINT]
+    with ExitStack() as received, ExitStack() as restoring:
+        if gc.isenabled():
+            restoring.callback(gc.enable)
+            gc.disable()
+        for number, own in held.items():
+            restoring.callback(signal.signal, number, own)
+            defer: Any = received.callback
+            signal.signal(number, partial(defer, own))
+        yield
 
 
 class CodeLog:

@@ -121,6 +121,7 @@ def decode(
     **arguments: Any,
 ) -> Any:
     config = generation_config
+    input_ids = input_ids.long()
     beams = config.num_beams
     returns_dict = config.return_dict_in_generate
     all_scores: Any = () if returns_dict and config.output_scores else None

@@ -16,12 +16,14 @@ from ...dispatch.planning import Declined
 from ...replay.fingerprints import Fingerprint
 from ...runtime import internals
 from . import caches, forms, prompts
-from .caches import HeldCache, parts_of
+from .caches import parts_of
 from .forms import CacheForm, Sizes
+from .holding import HeldCache
 from .inputs import StepInputs
 from .originals import has_general_methods
 from .programs import Step, StepFinder
 from .replays import Replay
+from .rows import capacity_for
 
 # The most by which a new program's first logits may differ from the model's own, by their norm.
 # Wherever anything is rounded, two right runs differ by percents.
@@ -43,8 +45,12 @@ def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
 class Decoder:
     """Call `prefill` once, then `step` for each token, and `leave_cache` at the end."""
 
-    def __init__(self, model: Any, repeats: int) -> None:
-        """`repeats` is the number of adjacent sequences that begin with the same prompt."""
+    def __init__(self, model: Any, repeats: int, has_callbacks: bool) -> None:
+        """`repeats` is the number of adjacent sequences that begin with the same prompt.
+
+        It `has_callbacks` if the user's code may run between two steps.
+        """
+        self._has_callbacks = has_callbacks
         self.model = model
         self.cache: Any = None
         self._repeats = repeats
@@ -75,7 +81,7 @@ class Decoder:
         repeats = self._repeats if shares else 1
         if repeats < self._repeats and cross is not None and not self._is_eager:
             self.refuse("its beams may not share their encoding")
-        if not self._is_eager:
+        if not self._is_eager and config.num_beams == 1:  # beams would overwrite the user's views
             self._held = HeldCache.resume(own)
         self._arguments = arguments
         self._outputs = prompts.read(model, input_ids, config, arguments, repeats)
@@ -161,6 +167,8 @@ class Decoder:
         return self._outputs.logits
 
     def _replayed(self, replay: Replay, held: HeldCache) -> Tensor:
+        if self._has_callbacks:
+            replay.check_memory()
         logits = replay()
         held.advance()
         self._steps_behind += 1
@@ -175,9 +183,10 @@ class Decoder:
         own = parts_of(self.cache)[0]
         if self._held:
             self._held.rows.reserve(self._held.length + 1)
-        sizes = Sizes.of(
-            self._held.rows.capacity if self._held else caches.first_capacity(own), inputs
+        capacity = (
+            self._held.rows.capacity if self._held else capacity_for(caches.length_of(own) + 1)
         )
+        sizes = Sizes.of(capacity, inputs)
         expected = None
         if not (self._step and self._step.covers(sizes)):
             finder = self._finder(inputs)
@@ -218,7 +227,7 @@ class Decoder:
         if self._replay is None:
             self._cross = forms.cross_rows(cross, self._form)
             explaining.record("generate", "cpu", "its steps are replayed")
-        if self._replay is None or self._replay.rows is not held.rows.tensors:
+        if self._replay is None or self._replay.bound_rows is not held.rows.tensors:
             self._replay = Replay(step, self._state.tensors, held.rows, self._cross, inputs)
         return self._replay, held
 

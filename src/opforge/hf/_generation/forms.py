@@ -9,8 +9,9 @@ from torch import Tensor
 from ...dispatch import routing
 from ...dispatch.planning import Declined
 from . import caches
-from .caches import HeldCache
+from .holding import HeldCache
 from .inputs import StepInputs
+from .rows import stored_dtype
 
 LEAST_ENCODED = 2  # since tracing treats a size of 1 apart
 
@@ -75,12 +76,12 @@ def form_of(inputs: StepInputs, held: HeldCache | None, repeats: int, may_round:
     own_rows = held.rows.tensors if held else caches.tensors_of(own)
     cross_rows = caches.tensors_of(cross)
     batch = _only({len(rows) for rows in own_rows}, "batch size")
-    own_dtypes = {held.model_dtype} if held else {rows.dtype for rows in own_rows}
+    own_dtypes = {held.rows.model_dtype} if held else {rows.dtype for rows in own_rows}
     dtype = _only(own_dtypes | {rows.dtype for rows in cross_rows}, "dtype")
     if dtype not in routing.KERNEL_DTYPES:
         raise Declined(f"no kernel takes {dtype}")
-    own_dtype = held.rows.dtype if held else caches.stored_dtype(own_rows, dtype, may_round)
-    cross_dtype = caches.stored_dtype(cross_rows, dtype, may_round)
+    own_dtype = held.rows.dtype if held else stored_dtype(own_rows, dtype, may_round)
+    cross_dtype = stored_dtype(cross_rows, dtype, may_round)
     forms = _layer_forms(own, own_rows, own_dtype), _layer_forms(cross, cross_rows, cross_dtype)
     if any(rows.shape[2] != inputs.encoded_length for rows in cross_rows):
         raise Declined("its cross-attention does not span its encoder's output")

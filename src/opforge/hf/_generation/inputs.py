@@ -21,7 +21,7 @@ _CONSTANTS = frozenset([type(None), bool, int, float, str])
 
 
 class StepInputs:
-    """It raises `Declined` for arguments that a program could not take."""
+    """The arguments of a model's call. It raises `Declined` if a program could not take them."""
 
     def __init__(self, arguments: Mapping[str, Any], is_encoder_decoder: bool) -> None:
         self.cache: Any = None
@@ -66,11 +66,7 @@ class StepInputs:
 
     def are_like(self, other: "StepInputs") -> bool:
         """Returns whether a program for the other inputs takes these too."""
-        is_same_cache = self.cache is other.cache
-        return is_same_cache and (self.form, self.encoded_length) == (
-            other.form,
-            other.encoded_length,
-        )
+        return (self.form, self.encoded_length) == (other.form, other.encoded_length)
 
     @property
     def are_usual(self) -> bool:

@@ -1,27 +1,28 @@
 """The compiled decoding steps that this process knows, and when each of them still holds."""
 
-import gc
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from torch import Tag
+
 from ...compile.running import reason_for
+from ...dispatch.planning import Declined
 from ...program.guarded import GuardedRunner
 from ...replay import graphs
 from ...replay.fingerprints import Fingerprint
 from ...replay.recordings import Recording, generalised
-from ...replay.watching import Bindings, CodeLog
+from ...replay.watching import Bindings, CodeLog, undisturbed
 from .forms import LEAST_ENCODED, CacheForm, Sizes
 from .inputs import StepInputs
-from .steps import Passing, record_step
+from .steps import Transient, record_step
 
 _MOST_STEPS = 32
-# The two recordings have these sizes, so a branch on any size between them shows as a difference.
-_SMALLEST = Sizes(capacity=61, encoded=LEAST_ENCODED)
-_USUAL_LARGEST = Sizes(capacity=4099, encoded=1531)
+# The two recordings have these sizes, so a threshold between them shows as a difference.
+_SMALLEST = Sizes(capacity=64, encoded=LEAST_ENCODED)
+_USUAL_LARGEST = Sizes(capacity=4096, encoded=1531)
 
 _lock = threading.RLock()
 
@@ -47,16 +48,20 @@ def _entry_for(key: Hashable) -> list[Step]:
     return []
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pauses the garbage collector, which would take longer than compiling, and run stray code."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _check_windows(recording: Recording, runner: GuardedRunner) -> None:
+    """Declines a step that leaves it to its cache to hide the keys before a sliding window.
+
+    Our attention hides them. Any other sees zeros there, and needs a mask made from the window.
+    """
+    windows = {
+        work.args[-1] for work in runner.program.work if work.operator == "graph::cache_rows"
+    }
+    pointwise = [
+        call for call in recording.calls if Tag.pointwise in getattr(call.target, "tags", ())
+    ]
+    operands = {value for call in pointwise for value in call.args if type(value) is int}
+    if windows - operands - {0}:
+        raise Declined("its cache has a sliding window, but its mask does not")
 
 
 class StepFinder:
@@ -78,14 +83,16 @@ class StepFinder:
 
     def record(self, inputs: StepInputs, sizes: Sizes) -> Step:
         """Records the step, and compiles it unless the last one had the same recording."""
-        pairs = zip(sizes, _USUAL_LARGEST, strict=True)
-        largest = Sizes(*(usual if size <= usual else 2 * size + 1 for size, usual in pairs))
+        largest = Sizes(
+            max(2 * sizes.capacity, _USUAL_LARGEST.capacity),
+            max(2 * sizes.encoded + 1, _USUAL_LARGEST.encoded),  # odd, so the two ratios differ
+        )
         log = CodeLog(self._state.own_modules)
-        with _lock, _without_collection():
+        with _lock, undisturbed():
             try:
                 step = self._compiled(inputs, sizes, largest, log)
-            except Passing as passing:
-                return Step(largest, passing.reason)
+            except Transient as transient:
+                return Step(largest, transient.reason)
             except Exception as error:  # even a fault of ours must not cost the user their answer
                 step = Step(largest, reason_for(error))
             is_covered = log.own_code <= self._state.own_code
@@ -95,7 +102,7 @@ class StepFinder:
 
     def _check_state(self) -> None:
         if Fingerprint(self._model).summary != self._state.summary:
-            raise Passing("its Python state changes from step to step")
+            raise Transient("its Python state changes from step to step")
 
     def _compiled(self, inputs: StepInputs, sizes: Sizes, largest: Sizes, log: CodeLog) -> Step:
         self._check_state()
@@ -108,4 +115,6 @@ class StepFinder:
         for last in self._entry:
             if last.recording == recording:
                 return replace(last, largest=largest)
-        return Step(largest, "", recording, graphs.compiled(recording, sizes))
+        runner = graphs.compiled(recording, sizes)
+        _check_windows(recording, runner)
+        return Step(largest, "", recording, runner)

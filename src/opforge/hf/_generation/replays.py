@@ -9,11 +9,13 @@ from ...dispatch.checks import ArgumentError
 from ...dispatch.planning import Declined
 from ...program.guarded import GuardError
 from ...program.stages import BadIndex
+from ...program.tensors import Mispredicted, Overlapping
 from ...runtime.errors import KernelError
-from .caches import HeldCache, Rows
 from .forms import Sizes
+from .holding import HeldCache
 from .inputs import LENGTH, MASK, StepInputs
 from .programs import Step
+from .rows import Rows
 
 
 class Replay:
@@ -32,7 +34,7 @@ class Replay:
         inputs: StepInputs,
     ) -> None:
         assert step.recording and step.runner
-        self.rows = rows.tensors
+        self.bound_rows = rows.tensors
         self._truths = [truth for _, truth in step.recording.conditions]
         self._buffers: dict[Hashable, Tensor] = {
             key: tensor.new_zeros((len(tensor), rows.capacity) if key is MASK else tensor.shape)
@@ -54,7 +56,7 @@ class Replay:
         used = [tensors[key] for key in step.recording.inputs]
         try:
             self._run = step.runner.pinned([*Sizes.of(rows.capacity, inputs), *used])
-        except (ArgumentError, GuardError, KernelError) as error:
+        except (ArgumentError, GuardError, KernelError, Overlapping) as error:
             raise Declined(f"its program cannot take this call: {error}") from None
 
     def load(self, inputs: StepInputs, length: int) -> None:
@@ -69,10 +71,10 @@ class Replay:
     def can_advance(self, held: HeldCache) -> bool:
         """Returns whether the cache has room, and has gained only the last replay's row."""
         is_next = held.length == int(self._length) + 1
-        return is_next and held.rows.tensors is self.rows and held.length < held.rows.capacity
+        return is_next and held.rows.tensors is self.bound_rows and held.length < held.rows.capacity
 
     def advance(self, input_ids: Tensor) -> None:
-        """Sets the inputs of the next step, if those that were loaded last were `are_usual`."""
+        """Sets the inputs of the next step, where only the tokens, positions and mask change."""
         tokens, positions = self._names
         arrays = self._arrays
         self._length += 1
@@ -82,12 +84,19 @@ class Replay:
         if MASK in arrays:
             arrays[MASK][:, self._length] = 1
 
+    def check_memory(self) -> None:
+        """Declines if the memory of a weight or of the cache has moved, as sharing it makes it."""
+        if self._run.has_moved():
+            raise Declined("a callback has moved the memory of its tensors")
+
     def __call__(self) -> Tensor:
         """Appends to the cache and returns the logits, or raises `Declined`."""
         try:
             logits, *conditions = self._run()
         except BadIndex:
             raise Declined("an index or a value is out of range") from None
+        except Mispredicted as error:
+            raise Declined(str(error)) from None
         if list(map(bool, conditions)) != self._truths:
             raise Declined("its Python code takes another branch than the one that was recorded")
         return logits

@@ -16,11 +16,11 @@ from ...dispatch import routing
 from ...dispatch.planning import Declined
 from ...nn._quantised import Quantised
 from ...nn._stand_ins import is_frozen
-from ...replay.fingerprints import check_calls
 from ...runtime import internals
 from . import beams, caches, sampling
 from .attention import attention_for
 from .decoder import Decoder, explain_refusal
+from .holding import end_stale_hold
 from .originals import has_general_methods, is_original
 
 _LOOPS = {"_sample": sampling.decode, "_beam_search": beams.decode}
@@ -31,6 +31,8 @@ _HELPERS = (
     *("_get_top_k_continuations", "_get_running_beams_for_next_iteration"),
     *("_update_finished_beams", "_check_early_stop_heuristic"),
 )
+# transformers leaves these in place once it has been asked for hidden states, and they then rest.
+_RESTING_HOOKS = "transformers.utils.output_capturing"
 _FEWEST_TOKENS = 3  # for which replaying can repay its checks
 
 
@@ -40,6 +42,18 @@ def _is_frozen(module: torch.nn.Module) -> bool:
 
 def _is_ours(model: Any) -> bool:
     return not torch.compiler.is_compiling() and any(map(_is_frozen, model.modules()))
+
+
+def _check_layers(model: torch.nn.Module) -> None:
+    """Declines a model whose layers, when they are called, run more than their own `forward`."""
+    if internals.has_global_forward_hooks():
+        raise Declined("a forward hook is registered for all modules")
+    for module in model.modules():
+        for hook in internals.forward_hooks(module):
+            if getattr(hook, "__module__", None) != _RESTING_HOOKS:
+                raise Declined(f"a {type(module).__name__} has a forward hook")
+        if ("forward" in vars(module) and not is_frozen(module)) or internals.is_compiled(module):
+            raise Declined(f"the forward of a {type(module).__name__} is replaced or compiled")
 
 
 def _is_brief(input_ids: Tensor, config: Any) -> bool:
@@ -65,9 +79,20 @@ def _check_call(model: Any, input_ids: Tensor, arguments: dict[str, Any]) -> Non
         raise Declined("its decoding loop is not the one that we know")
     if not arguments.get("use_cache"):
         raise Declined("use_cache is off")
-    caches.check_kind(arguments[caches.name_in(arguments)])
+    cache = arguments[caches.name_in(arguments)]
+    end_stale_hold(cache)
+    caches.check_kind(cache)
     if not _is_brief(input_ids, config):
-        check_calls(model)
+        _check_layers(model)
+
+
+def _has_callbacks(arguments: dict[str, Any]) -> bool:
+    """Returns whether any code but transformers' own may run between two steps."""
+    members = *arguments["logits_processor"], *arguments["stopping_criteria"]
+    return arguments.get("streamer") is not None or not all(
+        is_original(type(member).__call__) and not any(map(callable, vars(member).values()))
+        for member in members
+    )
 
 
 def _decode(
@@ -76,7 +101,8 @@ def _decode(
     config = arguments["generation_config"]
     cache = arguments[caches.name_in(arguments)]
     arguments.pop("tokenizer", None)  # which is for the stop strings, and no model reads
-    decoder = Decoder(model, max(config.num_beams, config.num_return_sequences))
+    repeats = max(config.num_beams, config.num_return_sequences)
+    decoder = Decoder(model, repeats, _has_callbacks(arguments))
     if _is_brief(input_ids, config):
         decoder.refuse(f"it makes fewer than {_FEWEST_TOKENS} tokens")
     try:

@@ -1,7 +1,7 @@
-"""Records one decoding step of a model, for a cache of any capacity and an encoding of any length.
+"""Records one decoding step of a model, on throwaway inputs.
 
-The step runs twice on throwaway inputs, with small sizes and with large ones. Its cache keeps the
-length in a tensor, so that no number in the model's Python code changes from token to token.
+The step's cache keeps its length in a tensor, so that no number in the model's Python code changes
+from token to token.
 """
 
 import copy
@@ -25,12 +25,12 @@ from .forms import CacheForm, LayerForm, Sizes
 from .inputs import LENGTH, MASK, StepInputs
 
 
-class Passing(Declined):
+class Transient(Declined):
     """A reason not to record that may not hold in the next call."""
 
 
 class _RecordedLayer(CacheLayerMixin):
-    """Stands in for a layer of either kind of attention. Without a `length`, it is cross."""
+    """Stands in for a layer of the cache. One of cross-attention has no `length`."""
 
     is_compileable = True  # so transformers makes masks for the whole capacity
 
@@ -173,7 +173,9 @@ def record_step(
     except Declined:
         raise
     except IndexError:
-        raise Passing("an index is out of range") from None
+        raise Transient("an index is out of range") from None
+    except (MemoryError, OSError) as error:
+        raise Transient(f"recording it failed: {error!r}") from None
     except Exception as error:  # the model may fail in any way on a cache that it does not expect
         raise Declined(f"it does not run on a cache with spare capacity: {error!r}") from None
     if not all(parts_of(cache)[0].layers[layer.number].has_grown for layer in form.own):
