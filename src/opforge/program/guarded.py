@@ -34,12 +34,13 @@ class PinnedRun:
         self._tensors = tensors
         self._count = inputs
         self._others = tensors[inputs:]
-        self._inputs = [value for value in tensors[:inputs] if isinstance(value, Tensor)]
-        self._addresses = list(map(Tensor.data_ptr, self._inputs))
+        storages = [x.untyped_storage() for x in tensors[:inputs] if isinstance(x, Tensor)]
+        self._read_addresses = internals.address_reader(storages)
+        self._addresses = self._read_addresses()
 
     def has_moved(self) -> bool:
         """Returns whether a storage has other memory, as after `share_memory_` or `resize_`."""
-        return list(map(Tensor.data_ptr, self._inputs)) != self._addresses
+        return not torch.equal(self._read_addresses(), self._addresses)
 
     def __call__(self) -> Any:
         self._tensors[self._count :] = self._others

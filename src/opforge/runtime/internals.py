@@ -4,6 +4,7 @@ If torch lacks one of these names, `is_transformed()` is always true. That sends
 PyTorch or to the reference, so only the names that those two routes need have a substitute.
 """
 
+import ctypes
 import inspect
 import operator
 import sys
@@ -232,6 +233,23 @@ def has_dual_level() -> bool:
 
 def use_count(storage: torch.UntypedStorage) -> int:
     return use_count_at(storage._cdata)
+
+
+def _words_at(address: int, count: int) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_int64 * count).from_address(address), dtype=torch.int64)
+
+
+def address_reader(storages: Sequence[torch.UntypedStorage]) -> Callable[[], torch.Tensor]:
+    """Returns a function that gives the present address of each storage, while those live.
+
+    It gathers them from the storages' C++ objects at once. With cold caches, a call of `data_ptr`
+    for each of a model's weights would take a tenth as long as a small model's step.
+    """
+    probe = torch.UntypedStorage(1, device="cpu")
+    field = _words_at(probe._cdata, 4).tolist().index(probe.data_ptr())
+    first = min(storage._cdata for storage in storages)
+    words = [(storage._cdata - first) // 8 + field for storage in storages]
+    return partial(_words_at(first, max(words) + 1).take, torch.tensor(words, device="cpu"))
 
 
 def is_transformed() -> bool:
