@@ -15,7 +15,7 @@ import transformers as hf
 from helpers import ROOT, ran, run_python
 
 import opforge
-from opforge.hf import OpforgeConfig
+from opforge.hf import OpforgeConfig, _adapters
 from opforge.nn import _safetensors
 from opforge.runtime import memory
 from opforge.testing.tolerance import INT8_INPUT_ERROR, relative_error
@@ -162,6 +162,105 @@ def test_a_new_head_and_an_adapter_train_on_a_saved_base(saved):
     model(TOKENS, labels=torch.tensor([7])).loss.backward()
     trained = [name for name, weight in model.named_parameters() if weight.grad is not None]
     assert any("score" in name for name in trained) and any("lora_B" in name for name in trained)
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers", "lm_head"])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_model_of_which_a_part_is_frozen_loads_again(part, is_tied, tmp_path):
+    kind, settings, _ = MODELS["Llama"]
+    model = kind(kind.config_class(**settings, tie_word_embeddings=is_tied))
+    opforge.freeze(model.get_submodule(part), "int4")
+    model.save_pretrained(tmp_path)
+    loaded = kind.from_pretrained(tmp_path)
+    assert formats(loaded) == formats(model) != {} and needs_import(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(loaded(TOKENS).logits, opforge.freeze(model)(TOKENS).logits)
+
+
+def needs_import(folder):
+    return "import opforge.hf" in (folder / "config.json").read_text()
+
+
+def test_saving_the_configuration_again_keeps_the_need_for_the_import(saved):
+    hf.AutoConfig.from_pretrained(saved).save_pretrained(saved)
+    assert needs_import(saved)
+    float_folder("Llama", saved)
+    assert not needs_import(saved)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization_config": OpforgeConfig()}])
+def test_a_float_configuration_never_gives_random_weights(saved, options):
+    kind, settings, _ = MODELS["Llama"]
+    options = options | {"config": kind.config_class(**settings), "ignore_mismatched_sizes": True}
+    with pytest.raises(ValueError, match="quantised by opforge"):
+        kind.from_pretrained(saved, **options)
+    if "quantization_config" not in options:
+        state = safetensors.torch.load_file(saved / "model.safetensors")
+        with pytest.raises(ValueError, match="quantised by opforge"):
+            kind.from_pretrained(None, state_dict=state, **options)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "embed_tokens"]])
+@pytest.mark.parametrize("is_tied", [False, True])
+@torch.no_grad()
+def test_an_adapter_with_embeddings_loads_on_either_base(targets, is_tied, tmp_path):
+    kind, settings, _ = MODELS["Llama"]
+    kind(kind.config_class(**settings, tie_word_embeddings=is_tied)).save_pretrained(tmp_path)
+    bases = {"float": {}, "int8": {"quantization_config": OpforgeConfig()}}
+    for source, source_options in bases.items():
+        base = kind.from_pretrained(tmp_path, **source_options)
+        base.model.embed_tokens.weight.copy_(torch.randn(99, 64) / 50)
+        config = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+        trained = peft.get_peft_model(base, config).eval()
+        trained.save_pretrained(adapter := tmp_path / source, save_embedding_layers=True)
+        for target, options in bases.items():
+            models = [kind.from_pretrained(tmp_path, **options) for _ in range(2)]
+            models[0].load_adapter(adapter)
+            models[1] = peft.PeftModel.from_pretrained(models[1], adapter)
+            for model in *models, hf.AutoModelForCausalLM.from_pretrained(adapter, **options):
+                error = relative_error(model(TOKENS).logits, trained(TOKENS).logits)
+                assert error == 0 if source == target else error < 0.05
+                assert len(formats(model)) == (9 if options else 0)
+
+
+def test_an_adapter_cannot_replace_a_quantised_weight_under_another_name(saved, monkeypatch):
+    model = hf.AutoModelForCausalLM.from_pretrained(saved)
+    weight = model.lm_head.weight
+    monkeypatch.setattr(_adapters, "parameter_name", lambda *_: None)
+    state = {"lm_head.weight": torch.randn(99, 64)}
+    with pytest.raises(ValueError, match="under another name"):
+        model.load_adapter(peft_config=peft.LoraConfig(), adapter_state_dict=state)
+    assert model.lm_head.weight is weight
+
+
+def test_trainer_evaluates_and_trains_a_float_head(saved):
+    model = hf.AutoModelForSequenceClassification.from_pretrained(saved)
+    head = model.score.weight.clone()
+    data = [{"input_ids": TOKENS[0], "labels": 1}]
+    arguments = hf.TrainingArguments(saved / "run", max_steps=2, use_cpu=True, learning_rate=0.01)
+    trainer = hf.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before and not torch.equal(model.score.weight, head)
+    loaded = hf.AutoModelForSequenceClassification.from_pretrained(saved / "run/checkpoint-2")
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_dequantize_gives_a_float_model(tmp_path):
+    kind, _ = float_folder("BERT", tmp_path)
+    model = kind.from_pretrained(tmp_path, quantization_config=OpforgeConfig())
+    values = {name: weight.clone() for name, weight in model.named_parameters()}
+    model.dequantize().save_pretrained(tmp_path)
+    assert "opforge" not in (tmp_path / "config.json").read_text()
+    for floats in model, kind.from_pretrained(tmp_path):
+        assert not formats(floats)
+        torch.testing.assert_close(dict(floats.named_parameters()), values, rtol=0, atol=0)
+
+
+def test_the_configuration_says_where_to_calibrate():
+    with pytest.raises(TypeError, match=r"opforge\.freeze"):
+        OpforgeConfig("int4", calibration=[TOKENS])
 
 
 def test_skip_leaves_modules_and_their_ties_in_float(tmp_path):

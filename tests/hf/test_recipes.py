@@ -1,11 +1,14 @@
 """Runs the code in `docs/transformers.md` as it stands."""
 
+import copy
 import re
 
 import pytest
 import torch
 import transformers as hf
 from helpers import ROOT, ran
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Dense
 
 import opforge
 
@@ -41,6 +44,20 @@ def test_the_recipes(is_real, tmp_path, monkeypatch):
             exec(recipe, names)
         assert "linear_int8" in ran(calls) or len(results) == 1  # the first only saves
     check_results(*results, is_real)
+
+
+def test_a_calibrated_sentence_transformer_with_a_dense_module_loads_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_stand_ins()
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    model.append(Dense(64, 64))
+    plain = opforge.freeze(copy.deepcopy(model), "int4")
+    texts = ["Where is Paris?", "Paris is in France."]
+    opforge.freeze(model, "int4", calibration=[model.preprocess(texts * 100)])
+    model.save_pretrained("dense")
+    vectors = model.encode(texts)
+    assert (SentenceTransformer("dense", device="cpu").encode(texts) == vectors).all()
+    assert (vectors != plain.encode(texts)).any()
 
 
 @torch.no_grad()  # since a pass that records gradients may round differently

@@ -38,8 +38,9 @@ def test_the_kernel_rounds_as_the_reference_does(weights, target):
 
 
 @both
-def test_the_bytes_depend_on_the_values_alone(weights):
-    matrix = R(700, 200).bfloat16().half().float()
+@pytest.mark.parametrize("shared", [0, 3])
+def test_the_bytes_depend_on_the_values_alone(weights, shared):
+    matrix = (R(700, 200) + shared).bfloat16().half().float()
     matrix[matrix.abs() < 1e-3] = 0  # which float16 would not hold
     expected = quantise(matrix, WEIGHT_FORMATS[weights])
     for threads, dtype in (1, torch.bfloat16), (3, torch.float16), (7, torch.float32):
@@ -117,3 +118,16 @@ def test_only_a_long_job_shows_its_progress(capsys, monkeypatch):
         opforge.freeze(nn.Linear(64, 64), "int8")
         printed = capsys.readouterr()
         assert not printed.out and ("Quantising" in printed.err) == is_shown
+
+
+@pytest.mark.parametrize(("weights", "most"), [("int8", 1e-4), ("int4", 0.4)])
+@pytest.mark.parametrize("has_balance", [False, True])
+def test_rows_that_share_a_large_part_keep_their_products_with_it(weights, most, has_balance):
+    """Pythia's head is like this. The bound is relative to the error in any other direction."""
+    matrix = R(1000, 300) + 3.4 * R(300).sign()
+    matrix[3], matrix[4], matrix[5] = 0, R(300), -matrix[5]
+    options = {"balance": R(300).sign() / 64} if has_balance else {}
+    errors = rounded(matrix, weights, **options) - matrix
+    direction = F.normalize(F.normalize(matrix.double()).mean(0), dim=0)
+    assert (errors[5:] @ direction).std() < most * errors.std()
+    assert (errors.norm(dim=1) <= 1.5 * WEIGHT_ERROR[weights] * matrix.norm(dim=1)).all()

@@ -43,7 +43,7 @@ def _register_quantiser(_: ModuleType) -> None:
 
 def _offer_quantised_models() -> None:
     """Lets the program load our quantised models, if it ever imports transformers' loader."""
-    after_import("transformers.quantizers.auto", _register_quantiser)
+    after_import("transformers.modeling_utils", _register_quantiser)
 
 
 def enter_worker() -> None:

@@ -5,10 +5,11 @@ import transformers
 if int(transformers.__version__.partition(".")[0]) < 5:
     raise ImportError(f"opforge.hf needs transformers 5, but this is {transformers.__version__}")
 
-from . import _quantiser
+from . import _patches, _quantiser
 from ._config import OpforgeConfig
 from ._generation import routing
 
+_patches.install()
 routing.install()
 
 __all__ = ["OpforgeConfig"]

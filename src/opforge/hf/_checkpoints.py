@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.nn import Module
 
 from ..nn import _safetensors, _state_dicts
 from ..nn._quantised import Quantised
@@ -31,7 +32,32 @@ def _mapped(paths: Sequence[str]) -> tuple[dict[str, Tensor], bool]:
     return tensors, _safetensors.verify(shards)
 
 
-def _parameter_name(key: str, names: dict[str, Tensor], base_prefix: str) -> str | None:
+def _has_quantised(path: str) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            keys = _state_dicts.quantised_keys(file.keys())
+            return any(file.get_slice(key).get_dtype() == "U8" for key in keys)
+    except SafetensorError:  # which transformers is about to report
+        return False
+
+
+def check_not_quantised(paths: Sequence[str], state: dict[str, Any] | None = None) -> None:
+    """Refuses to read our checkpoint as floats, for which transformers would make up weights."""
+    files = [path for path in map(str, paths) if path.endswith(".safetensors")]
+    if _state_dicts.quantised_keys(state or ()) or any(map(_has_quantised, files)):
+        raise ValueError(
+            "this checkpoint was quantised by opforge, but the model's configuration does not say"
+            " so. Load the folder with the config.json that was saved in it, and pass any changes"
+            " as keywords, or start from AutoConfig.from_pretrained(folder)"
+        )
+
+
+def set_parameter(model: Module, name: str, parameter: Tensor) -> None:
+    path, _, own_name = name.rpartition(".")
+    setattr(model.get_submodule(path), own_name, parameter)
+
+
+def parameter_name(key: str, names: dict[str, Tensor], base_prefix: str) -> str | None:
     """Finds a key's parameter, in a model that may have a head where the saved one had none."""
     candidates = key, f"{base_prefix}.{key}", key.removeprefix(f"{base_prefix}.")
     return next((name for name in candidates if name in names), None)
@@ -58,7 +84,7 @@ def read_quantised(model: Any, paths: Sequence[str]) -> tuple[dict[str, Quantise
     with torch.device("cpu"):
         tensors, is_verified = _mapped(paths)
         for key in dict.fromkeys(key.removesuffix(_SUFFIX) for key in tensors):
-            name = _parameter_name(key, parameters, model.base_model_prefix)
+            name = parameter_name(key, parameters, model.base_model_prefix)
             if name is None or not (key + _SUFFIX in tensors or _is_bytes(tensors[key])):
                 continue
             own = parameters[name]

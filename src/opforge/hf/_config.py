@@ -21,7 +21,14 @@ class OpforgeConfig(QuantizationConfigMixin):
     weights: str
     skip: list[str]
 
-    def __init__(self, weights: str = "int8", skip: Iterable[str] = ()) -> None:
+    def __init__(
+        self, weights: str = "int8", skip: Iterable[str] = (), *, calibration: None = None
+    ) -> None:
+        if calibration is not None:
+            raise TypeError(
+                "calibration runs the float model, which OpforgeConfig never holds. Load that, and"
+                " call opforge.freeze(model, weights, calibration=batches)"
+            )
         if weights not in (*WEIGHT_FORMATS,):
             raise ValueError(f'weights must be "int8" or "int4", but got {weights!r}')
         self.__dict__.update(_pretrained.settings(weights, checked_patterns(skip)))

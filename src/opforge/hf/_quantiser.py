@@ -12,13 +12,10 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from ..nn import _choosing, _freezing, _heads, _pretrained, _state_dicts
+from ..nn._quantised import Quantised
 from ..runtime import memory
 from . import _checkpoints
-
-
-def _set_parameter(model: Module, name: str, parameter: Parameter) -> None:
-    path, _, own_name = name.rpartition(".")
-    setattr(model.get_submodule(path), own_name, parameter)
+from ._checkpoints import set_parameter
 
 
 @contextmanager
@@ -27,10 +24,10 @@ def _tied(model: Any) -> Iterator[None]:
     untied = dict(model.named_parameters(remove_duplicate=False))
     ties = {name: source for name, source in model.all_tied_weights_keys.items() if name in untied}
     for name, source in ties.items():
-        _set_parameter(model, name, model.get_parameter(source))
+        set_parameter(model, name, model.get_parameter(source))
     yield
     for name in ties:
-        _set_parameter(model, name, untied[name])
+        set_parameter(model, name, untied[name])
 
 
 class _Quantising:
@@ -86,6 +83,7 @@ class OpforgeQuantiser(HfQuantizer):
         paths = checkpoint_files or ()
         if self.pre_quantized:
             return self._map_weights(model, paths)
+        _checkpoints.check_not_quantised(paths)
         config = self.quantization_config
         with _tied(model):
             self._quantising = _Quantising(
@@ -101,7 +99,7 @@ class OpforgeQuantiser(HfQuantizer):
         for name, weight in weights.items():
             parameter: Any = Parameter(weight, requires_grad=False)
             parameter._is_hf_initialized = True
-            _set_parameter(model, name, parameter)
+            set_parameter(model, name, parameter)
 
         def hide(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
             for name in weights:
@@ -126,12 +124,28 @@ class OpforgeQuantiser(HfQuantizer):
         _freezing.adopt(model, self.quantization_config.weights, self.quantization_config.skip)
         return model
 
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """Gives each quantised weight the floats that it stands for, and keeps the ties."""
+        floats: dict[int, Parameter] = {}
+        for name, weight in list(model.named_parameters(remove_duplicate=False)):
+            if type(weight) is Quantised:
+                if id(weight) not in floats:
+                    floats[id(weight)] = Parameter(weight.clone())
+                set_parameter(model, name, floats[id(weight)])
+        _pretrained.restore(model)
+        return model if dtype in (None, model.dtype) else model.to(dtype)
+
     def is_serializable(self) -> bool:
         return True
 
     @property
     def is_trainable(self) -> bool:
         """Says that adapters can be trained on top."""
+        return True
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        """Makes `Trainer` take a model without adapters, to evaluate it or to train its floats."""
         return True
 
 

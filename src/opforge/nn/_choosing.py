@@ -21,7 +21,7 @@ from ..spec.quantised import (
     QuantisedForm,
     WeightFormat,
 )
-from . import _adapters, _experts, _frozen, _heads, _modules
+from . import _adapters, _experts, _frozen, _heads, _modules, _vocabularies
 from ._quantised import Quantised, extent
 from ._stand_ins import is_frozen
 
@@ -126,7 +126,7 @@ def _matching(model: Module, patterns: Sequence[str]) -> set[Module]:
 
 
 class _Holders:
-    """Which modules hold each tensor, which stay in float, and which tensors share memory."""
+    """Which modules hold each tensor, which are special, and which tensors share memory."""
 
     def __init__(self, model: Module, skip: Sequence[str]) -> None:
         self.modules: dict[int, list[Module]] = defaultdict(list)
@@ -138,6 +138,7 @@ class _Holders:
         self.skipped = _matching(model, skip)
         self.adapters = _adapters.find(model)
         self.heads = _heads.find(model, self.adapters)
+        self.vocabulary_heads = _vocabularies.find_heads(model, self.adapters)
         self.overlapping = _overlapping(tensors.values())
 
 
@@ -167,11 +168,15 @@ def _choose(
     for name, weight in (stacks or matrices_of(module)).items():
         sharers = holders.modules[id(weight)]
         is_looked_up = any(isinstance(sharer, torch.nn.Embedding) for sharer in sharers)
-        own_format = INT8_WEIGHTS if is_looked_up or is_convolution else format
+        is_sensitive = is_looked_up or not holders.vocabulary_heads.isdisjoint(sharers)
+        own_format = INT8_WEIGHTS if is_sensitive or is_convolution else format
         choice = Choice(prefix + name, weight, own_format, is_transposed, bool(stacks))
         is_skipped = not holders.skipped.isdisjoint(sharers)
         if type(weight) is Quantised:
-            if is_skipped or weight.form.format.name != choice.format.name:
+            names = {own_format.name}
+            if module in holders.vocabulary_heads:  # which may have been loaded in 4 bits
+                names.add(format.name)
+            if is_skipped or weight.form.format.name not in names:
                 raise ValueError(f"{choice.name} is already quantised to {weight.form.format.name}")
         elif type(weight) is not Parameter or not _is_dense_float(weight):
             return _NOT_FLOATS

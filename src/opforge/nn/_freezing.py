@@ -7,13 +7,15 @@ from torch.nn import Module
 
 from ..dispatch import explaining
 from ..runtime import memory
-from ..spec.quantised import WEIGHT_FORMATS
-from . import _adapters, _calibration, _choosing, _frozen, _pretrained, _state_dicts
+from ..spec.quantised import INT4_WEIGHTS, WEIGHT_FORMATS
+from . import _adapters, _calibration, _choosing, _frozen, _pretrained, _state_dicts, _vocabularies
 from ._progress import progress
 from ._quantised import Quantised, become
 from ._stand_ins import is_frozen
 
 Model = TypeVar("Model", bound=Module)
+
+_REBUILT = "sentence-transformers could not load it again if it were quantised"
 
 
 def adopt(model: Module, weights: str, skip: Sequence[str]) -> None:
@@ -23,9 +25,9 @@ def adopt(model: Module, weights: str, skip: Sequence[str]) -> None:
 
 
 def _finish_quantising(model: Module, weights: str, skip: Sequence[str]) -> None:
-    for module in model.modules():
-        if Quantised in map(type, module.parameters(recurse=False)):
-            _state_dicts.attach(module)
+    _state_dicts.attach_all(model)
+    if weights == INT4_WEIGHTS.name:
+        _vocabularies.mark_heads(model)
     _pretrained.adapt(model, weights, skip)
     memory.return_to_system()
 
@@ -99,6 +101,8 @@ def freeze(
             raise ValueError("calibration guides the rounding of weights, so it needs weights")
     modules = dict(model.named_modules())
     reasons = _choosing.reasons_not_frozen(model)
+    rebuilt = _pretrained.rebuilt_in_float(model) if weights else set()
+    reasons |= {name: _REBUILT for name, module in modules.items() if module in rebuilt}
     frozen = [module for name, module in modules.items() if reasons[name] is None]
     if weights:
         _quantise(model, weights, skip, calibration, reasons)
@@ -109,5 +113,5 @@ def freeze(
             stand_in(module).attach()
     for name, module in modules.items() if explaining.recorders else ():
         _report(name, module, reasons[name])
-    _pretrained.speed_up_generation(model)
+    _pretrained.import_hf_for(model, bool(weights))
     return model.eval()

@@ -9,8 +9,9 @@ import itertools
 import json
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -55,7 +56,11 @@ def _checkpoint_of(path: Path) -> str | None:
     return match and "".join(match.groups(""))
 
 
-def _require_import(path: Path) -> None:
+def requires_import(path: Path) -> bool:
+    return path.is_file() and NEEDS_IMPORT.encode() in path.read_bytes()
+
+
+def require_import(path: Path) -> None:
     config = json.loads(path.read_text(encoding="utf-8")) | {WEIGHTS_ENTRY: NEEDS_IMPORT}
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -87,7 +92,7 @@ def save_pretrained(
         drafts = Path(name)
         _safetensors.add_checksums([*filter(_checkpoint_of, drafts.glob("*.safetensors"))])
         if (drafts / "config.json").exists():  # as it does not for an adapter
-            _require_import(drafts / "config.json")
+            require_import(drafts / "config.json")
         _move_files(drafts, folder)
     if push_to_hub and options.get("is_main_process", True):
         hub_options = {option: options[option] for option in _HUB_OPTIONS if option in options}
@@ -111,8 +116,41 @@ def adapt(model: Module, weights: str, skip: Sequence[str]) -> None:
             own.save_pretrained = partial(save_pretrained, module)
 
 
-def speed_up_generation(model: Module) -> None:
-    """Loads `opforge.hf` if the model can generate, unless its transformers is too old for that."""
-    if any(_is_pretrained(module) and hasattr(module, "generate") for module in model.modules()):
+def is_adapted(model: Module) -> bool:
+    return getattr(vars(model).get("save_pretrained"), "func", None) is save_pretrained
+
+
+def restore(model: Module) -> None:
+    """Undoes `adapt`, for a model whose weights are floats again."""
+    for module in filter(is_adapted, model.modules()):
+        own: Any = module
+        vars(own.config).pop("quantization_config", None)
+        del own._weight_conversions, own.get_memory_footprint, own.save_pretrained
+
+
+def _held_by(model: Module, is_holder: Callable[[Module], bool]) -> set[Module]:
+    return {held for holder in filter(is_holder, model.modules()) for held in holder.modules()}
+
+
+def _is_from_sentence_transformers(module: Module) -> bool:
+    return any(
+        kind.__module__.startswith("sentence_transformers.") for kind in type(module).__mro__
+    )
+
+
+def rebuilt_in_float(model: Module) -> set[Module]:
+    """Returns the modules that sentence-transformers saves itself, and can load only as floats."""
+    return _held_by(model, _is_from_sentence_transformers) - _held_by(model, _is_pretrained)
+
+
+def import_hf_for(model: Module, is_quantised: bool) -> None:
+    """Loads `opforge.hf` if the model may need it, unless its transformers is too old for that.
+
+    A model needs it to generate quickly, or to be saved as a part of one that we cannot see.
+    """
+    may_be_part = is_quantised and "transformers.modeling_utils" in sys.modules
+    if may_be_part or any(
+        _is_pretrained(own) and hasattr(own, "generate") for own in model.modules()
+    ):
         with suppress(ImportError):
             import_module("..hf", __package__)

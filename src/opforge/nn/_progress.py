@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 _QUIET_SECONDS = 5.0
+# tqdm's own turns a slow rate over, into "s/ batches".
+_LAYOUT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
 
 
 def progress(description: str, total: int, unit: str, steps: Iterable[Any] | None = None) -> Any:
@@ -14,4 +16,6 @@ def progress(description: str, total: int, unit: str, steps: Iterable[Any] | Non
     from tqdm import tqdm  # here, so that importing opforge does not pay for it
 
     units = {"unit": f" {unit}", "unit_scale": total > 1000}
-    return tqdm(steps, description, total or None, delay=_QUIET_SECONDS, **units)
+    return tqdm(
+        steps, description, total or None, delay=_QUIET_SECONDS, bar_format=_LAYOUT, **units
+    )

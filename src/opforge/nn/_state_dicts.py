@@ -8,6 +8,7 @@ that layers share is saved once, by the first.
 
 import math
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..runtime import internals
 from ..spec.quantised import FORMATS_BY_NUMBER, VERSION, QuantisedForm, format_name
 from ..spec.stacks import STACK_VERSION
 from ._quantised import Quantised, ReadOnly, become, check_version, with_values
+from ._vocabularies import takes_any_format
 
 FORMAT_SUFFIX = "_format"
 _TIED = (
@@ -152,26 +154,25 @@ def mapped(entry: Tensor, format: Tensor, dtype: torch.dtype, is_verified: bool)
     return _stored(entry, _parsed(format), dtype, entry.data_ptr() % 4 != 0, is_verified)
 
 
-def _loadable_formats(weight: Quantised) -> list[list[int]]:
+def _loadable_formats(weight: Quantised, takes_any: bool) -> list[list[int]]:
     """Returns the weight's fields with each version of its weight format, its own first."""
     version, own, *others = _format(weight)
-    numbers = [number for number in FORMATS_BY_NUMBER if format_name(number) == format_name(own)]
+    numbers = [n for n in FORMATS_BY_NUMBER if takes_any or format_name(n) == format_name(own)]
     return [[version, number, *others] for number in dict.fromkeys([own, *numbers])]
 
 
-def _check_format(weight: Quantised, fields: list[int]) -> None:
-    if fields not in _loadable_formats(weight):
-        own = _described(_format(weight))
-        raise ValueError(f"it is {_described(fields)}, but the model has {own}")
+def _check_format(fields: list[int], loadable: list[list[int]]) -> None:
+    if fields not in loadable:
+        raise ValueError(f"it is {_described(fields)}, but the model has {_described(loadable[0])}")
 
 
-def _format_of_bytes(weight: Quantised, size: int) -> list[int]:
+def _format_of_bytes(weight: Quantised, size: int, loadable: list[list[int]]) -> list[int]:
     """Returns the loadable format that has this size, or else the weight's own."""
-    for fields in _loadable_formats(weight):
+    for fields in loadable:
         form = weight.form._replace(format=FORMATS_BY_NUMBER[fields[1]])
         if form.nbytes * (weight.stack_size or 1) == size:
             return fields
-    return _format(weight)
+    return loadable[0]
 
 
 def _is_bytes(entry: Any) -> bool:
@@ -191,9 +192,9 @@ def _load_entry(
     assigns: bool,
 ) -> None:
     """Loads bytes or floats into a weight, or checks them against what a tied layer has loaded."""
-    is_stored = fields is not None or _is_bytes(entry)
-    if is_stored:  # without a format if that is in another shard, where it will be checked
-        entry = _stored(entry, fields or _format_of_bytes(weight, entry.numel()), weight.dtype)
+    is_stored = fields is not None
+    if fields is not None:
+        entry = _stored(entry, fields, weight.dtype)
     elif entry.shape != weight.shape or not entry.is_floating_point():
         raise ValueError(f"it is neither floats of shape {tuple(weight.shape)}, nor bytes")
     if loading.loaded:
@@ -218,7 +219,12 @@ def _load_entry(
 
 
 def _load_weight(
-    weight: Quantised, key: str, state: dict[str, Any], assigns: bool, errors: list[str]
+    weight: Quantised,
+    key: str,
+    state: dict[str, Any],
+    loadable: list[list[int]],
+    assigns: bool,
+    errors: list[str],
 ) -> None:
     """Loads a weight and puts it in the place of its entry, which leaves PyTorch nothing to do."""
     loading = _loadings.get(weight.packed)
@@ -231,8 +237,10 @@ def _load_weight(
     try:
         fields = None if format is None else _parsed(format)
         if fields and not loading.loaded:
-            _check_format(weight, fields)
+            _check_format(fields, loadable)
         if isinstance(entry, Tensor):
+            if fields is None and _is_bytes(entry):  # its format is checked in another shard
+                fields = _format_of_bytes(weight, len(entry), loadable)
             _load_entry(weight, key, entry, fields, loading, assigns)
         else:
             loading.absent.add(key)
@@ -263,6 +271,20 @@ def _decode_entry(weight: Tensor, key: str, state: dict[str, Any]) -> None:
         state[key] = _stored(state[key], fields, weight.dtype).clone()
 
 
+def quantised_keys(keys: Iterable[str]) -> set[str]:
+    """Returns the keys that have a format beside them."""
+    present = set(keys)
+    return {key for key in present if key + FORMAT_SUFFIX in present}
+
+
+def decode_for_floats(model: torch.nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Turns the quantised entries of all the model's float weights into floats."""
+    if keys := {key for key in quantised_keys(state) if _is_bytes(state[key])}:
+        for key, weight in model.named_parameters(prefix[:-1], remove_duplicate=False):
+            if key in keys and type(weight) is not Quantised and weight.is_floating_point():
+                _decode_entry(weight, key, state)
+
+
 @torch.no_grad()
 def load(
     module: torch.nn.Module,
@@ -284,7 +306,8 @@ def load(
                 continue
             if _is_bytes(state.get(key)) and key + FORMAT_SUFFIX not in state:
                 missing.append(key + FORMAT_SUFFIX)
-            _load_weight(weight, key, state, assigns, errors)
+            loadable = _loadable_formats(weight, takes_any_format(module))
+            _load_weight(weight, key, state, loadable, assigns, errors)
         except (ValueError, RuntimeError) as error:
             errors.append(f'The quantised weight "{key}" cannot be loaded: {error}.')
 
@@ -293,3 +316,10 @@ def attach(module: torch.nn.Module) -> None:
     if save not in internals.state_dict_hooks(module):
         module.register_state_dict_post_hook(save)
         module.register_load_state_dict_pre_hook(load)
+
+
+def attach_all(model: torch.nn.Module) -> None:
+    """Gives the hooks to each module that holds a quantised weight."""
+    for module in model.modules():
+        if Quantised in map(type, module.parameters(recurse=False)):
+            attach(module)

@@ -38,8 +38,8 @@ def find_heads(model: Module, adapters: set[Module]) -> set[Module]:
 def mark_heads(model: Module) -> None:
     """Lets the heads of a model in 4 bits load any format. State dicts may have them in 4 or 8."""
     for head in find_heads(model, _adapters.find(model)):
-        setattr(head, _MARK, True)
+        vars(head)[_MARK] = True
 
 
 def takes_any_format(module: Module) -> bool:
-    return hasattr(module, _MARK)
+    return _MARK in vars(module)

@@ -117,6 +117,7 @@ _suggested_format = _private("_prims_common.suggest_memory_format")
 
 TO_COPY = _private("ops.aten._to_copy.default")
 GROUPED_MM = _private("ops.aten._grouped_mm.default")
+LOAD_OWN_STATE = "_load_from_state_dict"  # the method that runs before a module's children load
 OUTPUT_PROJECTION = _private("nn.modules.linear.NonDynamicallyQuantizableLinear")
 map_only = _private("utils._pytree.tree_map_only")
 _leaves = _private("utils._pytree.tree_leaves")

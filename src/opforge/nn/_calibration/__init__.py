@@ -71,10 +71,10 @@ def calibrated(
     with torch.inference_mode(False), torch.no_grad():
         kept = None
         if sum(moments_bytes(choice.form.depth) for choice in choices.values()) > _MOST_BYTES:
-            kept = list(map(_copied, batches_of(calibration)))
+            kept = list(map(_copied, batches_of(model, calibration)))
         while True:
             observation = Observation(choices, _MOST_BYTES)
-            batches = map(_copied, kept) if kept else batches_of(calibration)
+            batches = map(_copied, kept) if kept else batches_of(model, calibration)
             with progress(
                 "Calibrating", length_hint(kept or calibration), "batches", batches
             ) as bar:

@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
 _IGNORED_LABEL = -100
+_TARGETS = "labels", "decoder_input_ids", "decoder_inputs_embeds"
 
 
 class Batch(NamedTuple):
@@ -29,11 +30,19 @@ def check_iterable(calibration: object) -> None:
         raise TypeError(f"calibration must be an iterable of the model's inputs, but got {kind}")
 
 
-def _batch(given: Any, index: int) -> Batch:
+def _takes_whole(model: Module, mapping: Mapping[Any, Any]) -> bool:
+    """Returns whether the mapping is the model's one argument, as a SentenceTransformer's is."""
+    parameters = inspect.signature(model.forward).parameters
+    first = next(iter(parameters.values()), None)
+    needs_one = first and first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD
+    return bool(needs_one) and parameters.keys().isdisjoint(mapping)
+
+
+def _batch(model: Module, given: Any, index: int) -> Batch:
     if isinstance(given, Tensor | PackedSequence):
         return Batch((given,), {})
     if isinstance(given, Mapping):
-        return Batch((), dict(given))
+        return Batch((dict(given),), {}) if _takes_whole(model, given) else Batch((), dict(given))
     if isinstance(given, tuple | list):
         return Batch(tuple(given), {})
     advice = ". Pass text through the tokenizer first" if isinstance(given, str) else ""
@@ -43,10 +52,10 @@ def _batch(given: Any, index: int) -> Batch:
     )
 
 
-def batches_of(calibration: Iterable[Any]) -> Iterator[Batch]:
+def batches_of(model: Module, calibration: Iterable[Any]) -> Iterator[Batch]:
     index = -1
     for index, given in enumerate(calibration):
-        yield _batch(given, index)
+        yield _batch(model, given, index)
     if index < 0:
         raise ValueError("calibration has no batches. If it is a generator, it may be used up")
 
@@ -61,10 +70,21 @@ def _named_arguments(model: Module, batch: Batch) -> dict[str, Any]:
     return named
 
 
+def _has_targets(model: Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def failure_note(model: Module, batch: Batch, index: int) -> str:
+    """Returns what to add to an error that the model has raised on the batch."""
+    note = f"The model raised this on batch {index} of calibration."
+    if _has_targets(model) and _named_arguments(model, batch).keys().isdisjoint(_TARGETS):
+        note += " That has neither labels nor decoder_input_ids, and an encoder-decoder needs one."
+    return note
+
+
 def token_masks(model: Module, batch: Batch) -> list[Tensor]:
     """Returns a mask for each padded sequence of the batch, which is true at its real tokens."""
     named = _named_arguments(model, batch)
-    has_targets = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     masks = []
     for name, value in named.items():
         if not (isinstance(value, Tensor) and value.dim() == 2):
@@ -73,7 +93,7 @@ def token_masks(model: Module, batch: Batch) -> list[Tensor]:
             masks.append(value != 0)
         elif str(name).endswith("key_padding_mask"):  # of torch.nn, whose batch may be second
             masks += [value == 0] if len(value) == value.shape[1] else [value == 0, value.T == 0]
-        elif name == "labels" and has_targets:
+        elif name == "labels" and _has_targets(model):
             masks.append(value != _IGNORED_LABEL)
     return masks
 

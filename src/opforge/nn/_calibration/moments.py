@@ -13,7 +13,7 @@ from torch.nn import Module
 from ...spec.quantised import GROUP, count_groups
 from .. import _frozen
 from .._choosing import Choice, matrices_of
-from .batches import Batch, real_rows, token_masks
+from .batches import Batch, failure_note, real_rows, token_masks
 
 # Features are related only to those in the same span. That keeps the time and the memory linear in
 # a layer's width.
@@ -89,9 +89,14 @@ class Observation:
         self._free_bytes = most_bytes
         self._masks: list[Tensor] = []
         self._last: tuple[Tensor, Moments] | None = None  # the rows that were added most recently
+        self._has_inputs = False  # which may be empty, or all padding
         self._by_weight: dict[int, Moments] = {}
         self.moments: list[Moments] = []
         self.postponed: dict[int, Choice] = {}
+
+    def _is_all_padding(self) -> bool:
+        """Returns whether the batch has no token, although a pooler may still get rows from it."""
+        return bool(self._masks) and not any(mask.any() for mask in self._masks)
 
     def _see(self, choice: Choice, input: Tensor) -> None:
         key = id(choice.weight)
@@ -99,7 +104,8 @@ class Observation:
         if key in self.postponed or not is_valid:  # the layer itself refuses what is not valid
             return
         rows = real_rows(input, self._masks)
-        if not len(rows):
+        self._has_inputs = True
+        if not len(rows) or self._is_all_padding():
             return
         # Layers that read the same input, such as attention's three, share their moments.
         repeated = self._last[1] if self._last and torch.equal(self._last[0], rows) else None
@@ -137,6 +143,11 @@ class Observation:
                 try:
                     model(*batch.args, **batch.kwargs)
                 except Exception as error:
-                    error.add_note(f"The model raised this on batch {index} of calibration.")
+                    error.add_note(failure_note(model, batch, index))
                     raise
                 self._last = None
+        if self._has_inputs and not self.moments:
+            raise ValueError(
+                "calibration has no tokens: its batches are empty, or their masks mark every"
+                " position as padding"
+            )

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from ...backends.reference.quantised import copy_groups, with_balance
 from ...ops.quantised import _quantised
-from ...ops.quantised._quantising import as_balance, column_sizes, quantise, typical
+from ...ops.quantised._quantising import (
+    as_balance,
+    encoded,
+    measure_columns,
+    quantise,
+    restore_shared_part,
+    typical,
+)
 from ...spec.quantised import GROUP, QuantisedForm
 from .moments import Moments
 
@@ -60,7 +67,7 @@ def feedback_for(moments: Moments) -> Feedback | None:
 
 def rounded(matrix: Tensor, form: QuantisedForm, feedback: Feedback) -> Tensor:
     """Returns the matrix's bytes. A `ValueError` says why it cannot."""
-    sizes = column_sizes(matrix)[0]
+    sizes, _, _, means = measure_columns(matrix)
     if not sizes.any():
         return quantise(matrix, form.format)
     balance = as_balance((sizes / feedback.powers.sqrt()).sqrt())
@@ -73,9 +80,10 @@ def rounded(matrix: Tensor, form: QuantisedForm, feedback: Feedback) -> Tensor:
                 group = slice(first, first + GROUP)
                 wanted = errors[:, group].addmm(errors[:, :first], factor[:first, group])
                 part_form = QuantisedForm(len(wanted), wanted.shape[1], form.format)
-                part = quantise(wanted, form.format, balance=balance[span][group])
+                part = encoded(wanted, part_form, balance[span][group])
                 errors[:, group] -= _quantised.values(
                     part, None, *part_form.numbers(), torch.float32
                 )
                 copy_groups(packed, form, part, part_form, top, span.start + first)
+    restore_shared_part(matrix, packed, form, means)
     return packed

@@ -8,7 +8,7 @@ _WEIGHT = "a weight that opforge.freeze has quantised"
 NO_WRITE = (
     f"{{}} cannot change {_WEIGHT}, or a view of one. Replace all of it with weight.copy_(values)"
     " or load_state_dict, or change the model before you freeze it. Merge an adapter into the float"
-    " model, and then freeze that"
+    " model, and then freeze that. If the model's own code writes to a layer, name that in skip"
 )
 NO_GRADIENT = (
     f"{_WEIGHT} has no gradient. Train the model before you freeze it, or train an adapter beside"

@@ -1,13 +1,13 @@
 """Quantises a matrix: measures its columns, chooses their balance, and rounds it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...backends import Backend
-from ...backends.reference.quantised import with_balance
+from ...backends.reference.quantised import chunk_rows, scale_rows, with_balance
 from ...dispatch import checks as check
 from ...dispatch import routing
 from ...dispatch.declaring import declare
@@ -15,7 +15,7 @@ from ...dispatch.operators import Operator
 from ...dispatch.planning import Unplanned
 from ...runtime import recording
 from ...spec.quantised import BLOCK, GROUP, WEIGHT_FORMATS, QuantisedForm, WeightFormat, format_name
-from ._quantised import checked_form
+from ._quantised import checked_form, values
 
 NOT_FINITE = "it has values that are not finite"
 # These are relative to a typical column.
@@ -23,6 +23,21 @@ _LEAST_SPREAD = 1 / 8  # below which one counts as constant
 _LEAST_SIZE = 1 / 16  # below which it is probably dead, and evening it out protects it enough
 
 _LEAST_BALANCE = 2.0**-120  # whose inverse is still finite
+
+# Rows share a large part if, at length 1, their mean is this long. The errors are then half as
+# large again as those of the rows without it.
+_LEAST_SHARED = 0.75
+# A row that has less of that part would have to be scaled too much.
+_LEAST_COSINE = 0.5
+
+
+class Columns(NamedTuple):
+    """The statistics of each column of a matrix, once its rows are scaled to length 1."""
+
+    sizes: Tensor  # the norms
+    spreads: Tensor  # the norms about the means
+    peaks: Tensor
+    means: Tensor
 
 
 @declare("internal::column_statistics", cpu_only=True)
@@ -76,14 +91,14 @@ def _expected_emphasis(sizes: Tensor, spreads: Tensor, peaks: Tensor) -> Tensor:
     return 1 + extras.flatten()[: len(sizes)]
 
 
-def column_sizes(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each column's norm, its norm about its mean, and its peak, with rows of length 1."""
+def measure_columns(matrix: Tensor) -> Columns:
     statistics = _run(_column_statistics, matrix).double()
     if not statistics.isfinite().all():
         raise ValueError(NOT_FINITE)
     sums, squares, peaks = statistics
     spreads = (squares - sums.square() / len(matrix)).clamp_min(0).sqrt()
-    return squares.sqrt().maximum(peaks), spreads, peaks  # the squares may have underflowed
+    sizes = squares.sqrt().maximum(peaks)  # the squares may have underflowed
+    return Columns(sizes, spreads, peaks, sums / len(matrix))
 
 
 def as_balance(factors: Tensor, seed: int = 0) -> Tensor:
@@ -98,6 +113,35 @@ def as_balance(factors: Tensor, seed: int = 0) -> Tensor:
     return (shares * signs / BLOCK).float()
 
 
+def encoded(matrix: Tensor, form: QuantisedForm, balance: Tensor) -> Tensor:
+    """Rounds a matrix under this balance. A `ValueError` says why it cannot."""
+    packed = with_balance(balance, form)
+    inverses = torch.where(balance == 0, 0, 1 / (BLOCK * balance))
+    if _run(_encode_panels, matrix, inverses, packed, form.format.number):
+        is_finite = matrix.isfinite().all()
+        raise ValueError("its values are too large for float32" if is_finite else NOT_FINITE)
+    return packed
+
+
+def restore_shared_part(matrix: Tensor, packed: Tensor, form: QuantisedForm, mean: Tensor) -> None:
+    """If the rows share a large part, scales each so that its product with their mean is exact.
+
+    A model that has learnt such rows has inputs that lie far along that mean. The errors in this
+    one direction would then drown the differences between the outputs.
+    """
+    if mean.norm() < _LEAST_SHARED:
+        return
+    direction = mean / mean.norm()
+    factors = []
+    for indices in torch.arange(form.rows, device=packed.device).split(chunk_rows(form)):
+        rows = matrix[indices].double().contiguous()
+        rounded = values(packed, indices, *form.numbers(), torch.float32)
+        wanted, found = ((part * direction).sum(1) for part in (rows, rounded))
+        has_part = wanted.abs().minimum(found.abs()) > _LEAST_COSINE * rows.norm(dim=1)
+        factors.append(torch.where(has_part & found.isfinite(), wanted / found, 1))
+    scale_rows(packed, form, torch.cat(factors))
+
+
 def quantise(
     weight: Tensor, format: WeightFormat, seed: int = 0, balance: Tensor | None = None
 ) -> Tensor:
@@ -108,14 +152,11 @@ def quantise(
     form = QuantisedForm(len(weight), weight.shape[1], format)
     if weight.is_meta:
         return weight.new_empty(form.nbytes, dtype=torch.uint8)
+    sizes, spreads, peaks, means = measure_columns(weight)
     if balance is None:
-        sizes, spreads, peaks = column_sizes(weight)
         if not sizes.any():
             return weight.new_zeros(form.nbytes, dtype=torch.uint8)
         balance = as_balance(sizes / _expected_emphasis(sizes, spreads, peaks).sqrt(), seed)
-    packed = with_balance(balance, form)
-    inverses = torch.where(balance == 0, 0, 1 / (BLOCK * balance))
-    if _run(_encode_panels, weight, inverses, packed, format.number):
-        is_finite = weight.isfinite().all()
-        raise ValueError("its values are too large for float32" if is_finite else NOT_FINITE)
+    packed = encoded(weight, form, balance)
+    restore_shared_part(weight, packed, form, means)
     return packed
