@@ -5,6 +5,8 @@ from . import functional, nn, ops
 from .aten import accelerate, restore
 from .dispatch.explaining import explain
 from .dispatch.routing import backend
+from .exported.loading import load
+from .nn._blocks import compile_blocks
 from .nn._freezing import freeze
 from .runtime import sources, threads
 from .runtime.memory import empty_cache, memory_stats
@@ -14,10 +16,12 @@ __version__ = "0.2.0"
 __all__ = [
     "accelerate",
     "backend",
+    "compile_blocks",
     "empty_cache",
     "explain",
     "freeze",
     "functional",
+    "load",
     "memory_stats",
     "nn",
     "ops",

@@ -180,17 +180,16 @@ SDPA = "scaled_dot_product_attention"
 ENCODER = {SDPA: 1, "linear+gelu": 1, "linear+residual": 2}
 GATED = {"linear+silu": 1, "linear+gate": 1, "linear+residual": 2, "rotary": 2}
 # In inference: how many native calls a model takes, and how often each fused kernel runs in them.
-# PyTorch computes the sines of a rotary embedding, between two calls.
 FUSED = {
     "BERT": (1, ENCODER | {"linear+gelu": 2, "native_layer_norm": 4}),
     "GPT-2": (1, {SDPA: 1, "linear+gelu_tanh": 1, "linear+residual": 2}),
-    "Llama, eager attention": (2, GATED | {"attention": 1, "rms_norm": 3}),
+    "Llama, eager attention": (1, GATED | {"attention": 1, "rms_norm": 3}),
     "ViT": (1, ENCODER | {"convolution": 1}),
     "Whisper": (None, {SDPA: 3, "convolution+gelu": 2, "linear+gelu": 2, "linear+residual": 3}),
     "T5": (None, {SDPA: 3, "rms_norm": 7, "linear+gate": 2, "linear+gelu_tanh": 2}),
-    "Gemma 2": (2, {"linear+gate": 1, "linear+gelu_tanh": 1, "rms_norm": 5, "rotary": 2}),
-    "Qwen3": (2, GATED | {SDPA: 1, "rms_norm": 5}),
-    "GPT-NeoX": (2, ENCODER | {"linear+residual": 1, "rotary": 2}),
+    "Gemma 2": (1, {"linear+gate": 1, "linear+gelu_tanh": 1, "rms_norm": 5, "rotary": 2}),
+    "Qwen3": (1, GATED | {SDPA: 1, "rms_norm": 5}),
+    "GPT-NeoX": (1, ENCODER | {"linear+residual": 1, "rotary": 2}),
     "ResNet": (1, {"convolution+batch_norm+relu": 5, "convolution+batch_norm+residual+relu": 2}),
     "an encoder layer": (1, {"attention": 1, "linear+relu": 1, "linear+residual": 2}),
 }
@@ -282,7 +281,7 @@ def test_generate(weights):
     expected = model.generate(**inputs)
     model.forward = compiled(model.forward)
     found, steps, others = explained(model.generate, **inputs)
-    assert torch.equal(found, expected) and not others
+    assert torch.equal(found, expected) and others == ["generate"]  # whose loop is eager
     linear = "linear_int8" if weights else "linear"
     assert {"rms_norm", "rotary", f"{linear}+silu", f"{linear}+gate", f"{linear}+residual"} <= set(
         steps

@@ -201,8 +201,13 @@ def test_a_float_configuration_never_gives_random_weights(saved, options):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "embed_tokens"]])
-@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    (
+        "targets",
+        "is_tied",
+    ),  # transformers cannot load an adapter of a tied embedding, even in float
+    [(["q_proj"], False), (["q_proj"], True), (["q_proj", "embed_tokens"], False)],
+)
 @torch.no_grad()
 def test_an_adapter_with_embeddings_loads_on_either_base(targets, is_tied, tmp_path):
     kind, settings, _ = MODELS["Llama"]
@@ -220,7 +225,7 @@ def test_an_adapter_with_embeddings_loads_on_either_base(targets, is_tied, tmp_p
             models[1] = peft.PeftModel.from_pretrained(models[1], adapter)
             for model in *models, hf.AutoModelForCausalLM.from_pretrained(adapter, **options):
                 error = relative_error(model(TOKENS).logits, trained(TOKENS).logits)
-                assert error == 0 if source == target else error < 0.05
+                assert error <= (0 if source == target else 0.05), (source, target, type(model))
                 assert len(formats(model)) == (9 if options else 0)
 
 

@@ -203,12 +203,10 @@ def package(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_PACKAGE", str(tmp_path))
 
     def imported():
-        monkeypatch.setattr(sources, "_stamps_at_import", sources._stamps())
-        sources._digest.cache_clear()
+        monkeypatch.setattr(sources, "_kernel_sources", sources._Sources(sources.OUT_OF_REACH))
         return lambda name="cpu/rows.py": sources.digest_for(str(tmp_path / name))
 
-    yield imported
-    sources._digest.cache_clear()
+    return imported
 
 
 @pytest.mark.parametrize("name", ["philox.py", "cpu/gemm/tiles.py", "jit/values.pyc", "new.py"])

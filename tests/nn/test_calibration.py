@@ -99,7 +99,8 @@ def test_padding_does_not_count():
     expected = frozen(stock, [(x, mask)])
     assert have_same_bytes(frozen(stock, [{"x": spoilt, "attention_mask": mask.long()}]), expected)
     assert not have_same_bytes(frozen(stock, [x]), expected)
-    assert have_same_bytes(frozen(stock, [(x, mask & False)]), frozen(stock, None))
+    with pytest.raises(ValueError, match="calibration has no tokens"):
+        frozen(stock, [(x, mask & False)])
 
 
 def test_a_large_model_takes_several_passes_over_a_generator(monkeypatch):

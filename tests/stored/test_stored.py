@@ -33,8 +33,11 @@ def test_every_schema_is_as_released():
 
 def test_the_public_names_and_signatures_are_as_released():
     gained = {"opforge.explain()": "opforge.explain(*, timed=False)"}
-    gained["opforge.freeze(model)"] = "opforge.freeze(model, weights=None, skip=())"
-    assert surface.names() == sorted(gained.get(each, each) for each in listed("names"))
+    gained["opforge.freeze(model)"] = (
+        "opforge.freeze(model, weights=None, skip=(), calibration=None)"
+    )
+    added = ["opforge.compile_blocks(model)", "opforge.load(program)"]
+    assert surface.names() == sorted([*added, *(gained.get(it, it) for it in listed("names"))])
 
 
 @pytest.mark.parametrize("name", _KERNELS)

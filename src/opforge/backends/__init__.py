@@ -13,9 +13,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from ..runtime.plans import Launch, Place
+from ..runtime.plans import Launch, Layout, Place
+from ..spec.convolution import Convolution
+from ..spec.epilogues import Epilogue
 from ..spec.formulas import Formula
-from ..spec.recurrent import Layer
+from ..spec.recurrent import Cell, Layer, Weights
 from . import reference
 
 
@@ -97,6 +99,46 @@ class CpuBackend(Backend, Protocol):
     """Adds the functions that have no reference, for the bodies that only ever make plans."""
 
     def column_sums(self, matrix: Tensor) -> Tensor: ...
+
+    def group_norm(
+        self,
+        x: Tensor,
+        gain: Tensor | None,
+        shift: Tensor | None,
+        groups: int,
+        eps: float,
+        layout: Layout,
+        epilogue: Epilogue,
+    ) -> Tensor: ...
+
+    def packed_shape(self, depth: int, columns: int) -> tuple[int, int, int]: ...
+
+    def packed_weights(self, right: Tensor) -> Tensor: ...
+
+    def packed_matmul(
+        self,
+        left: Tensor,
+        panels: Tensor,
+        columns: int,
+        bias: Tensor | None,
+        epilogue: Epilogue,
+        residual: Tensor | None,
+    ) -> Tensor: ...
+
+    def packed_convolution(
+        self,
+        x: Tensor,
+        panels: Tensor,
+        bias: Tensor | None,
+        how: Convolution,
+        layout: Layout,
+        epilogue: Epilogue,
+        residual: Tensor | None,
+    ) -> Tensor: ...
+
+    def packed_rnn_size(self, cell: Cell, inputs: int, hidden: int) -> int: ...
+
+    def packed_rnn_weights(self, cell: Cell, directions: Sequence[Weights]) -> Tensor: ...
 
     def exchange(
         self,

@@ -8,8 +8,9 @@ from torch.fx import GraphModule
 
 from ..dispatch.planning import Declined
 from ..nn._quantised import Quantised
+from ..program.fallback import reason_for, run_on_torch
 from ..program.tensors import Overlapping
-from . import fakes, graphs, running, substitutions, symbols, tracing, writes
+from . import fakes, graphs, substitutions, symbols, tracing, writes
 from .decompositions import DECOMPOSITIONS
 from .running import Compiled
 from .sizes import has_overlapping_windows, is_ordinary, is_whole
@@ -40,7 +41,7 @@ def _check_results(module: GraphModule) -> None:
 
 def _eagerly(module: GraphModule, reason: str) -> Callable[..., Any]:
     substitutions.restore(module)
-    return lambda *args: running.run_on_torch(module, args, reason)
+    return lambda *args: run_on_torch(module, args, reason)
 
 
 def _unless_overlapping(run: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
@@ -54,7 +55,7 @@ def _unless_overlapping(run: Callable[..., Any], module: GraphModule) -> Callabl
             return run(*args)
         except Overlapping as error:
             reason = str(error)
-        return running.run_on_torch(module, args, reason)
+        return run_on_torch(module, args, reason)
 
     return call
 
@@ -88,7 +89,7 @@ def backend(
     except tracing.DEPENDS_ON_DATA:
         run = _eagerly(module, symbols.DEPENDS_ON_DATA)
     except Exception as error:  # AOTAutograd cannot trace all that eager mode can run
-        run = _eagerly(module, running.reason_for(error))
+        run = _eagerly(module, reason_for(error))
     tracing.release_floats()
     if any(forward.runner and forward.runner.program.written_inputs for forward in passes):
         return _unless_overlapping(run, module)

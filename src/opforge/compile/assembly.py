@@ -55,7 +55,36 @@ def _with_row(
     return _with_slice(out, around, part._replace(shape=shape, strides=strides), axis, index, 1)
 
 
+def _padded(out: SymbolicView, x: SymbolicView, pad: list[Size], value: Any) -> Iterator[Part]:
+    """Fills the margins of one axis after another, and copies into what is left."""
+    if not all(sympy.sympify(margin).is_nonnegative for margin in pad):
+        raise formulas.Unsupported
+    for index in range(len(pad) // 2):
+        axis = -1 - index
+        before, after = pad[2 * index : 2 * index + 2]
+        for start, length in (0, before), (before + x.shape[axis], after):
+            if length != 0:
+                yield value, _narrowed(out, axis, start, length)
+        out = _narrowed(out, axis, before, x.shape[axis])
+    yield x, out
+
+
+def _rolled(
+    out: SymbolicView, x: SymbolicView, shifts: list[Size], dims: list[int]
+) -> Iterator[Part]:
+    if not dims or not x.shape or len({dim % len(x.shape) for dim in dims}) < len(dims):
+        raise formulas.Unsupported
+    axis, size = dims[0], x.shape[dims[0]]
+    shift = plain(tracing.remainder(shifts[0], sympy.Max(size, 1)))
+    for source, target, length in (0, shift, size - shift), (size - shift, 0, shift):
+        pair = _narrowed(x, axis, source, length), _narrowed(out, axis, target, length)
+        if length != 0:
+            yield from _rolled(pair[1], pair[0], shifts[1:], dims[1:]) if dims[1:] else [pair]
+
+
 _ASSEMBLED: dict[Any, Callable[..., Iterator[Part]]] = {
+    aten.constant_pad_nd: _padded,
+    aten.roll: _rolled,
     aten.cat: _joined,
     aten.slice_backward: lambda out, grad, _, dim, start, end, step: _with_slice(
         out, 0, grad, dim, start, step

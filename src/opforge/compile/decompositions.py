@@ -3,6 +3,8 @@
 Where stock's vector loop and its scalar tail disagree about NaN, these follow the vector loop.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from . import tracing
 aten = torch.ops.aten
 
 _AS_IN_PYTORCH = [
-    *(aten.addcdiv, aten.addcmul, aten.elu, aten.hardsigmoid, aten.hardswish),
+    *(aten.addcdiv, aten.addcmul, aten.elu, aten.hardsigmoid),
     *(aten.leaky_relu_backward, aten.stack),
 ]
 
@@ -37,7 +39,17 @@ def _hardtanh_backward(grad: Tensor, x: Tensor, least: float, most: float) -> Te
     return torch.where((wide > least) & (wide < most), grad, 0.0)
 
 
+def _weight_norm(direction: Tensor, gain: Tensor, dim: int = 0) -> Any:
+    if direction.dim() < 2:
+        return NotImplemented
+    wide = _widened(direction)
+    others = [axis for axis in range(wide.dim()) if axis != dim]
+    norm = (wide * wide).sum(others).sqrt().view(gain.shape)
+    return (wide * (gain / norm)).to(direction.dtype), norm
+
+
 DECOMPOSITIONS = tracing.decompositions_of(_AS_IN_PYTORCH) | {
+    aten._weight_norm_interface.default: _weight_norm,
     aten.elu_backward.default: _elu_backward,
     aten.hardtanh_backward.default: _hardtanh_backward,
 }

@@ -17,7 +17,7 @@ from .library import are_alike
 
 aten = torch.ops.aten
 
-_ACTIVATIONS = aten.relu, aten.silu, aten.tanh, aten.gelu
+_ACTIVATIONS = aten.relu, aten.silu, aten.tanh, aten.gelu, aten.hardswish
 
 
 class Candidate(NamedTuple):

@@ -51,6 +51,12 @@ def indexed(source: Node, indices: Sequence[Node | None]) -> Tensor:
         return picked.new_empty(picked.shape)
 
 
+def new_like(node: Node, shape: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+    """Returns a contiguous fake of this shape, by default in the dtype of a node."""
+    with tracing.mode_of(fake(node)), tracing.symbolic_dispatch():
+        return fake(node).new_empty(shape, dtype=dtype)
+
+
 def dense_like(tensor: Tensor) -> Tensor:
     """Returns a fake without gaps, whose axes lie in the order of this one's."""
     order = memory_order(tensor)

@@ -292,10 +292,13 @@ def _threshold_backward(f: Builder, grad: Node, x: Node, threshold: Any) -> Expr
 
 
 _LOGIC = {"and": "and_", "or": "or_", "xor": "xor", "not": "invert"}
-_NAMESAKES = "neg abs maximum minimum sqrt exp log erf sin cos sigmoid tanh silu silu_backward"
+_NAMESAKES = (
+    "neg abs floor maximum minimum sqrt exp log erf sin cos sigmoid tanh silu silu_backward"
+)
 _LOOKUPS: dict[Any, Callable[..., Expression]] = {
     aten.embedding: lambda f, weight, indices, *_: _indexed(f, weight, 0, [indices], False),
     aten.index: _index,
+    aten._unsafe_index: _index,  # of which resizing an image is made
     aten.index_select: _index_select,
     aten.gather: _gather,
 }
@@ -332,6 +335,7 @@ _FORMULAS: dict[Any, Callable[..., Expression]] = {
     aten.where: Builder.where,
     aten.masked_fill: lambda f, x, mask, value: f.where(mask, value, x),
     aten.leaky_relu: _leaky_relu,
+    aten.hardswish: lambda f, x: f("truediv", f("mul", x, _clamp(f, f("add", x, 3), 0, 6)), 6),
     aten.gelu: lambda f, x, approximate="none": f(_gelu_name(approximate), x),
     aten.gelu_backward: lambda f, grad, x, approximate="none": f(
         f"{_gelu_name(approximate)}_backward", grad, x

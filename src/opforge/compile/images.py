@@ -1,4 +1,4 @@
-"""The pass that finds convolutions and pooling, and what can be fused into their kernels."""
+"""The pass that finds convolutions, norms and pooling, and what can be fused into their kernels."""
 
 import operator
 from typing import Any, NamedTuple
@@ -25,9 +25,10 @@ _ONE_TAP = windows_of([1], [1], [0], [1])
 _CONVOLUTION = OPERATORS["graph::convolution"]
 _QUANTISED_CONVOLUTION = OPERATORS["graph::quantised_convolution"]
 _BATCH_NORM = OPERATORS["graph::batch_norm"]
+GROUP_NORM = OPERATORS["graph::group_norm"]
 
 
-class _Arguments(NamedTuple):
+class ConvolutionArguments(NamedTuple):
     """The arguments of a node that calls one of the three operators above."""
 
     input: Node
@@ -87,7 +88,7 @@ def _absorb_padding(how: Convolution, x: Node) -> tuple[Convolution, Node]:
 
 def _takes_epilogue(node: Any) -> bool:
     is_ours = packet(node) in (_CONVOLUTION, _QUANTISED_CONVOLUTION, _BATCH_NORM)
-    return is_ours and not _Arguments(*node.args).how.is_transposed
+    return is_ours and not ConvolutionArguments(*node.args).how.is_transposed
 
 
 def _first_result_of(node: Node, target: Any) -> dict[str, Any] | None:
@@ -109,11 +110,20 @@ def _replace_batch_norm(node: Node, given: dict[str, Any]) -> None:
     channels = shape[1]
     if (type(eps), type(channels)) != (float, int) or {*map(shape_of, vectors)} != {(channels,)}:
         return
-    if _takes_epilogue(x) and only_user(x) and not (before := _Arguments(*x.args)).norm:
+    if _takes_epilogue(x) and only_user(x) and not (before := ConvolutionArguments(*x.args)).norm:
         replace(node, x.target, *before._replace(norm=norm, eps=eps, epilogue=(AFFINE,)))
     else:
         depthwise = Convolution(_ONE_TAP, channels)
-        replace(node, _BATCH_NORM, *_Arguments(x, None, None, norm, eps, depthwise))
+        replace(node, _BATCH_NORM, *ConvolutionArguments(x, None, None, norm, eps, depthwise))
+
+
+def _replace_group_norm(node: Node, given: dict[str, Any]) -> None:
+    x, gain, shift, groups, eps = (
+        given[name] for name in ("input", "weight", "bias", "group", "eps")
+    )
+    is_usual = (type(groups), type(eps)) == (int, float) and shape_of(x)[1:2] == (given["C"],)
+    if is_usual and are_alike(node, *filter(None, (x, gain, shift))):
+        replace(node, GROUP_NORM, x, gain, shift, groups, eps, (), None)
 
 
 def _replace_max_pool(node: Node, given: dict[str, Any]) -> None:
@@ -125,8 +135,10 @@ def _replace_max_pool(node: Node, given: dict[str, Any]) -> None:
 
 
 def _convolution_for(candidate: Candidate) -> Node | None:
-    """Returns the convolution that can take this step. Its residual may have any strides."""
+    """Returns the convolution or norm that can take this step. A residual may have any strides."""
     node, step, sums, operand = candidate
+    if packet(sums) is GROUP_NORM and is_whole(fake(node)):
+        return None if operand else sums
     if not (_takes_epilogue(sums) and is_whole(fake(node))):
         return None
     if operand and (step != RESIDUAL or shape_of(operand) != shape_of(sums)):
@@ -135,7 +147,7 @@ def _convolution_for(candidate: Candidate) -> Node | None:
 
 
 def find_convolutions(graph: Graph) -> None:
-    """Puts convolutions, batch norms and max pooling on our kernels.
+    """Puts convolutions, batch and group norms, and max pooling on our kernels.
 
     A convolution absorbs the padding before it, and the batch norm, residual and activation after.
     """
@@ -145,9 +157,11 @@ def find_convolutions(graph: Graph) -> None:
             _, weight, bias, *_ = arguments(node)
             is_float = node.target is aten.convolution.default
             target = _CONVOLUTION if is_float else _QUANTISED_CONVOLUTION
-            replace(node, target, *_Arguments(x, weight, bias, None, 0.0, how))
+            replace(node, target, *ConvolutionArguments(x, weight, bias, None, 0.0, how))
         elif given := _first_result_of(node, tracing.INFERENCE_NORM):
             _replace_batch_norm(node, given)
+        elif given := _first_result_of(node, aten.native_group_norm.default):
+            _replace_group_norm(node, given)
         elif given := _first_result_of(node, aten.max_pool2d_with_indices.default):
             _replace_max_pool(node, given)
     fuse_epilogues(graph, _convolution_for)

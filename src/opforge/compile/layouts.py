@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from ..dispatch.operators import OPERATORS, Operator
 from . import tracing
 from .graphs import arguments, escaping, fake, first_input, packet, replace
+from .images import GROUP_NORM
 from .library import are_alike
 from .sizes import SymbolicView, hint, is_contiguous, is_whole, shape_of
 
@@ -21,7 +22,10 @@ _TRANSPOSITIONS = aten.permute, aten.transpose
 _FOLLOWING = (
     aten.cat,
     aten._to_copy,
+    aten.hardswish,
     aten.hardtanh,
+    aten._unsafe_index,
+    GROUP_NORM,
     aten.constant_pad_nd,
     aten.avg_pool2d,
     aten._adaptive_avg_pool2d,
@@ -31,8 +35,12 @@ _FOLLOWING = (
 _INDIFFERENT = aten.clone, aten.mean, aten.convolution, aten.native_layer_norm
 
 
-def _takes_layout(node: Node) -> bool:
-    return isinstance(node.target, Operator) and node.target.takes_layout
+def _prefers_channels_last(node: Node) -> bool:
+    return (
+        isinstance(node.target, Operator)
+        and node.target.takes_layout
+        and node.target is not GROUP_NORM
+    )
 
 
 def _is_mean_of_images(node: Node) -> bool:
@@ -60,7 +68,7 @@ def _channels_last_fake(node: Node, inputs: list[Node]) -> Tensor | None:
         if inputs and packet(node) in _TRANSPOSITIONS:
             return packet(node)(fake(inputs[0]), *node.args[1:])
         strides = [hint(x.stride(1)) for x in map(fake, inputs) if x.dim() == before.dim()]
-        if not (_takes_layout(node) or (1 in strides and _follows_inputs(node))):
+        if not (_prefers_channels_last(node) or (1 in strides and _follows_inputs(node))):
             return None
         order = 0, *range(2, before.dim()), 1
         after = torch.empty_permuted(before.shape, order, dtype=before.dtype, device=before.device)
@@ -74,7 +82,7 @@ def keep_channels_last(graph: Graph) -> None:
     copies: dict[Node, Node] = {}
     for node in list(graph.nodes):
         inputs = [source for source in node.all_input_nodes if source in originals]
-        if not (inputs or _takes_layout(node)):
+        if not (inputs or _prefers_channels_last(node)):
             continue
         is_free = node not in kept and is_whole(fake(node)) and fake(node).dim() in (3, 4)
         if is_free and (after := _channels_last_fake(node, inputs)) is not None:

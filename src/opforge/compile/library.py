@@ -3,7 +3,7 @@
 A pass that fuses nodes makes the operator's record the target of the node that replaces them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +25,9 @@ aten = torch.ops.aten
 NO_KERNEL = "the back end has no kernel for this operator"
 _OTHER_TENSORS = f"{NO_KERNEL} on such tensors"
 
-_LINEAR = OPERATORS["graph::linear"]
+LINEAR = OPERATORS["graph::linear"]
 _QUANTISED_LINEAR = OPERATORS["graph::quantised_linear"]
-PRODUCTS = _LINEAR, _QUANTISED_LINEAR
+PRODUCTS = LINEAR, _QUANTISED_LINEAR
 
 # Where PyTorch only matches our product, a smaller one is not worth leaving the plan for.
 _LEAST_WORK_TO_LEAVE = 1 << 24
@@ -83,8 +83,11 @@ def _suits_kernels(node: Node) -> bool:
     return {*dtypes} <= {*routing.KERNEL_DTYPES, *routing.INDEX_DTYPES}
 
 
-def as_product(node: Node) -> tuple[Any, ...] | None:
-    """Returns one of `PRODUCTS` and its arguments, with no epilogue yet, if it does the same."""
+def as_product(node: Node, is_packed: Callable[[Node], bool]) -> tuple[Any, ...] | None:
+    """Returns one of `PRODUCTS` and its arguments, with no epilogue yet, if it does the same.
+
+    The cost model has no say about a product whose right operand `is_packed`.
+    """
     args = arguments(node)
     if node.target is _quantised.linear.overload:
         has_sizes = all(type(size) is int for size in args[3:])
@@ -98,9 +101,9 @@ def as_product(node: Node) -> tuple[Any, ...] | None:
         return None
     if bias and shape_of(bias) != shape_of(node)[1:]:
         return None
-    if _product_refusal(left, right, bool(bias)):
+    if not is_packed(right) and _product_refusal(left, right, bool(bias)):
         return None
-    return _LINEAR, left, right, bias, (), None
+    return LINEAR, left, right, bias, (), None
 
 
 def _leading_axes(node: Node, dim: Sequence[int] | None) -> int:

@@ -1,6 +1,7 @@
 """The passes that find our fused operators, as models spell them. Each changes a graph in place."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import Graph, Node
 from ..dispatch import costs
 from ..dispatch.operators import OPERATORS
 from ..ops.attention import _attention
-from . import library
+from . import fakes, library
 from .epilogues import Candidate, fuse_epilogues
 from .graphs import (
     RESHAPES,
@@ -64,7 +65,8 @@ def drop_copies(graph: Graph) -> None:
         for owner in owners(node)
     }
     for node in graph.nodes:
-        is_copy = packet(node) in (aten.clone, aten._to_copy) or match((aten.mul, "x", 1), node)
+        is_by_one = any(match((operator, "x", 1), node) for operator in (aten.mul, aten.div))
+        is_copy = packet(node) in (aten.clone, aten._to_copy) or is_by_one
         if not is_copy or node in exposed or not isinstance(source := node.args[0], Node):
             continue
         fakes = fake(source), fake(node)
@@ -203,18 +205,37 @@ def _joined_heads(product: Node, scores_shape: tuple[Any, ...]) -> Node | None:
     return copy if is_joined else None
 
 
+def _is_plain_sum(node: Any) -> bool:
+    is_sum = isinstance(node, Node) and node.target is aten.add.Tensor
+    return is_sum and bool(only_user(node)) and not node.kwargs
+
+
+def _sum_of(terms: list[Node], user: Node, known: dict[Any, Node]) -> Node | None:
+    """Returns a node for the sum of up to two terms, which comes before the `user`."""
+    if len(terms) < 2:
+        return next(iter(terms), None)
+    if (key := tuple(terms)) not in known:
+        with user.graph.inserting_before(user):
+            known[key] = user.graph.call_function(aten.add.Tensor, key)
+        known[key].meta["val"] = fakes.new_like(terms[0], fakes.recomputed(known[key]).shape)
+    return known[key]
+
+
 def find_attention(graph: Graph) -> None:
     """Finds `softmax(query @ key.mT * scale + bias) @ value`, if nothing else uses the weights.
 
-    The scale may also have been applied to the query.
+    The scale may also have been applied to the query. A relative bias and a mask are added to each
+    other first, once for all layers.
     """
+    sums: dict[Any, Node] = {}
     for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
         if (scores := _scores_before(node)) is None:
             continue
         shape = shape_of(scores)
-        bias = None
-        if scores.target is aten.add.Tensor and only_user(scores) and not scores.kwargs:
+        biases: list[Any] = []
+        while len(biases) < 2 and _is_plain_sum(scores):
             scores, bias = scores.args
+            biases.insert(0, bias)
         if not (found := _product_of_scores(scores)) or shape_of(scores) != shape:
             continue
         product, scale = found
@@ -223,7 +244,8 @@ def find_attention(graph: Graph) -> None:
             all(operands)
             and are_alike(node, *operands)
             and all(shape_of(operand)[:2] == shape[:2] for operand in operands)
-            and (bias is None or are_alike(bias))
+            and (not biases or are_alike(*biases))
+            and (len(biases) < 2 or fake(biases[0]).dtype is torch.float32)
         )
         if not is_usual or costs.loses_to_torch(fake(node).dtype, 0):
             continue
@@ -233,6 +255,7 @@ def find_attention(graph: Graph) -> None:
             scale *= factor
         joined = _joined_heads(node, shape)
         fused = OPERATORS["graph::attention"]
+        bias = _sum_of(biases, node, sums)
         replace(joined or node, fused, *operands, bias, scale, bool(joined))
 
 
@@ -289,9 +312,9 @@ def _product_for(candidate: Candidate) -> Node | None:
     return product if is_contiguous(node) and is_contiguous(sums) else None
 
 
-def find_products(graph: Graph) -> None:
+def find_products(graph: Graph, is_packed: Callable[[Node], bool] = lambda _: False) -> None:
     """Puts matrix products on our kernel, with the activations, residuals and gates after them."""
     for node in list(graph.nodes):
-        if found := library.as_product(node):
+        if found := library.as_product(node, is_packed):
             replace(node, *found)
     fuse_epilogues(graph, _product_for)

@@ -1,7 +1,6 @@
 """A compiled graph: the passes that make its program, and what a call of it does."""
 
 import copy
-import warnings
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -9,21 +8,21 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from ..dispatch import explaining, routing
-from ..dispatch.checks import ArgumentError
+from ..dispatch import routing
 from ..dispatch.planning import Declined, settings
+from ..program.fallback import reason_for, run_on_torch
 from ..program.kinds import Kinds
 from ..program.records import TorchCall, references
 from ..program.runners import MOST_BINDINGS, Binding, Runner
 from ..program.stages import BadIndex
 from ..program.tensors import Mispredicted
 from ..runtime import internals
-from ..runtime.errors import KernelError
 from . import caches, fakes, fusion, images, layouts, patterns, tracing, writes
 from .lowering import lower
 from .symbols import Symbols
 
-PASSES = (
+# A graph that owns its weights has passes of its own around the products.
+BEFORE_PRODUCTS = (
     writes.find_writes,
     patterns.drop_copies,
     patterns.find_activations,
@@ -35,26 +34,9 @@ PASSES = (
     patterns.find_tied_gradients,
     images.find_convolutions,
     layouts.keep_channels_last,
-    patterns.find_products,
-    writes.keep_old_values,
-    fusion.fuse,
 )
-
-
-def reason_for(error: Exception) -> str:
-    """Returns why PyTorch has to run a graph that we failed to compile or to plan."""
-    if isinstance(error, Declined | ArgumentError):
-        return getattr(error, "reason", "") or routing.UNUSUAL
-    if isinstance(error, KernelError):
-        return routing.give_up(error)
-    reason = f"opforge could not compile it: {error!r}"
-    warnings.warn(f"PyTorch will run a graph, since {reason}", RuntimeWarning, stacklevel=1)
-    return reason
-
-
-def run_on_torch(module: GraphModule, args: Sequence[Any], reason: str) -> Any:
-    with explaining.running("a whole graph", "torch", reason):
-        return module(*args)
+AFTER_PRODUCTS = writes.keep_old_values, fusion.fuse
+PASSES = *BEFORE_PRODUCTS, patterns.find_products, *AFTER_PRODUCTS
 
 
 def runner_for(graph: Graph, constants: Any, is_backward: bool = False) -> Runner:
@@ -105,8 +87,8 @@ class Compiled(tracing.Boxed):
         self._is_proven = not (self.runner and _relies_on_fakes(self.runner))
 
     def __call__(self, args: list[Any]) -> Any:
-        if tracing.has_autocast():  # whose casts the graph already has
-            with tracing.without_autocast():
+        if internals.has_autocast():  # whose casts the graph already has
+            with internals.without_autocast():
                 return self._run(args)
         return self._run(args)
 

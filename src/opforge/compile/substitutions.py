@@ -3,7 +3,8 @@
 Each substitute runs once, on fake tensors, and leaves what it cannot take to the stock function.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,15 +16,19 @@ from torch.fx import GraphModule, Node
 from ..aten._attention import bias_and_hidden, options_for, order_of_axes
 from ..dispatch import costs, routing
 from ..dispatch.checks import ArgumentError
+from ..dispatch.planning import Declined
 from ..nn import _transformer
 from ..ops.attention import _attention
 from ..ops.gemm import _grouped
 from ..ops.pointwise import _bit_dropout
+from ..ops.rnn import _rnn
+from ..ops.rnn._arguments import FORMS, Form, aten_name, parse
 from ..ops.rows import _cross_entropy
 from ..program.strided import is_strided_on_cpu
 from ..runtime import internals
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, Operands
+from ..spec.recurrent import CELLS, Cell
 from . import layers, tracing
 from .sizes import hint, specialised
 
@@ -208,6 +213,46 @@ _SUBSTITUTES: dict[Any, Any] = {
     F.cross_entropy: _cross_entropy_loss,
     F.multi_head_attention_forward: _multi_head_attention,
 }
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Stands in for `F.linear`, which multiplies a strided input by a batch of the weight."""
+    is_usual = _are_plain_floats(input, weight) and input.dim() > 2 and weight.dim() == 2
+    return F.linear(input.contiguous() if is_usual else input, weight, bias)
+
+
+def _recurrence(cell: Cell, form: Form, stock: Any, *args: Any) -> Any:
+    """Stands in for a recurrent layer or cell, which tracing would unroll."""
+    with suppress(Declined, ArgumentError):
+        call = parse(cell, form, *args)
+        if _are_plain_floats(*call.tensors) and not torch.is_autocast_enabled("cpu"):
+            return _rnn.run(*call)
+    return stock(*args)
+
+
+_RECURRENCES = {
+    aten_name(cell, form): (cell, form)
+    for cell in CELLS.values()
+    for form in FORMS
+    if form != "data"
+}
+_EXPORTED_SUBSTITUTES: dict[str, Any] = {
+    "aten::linear": _linear,
+    "aten::_grouped_mm": grouped_mm,
+    "aten::_native_multi_head_attention": _self_attention,
+    "aten::_transformer_encoder_layer_fwd": _encoder_layer,
+    "transformers::grouped_mm_fallback": _grouped_loop,
+}
+
+
+def for_exported(function: Any, strides: Sequence[int], dtype: torch.dtype) -> Any:
+    """Returns what to trace for a node of `torch.export`, given how its example result lay."""
+    name = function.name() if isinstance(function, tracing.Overload) else ""
+    if name == "aten::scaled_dot_product_attention" and strides[3:] == [1]:
+        return partial(_attend, order_of_axes(strides), dtype)
+    if name in _RECURRENCES:
+        return partial(_recurrence, *_RECURRENCES[name], function)
+    return _EXPORTED_SUBSTITUTES.get(name, function)
 
 
 def _retarget(module: GraphModule, target_for: Callable[[Node], Any]) -> None:

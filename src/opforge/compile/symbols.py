@@ -8,46 +8,13 @@ import torch
 from torch.fx import Graph
 
 from ..dispatch.planning import Declined
-from ..program.expressions import FUNCTIONS, SizeExpression, symbol
+from ..program.expressions import CLASS_FUNCTIONS, SizeExpression, symbol
 from ..program.records import Guard, Measure, Symbol
 from . import tracing
 from .graphs import addresses_input_storage, fake
 from .sizes import SYMBOLIC, Size, hint, plain, size_of
 
 DEPENDS_ON_DATA = "a size depends on the values in a tensor"
-
-# Each function of a size, with the names of the classes that SymPy and PyTorch have for it.
-_CLASSES = {
-    "+": "Add",
-    "*": "Mul",
-    "/": "IntTrueDiv FloatTrueDiv",
-    "//": "FloorDiv CleanDiv",
-    "%": "Mod PythonMod",
-    "**": "Pow PowByNatural FloatPow",
-    "&": "BitwiseFn_bitwise_and",
-    "|": "BitwiseFn_bitwise_or",
-    "^": "BitwiseFn_bitwise_xor",
-    "<": "StrictLessThan",
-    "<=": "LessThan",
-    ">": "StrictGreaterThan",
-    ">=": "GreaterThan",
-    "==": "Equality",
-    "!=": "Unequality",
-    "and": "And",
-    "or": "Or",
-    "not": "Not",
-    "min": "Min",
-    "max": "Max",
-    "abs": "Abs",
-    "floor": "floor FloorToInt",
-    "ceil": "ceiling CeilToInt",
-    "trunc": "TruncToInt",
-    "round": "RoundToInt RoundDecimal",
-    "float": "ToFloat",
-    "where": "Where",
-}
-_FUNCTIONS = {name: function for function, names in _CLASSES.items() for name in names.split()}
-_FUNCTIONS |= {f"OpaqueUnaryFn_{function}": function for function in FUNCTIONS}
 
 
 def _measures(index: int, value: Any) -> Iterator[tuple[Measure, Any]]:
@@ -128,6 +95,6 @@ class Symbols:
             return operands[0]
         if name == "ModularIndexing":
             return SizeExpression("%", SizeExpression("//", *operands[:2]), operands[2])
-        if name not in _FUNCTIONS:
+        if name not in CLASS_FUNCTIONS:
             raise Declined(f"a program cannot compute the size {size}")
-        return SizeExpression(_FUNCTIONS[name], *operands)
+        return SizeExpression(CLASS_FUNCTIONS[name], *operands)

@@ -18,13 +18,19 @@ from torch._ops import OpOverload as Overload
 from torch._prims.rng_prims import run_and_save_rng_state
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, GraphModule
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import PythonMod as _PythonMod
+
+from ..dispatch.planning import Declined
 
 aten = torch.ops.aten
 leaves = tree_leaves
+remainder = _PythonMod  # of SymPy sizes, with the sign of the divisor
 
 _UNDECLARED_VIEWS = (
     aten._unsafe_view.default,
@@ -34,11 +40,13 @@ _UNDECLARED_VIEWS = (
 
 decompositions_of = get_decompositions
 symbolic_dispatch = enable_python_dispatcher  # without which fakes would fix their sizes
-has_autocast = torch._C._is_any_autocast_enabled
-without_autocast = torch._C._DisableAutocast
 
 DYNAMO_SIGNALS = RestartAnalysis, SkipFrame  # which are no failures
-DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
+DEPENDS_ON_DATA = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch._grouped_mm
@@ -126,6 +134,33 @@ def through_autograd(
         keep_inference_input_mutations=True,
     )(module, inputs)
     return direct[0] if direct else wrapped
+
+
+def functional_graph(
+    function: Callable[..., Any], mode: Any, inputs: Sequence[Any], decompositions: Any
+) -> GraphModule:
+    """Traces a function of fakes to a graph like AOTAutograd's for inference, in half its time."""
+
+    def with_changes(*args: Any) -> tuple[Any, dict[int, Any]]:
+        outputs = function(*args)
+        tensors = {index: arg for index, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+        if any(torch._functionalize_has_metadata_mutation(x.elem) for x in tensors.values()):  # type: ignore[attr-defined]
+            raise Declined("the graph changes the shape or the strides of an input")
+        is_changed = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
+        return outputs, {index: x for index, x in tensors.items() if is_changed(x.elem)}  # type: ignore[attr-defined]
+
+    def with_final_copies(*args: Any) -> Any:
+        outputs, changes = dispatch_functionalize(with_changes, FunctionalTensorMode())(*args)
+        for index, values in changes.items():
+            args[index].copy_(values)
+        return outputs
+
+    with mode, symbolic_dispatch():
+        module = make_fx(with_final_copies, decompositions, record_module_stack=False)(*inputs)
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        node.meta.setdefault("val", value)  # which a plain int lacks
+    module.graph.eliminate_dead_code()
+    return module
 
 
 def check_mode(mode: str) -> None:

@@ -85,6 +85,7 @@ class Calls(list[Call]):
 
 class _ExplainingState(threading.local):
     is_in_stock = False  # within a call that was recorded as PyTorch's
+    is_silent = False
 
 
 _state = _ExplainingState()
@@ -104,7 +105,11 @@ def set_accelerated(is_on: bool) -> None:
 def record(op: str, backend: str, reason: str) -> None:
     """Records a call. One that is left to PyTorch has no records for the pieces that it runs."""
     is_piece = backend == "torch" and _state.is_in_stock
-    if recorders and not is_piece and not torch.compiler.is_dynamo_compiling():
+    if (
+        recorders
+        and not (is_piece or _state.is_silent)
+        and not torch.compiler.is_dynamo_compiling()
+    ):
         for calls in list(recorders.values()):
             calls.append(_call(op, backend, reason))
 
@@ -140,6 +145,18 @@ def running(op: str, backend: str, reason: str) -> Iterator[None]:
             yield
     finally:
         _state.is_in_stock = before
+
+
+@contextmanager
+def as_one_call(op: str, backend: str, reason: str) -> Iterator[None]:
+    """Records a call, and none of those that the block makes."""
+    with running(op, backend, reason):
+        before = _state.is_silent
+        _state.is_silent = True
+        try:
+            yield
+        finally:
+            _state.is_silent = before
 
 
 @contextmanager

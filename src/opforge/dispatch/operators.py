@@ -74,6 +74,7 @@ class Operator:
     # For `graph::`. An operator with an epilogue takes it and its one tensor, or None, last.
     takes_layout: bool = False  # the `Layout` of its result comes before the node's arguments
     may_overwrite: bool = False  # its result may take the memory of its last argument
+    prepares_weights: bool = False  # it runs once, for a program that owns its weights
 
     def __post_init__(self) -> None:
         self.name = self.text.partition("(")[0]

@@ -72,7 +72,12 @@ class StandIn:
 
     def attach(self) -> None:
         for name, method in ATTRIBUTES.items():
-            self._state.setdefault(name, getattr(self, method))
+            if name not in self._state:
+                self._state[name] = getattr(self, method)
+
+    def detach(self) -> None:
+        """Removes this or any other stand-in from the module."""
+        _thaw(self._state)
 
     def module(self) -> Any:
         """Returns the module, or a twin of it if the caller has kept only its forward."""

@@ -33,6 +33,39 @@ FUNCTIONS = _INFIX | {
 }
 _SYMBOL = "symbol"
 
+# Each function of a size, with the names of the classes that SymPy and PyTorch have for it.
+_CLASSES = {
+    "+": "Add",
+    "*": "Mul",
+    "/": "IntTrueDiv FloatTrueDiv",
+    "//": "FloorDiv CleanDiv",
+    "%": "Mod PythonMod",
+    "**": "Pow PowByNatural FloatPow",
+    "&": "BitwiseFn_bitwise_and",
+    "|": "BitwiseFn_bitwise_or",
+    "^": "BitwiseFn_bitwise_xor",
+    "<": "StrictLessThan",
+    "<=": "LessThan",
+    ">": "StrictGreaterThan",
+    ">=": "GreaterThan",
+    "==": "Equality",
+    "!=": "Unequality",
+    "and": "And",
+    "or": "Or",
+    "not": "Not",
+    "min": "Min",
+    "max": "Max",
+    "abs": "Abs",
+    "floor": "floor FloorToInt",
+    "ceil": "ceiling CeilToInt",
+    "trunc": "TruncToInt",
+    "round": "RoundToInt RoundDecimal",
+    "float": "ToFloat",
+    "where": "Where",
+}
+CLASS_FUNCTIONS = {name: function for function, names in _CLASSES.items() for name in names.split()}
+CLASS_FUNCTIONS |= {f"OpaqueUnaryFn_{function}": function for function in FUNCTIONS}
+
 
 class SizeExpression:
     """One of `FUNCTIONS` applied to sizes, or a symbol. Two are equal if they print alike."""

@@ -139,11 +139,20 @@ def _checksum(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
 
 
+def encoded(program: Program) -> dict[str, Any]:
+    """Returns a program as data for JSON."""
+    return {field.name: _encoded(getattr(program, field.name)) for field in fields(program)}
+
+
+def decoded(contents: dict[str, Any]) -> Program:
+    return Program(**{name: _decoded(value) for name, value in contents.items()})
+
+
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     """Writes a program to a file. Until it is complete, readers see the file that was there."""
     if type(program) is not Program:
         raise TypeError(f"program must be a Program, but got {type(program).__name__}")
-    contents = {field.name: _encoded(getattr(program, field.name)) for field in fields(program)}
+    contents = encoded(program)
     header = {"format": _FORMAT, "version": VERSION, "sha256": _checksum(contents)}
     unfinished = Path(f"{os.fspath(path)}.{os.urandom(8).hex()}")
     try:
@@ -174,7 +183,7 @@ def _parsed(data: bytes) -> Program:
     contents = document["program"]
     if _checksum(contents) != document["sha256"]:
         raise ProgramFileError("it is damaged, since its checksum does not match")
-    program = Program(**{name: _decoded(value) for name, value in contents.items()})
+    program = decoded(contents)
     if unknown := sorted({str(work.operator) for work in program.work if not _is_known(work)}):
         raise ProgramFileError(f"it needs {', '.join(unknown)}, which this process has not defined")
     return program

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..runtime.plans import Layout
 from ..spec.formulas import Formula, Term
@@ -118,6 +118,18 @@ class Program:
         if type(value) in (list, tuple):
             return f"[{', '.join(map(self._text, value))}]"
         return repr(value)
+
+
+class Preparation(NamedTuple):
+    """How an input of a program is computed, once, from the weights that its `sources` name.
+
+    If the result is panels, `packed` lists the weights that they hold whole. Each has its first
+    column there, and whether its rows became columns.
+    """
+
+    program: Program
+    sources: tuple[str, ...]
+    packed: tuple[tuple[str, int, bool], ...] = ()
 
 
 def _term(term: Term) -> str:

@@ -8,9 +8,10 @@ import ctypes
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial, reduce
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -103,6 +104,7 @@ without_dispatch_modes = _private("_C._DisableTorchDispatch")
 without_function_modes = _private("_C.DisableTorchFunction")
 without_subclass_functions = _private("_C.DisableTorchFunctionSubclass")
 without_autocast = _private("_C._DisableAutocast", partial(torch.autocast, "cpu", enabled=False))
+has_autocast = _private("_C._is_any_autocast_enabled", lambda: True)
 
 _keeps_graph = _private("_C._autograd._get_current_graph_task_keep_graph")
 _top_saving_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
@@ -121,6 +123,7 @@ LOAD_OWN_STATE = "_load_from_state_dict"  # the method that runs before a module
 OUTPUT_PROJECTION = _private("nn.modules.linear.NonDynamicallyQuantizableLinear")
 map_only = _private("utils._pytree.tree_map_only")
 _leaves = _private("utils._pytree.tree_leaves")
+_structure_from = _private("utils._pytree.treespec_loads")
 _swap_implementations = _private("_C._swap_tensor_impl")
 _forbid_address = _private("_C._set_throw_on_mutable_data_ptr", lambda _: None)
 shares_storage = _private("_C._is_alias_of")
@@ -339,6 +342,22 @@ def hidden_from_dynamo(function: Function) -> Function:
 DYNAMO_BUILDER = "torch._dynamo.variables.builder"
 
 
+@contextmanager
+def tracing_once(most_traces: int) -> Iterator[None]:
+    """Has Dynamo take floats for constants, and no two sizes for the same, and allows more traces.
+
+    It would otherwise start over for the floats, and again when the sizes come to differ.
+    """
+    dynamo = import_module("torch._dynamo.config")
+    shapes = import_module("torch.fx.experimental._config")
+    limit = max(most_traces, dynamo.recompile_limit)
+    with (
+        dynamo.patch(specialize_float=True, recompile_limit=limit),
+        shapes.patch(use_duck_shape=False),
+    ):
+        yield
+
+
 def exempt_from_rnn_ban(is_exempt: Callable[[Any], bool], builder: Any) -> None:
     """Lets Dynamo trace the recurrent modules for which `is_exempt` is true.
 
@@ -544,6 +563,22 @@ def may_return_view(packet: Any) -> bool:
 
 def schema(overload: Any) -> str:
     return str(overload._schema)
+
+
+def registered_structure(text: str) -> Any:
+    """Returns the `TreeSpec` that was saved as this text, or None if a class in it is unknown."""
+    with suppress(NotImplementedError):
+        return _structure_from(text)
+    return None
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def version_of(value: Any) -> int | None:
+    """Returns the count of writes to a tensor, or None for anything that has none."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
 
 
 def parameter_defaults(overload: Any) -> dict[str, Any]:

@@ -69,6 +69,7 @@ class Layer(NamedTuple):
     is_reversed: bool = False  # whether a lone direction reads time backwards; not on a GPU
     # Set if its matrices are the bytes of quantised ones, which only inference on the CPU takes.
     weight_format: WeightFormat | None = None
+    packed: Tensor | None = None  # the CPU's packed form of the weights, in place of `params`
 
     @staticmethod
     def of(cell: Cell, has_biases: bool, batch_sizes: Any, tensors: Sequence[Tensor]) -> "Layer":

@@ -99,8 +99,9 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
             assert any(VECTOR_REGISTER[target.name] in loop for loop in loops), name
         # Generic code converts float16 with a dozen constants, and its tails by scalars.
         if target.name != "generic":
-            is_by_rows = name == "attention_merge_kernel"  # which finds each row's peak first
-            assert is_by_rows or not [loop for loop in loops if re.search(SCALAR, loop)], name
+            # The first finds each row's peak, and the second reads a strided query singly.
+            has_scalars = name in ("attention_merge_kernel", "decoding_kernel")
+            assert has_scalars or not [loop for loop in loops if re.search(SCALAR, loop)], name
             # A block takes half the registers, and so does widening 4 bits, which waits for memory.
             is_full = name in ("round_rows", "_depthwise_kernel") or "int4" in repr(constants)
             # Winograd's transforms have 36 values live, which no CPU has the registers for.

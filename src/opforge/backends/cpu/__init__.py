@@ -6,6 +6,7 @@ from .attention.cache_rows import *
 from .attention.decoding import *
 from .attention.launches import *
 from .conv.batch_norm import *
+from .conv.group_norm import *
 from .conv.plans import *
 from .conv.pooling import *
 from .conv.quantised import *
@@ -13,6 +14,7 @@ from .copies import *
 from .gemm.grouped import *
 from .gemm.linear import *
 from .gemm.plans import *
+from .gemm.prepacked import *
 from .generated.loops import *
 from .pointwise.activations import *
 from .pointwise.dropout import *

@@ -34,8 +34,10 @@ def axis_table(axes: Sequence[Axis]) -> Tensor:
     return table([number for axis in reversed(axes) for number in (axis.size, *axis.strides)])
 
 
-def own_runs(team: Team, rows: Value, width: Value) -> Iterator[tuple[Value, Value, Value]]:
+def own_runs(
+    team: Team, rows: Value, width: Value, granule: int = LINE_FLOATS
+) -> Iterator[tuple[Value, Value, Value]]:
     """Yields this thread's even part of a (rows, width) matrix, as (row, start, stop)."""
-    start, stop = team.share(rows * width, LINE_FLOATS)
+    start, stop = team.share(rows * width, granule)
     for row in loop(start // width, ceil_div(stop, width)):
         yield row, maximum(start - row * width, 0), minimum(stop - row * width, width)

@@ -1,6 +1,6 @@
 """Activations, alone and as gates. Each is x times a weight that rises from 0 to 1.
 
-The exceptions are "tanh", "relu" and "relu6", which have only a forward.
+The exceptions are "tanh", "relu", "relu6" and "hardswish", which have only a forward.
 """
 
 import math
@@ -31,6 +31,8 @@ def activated(x: Tensor, activation: str) -> Tensor:
         return x.tanh()
     if activation == "relu":
         return x.relu()
+    if activation == "hardswish":
+        return x * (x + 3).clamp(0, 6) / 6
     if activation == "relu6":
         return x.clamp(0, 6)
     return x * _weight(x, activation)

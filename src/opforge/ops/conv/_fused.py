@@ -2,7 +2,8 @@
 
 The three convolutions take (layout, input, weight, bias, norm, eps, how, epilogue, residual), where
 `norm` is None or a batch norm's (mean, variance, weight, bias). A batch norm is a scale and a shift
-in the epilogue. They are worked out in each call, so no copy of any weight can go stale.
+in the epilogue. They are worked out in each call, so no copy of any weight can go stale. A program
+that owns its weights works them out once, and passes them as the bias.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends import Backend
+from ...backends import Backend, CpuBackend
+from ...dispatch import checks as check
 from ...dispatch.declaring import declare
+from ...runtime.memory import dense_strides
 from ...runtime.plans import Layout
 from ...spec.convolution import Convolution, Windows
 from ...spec.epilogues import AFFINE, Epilogue
+from ..gemm._packed import check_panels
 from ._convolution import as_images, like
 
 
@@ -60,6 +64,50 @@ declare("graph::batch_norm", label=_label("batch_norm"), takes_layout=True)(_con
 declare("graph::quantised_convolution", label=_label("convolution_int8"), takes_layout=True)(
     _convolve
 )
+
+
+@declare("graph::batch_norm_affine", prepares_weights=True)
+def _batch_norm_affine(backend: Backend, *operands: Any) -> Tensor:
+    return backend.batch_norm_affine(*operands)
+
+
+@declare("graph::packed_convolution", label=_label("packed_convolution"), takes_layout=True)
+def _convolve_packed(
+    backend: CpuBackend,
+    layout: Layout,
+    x: Tensor,
+    panels: Tensor,
+    bias: Tensor | None,
+    how: Convolution,
+    epilogue: Epilogue,
+    residual: Tensor | None,
+) -> Tensor:
+    """Convolves with the filters of one group, which were packed as (taps * channels, outputs)."""
+    check_panels(backend, panels, how.taps * x.shape[1], layout.shape[1])
+    residual = None if residual is None else as_images(residual)
+    options = how, _as_images_layout(layout), epilogue, residual
+    return like(x, backend.packed_convolution(as_images(x), panels, bias, *options))
+
+
+@declare("graph::group_norm", label=_label("group_norm"), takes_layout=True)
+def _group_norm(
+    backend: CpuBackend,
+    layout: Layout,
+    x: Tensor,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    groups: int,
+    eps: float,
+    epilogue: Epilogue,
+    _: None,
+) -> Tensor:
+    check.shape(x.shape[1:2], **check.present(gain=gain, shift=shift))
+    if groups < 1 or x.shape[1] % groups:
+        raise check.ArgumentError(f"groups must divide the channels, but got {groups}")
+    out = torch.empty_strided(layout.shape, layout.strides, device="meta")
+    if not (out.is_contiguous() or out.movedim(1, -1).is_contiguous()):
+        layout = layout._replace(strides=dense_strides(layout.shape))
+    return backend.group_norm(x, gain, shift, groups, eps, layout, epilogue)
 
 
 @declare("graph::max_pool", takes_layout=True)

@@ -311,7 +311,8 @@ class _Decoder:
             for row in loop(0, self._queries.rows):
                 merged = tile.state(self.workspace(first).begun_states, row)
                 added = tile.state(self.workspace(thread).joined_states, row)
-                peak = maximum(merged.peak[whole], added.peak[whole])
+                # The sum keeps LLVM from a masked store, as in `hide_where`.
+                peak = maximum(merged.peak[whole] + 0.0, added.peak[whole])
                 raise_peak(merged, peak, tile.value_dim)
                 factor = exp_nonpositive(added.peak[whole] - peak)
                 merged.total[whole] = fma(added.total[whole], factor, merged.total[whole])

@@ -5,17 +5,20 @@ from torch import Tensor
 
 from ....jit import INT64, Pointer, Team, Variable, constant, kernel, when
 from ....runtime.recording import Reinterpreted
+from ....spec.convolution import Windows
 from ....spec.epilogues import Epilogue
 from ..axes import merged_axes
 from ..copies import as_rows, contiguous
 from ..gemm.blocked import BlockedLaunch, Workspace, granules
 from ..gemm.blocking import float_kernel, float_kernels, plan_blocked
-from ..gemm.matrices import Matrix, MatrixBatch
+from ..gemm.matrices import Matrix, MatrixBatch, Panels
 from ..gemm.microkernels.record import MicroKernel
 from ..gemm.partitions import ProductShape, own_partitions
 from ..gemm.plans import multiply_into
+from ..gemm.prepacked import multiply_packed, packed_granules, panel_granule
 from ..gemm.sinks import Result, Sink, SinkTensors, add_parts_kernel
-from ..gemm.sources import LeftMatrix, RightMatrix
+from ..gemm.sources import LeftMatrix, RightMatrix, RightPanels, Source
+from ..tuning import LINE_FLOATS
 from .grids import Geometry, PixelList, is_even, is_pointwise
 from .patches import LeftPatches, Patches, PixelRows, RightPatches
 from .problems import Correlation, FilterGradient
@@ -34,8 +37,9 @@ def _direct_kernel(
     *,
     micro_kernel: MicroKernel,
     epilogue: Epilogue,
+    is_packed: bool,
 ) -> None:
-    """Computes out = patches @ filters, where the filters are (groups, terms, outputs).
+    """Computes out = patches @ filters, where the filters are (groups, terms, outputs) or panels.
 
     If the tensors of `only` exist, it computes only those pixels.
     """
@@ -47,11 +51,15 @@ def _direct_kernel(
     rows = PixelRows(patches.geometry.out_grid, only.indices)
     sink = Sink(*result, shape.batches * shape.columns, epilogue, rows)
     workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
-    for partition in own_partitions(team, partitioning, granules(micro_kernel)):
+    cuts = packed_granules(micro_kernel) if is_packed else granules(micro_kernel)
+    for partition in own_partitions(team, partitioning, cuts):
         first_output = partition.batch * shape.columns
+        right: Source = RightMatrix(filters.matrix(partition.batch))
+        if is_packed:
+            right = RightPanels(Panels.packed(filters.start, shape.depth))
         driver = workspace.driver(
             LeftPatches(patches.of_group(partition.batch), rows, workspace.left_packer.buffer),
-            RightMatrix(filters.matrix(partition.batch)),
+            right,
             sink.moved(first_output, first_output),
         )
         driver.multiply(partition)
@@ -99,32 +107,37 @@ def _as_matrices(filters: Tensor) -> Tensor:
     return matrices.as_strided((groups, size, outputs), (size * outputs, 1, size))
 
 
-def correlate(work: Correlation, only: PixelList | None = None) -> None:
-    """Plans a correlation, or `only` some pixels of one whose windows have several taps."""
-    input, filters, windows, result = work
-    matrices = _as_matrices(filters)
-    groups, terms, outputs = matrices.shape
+def _is_plain_product(input: Tensor, out: Tensor, windows: Windows) -> bool:
+    return is_pointwise(input, out, windows) and is_even(input) and out.is_contiguous()
+
+
+def _multiply_patches(
+    input: Tensor,
+    filters: Tensor,
+    windows: Windows,
+    result: Result,
+    only: PixelList | None,
+    is_packed: bool,
+) -> None:
     out = result.out
-    if groups == 1 and is_pointwise(input, out, windows) and is_even(input) and out.is_contiguous():
-        bias, residual, _, epilogue = result
-        multiply_into(out, as_rows(input), matrices[0], bias, epilogue, residual, OPERATION)
-        return
+    constants = {"epilogue": result.epilogue, "is_packed": is_packed}
     dtypes = torch.float32, input.dtype, filters.dtype, *result.dtypes, torch.int32, torch.int64
     for candidate in float_kernels(OPERATION):  # so that no later size has to wait for the compiler
-        _direct_kernel.build(*dtypes, micro_kernel=candidate, epilogue=result.epilogue)
-    shape = ProductShape(groups, out.shape[:3].numel(), outputs, terms)
+        _direct_kernel.build(*dtypes, micro_kernel=candidate, **constants)
+    groups = 1 if is_packed else len(filters)
+    shape = ProductShape(groups, out.shape[:3].numel(), out.shape[3] // groups, filters.shape[1])
     micro_kernel = float_kernel(shape, OPERATION, splits_depth=False)
 
     def launch(threads: int, blocking: BlockedLaunch, _: Result) -> None:
         _direct_kernel(
             threads,
             blocking,
-            Patches(input, Geometry.of(input, out, windows), filters.shape[4]),
-            MatrixBatch(matrices, *matrices.stride()),
+            Patches(input, Geometry.of(input, out, windows), input.shape[3] // groups),
+            MatrixBatch(filters, *filters.stride()),
             result.tensors,
             only or PixelList(Reinterpreted(None, torch.int32), Reinterpreted(None, torch.int64)),
             micro_kernel=micro_kernel,
-            epilogue=result.epilogue,
+            **constants,
         )
 
     plan_blocked(
@@ -135,7 +148,27 @@ def correlate(work: Correlation, only: PixelList | None = None) -> None:
         itemsize=filters.itemsize,
         splits_depth=False,
         has_even_rows=is_even(out) and not only,
+        column_granule=panel_granule() if is_packed else LINE_FLOATS,
     )
+
+
+def correlate(work: Correlation, only: PixelList | None = None) -> None:
+    """Plans a correlation, or `only` some pixels of one whose windows have several taps."""
+    input, filters, windows, result = work
+    matrices = _as_matrices(filters)
+    if len(matrices) == 1 and _is_plain_product(input, result.out, windows):
+        bias, residual, out, epilogue = result
+        multiply_into(out, as_rows(input), matrices[0], bias, epilogue, residual, OPERATION)
+    else:
+        _multiply_patches(input, matrices, windows, result, only, is_packed=False)
+
+
+def correlate_packed(panels: Tensor, windows: Windows, input: Tensor, result: Result) -> None:
+    """Plans a correlation of one group, whose filters were packed as (terms, outputs)."""
+    if _is_plain_product(input, result.out, windows):
+        multiply_packed(as_rows(input), panels, result, OPERATION)
+    else:
+        _multiply_patches(input, panels, windows, result, None, is_packed=True)
 
 
 def filters_gradient(work: FilterGradient) -> None:

@@ -22,7 +22,7 @@ from .layouts import allocated, by_pixels, chunks, in_chunks, readable, writable
 from .methods import F4
 from .problems import Correlation, FilterGradient
 
-__all__ = ["convolution_backward", "convolution_forward"]
+__all__ = ["convolution_backward", "convolution_forward", "packed_convolution"]
 
 _LEAST_PLANE = 96  # an image of so many pixels is worth a product of its own
 
@@ -93,6 +93,21 @@ def convolution_forward(
         return out
     result = Result(bias, residual, out, epilogue)
     return in_chunks(partial(_convolve, weight, how), x, result, weight.nbytes)
+
+
+def packed_convolution(
+    x: Tensor,
+    panels: Tensor,
+    bias: Tensor | None,
+    how: Convolution,
+    layout: Layout,
+    epilogue: Epilogue,
+    residual: Tensor | None,
+) -> Tensor:
+    result = Result(bias, residual, allocated(layout), epilogue)
+    return in_chunks(
+        partial(direct.correlate_packed, panels, how.windows), x, result, panels.nbytes
+    )
 
 
 def _filters_gradient(work: FilterGradient) -> None:

@@ -15,7 +15,6 @@ from ..tuning import (
     int16_pays,
     max_int16_kc,
     max_kc,
-    padded,
     threads_for,
 )
 from .blocked import STRIP_ROWS, BlockedLaunch, BlockSizes, Workspace
@@ -44,18 +43,22 @@ def product_threads(shape: ProductShape) -> int:
 
 
 def partition_blocked(
-    threads: int, shape: ProductShape, micro_kernel: MicroKernel, splits_depth: bool = True
+    threads: int,
+    shape: ProductShape,
+    micro_kernel: MicroKernel,
+    splits_depth: bool = True,
+    column_granule: int = LINE_FLOATS,
 ) -> Partitioning:
     _, rows, columns, depth = shape
     mr = micro_kernel.row_granule
     widest = block_floats() // max_kc()
     tiles = ceil_div(rows, mr)
-    lines = ceil_div(columns, LINE_FLOATS)
+    lines = ceil_div(columns, column_granule)
     packing, fetching = _ROUNDING_WORK if micro_kernel.fallback else _COPYING_WORK
 
     def cost(row_parts: int, column_parts: int, depth_parts: int) -> float:
         m = -(-tiles // row_parts) * mr
-        n = -(-lines // column_parts) * LINE_FLOATS
+        n = -(-lines // column_parts) * column_granule
         k = depth / depth_parts if splits_depth else depth
         return k * (m * n + packing * n + fetching * m * max(n / widest, 1))
 
@@ -123,23 +126,25 @@ def plan_blocked(
     itemsize: int,
     splits_depth: bool = True,
     has_even_rows: bool = True,
+    column_granule: int = LINE_FLOATS,
 ) -> None:
     """Calls `launch` with the threads, the blocking and the result that the kernel should write.
 
     If the depth is split, that result holds partial sums, which are then added up. `itemsize` is
-    that of the right operand. A result whose rows are not evenly spaced is always staged.
+    that of the right operand. A result whose rows are not evenly spaced is always staged. Threads
+    cut the columns at multiples of `column_granule`.
     """
     granule = micro_kernel.depth_granule
     in_steps = shape._replace(depth=shape.depth // granule)
     threads = product_threads(in_steps)
-    partitioning = partition_blocked(threads, in_steps, micro_kernel, splits_depth)
+    partitioning = partition_blocked(threads, in_steps, micro_kernel, splits_depth, column_granule)
     parts = partitioning.parts
     own = result if parts.depth == 1 else result.in_parts(parts.depth)
     has_whole_vectors = shape.columns % micro_kernel.column_granule == 0
     is_staged = not (own.out.dtype is torch.float32 and has_whole_vectors and has_even_rows)
 
     rows, columns, steps = partitioning.largest
-    partition = Extent(rows, padded(columns), steps * granule)
+    partition = Extent(rows, columns + -columns % column_granule, steps * granule)
     sizes = block_sizes(micro_kernel, partition, threads, is_staged, itemsize)
     scratch = ThreadScratch.allocate(threads, Workspace(micro_kernel, sizes).size)
     launch(threads, BlockedLaunch(scratch, Partitioning(shape, parts), sizes), own)

@@ -39,7 +39,7 @@ from .outputs import MatrixOutput
 from .packing import word_dtype
 from .partitions import Partition
 from .prefetching import Region
-from .sources import LeftMatrix, Source
+from .sources import LeftMatrix, RightPanels, Source
 
 _STRIP_ROWS = 64  # that are rounded to int16 at a time
 
@@ -60,18 +60,6 @@ class PackedMatrices(NamedTuple):
 
 def _region(panels: Panels, columns: Value) -> Region:
     return Region.of_floats(panels.start, columns // panel_columns() * panels.panel_stride)
-
-
-@dataclass(frozen=True, eq=False)
-class _PanelSource(Source):
-    panels: Panels
-
-    def read(self, at: Position, extent: Extent) -> Panels:
-        """Returns the panels from a position. Its `k` counts terms, so must be 0 unless KR is 1."""
-        return self.panels.from_column(at.column).from_step(at.k)
-
-    def region(self, at: Position, extent: Extent) -> Region:
-        return _region(self.read(at, extent), extent.columns)
 
 
 class _Int16Layout:
@@ -174,7 +162,9 @@ class PackedWeights:
         source = LeftMatrix(left.view(word_dtype(self._kernel.kr)))
         output = MatrixOutput(addend, product)
         loops = Loops(sweep_columns=self._sweep_columns, is_reversed=use % 2 == 1)
-        driver = Driver(self._kernel, source, _PanelSource(self._panels), output, loops)
+        driver = Driver(
+            self._kernel, source, RightPanels(self._panels, self._kernel.kr), output, loops
+        )
         int16 = self._matrices.int16
         for rounds in either(int16.exists) if int16 else [False]:
             (self._in_int16(driver) if rounds else driver).multiply(partition)

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from .matrices import Extent, Matrix, Position
+from ....jit import ceil_div
+from .matrices import Extent, Matrix, Panels, Position, panel_columns
 from .prefetching import Region
 
 
@@ -40,6 +41,23 @@ class RightMatrix(Source):
 
     def region(self, at: Position, extent: Extent) -> Region:
         return Region.of(self.read(at, extent), extent.depth, extent.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class RightPanels(Source):
+    """A right operand that is packed already. Unless KR is 1, its depth is not cut into blocks."""
+
+    panels: Panels
+    kr: int = 1
+
+    def read(self, at: Position, extent: Extent) -> Panels:
+        return self.panels.from_column(at.column).from_step(at.k)
+
+    def region(self, at: Position, extent: Extent) -> Region:
+        start, row_stride, panel_stride = self.read(at, extent)
+        size = start.dtype.itemsize
+        runs = ceil_div(extent.columns, panel_columns())
+        return Region(start, runs, extent.depth // self.kr * row_stride * size, panel_stride * size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,6 +66,15 @@ def _erf(x: Value) -> Value:
     return where(magnitude(x) < 0.5, x * series, fma(normal_cdf(x * math.sqrt(2)), 2.0, -1.0))
 
 
+def _floor(x: Value) -> Value:
+    """Rounds down. LLVM's own would call a library on a CPU without SSE4."""
+    if not x.is_float:
+        return x
+    has_fraction = magnitude(x) < 2.0**23
+    whole = where(has_fraction, x, 0.0).to(INT32).to(FLOAT32)
+    return where(has_fraction & (whole != x), where(whole > x, whole - 1.0, whole), x)
+
+
 def _activation_backward(activation: str, grad: Value, x: Value) -> Value:
     return grad * slope_of(x, activation)
 
@@ -82,6 +91,7 @@ OPERATORS: dict[str, Callable[..., Value]] = {
         for name in ("gelu", "gelu_tanh", "silu")
     },
     "abs": lambda x: magnitude(x) if x.is_float else where(x < 0, -x, x),
+    "floor": _floor,
     "maximum": larger,
     "minimum": lambda a, b: where((a < b) | (a != a), a, b),
     "where": where,

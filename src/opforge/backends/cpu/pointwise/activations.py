@@ -70,6 +70,8 @@ def activated(x: Value, activation: str) -> Value:
         return where(x < 0.0, 0.0, x)
     if activation == "relu6":
         return minimum(activated(x, "relu"), 6.0)
+    if activation == "hardswish":
+        return x * activated(x + 3.0, "relu6") * (1 / 6)
     return _value(x, _transcendental(x, activation)[0], activation)
 
 

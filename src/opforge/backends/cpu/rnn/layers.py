@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....jit import ceil_div, target
 from ....runtime.recording import empty, record, scratch
-from ....spec.recurrent import Layer, Weights
+from ....spec.recurrent import Cell, Layer, Weights
 from ..arena import ThreadScratch
 from ..copies import all_contiguous, as_rows, contiguous, fill, with_adjacent_columns
 from ..gemm.matrices import MatrixBatch, panel_columns
@@ -26,7 +26,7 @@ from .forward import ForwardResults, ForwardSizes, LayerWeights, StepBuffers, rn
 from .schedule import SequenceRows, StepProduct, count_tokens, int16_pays_in_steps, plan_schedule
 from .weights import DirectionWeights, PackedLayer, pack_backward, pack_forward, unit_granule
 
-__all__ = ["rnn_backward", "rnn_forward", "rnn_inference"]
+__all__ = ["packed_rnn_size", "packed_rnn_weights", "rnn_backward", "rnn_forward", "rnn_inference"]
 
 # Inputs are projected for several steps at once, so that the product runs at full speed, with a
 # fixed amount of scratch however long the sequence. Weights from beyond L2 need more rows.
@@ -40,19 +40,24 @@ def _layer_weights(
     directions = layer.weights
     gates = layer.cell.gates
     kr = micro_kernel.depth_granule
-    copies = 0 if is_unpacked else len(directions)
-    packed = PackedLayer.allocate(gates, layer.x.shape[-1], layer.states[0].shape[2], kr, copies)
+    sizes = gates, layer.x.shape[-1], layer.states[0].shape[2], kr
+    copies = 0 if is_unpacked else len(layer.states[0])
+    words = scratch(copies * PackedLayer.count_words(*sizes)) if directions else layer.packed
+    assert words is not None
+    packed = PackedLayer.within(words, *sizes)
     if micro_kernel.weights:
         first, last = (DirectionWeights(*all_contiguous(directions[end])) for end in (0, -1))
         return LayerWeights(first, last, packed, is_unpacked)
-    if not is_unpacked:
+    if directions and not is_unpacked:
         pack_forward(packed, directions, gates, kr)
     if micro_kernel.kind == "f32":
         packed = packed._replace(
             input=with_int16(packed.input, copies, in_int16),
             hidden=with_int16(packed.hidden, copies, in_int16),
         )
-    return LayerWeights(DirectionWeights(*directions[0]), DirectionWeights(), packed, is_unpacked)
+    # Beside weights that were packed earlier, the kernel does not read the stored ones.
+    stored = DirectionWeights(*directions[0]) if directions else DirectionWeights(*[words] * 4)
+    return LayerWeights(stored, DirectionWeights(), packed, is_unpacked)
 
 
 def _time_loop(
@@ -107,6 +112,8 @@ def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tenso
     """Plans a layer into `results`, which are the output and the final states, all contiguous."""
     if layer.weight_format:
         return _time_loop(layer, results, saved, for_weights(layer.weight_format), is_unpacked=True)
+    if layer.packed is not None:
+        return _time_loop(layer, results, saved, select(torch.float32), is_unpacked=False)
     packed_route = _packed_kernel(layer, results[0].dtype), False
     unpacked_route = select(torch.float32), True
     may_skip_packing = len(layer.weights) == 1 and all(map(Tensor.is_contiguous, layer.params))
@@ -120,6 +127,18 @@ def _forward_into(results: Sequence[Tensor], layer: Layer, saved: Sequence[Tenso
             partial(_time_loop, micro_kernel=other[0], is_unpacked=other[1]), layer, results, saved
         )
     _time_loop(layer, results, saved, *route)
+
+
+def packed_rnn_size(cell: Cell, inputs: int, hidden: int) -> int:
+    """Returns the words that one direction of a layer has, once it is packed."""
+    return PackedLayer.count_words(cell.gates, inputs, hidden)
+
+
+def packed_rnn_weights(cell: Cell, directions: Sequence[Weights]) -> Tensor:
+    sizes = cell.gates, directions[0].input.shape[1], directions[0].hidden.shape[1]
+    words = empty((len(directions) * PackedLayer.count_words(*sizes),), torch.float32)
+    pack_forward(PackedLayer.within(words, *sizes), directions, cell.gates, 1)
+    return words
 
 
 def rnn_forward(layer: Layer, dtype: torch.dtype, save: bool) -> tuple[list[Tensor], list[Tensor]]:

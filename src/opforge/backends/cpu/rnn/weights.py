@@ -68,11 +68,15 @@ class PackedLayer(NamedTuple):
     hidden: PackedMatrices
 
     @staticmethod
-    def allocate(gates: int, inputs: int, hidden: int, kr: int, directions: int) -> "PackedLayer":
+    def count_words(gates: int, inputs: int, hidden: int, kr: int = 1) -> int:
+        """Returns the size of one direction."""
+        return whole_panels(gate_columns(hidden, gates)) * (2 + (inputs + hidden) // kr)
+
+    @staticmethod
+    def within(words: Tensor, gates: int, inputs: int, hidden: int, kr: int = 1) -> "PackedLayer":
         columns = gate_columns(hidden, gates)
         row = whole_panels(columns)
-        stride = row * (2 + (inputs + hidden) // kr)
-        words = scratch(directions * stride)
+        stride = PackedLayer.count_words(gates, inputs, hidden, kr)
         return PackedLayer(
             words,
             words[row:],

@@ -1,0 +1,1 @@
+"""`opforge.load`, which runs a program from `torch.export`. A warm start imports no tracer."""
