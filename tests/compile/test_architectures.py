@@ -39,6 +39,10 @@ def speech(batch, length):
     return {"input_features": torch.randn(batch, 8, 20), "labels": words(batch, length)["labels"]}
 
 
+def sounds(batch, length):
+    return {"input_values": torch.randn(batch, 40 * length), "labels": torch.randint(2, (batch,))}
+
+
 def built(task, kind, eager=False, **settings):
     attention = {"attn_implementation": "eager"} if eager else {}
     config = hf.AutoConfig.for_model(kind, **settings)
@@ -116,6 +120,8 @@ MODELS = {
     ),
     "a frozen GRU": (lambda: Own(lambda: opforge.freeze(nn.GRU(32, 32, batch_first=True))), words),
 }
+SOUND = {"conv_dim": [32, 32], "conv_stride": [5, 2], "conv_kernel": [10, 3], "mask_time_prob": 0}
+SOUND |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 MORE = {
     "RoBERTa": (built("MaskedLM", "roberta", **TEXT), words),
     "DistilBERT": (
@@ -146,6 +152,11 @@ MORE = {
         built("ImageClassification", "convnext", num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]),
         images,
     ),
+    "DINOv2": (
+        built("ImageClassification", "dinov2", image_size=20, patch_size=4, **SIZES),
+        images,
+    ),
+    "wav2vec2": (built("AudioClassification", "wav2vec2", **SIZES, **SOUND), sounds),
     "Swin": (
         built(
             "ImageClassification",
@@ -191,6 +202,19 @@ FUSED = {
     "Qwen3": (1, GATED | {SDPA: 1, "rms_norm": 5}),
     "GPT-NeoX": (1, ENCODER | {"linear+residual": 1, "rotary": 2}),
     "ResNet": (1, {"convolution+batch_norm+relu": 5, "convolution+batch_norm+residual+relu": 2}),
+    "a frozen GRU": (None, {"linear": 1}),
+    "RoBERTa": (None, ENCODER | {"linear+gelu": 2}),
+    "DistilBERT": (1, {"attention": 1, "linear+gelu": 2, "linear+residual": 2}),
+    "MPNet": (2, {"attention": 1, "linear+gelu": 2, "linear+residual": 2}),
+    "DeBERTa": (None, {"linear+gelu": 2, "linear+residual": 2}),
+    "BART": (None, {SDPA: 3, "linear+gelu": 2, "linear+residual": 5}),
+    "Phi-3": (1, {SDPA: 1, "rotary": 2, "rms_norm": 3}),
+    "BLOOM": (None, {"linear+residual": 2, "native_layer_norm": 4}),
+    "Mixtral": (None, {SDPA: 1, "rotary": 2, "rms_norm": 3}),
+    "ConvNeXt": (None, {"convolution": 4, "native_layer_norm": 5}),
+    "DINOv2": (None, {SDPA: 1, "linear+gelu": 1, "convolution": 1}),
+    "wav2vec2": (None, {SDPA: 1, "group_norm+gelu": 1, "linear+gelu": 1}),
+    "Swin": (None, {SDPA: 2, "linear+gelu": 2, "roll": 8}),
     "an encoder layer": (1, {"attention": 1, "linear+relu": 1, "linear+residual": 2}),
 }
 # Some of the kernels of a training step.
@@ -211,12 +235,12 @@ TRAINED = {
 @pytest.mark.parametrize(
     "name",
     slow_except(
-        ["BERT", "Llama, eager attention", "Whisper", "Qwen3", "an encoder layer", "a frozen GRU"]
+        ["MPNet", "Llama, eager attention", "Whisper", "Qwen3", "an encoder layer", "a frozen GRU"]
     ),
 )
 def test_inference(name):
     build, make_inputs = (MODELS | MORE)[name]
-    native_calls, fused = FUSED.get(name, (None, {}))
+    native_calls, fused = FUSED[name]
     run = compiled(model := build().eval(), dynamic=True)
     for size in SIZES_TRIED:
         inputs = make_inputs(*size)

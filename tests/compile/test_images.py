@@ -64,7 +64,7 @@ USES = {
     "sliced": lambda y: y[:, 1::2, 1:] + y[:, ::2, :-1],
     "permuted": lambda y: F.layer_norm(y.permute(0, 2, 3, 1), [16]).permute(0, 3, 1, 2) + y,
     "strided": lambda y: (y * 2).as_strided((5, 7), (9, 2)) + 1,
-    "on PyTorch": lambda y: F.interpolate(F.group_norm(y, 4), scale_factor=2).cumsum(1),
+    "resized": lambda y: F.interpolate(F.group_norm(y, 4), scale_factor=2).cumsum(1),
     "joined": lambda y: torch.cat((y, y.sigmoid()), 1).softmax(1).sum(3),
     "broadcast": lambda y: y * y.mean((2, 3), keepdim=True).tanh() + y[:, :1],
     "pooled": lambda y: (
@@ -93,3 +93,34 @@ def test_what_follows_a_convolution_sees_stocks_values_and_strides(format):
     for name, own, stock in zip(USES, found, f(*inputs), strict=True):
         assert_same(own, stock)
         assert name == "pooled" or own.stride() == stock.stride(), name
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_group_norm_resizing_padding_and_rolls_need_no_pytorch(format):
+    def f(x, gain, shift):
+        return (
+            F.silu(F.group_norm(x, 2, gain, shift)),
+            F.group_norm(x + 1000, 38),
+            F.group_norm(x[:, :, 0].bfloat16(), 1),
+            F.interpolate(x, scale_factor=2),
+            F.interpolate(x, (7, 11), mode="bilinear"),
+            F.pad(x, (2, 0, 1, x.shape[3] % 4), value=-1.5),
+            x.roll((-3, 40), (2, 3)),
+            F.hardswish(x).floor(),
+        )
+
+    run = compiled(f, dynamic=True)
+    for shape in (3, 38, 5, 9), (2, 38, 40, 61):
+        x, gain, shift = R(shape).contiguous(memory_format=format), R(38), R(38)
+        x[1, 20, 0, 0] = torch.nan
+        found, steps, others = explained(run, x, gain, shift)
+        assert {"group_norm+silu", "constant_pad_nd", "roll"} <= {*steps}
+        assert not [name for name in others if "index" in name or "norm" in name]  # but for scales
+        exact = f(x.double(), gain.double(), shift.double())
+        for own, wanted, limit in zip(
+            found, exact, [1e-5, 2e-4, 2e-2, 0, 1e-4, 0, 0, 0], strict=True
+        ):
+            torch.testing.assert_close(
+                own.double(), wanted.double(), rtol=limit, atol=limit, equal_nan=True
+            )

@@ -25,7 +25,7 @@ class Part(nn.Module):
 
 
 def on_runtimes(
-    part: Part, tensors: Sequence[Tensor], is_transformer: bool = False
+    part: nn.Module, tensors: Sequence[Tensor], is_transformer: bool = False
 ) -> Iterator[Contender]:
     """Yields the runtimes' contenders for a part, which is exported with static shapes.
 

@@ -19,9 +19,9 @@ from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import inferring, label, through_backend
 from .models import DEEP_ERROR
 
-_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
-_VIT = "google/vit-base-patch16-224"
+VIT = "google/vit-base-patch16-224"
 _WHISPER = "openai/whisper-tiny"
 _TRANSCRIBED_TOKENS = 40
 
@@ -30,11 +30,11 @@ def _cosine_loss(found: Tensor, expected: Tensor) -> float:
     return 1 - float(F.cosine_similarity(found.double().mean(1), expected.double().mean(1)).min())
 
 
-_COSINE = Loss("1 - worst cosine", _cosine_loss, 0.1)
+COSINE = Loss("1 - worst cosine", _cosine_loss, 0.1)
 
 
 @cache
-def _minilm_files() -> dict[str, bytes]:
+def minilm_files() -> dict[str, bytes]:
     """Returns the published graph, and the best that ONNX Runtime's own tools make of it."""
     from huggingface_hub import hf_hub_download
     from onnx import TensorProto
@@ -57,7 +57,7 @@ def _minilm_files() -> dict[str, bytes]:
         return {name: path.read_bytes() for name, path in paths.items()}
 
 
-def _minilm_peers(weights: str | None, tokens: Tensor) -> list[Contender]:
+def minilm_peers(weights: str | None, tokens: Tensor) -> list[Contender]:
     if runtimes.missing():
         return []
     inputs = {
@@ -66,7 +66,7 @@ def _minilm_peers(weights: str | None, tokens: Tensor) -> list[Contender]:
         "token_type_ids": torch.zeros_like(tokens),
     }
     feed = {name: tensor.numpy() for name, tensor in inputs.items()}
-    files = _minilm_files()
+    files = minilm_files()
     settings = feed, torch.get_num_threads(), "last_hidden_state"
     if weights:
         return [
@@ -80,15 +80,15 @@ def _minilm_peers(weights: str | None, tokens: Tensor) -> list[Contender]:
 
 
 def _minilm(weights: str | None, is_compiled: bool, batch: int, length: int) -> Benchmark:
-    stock = pretrained.load(_MINILM, "").eval()
+    stock = pretrained.load(MINILM, "").eval()
     frozen = freeze(copy.deepcopy(stock), weights)
-    tokens = pretrained.text(_MINILM, batch, length)
+    tokens = pretrained.text(MINILM, batch, length)
     mask = torch.ones_like(tokens)
 
     def embed(model: Any) -> Tensor:
         return model(tokens, attention_mask=mask).last_hidden_state
 
-    peers = [Contender("stock", inferring(embed, stock)), *_minilm_peers(weights, tokens)]
+    peers = [Contender("stock", inferring(embed, stock)), *minilm_peers(weights, tokens)]
     if is_compiled:
         ours = Contender("opforge", inferring(embed, through_backend(frozen)))
     else:
@@ -98,7 +98,7 @@ def _minilm(weights: str | None, is_compiled: bool, batch: int, length: int) -> 
         peers,
         inferring(embed, stock),
         tolerance=DEEP_ERROR,
-        losses=[_COSINE] if weights else (),
+        losses=[COSINE] if weights else (),
     )
 
 
@@ -115,7 +115,7 @@ def _beside_exported(
 
 
 def _vit() -> Benchmark:
-    stock = pretrained.load(_VIT, "ImageClassification")
+    stock = pretrained.load(VIT, "ImageClassification")
     return _beside_exported(stock, lambda model, x: model(x).logits, torch.randn(1, 3, 224, 224))
 
 

@@ -16,7 +16,7 @@ from .benchmarks import Benchmark, Case, Contender
 from .recurrent import RecurrentShape, accelerated_inference, exact_step, ragged, training_step
 
 # EnCodec is shortened in time, which leaves the work of a step as it is.
-_MODELS = {
+MODELS = {
     "silero-vad-frame": RecurrentShape(1, 1, 128, 128),
     "dtln": RecurrentShape(200, 8, 257, 128, layers=2),
     "ppo-update": RecurrentShape(16, 256, 64, 64),
@@ -92,7 +92,7 @@ def cases() -> Iterator[Case]:
         ("lstm-inference", _inference),
         ("lstm-training", partial(_training, torch.float32)),
     ):
-        for name, layer in _MODELS.items():
+        for name, layer in MODELS.items():
             yield Case(group, f"{layer} ({name})", partial(build, layer))
     others: list[tuple[str, Callable[[RecurrentShape], Benchmark], tuple[RecurrentShape, ...]]] = [
         ("lstm-training-bfloat16", partial(_training, torch.bfloat16), _BFLOAT16),

@@ -123,7 +123,7 @@ def draw(results: Sequence[Measurement], title: str, path: str) -> None:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(rows)), [" ".join(names) for names in rows], fontsize=8)
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="speed-up", title=title)
-    axes.set_xlim(min(0.7, axes.get_xlim()[0]), 1.4 * axes.get_xlim()[1])
+    axes.set_xlim(min(0.7, axes.get_xlim()[0]), 1.9 * axes.get_xlim()[1])
     axes.axvline(1, color="black", linewidth=0.8)
     figure.legend(loc="outside lower center", ncols=2, fontsize=8)
     with rc_context({"svg.fonttype": "none"}):  # as text, which keeps the file small

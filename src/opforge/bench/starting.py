@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,9 @@ print([time.perf_counter() - start, tokens[0, -count:].tolist()])
 _Start = tuple[float, list[int]]  # the seconds and the tokens
 
 
-def _start_ours(folder: Path, has_kernels: bool) -> _Start:
-    command = [sys.executable, "-c", _PROGRAM, str(folder), _PROMPT, str(_TOKENS)]
+def run_program(program: str, arguments: Sequence[Any], has_kernels: bool = True) -> Any:
+    """Runs Python code in a new process, and returns the seconds and the answer that it prints."""
+    command = [sys.executable, "-c", program, *map(str, arguments)]
     variables = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     with tempfile.TemporaryDirectory() as empty:
         if not has_kernels:
@@ -63,13 +64,14 @@ def _start_llama(path: Path, prompt: list[int], threads: int) -> _Start:
     return time.perf_counter() - start, tokens
 
 
-def _contender(name: str, start: Callable[[], _Start]) -> Contender:
+def contender(name: str, start: Callable[[], _Start]) -> Contender:
     return Contender(name, lambda: start()[0], answer=lambda: start()[1], times_itself=True)
 
 
 def _benchmark(has_kernels: bool) -> Benchmark:
     prompt = checkpoints.tokenizer(_NAME)(_PROMPT).input_ids
-    ours = partial(_start_ours, checkpoints.folder(_NAME, "CausalLM", "int8"), has_kernels)
+    folder = checkpoints.folder(_NAME, "CausalLM", "int8")
+    ours = partial(run_program, _PROGRAM, (folder, _PROMPT, _TOKENS), has_kernels)
     arguments = llama.quantised_file(_NAME, llama.KINDS["int8"]), prompt, torch.get_num_threads()
     peer = partial(footprint.in_a_new_process, _start_llama, *arguments)
 
@@ -77,8 +79,8 @@ def _benchmark(has_kernels: bool) -> Benchmark:
         return model.generate(torch.tensor([prompt]), max_new_tokens=_TOKENS)[0, -_TOKENS:]
 
     return Benchmark(
-        _contender("opforge", ours),
-        [_contender("llama.cpp", peer)],
+        contender("opforge", ours),
+        [contender("llama.cpp", peer)],
         partial(checkpoints.float_answer, _NAME, "CausalLM", (prompt, _TOKENS), continuation),
         losses=[_MISMATCH],
     )

@@ -35,7 +35,7 @@ _PHOTOGRAPHS = (
 )
 
 
-def _photographs(count: int) -> Tensor:
+def photographs(count: int) -> Tensor:
     """Returns random crops of the photographs, normalised as ImageNet's models expect."""
     from skimage import data
 
@@ -55,13 +55,13 @@ def _disagreement(found: Tensor, expected: Tensor) -> float:
     return float((found.argmax(1) != expected.argmax(1)).float().mean())
 
 
-_LOSSES = (
+LOSSES = (
     Loss("error of the logits", relative_error, 0.2),
     Loss("1 - top-1 agreement", _disagreement, 1),
 )
 
 
-def _logits(model: Any, images: Tensor) -> Tensor:
+def logits(model: Any, images: Tensor) -> Tensor:
     return model(images).logits
 
 
@@ -71,8 +71,8 @@ def _resnet(depth: int) -> Any:
 
 def _inference(depth: int, setting: str, batch: int, has_runtimes: bool = True) -> Benchmark:
     """Builds a compiled ResNet. The peers stay in float32, whatever our setting is."""
-    part = exporting.Part(_resnet(depth), _logits).eval()
-    images = _photographs(batch)
+    part = exporting.Part(_resnet(depth), logits).eval()
+    images = photographs(batch)
     frozen = freeze(copy.deepcopy(part), "int8" if setting == "int8" else None)
     context = partial(precision, "high" if setting == "high" else "highest")
     ours = Contender("opforge", inferring(through_backend(frozen), images), context)
@@ -84,7 +84,7 @@ def _inference(depth: int, setting: str, batch: int, has_runtimes: bool = True) 
         peers,
         inferring(part, images),
         tolerance=DEEP_ERROR,
-        losses=_LOSSES if setting else (),
+        losses=LOSSES if setting else (),
     )
 
 
@@ -120,7 +120,7 @@ def _training(
 def _resnet_training(depth: int, batch: int, is_high: bool) -> Benchmark:
     labels = torch.randint(1000, (batch,))
     return _training(
-        _resnet(depth), lambda model, x: model(x, labels=labels).loss, _photographs(batch), is_high
+        _resnet(depth), lambda model, x: model(x, labels=labels).loss, photographs(batch), is_high
     )
 
 
@@ -158,7 +158,7 @@ def _mobilenet() -> nn.Module:
     for layer in model.modules():  # or its activations would fade to nothing
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
-    return exporting.Part(model, _logits)
+    return exporting.Part(model, logits)
 
 
 def _feature_extractor() -> nn.Module:

@@ -16,10 +16,12 @@ import torch
 from .. import jit
 from ..bench import (
     attention,
+    blocks,
     building,
     chat,
     ctranslate,
     experts,
+    exported,
     footprint,
     generation,
     gpu,
@@ -52,7 +54,7 @@ from .errors import UsageError
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
     *(small_models, models, pretrained, inference, chat, vision, experts, npu),
-    *(generation, starting, translation, speech, loading, footprint),
+    *(exported, blocks, generation, starting, translation, speech, loading, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.

@@ -59,6 +59,8 @@ def _padded(out: SymbolicView, x: SymbolicView, pad: list[Size], value: Any) -> 
     """Fills the margins of one axis after another, and copies into what is left."""
     if not all(sympy.sympify(margin).is_nonnegative for margin in pad):
         raise formulas.Unsupported
+    if type(value) is float and value.is_integer() and not out.dtype.is_floating_point:
+        value = int(value)  # which `F.pad` has made a float
     for index in range(len(pad) // 2):
         axis = -1 - index
         before, after = pad[2 * index : 2 * index + 2]

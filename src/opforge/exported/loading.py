@@ -5,7 +5,6 @@ import os
 import threading
 import zipfile
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -54,10 +53,12 @@ class _Route(NamedTuple):
 def _key(leaf: Any) -> Any:
     """Returns all that the checks and the route of a call may depend on, for one of its leaves."""
     kind = type(leaf)
-    if isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
-        flags = leaf.is_cpu, leaf.is_neg(), leaf.is_conj()
-        return kind, leaf.shape, leaf.stride(), leaf.dtype, flags
-    return (kind, repr(leaf)) if kind in _CONSTANTS else kind
+    if not isinstance(leaf, Tensor):
+        return (kind, repr(leaf)) if kind in _CONSTANTS else kind
+    try:  # the dispatch keys tell the device, and whether it is lazily negated
+        return kind, leaf.shape, leaf.stride(), leaf.dtype, internals.keys_of(leaf)
+    except RuntimeError:  # it has no strides, and the signature will refuse it
+        return kind
 
 
 class LoadedProgram:
@@ -78,7 +79,9 @@ class LoadedProgram:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves = self._signature.leaves(args, kwargs)
-        with internals.without_autocast() if internals.has_autocast() else nullcontext():
+        if not internals.has_autocast():
+            return self._signature.results.built(iter(self._run(leaves)))
+        with internals.without_autocast():  # the graph has its own casts
             return self._signature.results.built(iter(self._run(leaves)))
 
     def _run(self, leaves: Sequence[Any]) -> list[Any]:

@@ -136,7 +136,7 @@ class Signature:
                 return place, at_one - at_zero, at_zero
         raise schema.Unsupported("one of its dynamic sizes does not follow from any single input's")
 
-    def _read_ranges(self, ranges: dict[str, Any]) -> Iterator[tuple[_Place, int, float]]:
+    def _read_ranges(self, ranges: dict[str, Any]) -> Iterator[tuple[_Place, float, float]]:
         for name, number in self._numbers.items():
             if bounds := ranges.get(name):
                 place, factor, addend = self._sources[number]

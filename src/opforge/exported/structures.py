@@ -57,6 +57,8 @@ class Structure:
             shallow = spec | {"children_spec": [_LEAF] * len(self.children)}
             self._registered = internals.registered_structure(json.dumps([1, shallow]))
         self._make = self._maker()
+        is_flat = all(child.is_leaf for child in self.children)
+        self._flat_length = len(self.children) if is_flat else None
 
     @staticmethod
     def parsed(text: str, tuples: Mapping[str, Any]) -> "Structure":
@@ -70,8 +72,8 @@ class Structure:
         if self._registered:
             return self._registered.unflatten
         if self._kind == "collections.namedtuple":
-            result: Any = namedtuple("Result", self.keys)
-            return result._make
+            make_class: Any = namedtuple
+            return make_class("Result", self.keys)._make
         if not self._has_names:
             return _SEQUENCES.get(self._kind, tuple)
         kind = dict if self._kind == "builtins.dict" else Fields
@@ -80,7 +82,9 @@ class Structure:
     def built(self, leaves: Iterator[Any]) -> Any:
         if self._kind is None:
             return next(leaves)
-        return self._make([child.built(leaves) for child in self.children])
+        return self._make(
+            [child.built(leaves) if child._kind else next(leaves) for child in self.children]
+        )
 
     def paths(self, path: Path) -> Iterator[Path]:
         if self.is_leaf:
@@ -107,6 +111,8 @@ class Structure:
     def add_leaves(self, value: Any, path: Path, found: list[Any]) -> None:
         if self._kind is None:
             return found.append(value)
+        if type(value) is tuple and self._kind in _SEQUENCES and len(value) == self._flat_length:
+            return found.extend(value)  # the quick way, for a recurrent layer's states
         for key, child, part in zip(
             self.keys, self.children, self._parts(value, path), strict=True
         ):
