@@ -59,6 +59,12 @@ def test_embedding_finds_stocks_sentence(model):
 
 
 @pytest.mark.slow
+def test_an_exported_embedder_is_served_from_its_folder(tmp_path):
+    assert "Our train" in run_python(EXAMPLES / "export.py", tmp_path, "--weights", "int8")
+    assert "the violin" in run_python(EXAMPLES / "export.py", tmp_path, "Who was playing?")
+
+
+@pytest.mark.slow
 def test_chat_answers_each_question_and_keeps_its_cache():
     output = run_python(EXAMPLES / "chat.py", "--tokens", 3, "Tell me a story.", "Another one.")
     first, second = map(int, re.findall(r"\[3 tokens at .* after (\d+) cached", output))
