@@ -1,7 +1,7 @@
 """Exports an embedding model to a folder once, and then searches by meaning from that folder.
 
-    python examples/export.py minilm --weights int8       # needs transformers
-    python examples/export.py minilm "Who was playing?"   # needs only `tokenizers`
+python examples/export.py minilm --weights int8       # needs transformers
+python examples/export.py minilm "Who was playing?"   # needs only `tokenizers`
 """
 
 import argparse
@@ -39,7 +39,9 @@ class Embedder(torch.nn.Module):
 
 def encoded(tokenizer: Tokenizer, texts: list[str]) -> tuple[Tensor, Tensor]:
     rows = tokenizer.encode_batch(texts)
-    return torch.tensor([row.ids for row in rows]), torch.tensor([row.attention_mask for row in rows])
+    return torch.tensor([row.ids for row in rows]), torch.tensor(
+        [row.attention_mask for row in rows]
+    )
 
 
 def export(name: str, weights: str | None, folder: Path) -> None:
@@ -52,7 +54,9 @@ def export(name: str, weights: str | None, folder: Path) -> None:
     tokenizer.enable_truncation(longest)
     model = opforge.freeze(Embedder(AutoModel.from_pretrained(name)), weights)
     sizes = {0: Dim("batch"), 1: Dim("length", max=longest)}
-    program = torch.export.export(model, encoded(tokenizer, SENTENCES), dynamic_shapes=(sizes, sizes))
+    program = torch.export.export(
+        model, encoded(tokenizer, SENTENCES), dynamic_shapes=(sizes, sizes)
+    )
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     torch.export.save(program, folder / "model.pt2")

@@ -52,6 +52,15 @@ def test_serving_on_the_npu_chooses_transformers_tokens(model):
     assert int(re.search(r"chooses (\d+) of these 20", output)[1]) >= 17
 
 
+def test_an_adapter_is_tuned_merged_and_saved(model, tmp_path):
+    options = "--rate", 1e-2, "--steps", 10, "--length", 32
+    output = run_python(EXAMPLES / "finetune.py", tmp_path / "tuned", *model, *options)
+    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", output).groups())
+    assert (
+        after < 0.9 * before and '"opforge"' in (tmp_path / "tuned/merged/config.json").read_text()
+    )
+
+
 @pytest.mark.slow
 def test_embedding_finds_stocks_sentence(model):
     stock, ours = re.findall(r"score (\S+): (.*)", run_python(EXAMPLES / "embed.py", *model))

@@ -1,13 +1,11 @@
 """Unmodified Hugging Face models, small and randomly initialised."""
 
 import copy
-import re
-import string
 from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import ROOT, assert_close, ran, run_python
+from helpers import assert_close, ran
 
 import opforge
 from opforge.testing.tolerance import relative_error
@@ -81,16 +79,3 @@ def test_checkpointing_with_dropout_gives_the_same_gradients(autocast):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     assert {"scaled_dot_product_attention_backward", "native_dropout"} <= ran(calls)
     assert all(map(torch.equal, *grads))
-
-
-def test_the_example_tunes_a_model_from_a_folder(tmp_path):
-    letters = string.ascii_lowercase
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
-    transformers.BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained(
-        tmp_path
-    )
-    small_bert(len(words), 0.1).save_pretrained(tmp_path)
-    example = ROOT / "examples/finetune.py"
-    output = run_python(example, "--model", tmp_path, "--rate", 1e-3, "--steps", 15, "--length", 64)
-    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", output).groups())
-    assert after < 0.9 * before

@@ -154,3 +154,38 @@ def test_data_parallel_training(is_sharded, traces, tmp_path):
         assert traces() == 1 and len(ran.programs) == 12
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_an_adapter_joins_the_products_of_its_base(weights):
+    base = opforge.freeze(nn.Sequential(nn.Linear(64, 96)), weights)
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=["0"], init_lora_weights=False)
+    model = nn.Sequential(peft.inject_adapter_in_model(config, base), nn.Tanh())
+    x = torch.randn(3, 20, 64, requires_grad=True)
+    trained = x, *(weight for weight in model.parameters() if weight.requires_grad)
+    expected = torch.autograd.grad(model(x).sum(), trained)
+    with watched() as ran:
+        found = torch.autograd.grad(opforge.compile_blocks(model)(x).sum(), trained)
+    assert_same(found, expected, 10)
+    assert sum("+residual" in step for step in ran.steps) == 2 and not ran.operators
+    for program in ran.programs:
+        scalings = [step for step in program.work if step.name == "fused(mul)"]
+        assert scalings and all(4 in program.buffers[it.results[0].buffer].shape for it in scalings)
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_a_head_whose_logits_nobody_reads_runs_in_chunks(returns_logits):
+    def f(x, labels):
+        logits = head(x).float()
+        targets = nn.functional.pad(labels, (0, 1), value=-100)[..., 1:].contiguous()
+        loss = nn.functional.cross_entropy(logits.view(-1, 5000), targets.view(-1), reduction="sum")
+        return loss, logits if returns_logits else None
+
+    head, x, labels = nn.Linear(16, 5000), torch.randn(4, 40, 16), torch.randint(5000, (4, 40))
+    with watched() as ran:
+        results = [run(x, labels)[0] for run in (torch.compile(f, backend="opforge"), f)]
+        found, expected = (
+            (loss, *torch.autograd.grad(loss, [*head.parameters()])) for loss in results
+        )
+    assert_same(found, expected, 10)
+    assert ("_linear_cross_entropy" in ran.operators) != returns_logits

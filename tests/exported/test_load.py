@@ -304,7 +304,8 @@ _SERVE = """
 import sys, torch, opforge
 inputs, expected = torch.load(sys.argv[1] + ".answer")
 found = opforge.load(sys.argv[1])(*inputs).last_hidden_state
-print(bool((found - expected).abs().max() < 0.1), *{"sympy", "torch._dynamo", "transformers"} & {*sys.modules})
+slow_imports = {"sympy", "torch._dynamo", "transformers"} & {*sys.modules}
+print(bool((found - expected).abs().max() < 0.1), *slow_imports)
 """
 
 

@@ -10,7 +10,7 @@ from .. import native
 from ..dispatch import explaining, routing, takeovers
 from ..dispatch.operators import declared_in
 from ..runtime import internals, memory
-from . import _kernels
+from . import _functions, _kernels
 from ._journal import Journal
 
 _lock = threading.RLock()
@@ -63,6 +63,7 @@ def switch(enabled: bool, *, others_are_idle: bool = False) -> bool:
     with _lock:
         before = explaining.is_accelerated
         explaining.set_accelerated(enabled)
+        _functions.switch(enabled)
         if enabled and not before:
             _register(lambda key: not _is_for_cuda(key))
             _register_for_cuda()

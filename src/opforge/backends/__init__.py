@@ -60,6 +60,7 @@ class Backend(TritonBackend, Protocol):
     column_statistics = staticmethod(reference.column_statistics)
     encode_panels = staticmethod(reference.encode_panels)
     quantised_linear = staticmethod(reference.quantised_linear)
+    quantised_linear_backward = staticmethod(reference.quantised_linear_backward)
     quantised_experts = staticmethod(reference.quantised_experts)
     quantised_rows = staticmethod(reference.quantised_rows)
 

@@ -64,12 +64,15 @@ def _in_transformers(model: Any, features: Tensor, beams: int) -> Tensor:
     return model.generate(features, language="en", task="transcribe", **search)
 
 
-def _in_ctranslate(model: Any, features: Tensor, beams: int, padding: int) -> Tensor:
+def _transcribed(model: Any, features: Any, beams: int) -> list[list[int]]:
     from ctranslate2 import StorageView
 
-    view = StorageView.from_array(features.numpy())
-    results = model.generate(view, [_PROMPT] * len(features), beam_size=beams)
-    return words.padded([result.sequences_ids[0] for result in results], padding)
+    results = model.generate(StorageView.from_array(features), [_PROMPT] * len(features), beam_size=beams)
+    return [result.sequences_ids[0] for result in results]
+
+
+def _in_ctranslate(server: Any, features: Tensor, beams: int, padding: int) -> Tensor:
+    return words.padded(server(_transcribed, features.numpy(), beams), padding)
 
 
 def _losses(tokenizer: Any, in_float: Tensor, said: list[str] | None) -> list[Loss]:
@@ -107,7 +110,7 @@ def _benchmark(beams: int, paths: list[Path]) -> Benchmark:
     transcribe = partial(_in_transformers, features=features, beams=beams)
     question = [path.read_bytes() for path in paths], beams
     in_float = checkpoints.float_answer(_NAME, _TASK, question, transcribe)
-    peer = ctranslate.load(_NAME, "Whisper")
+    peer = ctranslate.Server(_NAME, "Whisper")
     padding = processor.tokenizer.eos_token_id
     return Benchmark(
         _contender("opforge", partial(transcribe, checkpoints.load(_NAME, _TASK, "int8"))),

@@ -52,14 +52,19 @@ def _in_transformers(model: Any, tokenizer: Any, beams: int, texts: list[str]) -
     return [[token for token in row if token not in ignored] for row in rows]
 
 
-def _in_ctranslate(model: Any, tokenizer: Any, beams: int, texts: list[str]) -> list[list[int]]:
+def _translated(model: Any, sources: list[list[str]], beams: int) -> list[list[str]]:
     results = model.translate_batch(
-        [tokenizer.convert_ids_to_tokens(row) for row in tokenizer(texts).input_ids],
-        max_batch_size=math.ceil(len(texts) / model.num_translators),
+        sources,
+        max_batch_size=math.ceil(len(sources) / model.num_translators),
         beam_size=beams,
         max_decoding_length=_MOST_TOKENS,
     )
-    return [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+    return [result.hypotheses[0] for result in results]
+
+
+def _in_ctranslate(server: Any, tokenizer: Any, beams: int, texts: list[str]) -> list[list[int]]:
+    sources = [tokenizer.convert_ids_to_tokens(row) for row in tokenizer(texts).input_ids]
+    return list(map(tokenizer.convert_tokens_to_ids, server(_translated, sources, beams)))
 
 
 def _times(translate: _Translate, batch: int) -> Iterator[float]:
@@ -91,7 +96,7 @@ def _benchmark(beams: int, batch: int) -> Benchmark:
         return words.error_rate(decode(found), decode(expected))
 
     peers = [
-        contender(ctranslate.NAME, _in_ctranslate, ctranslate.load(_NAME, "Translator", workers))
+        contender(ctranslate.NAME, _in_ctranslate, ctranslate.Server(_NAME, "Translator", workers))
         for workers in {1, torch.get_num_threads()}
     ]
     return Benchmark(

@@ -22,6 +22,7 @@ from ..bench import (
     ctranslate,
     experts,
     exported,
+    finetuning,
     footprint,
     generation,
     gpu,
@@ -54,7 +55,7 @@ from .errors import UsageError
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
     *(small_models, models, pretrained, inference, chat, vision, experts, npu),
-    *(exported, blocks, generation, starting, translation, speech, loading, footprint),
+    *(exported, blocks, finetuning, generation, starting, translation, speech, loading, footprint),
 )
 
 # ATen, MKL and oneDNN each read their own variable, once.
@@ -77,6 +78,8 @@ def _select(pattern: str, device: str) -> list[Case]:
 def _measure(case: Case, threads: int, rounds: int) -> report.Measurement:
     if case.group.startswith(loading.GROUP):
         return loading.measure(case, threads)
+    if case.group == finetuning.GROUP:
+        return finetuning.measure(case, threads)
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     benchmark = case.build()

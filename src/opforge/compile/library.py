@@ -26,8 +26,11 @@ NO_KERNEL = "the back end has no kernel for this operator"
 _OTHER_TENSORS = f"{NO_KERNEL} on such tensors"
 
 LINEAR = OPERATORS["graph::linear"]
-_QUANTISED_LINEAR = OPERATORS["graph::quantised_linear"]
-PRODUCTS = LINEAR, _QUANTISED_LINEAR
+_QUANTISED_PRODUCTS = {
+    _quantised.linear.overload: OPERATORS["graph::quantised_linear"],
+    _quantised.linear_backward.overload: OPERATORS["graph::quantised_linear_backward"],
+}
+PRODUCTS = LINEAR, *_QUANTISED_PRODUCTS.values()
 
 # Where PyTorch only matches our product, a smaller one is not worth leaving the plan for.
 _LEAST_WORK_TO_LEAVE = 1 << 24
@@ -89,10 +92,10 @@ def as_product(node: Node, is_packed: Callable[[Node], bool]) -> tuple[Any, ...]
     The cost model has no say about a product whose right operand `is_packed`.
     """
     args = arguments(node)
-    if node.target is _quantised.linear.overload:
-        has_sizes = all(type(size) is int for size in args[3:])
+    if node.target in _QUANTISED_PRODUCTS:
+        has_sizes = all(type(size) is int for size in args[-4:])
         is_usual = _suits_kernels(node) and are_alike(node) and has_sizes
-        return (_QUANTISED_LINEAR, *args, (), None) if is_usual else None
+        return (_QUANTISED_PRODUCTS[node.target], *args, (), None) if is_usual else None
     if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
         return None
     bias, left, right = (None, *args)[-3:]

@@ -17,7 +17,7 @@ from ..program.runners import MOST_BINDINGS, Binding, Runner
 from ..program.stages import BadIndex
 from ..program.tensors import Mispredicted
 from ..runtime import internals
-from . import caches, fakes, fusion, images, layouts, patterns, tracing, writes
+from . import adapters, caches, fakes, fusion, images, layouts, patterns, tracing, writes
 from .lowering import lower
 from .symbols import Symbols
 
@@ -32,6 +32,7 @@ BEFORE_PRODUCTS = (
     patterns.share_heads,
     caches.attend_in_place,
     patterns.find_tied_gradients,
+    adapters.move_scales,
     images.find_convolutions,
     layouts.keep_channels_last,
 )

@@ -29,7 +29,7 @@ from ..runtime import internals
 from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, Operands
 from ..spec.recurrent import CELLS, Cell
-from . import layers, tracing
+from . import heads, layers, tracing
 from .sizes import hint, specialised
 
 _STOCK_TARGET = "opforge_stock_target"  # a key in a node's metadata
@@ -66,12 +66,12 @@ def _attend(
 
     The result has this `order` of axes in memory, and this `dtype`, which autocast may have chosen.
     """
-    heads = query, key, value
+    inputs = query, key, value
     dropout_p, scale = map(specialised, (dropout_p, scale))
     is_usual = (
-        _are_plain_floats(*heads)
+        _are_plain_floats(*inputs)
         and _are_plain(attn_mask)
-        and all(x.dim() == 4 for x in heads)
+        and all(x.dim() == 4 for x in inputs)
         and (enable_gqa or query.shape[1] == key.shape[1])
         and type(dropout_p) in (int, float)
         and 0 <= dropout_p < 1
@@ -92,7 +92,7 @@ def _attend(
             operands = operands._replace(seed=philox.new_seed(query.device) if dropout_p else None)
             return _attention.attention("scaled_dot_product_attention", *operands, *options)[0]
     return F.scaled_dot_product_attention(
-        *heads, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        *inputs, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
 
 
@@ -271,6 +271,7 @@ def substitute(module: GraphModule) -> None:
         node.meta.setdefault(_STOCK_TARGET, node.target)
         return _substitute_for(node)
 
+    heads.fuse_heads(module.graph)
     _retarget(module, noted)
 
 

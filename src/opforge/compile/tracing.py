@@ -49,6 +49,7 @@ DEPENDS_ON_DATA = (
 )
 INFERENCE_NORM = aten._native_batch_norm_legit_no_training.default
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+PAD = torch._C._nn.pad
 GROUPED_MM = torch._grouped_mm
 SELF_ATTENTION = torch._native_multi_head_attention
 SAVE_GENERATOR = run_and_save_rng_state

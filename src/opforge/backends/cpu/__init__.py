@@ -20,6 +20,7 @@ from .pointwise.activations import *
 from .pointwise.dropout import *
 from .pointwise.masks import *
 from .pointwise.rotary import *
+from .quantised.backward import *
 from .quantised.encoding import *
 from .quantised.experts import *
 from .quantised.linear import *

@@ -22,7 +22,13 @@ from .codecs import CODECS
 from .linear import matmul
 from .precision import rounded
 
-__all__ = ["column_statistics", "encode_panels", "quantised_linear", "quantised_rows"]
+__all__ = [
+    "column_statistics",
+    "encode_panels",
+    "quantised_linear",
+    "quantised_linear_backward",
+    "quantised_rows",
+]
 
 _CHUNK = 1 << 18  # elements that are quantised at a time, and stay in cache
 
@@ -181,3 +187,16 @@ def quantised_linear(
     """Returns epilogue(input @ weight[first:].T + bias). `first` begins a panel."""
     weight = quantised_rows(packed, form, None, torch.promote_types(input.dtype, torch.float32))
     return matmul(input, weight[first:].t(), bias, None, epilogue, residual)
+
+
+def quantised_linear_backward(
+    grad: Tensor,
+    packed: Tensor,
+    form: QuantisedForm,
+    first: int,
+    epilogue: Epilogue = (),
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Returns epilogue(grad @ weight[first:])."""
+    weight = quantised_rows(packed, form, None, torch.promote_types(grad.dtype, torch.float32))
+    return matmul(grad, weight[first:], None, None, epilogue, residual)

@@ -43,14 +43,18 @@ def checked_form(packed: Tensor, rows: int, depth: int, bits: int, beside: Tenso
     return form
 
 
+def _check_first(first: int, rows: int) -> None:
+    if first % PANEL_ROWS or not 0 <= first < rows:
+        raise check.ArgumentError(f"first must be a row that begins a panel, but got {first}")
+
+
 def _checked_product(
     input: Tensor, packed: Tensor, bias: Tensor | None, rows: int, depth: int, bits: int, first: int
 ) -> QuantisedForm:
     given = check.present(bias=bias)
     check.alike(input=input, **given)
     form = checked_form(packed, rows, depth, bits, input)
-    if first % PANEL_ROWS or not 0 <= first < rows:
-        raise check.ArgumentError(f"first must be a row that begins a panel, but got {first}")
+    _check_first(first, rows)
     check.shape((*input.shape[:-1], depth), input=input)
     check.shape((rows - first,), **given)
     return form
@@ -87,6 +91,42 @@ def _product_like(
     return input.new_empty(*input.shape[:-1], rows - first)
 
 
+def _checked_gradient(grad: Tensor, packed: Tensor, *numbers: int) -> QuantisedForm:
+    rows, depth, bits, first = numbers
+    check.floats(grad=grad)
+    form = checked_form(packed, rows, depth, bits, grad)
+    _check_first(first, rows)
+    check.shape((*grad.shape[:-1], rows - first), grad=grad)
+    return form
+
+
+@declare(
+    "opforge::_quantised_linear_backward(Tensor grad, Tensor packed, int rows, int depth, int bits,"
+    " int first) -> Tensor",
+    label=lambda *args: f"linear_{format_name(args[-2])}_backward",
+    cpu_only=True,
+)
+def linear_backward(
+    backend: Backend,
+    grad: Tensor,
+    packed: Tensor,
+    rows: int,
+    depth: int,
+    bits: int,
+    first: int,
+    epilogue: Epilogue = (),
+    operand: Tensor | None = None,
+) -> Tensor:
+    """Returns grad @ weight[first:rows], and in a graph applies an epilogue to that."""
+    form = _checked_gradient(grad, packed, rows, depth, bits, first)
+    return backend.quantised_linear_backward(grad, packed, form, first, epilogue, operand)
+
+
+@linear_backward.register_fake
+def _gradient_like(grad: Tensor, packed: Tensor, *numbers: int) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], _checked_gradient(grad, packed, *numbers).depth)
+
+
 @linear.derivative()
 def _linear_grads(
     grad_output: Tensor, packed: Tensor, rows: int, depth: int, bits: int, first: int, needs: Any
@@ -94,8 +134,7 @@ def _linear_grads(
     """Passes the gradient through the rounding of the input unchanged."""
     grads = {"bias": grad_output[None].flatten(0, -2).sum(0)} if "bias" in needs else {}
     if "input" in needs:
-        weight = values(packed, None, rows, depth, bits, grad_output.dtype)
-        grads["input"] = grad_output @ weight[first:]
+        grads["input"] = linear_backward(grad_output, packed, rows, depth, bits, first)
     return grads
 
 
@@ -227,6 +266,10 @@ declare(
     "graph::quantised_linear",
     label=lambda *args: "+".join([f"linear_{format_name(args[5])}", *args[-2]]),
 )(linear.body)
+declare(
+    "graph::quantised_linear_backward",
+    label=lambda *args: "+".join([f"linear_{format_name(args[4])}_backward", *args[-2]]),
+)(linear_backward.body)
 
 
 @declare("graph::quantised_rows", label=lambda *args: f"embedding_{format_name(args[4])}")

@@ -45,7 +45,7 @@ def _is_readable(target: Tensor) -> bool:
     return is_plain and internals.has_storage(target) and not internals.storage_was_freed(target)
 
 
-def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
+def check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
     """Checks the targets if their values are at hand. Otherwise indexing does, as in stock."""
     if not (_is_readable(target) and target.dtype is torch.int64 and target.numel()):
         return
@@ -60,7 +60,7 @@ def _check_classes(target: Tensor, classes: int, ignore_index: int) -> None:
 
 
 @declare("internal::cross_entropy", label=_NAME)
-def _by_rows(
+def by_rows(
     backend: Backend,
     input: Tensor,
     target: Tensor,
@@ -84,10 +84,10 @@ def _by_rows_backward(backend: Backend, overwrites: bool, *args: Any) -> Any:
     check.floats(log_prob=log_prob, grad=grad, divisor=divisor)
     check.shape(target.shape if grad.dim() else (), grad=grad)
     check.shape((), divisor=divisor)
-    gradient = backend.cross_entropy_backward(
+    found = backend.cross_entropy_backward(
         grad, divisor, log_prob, target, weight, ignore_index, smoothing, overwrites
     )
-    return () if overwrites else gradient
+    return () if overwrites else found
 
 
 @declare(
@@ -108,8 +108,8 @@ def cross_entropy(
     Without `keeps_log_prob` the second is not for the caller, and may be None or be overwritten.
     """
     _check_logits(input)
-    _check_classes(target, input.shape[1], ignore_index)
-    losses, shares, log_prob = _by_rows(
+    check_classes(target, input.shape[1], ignore_index)
+    losses, shares, log_prob = by_rows(
         input, target, weight, ignore_index, smoothing, keeps_log_prob
     )
     divisor = shares.sum() if reduction == MEAN else shares.new_ones(())
@@ -127,7 +127,7 @@ def _backward(*args: Any) -> Tensor:
     return _by_rows_backward(False, *args)
 
 
-def _gradient(
+def gradient(
     may_overwrite: bool, grad: Tensor, divisor: Tensor, log_prob: Tensor, *rest: Any
 ) -> Tensor:
     if may_overwrite and not internals.is_observed() and log_prob.is_contiguous():
@@ -170,7 +170,7 @@ class _CrossEntropy(torch.autograd.Function):
         if grad is not None:
             ctx.is_shared |= torch.is_grad_enabled()  # the gradient's own graph now holds them
             may_overwrite = not ctx.is_shared and internals.is_last_backward()
-            shares.append(_gradient(may_overwrite, grad, *saved, *ctx.options))
+            shares.append(gradient(may_overwrite, grad, *saved, *ctx.options))
         return reduce(torch.add, shares) if shares else None, *[None] * 6
 
 

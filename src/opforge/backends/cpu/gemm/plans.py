@@ -1,7 +1,7 @@
 """Matrix products of any shape and layout: chooses between the blocked and the thin kernels."""
 
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from .microkernels.record import MicroKernel
 from .microkernels.table import allowed_int16, for_operands
 from .partitions import ProductShape
 from .sinks import Result, add_parts_kernel
+from .skipping import plan_skipping
 from .thin import outer_kernel, thin_kernel
 from .thin_plans import LEAST_THIN_DEPTH, most_thin_rows, plan_thin
 
@@ -130,6 +131,8 @@ def multiply_into(
         plan_thin(threads, transposed, b.transposed(), a.transposed(), result, is_transposed=True)
     elif has_few_rows:
         plan_thin(threads, shape, a, b, result)
+    elif left.dim() == 2 and operation == "matmul" and _micro_kernel(left, right).kind != "bf16":
+        plan_skipping(left, right, result, partial(_plan_blocked, a, b, result, operation))
     else:
         _plan_blocked(a, b, result, operation)
     return out

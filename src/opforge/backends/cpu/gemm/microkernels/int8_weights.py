@@ -180,10 +180,14 @@ class Group(NamedTuple):
 
 
 def groups(
-    starts: Sequence[Pointer], lanes: int, depth: Value, format: WeightFormat
+    starts: Sequence[Pointer],
+    lanes: int,
+    depth: Value,
+    format: WeightFormat,
+    only: tuple[Value, Value] | None = None,
 ) -> Iterator[Group]:
-    """Yields each group of the rows whose int32 words in a panel's first line are `starts`."""
-    for index in loop(0, count_groups(depth)):
+    """Yields the groups of the rows whose int32 words in a panel's first line are `starts`."""
+    for index in loop(*only) if only else loop(0, count_groups(depth)):
         blocks = minimum(count_blocks(depth) - index * (GROUP // BLOCK), GROUP // BLOCK)
         offset = index * (format.group_lines * PANEL_ROWS)
         yield Group([start + offset for start in starts], lanes, index, blocks, format)
