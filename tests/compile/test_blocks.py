@@ -173,6 +173,27 @@ def test_an_adapter_joins_the_products_of_its_base(weights):
         assert scalings and all(4 in program.buffers[it.results[0].buffer].shape for it in scalings)
 
 
+def test_adapters_with_dropout_share_one_trace_and_save_their_input_once(traces):
+    config = hf.LlamaConfig(**llama().config.to_dict() | {"num_key_value_heads": 1})
+    adapters = peft.LoraConfig(lora_dropout=0.5, init_lora_weights=False)
+    model = opforge.compile_blocks(
+        peft.get_peft_model(hf.LlamaForCausalLM(config), adapters)
+    ).train()
+    weight = next(weight for weight in model.parameters() if weight.requires_grad)
+    mask = torch.ones_like(TOKENS).index_fill(1, torch.tensor(3), 0)
+
+    def loss():
+        torch.manual_seed(0)
+        return model(TOKENS, attention_mask=mask, labels=TOKENS, use_cache=False).loss
+
+    with watched() as ran:
+        (grad,) = torch.autograd.grad(before := loss(), weight)
+    assert traces() == 1 and ran.steps.count("npu_dropout_do_mask") == 3 * 4
+    assert "sum" not in ran.operators  # of the repeated heads' gradients
+    weight.data += (step := 1e-2) * grad / grad.norm()
+    assert (loss() - before).item() / step == pytest.approx(grad.norm().item(), rel=0.05)
+
+
 @pytest.mark.parametrize("returns_logits", [False, True])
 def test_a_head_whose_logits_nobody_reads_runs_in_chunks(returns_logits):
     def f(x, labels):

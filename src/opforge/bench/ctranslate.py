@@ -51,7 +51,9 @@ class Server:
         if jit.target().name == "avx512":  # its own kernels stop at AVX2 unless they are told
             os.environ.setdefault("CT2_FORCE_CPU_ISA", "AVX512")
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(_load, name, kind, workers, torch.get_num_threads() // workers).result()
+        self._process.submit(
+            _load, name, kind, workers, torch.get_num_threads() // workers
+        ).result()
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         """Returns `function(model, *args)`."""

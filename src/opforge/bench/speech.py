@@ -67,7 +67,9 @@ def _in_transformers(model: Any, features: Tensor, beams: int) -> Tensor:
 def _transcribed(model: Any, features: Any, beams: int) -> list[list[int]]:
     from ctranslate2 import StorageView
 
-    results = model.generate(StorageView.from_array(features), [_PROMPT] * len(features), beam_size=beams)
+    results = model.generate(
+        StorageView.from_array(features), [_PROMPT] * len(features), beam_size=beams
+    )
     return [result.sequences_ids[0] for result in results]
 
 

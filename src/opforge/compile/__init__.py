@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from ..dispatch.planning import Declined
 from ..nn._quantised import Quantised
 from ..program.fallback import reason_for, run_on_torch
 from ..program.tensors import Overlapping
-from . import fakes, graphs, substitutions, symbols, tracing, writes
+from . import adapters, fakes, graphs, substitutions, symbols, tracing, writes
 from .decompositions import DECOMPOSITIONS
 from .running import Compiled
 from .sizes import has_overlapping_windows, is_ordinary, is_whole
@@ -29,6 +29,12 @@ def _forward(traced: GraphModule, passes: list[Compiled], module: GraphModule) -
         tracing.guard_storage_offsets(traced)
     passes.append(Compiled(module))
     return passes[-1]
+
+
+def _prepare(graph: Graph) -> None:
+    """Takes a graph before it is split into a forward and a backward pass."""
+    fakes.correct_dtypes(graph)
+    adapters.save_masks_only(graph)
 
 
 def _check_results(module: GraphModule) -> None:
@@ -79,7 +85,7 @@ def backend(
             module,
             inputs,
             decompositions=DECOMPOSITIONS,
-            prepare=fakes.correct_dtypes,
+            prepare=_prepare,
             protect=writes.protect_saved_tensors,
             forward=partial(_forward, module, passes),
             backward=partial(Compiled, is_backward=True),

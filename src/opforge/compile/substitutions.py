@@ -30,6 +30,7 @@ from ..spec import philox
 from ..spec.attention import SEQUENCE_FIRST, Operands
 from ..spec.recurrent import CELLS, Cell
 from . import heads, layers, tracing
+from .grouped_queries import calls_method, share_heads
 from .sizes import hint, specialised
 
 _STOCK_TARGET = "opforge_stock_target"  # a key in a node's metadata
@@ -96,10 +97,6 @@ def _attend(
     )
 
 
-def _calls_method(node: Node, name: str) -> bool:
-    return node.op == "call_method" and node.target == name
-
-
 def _attention_for(node: Node) -> Any:
     """Returns the substitute for one call of attention.
 
@@ -112,9 +109,9 @@ def _attention_for(node: Node) -> Any:
     if None in strides or strides[3] != 1:
         return node.target
     is_joined = all(
-        _calls_method(user, "transpose")
+        calls_method(user, "transpose")
         and user.args[1:] == (1, 2)
-        and all(_calls_method(copy, "contiguous") for copy in user.users)
+        and all(calls_method(copy, "contiguous") for copy in user.users)
         for user in node.users
     )
     order = SEQUENCE_FIRST if is_joined else order_of_axes(strides)
@@ -200,6 +197,7 @@ def _substitute_for(node: Node) -> Any:
     if str(node.target) == "transformers.grouped_mm_fallback":
         return _grouped_loop
     if node.target is F.scaled_dot_product_attention:
+        share_heads(node)
         return _attention_for(node)
     return _SUBSTITUTES.get(node.target, node.target)
 

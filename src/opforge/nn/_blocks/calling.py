@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from functools import cached_property, wraps
 from types import FunctionType, MethodType
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -44,6 +44,26 @@ def _checkpoints_itself(block: torch.nn.Module) -> bool:
     return bool(is_enabled) and is_in_forward and block.training and torch.is_grad_enabled()
 
 
+def _lacks_gradient(input: Any, block: torch.nn.Module) -> bool:
+    """Returns whether it is the first block to be trained, as it is above a frozen embedding."""
+    if not torch.is_grad_enabled() or type(input) is not Tensor or input.requires_grad:
+        return False
+    is_plain = input.is_floating_point() and not (input.is_inference() or input.is_nested)
+    return is_plain and any(weight.requires_grad for weight in block.parameters())
+
+
+class _WithGradient(torch.autograd.Function):
+    """Makes an input ask for a gradient, which is dropped, so that its block shares a trace."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, input: Tensor) -> Tensor:
+        return input.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        return None, None
+
+
 class _SharedCode:
     """The compiled code of one kind of block."""
 
@@ -51,6 +71,7 @@ class _SharedCode:
         self._lock = threading.RLock()
         self._outlines: set[Hashable] = set()
         self.reads_cache = False
+        self.blocks: WeakSet[torch.nn.Module] = WeakSet()
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
@@ -78,6 +99,7 @@ class CompiledBlock(StandIn):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(module)
         self._code = _shared.setdefault(kind_of(module), _SharedCode())
+        self._code.blocks.add(module)
         before = getattr(self._state.get("forward"), "__self__", None)
         self._frozen: Any = before._frozen if type(before) is CompiledBlock else before
 
@@ -120,6 +142,11 @@ class CompiledBlock(StandIn):
 
     def _run(self, forward: Any, args: Any, kwargs: Any) -> Any:
         is_training = self._state["training"]
+        if len(self._code.blocks) > 1 and args and _lacks_gradient(args[0], self.module()):
+            args = (
+                _WithGradient.apply(torch.empty(0, device="cpu", requires_grad=True), args[0]),
+                *args[1:],
+            )
         if not explaining.recorders:
             return self._code(forward, is_training, args, kwargs)
         with explaining.explain() as calls:

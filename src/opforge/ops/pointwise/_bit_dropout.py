@@ -64,7 +64,7 @@ def _check_mask(self: Tensor, mask: Tensor, p: float) -> None:
 @declare(
     "opforge::_apply_mask(Tensor self, Tensor mask, float p) -> Tensor", label="npu_dropout_do_mask"
 )
-def _apply_mask(backend: Backend, self: Tensor, mask: Tensor, p: float) -> Tensor:
+def apply_mask(backend: Backend, self: Tensor, mask: Tensor, p: float) -> Tensor:
     _check_mask(self, mask, p)
     dense = mask if mask.is_contiguous() else backend.converted(mask, torch.uint8)
     return backend.apply_mask(self, dense.view(-1), philox.boost(p))
@@ -89,17 +89,17 @@ def _drawn_like(self: Tensor, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
     return self.new_empty(self.shape), self.new_empty(_mask_bytes(self.numel()), dtype=torch.uint8)
 
 
-@_apply_mask.register_fake
+@apply_mask.register_fake
 def _masked_like(self: Tensor, mask: Tensor, p: float) -> Tensor:
     _check_mask(self, mask, p)
     return self.new_empty(self.shape)
 
 
-@_apply_mask.derivative()
+@apply_mask.derivative()
 @draw_and_apply_mask.derivative("output", "mask")
 def _grads(grad_output: Tensor, mask: Tensor, p: float) -> Grads:
     """Applies the same mask, which is the derivative to any order."""
-    return {"self": _apply_mask(grad_output, mask, p)}
+    return {"self": apply_mask(grad_output, mask, p)}
 
 
 @declare(
@@ -119,4 +119,4 @@ def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     is_composite=True,
 )
 def do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    return _apply_mask(self, mask, p), mask.clone()
+    return apply_mask(self, mask, p), mask.clone()
