@@ -49,7 +49,8 @@ def passages(options: argparse.Namespace, tokenizer: Any) -> list[dict[str, torc
     return [{"input_ids": row, "labels": row} for row in rows[torch.randperm(len(rows))]]
 
 
-def train(options: argparse.Namespace, examples: list[Any], quantising: dict[str, Any]) -> None:
+def train(options: argparse.Namespace, examples: list[Any], quantising: dict[str, Any]) -> bool:
+    """Returns whether this is the main process, of those that torchrun may have started."""
     base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, **quantising)
     torch.manual_seed(0)
     adapters = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
@@ -73,7 +74,8 @@ def train(options: argparse.Namespace, examples: list[Any], quantising: dict[str
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     print(f"held-out loss: {before:.4f} before, {trainer.evaluate()['eval_loss']:.4f} after")
-    model.save_pretrained(options.folder / "adapter")
+    trainer.save_model(str(options.folder / "adapter"))
+    return trainer.is_world_process_zero()
 
 
 def merged(options: argparse.Namespace, weights: str | None) -> Any:
@@ -89,8 +91,8 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     torch.manual_seed(0)
     examples = passages(options, tokenizer)
-    train(options, examples, {"quantization_config": OpforgeConfig(weights)} if weights else {})
-    if options.stock:
+    quantising = {"quantization_config": OpforgeConfig(weights)} if weights else {}
+    if not train(options, examples, quantising) or options.stock:
         return
     model = merged(options, weights)
     for part in model, tokenizer:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -74,20 +75,37 @@ def test_concurrent_first_calls_trace_one_block_for_any_size(traces):
 def gradients(model):
     result = model(TOKENS, labels=TOKENS)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    return torch.cat([grad.flatten() for grad in torch.autograd.grad(result.loss, trained)]), result
+    return torch.cat(
+        [
+            grad.flatten()
+            for grad in torch.autograd.grad(result.loss, trained, materialize_grads=True)
+        ]
+    ), result
 
 
-def test_a_language_model_fills_its_cache_from_one_trace(traces):
-    stock = llama()
+def t5():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "decoder_start_token_id": 0}
+    config = hf.T5Config(vocab_size=30, num_layers=0, num_decoder_layers=3, **sizes)
+    return hf.T5ForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("make", "kinds"), [(llama, 1), pytest.param(t5, 2, marks=pytest.mark.slow)]
+)
+def test_a_language_model_fills_its_cache_from_one_trace(traces, make, kinds):
+    stock = make()
     model = opforge.compile_blocks(copy.deepcopy(stock))
     with watched() as ran:
         (own, result), (expected, stock_result) = map(gradients, (model, stock))
     assert_same(own, expected, 10)
-    assert traces() == 1 and len(ran.programs) == 6 and not ran.refusals
+    assert traces() == kinds and len(ran.programs) == 6 and not ran.refusals
+    step = {"input_ids": TOKENS[:, :1]}
+    if make is t5:
+        step = {"input_ids": TOKENS, "decoder_input_ids": TOKENS[:, :1]}
     caches = result.past_key_values, stock_result.past_key_values
     with opforge.explain() as calls:
         steps = [
-            run(TOKENS[:, :1], past_key_values=own)
+            run(**step, past_key_values=own)
             for run, own in zip((model, stock), caches, strict=True)
         ]
     assert_same(steps[0].logits, steps[1].logits, 10)
@@ -210,3 +228,14 @@ def test_a_head_whose_logits_nobody_reads_runs_in_chunks(returns_logits):
         )
     assert_same(found, expected, 10)
     assert ("_linear_cross_entropy" in ran.operators) != returns_logits
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyLoss"), reason="torch lacks it")
+@pytest.mark.parametrize("context", [nullcontext, opforge.accelerate])
+def test_a_compiled_linear_cross_entropy_runs_in_chunks(context):
+    head, x, labels = nn.LinearCrossEntropyLoss(16, 5000), torch.randn(160, 16), torch.arange(160)
+    expected = torch.autograd.grad(head(x, labels), [*head.parameters()])
+    with context(), watched() as ran:
+        loss = torch.compile(head, backend="opforge", fullgraph=True)(x, labels)
+        assert_same(torch.autograd.grad(loss, [*head.parameters()]), expected, 10)
+    assert "_linear_cross_entropy" in ran.operators

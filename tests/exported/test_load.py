@@ -204,8 +204,16 @@ def test_what_export_has_assumed_is_checked():
     model = Model(lambda _, x: x + 1 if x.shape[0] % 3 == 1 else x - 1)
     program = loaded(model, R(4), dynamic=[{0: Dim.AUTO}])
     assert_exact(program, model, R(7))
-    with pytest.raises(ValueError, match="exported only for inputs"):
+    with pytest.raises(ValueError, match=r"exported only for inputs with .*args.*shape"):
         program(R(5))
+
+
+def test_arguments_that_export_took_for_one_have_to_be_equal():
+    program = loaded(Model(lambda _, a, b: a - 2 * b), *[x := R(3)] * 2)
+    assert torch.equal(program(x, x.clone()), -x)
+    with pytest.raises(ValueError, match="args_0 and args_1 were exported with one example"):
+        program(x, x + 1)
+    assert torch.equal(loaded(Model(lambda _, a, b: -b), R(3), R(3))(x + 1, x), -x)
 
 
 def test_a_result_of_an_unknown_class_has_its_fields(tmp_path, monkeypatch):
@@ -236,6 +244,8 @@ def test_state_and_inputs_are_written_and_weights_are_owned(is_decomposed):
     model.gain.zero_()
     for x in R(3, 4), R(4, 3).T, R(3, 4):
         other = x.clone()
+        copy.deepcopy(program)(x.clone())
+        program = copy.deepcopy(program) if x.is_contiguous() else program
         found = program(x)
         torch.testing.assert_close((found, x), (twin(other), other))
         for result in found:
@@ -288,7 +298,7 @@ def test_damage_is_found_in_every_part_of_a_file(tmp_path):
     for damaged in b"", data[:-30], data[: len(data) // 2], *flipped:
         path.write_bytes(damaged)
         with pytest.raises(
-            ValueError, match=r"cannot load .*model\.pt2: it (is damaged|has no program)"
+            ValueError, match=r"cannot load .*model\.pt2: it is (damaged|truncated)"
         ):
             opforge.load(path)
     torch.save({}, path)

@@ -244,6 +244,8 @@ def test_trainer_evaluates_and_trains_a_float_head(saved):
     head = model.score.weight.clone()
     data = [{"input_ids": TOKENS[0], "labels": 1}]
     arguments = hf.TrainingArguments(saved / "run", max_steps=2, use_cpu=True, learning_rate=0.01)
+    with pytest.raises(ValueError, match="attach trainable adapters"):
+        hf.Trainer(hf.AutoModelForCausalLM.from_pretrained(saved), arguments)
     trainer = hf.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()

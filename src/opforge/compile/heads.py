@@ -28,7 +28,7 @@ def _are_plain(*values: Any) -> bool:
 
 
 def head_with_loss(
-    input: Tensor, weight: Tensor, bias: Any, target: Tensor, **options: Any
+    input: Tensor, weight: Tensor, bias: Any, target: Tensor, /, **options: Any
 ) -> Tensor:
     rows = input.flatten(0, -2)
     loss = _linear_cross_entropy.attempt(rows, weight, target, linear_bias=bias, **options)

@@ -14,7 +14,7 @@ from . import tracing
 from .graphs import addresses_input_storage, fake
 from .sizes import SYMBOLIC, Size, hint, plain, size_of
 
-DEPENDS_ON_DATA = "a size depends on the values in a tensor"
+DEPENDS_ON_DATA = "a size or a branch depends on the values in a tensor"
 
 
 def _measures(index: int, value: Any) -> Iterator[tuple[Measure, Any]]:

@@ -9,6 +9,7 @@ import io
 import json
 import pickle
 import zipfile
+from contextlib import suppress
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
@@ -20,6 +21,7 @@ from ..nn._quantised import check_version, unpickled
 from . import schema
 
 _DESCRIPTION = "models/model.json"
+_EXAMPLES = "data/sample_inputs/model.pt"
 _PAYLOADS = {
     "data/weights/": "model_weights_config.json",
     "data/constants/": "model_constants_config.json",
@@ -33,6 +35,7 @@ class Archive(NamedTuple):
     tensors: dict[str, Tensor]  # the parameters, buffers and constants; of quantised ones the bytes
     quantised: dict[str, Any]  # for each of those, what makes a weight of its bytes again
     digest: str  # of all but the tensors' values
+    examples: bytes  # the pickled example inputs
 
 
 def _read_bytes(archive: zipfile.ZipFile, member: str) -> Tensor:
@@ -63,11 +66,20 @@ class _Unpickler(pickle.Unpickler):
         raise schema.Unsupported("it has a weight of a tensor subclass that is not opforge's")
 
 
-def _unpickle(archive: zipfile.ZipFile, member: str) -> tuple[Tensor, Any]:
+def _restricted_load(data: bytes) -> Any:
     restricted = SimpleNamespace(Unpickler=_Unpickler, __name__=__name__)
-    return torch.load(
-        io.BytesIO(archive.read(member)), pickle_module=restricted, weights_only=False
-    )
+    return torch.load(io.BytesIO(data), pickle_module=restricted, weights_only=False)
+
+
+def _unpickle(archive: zipfile.ZipFile, member: str) -> tuple[Tensor, Any]:
+    return _restricted_load(archive.read(member))
+
+
+def example_inputs(archive: Archive) -> Any:
+    """Returns the positional and the named examples, or None if other code would have to run."""
+    with suppress(schema.Unsupported):
+        return _restricted_load(archive.examples) if archive.examples else None
+    return None
 
 
 def _view(data: Tensor, meta: dict[str, Any]) -> Tensor:
@@ -102,7 +114,7 @@ def read(file: IO[bytes]) -> Archive:
         members = archive.namelist()
         root = members[0].partition("/")[0] + "/"
         if root + _DESCRIPTION not in members:
-            raise schema.Unsupported("it has no program from torch.export.save")
+            raise schema.Unsupported("it is truncated, or has no program from torch.export.save")
         text = archive.read(root + _DESCRIPTION)
         description = json.loads(text)
         if (version := description["schema_version"]["major"]) != schema.MAJOR_VERSION:
@@ -111,6 +123,7 @@ def read(file: IO[bytes]) -> Archive:
                 f" {schema.MAJOR_VERSION}"
             )
         tensors, quantised = _read_payloads(archive, root)
+        examples = archive.read(root + _EXAMPLES)
     # The first tensor that has each storage stands for it.
     owners = {x.untyped_storage().data_ptr(): name for name, x in reversed(tensors.items())}
     layouts = [
@@ -118,4 +131,4 @@ def read(file: IO[bytes]) -> Archive:
         for name, x in tensors.items()
     ]
     digest = hashlib.sha256(text + repr((layouts, quantised)).encode()).hexdigest()
-    return Archive(description, tensors, quantised, digest)
+    return Archive(description, tensors, quantised, digest, examples)

@@ -138,6 +138,8 @@ class _Graph:
         last_uses = {
             name: index for index, node in enumerate(self._nodes) for name in _names_in(node[1:])
         }
+        used = {*_names_in([node[1:3] for node in self._nodes]), *_names_in(self._outputs)}
+        self.uses_input = [type(name) is not _Name or name in used for name in self._inputs]
         self._freed: list[list[_Name]] = [[] for _ in self._nodes]
         for name in last_uses.keys() - _names_in(self._outputs):
             self._freed[last_uses[name]].append(name)
@@ -185,6 +187,12 @@ class ExportedGraph:
                 self._targets.append(None)
             else:
                 raise schema.Unsupported(f"it has an output of the kind {kind}")
+
+    def unused_arguments(self) -> list[int]:
+        """Returns the leaves of the arguments that no node reads."""
+        pairs = zip(self._sources, self._graph.uses_input, strict=True)
+        are_used = [is_used for source, is_used in pairs if source is None]
+        return [leaf for leaf, is_used in enumerate(are_used) if not is_used]
 
     def run(
         self,

@@ -1,5 +1,6 @@
 """`load`, and the function that it returns."""
 
+import copy
 import io
 import os
 import threading
@@ -65,9 +66,12 @@ class LoadedProgram:
     """An exported program on opforge's kernels. It is called as the exported module is."""
 
     def __init__(self, archive: archives.Archive) -> None:
-        self._digest = archive.digest
         self._graph = ExportedGraph(archive.description["graph_module"])
         self._signature = Signature(archive.description)
+        unused = self._graph.unused_arguments()
+        if unused and (examples := archives.example_inputs(archive)):
+            self._signature.note_repeats(examples, unused)
+        self._archive = archive._replace(tensors={}, examples=archive.examples if unused else b"")
         self._weights = Weights(archive)
         inputs = enumerate(self._signature.inputs)
         self._tensors = [leaf for leaf, input in inputs if type(input) is TensorInput]
@@ -84,7 +88,18 @@ class LoadedProgram:
         with internals.without_autocast():  # the graph has its own casts
             return self._signature.results.built(iter(self._run(leaves)))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LoadedProgram":
+        with self._lock, torch.inference_mode(False):
+            tensors = copy.deepcopy(self._weights.values())
+        return LoadedProgram(self._archive._replace(tensors=tensors))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a loaded program cannot be pickled; load its file in each process")
+
     def _run(self, leaves: Sequence[Any]) -> list[Any]:
+        if self._signature.repeats:
+            self._signature.symbols_of(leaves)
+            self._signature.check_repeats(leaves)
         if reason := _obstacle(leaves):
             self._signature.symbols_of(leaves)
             return self._on_torch(leaves, reason)
@@ -126,12 +141,12 @@ class LoadedProgram:
             return [_unshared(output, owned) for output in outputs]
 
         given = _with_strides(leaves, self._copies(leaves))
-        versions = [internals.version_of(copy) for copy in given]
+        versions = [internals.version_of(own) for own in given]
         with self._lock:
             outputs = run_on_torch(run, given, reason)
-        for leaf, copy, version in zip(leaves, given, versions, strict=True):
-            if copy is not leaf and internals.version_of(copy) != version:
-                leaf.copy_(copy)
+        for leaf, own, version in zip(leaves, given, versions, strict=True):
+            if own is not leaf and internals.version_of(own) != version:
+                leaf.copy_(own)
         return outputs
 
     def _copies(self, leaves: Sequence[Any]) -> list[tuple[int, tuple[int, ...]]]:
@@ -181,12 +196,12 @@ class LoadedProgram:
             return ready
 
     def _new_variant(self, symbols: Sequence[int]) -> Variant:
-        variant, index = variants.cached(self._digest, symbols)
+        variant, index = variants.cached(self._archive.digest, symbols)
         if variant is None:
             from .compiling import compiled
 
             variant = compiled(self._graph, self._signature, self._weights, symbols)
-            variants.store(variant, self._digest, symbols, index)
+            variants.store(variant, self._archive.digest, symbols, index)
         return variant
 
 

@@ -1,5 +1,6 @@
 """The inputs that an exported program takes, and the checks that name a wrong argument."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -83,6 +84,7 @@ class Signature:
         pairs = zip(self._names, self._structures, strict=True)
         self._paths = [path for name, structure in pairs for path in structure.paths((name,))]
 
+        self.repeats: list[tuple[int, int]] = []  # leaves that have to be equal
         self._numbers: dict[str, int] = {}  # of the symbols
         self.inputs = list(self._read_inputs(module))
         self._sizes = dict(self._places())
@@ -179,6 +181,24 @@ class Signature:
             structure.add_leaves(value, (name,), found)
         return found
 
+    def note_repeats(self, examples: Any, unused: Sequence[int]) -> None:
+        """Finds the `unused` leaves whose example was also another's. Export took them for one."""
+        leaves = self.leaves(*examples)
+        for leaf in unused:
+            twins = [other for other, value in enumerate(leaves) if value is leaves[leaf]]
+            if isinstance(leaves[leaf], Tensor):
+                self.repeats += [(leaf, other) for other in twins if other not in unused]
+
+    def check_repeats(self, leaves: Sequence[Any]) -> None:
+        for pair in self.repeats:
+            first, second = (leaves[leaf] for leaf in pair)
+            if first is not second and not torch.equal(first, second):
+                names = " and ".join(described(self._paths[leaf]) for leaf in sorted(pair))
+                raise ValueError(
+                    f"{names} were exported with one example tensor, so the program takes them to"
+                    " be equal. Export it again with a tensor for each"
+                )
+
     def _misuse(self, count: int, kwargs: dict[str, Any]) -> str:
         by_name = self._names[self._positional :]
         call = ", ".join([*self._names[: self._positional], *(f"{name}=..." for name in by_name)])
@@ -206,7 +226,8 @@ class Signature:
         elif not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
         elif not is_strided_on_cpu(value):
-            raise ValueError(f"{name} must be a dense tensor on the CPU, and is on {value.device}")
+            kind = f"{'nested' if value.is_nested else value.layout} on {value.device}"
+            raise ValueError(f"{name} must be a dense tensor on the CPU, but is {kind}")
         elif value.dtype is not input.dtype:
             raise TypeError(f"{name} was exported as {input.dtype}, but got {value.dtype}")
         elif value.dim() != len(input.shape):
@@ -237,5 +258,6 @@ class Signature:
                 )
         for code, guard in self._guards:
             if not evaluate(guard, symbols):
-                raise ValueError(f"the program was exported only for inputs L with {code}")
+                condition = re.sub(r"L\['(\w+)'\]", r"\1", code).replace(".size()", ".shape")
+                raise ValueError(f"the program was exported only for inputs with {condition}")
         return tuple(symbols)

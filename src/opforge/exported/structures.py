@@ -22,8 +22,11 @@ class Fields(OrderedDict[str, Any]):
             raise AttributeError(f"the result has no field {name!r}, but has {', '.join(self)}")
         return self[name]
 
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
     def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if type(key) is str else tuple(self.values())[key]
+        return super().__getitem__(key) if type(key) is str else self.to_tuple()[key]
 
 
 def described(path: Path) -> str:

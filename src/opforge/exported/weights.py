@@ -49,9 +49,13 @@ class Weights:
     def _original(self, name: str) -> Tensor:
         return self._stored[name] if name in self._stored else self._unpacked(name)
 
+    def values(self) -> dict[str, Tensor]:
+        """Returns each tensor as the archive had it."""
+        return {name: self._original(name) for name in self.layouts}
+
     def originals(self) -> dict[str, Tensor]:
         """Returns the weights as the exported graph takes them, and keeps them so from now on."""
-        self._stored = {name: self._original(name) for name in self.layouts}
+        self._stored = self.values()
         return as_exported(self._stored, self.quantised)
 
     def _inputs(self, weights: Sequence[str | Preparation]) -> Iterator[Tensor]:

@@ -59,6 +59,7 @@ class _Quantising:
 class OpforgeQuantiser(HfQuantizer):
     _quantising: _Quantising | None = None
     _hiding: Any = None  # the handle of a hook that lasts while the model loads
+    _has_float_matrices = False
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         devices = device_map.values() if isinstance(device_map, dict) else ()
@@ -122,6 +123,7 @@ class OpforgeQuantiser(HfQuantizer):
         for head in _heads.find(model, set()):  # which a state dict may have in quantised form
             _state_dicts.attach(head)
         _freezing.adopt(model, self.quantization_config.weights, self.quantization_config.skip)
+        self._has_float_matrices = any(x.dim() > 1 and x.requires_grad for x in model.parameters())
         return model
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
@@ -145,8 +147,8 @@ class OpforgeQuantiser(HfQuantizer):
 
     @property
     def is_qat_trainable(self) -> bool:
-        """Makes `Trainer` take a model without adapters, to evaluate it or to train its floats."""
-        return True
+        """Makes `Trainer` take a model without adapters, if it has more to train than its norms."""
+        return self._has_float_matrices
 
 
 def _pattern(key: str) -> str:

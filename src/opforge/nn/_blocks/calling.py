@@ -173,5 +173,5 @@ class CompiledBlock(StandIn):
         result = self._run(forward, args, kwargs)
         if any(part is noting for part in (result if type(result) is tuple else [result])):
             raise caches.ReadsCache
-        caches.apply(noting.updates, real)
+        caches.apply(noting, real)
         return result
