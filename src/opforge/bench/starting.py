@@ -65,7 +65,9 @@ def _start_llama(path: Path, prompt: list[int], threads: int) -> _Start:
 
 
 def contender(name: str, start: Callable[[], _Start]) -> Contender:
-    return Contender(name, lambda: start()[0], answer=lambda: torch.tensor(start()[1]), times_itself=True)
+    return Contender(
+        name, lambda: start()[0], answer=lambda: torch.tensor(start()[1]), times_itself=True
+    )
 
 
 def _benchmark(has_kernels: bool) -> Benchmark:
