@@ -193,7 +193,8 @@ GATED = {"linear+silu": 1, "linear+gate": 1, "linear+residual": 2, "rotary": 2}
 # In inference: how many native calls a model takes, and how often each fused kernel runs in them.
 FUSED = {
     "BERT": (1, ENCODER | {"linear+gelu": 2, "native_layer_norm": 4}),
-    "GPT-2": (1, {SDPA: 1, "linear+gelu_tanh": 1, "linear+residual": 2}),
+    # Dynamo breaks the graph of GPT-2 where transformers logs a warning about its loss.
+    "GPT-2": (2, {SDPA: 1, "linear+gelu_tanh": 1, "linear+residual": 2}),
     "Llama, eager attention": (1, GATED | {"attention": 1, "rms_norm": 3}),
     "ViT": (1, ENCODER | {"convolution": 1}),
     "Whisper": (None, {SDPA: 3, "convolution+gelu": 2, "linear+gelu": 2, "linear+residual": 3}),
