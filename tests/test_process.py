@@ -59,7 +59,8 @@ def test_new_sizes_and_later_processes_compile_nothing(tmp_path):
     opforge.accelerate()
     torch.set_num_threads(2)
     model, counts = torch.nn.GRU(40, 256), []
-    for steps, batch in (20, 8), (33, 1), (1, 1), (2, 3), (7, 200), (1, 64):
+    # The first is large enough for its backward pass to search for rows of zeros.
+    for steps, batch in (7, 200), (20, 8), (33, 1), (1, 1), (2, 3), (9, 300), (1, 64):
         model(torch.randn(steps, batch, 40))[0].sum().backward()
         counts.append(len(compiled))
     assert len(set(counts)) == 1, counts

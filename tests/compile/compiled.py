@@ -68,6 +68,7 @@ def watched():
     with (
         patch.object(Compiled, "_run", watch_graph),
         patch.object(running, "run_on_torch", watch_refusal),
+        patch("opforge.compile.run_on_torch", watch_refusal),
     ):
         yield ran
 

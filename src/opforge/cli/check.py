@@ -10,7 +10,7 @@ from .. import jit
 from ..dispatch.routing import KERNEL_DTYPES
 from ..testing.elements import DATA, PRODUCTS, element_error
 from ..testing.entries import STOCK_ENTRIES, entries_for
-from ..testing.graphs import GRAPHS, attempt_graph
+from ..testing.graphs import GRAPHS, attempt_graph, attempt_packed_linear
 from ..testing.rounding import HAZARDS, error_under, errors_of_layers
 from ..testing.tolerance import ELEMENT_LIMIT, INT8_INPUT_ERROR, LIMITS, ROUNDED_ROW_LIMIT
 from ..testing.trials import ContractEntry, Trial
@@ -59,9 +59,10 @@ def count_misses(backend: str, device: str) -> int:
 
 
 def count_graph_misses() -> int:
-    """Prints the errors of the kernels that graphs generate, and counts the misses."""
-    _heading("kernels that torch.compile generates")
-    return sum(_row(name, partial(attempt_graph, function)) for name, function in GRAPHS.items())
+    """Prints the errors of the kernels that only graphs run, and counts the misses."""
+    _heading("kernels of compiled and loaded graphs")
+    misses = sum(_row(name, partial(attempt_graph, function)) for name, function in GRAPHS.items())
+    return misses + _row("packed weights", attempt_packed_linear)
 
 
 def count_element_misses() -> int:

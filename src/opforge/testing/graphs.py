@@ -1,4 +1,4 @@
-"""Small graphs for the kernels that the compile back end generates, beside float64."""
+"""Small graphs for the kernels that only compiled and loaded programs run, beside float64."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ..backends import CpuBackend
 from ..compile.running import Compiled
+from ..dispatch.declaring import declare
 from ..dispatch.explaining import explain
+from . import oracle
 from .trials import Trial
 
 Function = Callable[[Tensor, Tensor], Tensor]
@@ -33,6 +36,7 @@ def _overwritten(x: Tensor, row: Tensor) -> Tensor:
 GRAPHS: dict[str, Function] = {
     "a pointwise chain": lambda x, row: torch.where(x > 0, F.silu(x) * row, x.sigmoid().log()),
     "reductions of rows": _standardised,
+    "a group norm": lambda x, row: F.group_norm(x.T[None], 1, row, row),
     "a lookup": _picked,
     "a concatenation": lambda x, row: torch.cat([x.T.sigmoid(), row[:, None]], 1),
     "a write in place": _overwritten,
@@ -43,11 +47,31 @@ def attempt_graph(function: Function, dtype: torch.dtype) -> list[Trial]:
     trial = Trial(dtype)
     for rows, width in (300, 257), (3, 5), (2, 64):
         inputs = [trial.tensor(rows, width), trial.tensor(width)]
-        compiled = Compiled(make_fx(lambda *args: [function(*args)], tracing_mode="fake")(*inputs))
+        module = make_fx(lambda *args: [function(*args)], tracing_mode="fake")(*inputs)
+        module.graph.eliminate_dead_code()
+        compiled = Compiled(module)
         expected = function(*(tensor.double() for tensor in inputs))
         with explain() as calls:
             (found,) = compiled(inputs)
         if {call.backend for call in calls} != {"cpu"}:
             raise AssertionError(f"expected our kernels alone, but got\n{calls}")
         trial.compare("result", found, expected)
+    return [trial]
+
+
+@declare("internal::packed_linear", cpu_only=True)
+def _packed_linear(backend: CpuBackend, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    panels = backend.packed_weights(weight.T)
+    return backend.packed_matmul(x, panels, len(weight), bias, (), None)
+
+
+def attempt_packed_linear(dtype: torch.dtype) -> list[Trial]:
+    """Multiplies by weights that are packed as a loaded program's are, which must be float32."""
+    if dtype is not torch.float32:
+        return []
+    trial = Trial(dtype)
+    for rows, depth, columns in (43, 300, 101), (1, 531, 270), (9, 37, 50):
+        operands = trial.tensor(rows, depth), trial.tensor(columns, depth), trial.tensor(columns)
+        expected = oracle.linear(*(operand.double() for operand in operands))
+        trial.compare("result", _packed_linear(*operands), expected)
     return [trial]

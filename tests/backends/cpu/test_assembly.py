@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from opforge import jit
+from opforge.backends.cpu.attention.decoding_tiles import DecodingTile
 from opforge.backends.cpu.gemm.dots import add_dots
 from opforge.backends.cpu.gemm.microkernels.int8 import multiply_int8_tiles
 from opforge.backends.cpu.gemm.microkernels.record import Instruction, MicroKernel
@@ -56,7 +57,9 @@ def specialisations():
 
 
 def retargeted(constant):
-    """Returns the current target's counterpart of a micro-kernel or of an instruction."""
+    """Returns the current target's counterpart of a micro-kernel, a tile or an instruction."""
+    if isinstance(constant, DecodingTile):
+        return DecodingTile.of(*constant)
     if isinstance(constant, MicroKernel):
         if constant.kind == "int8_exact":
             return exact_int8()
@@ -104,6 +107,8 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
             assert has_scalars or not [loop for loop in loops if re.search(SCALAR, loop)], name
             # A block takes half the registers, and so does widening 4 bits, which waits for memory.
             is_full = name in ("round_rows", "_depthwise_kernel") or "int4" in repr(constants)
+            # Three decoding queries need all 16 registers of AVX2, and LLVM spills one of their sums.
+            is_full |= name == "attend_to_block" and target.registers == 16
             # Winograd's transforms have 36 values live, which no CPU has the registers for.
             is_transform = function.body.__module__.endswith(
                 ("transforms", "winograd", "winograd_gradient")

@@ -48,7 +48,6 @@ from .decoding_tiles import (
     DecodingTile,
     attend_to_block,
     prefetch_row,
-    raise_peak,
     row_spans,
 )
 from .forward import log_sum_exp
@@ -313,12 +312,12 @@ class _Decoder:
                 added = tile.state(self.workspace(thread).joined_states, row)
                 # The sum keeps LLVM from a masked store, as in `hide_where`.
                 peak = maximum(merged.peak[whole] + 0.0, added.peak[whole])
-                raise_peak(merged, peak, tile.value_dim)
-                factor = exp_nonpositive(added.peak[whole] - peak)
-                merged.total[whole] = fma(added.total[whole], factor, merged.total[whole])
+                own, other = (exp_nonpositive(it.peak[whole] - peak) for it in (merged, added))
+                merged.peak[whole] = peak
+                merged.total[whole] = fma(added.total[whole], other, merged.total[whole] * own)
                 for span in row_spans(tile.value_dim):
                     at = span.whole
-                    merged.sums[at] = fma(added.sums[at], factor, merged.sums[at])
+                    merged.sums[at] = fma(added.sums[at], other, merged.sums[at] * own)
 
     def _store(self, place: BatchHead, states: Pointer) -> None:
         queries = self._queries

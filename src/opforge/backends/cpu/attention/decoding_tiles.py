@@ -164,7 +164,7 @@ def _scores(row: RowBuffers, first: Value) -> Value:
     return where(terms == -math.inf, -math.inf, products + terms)
 
 
-def raise_peak(state: RowState, peak: Value, width: int) -> None:
+def _raise_peak(state: RowState, peak: Value, width: int) -> None:
     """Rescales a state to a peak that is no lower than its own."""
     whole = Span(0, target().lanes)
     rescale = exp_nonpositive(state.peak[whole] - peak)
@@ -183,7 +183,7 @@ def _weigh(rows: list[RowBuffers], states: list[RowState], first: Value, width: 
         for own, state in zip(scores, states, strict=True):
             peak = state.peak[whole]
             highest = fold_each(maximum(peak, own), 1, maximum)
-            raise_peak(state, where(highest > peak, highest + _HEADROOM, peak), width)
+            _raise_peak(state, where(highest > peak, highest + _HEADROOM, peak), width)
     for row, own, state in zip(rows, scores, states, strict=True):
         row.weights[whole] = weights = exp_nonpositive(own - state.peak[whole])
         state.total[whole] += weights
