@@ -107,7 +107,7 @@ def test_every_kernel_is_vector_code_without_spills(specialisations, target):
             assert has_scalars or not [loop for loop in loops if re.search(SCALAR, loop)], name
             # A block takes half the registers, and so does widening 4 bits, which waits for memory.
             is_full = name in ("round_rows", "_depthwise_kernel") or "int4" in repr(constants)
-            # Three decoding queries need all 16 registers of AVX2, and LLVM spills one of their sums.
+            # Three decoding queries need all 16 registers of AVX2, and LLVM spills a sum.
             is_full |= name == "attend_to_block" and target.registers == 16
             # Winograd's transforms have 36 values live, which no CPU has the registers for.
             is_transform = function.body.__module__.endswith(
