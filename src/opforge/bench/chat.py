@@ -11,7 +11,7 @@ from ..aten import accelerate
 from . import llama, pretrained
 from .benchmarks import Benchmark, Case, Contender
 from .building import inferring, through_backend
-from .checkpoints import SMOLLM
+from .pretrained import SMOLLM
 
 _PROMPT_TOKENS = 128
 _SCORED_TOKENS = 384

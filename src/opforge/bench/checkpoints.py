@@ -13,23 +13,20 @@ from .. import __version__
 from ..dispatch import planning
 from . import pretrained
 
-SMOLLM = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
 
+def quantised(name: str, task: str, weights: str, **options: Any) -> Any:
+    """Returns a model that is quantised as it is loaded from floats."""
+    from ..hf import OpforgeConfig
 
-def tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(name)
+    return pretrained.load(name, task, quantization_config=OpforgeConfig(weights), **options)
 
 
 def folder(name: str, task: str, weights: str) -> Path:
     """Returns the folder of a quantised model and its tokenizer."""
-    from ..hf import OpforgeConfig
 
     def write(path: Path) -> None:
-        model = pretrained.load(name, task, quantization_config=OpforgeConfig(weights))
-        model.save_pretrained(path)
-        tokenizer(name).save_pretrained(path)
+        quantised(name, task, weights).save_pretrained(path)
+        pretrained.tokenizer(name).save_pretrained(path)
 
     return pretrained.kept(name, f"opforge-{__version__}-{weights}", write)
 

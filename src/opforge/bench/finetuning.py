@@ -19,7 +19,7 @@ from .. import accelerate, compile_blocks
 from ..testing.tolerance import relative_error
 from . import footprint, inference, pretrained, vision
 from .benchmarks import Case
-from .checkpoints import SMOLLM
+from .pretrained import SMOLLM
 from .report import Measurement
 
 GROUP = "finetune"

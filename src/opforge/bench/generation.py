@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..dispatch import planning
 from . import checkpoints, llama, pretrained
 from .benchmarks import Benchmark, Case, Contender, seconds_of
-from .checkpoints import SMOLLM
+from .pretrained import SMOLLM
 
 Texts = list[list[int]]
 

@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import footprint, llama, pretrained
+from . import checkpoints, footprint, llama, pretrained
 from .benchmarks import Benchmark, Case, Contender
 from .report import Measurement
 
 GROUP = "loading"
-_MODELS = {f"SmolLM2-{size}": f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
 _PEER_KINDS = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}
 _PROMPT_TOKENS = 8
 _SCORED_TOKENS = 384
@@ -45,12 +44,6 @@ def _import_ours() -> None:
     from .. import hf  # noqa: F401
 
 
-def _quantised(name: str, weights: str, **options: Any) -> Any:
-    from ..hf import OpforgeConfig
-
-    return pretrained.load(name, "CausalLM", quantization_config=OpforgeConfig(weights), **options)
-
-
 @torch.inference_mode()
 def _logits(model: Any, tokens: list[int]) -> Tensor:
     return model(torch.tensor([tokens])).logits[0]
@@ -60,7 +53,7 @@ def _load_ours(name: str, weights: str, saved: str | None) -> _Loaded:
     if saved:
         model = pretrained.load(saved, "CausalLM")
     else:
-        model = _quantised(name, weights, local_files_only=True)
+        model = checkpoints.quantised(name, "CausalLM", weights, local_files_only=True)
     return _Loaded(partial(_logits, model), model.get_memory_footprint)
 
 
@@ -97,7 +90,7 @@ def _start(
 def _prepare(name: str, weights: str, folder: str, text: list[int], threads: int) -> None:
     """Saves the model, which also downloads it and compiles the kernels."""
     torch.set_num_threads(threads)
-    model = _quantised(name, weights)
+    model = checkpoints.quantised(name, "CausalLM", weights)
     _logits(model, text[:_PROMPT_TOKENS])
     model.save_pretrained(folder)
 
@@ -176,7 +169,7 @@ def measure(case: Case, threads: int) -> Measurement:
 def cases() -> Iterator[Case]:
     if pretrained.missing() or not (llama.is_installed() and footprint.can_measure()):
         return
-    for weights, model, is_saved in itertools.product(_PEER_KINDS, _MODELS, (False, True)):
-        label = f"{model} {'saved' if is_saved else 'from floats'}"
-        build = partial(_benchmark, _MODELS[model], weights, is_saved)
+    for weights, size, is_saved in itertools.product(_PEER_KINDS, pretrained.SMOLLM, (False, True)):
+        label = f"SmolLM2-{size} {'saved' if is_saved else 'from floats'}"
+        build = partial(_benchmark, pretrained.SMOLLM[size], weights, is_saved)
         yield Case(f"{GROUP}-{weights}", label, build)

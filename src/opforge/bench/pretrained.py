@@ -58,12 +58,17 @@ def kept(name: str, file_name: str, write: Callable[[Path], object]) -> Path:
     return path
 
 
+def tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
 def text(name: str, batch: int, length: int) -> torch.Tensor:
     """Returns a model's tokens for some real English, which is a page of Python's own reference."""
-    import transformers
 
     words = " ".join(topics["types"].split())
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(words, return_tensors="pt").input_ids
+    tokens = tokenizer(name)(words, return_tensors="pt").input_ids
     return tokens[0, : batch * length].view(batch, length).clone()
 
 
@@ -137,6 +142,7 @@ def _decoding(name: str, batch: int) -> Benchmark:
 _DISTILBERT = "distilbert/distilbert-base-uncased"
 _BERT = "google-bert/bert-base-uncased"
 _DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")}
 TRAINED = {
     "DistilBERT masked words 8x128": (_DISTILBERT, "MaskedLM", 8, 128),
     "DistilBERT classifier 8x128": (_DISTILBERT, "SequenceClassification", 8, 128),
@@ -149,7 +155,7 @@ _AT_HIGH_PRECISION = {
     "MiniLM 16x128": ("sentence-transformers/all-MiniLM-L6-v2", "SequenceClassification", 16, 128),
     **{label: TRAINED[label] for label in ("BERT-base classifier 1x512", "distilgpt2 4x128")},
 }
-_DECODED = {"distilgpt2": _DISTILGPT2, "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_DECODED = {"distilgpt2": _DISTILGPT2, "SmolLM2-135M": SMOLLM["135M"]}
 
 
 def cases() -> Iterator[Case]:

@@ -19,7 +19,7 @@ import torch
 from . import checkpoints, footprint, llama, pretrained
 from .benchmarks import Benchmark, Case, Contender, Loss
 
-_NAME = checkpoints.SMOLLM["135M"]
+_NAME = pretrained.SMOLLM["135M"]
 _PROMPT = "1, 2, 3, 4, 5, 6, 7, 8,"  # whose continuation has no near ties
 _TOKENS = 10
 _MISMATCH = Loss("wrong tokens", lambda found, expected: float((found != expected).sum()), 0)
@@ -71,7 +71,7 @@ def contender(name: str, start: Callable[[], _Start]) -> Contender:
 
 
 def _benchmark(has_kernels: bool) -> Benchmark:
-    prompt = checkpoints.tokenizer(_NAME)(_PROMPT).input_ids
+    prompt = pretrained.tokenizer(_NAME)(_PROMPT).input_ids
     folder = checkpoints.folder(_NAME, "CausalLM", "int8")
     ours = partial(run_program, _PROGRAM, (folder, _PROMPT, _TOKENS), has_kernels)
     arguments = llama.quantised_file(_NAME, llama.KINDS["int8"]), prompt, torch.get_num_threads()

@@ -75,7 +75,7 @@ def _times(translate: _Translate, batch: int) -> Iterator[float]:
 
 
 def _benchmark(beams: int, batch: int) -> Benchmark:
-    tokenizer = checkpoints.tokenizer(_NAME)
+    tokenizer = pretrained.tokenizer(_NAME)
     sources = _sources(0)
 
     def answer(translate: _Translate) -> Tensor:

@@ -76,6 +76,11 @@ class WeightFormat(NamedTuple):
     def group_lines(self) -> int:
         return 1 + GROUP // BLOCK * self.block_lines
 
+    @property
+    def scale_mask(self) -> int:
+        """The bits of a group's first word that are its scale."""
+        return SCALE_MASK if self == INT4_WEIGHTS else -1
+
     def panel_bytes(self, depth: Any) -> Any:
         return (count_groups(depth) + count_blocks(depth) * self.block_lines) * LINE_BYTES
 

@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ..backends import CpuBackend
 from ..compile.running import Compiled
-from ..dispatch.declaring import declare
 from ..dispatch.explaining import explain
+from ..dispatch.operators import OPERATORS
 from . import oracle
 from .trials import Trial
 
@@ -59,10 +58,9 @@ def attempt_graph(function: Function, dtype: torch.dtype) -> list[Trial]:
     return [trial]
 
 
-@declare("internal::packed_linear", cpu_only=True)
-def _packed_linear(backend: CpuBackend, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    panels = backend.packed_weights(weight.T)
-    return backend.packed_matmul(x, panels, len(weight), bias, (), None)
+def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    panels = OPERATORS["graph::packed_weights"](weight.T)
+    return OPERATORS["graph::packed_linear"](x, panels, len(weight), bias, (), None)
 
 
 def attempt_packed_linear(dtype: torch.dtype) -> list[Trial]:

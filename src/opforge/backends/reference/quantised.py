@@ -11,10 +11,8 @@ from ...spec.epilogues import Epilogue
 from ...spec.quantised import (
     BLOCK,
     GROUP,
-    INT4_WEIGHTS,
     LINE_BYTES,
     PANEL_ROWS,
-    SCALE_MASK,
     ZERO_CODE,
     QuantisedForm,
 )
@@ -132,7 +130,7 @@ def copy_groups(
 def scale_rows(packed: Tensor, form: QuantisedForm, factors: Tensor) -> None:
     """Multiplies each row by a factor, as nearly as the format's scales allow."""
     words = _stored_words(packed, form)[:, :: form.format.group_lines].view(torch.int32)
-    mask = SCALE_MASK if form.format == INT4_WEIGHTS else -1
+    mask = form.format.scale_mask
     factors = F.pad(factors, (0, -form.rows % PANEL_ROWS)).view(-1, 1, PANEL_ROWS, 1)
     scales = ((words & mask).view(torch.float32) * factors).float()
     nearest = (scales.view(torch.int32) + -mask // 2) & mask

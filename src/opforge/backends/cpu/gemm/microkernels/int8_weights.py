@@ -35,7 +35,6 @@ from .....spec.quantised import (
     LEVELS,
     LINE_BYTES,
     PANEL_ROWS,
-    SCALE_MASK,
     SHIFTS,
     WORD_TERMS,
     WeightFormat,
@@ -165,8 +164,7 @@ class Group(NamedTuple):
         return [start[Span(line * PANEL_ROWS, self.lanes)] for start in self.starts]
 
     def scales(self) -> list[Value]:
-        mask = SCALE_MASK if self.format == INT4_WEIGHTS else -1
-        return [(words & mask).view(FLOAT32) for words in self._line(0)]
+        return [(words & self.format.scale_mask).view(FLOAT32) for words in self._line(0)]
 
     def codes(self, chains: int = 1, prefetches: bool = False) -> _Codes:
         """Decodes the group a word at a time, alternating between one or two `chains`."""
