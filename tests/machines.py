@@ -15,7 +15,7 @@ _AVX512 = *_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"
 _ZEN = *_AVX2, "sse4a"
 _ZEN_4 = *_AVX512, "sse4a", "avx512_vnni", "avx512_bf16"
 _AMX = *_AVX512, "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16"
-_ARM_8_2 = "neon", "dot", "fp16_arith"
+_ARM_8_2 = "neon", "atomics", "dot", "fp16_arith"
 _ARM_8_6 = *_ARM_8_2, "bf16", "i8mm"
 
 
@@ -50,6 +50,7 @@ APPLE_M2 = _machine("apple-m2", _ARM_8_6, 16 << 10, MACOS, "accelerate")
 CORTEX_A72 = _machine("cortex-a72", ("neon",), 1024, ARM_LINUX, "open")
 GRAVITON_2 = _machine("neoverse-n1", _ARM_8_2, 1024, ARM_LINUX, "open")
 GRAVITON_3 = _machine("neoverse-v1", _ARM_8_6, 1024, ARM_LINUX, "open")
+GRAVITON_4 = _machine("neoverse-v2", _ARM_8_6, 2048, ARM_LINUX, "open")
 
 ZEN_3_ON_WINDOWS = _machine("znver3", _ZEN, 512, WINDOWS)
 ZEN_3_WITH_OPENBLAS = _machine("znver3", _ZEN, 512, blas="open")

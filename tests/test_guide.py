@@ -56,7 +56,7 @@ def test_a_new_instruction_takes_one_file_and_one_row(monkeypatch):
         kernel = table.for_weights(INT8_WEIGHTS)
         dtypes = torch.int32, None, None, torch.uint8, torch.float32, torch.float32, torch.uint8
         assembly = multiply_int8_tiles.assembly(dtypes, (("kernel", kernel),))
-    assert assembly.count("usdot\t") >= 24
+    assert assembly.count("usdot\t") >= 64
 
 
 def test_the_program_prints_as_shown(tmp_path, monkeypatch, capsys):

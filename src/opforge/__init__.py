@@ -10,8 +10,7 @@ from .nn._blocks import compile_blocks
 from .nn._freezing import freeze
 from .runtime import sources, threads
 from .runtime.memory import empty_cache, memory_stats
-
-__version__ = "0.2.0"
+from .runtime.release import __version__
 
 __all__ = [
     "accelerate",

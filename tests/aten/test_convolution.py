@@ -219,7 +219,7 @@ def test_a_frozen_layer_asks_again_only_when_something_has_changed(monkeypatch):
     assert not torch.equal(found, stock)
     with opforge.explain() as calls:
         layer(x)
-    assert "A frozen convolution ran on PyTorch: oneDNN" in str(calls)
+    assert "A frozen convolution ran on PyTorch: PyTorch convolves" in str(calls)
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def test_it_says_when_accelerate_is_off_and_when_nothing_was_covered():
     assert "is off" not in uncovered and "Nothing ran" in uncovered
     with opforge.explain() as calls, opforge.accelerate():
         R(300, 300).softmax(1)
-    assert len(str(calls).splitlines()) == 2
+    assert len(str(calls).splitlines()) == 3 and str(calls).endswith("Profile: AMD with AVX2")
 
 
 def test_it_says_why_a_frozen_layer_ran_on_pytorch():

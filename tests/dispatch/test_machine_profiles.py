@@ -1,6 +1,5 @@
 """A machine's description, the targets that follow from it, and its profile."""
 
-import json
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -10,8 +9,10 @@ import torch
 
 from opforge import jit
 from opforge.backends.cpu import tuning
+from opforge.backends.cpu.gemm.microkernels.table import select
+from opforge.jit.launching import run_launch
 from opforge.runtime import cpu_families, machine, sources
-from opforge.runtime.cpu_profile import Gain, Profile, Thresholds, Tuning
+from opforge.runtime.cpu_profile import Profile
 from opforge.testing.tolerance import TF32_ERROR
 
 PROFILES = [value for value in vars(cpu_families).values() if isinstance(value, Profile)]
@@ -33,9 +34,31 @@ def test_a_target_follows_from_the_description():
     assert (avx512.name, avx512.cpu, avx512.l2_bytes) == ("avx512", "znver4", 1 << 20)
     assert "-avx512vnni" in avx512.features.split(",")  # which LLVM would infer from the core
     assert avx512.has("avx512bw") and not avx2.has("avx512bw") and not generic.has("avx2")
-    neon = jit.targets_of(machines.APPLE_M2)["neon"]
-    assert (neon.triple, neon.features) == (machines.MACOS, "+neon,+dotprod")
-    assert jit.targets_of(machines.CORTEX_A72)["neon"].features == "+neon"
+
+
+@pytest.mark.parametrize(
+    ("described", "features", "instruction"),
+    [
+        (machines.CORTEX_A72, "+neon", "smull"),
+        (machines.GRAVITON_2, "+neon,+lse,+dotprod", "sdot"),
+        (machines.GRAVITON_3, "+neon,+lse,+dotprod,+i8mm,+slow-paired-128", "smmla"),
+        (machines.APPLE_M2, "+neon,+lse,+dotprod,+i8mm", "sdot"),
+    ],
+    ids=lambda value: getattr(value, "core", ""),
+)
+def test_arm_code_is_for_its_core_and_has_only_the_reported_features(
+    described, features, instruction
+):
+    neon = jit.targets_of(described)["neon"]
+    assert (neon.triple, neon.cpu, neon.features) == (described.triple, described.core, features)
+    with jit.use_target(neon):
+        assert select(torch.int8).instruction.name == instruction
+        assembly = run_launch.assembly((torch.int64, torch.int64))
+    assert ("ldaddal" in assembly, "ldaxr" in assembly) == (
+        "lse" in features,
+        "lse" not in features,
+    )
+    assert "ldapr" not in assembly  # which these cores' names imply, but nobody has reported
 
 
 @pytest.mark.parametrize(
@@ -54,18 +77,6 @@ def test_each_family_has_its_profile(described, name):
 
 
 @every_profile
-def test_a_profile_is_plain_data(profile):
-    stored = Profile(*json.loads(json.dumps(profile)))
-    tunings = {
-        key: Tuning({kind: tuple(needs) for kind, needs in kinds.items()}, *sizes)
-        for key, (kinds, *sizes) in stored.tunings.items()
-    }
-    gains = {name: Gain(*numbers) for name, numbers in stored.gains.items()}
-    thresholds = Thresholds(*stored.thresholds)
-    assert stored._replace(tunings=tunings, gains=gains, thresholds=thresholds) == profile
-
-
-@every_profile
 def test_a_profile_is_complete_and_keeps_int16_accurate(profile):
     assert profile.products.keys() == cpu_families.BLANK.products.keys()
     assert profile.convolutions.keys() == cpu_families.BLANK.convolutions.keys()
@@ -76,10 +87,10 @@ def test_a_profile_is_complete_and_keeps_int16_accurate(profile):
 
 @jit.kernel
 def _block_kernel(team: jit.Team, out: jit.Pointer):
-    out[0] = jit.constant(tuning.max_kc() * tuning.block_floats(), jit.INT64)
+    out[0] = jit.constant(tuning.max_int16_kc() * tuning.sweep_floats(), jit.INT64)
 
 
-def test_a_kernels_name_covers_the_block_sizes_and_not_the_choice_of_kernels(monkeypatch):
+def test_a_kernels_name_covers_what_tracing_reads_and_not_what_planners_choose(monkeypatch):
     monkeypatch.setattr(sources, "digest_for", lambda _: "as if it were in the package")
     plain = jit.TARGETS["avx2"]
 
@@ -88,9 +99,9 @@ def test_a_kernels_name_covers_the_block_sizes_and_not_the_choice_of_kernels(mon
         with jit.use_target(tuned):
             return _block_kernel._symbol((torch.int64,), ())
 
-    assert symbol() == symbol(fast_kinds={"bf16": ()}, work_per_thread=1)
-    others = symbol(l2_bytes=1), symbol(kc=1), symbol(int16_kc=1), symbol(block_bytes=1)
-    assert len({symbol(), *others}) == 5
+    assert symbol() == symbol(fast_kinds={"bf16": ()}, work_per_thread=1, kc=1, l2_eighths=1)
+    others = symbol(l2_bytes=1), symbol(int16_kc=1), symbol(avoided=("fma",))
+    assert len({symbol(), *others}) == 4
 
 
 @pytest.mark.parametrize("kind", ["bf16", "int16"])

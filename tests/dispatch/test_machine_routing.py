@@ -47,6 +47,7 @@ SIGNS = {
     costs.AHEAD: "o",
     costs.EVEN: "e",
     costs.LEVEL: "v",
+    costs.BEHIND: "b",
 }
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

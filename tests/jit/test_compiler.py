@@ -65,7 +65,7 @@ def raising(error):
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
     [
-        (functions, "launched", AttributeError("no such instruction")),
+        (functions, "tracing", AttributeError("no such instruction")),
         (llvm, "parse_assembly", RuntimeError("bad IR")),
         (llvm.TargetMachine, "emit_object", MemoryError()),
         (llvm.JITLibraryBuilder, "link", RuntimeError("no executable memory")),

@@ -55,7 +55,7 @@ def test_one_plan_serves_every_token_of_a_paged_cache(queries, kernel, plans):
         found, _ = _cached_attention.attend("paged", Operands(packed, *pools), options, table)
         assert_close(found[0], exact(query, key, value, lengths).transpose(0, 1).flatten(1, 2))
     (plan,) = plans
-    assert f"{kernel}_kernel<7>" in str(plan)
+    assert f"{kernel}_kernel<7" in str(plan)
     assert f"{kernel}_kernel<1>" in str(plan)
 
 

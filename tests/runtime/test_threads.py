@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import time
+from functools import cache
 
 import pytest
 import torch
@@ -13,7 +14,21 @@ from helpers import assert_close, launch
 
 import opforge
 from opforge import jit
-from opforge.jit import Barrier, Int, Pointer, Team, functions, kernel, loop, runtime, teams, when
+from opforge.jit import (
+    Barrier,
+    Int,
+    Pointer,
+    Split,
+    Team,
+    executor,
+    functions,
+    kernel,
+    loop,
+    runtime,
+    teams,
+    when,
+)
+from opforge.jit.foreign import atomic
 from opforge.runtime import threads
 from opforge.runtime.threads import usable_cores
 
@@ -53,6 +68,7 @@ def supply(monkeypatch):
     addresses, callbacks = dict(runtime.addresses(jit.target())), []
     monkeypatch.setattr(runtime, "addresses", lambda target: addresses)
     monkeypatch.setattr(functions, "_addresses", {})
+    monkeypatch.setattr(executor, "_entry", cache(executor._entry.__wrapped__))
 
     def supply(name, function, *parameters):
         callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(function))
@@ -64,9 +80,10 @@ def supply(monkeypatch):
 @pytest.fixture
 def queue(supply):
     """A pool that cuts a range as torch's do, and runs the parts one after another."""
-    word, state = ctypes.c_int64, {"granted": 4, "status": 0}
+    word, state = ctypes.c_int64, {"granted": 4, "status": 0, "entries": 0}
 
     def parallel_for(begin, end, grain, member, block):
+        state["entries"] += 1
         part = max(grain, jit.ceil_div(end - begin, state["granted"]))
         for start in range(begin, end, part):
             member(start, min(start + part, end), block)
@@ -92,13 +109,62 @@ def test_a_pool_that_fails_is_an_error(queue):
         launch(kernel(roll_call), 2, torch.zeros(2, dtype=torch.int64))
 
 
-def test_nobody_waits_for_a_task_that_a_queue_has_not_started(queue, monkeypatch):
-    for module in threads, teams:
-        monkeypatch.setattr(module, "runs_teams_at_once", lambda: False)
-    assert jit.max_barrier_threads() == 1
-    assert relayed(4) == [50, 1]
-    launch(kernel(roll_call), 4, sizes := torch.zeros(4, dtype=torch.int64))
-    assert sizes.tolist() == [4] * 4
+def test_nobody_waits_for_a_task_that_a_queue_has_not_started(monkeypatch):
+    monkeypatch.setattr(threads, "runs_teams_at_once", lambda: False)
+    assert jit.max_barrier_threads() == 1 and not jit.may_open_regions()
+
+
+def test_a_plan_enters_the_pool_once_and_its_leader_stands_in_for_late_threads(queue):
+    """In this pool the other threads start only after the leader has closed the region."""
+    torch.set_num_threads(4)
+    calling = kernel(roll_call)
+
+    def planner(sizes):
+        for split in 4, 1, Split(3, 6), 2:
+            calling(split, sizes)
+
+    launch(planner, sizes := torch.zeros(7, dtype=torch.int64))
+    assert sizes.tolist() == [4 + 1 + 6 + 2, 4 + 6 + 2, 4 + 6, 4 + 6, 6, 6, 0]
+    assert queue["entries"] == 1
+
+
+@kernel
+def _passing_kernel(team: Team, source: Pointer, out: Pointer, owners: Pointer, size: Int):
+    """Reads what other threads wrote in the last launch, and checks that its scratch is its own."""
+    owners[team.thread] = team.index
+    for at in loop(*team.share(size)):
+        out[at] = source[size - 1 - at] + (owners[team.thread] == team.index).to(jit.INT64)
+
+
+@pytest.mark.parametrize("pool", [2, 5])
+def test_launches_in_a_region_see_each_others_results(pool):
+    torch.set_num_threads(pool)
+    splits = [2, Split(pool, 17), 1, pool, pool + 2, Split(2, 3)] * 50
+    first, second = torch.arange(999), torch.zeros(999, dtype=torch.int64)
+
+    def planner(first, second, owners, arrivals, counts):
+        for split in splits:
+            _passing_kernel(split, first, second, owners, len(first))
+            first, second = second, first
+        kernel(relay)(pool, arrivals, counts, 50)
+
+    owners, arrivals, counts = (torch.zeros(size, dtype=torch.int64) for size in (pool, 1, 2))
+    launch(planner, first, second, owners, arrivals, counts)
+    assert torch.equal(first, torch.arange(999) + len(splits))
+    assert counts.tolist() == [50, pool]
+
+
+def test_a_slow_thread_leaves_its_tasks_to_the_others():
+    def stalls(team: Team, done: Pointer, threads: Pointer):
+        """The first task ends only after all the others."""
+        threads[team.index] = team.thread
+        with when(team.index == 0):
+            jit.wait_until(done, team.size - 1)
+        atomic("add", done, 1)
+
+    done, claimers = (torch.zeros(size, dtype=torch.int64) for size in (1, 9))
+    launch(kernel(stalls), Split(2, 9), done, claimers)
+    assert done.item() == 9 and set(claimers[1:].tolist()) == {1 - claimers[0].item()}
 
 
 def test_a_launch_inside_torchs_own_parallel_region_runs_alone():
@@ -212,7 +278,8 @@ def test_a_recurrent_layer_keeps_within_its_quota(monkeypatch, cores):
 
     def recording(self, asked, *arguments, **constants):
         dtypes = self._signature.flatten(arguments)[0]
-        if teams._waits(self._module(tuple(dtypes), tuple(constants.items()))):
+        module = self._module(tuple(dtypes), tuple(constants.items()))
+        if runtime.waits(jit.target()).yields in module.globals:
             teams_that_wait.append(asked)
         return call(self, asked, *arguments, **constants)
 

@@ -46,7 +46,11 @@ def _loses_to_torch(call: RecurrentCall) -> str | None:
         rows = x.shape[:1].numel() // (call.batch_sizes.numel() or 1)
     weights = sum(matrix.numel() for matrix in call.params[:2])
     is_fused = _stock_uses_onednn(call)
-    return costs.recurrence_loses_to_torch(call.cell, x.dtype, rows, weights, is_fused)
+    steps = x.shape[:-1].numel() // (rows or 1)
+    trains = internals.needs_grad(*call.tensors)
+    return costs.recurrence_loses_to_torch(
+        call.cell, x.dtype, rows, weights, is_fused, steps, trains
+    )
 
 
 def _run_unplanned(cell: Cell, form: Form, *args: Any) -> Any:

@@ -99,6 +99,8 @@ class Backend(TritonBackend, Protocol):
 class CpuBackend(Backend, Protocol):
     """Adds the functions that have no reference, for the bodies that only ever make plans."""
 
+    def repays_waking(self, shares: int) -> bool: ...
+
     def column_sums(self, matrix: Tensor) -> Tensor: ...
 
     def group_norm(

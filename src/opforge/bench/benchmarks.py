@@ -79,7 +79,7 @@ def seconds_of(function: Callable[..., Any], *args: Any, **options: Any) -> floa
     return time.perf_counter() - start
 
 
-def _tensors(result: Any) -> list[torch.Tensor]:
+def tensors_of(result: Any) -> list[torch.Tensor]:
     results = result if isinstance(result, list | tuple) else [result]
     return [torch.as_tensor(array) for array in results]
 
@@ -104,13 +104,13 @@ def wrong_answers(benchmark: Benchmark) -> list[str]:
 
     Peers get ten times our tolerance, since the aim is only to catch a different computation.
     """
-    expected = _tensors(benchmark.expected())
+    expected = tensors_of(benchmark.expected())
     our_limit = LIMITS[benchmark.dtype] * benchmark.tolerance
     wrong = []
     for contender in benchmark.ours, *benchmark.peers:
         if contender.answers_alike:
             with contender.context():
-                found = _tensors((contender.answer or contender.run)())
+                found = tensors_of((contender.answer or contender.run)())
             limit = our_limit if contender is benchmark.ours else 10 * our_limit
             if any(relative_error(*pair) > limit for pair in zip(found, expected, strict=True)):
                 wrong.append(contender.name)

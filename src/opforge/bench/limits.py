@@ -26,7 +26,7 @@ def _fma_kernel(team: Team, values: Pointer, rounds: Int) -> None:
     own[Span(0, lanes)] = combine_all(chains)
 
 
-def _peak(flops: float) -> Contender:
+def peak(flops: float) -> Contender:
     """Returns a contender that takes the least possible time for `flops` float32 operations."""
     threads = jit.max_threads()
     values = torch.zeros(threads, _CHAINS, target().lanes)
@@ -49,4 +49,4 @@ def contenders(benchmark: Benchmark) -> list[Contender]:
         return [Contender("bandwidth", torch.ones(benchmark.read_bytes // 4).sum)]
     if benchmark.moved_bytes:
         return [_bandwidth(benchmark.moved_bytes, benchmark.device)]
-    return [_peak(benchmark.flops)] if benchmark.flops and benchmark.device == "cpu" else []
+    return [peak(benchmark.flops)] if benchmark.flops and benchmark.device == "cpu" else []

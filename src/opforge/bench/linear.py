@@ -16,7 +16,7 @@ from .benchmarks import Benchmark, Case, Contender
 from .building import beside_eager, label, random
 
 
-def _has_onednn(dtype: torch.dtype) -> bool:
+def has_onednn(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype is torch.bfloat16:
@@ -30,7 +30,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _forward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchmark:
     inputs = random((rows, depth), (columns, depth), (columns,), dtype=dtype)
-    peers = [Contender("oneDNN", partial(_onednn, *inputs))] if _has_onednn(dtype) else []
+    peers = [Contender("oneDNN", partial(_onednn, *inputs))] if has_onednn(dtype) else []
     flops = 2 * rows * depth * columns
     return beside_eager(
         ops.npu_linear, F.linear, *inputs, peers=peers, flops=flops, splits_gain=True
@@ -43,7 +43,7 @@ def _backward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchm
 
     grad, x, weight = random((rows, columns), (rows, depth), (columns, depth), dtype=dtype)
     peers = []
-    if _has_onednn(dtype):
+    if has_onednn(dtype):
         peers.append(Contender("oneDNN", lambda: (_onednn(grad, weight.T), _onednn(grad.T, x.T))))
     return beside_eager(
         *(ops.npu_linear_backward, eager, grad, x, weight),

@@ -21,7 +21,7 @@ from .benchmarks import Benchmark, Case, Contender, Loss
 from .building import inferring, through_backend
 from .models import DEEP_ERROR, at_high_precision, training_steps
 
-_FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
+FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 # Those that scikit-image ships, and so needs no download for.
 _PHOTOGRAPHS = (
     "astronaut",
@@ -102,7 +102,7 @@ def _training(
         return torch.cat([grad.flatten() for grad in grads])
 
     steps: list[Any] = []
-    for memory_format in list(_FORMATS.values())[: 1 + (images.dim() == 4)]:
+    for memory_format in list(FORMATS.values())[: 1 + (images.dim() == 4)]:
         twin = copy.deepcopy(model).to(memory_format=memory_format)  # type: ignore[call-overload]
         x = images.contiguous(memory_format=memory_format)
         steps.append(
@@ -220,19 +220,25 @@ _LAYERS: dict[str, tuple[tuple[int, ...], Callable[[int], nn.Module]]] = {
 }
 
 
-def _layer(name: str, format: str, trains: bool) -> Benchmark:
-    shape, build = _LAYERS[name]
-    layer = build(shape[1]).to(memory_format=_FORMATS[format])  # type: ignore[call-overload]
-    x = torch.randn(shape).contiguous(memory_format=_FORMATS[format]).requires_grad_(shape[1] > 3)
+def layer_call(
+    shape: tuple[int, ...], build: Callable[[int], nn.Module], format: str, trains: bool
+) -> Callable[[], Any]:
+    """Returns a layer's forward pass on an input of this shape, or else its backward pass."""
+    layer = build(shape[1]).to(memory_format=FORMATS[format])  # type: ignore[call-overload]
+    x = torch.randn(shape).contiguous(memory_format=FORMATS[format]).requires_grad_(shape[1] > 3)
     y = layer(x)
     leaves = [leaf for leaf in (x, *layer.parameters()) if leaf.requires_grad]
     grad = torch.randn_like(y)
-    run = partial(torch.autograd.grad, y, leaves, grad, True) if trains else inferring(layer, x)
+    return partial(torch.autograd.grad, y, leaves, grad, True) if trains else inferring(layer, x)
+
+
+def _layer(name: str, format: str, trains: bool) -> Benchmark:
+    run = layer_call(*_LAYERS[name], format, trains)
     return Benchmark(Contender("opforge", run, accelerate), [Contender("stock", run)], run)
 
 
 def cases() -> Iterator[Case]:
-    for trains, name, format in itertools.product((False, True), _LAYERS, _FORMATS):
+    for trains, name, format in itertools.product((False, True), _LAYERS, FORMATS):
         if format == "NCHW" or len(_LAYERS[name][0]) == 4:
             group = "convolution" + "-backward" * trains
             yield Case(group, f"{name}, {format}", partial(_layer, name, format, trains))

@@ -42,6 +42,12 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", help="show this machine, and verify every kernel")
 
+    tune = commands.add_parser("tune", help="measure this machine, and route calls by the results")
+    tune.add_argument("--threads", type=_positive, action="append", help="default: all of torch's")
+    tune.add_argument("--blank", action="store_true", help="start from no built-in verdicts")
+    tune.add_argument("--verbose", action="store_true", help="print the timing of every shape")
+    tune.add_argument("--reset", action="store_true", help="delete the stored profile and stop")
+
     bench = commands.add_parser("bench", help="time every operator beside its peers")
     bench.add_argument("pattern", nargs="?", default="", help="a regular expression for case names")
     bench.add_argument("--list", action="store_true", help="print the cases' names and stop")

@@ -3,19 +3,17 @@
 import dataclasses
 import itertools
 import json
-import os
 import re
-import subprocess
-import sys
 from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from .. import jit
 from ..bench import (
     attention,
+    balance,
     blocks,
     building,
     chat,
@@ -55,12 +53,14 @@ from .errors import UsageError
 _CPU_SUITES = (
     *(rows, pointwise, attention, linear, quantised, gru, lstm, sweeps),
     *(small_models, models, pretrained, inference, chat, vision, experts, npu),
-    *(exported, blocks, finetuning, generation, starting, translation, speech, loading, footprint),
+    *(exported, blocks, finetuning, generation, starting, translation, speech, loading),
+    *(footprint, balance),
 )
-
-# ATen, MKL and oneDNN each read their own variable, once.
-_ISA_VARIABLES = "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"
-_ISA_VALUES = {"avx2": ("avx2", "AVX2", "AVX2"), "generic": ("default", "SSE4_2", "SSE41")}
+# These groups print tables of their own, whose rows have this name in the JSON.
+_TABLES = {
+    footprint.GROUP: ("footprints", footprint.compare),
+    balance.GROUP: ("balances", balance.compare),
+}
 
 
 def _select(pattern: str, device: str) -> list[Case]:
@@ -110,15 +110,6 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Measurement:
     )
 
 
-def _unmet_variables() -> dict[str, str]:
-    """Returns the variables still to set, to hold PyTorch to the same instruction set as ours."""
-    name = jit.target().name
-    if name == next(iter(jit.host_targets())) or not jit.target().is_x86:
-        return {}
-    wanted = zip(_ISA_VARIABLES, _ISA_VALUES[name], strict=True)
-    return {variable: value for variable, value in wanted if variable not in os.environ}
-
-
 def _absent_peers() -> str:
     absent = [f"{name} (in the bench extra)" for name in runtimes.missing() + pretrained.missing()]
     if not llama.is_installed():
@@ -145,9 +136,8 @@ def main(arguments: Namespace) -> int:
     facts = machine.describe(arguments.device)
     thread_counts = {torch.get_num_threads()}
     if arguments.device == "cpu":
-        if variables := _unmet_variables():
-            command = [sys.executable, "-m", "opforge", *arguments.argv]
-            return subprocess.call(command, env=os.environ | variables)
+        if (status := machine.run_again_with_torch_held(arguments.argv)) is not None:
+            return status
         facts["torch runs"] = torch.backends.cpu.get_cpu_capability()
         if absent := _absent_peers():
             facts["absent"] = absent
@@ -156,11 +146,12 @@ def main(arguments: Namespace) -> int:
     print("\nThe columns to the right give our speed-up over each peer.")
 
     results = []
-    footprints = []
+    tables: dict[str, list[dict[str, Any]]] = {name: [] for name, _ in _TABLES.values()}
     for _, members in itertools.groupby(cases, lambda case: case.group):
         group = list(members)
-        if group[0].group == footprint.GROUP:
-            footprints = list(footprint.compare(group, arguments.threads))
+        if group[0].group in _TABLES:
+            name, compare = _TABLES[group[0].group]
+            tables[name] = list(compare(group, arguments.threads))
             continue
         for threads in arguments.threads or sorted(thread_counts):
             for case in group:
@@ -174,8 +165,9 @@ def main(arguments: Namespace) -> int:
 
     if arguments.json:
         fields = [dataclasses.asdict(result) for result in results]
-        record = {"machine": facts, "results": fields, "footprints": footprints}
+        record = {"machine": facts, "results": fields, **tables}
         Path(arguments.json).write_text(json.dumps(record, indent=1))
     if arguments.chart and results:
         report.draw(results, f"opforge on {facts.get('cpu') or facts['gpu']}", arguments.chart)
-    return 1 if any(result.wrong for result in results) else 0
+    is_wrong = [result.wrong for result in results] + [row["wrong"] for row in tables["balances"]]
+    return 1 if any(is_wrong) else 0

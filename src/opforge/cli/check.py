@@ -95,7 +95,7 @@ def main(arguments: Namespace) -> int:
     on_cpu = arguments.device == "cpu"
     facts = machine.describe(arguments.device)
     if on_cpu:
-        facts |= {"profile": machine.describe_profile(), "cache": jit.describe_cache()}
+        facts["cache"] = jit.describe_cache()
     machine.show(facts)
     backends = ("cpu", "auto") if on_cpu else ("triton",)
     misses = sum(count_misses(backend, arguments.device) for backend in backends)

@@ -1,14 +1,37 @@
-"""The facts about this machine that head the output of `check` and of `bench`."""
+"""The facts about this machine that head a command's output."""
 
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
 from importlib import metadata
 
 import torch
 
 from .. import __version__, jit
+from ..backends.cpu.gemm.microkernels.table import select
 from ..dispatch import routing
 from ..runtime import machine
 from ..runtime.errors import KernelError
 from .errors import UsageError
+
+# ATen, MKL and oneDNN each read their own variable, once.
+_ISA_VARIABLES = "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"
+_ISA_VALUES = {"avx2": ("avx2", "AVX2", "AVX2"), "generic": ("default", "SSE4_2", "SSE41")}
+
+
+def run_again_with_torch_held(argv: Sequence[str]) -> int | None:
+    """Runs a command in a process whose PyTorch has the same instruction set as our kernels.
+
+    It returns the exit status, or None at once if this process is such a one.
+    """
+    name = jit.target().name
+    if name == next(iter(jit.host_targets())) or not jit.target().is_x86:
+        return None
+    wanted = dict(zip(_ISA_VARIABLES, _ISA_VALUES[name], strict=True))
+    if wanted.keys() <= os.environ.keys():
+        return None
+    return subprocess.call([sys.executable, "-m", "opforge", *argv], env=wanted | os.environ)
 
 
 def _versions(*packages: str) -> str:
@@ -33,7 +56,9 @@ def _cpu_facts() -> dict[str, str]:
     return {
         "cpu": f"{name} ({target.cpu})",
         "instruction set": f"{target.name} (this CPU runs {', '.join(jit.host_targets())})",
+        "int8 products": select(torch.int8).instruction.name,
         "threads": threads,
+        "profile": _describe_profile(),
         "gpu": gpu,
         "versions": _versions("torch", "llvmlite"),
     }
@@ -64,14 +89,16 @@ def describe(device: str = "cpu") -> dict[str, str]:
     return _cpu_facts() if device == "cpu" else _gpu_facts()
 
 
-def describe_profile() -> str:
+def _describe_profile() -> str:
     """Returns the name of the profile in use, and where its verdicts on shapes were measured."""
-    profile = machine.current.profile
+    profile = machine.current.profile_in_use()
+    if profile is not machine.current.profile:
+        return profile.name
     sources = []
     for part in "products", "convolutions":
         cpus = profile.measured_on.get(part)
         sources.append(f"{part} measured on {cpus}" if cpus else f"{part} unmeasured")
-    return f"{profile.name} ({'; '.join(sources)})"
+    return f"built in, {profile.name} ({'; '.join(sources)})"
 
 
 def show(facts: dict[str, str]) -> None:

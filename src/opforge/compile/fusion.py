@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 _MOST_NODES = 40
 _MOST_INPUTS = 14  # which keeps a kernel's pointers in registers, or nearly
-# One thread takes a whole row, so PyTorch is the faster for a few rows that are longer than this.
+# One thread takes a whole row, so PyTorch is the faster for long rows that leave threads idle.
 _FEW_ROWS = 8
 _LONG_ROW = 1 << 17
 # Alone, these have kernels of their own, which hide their latencies better.
@@ -73,7 +73,7 @@ def _alone(node: Node) -> _OpenLoop | None:
         sizes = list(map(hint, fake(node.args[0]).shape))
         rows = math.prod(sizes[:-axes])
         width = math.prod(sizes[-axes:])
-        is_serial = rows < _FEW_ROWS and width > _LONG_ROW
+        is_serial = rows < max(_FEW_ROWS, torch.get_num_threads()) and width > _LONG_ROW
         if not width or is_serial or not _has_adjacent_rows([first_input(node)], axes):
             return None
     return _OpenLoop(shape, axes, [node])

@@ -212,7 +212,10 @@ class _ProgramBuilder:
         values = tuple(evaluate(size, examples) for size in parameters)
         if (key := (kind, values)) not in self._refusals:
             try:
-                kind.executable(values, settings()) if is_settled else kind.plan(values)
+                if is_settled:
+                    kind.executable(values, settings(), routing.jit().may_open_regions())
+                else:
+                    kind.plan(values)
                 self._refusals[key] = None
             except Declined as declined:
                 self._refusals[key] = declined.reason or library.NO_KERNEL

@@ -5,6 +5,7 @@ the same call always runs on the same code. Times are in nanoseconds, and work i
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from .. import native
 from ..runtime import internals, machine, threads
+from ..runtime.cpu_families import CONVOLUTIONS_WITHOUT_ONEDNN
+from ..runtime.cpu_profile import Standing, standing_of
 from ..runtime.errors import KernelError
 from ..runtime.plans import Layout
 from ..spec.convolution import Convolution
@@ -25,13 +28,21 @@ LOWERED = "the precision setting lets PyTorch multiply in fewer bits"
 ACCELERATE = "PyTorch multiplies on Apple's matrix unit"
 FEWER_THREADS = "PyTorch has more threads than our kernels can use"
 UNMEASURED = "our product is not known to match PyTorch's on this CPU"
-AHEAD = "oneDNN convolves this shape as fast as we do, or faster"
+AHEAD = "PyTorch convolves this shape as fast as we do, or faster"
 EVEN = "PyTorch multiplies this shape as fast as we do"
+BEHIND = "PyTorch was measured to be faster on such shapes"
 LEVEL = "PyTorch is as fast on this shape"
 
 # The verdict that follows from each standing in a profile.
-_ON_PRODUCT = {"faster": None, "no faster": EVEN, "too small": TOO_SMALL, "unmeasured": UNMEASURED}
+_ON_PRODUCT = {
+    "faster": None,
+    "no faster": EVEN,
+    "slower": BEHIND,
+    "too small": TOO_SMALL,
+    "unmeasured": UNMEASURED,
+}
 _ON_CONVOLUTION = _ON_PRODUCT | {"no faster": AHEAD}
+_ON_RECURRENCE = _ON_PRODUCT | {"no faster": LEVEL}
 
 # The overheads of reaching a kernel. A native call starts sooner than PyTorch's own kernels do, but
 # has to repay its planning, of about 200 us, within a few hundred repeats.
@@ -91,8 +102,13 @@ def _is_lowered(operation: str) -> bool:
     return precision in _LOWERING_FEATURES and _onednn_has(_LOWERING_FEATURES[precision])
 
 
-def _is_float32_unmeasured() -> bool:
-    return machine.current.profile.products["general"] == "unmeasured"
+def _standing(table: str, shape_class: str) -> Standing:
+    return standing_of(getattr(machine.current.profile_in_use(), table), shape_class)
+
+
+def _doubt_on_float32() -> str | None:
+    """Returns why our float32 product cannot be relied on to keep near PyTorch's, if it cannot."""
+    return {"unmeasured": UNMEASURED, "slower": BEHIND}.get(_standing("products", "general"))
 
 
 def _ask_kernels(question: str, *args: Any) -> bool:
@@ -106,13 +122,16 @@ def _ask_kernels(question: str, *args: Any) -> bool:
         return not routing.give_up(error)
 
 
-def loses_to_torch(dtype: torch.dtype, depth: int, is_steady: bool = False) -> str | None:
+def loses_to_torch(
+    dtype: torch.dtype, depth: int, is_steady: bool = False, past_accelerate: bool = False
+) -> str | None:
     """Returns why PyTorch's product is so far ahead that fusing work with ours cannot catch up.
 
     A steady verdict leaves out the threads and the precision, which may differ in a recomputation.
+    A caller that goes `past_accelerate` has the profile's word on its shape.
     """
     if dtype is torch.float32:
-        if machine.current.blas == "accelerate":
+        if machine.current.blas == "accelerate" and not past_accelerate:
             return ACCELERATE
         if not is_steady and _is_lowered("matmul"):
             return LOWERED
@@ -148,8 +167,7 @@ def is_small_linear(input: Tensor, weight: Tensor) -> bool:
 
 def product_loses_to_torch(dtype: torch.dtype, depth: int) -> str | None:
     """Returns the verdict on a product of any shape that has nothing fused to it."""
-    is_unmeasured = dtype is torch.float32 and _is_float32_unmeasured()
-    return loses_to_torch(dtype, depth) or (UNMEASURED if is_unmeasured else None)
+    return loses_to_torch(dtype, depth) or (_doubt_on_float32() if dtype is torch.float32 else None)
 
 
 def own_product_loses(*tensors: Tensor) -> str | None:
@@ -174,9 +192,11 @@ def _class_of_product(left: Tensor, right: Tensor, has_addend: bool) -> str:
 
 def stock_product_loses(left: Tensor, right: Tensor, has_addend: bool) -> str | None:
     """Returns the verdict on a product that was asked of PyTorch, where the shape counts too."""
-    if reason := loses_to_torch(left.dtype, left.shape[-1]):
+    depth = left.shape[-1]
+    if reason := loses_to_torch(left.dtype, depth, past_accelerate=True):
         return reason
-    return _ON_PRODUCT[machine.current.profile.products[_class_of_product(left, right, has_addend)]]
+    verdict = _ON_PRODUCT[_standing("products", _class_of_product(left, right, has_addend))]
+    return verdict and (loses_to_torch(left.dtype, depth) or verdict)
 
 
 def is_small_fused_attention(query: Tensor, keys: int) -> bool:
@@ -211,7 +231,13 @@ def is_small_packed_lstm(x: Tensor, batch_sizes: Tensor, w_ih: Tensor, w_hh: Ten
 
 
 def recurrence_loses_to_torch(
-    cell: Cell, dtype: torch.dtype, rows: int, weights: int, is_fused: bool
+    cell: Cell,
+    dtype: torch.dtype,
+    rows: int,
+    weights: int,
+    is_fused: bool,
+    steps: int = 1,
+    trains: bool = False,
 ) -> str | None:
     """Returns the verdict on a recurrent layer.
 
@@ -225,12 +251,19 @@ def recurrence_loses_to_torch(
         return reason
     if cell is LSTM and dtype is torch.float32 and _is_lowered("rnn"):
         return LOWERED
-    work = (rows + 4) * weights
+    if dtype is torch.float32 and reason is not FEWER_THREADS:
+        shape_class = shape_classes.of_recurrence(steps, rows, weights, is_fused, trains)
+        if (standing := _standing("recurrences", shape_class)) != "unmeasured":
+            return _ON_RECURRENCE[standing]
+    work = shape_classes.step_work(rows, weights)
     thresholds = machine.current.profile.thresholds
     if reason is ACCELERATE and work > thresholds.step_work_beside_faster:
         return reason
-    is_unmeasured = _is_float32_unmeasured() if dtype is torch.float32 else _is_native(dtype)
-    return UNMEASURED if is_unmeasured and work > thresholds.step_work_beside_unmeasured else None
+    if work <= thresholds.step_work_beside_unmeasured:
+        return None
+    if dtype is torch.float32:
+        return _doubt_on_float32()
+    return UNMEASURED if _is_native(dtype) else None
 
 
 def batch_norm_loses(x: Tensor, trains: bool) -> str | None:
@@ -262,14 +295,21 @@ def is_small_convolution(x: Tensor, weight: Tensor, in_python: bool = False) -> 
     return most_work < least_size("convolution", IN_COLD_PYTHON if in_python else WHEN_REPEATED)
 
 
+def _verdict_on_convolution(dtype: torch.dtype, shape_class: Callable[[], str]) -> str | None:
+    if reason := loses_to_torch(dtype, 1, past_accelerate=True):
+        return reason
+    if dtype is torch.float32 and _is_lowered("conv"):
+        return LOWERED
+    if machine.current.has_onednn and not internals.is_onednn_enabled():
+        return _ON_CONVOLUTION[standing_of(CONVOLUTIONS_WITHOUT_ONEDNN, shape_class())]
+    verdict = _ON_CONVOLUTION[_standing("convolutions", shape_class())]
+    return verdict and (loses_to_torch(dtype, 1) or verdict)
+
+
 def convolution_loses(weight: Tensor, how: Convolution) -> str | None:
     """Returns why PyTorch's convolution is so far ahead that no fusion or layout can catch up."""
-    if reason := loses_to_torch(weight.dtype, 1):
-        return reason
-    if weight.dtype is torch.float32 and _is_lowered("conv"):
-        return LOWERED
-    shape_class = shape_classes.of_fused_convolution(weight, how)
-    return _ON_CONVOLUTION[machine.current.profile.convolutions[shape_class]]
+    shape_class = partial(shape_classes.of_fused_convolution, weight, how)
+    return _verdict_on_convolution(weight.dtype, shape_class)
 
 
 def _convolves_in_int16() -> bool:
@@ -280,10 +320,8 @@ def stock_convolution_loses(
     weight: Tensor, how: Convolution, out: Layout, is_backward: bool
 ) -> str | None:
     """Returns the verdict on a convolution that was asked of PyTorch, with nothing fused to it."""
-    if reason := convolution_loses(weight, how):
-        return reason
-    profile = machine.current.profile
-    shape_class = shape_classes.of_convolution(
-        weight, how, out, is_backward, profile.thresholds.winograd_channels, _convolves_in_int16
+    channels = machine.current.profile.thresholds.winograd_channels
+    shape_class = partial(
+        shape_classes.of_convolution, weight, how, out, is_backward, channels, _convolves_in_int16
     )
-    return _ON_CONVOLUTION[profile.convolutions[shape_class]]
+    return _verdict_on_convolution(weight.dtype, shape_class)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..runtime import gate, internals
+from ..runtime import gate, internals, machine
 from ..runtime.profiling import quiet_profile
 from .attribution import NOT_OFFERED, UNSEEN, Call, timed_calls
 
@@ -32,6 +32,7 @@ class Calls(list[Call]):
         self._seconds: dict[Call, float] = {}
         self._elapsed = 0.0
         self._was_accelerated = is_accelerated
+        self._profile = machine.current.profile_in_use().name
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
         """Yields the table's heading, and then a row for each kind of call."""
@@ -72,6 +73,7 @@ class Calls(list[Call]):
         if not any(call.backend in _OURS for call in self):
             yield _NONE_COVERED
         yield from self._notes
+        yield f"Profile: {self._profile}"
 
     def __str__(self) -> str:
         rows = list(self._rows())

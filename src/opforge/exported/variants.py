@@ -48,7 +48,7 @@ def _entry_name(digest: str, symbols: Sequence[int], index: int) -> str | None:
     """Returns a name that changes with anything that the variant rests on, if that is known."""
     if not (source := sources.digest_of_package()):
         return None
-    host = machine.current.profile, routing.jit().target().name
+    host = machine.current.profile_in_use(), routing.jit().target().name
     key = digest, size_classes(symbols), index, source, torch.__version__, host
     return f"program.{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
 

@@ -1,5 +1,6 @@
 """A small staged language for vector kernels. It knows no operator; see docs/architecture.md."""
 
+from ..runtime.plans import Split
 from ..runtime.threads import max_barrier_threads, max_threads
 from .cache import describe_cache
 from .control import Span, blocks, either, largest_fit, loop, repeat_while, vectors, when
@@ -10,7 +11,7 @@ from .elementwise import (
     pipelined,
     streamed_vectors,
 )
-from .executor import Executable, StepList, bind
+from .executor import Executable, StepList, bind, may_open_regions, region_threads
 from .functions import kernel, provide, routine
 from .lanes import (
     Combine,
@@ -45,7 +46,16 @@ from .maths import (
 from .pointers import CACHE_LINE, Pointer
 from .signatures import Address
 from .stubs import returning_pair
-from .targets import TARGETS, Target, host_targets, target, targets_of, use_target
+from .targets import (
+    TARGETS,
+    Target,
+    adopt_tuning,
+    host_targets,
+    host_tuning,
+    target,
+    targets_of,
+    use_target,
+)
 from .teams import Barrier, Team, publish, wait_until
 from .trigonometry import cos, sin
 from .values import (
@@ -62,6 +72,7 @@ from .values import (
     Value,
     Variable,
     constant,
+    opaque,
     shuffle,
     unify,
     where,

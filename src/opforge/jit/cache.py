@@ -16,8 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..runtime.folders import cache_directory
+
 _CHECKSUM_BYTES = 32
-_TROUBLE = OSError, RuntimeError, ImportError  # an unknown home folder raises RuntimeError
+_TROUBLE = OSError, RuntimeError  # an unknown home folder raises RuntimeError
 _OPEN_TO_OTHERS = "others can write to it"
 _NAME = re.compile(r".+\.[0-9a-f]{32}")
 _MOST_BYTES = 128 << 20
@@ -33,15 +35,6 @@ _room: dict[Path, int] = {}  # the bytes that this process may write there befor
 class CachedObject(NamedTuple):
     code: bytes
     callees: list[str]  # the symbols of the routines that it calls
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("OPFORGE_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    import platformdirs
-
-    # Without a home folder the "~" is left in place, and must not become a folder's name.
-    return platformdirs.user_cache_path("opforge").expanduser()
 
 
 def is_private(status: os.stat_result) -> bool:

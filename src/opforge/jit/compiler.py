@@ -9,6 +9,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from . import counters
 from .targets import Target
 
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
@@ -26,10 +27,13 @@ def _initialise() -> None:
 @cache
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialise()
+    # On Arm a core's name would imply features, such as SVE, that the system may have turned off.
+    # So there it only chooses the schedule, through an attribute of each function.
+    cpu = target.cpu if target.is_x86 else "generic"
     # The small code model reaches constants relative to the instruction pointer, which leaves
     # every general register to the kernel.
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, reloc="pic", codemodel="small"
+        cpu, target.features, reloc="pic", codemodel="small"
     )
 
 
@@ -41,7 +45,10 @@ def _optimise(module: ir.Module, target: Target) -> llvm.ModuleRef:
     machine = _machine(target)
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
-    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    source = str(module)
+    if not target.is_x86:  # llvmlite has no such attribute
+        source = source.replace(") nounwind", f') nounwind "tune-cpu"="{target.cpu}"')
+    parsed = llvm.parse_assembly(source, llvm.create_context())
     parsed.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -51,6 +58,8 @@ def _optimise(module: ir.Module, target: Target) -> llvm.ModuleRef:
     passes.add_new_gvn_pass()
     passes.add_simplify_cfg_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    if target.is_counted:
+        return llvm.parse_assembly(counters.with_counters(str(parsed)), llvm.create_context())
     return parsed
 
 

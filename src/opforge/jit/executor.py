@@ -6,7 +6,7 @@ which enters the same loop for the step's plan.
 Launches are encoded as int64 words: their number, and then for each its code's address, the size of
 its block of arguments, and a (slot, offset) pair for each word of that block. The word is the sum
 of the slot's address and the offset. Slot 0 holds 0, and so gives plain numbers. Slot 1 is the
-scratch, and the tensors follow.
+scratch, and the tensors follow. A block begins with its launch's threads, which are 0 for a step.
 """
 
 import ctypes
@@ -21,12 +21,14 @@ import torch
 from torch import Tensor
 
 from ..runtime import memory, recording
-from ..runtime.plans import CONSTANTS, SCRATCH, SKIP_UNLESS, Argument, Place, Plan
+from ..runtime.plans import CONSTANTS, SCRATCH, SKIP_UNLESS, Argument, Place, Plan, Split
+from ..runtime.threads import max_barrier_threads, max_threads
 from .control import either, loop, when
 from .foreign import at_address, call_address, leave, on_stack, word
 from .functions import routine
+from .launching import MOST_REGION_THREADS, in_region, run_launch
 from .pointers import CACHE_LINE, Pointer
-from .values import INT32, Value, Variable, where
+from .values import Int, Value, Variable, where
 
 _MOST_WORDS = 128  # in the block of one launch
 _NUMBER_SLOT, _SCRATCH_SLOT, _FIRST_TENSOR_SLOT = range(3)
@@ -37,47 +39,88 @@ _Word = tuple[int, int]  # a slot and an offset
 
 
 @routine
-def run_launches(launches: Pointer, slots: Pointer) -> Value:
+def _run_launches(launches: Pointer, slots: Pointer, region: Pointer) -> Value:
     """Returns 0, or else stops at the first launch that returns another int32, and returns that."""
     block = on_stack(_MOST_WORDS)
     position = Variable(1)
     resumes_at = Variable(0)  # the first launch that is not skipped
     for index in loop(0, launches[0]):
         launch = launches + position
+        code = launch[0]
         size = launch[1]
         for at in loop(0, size):
             block[at] = slots[launch[2 + 2 * at]] + launch[3 + 2 * at]
         with when(index >= resumes_at):
-            for is_condition in either(launch[0] == SKIP_UNLESS.address):
+            for is_condition in either(code == SKIP_UNLESS.address):
                 if is_condition:
-                    resumes_at.set(where(at_address(block[1])[0] == 0, index + 1 + block[2], 0))
+                    flag, count = (block[len(Split._fields) + at] for at in range(2))
+                    resumes_at.set(where(at_address(flag)[0] == 0, index + 1 + count, 0))
                     continue
-                error = call_address(launch[0], block).to(INT32)
-                with when(error != 0):
-                    leave(error)
+                for is_step in either(block[0] == 0):
+                    if is_step:
+                        error = call_address(code, block + 1, region)
+                    else:
+                        error = run_launch(block, region, code)
+                    with when(error != 0):
+                        leave(error)
         position += 2 + 2 * size
     return word(0)
 
 
 @routine
-def _run_step(block: Pointer) -> Value:
+def _run_step(block: Pointer, region: Pointer) -> Value:
     """Runs a plan. The block has the step's number, its flag, its plan's launches and its slots.
 
     It returns 0, torch's code if its thread pool fails, or ~number if a kernel has set the flag.
     """
     failed = at_address(block[1])
     failed[0] = word(0)
-    error = run_launches(at_address(block[2]), block + 3)
+    error = _run_launches(at_address(block[2]), block + 3, region)
     return where((error == 0) & (failed[0] != 0), ~block[0], error)
+
+
+@routine
+def _run_in_region(launches: Pointer, slots: Pointer, threads: Int) -> Value:
+    call = on_stack(3)
+    call[0] = word(launches)
+    call[1] = word(slots)
+    call[2] = word(0)
+
+    def lead(region: Pointer, own_call: Pointer) -> None:
+        own_call[2] = _run_launches(at_address(own_call[0]), at_address(own_call[1]), region)
+
+    error = in_region(threads, call, lead)
+    return where(error != 0, error, call[2])
+
+
+@routine
+def execute(launches: Pointer, slots: Pointer, region_threads: Int) -> Value:
+    """Runs launches in one parallel region, or with 0 threads for it, each by itself."""
+    threads = region_threads & 0xFFFFFFFF  # ctypes passes a C int
+    with when(threads > 1):
+        leave(_run_in_region(launches, slots, threads))
+    return _run_launches(launches, slots, at_address(word(0)))
 
 
 @cache
 def _entry() -> Any:
-    """Returns `run_launches` as a function that releases the GIL.
+    """Returns `execute` as a function that releases the GIL.
 
     It declares no argument types, since bytes then pass as their address by the fastest way.
     """
-    return ctypes.CFUNCTYPE(ctypes.c_int32)(run_launches.address(torch.int64, torch.int64))
+    return ctypes.CFUNCTYPE(ctypes.c_int32)(execute.address(torch.int64, torch.int64))
+
+
+def may_open_regions() -> bool:
+    """Says whether all of torch's threads can wait for launches at once, each on its own core."""
+    return 1 < max_threads() <= min(max_barrier_threads(), MOST_REGION_THREADS)
+
+
+def region_threads(executables: Sequence["Executable"]) -> int:
+    """Returns the threads of one region for these plans, or 0 if they enter the pool only once."""
+    if sum(len(executable.teams) for executable in executables) < 2 or not may_open_regions():
+        return 0
+    return max(executable.most_threads for executable in executables)
 
 
 def _encoded_launch(address: int, block: Sequence[_Word]) -> list[int]:
@@ -106,8 +149,9 @@ class Executable:
         self._constants = array("q", plan.constants)
         constants = self._constants.buffer_info()[0]
         words = [len(plan.launches)]
-        for code, threads, arguments in plan.launches:
-            block = [_encoded_argument(argument, constants) for argument in (threads, *arguments)]
+        for code, (threads, tasks), arguments in plan.launches:
+            values = max(threads, 1), tasks, *arguments
+            block = [_encoded_argument(value, constants) for value in values]
             words += _encoded_launch(code.address, block)
         self._words = array("q", words).tobytes()
         self.address = ctypes.cast(ctypes.c_char_p(self._words), ctypes.c_void_p).value or 0
@@ -117,13 +161,17 @@ class Executable:
         self._is_single = plan.is_single
         self._pack = _slot_packer(len(plan.inputs) + len(self._outputs))
         self._entry = _entry()
+        self.most_threads = max([launch.threads for launch in plan.launches], default=0)
+        self.teams = plan.teams
+        self.region_threads = region_threads([self])
 
     def __call__(self, inputs: Sequence[int]) -> Any:
         """Runs the plan on the tensors at these addresses, which lie as its inputs do."""
         results: list[Any] = [memory.empty(*layout) for layout in self._outputs]
         workspace = memory.workspace(self._floats) if self._floats else None
         scratch = 0 if workspace is None else workspace.data_ptr()
-        if self._entry(self._words, self._pack(scratch, *inputs, *map(Tensor.data_ptr, results))):
+        slots = self._pack(scratch, *inputs, *map(Tensor.data_ptr, results))
+        if self._entry(self._words, slots, self.region_threads):
             raise RuntimeError(_POOL_FAILED)
         if self._is_single:
             return results[0]
@@ -151,9 +199,10 @@ class StepList:
         self._words = array("q", [len(steps)])
         self._starts = [1]  # of each launch, and of the end
         self._in_arena: list[tuple[int, int]] = []  # a word, and the buffer whose offset it is
-        run_step = _run_step.address(torch.int64)
+        run_step = _run_step.address(torch.int64, torch.int64)
         for number, (plan, buffers) in enumerate(steps):
             block = [
+                (_NUMBER_SLOT, 0),
                 (_NUMBER_SLOT, number),
                 (_SCRATCH_SLOT, 0),
                 (_FIRST_TENSOR_SLOT + tensors + plan, 0),
@@ -188,9 +237,9 @@ class StepList:
         """Returns these launches without those of all other steps."""
         return struct.pack("@q", 1) + launches[8 * self._starts[step] : 8 * self._starts[step + 1]]
 
-    def run(self, launches: bytes, slots: bytes) -> int | None:
+    def run(self, launches: bytes, slots: bytes, region_threads: int = 0) -> int | None:
         """Returns the number of the step that met an index out of range, if one did."""
-        status = self._entry(launches, slots)
+        status = self._entry(launches, slots, region_threads)
         if status > 0:
             raise RuntimeError(_POOL_FAILED)
         return ~status if status else None

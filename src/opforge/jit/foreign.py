@@ -63,7 +63,7 @@ def jump(address: Value, *arguments: Word) -> Value:
 
 
 def atomic(operation: str, pointer: Pointer, operand: Operand) -> Value:
-    """Applies "add" or "xchg" to an int64, in one order for all threads. Returns the old value."""
+    """Applies "add", "max" or "xchg" to an int64, in one order for all. Returns the old value."""
     return Value(builder().atomic_rmw(operation, pointer.ir, word(operand).ir, "seq_cst"))
 
 

@@ -6,6 +6,7 @@ whether it is None, and the keyword arguments select a specialisation. The `repr
 argument goes into the key of the kernel cache, so it must be the same in every process.
 """
 
+import ctypes
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,20 +17,20 @@ from llvmlite import ir
 
 from ..runtime import recording, sources
 from ..runtime import threads as pool
-from ..runtime.plans import Code
+from ..runtime.plans import Code, Split
 from . import cache as disk
-from . import compiler, runtime
+from . import compiler, counters, runtime
 from .failures import attempting
 from .pointers import Pointer
 from .signatures import Dtypes, Signature, flat_dtypes
 from .targets import Target, target
-from .teams import launched
+from .teams import Team
 from .values import ADDRESS, FLOAT32, INT64, VOID, Value, builder, call, define, tracing, unify
 
 Constants = tuple[tuple[str, Any], ...]
 
 _addresses: dict[str, int] = {}
-_provided: dict[str, int] = {}
+_provided: dict[str, int] = {counters.NAME: ctypes.addressof(counters.executed)}
 
 
 def provide(name: str, address: int) -> None:
@@ -76,7 +77,7 @@ class _Function(ABC):
             origin: object
             if digest := sources.digest_for(self.body.__globals__.get("__file__")):
                 function = self.body.__module__, self.body.__qualname__
-                origin = digest, function, pool.runs_teams_at_once()
+                origin = digest, function
             else:  # it may have read anything, so only tracing it tells what it is
                 origin = str(self._module(dtypes, constants, name))
             recipe = repr((origin, key, compiler.VERSION))
@@ -147,8 +148,9 @@ class routine(_Function):
 
 
 class kernel(_Function):
-    """Code that a plan launches. Its first parameter is the `Team`; callers pass a thread count.
+    """Code that a plan launches. Its first parameter is the `Team`.
 
+    In that place callers pass a number of threads, or a `Split` if those are to claim tasks.
     Tensors arrive as bare addresses: shapes, strides and devices are the caller's to check.
     """
 
@@ -158,12 +160,15 @@ class kernel(_Function):
         types = self._signature.scalar_types
         self._conversions = [float if kind == FLOAT32 else int for kind in types]
 
-    def __call__(self, threads: int, *arguments: Any, **constants: Any) -> None:
+    def __call__(self, threads: int | Split, *arguments: Any, **constants: Any) -> None:
         """Adds a launch to the plan that is being recorded."""
         dtypes, tensors, scalars = self._signature.flatten(arguments)
         code = self.build(*dtypes, **constants)
         numbers = [kind(scalar) for kind, scalar in zip(self._conversions, scalars, strict=True)]
-        recording.launch(code, threads if pool.has_workers else 1, tensors, numbers)
+        split = threads if isinstance(threads, Split) else Split(threads)
+        if not pool.has_workers:
+            split = split._replace(threads=1)
+        recording.launch(code, split, tensors, numbers)
 
     def build_for(self, *arguments: Any, **constants: Any) -> None:
         """Compiles what a launch with these arguments would run, so that none has to wait later."""
@@ -178,12 +183,17 @@ class kernel(_Function):
         return code
 
     def _trace(self, module: ir.Module, symbol: str, dtypes: Dtypes, constants: Constants) -> None:
-        """Defines a function of one block of words: the thread count, pointers and scalars."""
-        with launched(module, symbol) as (team, block):
-            words = Pointer(block, torch.int64)
+        """Defines a function of a block of words, and of the `Team`'s thread, index and size.
+
+        The block has the launch's `Split`, its pointers and its scalars.
+        """
+        function = define(module, symbol, VOID, [ADDRESS, INT64, INT64, INT64])
+        with tracing(function):
+            thread, index, size = map(Value, function.args[1:])
+            words = Pointer(function.args[0], torch.int64) + len(Split._fields)
             address_types = [ADDRESS] * len(flat_dtypes(dtypes))
             types = address_types + self._signature.scalar_types
-            slots = (builder().load((words + at).ir, typ=kind) for at, kind in enumerate(types, 1))
+            slots = (builder().load((words + at).ir, typ=kind) for at, kind in enumerate(types))
             addresses = [next(slots) for _ in address_types]
             arguments = self._signature.rebuild(dtypes, iter(addresses), slots)
-            self.body(team, *arguments, **dict(constants))
+            self.body(Team(index, size, thread), *arguments, **dict(constants))

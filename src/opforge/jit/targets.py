@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from ..runtime import machine
 from ..runtime.cpu_families import BLANK
-from ..runtime.cpu_profile import Tuning
+from ..runtime.cpu_profile import Profile, Tuning
 from ..runtime.errors import KernelError
 from ..runtime.machine import Machine
 from ..runtime.threads import build_lock
@@ -29,6 +29,7 @@ class Target:
     features: str  # as LLVM takes them, such as "+avx2,-avx512f"
     tuning: Tuning
     l2_bytes: int = machine.USUAL_L2_BYTES
+    is_counted: bool = False  # see `counters.py`
 
     def __repr__(self) -> str:
         """Returns all that tracing may read. It is part of each kernel's name in the cache.
@@ -36,7 +37,7 @@ class Target:
         The rest of the tuning only chooses among kernels, so changing it compiles nothing again.
         """
         facts = [getattr(self, field.name) for field in fields(self) if field.name != "tuning"]
-        return f"Target{(*facts, *self.tuning.block_sizes)}"
+        return f"Target{(*facts, *self.tuning.traced)}"
 
     @cached_property
     def _flags(self) -> frozenset[str]:
@@ -60,6 +61,7 @@ _X86 = "x86_64-unknown-linux-gnu"
 _ARM = "aarch64-unknown-linux-gnu"
 _AVX2 = "+avx2,+fma,+f16c"
 _AVX512 = _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_ARM_EXTRAS = "lse", "dotprod", "i8mm"
 
 # The least that each instruction set needs, best first. As they stand, these cross-compile.
 TARGETS = {
@@ -92,8 +94,11 @@ def targets_of(described: Machine) -> dict[str, Target]:
                 # Without the last flag, LLVM splits the int16 dot product in two.
                 targets.append(fitted(name, described.core, f"{flags}{excluded},+fast-dpwssd"))
     elif described.triple.startswith(("aarch64", "arm64")):
-        dot_product = ",+dotprod" if "dotprod" in described.features else ""
-        targets.append(fitted("neon", "generic", "+neon" + dot_product))
+        extras = [f",+{name}" for name in _ARM_EXTRAS if name in described.features]
+        if described.core.startswith("neoverse-v"):
+            # LLVM's models of these cores give a paired load more micro-operations than two loads.
+            extras.append(",+slow-paired-128")
+        targets.append(fitted("neon", described.core, "+neon" + "".join(extras)))
     targets.append(fitted("generic", "generic", ""))
     return {target.name: target for target in targets}
 
@@ -133,6 +138,17 @@ def target() -> Target:
             raise KernelError(f"OPFORGE_ISA={name} {problem}; choose from {', '.join(available)}")
         _current = available[name]
     return _current
+
+
+def host_tuning(profile: Profile) -> Tuning:
+    """Returns a profile's tuning for the host's core and the instruction set in use."""
+    return profile.tuning_for(target().name, _completed(machine.host).core)
+
+
+def adopt_tuning(tuning: Tuning) -> None:
+    """Changes the tuning of the target in use. Plans that exist already keep the old one."""
+    global _current
+    _current = replace(target(), tuning=tuning)
 
 
 @contextmanager

@@ -230,6 +230,12 @@ def call(name: str, returns: Type, *arguments: ir.Value) -> ir.Value:
     return builder().call(module.globals[name], arguments)
 
 
+def opaque(value: Value) -> Value:
+    """Returns an int64 unchanged, but in a register, and unrelated to any other value for LLVM."""
+    signature = ir.FunctionType(INT64, [INT64])
+    return Value(builder().asm(signature, "", "=r,0", [value.ir], side_effect=False))
+
+
 def type_suffix(element: Type, lanes: int) -> str:
     """Returns a type as the name of an overloaded intrinsic spells it, such as "v8f32"."""
     return (f"v{lanes}" if lanes > 1 else "") + element.intrinsic_name

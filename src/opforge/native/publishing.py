@@ -13,12 +13,18 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import jit
-from ..runtime import gate, internals
+from ..runtime import gate, internals, memory
 from ..runtime.plans import Plan
 from . import POOLED_BYTES, abi, keys, serving, state
 
 _CAPACITY = state.BUCKETS // 2  # calls, so that a search stays short
 _WORD = ctypes.c_int64
+
+# Each call that is under way takes a workspace. Only the pages that kernels touch become resident.
+# Scratch grows with a launch's threads, but a process with that many has few calls under way.
+_USUAL_WORKSPACES = 16
+_USUAL_WORKSPACE_BYTES = 4 << 20
+_LARGE_WORKSPACES = 2
 
 
 def _address(words: "array[int]") -> int:
@@ -34,13 +40,36 @@ class _CallEntry(NamedTuple):
     executable: jit.Executable | None  # which the words point to
 
 
-class _Table:
+class _Mapping:
+    """Zeros that last for as long as this object does."""
+
+    def __init__(self, size: int) -> None:
+        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+
+class _Scratch(_Mapping):
+    """Workspaces of one size. `state` has their layout."""
+
+    def __init__(self, size: int) -> None:
+        count = _USUAL_WORKSPACES if size == _USUAL_WORKSPACE_BYTES else _LARGE_WORKSPACES
+        super().__init__(state.FIRST_WORKSPACE + count * size)
+        abi.words(self.address)[state.WORKSPACES] = count
+        abi.words(self.address)[state.WORKSPACE_BYTES] = size
+
+
+def _workspace_bytes(plan: Plan) -> int:
+    """Returns the size of the workspaces that a plan would use, which may be too small for it."""
+    is_usual = plan.scratch_bytes <= _USUAL_WORKSPACE_BYTES
+    return _USUAL_WORKSPACE_BYTES if is_usual else 4 * memory.most_kept_floats()
+
+
+class _Table(_Mapping):
     """A hash table that native code reads. `state` has its layout."""
 
     def __init__(self) -> None:
-        size = state.FIRST_WORKSPACE + state.WORKSPACES * state.WORKSPACE_BYTES
-        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        super().__init__(8 * (state.FIRST_BUCKET + state.BUCKETS))
+        self.scratch: dict[int, _Scratch] = {}  # by the size of their workspaces
         self.sites: dict[Any, Any] = {}  # whose entries are never evicted
         self.calls: list[_CallEntry] = []  # a heap
 
@@ -62,6 +91,14 @@ class _Table:
         link[0] = _address(entry)  # x86 keeps stores in order, so the entry is visible first
         return entry
 
+    def scratch_for(self, plan: Plan) -> int:
+        """Returns the address of the plan's scratch, or 0 if it needs none."""
+        if not plan.scratch_bytes:
+            return 0
+        if (size := _workspace_bytes(plan)) not in self.scratch:
+            self.scratch[size] = _Scratch(size)
+        return self.scratch[size].address
+
     def evict(self) -> _CallEntry:
         """Unlinks the least recently used call, and returns its entry."""
         while (last_use := self.calls[0].words[state.LAST_USE]) != self.calls[0].last_use:
@@ -81,14 +118,19 @@ def _suits(plan: Plan, arguments: int) -> bool:
     is_large = any(
         math.prod(shape) * dtype.itemsize >= POOLED_BYTES for shape, _, dtype in plan.outputs
     )
-    fits = plan.scratch_bytes <= state.WORKSPACE_BYTES and len(plan.results) <= arguments
+    fits = plan.scratch_bytes <= _workspace_bytes(plan) and len(plan.results) <= arguments
     return fits and not is_large
 
 
-def _action(executable: jit.Executable) -> list[int]:
+def _action(table: _Table, executable: jit.Executable) -> list[int]:
     """Returns what follows the key of a call that has a plan, as `serving` describes it."""
     plan = executable.plan
-    words = [executable.address, plan.scratch_bytes > 0, len(plan.results)]
+    words = [
+        executable.address,
+        table.scratch_for(plan),
+        len(plan.results),
+        executable.region_threads,
+    ]
     for result in plan.results:
         if result is None:
             words += -1, 0
@@ -136,6 +178,7 @@ class Server:
         self._describe = serving.describe.address(abi=self._findings.abi)
         self._swap = ctypes.PYFUNCTYPE(_WORD, _WORD)(serving.swap_table.address())
         _find_link()  # so that a failure to build it shows now
+        memory.scratch_keepers.append(self._free_large_scratch)
         # The dispatcher may call us until the process ends, whatever Python tears down before.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, gate.closers)))
 
@@ -149,6 +192,10 @@ class Server:
         with self._lock:
             old, self.table = self.table, _Table()
             self._retire(old)
+
+    def _free_large_scratch(self) -> None:
+        if self.table.scratch.keys() - {_USUAL_WORKSPACE_BYTES}:
+            self.clear()
 
     def reset_in_child(self) -> None:
         """Starts afresh after a fork, which ends other threads and the workers that plans need."""
@@ -179,7 +226,10 @@ class Server:
                 table.sites[site] = table.insert(slot.python[:1], [slot.arguments])
             site.own.call_boxed(dispatch_keys, *args, **kwargs)
             if length := self._described[0]:
-                action = _action(executable) if executable else [0, *abi.contents(site.stock)[:2]]
+                if executable:
+                    action = _action(table, executable)
+                else:
+                    action = [0, *abi.contents(site.stock)[:2]]
                 now = table.clock
                 if words := table.insert(self._described[1 : 1 + length], action):
                     heapq.heappush(table.calls, _CallEntry(now, now, words, executable))

@@ -4,16 +4,17 @@ The key of a site is its functor alone, and its entry has the operator's number 
 the key of a call comes one of:
 
     0, PyTorch's functor and its boxed function
-    a plan's launches, whether it needs scratch, and the number of results. Each of those is -1 if
-    it is absent and else its dtype, then its rank, its sizes and its strides.
+    a plan's launches, its scratch or 0, the number of results, and the threads of its parallel
+    region. Each result is -1 if it is absent and else its dtype, then its rank, sizes and strides.
 """
 
 from ..jit import Int, Pointer, Value, Variable, loop, routine, when, where
-from ..jit.executor import run_launches
+from ..jit.executor import execute
 from ..jit.foreign import at_address, atomic, jump, leave, load_published, on_stack, word
 from .abi import CPU_DEVICE, VALUE_WORDS, Abi
 from .keys import build_key, lookup, tag_of
 from .state import (
+    FIRST_LOCK,
     FIRST_WORKSPACE,
     MOST_KEY_WORDS,
     MOST_TENSORS,
@@ -34,27 +35,29 @@ def _arguments(table: Pointer, functor: Value, stack: Pointer) -> tuple[Pointer,
     return at_address(stack[1]) + -VALUE_WORDS * site[0], site[0]
 
 
-def _take_workspace(table: Pointer, is_needed: Value) -> Value:
-    """Returns the number of a workspace for scratch, or -1 for none. Leaves if all are taken."""
+def _take_workspace(scratch: Pointer) -> Value:
+    """Returns the number of a workspace, or -1 if there is no scratch. Leaves if all are taken."""
     workspace = Variable(-1)
-    with when(is_needed):
-        for lock in loop(0, WORKSPACES):
+    with when(scratch.exists):
+        for lock in loop(0, scratch[WORKSPACES]):
             with when(workspace < 0):
-                workspace.set(where(atomic("xchg", table + lock, 1) == 0, lock, -1))
+                workspace.set(where(atomic("xchg", scratch + FIRST_LOCK + lock, 1) == 0, lock, -1))
         with when(workspace < 0):
             leave(0)
     return workspace.get()
 
 
 @routine
-def _run(table: Pointer, action: Pointer, tensors: Pointer, results: Pointer) -> Value:
+def _run(action: Pointer, tensors: Pointer, results: Pointer) -> Value:
     """Runs a plan, and returns whether all went well. Each result gets a new handle, or 0."""
     slots = on_stack(2 + 2 * MOST_TENSORS)
     errors = Variable(0)
     count = action[2]
-    workspace = _take_workspace(table, action[1] != 0)
-    slots[0] = word(0)
-    slots[1] = word(table) + FIRST_WORKSPACE + workspace * WORKSPACE_BYTES
+    scratch = at_address(action[1])
+    workspace = _take_workspace(scratch)
+    slots[0] = slots[1] = word(0)
+    with when(workspace >= 0):
+        slots[1] = word(scratch) + FIRST_WORKSPACE + workspace * scratch[WORKSPACE_BYTES]
 
     def check(code: Value) -> None:
         errors.set(errors | (code & 0xFFFFFFFF))
@@ -62,7 +65,7 @@ def _run(table: Pointer, action: Pointer, tensors: Pointer, results: Pointer) ->
     for at in loop(0, tensors[0]):
         check(torch_call("get_data_ptr", tensors[1 + at], slots + 2 + at))
     slot = Variable(2 + tensors[0])
-    position = Variable(3)  # of the next result's layout in the action
+    position = Variable(4)  # of the next result's layout in the action
     for at in loop(0, count):
         dtype, rank, sizes = action[position], action[position + 1], action + position + 2
         results[at] = word(0)
@@ -74,9 +77,9 @@ def _run(table: Pointer, action: Pointer, tensors: Pointer, results: Pointer) ->
             slot += 1
         position += 2 + 2 * rank
     with when(errors == 0):
-        check(run_launches(at_address(action[0]), slots))
+        check(execute(at_address(action[0]), slots, action[3]))
     with when(workspace >= 0):
-        atomic("xchg", table + workspace, 0)
+        atomic("xchg", scratch + FIRST_LOCK + workspace, 0)
     with when(errors != 0):
         for at in loop(0, count):
             torch_call("delete_tensor_object", results[at])
@@ -121,7 +124,7 @@ def _serve(table: Pointer, stack: Pointer, onwards: Pointer, keys: Int, *, abi: 
         leave(0)
     with when(torch_call("is_profiled") & 1 != 0):  # in Python, the profiler learns our name
         leave(0)
-    with when(_run(table, action, tensors, results) == 0):  # Python will say what went wrong
+    with when(_run(action, tensors, results) == 0):  # Python will say what went wrong
         leave(0)
     _replace(values, count, results, action[2], abi)
     stack[1] = word(values + action[2] * VALUE_WORDS)

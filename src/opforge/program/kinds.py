@@ -17,7 +17,7 @@ from torch import Tensor
 from ..dispatch import routing
 from ..dispatch.operators import OPERATORS
 from ..dispatch.planning import Declined
-from ..runtime import recording
+from ..runtime import recording, threads
 from ..runtime.plans import FIRST_INPUT, Place, Plan
 from ..spec.formulas import Formula
 from .expressions import SizeExpression
@@ -150,9 +150,9 @@ class Kind:
         """Returns a plan whose slots are whole buffers, one for each view in the template."""
         return self._planner(*self._fill(parameters))
 
-    def _executable(self, parameters: tuple[Any, ...], settings: Hashable) -> Any:
+    def _executable(self, parameters: tuple[Any, ...], settings: Hashable, in_region: bool) -> Any:
         """Plans past the cost model, which had its say earlier. `settings` only keys the cache."""
-        with routing.past_the_cost_model():
+        with routing.past_the_cost_model(), threads.planning_for_pool(is_awake=in_region):
             return routing.jit().Executable(self.plan(parameters))
 
 

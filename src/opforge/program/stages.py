@@ -94,6 +94,7 @@ class _BoundSegment(NamedTuple):
     executables: list[Any]  # which own the memory that `plans` points to
     plans: bytes  # the address of each
     arrangement: _Arrangement
+    region_threads: int
     pinned: bytes = b""  # the addresses of the program's inputs, if those never change
 
 
@@ -105,6 +106,7 @@ class NativeStage:
         plans = [kinds.of(step) for step in segment.steps]
         plan_numbers = {plan: number for number, plan in enumerate(dict.fromkeys(plans))}
         self._plans = [(kind, sizes.getter(parameters)) for kind, parameters in plan_numbers]
+        self._by_step = tuple_getter([plan_numbers[plan] for plan in plans])
 
         inputs = [buffer for buffer in segment.given if buffer < program.inputs]
         others = [buffer for buffer in (*segment.given, *segment.made) if buffer >= program.inputs]
@@ -148,10 +150,29 @@ class NativeStage:
         offsets = [first + start for start in starts]
         return _Arrangement(offsets, (first + size) // 4, self._steps.launches([0, *offsets]))
 
+    def _planned(self, values: Values, settings: Hashable) -> tuple[list[Any], int]:
+        """Returns the executables, and the threads of the parallel region that they share, or 0.
+
+        In a region even small launches are parallel, provided that together they repay opening it.
+        """
+
+        def executables(in_region: bool) -> list[Any]:
+            return [
+                kind.executable(sizes(values), settings, in_region) for kind, sizes in self._plans
+            ]
+
+        jit = routing.jit()
+        chosen = executables(jit.may_open_regions())
+        steps = self._by_step(chosen)
+        threads = jit.region_threads(steps)
+        if threads and routing.cpu().repays_waking(sum(sum(step.teams) for step in steps)):
+            return chosen, threads
+        if any(executable.most_threads > 1 for executable in chosen):
+            chosen = executables(False)
+        return chosen, jit.region_threads(self._by_step(chosen))
+
     def bind(self, values: Values, settings: Hashable, inputs: Sequence[Any] = ()) -> Run:
-        executables = [
-            kind.executable(parameters(values), settings) for kind, parameters in self._plans
-        ]
+        executables, region_threads = self._planned(values, settings)
         scratch = max(executable.plan.scratch_bytes for executable in executables)
         arrangement = self._arranged(*map(_size_class, (scratch, *self._needs(values))))
         made = [
@@ -160,11 +181,11 @@ class NativeStage:
         ]
         plans = array("q", [executable.address for executable in executables]).tobytes()
         pinned = array("Q", addresses_of(self._inputs(inputs)) if inputs else ()).tobytes()
-        bound = _BoundSegment(values, made, executables, plans, arrangement, pinned)
+        bound = _BoundSegment(values, made, executables, plans, arrangement, region_threads, pinned)
         return partial(self._run, bound)
 
     def _run(self, bound: _BoundSegment, tensors: list[Any]) -> None:
-        _, made, _, plans, (_, floats, launches), pinned = bound
+        _, made, _, plans, (_, floats, launches), region_threads, pinned = bound
         for buffer, allocate, layout in made:
             tensors[buffer] = allocate(*layout)
         addresses = addresses_of((self._others if pinned else self._tensors)(tensors))
@@ -173,7 +194,7 @@ class NativeStage:
         if explaining.recorders or internals.is_profiling():
             failed_step = self._run_step_by_step(launches, slots)
         else:
-            failed_step = self._steps.run(launches, slots)
+            failed_step = self._steps.run(launches, slots, region_threads)
         if failed_step is not None:
             self._undo_before(failed_step, bound, arena, tensors)
             raise BadIndex("index out of range in self")

@@ -1,24 +1,31 @@
 """The built-in profiles, and the choice among them.
 
 `BLANK` holds what we assume of any CPU. Each family replaces the parts that were measured on it.
+A file in `profiles/` is one that `opforge tune` wrote on such a CPU. The tables in this module are
+from sweeps by `opforge bench`, on CPUs where that command has not run.
 """
 
 from collections.abc import Mapping, Set
+from pathlib import Path
+from typing import Any
 
-from .cpu_profile import Gain, Profile, Standing, Thresholds, Tuning
+from . import stored_profiles
+from .cpu_profile import STANDING_TABLES, Gain, Profile, Standing, Thresholds, Tuning, standing_of
 
 # A deeper block loads and stores the sums less often, but is narrower, so the left operand is
 # fetched more often. On Zen 3, a KC of 256 is 2 to 4% slower than 128. On Sapphire Rapids, whose
 # tile is four times as large, 128 is 5% slower than 384.
 _NARROW_VECTORS = Tuning(
     fast_kinds={},
+    avoided=(),
     kc=128,
     int16_kc=256,
-    block_bytes=768 << 10,
+    l2_eighths=4,
     int16_rows=256,  # Zen 3 breaks even at 64. Intel's floats are faster, so the margin is wide.
     int16_side=128,
     int16_attention=False,
-    work_per_thread=1 << 18,  # about 5 us
+    work_per_thread=1 << 16,  # about 1 us
+    wake_work=1 << 19,
 )
 
 # Without VNNI, int16 takes two instructions, which gain only on a core with two multipliers and a
@@ -32,6 +39,8 @@ _TUNINGS = {
     "avx2": _AVX2,
     "avx2 on skylake": _AVX2_WITH_TWO_MULTIPLIERS,
     "neon": _NARROW_VECTORS,
+    # Apple's cores issue `smmla` at half the rate of `sdot`, so it would only add its shuffles.
+    "neon on apple": _NARROW_VECTORS._replace(avoided=("smmla",)),
     "generic": _NARROW_VECTORS,
 }
 _ZEN_TUNINGS = _TUNINGS | {
@@ -137,6 +146,11 @@ _DIRECT_FLOAT32_WITH_AVX2: dict[str, Standing] = {
     "wide channels-first": "faster",
     "forward": "no faster",
 }
+# Without oneDNN, PyTorch unfolds each image for a product, and takes one group at a time.
+CONVOLUTIONS_WITHOUT_ONEDNN: dict[str, Standing] = {
+    **dict.fromkeys([*_CONVOLUTIONS_ON_X86, *_DIRECT_FLOAT32_WITH_AVX2], "faster"),
+    "many phases": "no faster",
+}
 
 
 def _unmeasured(classes: Mapping[str, Standing]) -> dict[str, Standing]:
@@ -151,6 +165,7 @@ BLANK = Profile(
     thresholds=_THRESHOLDS,
     products=_PRODUCTS_ANYWHERE | _unmeasured(_FLOAT32_ON_ZEN),
     convolutions=_unmeasured(_CONVOLUTIONS_ON_X86 | _DIRECT_FLOAT32_WITH_AVX2),
+    recurrences={},
 )
 INTEL_AVX2 = BLANK._replace(
     name="Intel with AVX2",
@@ -181,20 +196,68 @@ AMD_AVX512 = INTEL_AVX512._replace(
     products={**AMD_AVX2.products, "large transposed": "faster"},  # by 5 to 20%
 )
 
-# A machine gets the first of its vendor's profiles whose feature it has.
-_FAMILIES = {
-    "AMD": [("avx512f", AMD_AVX512), ("avx2", AMD_AVX2)],
-    "Intel": [("avx512f", INTEL_AVX512), ("avx2", INTEL_AVX2)],
+# Accelerate multiplies float32 on a matrix unit, which no kernel of ours can use.
+_PRODUCTS_BESIDE_ACCELERATE: dict[str, Standing] = {
+    **BLANK.products,
+    "int16": "unmeasured",
+    "brief linear": "unmeasured",
 }
 
 
-def profile_for(vendor: str, features: Set[str], blas: str) -> Profile:
-    """Returns the profile of a CPU's family. Float32 products were measured only beside MKL."""
-    matches = (family for feature, family in _FAMILIES.get(vendor, ()) if feature in features)
-    profile = next(matches, BLANK)
-    if blas == "mkl" or profile.products == BLANK.products:
-        return profile
-    measured_on = {part: cpus for part, cpus in profile.measured_on.items() if part != "products"}
-    return profile._replace(
-        name=f"{profile.name}, without MKL", measured_on=measured_on, products=BLANK.products
+# A wide 1 x 1 layer is nothing but such a product, so it stays there too.
+_CONVOLUTIONS_BESIDE_ACCELERATE: dict[str, Standing] = CONVOLUTIONS_WITHOUT_ONEDNN | {
+    f"{kind}: channels-{layout} wide 1 x 1": "unmeasured"
+    for kind in _DIRECT_FLOAT32_WITH_AVX2
+    for layout in ("first", "last")
+    if kind != "few pixels"
+}
+
+
+def _with_measurements(family: Profile, name: str, file_name: str) -> Profile:
+    """Adds a file of `opforge tune` to a family. A class is ours if it won in every run."""
+    measurements = stored_profiles.read(Path(__file__).with_name("profiles") / file_name)
+    tables: Any = {}
+    for part in STANDING_TABLES:
+        runs = [standings[part] for standings in measurements.standings.values()]
+        tables[part] = {
+            shape_class: max((standing_of(run, shape_class) for run in runs), key="faster".__ne__)
+            for shape_class in sorted(set().union(*runs))
+        }
+    measured_on = {**family.measured_on, **dict.fromkeys(["tunings", *STANDING_TABLES], name)}
+    return measurements.tuned(family)._replace(
+        name=f"AMD {name}", measured_on=measured_on, **tables
     )
+
+
+def _family(vendor: str, features: Set[str]) -> Profile:
+    if vendor == "AMD" and features >= {"avx512f", "avxvnni"} and False:
+        return _with_measurements(AMD_AVX512, "Zen 5", "zen-5.json")
+    if vendor and "avx512f" in features:
+        return AMD_AVX512 if vendor == "AMD" else INTEL_AVX512
+    if vendor and "avx2" in features:
+        return AMD_AVX2 if vendor == "AMD" else INTEL_AVX2
+    return BLANK
+
+
+def _beside(profile: Profile, library: str, part: str, table: Mapping[str, Standing]) -> Profile:
+    """Replaces a table that was measured beside a library which this PyTorch lacks."""
+    if getattr(profile, part) == table:
+        return profile
+    measured_on = {own: cpus for own, cpus in profile.measured_on.items() if own != part}
+    changes: Any = {part: table, "recurrences": {}}
+    return profile._replace(name=f"{profile.name}, {library}", measured_on=measured_on, **changes)
+
+
+def profile_for(vendor: str, features: Set[str], blas: str, has_onednn: bool) -> Profile:
+    """Returns the profile of a CPU's family, beside the libraries that PyTorch has."""
+    profile = _family(vendor, features)
+    if blas == "accelerate":
+        profile = _beside(profile, "with Accelerate", "products", _PRODUCTS_BESIDE_ACCELERATE)
+    elif blas != "mkl":
+        profile = _beside(profile, "without MKL", "products", BLANK.products)
+    if not has_onednn:
+        table = (
+            _CONVOLUTIONS_BESIDE_ACCELERATE if blas == "accelerate" else CONVOLUTIONS_WITHOUT_ONEDNN
+        )
+        profile = _beside(profile, "without oneDNN", "convolutions", table)
+    return profile

@@ -8,8 +8,15 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 # How our kernels stand beside PyTorch's on a class of shapes. Only "faster" takes the call. A class
-# is "too small" if our gain on it does not repay the cost of reaching the kernel.
-Standing = Literal["faster", "no faster", "too small", "unmeasured"]
+# is "too small" if our gain on it does not repay the cost of reaching the kernel. Where we are
+# "slower", we are so far behind that fusing other work with it would not catch up either.
+Standing = Literal["faster", "no faster", "slower", "too small", "unmeasured"]
+STANDING_TABLES = "products", "convolutions", "recurrences"
+
+
+def standing_of(table: Mapping[str, Standing], shape_class: str) -> Standing:
+    """Looks up a class such as "linear: a few rows", or if it was not measured apart, "linear"."""
+    return table.get(shape_class) or table.get(shape_class.partition(":")[0], "unmeasured")
 
 
 class Tuning(NamedTuple):
@@ -17,18 +24,22 @@ class Tuning(NamedTuple):
 
     # The kinds of micro-kernel that beat float32's, each with the CPU features that it needs to.
     fast_kinds: Mapping[str, tuple[str, ...]]
+    avoided: tuple[
+        str, ...
+    ]  # the instructions that lose to a later row of the micro-kernels' table
     kc: int  # the depth of a block, so that a strip of the left operand stays in L1
     int16_kc: int  # rounding errs by 9e-6 times its root, which must stay below TF32's 2.9e-4
-    block_bytes: int  # the most in a packed KC x NC block, however large L2 is
+    l2_eighths: int  # the share of L2 that a packed KC x NC block may fill
     int16_rows: int  # the fewest rows in one thread's part of a product that repay the rounding
     int16_side: int  # the least of its columns and of its depth, likewise
     int16_attention: bool  # whether attention gains by int16 too
-    work_per_thread: int  # the least that repays waking a thread
+    work_per_thread: int  # the least that repays handing a part of a launch to a thread that waits
+    wake_work: int  # the least that repays waking a pool of two threads
 
     @property
-    def block_sizes(self) -> tuple[int, ...]:
+    def traced(self) -> tuple[object, ...]:
         """Returns the fields that kernels may read while they are traced. Planners may read all."""
-        return self.kc, self.int16_kc, self.block_bytes
+        return self.avoided, self.int16_kc
 
 
 class Gain(NamedTuple):
@@ -59,7 +70,9 @@ class Profile(NamedTuple):
     thresholds: Thresholds
     products: Mapping[str, Standing]  # by the classes of `dispatch/shape_classes.py`
     convolutions: Mapping[str, Standing]  # likewise
+    recurrences: Mapping[str, Standing]  # likewise; the thresholds decide on any that is absent
 
     def tuning_for(self, instruction_set: str, core: str) -> Tuning:
-        """Returns the tuning for this core if it has its own, and otherwise the family's."""
-        return self.tunings.get(f"{instruction_set} on {core}") or self.tunings[instruction_set]
+        """Returns the tuning for this core, or for its line of cores, or else the family's."""
+        keys = [f"{instruction_set} on {name}" for name in (core, core.partition("-")[0])]
+        return next(self.tunings[key] for key in (*keys, instruction_set) if key in self.tunings)

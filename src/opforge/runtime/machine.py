@@ -1,14 +1,17 @@
 """The one description of this machine, which routing reads and LLVM's targets are derived from."""
 
+import multiprocessing
+import os
 import re
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from . import gate
+from . import gate, stored_profiles
 from .cpu_families import profile_for
 from .cpu_profile import Profile
 from .threads import max_threads
@@ -34,7 +37,9 @@ _LLVM_NAMES = {
     "avx512_fp16": "avx512fp16",
     "amx_bf16": "amx-bf16",
     "amx_fp16": "amx-fp16",
+    "atomics": "lse",
     "dot": "dotprod",
+    "i8mm": "i8mm",
     "bf16": "bf16",
     "fp16_arith": "fullfp16",
 }
@@ -52,11 +57,42 @@ class Machine:
     l2_bytes: int  # one core's share
     blas: str  # the library that torch was built with, such as "mkl", "accelerate" or "open"
     has_onednn: bool
-    profile: Profile
+    profile: Profile  # the family's, with any tuning that was measured here
+    tuned: Mapping[int, Profile] = field(default_factory=dict)  # by the number of threads
     kernel_threads: Callable[[], int] = max_threads  # fewer than torch's if we cannot use its pool
     triple: str = ""
     core: str = "generic"  # such as "znver3"
     absent_features: frozenset[str] = frozenset()  # even if the core's name implies them
+
+    def profile_in_use(self) -> Profile:
+        """Returns the profile whose standings hold for torch's present number of threads."""
+        if not self.tuned:
+            return self.profile
+        threads = torch.get_num_threads()
+        if threads not in self.tuned:
+            counts = " and ".join(map(str, sorted(self.tuned)))
+            _warn_of_threads(f"was measured with {counts} threads, and torch now has {threads}")
+        return self.tuned.get(threads, self.profile)
+
+
+def _set_aside(profile: str, problem: str) -> None:
+    warnings.warn(
+        f"{profile} {problem}, so the built-in one decides. `opforge tune` measures this "
+        f"machine as it is now, and OPFORGE_PROFILE={stored_profiles.BUILT_IN} silences this.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+_has_warned_of_threads = False
+
+
+def _warn_of_threads(problem: str) -> None:
+    """Warns once, and not in a `DataLoader`'s workers, which always have one thread."""
+    global _has_warned_of_threads
+    if not _has_warned_of_threads and multiprocessing.parent_process() is None:
+        _has_warned_of_threads = True
+        _set_aside("opforge's tuned profile", problem)
 
 
 def describe(capabilities: Mapping[str, Any], build: str, has_onednn: bool) -> Machine:
@@ -70,12 +106,51 @@ def describe(capabilities: Mapping[str, Any], build: str, has_onednn: bool) -> M
         l2_bytes //= _CLUSTER_CORES
     blas_setting = re.search(r"BLAS_INFO=(\w+)", build)
     blas = blas_setting[1].lower() if blas_setting else ""
-    return Machine(features, l2_bytes, blas, has_onednn, profile_for(vendor, features, blas))
+    profile = profile_for(vendor, features, blas, has_onednn)
+    return Machine(features, l2_bytes, blas, has_onednn, profile)
 
 
-host = describe(
+def identity() -> dict[str, str]:
+    """Returns what a stored profile must have in common with the host."""
+    return {
+        "CPU": torch.cpu.get_capabilities().get("cpu_name") or "unknown",
+        "features": " ".join(sorted(built_in.features)),
+        "L2 bytes": str(built_in.l2_bytes),
+        "BLAS": built_in.blas,
+        "OPFORGE_ISA": os.environ.get("OPFORGE_ISA") or "unset",
+    }
+
+
+def with_measurements(
+    described: Machine, measurements: stored_profiles.Measurements, source: str
+) -> Machine:
+    """Returns a machine that follows the measurements of `opforge tune`, from this source."""
+    profile = measurements.tuned(described.profile)
+    tuned = {
+        threads: profile._replace(
+            name=f"tuned here with {threads} thread{'s' * (threads > 1)} ({source})",
+            measured_on={},
+            **standings,  # type: ignore[arg-type]
+        )
+        for threads, standings in measurements.standings.items()
+    }
+    return replace(described, profile=profile, tuned=tuned)
+
+
+def _with_stored_profile(described: Machine) -> Machine:
+    if path := stored_profiles.candidate_for(identity()):
+        try:
+            measurements = stored_profiles.read_for(identity(), path)
+            return with_measurements(described, measurements, str(path))
+        except stored_profiles.SetAside as problem:
+            _set_aside(f"opforge's profile {path}", str(problem))
+    return described
+
+
+built_in = describe(
     torch.cpu.get_capabilities(), torch.__config__.show(), torch.backends.mkldnn.is_available()
 )
+host = _with_stored_profile(built_in)
 current = host  # routing reads this, and tests put other machines in its place
 substitutes: tuple[Hashable, ...] = ()  # the machines and targets that now stand in for the host's
 

@@ -4,7 +4,7 @@ Addresses are a slot and an offset in bytes, so one plan serves all tensors of t
 The slots are the scratch, the plan's own constants, the inputs and then the results.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -46,12 +46,36 @@ SKIP_UNLESS = Code("skip_unless", 0)
 Argument = Place | int | float | None  # None is the address 0
 
 
+class Split(NamedTuple):
+    """How threads share a launch. Without `tasks`, each does one even part.
+
+    With them, each claims the next task as soon as it is free, so a slow core simply does fewer.
+    Tasks start in order, and their bounds are fixed, so the result has the same bits in every run.
+    """
+
+    threads: int
+    tasks: int = 0
+
+    def within(self, units: int) -> "Split":
+        """Returns this split for work that has only so many parts."""
+        threads = min(self.threads, units)
+        tasks = min(self.tasks, units)
+        return Split(threads, tasks if 1 < threads < tasks else 0)
+
+    def __str__(self) -> str:
+        return f"{self.threads}, {self.tasks} tasks" if self.tasks else str(self.threads)
+
+
 class Launch(NamedTuple):
     """One call of a kernel on a team of threads."""
 
     code: Code
-    threads: int
+    split: Split
     arguments: tuple[Argument, ...]
+
+    @property
+    def threads(self) -> int:
+        return self.split.threads
 
 
 class Plan(NamedTuple):
@@ -69,6 +93,18 @@ class Plan(NamedTuple):
         """Returns the results that are present, in the order of their slots."""
         return [layout for layout in self.results if layout]
 
+    @property
+    def teams(self) -> list[int]:
+        """Returns the threads of each parallel launch that runs whatever the data is."""
+        teams = []
+        resumes_at = 0
+        for index, (code, split, arguments) in enumerate(self.launches):
+            if index >= resumes_at and code is SKIP_UNLESS:
+                resumes_at = index + 1 + cast(int, arguments[1])
+            elif index >= resumes_at and split.threads > 1:
+                teams.append(split.threads)
+        return teams
+
     def __str__(self) -> str:
         tensors = {f"in{index}": layout for index, layout in enumerate(self.inputs)}
         tensors |= {f"out{index}": layout for index, layout in enumerate(self.outputs)}
@@ -85,7 +121,7 @@ class Plan(NamedTuple):
         if self.constants:
             lines.append(f"constants: {list(self.constants)}")
         lines += [
-            f"{code.name}<{threads}>({', '.join(map(show, arguments))})"
-            for code, threads, arguments in self.launches
+            f"{code.name}<{split}>({', '.join(map(show, arguments))})"
+            for code, split, arguments in self.launches
         ]
         return "\n".join(lines)

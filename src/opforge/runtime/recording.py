@@ -29,6 +29,7 @@ from .plans import (
     Layout,
     Place,
     Plan,
+    Split,
 )
 
 _META = torch.device("meta")
@@ -59,7 +60,7 @@ class _Recording:
         self.buffers: dict[int, _Buffer] = {}
         self.inputs: list[Layout] = []
         self.constants: list[int] = []
-        self.launches: list[tuple[Code, int, Sequence[Argument | _Reference]]] = []
+        self.launches: list[tuple[Code, Split, Sequence[Argument | _Reference]]] = []
 
     def add(self, layout: Layout, place: Place | None = None) -> Tensor:
         shape, strides, dtype = layout
@@ -104,8 +105,8 @@ class _Recording:
         for buffer, start in zip(temporary, starts, strict=True):
             buffer.place = Place(SCRATCH, start)
         launches = [
-            Launch(code, threads, tuple(map(_resolved, arguments)))
-            for code, threads, arguments in self.launches
+            Launch(code, split, tuple(map(_resolved, arguments)))
+            for code, split, arguments in self.launches
         ]
         layouts = tuple([None if result is None else Layout.of(result) for result in results])
         return Plan(
@@ -200,7 +201,7 @@ def table(numbers: Sequence[int]) -> Tensor:
 
 def launch(
     code: Code,
-    threads: int,
+    split: Split,
     pointers: Sequence[Tensor | Reinterpreted | None],
     scalars: Sequence[float],
 ) -> None:
@@ -208,14 +209,14 @@ def launch(
     recording = _current.recording
     tensors = [given.tensor if type(given) is Reinterpreted else given for given in pointers]
     references = [None if tensor is None else recording.refer(tensor) for tensor in tensors]
-    recording.launches.append((code, threads, [*references, *scalars]))
+    recording.launches.append((code, split, [*references, *scalars]))
 
 
 @contextmanager
 def only_if(flag: Tensor) -> Iterator[None]:
     """Makes the launches within run only if an earlier one has left this int64 other than 0."""
     launches = _current.recording.launches
-    launches.append((SKIP_UNLESS, 1, arguments := [_current.recording.refer(flag)]))
+    launches.append((SKIP_UNLESS, Split(1), arguments := [_current.recording.refer(flag)]))
     first = len(launches)
     yield
     arguments.append(len(launches) - first)

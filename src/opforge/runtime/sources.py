@@ -15,7 +15,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # The CPU back end may not import these, so editing them need not compile its kernels again.
 OUT_OF_REACH = {
     *("aten", "bench", "cli", "compile", "dispatch", "exported", "hf"),
-    *("nn", "npu", "ops", "program", "replay", "testing"),
+    *("nn", "npu", "ops", "program", "replay", "testing", "tune"),
 }
 
 

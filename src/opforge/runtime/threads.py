@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -45,6 +45,24 @@ def max_threads() -> int:
 def max_barrier_threads() -> int:
     """Returns how many threads can run at the same time, as those that share a barrier must."""
     return min(max_threads(), usable_cores()) if runs_teams_at_once() else 1
+
+
+class _Planning(threading.local):
+    is_pool_awake = False
+
+
+planning = _Planning()
+
+
+@contextmanager
+def planning_for_pool(is_awake: bool) -> Iterator[None]:
+    """Tells this thread's planners whether their launches will run in a region that is open."""
+    before = planning.is_pool_awake
+    planning.is_pool_awake = is_awake
+    try:
+        yield
+    finally:
+        planning.is_pool_awake = before
 
 
 @cache

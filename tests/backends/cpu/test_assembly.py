@@ -3,8 +3,11 @@
 import dataclasses
 import gc
 import re
+import shutil
+import subprocess
 
 import llvmlite.binding as llvm
+import machines
 import pytest
 import torch
 
@@ -121,7 +124,15 @@ def tile_assembly(dtype):
     """Returns the code of the current target's micro-kernel for this dtype."""
     kernel, floats = select(dtype), torch.float32
     if kernel.weights:
-        dtypes = torch.int32, None, None, torch.uint8, floats, floats, torch.uint8
+        dtypes = (
+            torch.int32,
+            None,
+            None,
+            kernel.instruction.right_dtype,
+            floats,
+            floats,
+            torch.uint8,
+        )
         return multiply_int8_tiles.assembly(dtypes, (("kernel", kernel),))
     words, scales = word_dtype(kernel.kr), floats if kernel.fallback else None
     constants = {"instruction": kernel.instruction, "mr": kernel.mr, "is_column_major": False}
@@ -141,7 +152,10 @@ def tile_assembly(dtype):
         ("avx2", "alderlake", ",+avxvnni", torch.int8, "vpdpbusd", 12),
         ("avx512", "skylake-avx512", "", torch.int8, "vpmaddubsw", 24),
         ("avx512", "icelake-server", ",+avx512vnni", torch.int8, "vpdpbusd", 24),
-        ("neon", "generic", ",+dotprod", torch.int8, "sdot", 24),
+        ("neon", "cortex-a53", "", torch.int8, "sadalp", 12),
+        ("neon", "cortex-a72", "", torch.int8, "sadalp", 12),
+        ("neon", "neoverse-n1", ",+dotprod", torch.int8, "sdot", 64),
+        ("neon", "neoverse-v2", ",+dotprod,+i8mm", torch.int8, "smmla", 48),
     ],
 )
 def test_each_dot_product_fills_a_tile_without_spills(name, cpu, extra, dtype, instruction, count):
@@ -151,6 +165,45 @@ def test_each_dot_product_fills_a_tile_without_spills(name, cpu, extra, dtype, i
     loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
     assert count in [loop.count(instruction) for loop in loops]
     assert not [loop for loop in loops if re.search(SPILL, loop) or "vfmadd" in loop]
+
+
+MCA = shutil.which("llvm-mca-22")
+
+
+@pytest.mark.skipif(not MCA, reason="needs LLVM 22's llvm-mca, as in conda-forge's llvm-tools")
+@pytest.mark.parametrize(
+    ("described", "hidden", "dtype", "instruction", "per_cycle"),
+    [
+        (machines.GRAVITON_2, (), torch.float32, "fmla", 2),
+        (machines.GRAVITON_2, (), torch.int8, "sdot", 2),
+        (machines.GRAVITON_2, ["dotprod"], torch.int8, "smull", 1),
+        (machines.GRAVITON_4, (), torch.float32, "fmla", 4),
+        (machines.GRAVITON_4, (), torch.int8, "smmla", 4),
+        (machines.GRAVITON_4, ["i8mm"], torch.int8, "sdot", 4),
+        (machines.GRAVITON_4, ["i8mm", "dotprod"], torch.int8, "smull", 2),
+    ],
+)
+def test_arm_tiles_are_near_the_peak_of_llvms_models(
+    described, hidden, dtype, instruction, per_cycle
+):
+    """A model's count of cycles is no timing: it is the same on every host. `-s` prints it."""
+    described = dataclasses.replace(described, features=described.features.difference(hidden))
+    with jit.use_target(jit.targets_of(described)["neon"]):
+        assembly = tile_assembly(dtype)
+    loops = ["\n".join(lines) for lines in innermost_loops(assembly)]
+    loop = max(
+        loops,
+        key=lambda loop: (
+            len(set(re.findall(rf"{instruction}\s+v\d+", loop))),
+            loop.count(instruction),
+        ),
+    )
+    command = MCA, "-mtriple=aarch64", f"-mcpu={described.core}", "-iterations=200"
+    report = subprocess.run(command, input=loop, text=True, capture_output=True, check=True).stdout
+    cycles = int(re.search(r"Total Cycles: +(\d+)", report)[1]) / 200
+    share = loop.count(instruction) / per_cycle / cycles
+    print(f"{described.core} {instruction}: {share:.1%}")
+    assert share >= 0.85 and not re.search(SPILL, loop)
 
 
 def foreign_calls(assembly, prefix=""):

@@ -32,10 +32,13 @@ def whole_numbers(dtype, terms, saturates):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.isa}-{row.instruction}")
 def test_each_instruction_adds_the_dot_product_of_each_lane(row):
-    _, _, kr, left_dtype, right_dtype, sum_dtype, _, saturates = row.instruction
+    _, _, kr, left_dtype, right_dtype, sum_dtype, _, saturates, dot = row.instruction
     left, right = (whole_numbers(dtype, kr, saturates) for dtype in (left_dtype, right_dtype))
     sums = torch.arange(16, dtype=sum_dtype)
     expected = sums + (left.double() * right.double()).sum(1)
+    if dot:  # so each vector has two rows of terms, and each of one's meets each of the other's
+        left, right = (terms[:8].view(4, 2, kr) for terms in (left, right))
+        expected = sums + (left.double() @ right.double().mT).flatten()
     words = [terms if kr == 1 else terms.view(torch.int32) for terms in (left, right)]
     with jit.use_target(HOST[row.isa]):
         launch(dot_kernel, 1, sums, *words, instruction=row.instruction)

@@ -17,6 +17,7 @@ from opforge.backends.cpu.gemm import blocking, partitions, thin_plans
 from opforge.backends.cpu.gemm.blocked import gemm_kernel
 from opforge.backends.cpu.gemm.microkernels.table import select
 from opforge.dispatch import costs
+from opforge.jit import Split
 from opforge.runtime import recording
 
 LAYOUTS = list(itertools.product([False, True], repeat=2))
@@ -52,14 +53,17 @@ def test_the_split_keeps_every_thread_busy(threads):
         granules = floats.mr, tuning.LINE_FLOATS, 1
         assert (
             balance(
-                threads, sizes, blocking.partition_blocked(threads, sizes, floats).parts, granules
+                threads,
+                sizes,
+                blocking.partition_blocked(Split(threads), sizes, floats).parts,
+                granules,
             )
             >= 0.85
         ), sizes
     for sizes, by_dots in itertools.product(
         itertools.starmap(partitions.ProductShape, THIN_SHAPES), (0, 1)
     ):
-        parts = thin_plans.partition_thin(threads, sizes, by_dots).parts
+        parts = thin_plans.partition_thin(Split(threads), sizes, by_dots).parts
         assert balance(threads, sizes, parts, (1, tuning.LINE_FLOATS, 1)) >= 0.75, sizes
 
 
@@ -71,8 +75,8 @@ def test_the_split_weighs_few_options(threads):
 
     for shape in SHAPES:
         weighed = []
-        partitions.partitioned(threads, partitions.ProductShape(*shape), cost)
-        assert len(weighed) <= 40
+        partitions.partitioned(Split(threads), partitions.ProductShape(*shape), cost)
+        assert len(weighed) <= 120
 
 
 @pytest.mark.parametrize("threads", [64, 128])

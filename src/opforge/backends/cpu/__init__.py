@@ -37,6 +37,7 @@ from .rows.sampling import *
 from .rows.softmax import *
 from .rows.sums import *
 from .scatter import *
+from .tuning import *
 
 if TYPE_CHECKING:
     from .. import CpuBackend, cpu

@@ -31,7 +31,7 @@ from ...jit import (
 from ...runtime.recording import Reinterpreted, empty
 from .axes import axis_table, merged_axes
 from .gemm.matrices import Matrix
-from .tuning import ELEMENT_WORK, LINE_FLOATS, even_block, threads_for
+from .tuning import ELEMENT_WORK, LINE_FLOATS, even_block, split_for
 
 __all__ = ["converted", "zeros_like"]
 
@@ -160,8 +160,8 @@ def copy_into(out: Tensor, source: Tensor) -> Tensor:
         task_rows=even_block(rows.size, most_rows, LINE_FLOATS),
         task_columns=even_block(columns.size, most_columns, LINE_FLOATS),
     )
-    threads = threads_for(out.numel() * ELEMENT_WORK // 4)
-    _copy_kernel(threads, axis_table(outer), source, out, batch)
+    split = split_for(out.numel() * ELEMENT_WORK // 4)
+    _copy_kernel(split, axis_table(outer), source, out, batch)
     return out
 
 
@@ -171,7 +171,7 @@ def converted(x: Tensor, dtype: torch.dtype, strides: Sequence[int] = ()) -> Ten
 
 def fill(out: Tensor, byte: int = 0) -> Tensor:
     """Sets every byte of a tensor that has no gaps."""
-    _fill_kernel(threads_for(out.nbytes * 2), Reinterpreted(out, torch.uint8), out.nbytes, byte)
+    _fill_kernel(split_for(out.nbytes * 2), Reinterpreted(out, torch.uint8), out.nbytes, byte)
     return out
 
 

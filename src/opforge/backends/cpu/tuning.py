@@ -4,12 +4,26 @@ Those that differ between CPUs come from the target's part of the machine's prof
 were measured on AMD Zen 3 (AVX2, 32 KB L1, 512 KB L2).
 """
 
-from ...jit import CACHE_LINE, Count, ceil_div, max_threads, target
+import math
+import sys
+
+from ...jit import CACHE_LINE, Count, Split, ceil_div, max_threads, target
+from ...runtime.threads import planning
+
+# A compiled program asks this.
+__all__ = ["repays_waking"]
 
 LINE_FLOATS = CACHE_LINE // 4
 ELEMENT_WORK = 32  # an element of a row kernel takes as long as this many multiply-adds
 STEP_VECTORS = 2  # in a step of a row kernel. Four spill registers, and on AVX2 lose a tenth
 _MOST_THREADS_IN_FULL_BLOCKS = 16
+_MOST_USED_L2_BYTES = 1536 << 10  # blocks do not grow with a cache beyond this
+
+# A launch that is too short for two such tasks on each thread has its data in their L2 caches, and
+# even parts find it where the last launch left it. With the most tasks, a launch waits at its end
+# for an eighth of a slow core's share at worst.
+_LEAST_TASK_WORK = 1 << 21
+_MOST_TASKS_PER_THREAD = 8
 
 # Past this width, a row's own loops outweigh what it costs to start and finish them, and a bundle
 # of rows would only double the streams that memory has to serve.
@@ -41,7 +55,10 @@ def is_fast(kind: str) -> bool:
 
 
 def max_kc() -> int:
-    """Returns the depth at which a strip of the left operand stays in L1 as a block passes it."""
+    """Returns the depth at which a strip of the left operand stays in L1 as a block passes it.
+
+    As with `is_fast` and `block_floats`, only planners may ask.
+    """
     return target().tuning.kc
 
 
@@ -50,9 +67,18 @@ def max_int16_kc() -> int:
     return target().tuning.int16_kc
 
 
+def _l2_floats(eighths: int) -> int:
+    return min(target().l2_bytes, _MOST_USED_L2_BYTES) * eighths // 8 // 4
+
+
 def block_floats() -> int:
     """Returns the most floats in a packed KC x NC block of the right operand, which stays in L2."""
-    return min(target().l2_bytes // 2, target().tuning.block_bytes) // 4
+    return _l2_floats(target().tuning.l2_eighths)
+
+
+def sweep_floats() -> int:
+    """Returns the most floats in a sweep of packed weights. The next is fetched during one."""
+    return _l2_floats(2)
 
 
 def affordable(limit: int, threads: int) -> int:
@@ -81,10 +107,37 @@ def int16_pays_for_scores(rows: int, keys: int, width: int) -> bool:
     return min(rows, keys) >= 192 and 64 <= width <= max_int16_kc()
 
 
+def _least_work_to_wake() -> float:
+    """Returns the work that repays waking the pool, which takes longer the more threads it has."""
+    return target().tuning.wake_work * math.sqrt(max_threads() / 2)
+
+
+def repays_waking(shares: int) -> bool:
+    """Says whether launches with this many threads in all are certain to repay waking the pool."""
+    return shares * target().tuning.work_per_thread >= _least_work_to_wake()
+
+
+def least_shared_work() -> int:
+    """Returns the least work of a launch that gains by more than one thread."""
+    to_wake = 0 if planning.is_pool_awake else int(_least_work_to_wake())
+    return max(2 * target().tuning.work_per_thread, to_wake)
+
+
 def threads_for(work: int) -> int:
     """Returns how many threads this many multiply-adds can keep busy, given a launch's cost."""
-    repaid = work // target().tuning.work_per_thread
-    return 1 if repaid < 2 else min(max_threads(), repaid)
+    if work < least_shared_work():
+        return 1
+    return min(max_threads(), work // target().tuning.work_per_thread)
+
+
+def split_for(work: int, units: int = sys.maxsize) -> Split:
+    """Returns the threads for this many multiply-adds, with tasks if there are enough for several.
+
+    The work consists of so many `units`, which cannot be cut.
+    """
+    threads = min(threads_for(work), units)
+    most = min(work // (max(threads, 1) * _LEAST_TASK_WORK), _MOST_TASKS_PER_THREAD)
+    return Split(threads, threads << max(most.bit_length() - 1, 0)).within(units)
 
 
 def padded(floats: Count) -> Count:

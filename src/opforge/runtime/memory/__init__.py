@@ -4,7 +4,7 @@ import atexit
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ _KEPT_FLOATS_PER_THREAD = 1 << 19
 _LEAST_KEPT_FLOATS = 1 << 21
 
 pool = Pool(limit=4 << 30)
+scratch_keepers: list[Callable[[], None]] = []  # each frees scratch that is kept elsewhere
 
 
 def memory_stats() -> Statistics:
@@ -32,6 +33,8 @@ def empty_cache() -> None:
     global _kept
     _kept = None
     pool.clear()
+    for free in scratch_keepers:
+        free()
 
 
 def release() -> None:
@@ -96,6 +99,11 @@ class _Workspace:
 _kept: _Workspace | None = None  # one for all calling threads, however many there are
 
 
+def most_kept_floats() -> int:
+    """Returns the size of the largest workspace that is kept from one call to the next."""
+    return max(_KEPT_FLOATS_PER_THREAD * torch.get_num_threads(), _LEAST_KEPT_FLOATS)
+
+
 def workspace(floats: int) -> Tensor:
     """Returns scratch for at least this many float32 values, aligned to a cache line.
 
@@ -106,7 +114,7 @@ def workspace(floats: int) -> Tensor:
         tensor = kept.tensor  # before the test, so that two threads cannot both pass it
         if sys.getrefcount(kept.tensor) == kept.references_when_taken:
             return tensor
-    elif floats <= max(_KEPT_FLOATS_PER_THREAD * torch.get_num_threads(), _LEAST_KEPT_FLOATS):
+    elif floats <= most_kept_floats():
         kept = _Workspace(floats)
         tensor, _kept = kept.tensor, kept
         return tensor

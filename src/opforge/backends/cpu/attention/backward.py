@@ -215,7 +215,7 @@ def attention_backward_kernel(
     grid = launch.grid
     head_dim, value_dim = grid.shape.head_dim, grid.shape.value_dim
     results = tensors.results
-    workspace = BackwardWorkspace(grid, micro_kernel, launch.scratch.of_thread(team.index))
+    workspace = BackwardWorkspace(grid, micro_kernel, launch.scratch.of_thread(team.thread))
     weights, grad_scores = workspace.scores, workspace.grad_scores
     prefetched = Prefetched(
         read_per_query=[inputs.query, tensors.grad_output, results.output],
@@ -271,7 +271,7 @@ def attention_backward_kernel(
             for at in vectors(0, strip.width):
                 result[at] = grad_scores.row(row)[at.whole]
 
-    for task in mainloop.tasks(team, claims_early=~tensors.progress.exists):
+    for task in mainloop.tasks(team):
         begin(task)
         reduction = _OrderedReduction(task, grid, mainloop, tensors)
         for first, count in mainloop.key_blocks(reduction.start, reduction.stop):

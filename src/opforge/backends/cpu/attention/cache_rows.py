@@ -32,7 +32,7 @@ from ....jit import (
 )
 from ....jit.formats import narrow, widen
 from ....runtime.recording import empty
-from ..tuning import ELEMENT_WORK, threads_for
+from ..tuning import ELEMENT_WORK, split_for
 from .tasks import HeadTensor
 
 __all__ = ["cache_rows"]
@@ -142,7 +142,7 @@ def cache_rows(
 ) -> Tensor:
     batches, heads, capacity, width = rows.shape
     out = empty((batches * repeats, heads, capacity, width), dtype)
-    threads = threads_for(out.numel() * ELEMENT_WORK // 4)
+    split = split_for(out.numel() * ELEMENT_WORK // 4)
     copy = _Copy(batches, heads, capacity, repeats, min(window or capacity, capacity))
-    _cache_rows_kernel(threads, HeadTensor.of(rows), NewRows.of(new), length, out, failed, copy)
+    _cache_rows_kernel(split, HeadTensor.of(rows), NewRows.of(new), length, out, failed, copy)
     return out

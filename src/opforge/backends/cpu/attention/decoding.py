@@ -12,6 +12,7 @@ from ....runtime.recording import empty, only_if, table
 from ....spec.attention import UNLIMITED, DecodingStep, KeyValueCache, Operands, Options
 from ..arena import ThreadScratch
 from ..copies import contiguous, with_adjacent_columns
+from ..tuning import least_shared_work
 from .cache_rows import NewRows
 from .decoding_kernel import (
     GRANULE_KEYS,
@@ -59,9 +60,12 @@ def _launch(queries: DecodingQueries, cache: DecodingCache) -> None:
     granules_per_thread = ceil_div(target().tuning.work_per_thread, granule_work)
     most_keys = min(cache.capacity, cache.window)
     most_granules = cache.batches * cache.heads * ceil_div(most_keys, GRANULE_KEYS)
+    least_shared = ceil_div(least_shared_work(), granule_work)
     threads = min(max(most_granules // granules_per_thread, 1), max_threads())
+    threads = threads if most_granules >= least_shared else 1
     scratch = ThreadScratch.allocate(threads, DecodingWorkspace(tile, queries.rows).size)
-    launch = DecodingLaunch(scratch, threads, granules_per_thread, True, empty((), torch.int64))
+    hands_over = empty((), torch.int64)
+    launch = DecodingLaunch(scratch, threads, granules_per_thread, least_shared, True, hands_over)
     decoding_kernel(1, launch, queries, cache, tile=tile)
     if threads > 1:
         with only_if(launch.hands_over):

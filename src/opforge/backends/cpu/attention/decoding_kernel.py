@@ -145,7 +145,8 @@ class DecodingLaunch(NamedTuple):
 
     scratch: ThreadScratch
     threads: Int  # that have scratch
-    granules_per_thread: Int  # the fewest that repay waking one
+    granules_per_thread: Int  # the fewest that repay another thread
+    least_shared_granules: Int  # the fewest in all that repay a second launch
     is_first: Int
     hands_over: Address  # an int64, which the first launch sets
 
@@ -352,6 +353,7 @@ def decoding_kernel(
         fail_if(is_invalid, cache.failed)
         granules.set(where(is_invalid, 0, granules))
     wanted = minimum(maximum(granules // launch.granules_per_thread, 1), launch.threads)
+    wanted = where(granules < launch.least_shared_granules, 1, wanted)
     hands_over = (launch.is_first != 0) & (wanted > 1)
     decoder = _Decoder(team.index, launch.scratch, queries, cache, tile)
     with when(launch.is_first != 0):

@@ -163,7 +163,7 @@ def attention_forward_kernel(
     lanes = target().lanes
     grid = launch.grid
     head_dim, value_dim = grid.shape.head_dim, grid.shape.value_dim
-    workspace = ForwardWorkspace(grid, micro_kernel, launch.scratch.of_thread(team.index))
+    workspace = ForwardWorkspace(grid, micro_kernel, launch.scratch.of_thread(team.thread))
     scores, sums = workspace.scores, workspace.sums
     prefetched = Prefetched([inputs.query], [inputs.key, inputs.value], [tensors.results.output])
     mainloop = Mainloop(launch, inputs, workspace, prefetched)

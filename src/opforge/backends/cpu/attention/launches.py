@@ -133,11 +133,11 @@ def _launch(
     tensors: ForwardTensors | BackwardTensors,
 ) -> None:
     workspaces = ThreadScratch.allocate(plan.threads, plan.thread_floats)
-    launch = AttentionLaunch(workspaces, zeroed((1,), torch.int64), plan.grid)
+    launch = AttentionLaunch(workspaces, plan.grid)
     for other in micro_kernels():
         if other is not plan.micro_kernel:  # so that no later size has to wait for the compiler
             function.build_for(launch, inputs, tensors, micro_kernel=other)
-    function(plan.threads, launch, inputs, tensors, micro_kernel=plan.micro_kernel)
+    function(plan.split, launch, inputs, tensors, micro_kernel=plan.micro_kernel)
 
 
 def _launch_forward(

@@ -52,7 +52,6 @@ from .workspace import AttentionWorkspace, QueryStrip, RowTable
 
 class AttentionLaunch(NamedTuple):
     scratch: ThreadScratch
-    claimed: Address  # an int64 that starts at 0, with which the threads claim tasks
     grid: TaskGrid
 
 
@@ -106,7 +105,6 @@ class Mainloop:
         workspace: AttentionWorkspace,
         prefetched: Prefetched,
     ) -> None:
-        self._claimed = launch.claimed
         self._grid = grid = launch.grid
         self._inputs = inputs
         self._workspace = workspace
@@ -116,15 +114,15 @@ class Mainloop:
         self._table = RowTable._make(table + field * grid.chunk_rows for field in fields)
         clear_lines(workspace.zeros.start, grid.block_keys)
 
-    def tasks(self, team: Team, claims_early: Value | None = None) -> Iterator[Task]:
-        """Yields this thread's tasks, each with its queries loaded into the workspace."""
+    def tasks(self, team: Team) -> Iterator[Task]:
+        """Yields this part's tasks, each with its queries loaded into the workspace."""
         grid = self._grid
-        count = grid.tasks
         sequences = self._inputs.sequences
         spare = self._workspace.zeros.start
-        for index, next_index in team.claim(count, self._claimed, claims_early):
+        first, stop = team.share(grid.tasks)
+        for index in loop(first, stop):
             self._task = task = Task(index, grid, sequences, spare)
-            self._next_task = Task(minimum(next_index, count - 1), grid, sequences, spare)
+            self._next_task = Task(minimum(index + 1, stop - 1), grid, sequences, spare)
             self._shift = where(self._inputs.band.from_end != 0, task.keys - task.queries, 0)
             self._load_chunk()
             yield task

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....jit import ceil_div, max_barrier_threads
+from ....jit import Split, ceil_div, max_barrier_threads
 from ..gemm.blocking import float_kernels
 from ..gemm.matrices import panel_columns
 from ..gemm.microkernels.record import MicroKernel
@@ -29,8 +29,10 @@ from .forward import ForwardWorkspace, partial_floats
 from .tasks import AttentionShape, TaskGrid
 
 _TASKS_PER_THREAD = 4  # or they would not finish together
+_MOST_CLAIMS_PER_THREAD = 16  # within a claim of several tasks, each prefetches for the next
 _FEWEST_SHARED_ROWS = 64  # of a chunk that is cut short for another thread's sake
-_FEWEST_SHARED_KEYS = 128  # likewise, of a split
+_FEWEST_ROWS = 32  # of a chunk that is cut short for an idle thread
+_FEWEST_SHARED_KEYS = 128  # of a split
 
 
 class AttentionPlan(NamedTuple):
@@ -39,6 +41,14 @@ class AttentionPlan(NamedTuple):
     micro_kernel: MicroKernel
     thread_floats: int  # of scratch, for each thread
     shared_floats: int  # for the partial results, or for the running sums
+    has_waits: bool = False  # whether tasks wait for earlier ones, and so must start in order
+
+    @property
+    def split(self) -> Split:
+        """Masks and lengths make tasks unequal, so threads claim them however small they are."""
+        tasks = self.grid.tasks
+        claims = tasks if self.has_waits else _MOST_CLAIMS_PER_THREAD * self.threads
+        return Split(self.threads, claims).within(tasks)
 
 
 def micro_kernels() -> list[MicroKernel]:
@@ -64,7 +74,10 @@ def _threads(shape: AttentionShape, rows: int, passes: int) -> int:
 
 def _chunk_rows(shape: AttentionShape, rows: int, threads: int) -> int:
     chunks = 1 if threads == 1 else ceil_div(_TASKS_PER_THREAD * threads, shape.batch_heads)
-    most = min(ATTENTION_CHUNK_ROWS, max(ceil_div(rows, chunks), _FEWEST_SHARED_ROWS))
+    # Shorter chunks pack the keys more often, which is free while threads would otherwise idle.
+    for_each_thread = ceil_div(rows, max(threads // max(shape.batch_heads, 1), 1))
+    fewest = max(min(_FEWEST_SHARED_ROWS, for_each_thread), _FEWEST_ROWS)
+    most = min(ATTENTION_CHUNK_ROWS, max(ceil_div(rows, chunks), fewest))
     return even_block(rows, most, select(torch.float32).mr)
 
 
@@ -136,4 +149,6 @@ def plan_backward(shape: AttentionShape, longest: int, is_float32: bool) -> Atte
     micro_kernel = _micro_kernel(shape, chunk_rows)
     own = BackwardWorkspace(grid, micro_kernel).size
     running = 0 if is_float32 or chunks_per_head == 1 else interleaved * running_floats(shape)
-    return AttentionPlan(min(threads, grid.tasks), grid, micro_kernel, own, running)
+    return AttentionPlan(
+        min(threads, grid.tasks), grid, micro_kernel, own, running, chunks_per_head > 1
+    )

@@ -16,6 +16,7 @@ from ....jit import (
     Int,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     Variable,
@@ -33,7 +34,7 @@ from ....runtime.recording import empty
 from ....spec.epilogues import Epilogue
 from ..axes import own_runs
 from ..pointwise.activations import activated
-from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
+from ..tuning import ELEMENT_WORK, STEP_VECTORS, split_for
 
 # So many pixels are summed in registers. More would be more streams than the CPU prefetches.
 _SUMMED_PIXELS = 8
@@ -167,15 +168,15 @@ def _map_kernel(
                     write(plane * inner, at, own)
 
 
-def _threads(x: Tensor) -> int:
-    return threads_for(x.numel() * ELEMENT_WORK // 4)
+def _split(x: Tensor) -> Split:
+    return split_for(x.numel() * ELEMENT_WORK // 4)
 
 
 def channel_sums(x: Tensor, grad: Tensor | None, centres: Tensor, axes: ChannelAxes) -> Tensor:
-    threads = _threads(x)
+    threads, _ = split = _split(x)
     parts = threads // math.gcd(threads, axes.images) if axes.images < 4 * threads else 1
     sums = empty((axes.images, parts, 2, axes.channels), torch.float64)
-    _sums_kernel(threads, x, grad, centres, sums, axes, parts)
+    _sums_kernel(split.within(axes.images * parts), x, grad, centres, sums, axes, parts)
     return sums
 
 
@@ -188,5 +189,5 @@ def mapped(
     epilogue: Epilogue = (),
 ) -> Tensor:
     out = empty(x.shape, x.dtype, x.stride())
-    _map_kernel(_threads(x), x, grad, centres, factors, out, axes, epilogue=epilogue)
+    _map_kernel(_split(x), x, grad, centres, factors, out, axes, epilogue=epilogue)
     return out

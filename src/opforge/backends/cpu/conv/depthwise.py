@@ -16,6 +16,7 @@ from ....jit import (
     Int,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     Variable,
@@ -41,7 +42,7 @@ from ..gemm.matrices import Range
 from ..gemm.sinks import Result, Sink, SinkTensors
 from ..generated.arithmetic import larger
 from ..rows.sums import sum_rows_into
-from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
+from ..tuning import ELEMENT_WORK, STEP_VECTORS, split_for
 from .grids import Geometry, Grid, is_within
 from .problems import Correlation, FilterGradient
 
@@ -174,15 +175,15 @@ def _depthwise_gradient_kernel(
                     add_row(own, grads, row, i, (start, stop), at)
 
 
-def _threads(out: Tensor, windows: Windows) -> int:
-    return threads_for(out.numel() * (windows[0].taps * windows[1].taps + 8) * ELEMENT_WORK // 16)
+def _split(out: Tensor, windows: Windows) -> Split:
+    return split_for(out.numel() * (windows[0].taps * windows[1].taps + 8) * ELEMENT_WORK // 16)
 
 
 def reduce_windows(input: Tensor, weights: Tensor | None, windows: Windows, result: Result) -> None:
     """Plans the weighted sum of each window, or its maximum if there are no weights."""
     out = result.out
     _depthwise_kernel(
-        _threads(out, windows),
+        _split(out, windows),
         input,
         weights,
         result.tensors,
@@ -205,7 +206,7 @@ def correlate(work: Correlation) -> None:
 
 def filters_gradient(work: FilterGradient) -> None:
     sums, grad, input, windows = work
-    threads = _threads(grad, windows)
+    threads = _split(grad, windows).threads
     # Each part adds its segments one after another, and more parts keep the rounding errors small.
     count = threads * min(ceil_div(grad.shape[:3].numel(), threads << 14), 16)
     parts = empty((count, sums.numel()), torch.float32)

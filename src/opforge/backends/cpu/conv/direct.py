@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ....jit import INT64, Pointer, Team, Variable, constant, kernel, when
+from ....jit import INT64, Pointer, Split, Team, Variable, constant, kernel, when
 from ....runtime.recording import Reinterpreted
 from ....spec.convolution import Windows
 from ....spec.epilogues import Epilogue
@@ -50,7 +50,7 @@ def _direct_kernel(
     partitioning = launch.partitioning._replace(shape=shape._replace(rows=pixels.get()))
     rows = PixelRows(patches.geometry.out_grid, only.indices)
     sink = Sink(*result, shape.batches * shape.columns, epilogue, rows)
-    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.thread))
     cuts = packed_granules(micro_kernel) if is_packed else granules(micro_kernel)
     for partition in own_partitions(team, partitioning, cuts):
         first_output = partition.batch * shape.columns
@@ -82,7 +82,7 @@ def _direct_gradient_kernel(
     shape = launch.partitioning.shape
     grads = Matrix(grad, constant(1, INT64), patches.geometry.out_grid.column_stride)
     sink = Sink(None, None, sums, shape.columns, ())
-    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.thread))
     for partition in own_partitions(team, launch.partitioning, granules(micro_kernel)):
         driver = workspace.driver(
             LeftMatrix(grads.corner(partition.batch * shape.rows)),
@@ -128,9 +128,9 @@ def _multiply_patches(
     shape = ProductShape(groups, out.shape[:3].numel(), out.shape[3] // groups, filters.shape[1])
     micro_kernel = float_kernel(shape, OPERATION, splits_depth=False)
 
-    def launch(threads: int, blocking: BlockedLaunch, _: Result) -> None:
+    def launch(split: Split, blocking: BlockedLaunch, _: Result) -> None:
         _direct_kernel(
-            threads,
+            split,
             blocking,
             Patches(input, Geometry.of(input, out, windows), input.shape[3] // groups),
             MatrixBatch(filters, *filters.stride()),
@@ -149,6 +149,7 @@ def _multiply_patches(
         splits_depth=False,
         has_even_rows=is_even(out) and not only,
         column_granule=panel_granule() if is_packed else LINE_FLOATS,
+        may_shrink=only is not None,
     )
 
 
@@ -186,9 +187,7 @@ def filters_gradient(work: FilterGradient) -> None:
     micro_kernel = float_kernel(shape, OPERATION)
     patches = Patches(input, Geometry.of(input, grad, windows), channels)
 
-    def launch(threads: int, blocking: BlockedLaunch, own: Result) -> None:
-        _direct_gradient_kernel(
-            threads, blocking, grad, patches, own.out, micro_kernel=micro_kernel
-        )
+    def launch(split: Split, blocking: BlockedLaunch, own: Result) -> None:
+        _direct_gradient_kernel(split, blocking, grad, patches, own.out, micro_kernel=micro_kernel)
 
     plan_blocked(micro_kernel, shape, result, launch, itemsize=input.itemsize)

@@ -12,6 +12,7 @@ import torch
 from ....jit import (
     Address,
     Span,
+    Split,
     Team,
     Value,
     Variable,
@@ -97,7 +98,7 @@ def build_gradient(code: kernel, work: FilterGradient) -> None:
 def plan_gradient(
     code: kernel,
     work: FilterGradient,
-    threads: int,
+    split: Split,
     partitioning: Partitioning,
     sizes: tuple[int, ...],
     scratch_words: int,
@@ -107,10 +108,11 @@ def plan_gradient(
     parts = partitioning.parts.depth
     failed = zeroed((1,), torch.int64)
     partial = sums if parts == 1 else empty((parts, sums.numel()), torch.float32)
-    scratch = ThreadScratch.allocate(threads, scratch_words)
+    split = split.within(partitioning.total)
+    scratch = ThreadScratch.allocate(split.threads, scratch_words)
     geometry = Geometry.of(input, grad, windows)
     launch = GradientLaunch(scratch, failed, grad, input, partial, geometry, partitioning)
-    code(threads, launch, sizes)
+    code(split, launch, sizes)
     if partial is not sums:
         sum_rows_into(sums, partial)
     with only_if(failed):

@@ -20,7 +20,7 @@ from ....runtime.plans import Layout
 from ....runtime.recording import empty
 from ....spec.convolution import Windows
 from ..gemm.sinks import Result
-from ..tuning import ELEMENT_WORK, threads_for
+from ..tuning import ELEMENT_WORK, split_for
 from .depthwise import reduce_windows
 from .grids import grid_of
 from .layouts import allocated, in_chunks, readable
@@ -59,7 +59,7 @@ def channel_means(x: Tensor) -> Tensor:
     images, channels = x.shape[:2]
     input = readable(x)
     means = empty((images, channels), x.dtype)
-    threads = threads_for(x.numel() * ELEMENT_WORK // 8)
+    split = split_for(x.numel() * ELEMENT_WORK // 8)
     stride = grid_of(input).column_stride
-    _means_kernel(threads, input, means, images, x.shape[2:].numel(), channels, stride)
+    _means_kernel(split, input, means, images, x.shape[2:].numel(), channels, stride)
     return means

@@ -42,10 +42,10 @@ from ..quantised.product import (
     QuantisedWorkspace,
     granules,
     partition_quantised,
-    quantised_threads,
+    quantised_split,
 )
 from ..quantised.rows import quantised_rows
-from ..tuning import ELEMENT_WORK, threads_for
+from ..tuning import ELEMENT_WORK, split_for
 from . import winograd
 from .grids import Geometry, Grid, is_pointwise, is_within
 from .layouts import allocated, in_chunks
@@ -88,7 +88,7 @@ def _round_pixels_kernel(
         round_rows(
             Matrix(input + grid.offset(image, y - top, low - left), grid.column_stride),
             balance,
-            scratch.of_thread(team.index),
+            scratch.of_thread(team.thread),
             row + low * padded.column_stride,
             high - low,
             channels,
@@ -130,8 +130,10 @@ def _taps_kernel(
     `taps` has their number, and then for each its offset in `words` and its offset in `packed`.
     """
     shape = partitioning.shape
-    own = scratch.of_thread(team.index)
-    workspace = QuantisedWorkspace(micro_kernel, _STRIP_ROWS, shape.depth, own, packs_input=False)
+    own = scratch.of_thread(team.thread)
+    workspace = QuantisedWorkspace(
+        micro_kernel, _STRIP_ROWS, shape.depth, own, packs_input=False, taps=taps[0]
+    )
     driver = workspace.driver(
         _PackedPixels(words, taps, corners),
         QuantisedWeights.of(micro_kernel, packed, shape.depth),
@@ -148,10 +150,10 @@ def _packed_pixels(input: Tensor, packed: Tensor, windows: Windows, out: Tensor)
     height = down.inputs(out.shape[1]) + 2 * down.padding
     width = across.inputs(out.shape[2]) + 2 * across.padding
     words = empty((images, height, width, row_words(channels)), torch.int32)
-    threads = threads_for(input.numel() * ELEMENT_WORK)
+    split = split_for(input.numel() * ELEMENT_WORK)
     _round_pixels_kernel(
-        threads,
-        ThreadScratch.allocate(threads, scratch_floats(channels)),
+        split,
+        ThreadScratch.allocate(split.threads, scratch_floats(channels)),
         input,
         packed,
         words,
@@ -179,17 +181,21 @@ def _in_int8(
 
     micro_kernel = for_weights(INT8_WEIGHTS)
     shape = ProductShape(1, images * height * width, outputs, form.depth)
-    threads = quantised_threads(shape.rows, form.rows * form.depth)
-    workspace = QuantisedWorkspace(micro_kernel, _STRIP_ROWS, form.depth, packs_input=False)
+    split = quantised_split(shape.rows, form.rows * form.depth)
+    partitioning = partition_quantised(split, shape, micro_kernel)
+    split = split.within(partitioning.total)
+    workspace = QuantisedWorkspace(
+        micro_kernel, _STRIP_ROWS, form.depth, packs_input=False, taps=count
+    )
     _taps_kernel(
-        threads,
-        ThreadScratch.allocate(threads, workspace.size),
+        split,
+        ThreadScratch.allocate(split.threads, workspace.size),
         words,
         table(taps),
         Grid(height, width, image_stride, down.stride * row_stride, across.stride * column_stride),
         packed,
         result.tensors,
-        partition_quantised(threads, shape, micro_kernel),
+        partitioning,
         micro_kernel=micro_kernel,
         epilogue=result.epilogue,
     )

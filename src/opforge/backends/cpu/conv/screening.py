@@ -140,7 +140,7 @@ def _windows_kernel(
     grid = geometry.grid
     height, width = geometry.out_grid.height, geometry.out_grid.width
     top, left = geometry.corner()
-    recent = _RecentRows(width, scratch.of_thread(team.index))
+    recent = _RecentRows(width, scratch.of_thread(team.thread))
 
     def measure_row(image: Value, row: Value) -> None:
         slot = row % TAPS * recent.stride

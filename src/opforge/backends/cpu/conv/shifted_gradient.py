@@ -17,6 +17,7 @@ from ....jit import (
     Operand,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     ceil_div,
@@ -31,7 +32,7 @@ from ..gemm.matrices import Extent, Matrix, Panels
 from ..gemm.microkernels.table import select
 from ..gemm.partitions import Partitioning, ProductShape, partitioned
 from ..gemm.prefetching import Region
-from ..tuning import LINE_FLOATS, STEP_VECTORS, even_block, padded, threads_for
+from ..tuning import LINE_FLOATS, STEP_VECTORS, even_block, padded, split_for
 from . import direct
 from .gradient_launch import GradientLaunch, block_side, build_gradient, plan_gradient
 from .methods import TAPS
@@ -79,7 +80,7 @@ def _shifted_gradient_kernel(team: Team, launch: GradientLaunch, sizes: _Shifted
     grid, out_grid, _, _ = launch.geometry
     top, left = launch.geometry.corner()
     sections = out_grid.in_tiles(sizes.rows, sizes.columns)
-    own = _ShiftedWorkspace(sizes, launch.scratch.of_thread(team.index))
+    own = _ShiftedWorkspace(sizes, launch.scratch.of_thread(team.thread))
     clear(own.blank, own.blank_size)
 
     def pack_grad(first_row: Pointer, x: Value, rows: Value, outputs: Value) -> None:
@@ -133,7 +134,7 @@ def _shifted_gradient_kernel(team: Team, launch: GradientLaunch, sizes: _Shifted
         launch.store(block, tap_sums)
 
 
-def _partition(threads: int, shape: ProductShape, section_pixels: int) -> Partitioning:
+def _partition(split: Split, shape: ProductShape, section_pixels: int) -> Partitioning:
     def time(output_parts: int, channel_parts: int, section_parts: int) -> float:
         # Packing an element takes as long as 16 multiply-adds.
         outputs = padded(ceil_div(shape.rows, output_parts))
@@ -141,7 +142,7 @@ def _partition(threads: int, shape: ProductShape, section_pixels: int) -> Partit
         for_a_pixel = TAPS * TAPS * outputs * channels + 16 * (outputs + channels)
         return ceil_div(shape.depth, section_parts) * section_pixels * for_a_pixel
 
-    return partitioned(threads, shape, time)
+    return partitioned(split, shape, time)
 
 
 def filters_gradient(work: FilterGradient) -> None:
@@ -155,8 +156,8 @@ def filters_gradient(work: FilterGradient) -> None:
         return direct.filters_gradient(work)
 
     sections = images * ceil_div(height, rows) * ceil_div(width, columns)
-    threads = threads_for(work.grad.numel() * TAPS * TAPS * channels)
-    partitioning = _partition(threads, ProductShape(1, outputs, channels, sections), rows * columns)
+    threads, _ = split = split_for(work.grad.numel() * TAPS * TAPS * channels)
+    partitioning = _partition(split, ProductShape(1, outputs, channels, sections), rows * columns)
     largest = partitioning.largest
     sizes = _ShiftedSizes(
         block_side(largest.rows, _MOST_BLOCK_SIDE, threads),
@@ -165,4 +166,4 @@ def filters_gradient(work: FilterGradient) -> None:
         columns,
     )
     words = _ShiftedWorkspace(sizes).size
-    plan_gradient(_shifted_gradient_kernel, work, threads, partitioning, sizes, words)
+    plan_gradient(_shifted_gradient_kernel, work, split, partitioning, sizes, words)

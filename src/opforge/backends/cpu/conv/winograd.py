@@ -15,6 +15,7 @@ from ....jit import (
     Int,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     Variable,
@@ -43,7 +44,7 @@ from ..gemm.microkernels.table import select
 from ..gemm.partitions import Partitioning, ProductShape, own_partitions, partitioned
 from ..gemm.prefetching import Region, bursts_for
 from ..gemm.sinks import Sink, SinkTensors
-from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, affordable, even_block, threads_for
+from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, affordable, even_block, split_for
 from . import direct
 from .grids import Geometry
 from .methods import F2, F4, TAPS, Method
@@ -56,6 +57,7 @@ from .screening import (
 )
 from .transforms import Filters, PaddedImages, Points, transform_filters, transform_images
 
+_TILE_GRANULE = 4  # at which threads cut the tiles: fewer rows wait for the filters to arrive
 # Filters are transformed beforehand for more tiles than this, if they then stay in L3.
 _LEAST_SHARING_TILES = 64
 _MOST_SHARED_FLOATS = 1 << 20
@@ -174,7 +176,7 @@ def _winograd_kernel(
     _, _, outputs, channels = partitioning.shape
     out_grid = geometry.out_grid
     tiles = out_grid.in_tiles(side, side)
-    own = _WinogradWorkspace(method, sizes, scratch.of_thread(team.index))
+    own = _WinogradWorkspace(method, sizes, scratch.of_thread(team.thread))
     images = PaddedImages.of(input, own.blank, geometry)
     sink = Sink(*result, outputs, epilogue)
     point_stride = where(shared.exists, _shared_stride(channels, outputs), own.filters.stride)
@@ -219,7 +221,7 @@ def _winograd_kernel(
                 for at in vectors(0, width, joined=STEP_VECTORS):
                     sink.put(pixels.row(i * side + j)[at.whole], offset, first, at)
 
-    for partition in own_partitions(team, partitioning, Extent(1, panel, 1)):
+    for partition in own_partitions(team, partitioning, Extent(_TILE_GRANULE, panel, 1)):
         for first, width in blocks(*partition.columns, sizes.outputs):
             sink.start(own.bias_row, first, width)
             for tile, count in blocks(*partition.rows, sizes.tiles):
@@ -284,22 +286,22 @@ def _share_filters(method: Method, filters: Filters, shape: ProductShape, failed
     if tiles <= _LEAST_SHARING_TILES or floats > _MOST_SHARED_FLOATS:
         return None
     shared = scratch(floats)
-    threads = threads_for(floats * ELEMENT_WORK)
-    _filters_kernel(threads, filters, shared, failed, channels, outputs, method=method)
+    split = split_for(floats * ELEMENT_WORK)
+    _filters_kernel(split, filters, shared, failed, channels, outputs, method=method)
     return shared
 
 
-def _partition(method: Method, threads: int, shape: ProductShape, is_shared: bool) -> Partitioning:
+def _partition(method: Method, split: Split, shape: ProductShape, is_shared: bool) -> Partitioning:
     panels = ceil_div(shape.columns, panel_columns())
 
     def time(tile_parts: int, output_parts: int, _: int) -> float:
         # Transforming a tile takes as long as 6 columns, and a panel as 6 tiles.
-        m = ceil_div(shape.rows, tile_parts)
+        m = ceil_div(shape.rows, tile_parts * _TILE_GRANULE) * _TILE_GRANULE
         n = ceil_div(panels, output_parts) * panel_columns()
         transforms = 6 * m + (1 if is_shared else 6) * n
         return method.products * shape.depth * (m * min(n, shape.columns) + transforms)
 
-    return partitioned(threads, shape, time)
+    return partitioned(split, shape, time)
 
 
 def _block_sizes(
@@ -310,7 +312,8 @@ def _block_sizes(
     mr = select(torch.float32).mr
     limits = (_SHARED_BLOCK if is_shared else _OWN_BLOCK)[method]
     most_tiles, most_outputs, most_channels = (affordable(limit, threads) for limit in limits)
-    tiles = even_block(ceil_div(shape.rows, parts.rows), most_tiles, mr)
+    own_tiles = ceil_div(shape.rows, parts.rows * _TILE_GRANULE) * _TILE_GRANULE
+    tiles = even_block(min(own_tiles, shape.rows), most_tiles, mr)
     own_outputs = ceil_div(ceil_div(shape.columns, panel), parts.columns) * panel
     return _WinogradSizes(
         tiles,
@@ -336,13 +339,14 @@ def _launch(method: Method, work: Correlation, failed: Tensor) -> None:
     filters = _filters_of(work)
     shared = _share_filters(method, filters, shape, failed)
     is_shared = shared is not None
-    threads = threads_for(method.products * (tiles + 6) * outputs * channels)
-    partitioning = _partition(method, threads, shape, is_shared)
+    split = split_for(method.products * (tiles + 6) * outputs * channels)
+    partitioning = _partition(method, split, shape, is_shared)
+    threads, _ = split = split.within(partitioning.total)
     sizes = _block_sizes(method, threads, partitioning, is_shared)
     workspace = _WinogradWorkspace(method, sizes)
     words = workspace.size_without_filters if is_shared else workspace.size
     _winograd_kernel(
-        threads,
+        split,
         ThreadScratch.allocate(threads, words),
         failed,
         input,

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....jit import Int, Team, blocks, ceil_div, kernel, loop, maximum, target
+from ....jit import Int, Split, Team, blocks, ceil_div, kernel, loop, maximum, target
 from ..arena import Arena, clear, odd_lines
 from ..gemm.matrices import Extent, Matrix, Panels
 from ..gemm.microkernels.table import select
 from ..gemm.partitions import Partitioning, ProductShape, partitioned
 from ..gemm.prefetching import Region
-from ..tuning import affordable, even_block, padded, threads_for
+from ..tuning import affordable, even_block, padded, split_for
 from . import direct
 from .gradient_launch import GradientLaunch, block_side, build_gradient, plan_gradient
 from .methods import F4, TAPS
@@ -54,7 +54,7 @@ def _winograd_gradient_kernel(
     """Computes the sums over each part of the depth, which is a range of tiles."""
     out_grid = launch.geometry.out_grid
     tiles = out_grid.in_tiles(F4.side, F4.side)
-    own = _WinogradGradientWorkspace(sizes, launch.scratch.of_thread(team.index))
+    own = _WinogradGradientWorkspace(sizes, launch.scratch.of_thread(team.thread))
     grads = PaddedImages(launch.grad, own.blank.view(launch.grad.dtype), out_grid)
     inputs = PaddedImages.of(launch.input, own.blank, launch.geometry)
     clear(own.blank, sizes.outputs + sizes.channels)
@@ -86,14 +86,14 @@ def _winograd_gradient_kernel(
         launch.store(block, lambda row, at: own.sums.restored(F4, row, at, TAPS))
 
 
-def _partition(threads: int, shape: ProductShape) -> Partitioning:
+def _partition(split: Split, shape: ProductShape) -> Partitioning:
     def time(output_parts: int, channel_parts: int, tile_parts: int) -> float:
         # Transforming a tile takes as long as 5 rows or columns, and restoring as 5 tiles.
         m = padded(ceil_div(shape.rows, output_parts))
         n = padded(ceil_div(shape.columns, channel_parts))
         return F4.products * (ceil_div(shape.depth, tile_parts) + 5) * (m * n + 5 * (m + n))
 
-    return partitioned(threads, shape, time)
+    return partitioned(split, shape, time)
 
 
 def filters_gradient(work: FilterGradient) -> None:
@@ -103,8 +103,8 @@ def filters_gradient(work: FilterGradient) -> None:
     if not beats_direct(F4, work.grad, channels):
         return direct.filters_gradient(work)
     tiles = count_tiles(work.grad, F4)
-    threads = threads_for(F4.products * (tiles + 5) * outputs * channels)
-    partitioning = _partition(threads, ProductShape(1, outputs, channels, tiles))
+    threads, _ = split = split_for(F4.products * (tiles + 5) * outputs * channels)
+    partitioning = _partition(split, ProductShape(1, outputs, channels, tiles))
     largest = partitioning.largest
     sizes = _WinogradGradientSizes(
         block_side(largest.rows, _MOST_OUTPUTS, threads),
@@ -112,4 +112,4 @@ def filters_gradient(work: FilterGradient) -> None:
         even_block(largest.depth, affordable(_MOST_TILES, threads), 1),
     )
     words = _WinogradGradientWorkspace(sizes).size
-    plan_gradient(_winograd_gradient_kernel, work, threads, partitioning, sizes, words)
+    plan_gradient(_winograd_gradient_kernel, work, split, partitioning, sizes, words)

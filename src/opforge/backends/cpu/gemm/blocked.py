@@ -76,7 +76,7 @@ def gemm_kernel(
     `out` is (depth parts, batches, rows, columns), and its first axis is left to be summed.
     """
     shape = launch.partitioning.shape
-    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.thread))
     sink = Sink(*result, shape.columns, epilogue)
     for partition in own_partitions(team, launch.partitioning, granules(micro_kernel)):
         driver = workspace.driver(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ....jit import ceil_div
+from ....jit import Split, ceil_div
 from ..arena import ThreadScratch
 from ..tuning import (
     LINE_FLOATS,
@@ -15,7 +15,7 @@ from ..tuning import (
     int16_pays,
     max_int16_kc,
     max_kc,
-    threads_for,
+    split_for,
 )
 from .blocked import STRIP_ROWS, BlockedLaunch, BlockSizes, Workspace
 from .matrices import Extent
@@ -36,14 +36,14 @@ _COPYING_WORK = 8, 8
 _ROUNDING_WORK = 64, 24  # in int16
 
 
-def product_threads(shape: ProductShape) -> int:
-    """Returns the threads for a product. Fetching an operand counts as four rows of arithmetic."""
+def product_split(shape: ProductShape) -> Split:
+    """Returns how to share a product. Fetching an operand counts as four rows of arithmetic."""
     batches, rows, columns, depth = shape
-    return threads_for(batches * ((rows + 4) * (columns + 4) - 16) * depth)
+    return split_for(batches * ((rows + 4) * (columns + 4) - 16) * depth)
 
 
 def partition_blocked(
-    threads: int,
+    split: Split,
     shape: ProductShape,
     micro_kernel: MicroKernel,
     splits_depth: bool = True,
@@ -62,7 +62,7 @@ def partition_blocked(
         k = depth / depth_parts if splits_depth else depth
         return k * (m * n + packing * n + fetching * m * max(n / widest, 1))
 
-    return partitioned(threads, shape, cost)
+    return partitioned(split, shape, cost)
 
 
 def float_kernels(operation: str) -> list[MicroKernel]:
@@ -74,7 +74,8 @@ def float_kernels(operation: str) -> list[MicroKernel]:
 def float_kernel(shape: ProductShape, operation: str, splits_depth: bool = True) -> MicroKernel:
     """Returns the int16 micro-kernel if it is allowed and pays, or else that of float32."""
     if int16 := allowed_int16(operation):
-        partitioning = partition_blocked(product_threads(shape), shape, int16, splits_depth)
+        evenly = Split(product_split(shape).threads)
+        partitioning = partition_blocked(evenly, shape, int16, splits_depth)
         if int16_pays(*partitioning.largest):
             return int16
     return select(torch.float32)
@@ -121,23 +122,27 @@ def plan_blocked(
     micro_kernel: MicroKernel,
     shape: ProductShape,
     result: Result,
-    launch: Callable[[int, BlockedLaunch, Result], None],
+    launch: Callable[[Split, BlockedLaunch, Result], None],
     *,
     itemsize: int,
     splits_depth: bool = True,
     has_even_rows: bool = True,
     column_granule: int = LINE_FLOATS,
+    may_shrink: bool = False,
 ) -> None:
-    """Calls `launch` with the threads, the blocking and the result that the kernel should write.
+    """Calls `launch` with the split, the blocking and the result that the kernel should write.
 
     If the depth is split, that result holds partial sums, which are then added up. `itemsize` is
     that of the right operand. A result whose rows are not evenly spaced is always staged. Threads
-    cut the columns at multiples of `column_granule`.
+    cut the columns at multiples of `column_granule`. A product that `may_shrink` at run time is
+    not cut into tasks, which could then be too small to repay their packing.
     """
     granule = micro_kernel.depth_granule
     in_steps = shape._replace(depth=shape.depth // granule)
-    threads = product_threads(in_steps)
-    partitioning = partition_blocked(threads, in_steps, micro_kernel, splits_depth, column_granule)
+    split = product_split(in_steps)
+    split = Split(split.threads) if may_shrink else split
+    partitioning = partition_blocked(split, in_steps, micro_kernel, splits_depth, column_granule)
+    threads, _ = split = split.within(partitioning.total)
     parts = partitioning.parts
     own = result if parts.depth == 1 else result.in_parts(parts.depth)
     has_whole_vectors = shape.columns % micro_kernel.column_granule == 0
@@ -147,6 +152,6 @@ def plan_blocked(
     partition = Extent(rows, columns + -columns % column_granule, steps * granule)
     sizes = block_sizes(micro_kernel, partition, threads, is_staged, itemsize)
     scratch = ThreadScratch.allocate(threads, Workspace(micro_kernel, sizes).size)
-    launch(threads, BlockedLaunch(scratch, Partitioning(shape, parts), sizes), own)
+    launch(split, BlockedLaunch(scratch, Partitioning(shape, parts), sizes), own)
     if own is not result:
         result.add_up(own, shape.columns)

@@ -37,7 +37,9 @@ def _tile(
         [[Variable(zeros(target().lanes)) for _ in range(chains)] for _ in weights]
         for _ in range(height)
     ]
-    for at in vectors(0, depth, unroll=2 if height < 3 else 1):
+    # With the narrowest vectors, a step takes a whole cache line, and so asks for each only once.
+    unroll = 4 if target().name == "neon" else 2 if height < 3 else 1
+    for at in vectors(0, depth, unroll=unroll):
         inputs = [left.row(row)[at.whole] for row in range(height)]
         for column, weight_row in enumerate(weights):
             if at.slot * at.lanes % LINE_FLOATS == 0 and at.count is None:

@@ -25,10 +25,10 @@ from ....jit import (
 from ....runtime.recording import Reinterpreted, empty
 from ..arena import ThreadScratch
 from ..copies import all_contiguous, fill
-from ..tuning import int16_pays, padded, threads_for
+from ..tuning import int16_pays, padded, split_for
 from .blocked import BlockSizes, Workspace, granules
 from .blocking import block_sizes
-from .groups import GroupCosts, Groups, own_partitions
+from .groups import GroupCosts, Groups, own_partitions, split_groups
 from .matrices import Extent, Matrix, MatrixBatch, Range
 from .microkernels.record import MicroKernel
 from .microkernels.table import allowed_int16, exact_int8, for_operands, select
@@ -68,7 +68,7 @@ def _grouped_kernel(
 ) -> None:
     """Computes what the reference does, and sets `failed` unless `ends` are running totals."""
     rows, columns, depth = extent
-    own = scratch.of_thread(team.index)
+    own = scratch.of_thread(team.thread)
     covered = Variable(0)
     for group, (_, stop) in groups.ranges(extent):
         covered.set(stop)
@@ -135,11 +135,12 @@ def grouped_product(
 
     # The blocks suit a group of the mean size, and serve any other.
     if cuts_depth:
-        threads = threads_for((depth + _COSTS.matrix_rows * count) * rows * columns)
+        work = (depth + _COSTS.matrix_rows * count) * rows * columns
         mean = extent._replace(depth=ceil_div(depth, count))
     else:
-        threads = threads_for((rows + _COSTS.matrix_rows * min(count, rows)) * depth * columns)
+        work = (rows + _COSTS.matrix_rows * min(count, rows)) * depth * columns
         mean = extent._replace(rows=ceil_div(rows, count))
+    threads, _ = split = split_groups(split_for(work), count)
     candidates = _candidates(left, right)
     repays = int16_pays(mean.rows // ceil_div(threads, count), columns, mean.depth)
     micro_kernel = candidates[-1 if repays else 0]
@@ -170,5 +171,5 @@ def grouped_product(
     )
     for candidate in candidates:  # so that no later size has to wait for the compiler
         _grouped_kernel.build_for(*arguments, micro_kernel=candidate)
-    _grouped_kernel(threads, *arguments, micro_kernel=micro_kernel)
+    _grouped_kernel(split, *arguments, micro_kernel=micro_kernel)
     return out

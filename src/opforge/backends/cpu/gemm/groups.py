@@ -7,6 +7,7 @@ from ....jit import (
     INT64,
     Address,
     Int,
+    Split,
     Team,
     Value,
     Variable,
@@ -42,6 +43,11 @@ class Groups(NamedTuple):
             start.set(stop)
 
 
+def split_groups(split: Split, groups: int) -> Split:
+    """Drops a split's tasks unless each has a few groups, since a cut within one repeats work."""
+    return split if 2 * split.tasks <= groups else Split(split.threads)
+
+
 def _where_range(condition: Value, if_true: Range, if_false: Range) -> Range:
     return where(condition, if_true[0], if_false[0]), where(condition, if_true[1], if_false[1])
 
@@ -49,7 +55,7 @@ def _where_range(condition: Value, if_true: Range, if_false: Range) -> Range:
 def own_partitions(
     team: Team, groups: Groups, extent: Extent, granule: Extent, costs: GroupCosts
 ) -> Iterator[Partition]:
-    """Lays the groups' costs end to end, and yields this thread's equal stretch of them.
+    """Lays the groups' costs end to end, and yields this part's equal stretch of them.
 
     A group that several threads share is cut along whichever axis repeats less work.
     """

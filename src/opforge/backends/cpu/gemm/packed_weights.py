@@ -24,9 +24,9 @@ from ..arena import Arena, floats_on_stack
 from ..tuning import (
     ELEMENT_WORK,
     LINE_FLOATS,
-    block_floats,
     max_int16_kc,
     padded,
+    sweep_floats,
     threads_for,
 )
 from .driver import Driver, Loops
@@ -132,8 +132,8 @@ def with_int16(matrices: PackedMatrices, count: int, repays: bool) -> PackedMatr
 
 
 def _sweep_columns(steps: Value) -> Value:
-    """Returns a width at which two sweeps fit in L2, since the next is fetched during one."""
-    panels = constant(block_floats() // 2 // panel_columns(), INT64) // maximum(steps, 1)
+    """Returns the width of a sweep, in whole panels."""
+    panels = constant(sweep_floats() // panel_columns(), INT64) // maximum(steps, 1)
     return maximum(panels, 1) * panel_columns()
 
 

@@ -6,11 +6,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from ....jit import target
+from ....jit import Split, target
 from ....spec.epilogues import Epilogue
 from ..copies import all_contiguous, contiguous
 from .blocked import BlockedLaunch, gemm_kernel
-from .blocking import float_kernel, float_kernels, plan_blocked, product_threads
+from .blocking import float_kernel, float_kernels, plan_blocked, product_split
 from .matrices import MatrixBatch
 from .microkernels.record import MicroKernel
 from .microkernels.table import allowed_int16, for_operands
@@ -61,9 +61,9 @@ def multiplies_in_int16(left: Tensor, right: Tensor) -> bool:
 def _plan_blocked(left: MatrixBatch, right: MatrixBatch, result: Result, operation: str) -> None:
     micro_kernel = _micro_kernel(left.start, right.start, operation)
 
-    def launch(threads: int, blocking: BlockedLaunch, own: Result) -> None:
+    def launch(split: Split, blocking: BlockedLaunch, own: Result) -> None:
         constants = {"micro_kernel": micro_kernel, "epilogue": own.epilogue}
-        gemm_kernel(threads, blocking, left, right, own.tensors, **constants)
+        gemm_kernel(split, blocking, left, right, own.tensors, **constants)
 
     shape = _shape(left.start, right.start)
     plan_blocked(micro_kernel, shape, result, launch, itemsize=right.start.itemsize)
@@ -118,7 +118,7 @@ def multiply_into(
         return out
 
     a, b = as_batch(left), as_batch(right)
-    threads = product_threads(shape)
+    split = product_split(shape)
     has_few_rows = rows <= most_thin_rows(shape, b)
     # A few columns are a few rows of the transpose.
     transposed = ProductShape(batches, columns, rows, depth)
@@ -126,11 +126,11 @@ def multiply_into(
     has_few_columns &= columns == 1 or depth >= LEAST_THIN_DEPTH
     is_outer = batches == depth == 1 < columns and b.column_stride == 1
     if is_outer and bias is None and not epilogue:
-        outer_kernel(threads, a.start, b.start, out, rows, columns, a.row_stride)
+        outer_kernel(split, a.start, b.start, out, rows, columns, a.row_stride)
     elif has_few_columns and (columns < rows or not has_few_rows):
-        plan_thin(threads, transposed, b.transposed(), a.transposed(), result, is_transposed=True)
+        plan_thin(split, transposed, b.transposed(), a.transposed(), result, is_transposed=True)
     elif has_few_rows:
-        plan_thin(threads, shape, a, b, result)
+        plan_thin(split, shape, a, b, result)
     elif left.dim() == 2 and operation == "matmul" and _micro_kernel(left, right).kind != "bf16":
         plan_skipping(left, right, result, partial(_plan_blocked, a, b, result, operation))
     else:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ....jit import Int, Pointer, Team, ceil_div, kernel, when
+from ....jit import Int, Pointer, Split, Team, ceil_div, kernel, when
 from ....runtime.recording import empty
 from ....spec.epilogues import Epilogue
 from ..copies import all_contiguous
@@ -64,7 +64,7 @@ def _packed_gemm_kernel(
     epilogue: Epilogue,
 ) -> None:
     shape = launch.partitioning.shape
-    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.thread))
     sink = Sink(*result, shape.columns, epilogue)
     for partition in own_partitions(team, launch.partitioning, packed_granules(micro_kernel)):
         driver = workspace.driver(
@@ -89,9 +89,9 @@ def multiply_packed(left: Tensor, panels: Tensor, result: Result, operation: str
     micro_kernel = float_kernel(shape, operation)
     matrix = as_batch(left)
 
-    def launch(threads: int, blocking: BlockedLaunch, own: Result) -> None:
+    def launch(split: Split, blocking: BlockedLaunch, own: Result) -> None:
         constants = {"micro_kernel": micro_kernel, "epilogue": own.epilogue}
-        _packed_gemm_kernel(threads, blocking, matrix, panels, own.tensors, **constants)
+        _packed_gemm_kernel(split, blocking, matrix, panels, own.tensors, **constants)
 
     plan_blocked(micro_kernel, shape, result, launch, itemsize=4, column_granule=panel_granule())
 

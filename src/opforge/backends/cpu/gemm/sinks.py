@@ -123,7 +123,7 @@ def add_parts_kernel(
 ) -> None:
     """Finishes a product whose depth was split among threads. `parts` is (count, rows, columns)."""
     sink = Sink(*result, columns, epilogue)
-    sums = scratch.of_thread(team.index)
+    sums = scratch.of_thread(team.thread)
     for row, start, stop in own_runs(team, rows, columns):
         for column, width in blocks(start, stop, _SUMMED_FLOATS):
             sink.start(sums, column, width)

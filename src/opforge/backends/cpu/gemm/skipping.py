@@ -8,12 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ....jit import Int, Pointer, Team, blocks, kernel, loop, vectors
+from ....jit import Int, Pointer, Split, Team, blocks, kernel, loop, vectors
 from ....runtime.recording import empty, only_if
 from ....spec.epilogues import Epilogue
 from ....spec.quantised import BLOCK
 from ..arena import floats_on_stack
-from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
+from ..tuning import ELEMENT_WORK, STEP_VECTORS, split_for
 from .blocked import BlockedLaunch, Workspace, granules
 from .blocking import float_kernel, float_kernels, plan_blocked
 from .gathering import LeftRows, LeftTerms, ListedRows, RightTerms
@@ -42,7 +42,7 @@ def multiply_live_rows(
 ) -> None:
     """Emits a kernel's product of the live rows, whose `sums` it stores one after another."""
     shape = launch.partitioning.shape._replace(rows=live.count[0])
-    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.thread))
     rows = LeftRows(ListedRows(left, live.indices, shape.rows), workspace.left_packer.buffer)
     driver = workspace.driver(
         rows, right_source(workspace), Sink(None, None, sums, shape.columns, ())
@@ -106,17 +106,23 @@ def plan_live_rows(
     sums = empty((shape.rows, shape.columns), torch.float32)
     micro_kernel = float_kernel(shape, "matmul", splits_depth=False)
 
-    def launch(threads: int, blocking: BlockedLaunch, _: Result) -> None:
+    def launch(split: Split, blocking: BlockedLaunch, _: Result) -> None:
         arguments = operands(blocking, sums)
         for candidate in float_kernels("matmul"):  # so that no later size has to wait
             product.build_for(*arguments, micro_kernel=candidate, **constants)
-        product(threads, *arguments, micro_kernel=micro_kernel, **constants)
+        product(split, *arguments, micro_kernel=micro_kernel, **constants)
 
     plan_blocked(
-        micro_kernel, shape, Result(None, None, sums), launch, itemsize=itemsize, splits_depth=False
+        micro_kernel,
+        shape,
+        Result(None, None, sums),
+        launch,
+        itemsize=itemsize,
+        splits_depth=False,
+        may_shrink=True,
     )
     _spread_kernel(
-        threads_for(sums.numel() * ELEMENT_WORK // 2),
+        split_for(sums.numel() * ELEMENT_WORK // 2),
         Matrix(sums, shape.columns),
         live.places,
         balance,
@@ -140,7 +146,7 @@ def _live_terms_kernel(
 ) -> None:
     """Computes out = left[live].T @ right[live]."""
     shape = launch.partitioning.shape._replace(depth=live.count[0])
-    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.index))
+    workspace = Workspace(micro_kernel, launch.sizes, launch.scratch.of_thread(team.thread))
     driver = workspace.driver(
         LeftTerms(ListedRows(left, live.indices, shape.depth), workspace.left_packer.buffer),
         RightTerms(ListedRows(right, live.indices, shape.depth), workspace.right_packer.panels),
@@ -160,13 +166,21 @@ def _plan_live_terms(
 ) -> None:
     micro_kernel = float_kernel(shape, "matmul", splits_depth=False)
 
-    def launch(threads: int, blocking: BlockedLaunch, _: Result) -> None:
+    def launch(split: Split, blocking: BlockedLaunch, _: Result) -> None:
         arguments = blocking, _matrix(left), _matrix(right), live, result.out
         for candidate in float_kernels("matmul"):
             _live_terms_kernel.build_for(*arguments, micro_kernel=candidate)
-        _live_terms_kernel(threads, *arguments, micro_kernel=micro_kernel)
+        _live_terms_kernel(split, *arguments, micro_kernel=micro_kernel)
 
-    plan_blocked(micro_kernel, shape, result, launch, itemsize=right.itemsize, splits_depth=False)
+    plan_blocked(
+        micro_kernel,
+        shape,
+        result,
+        launch,
+        itemsize=right.itemsize,
+        splits_depth=False,
+        may_shrink=True,
+    )
 
 
 def plan_skipping(

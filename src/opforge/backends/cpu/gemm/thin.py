@@ -118,7 +118,7 @@ def thin_kernel(
     """
     _, rows, columns, depth = partitioning.shape
     sink = Sink(*result, columns, epilogue)
-    own = ThinWorkspace(sizes, scratch.of_thread(team.index))
+    own = ThinWorkspace(sizes, scratch.of_thread(team.thread))
     for partition in own_partitions(team, partitioning, Extent(1, LINE_FLOATS, 1)):
         operands = left.matrix(partition.batch), right.matrix(partition.batch)
         product = ThinProduct(own, *operands, rows, depth)

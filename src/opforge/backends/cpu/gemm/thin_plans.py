@@ -2,7 +2,7 @@
 
 import math
 
-from ....jit import ceil_div
+from ....jit import Split, ceil_div
 from ..arena import ThreadScratch
 from ..tuning import LINE_FLOATS, even_block, padded
 from .blocking import WIDEST_BLOCK
@@ -36,7 +36,7 @@ def most_thin_rows(shape: ProductShape, right: MatrixBatch) -> int:
     return min(most_rows, shape.depth // 16 + 1) if shape.depth >= LEAST_THIN_DEPTH else 0
 
 
-def partition_thin(threads: int, shape: ProductShape, by_dots: bool) -> Partitioning:
+def partition_thin(split: Split, shape: ProductShape, by_dots: bool) -> Partitioning:
     _, rows, columns, depth = shape
     lines = ceil_div(columns, LINE_FLOATS)
 
@@ -46,7 +46,7 @@ def partition_thin(threads: int, shape: ProductShape, by_dots: bool) -> Partitio
         k = depth / depth_parts
         return row_parts * ((rows + 4) * n * k + 8 * rows * k + 256 * (n if by_dots else k))
 
-    return partitioned(threads, shape, cost)
+    return partitioned(split, shape, cost)
 
 
 def thin_blocks(partition: Extent, right: MatrixBatch, by_dots: bool, most_rows: int) -> ThinBlocks:
@@ -63,7 +63,7 @@ def thin_blocks(partition: Extent, right: MatrixBatch, by_dots: bool, most_rows:
 
 
 def plan_thin(
-    threads: int,
+    split: Split,
     shape: ProductShape,
     left: MatrixBatch,
     right: MatrixBatch,
@@ -72,15 +72,16 @@ def plan_thin(
 ) -> None:
     """Plans a product of a few rows. If `is_transposed`, the result is its transpose."""
     by_dots = takes_dots(shape, right)
-    partitioning = partition_thin(threads, shape, by_dots)
+    partitioning = partition_thin(split, shape, by_dots)
+    split = split.within(partitioning.total)
     depth_parts = partitioning.parts.depth
     is_complete = depth_parts == 1 and not (is_transposed and result.epilogue)
     own = result if is_complete else result.in_parts(depth_parts)
     _, columns, depth = partitioning.largest
     sizes = thin_blocks(Extent(shape.rows, padded(columns), depth), right, by_dots, shape.rows)
     thin_kernel(
-        threads,
-        ThreadScratch.allocate(threads, ThinWorkspace(sizes).size),
+        split,
+        ThreadScratch.allocate(split.threads, ThinWorkspace(sizes).size),
         left,
         right,
         own.tensors,

@@ -11,6 +11,7 @@ from ....jit import (
     INT64,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     Variable,
@@ -33,7 +34,7 @@ from ....jit import (
 from ....runtime.plans import CONSTANTS, Launch, Place
 from ....runtime.recording import table
 from ....spec.formulas import ADJACENT, REDUCTIONS, REPEATED, STRIDED, Formula, Term
-from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, threads_for
+from ..tuning import ELEMENT_WORK, LINE_FLOATS, STEP_VECTORS, split_for
 from .arithmetic import ELEMENTS, OPERATORS, cast, larger
 
 __all__ = ["evaluate", "formula_launch"]
@@ -205,10 +206,10 @@ def _formula_kernel(
         _RowEvaluator(formula, tensors, starts, steps, numbers, failed).run(start, stop)
 
 
-def _threads(formula: Formula, layout: Sequence[int]) -> int:
+def _split(formula: Formula, layout: Sequence[int]) -> Split:
     count = math.prod(layout[: 1 + formula.outer_axes])
-    threads = threads_for(count * ELEMENT_WORK * (2 + len(formula.terms)) // 16)
-    return min(threads, count // layout[0]) if formula.reduces else threads
+    work = count * ELEMENT_WORK * (2 + len(formula.terms)) // 16
+    return split_for(work, count // layout[0] if formula.reduces else count)
 
 
 def evaluate(formula: Formula, layout: Sequence[int], failed: Any, *tensors: Any) -> None:
@@ -216,7 +217,7 @@ def evaluate(formula: Formula, layout: Sequence[int], failed: Any, *tensors: Any
 
     `failed` is an int64, which an index that is out of range sets to 1.
     """
-    _formula_kernel(_threads(formula, layout), table(layout), failed, *tensors, formula=formula)
+    _formula_kernel(_split(formula, layout), table(layout), failed, *tensors, formula=formula)
 
 
 def formula_launch(
@@ -229,4 +230,4 @@ def formula_launch(
     code = _formula_kernel.build(torch.int64, *dtypes, formula=formula)
     if 0 in layout[: 1 + formula.outer_axes]:
         return ()
-    return (Launch(code, _threads(formula, layout), (Place(CONSTANTS, 0), *places)),)
+    return (Launch(code, _split(formula, layout), (Place(CONSTANTS, 0), *places)),)

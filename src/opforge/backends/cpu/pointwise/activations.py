@@ -10,6 +10,7 @@ from ....jit import (
     Int,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     fma,
@@ -27,7 +28,7 @@ from ....runtime.recording import empty
 from ....spec.logistic import LOGISTIC
 from ..axes import merged_axes, own_runs
 from ..copies import contiguous
-from ..tuning import ELEMENT_WORK, threads_for
+from ..tuning import ELEMENT_WORK, split_for
 
 __all__ = ["activation_backward", "activation_forward", "gated_backward", "gated_forward"]
 
@@ -99,8 +100,8 @@ class _Rows(NamedTuple):
         return row + self.gate_at, row + (self.width - self.gate_at)
 
     @property
-    def threads(self) -> int:
-        return threads_for(self.row_count * self.width * ELEMENT_WORK)
+    def split(self) -> Split:
+        return split_for(self.row_count * self.width * ELEMENT_WORK)
 
 
 @kernel
@@ -171,7 +172,7 @@ def _gated_rows(x: Tensor, dim: int, gate_first: bool) -> _Rows:
 def activation_forward(x: Tensor, activation: str) -> Tensor:
     rows = _plain_rows(x)
     y = empty(x.shape, x.dtype)
-    _activation_forward_kernel(rows.threads, rows, y, None, activation=activation, gated=False)
+    _activation_forward_kernel(rows.split, rows, y, None, activation=activation, gated=False)
     return y
 
 
@@ -181,14 +182,14 @@ def gated_forward(
     rows = _gated_rows(x, dim, gate_first)
     y = empty((*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :]), x.dtype)
     kept = empty(y.shape, x.dtype) if keeps_activated else None
-    _activation_forward_kernel(rows.threads, rows, y, kept, activation=activation, gated=True)
+    _activation_forward_kernel(rows.split, rows, y, kept, activation=activation, gated=True)
     return y, kept
 
 
 def _backward(grad: Tensor, rows: _Rows, activation: str, gated: bool) -> Tensor:
     grad_input = empty(rows.x.shape, grad.dtype)
     _activation_backward_kernel(
-        rows.threads, contiguous(grad), rows, grad_input, activation=activation, gated=gated
+        rows.split, contiguous(grad), rows, grad_input, activation=activation, gated=gated
     )
     return grad_input
 

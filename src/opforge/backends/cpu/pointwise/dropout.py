@@ -24,7 +24,7 @@ from ....jit import (
 )
 from ....runtime.recording import empty
 from ..copies import contiguous
-from ..tuning import ELEMENT_WORK, threads_for
+from ..tuning import ELEMENT_WORK, split_for
 
 __all__ = ["apply_mask", "dropout_backward", "dropout_forward"]
 
@@ -93,9 +93,9 @@ def _dropped(
     x: Tensor, mask: Tensor, byte_mask: Tensor | None, boost: float, packed: bool
 ) -> Tensor:
     y = empty(x.shape, x.dtype)
-    threads = threads_for(x.numel() * ELEMENT_WORK // 4)
+    split = split_for(x.numel() * ELEMENT_WORK // 4)
     _dropout_kernel(
-        threads, contiguous(x), contiguous(mask), y, byte_mask, x.numel(), boost, packed=packed
+        split, contiguous(x), contiguous(mask), y, byte_mask, x.numel(), boost, packed=packed
     )
     return y
 

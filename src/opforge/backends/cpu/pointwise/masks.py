@@ -24,7 +24,7 @@ from ....jit import (
 from ....runtime.recording import empty
 from ....spec import philox
 from ..copies import contiguous
-from ..tuning import ELEMENT_WORK, threads_for
+from ..tuning import ELEMENT_WORK, split_for
 
 __all__ = ["draw_mask"]
 
@@ -95,6 +95,6 @@ def _draw_kernel(team: Team, seed: Pointer, bits: Pointer, size: Int, threshold:
 
 def draw_mask(seed: Tensor, numel: int, p: float) -> Tensor:
     bits = empty((philox.mask_bytes(numel),), torch.uint8)
-    threads = threads_for(numel * ELEMENT_WORK // 2)
-    _draw_kernel(threads, contiguous(seed), bits, bits.numel(), philox.threshold(p))
+    split = split_for(numel * ELEMENT_WORK // 2)
+    _draw_kernel(split, contiguous(seed), bits, bits.numel(), philox.threshold(p))
     return bits

@@ -13,6 +13,7 @@ from ....jit import (
     Int,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     ceil_div,
@@ -32,7 +33,7 @@ from ....jit import (
 from ....runtime.recording import empty, table
 from ..axes import merged_axes
 from ..copies import contiguous, with_adjacent_columns
-from ..tuning import ELEMENT_WORK, STEP_VECTORS, threads_for
+from ..tuning import ELEMENT_WORK, STEP_VECTORS, split_for
 
 __all__ = ["rotary_product", "rotary_table_terms"]
 
@@ -187,8 +188,8 @@ def _layout(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[int]
     return [number for row in zip(*columns, strict=True) for number in row]
 
 
-def _threads(x: Tensor) -> int:
-    return threads_for(x.numel() * ELEMENT_WORK // 4)
+def _split(x: Tensor) -> Split:
+    return split_for(x.numel() * ELEMENT_WORK // 4)
 
 
 def rotary_product(
@@ -209,7 +210,7 @@ def rotary_product(
     tallest = _SCATTERED_HEIGHT if 0 < between_heads < between_rows else _HEIGHT
     height = ceil_div(rows, ceil_div(rows, tallest))  # even, or one thread would get the slivers
     _rotary_kernel(
-        _threads(x),
+        _split(x),
         table(layout),
         operands,
         y,
@@ -234,7 +235,7 @@ def _table_sums(
     grad_cos, grad_sin = empty(shape, torch.float32), empty(shape, torch.float32)
     layout = table(own + repeated)
     _rotary_table_kernel(
-        _threads(x), layout, grad, x, grad_cos, grad_sin, x.shape[-1], interleaved=interleaved
+        _split(x), layout, grad, x, grad_cos, grad_sin, x.shape[-1], interleaved=interleaved
     )
     return grad_cos, grad_sin
 

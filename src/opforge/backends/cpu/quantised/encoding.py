@@ -218,7 +218,7 @@ def _encode_kernel(
     *,
     format: WeightFormat,
 ) -> None:
-    own = _Buffers(matrix, scratch.of_thread(team.index))
+    own = _Buffers(matrix, scratch.of_thread(team.thread))
     misses = own.misses.view(torch.int32)
     if format == INT4_WEIGHTS:
         _fill_misses(misses)

@@ -34,7 +34,7 @@ from ....runtime.recording import Reinterpreted, empty
 from ....spec.quantised import PANEL_ROWS, QuantisedForm
 from ..arena import Arena, ThreadScratch
 from ..copies import all_contiguous, as_rows, with_adjacent_columns
-from ..gemm.groups import GroupCosts, Groups, own_partitions
+from ..gemm.groups import GroupCosts, Groups, own_partitions, split_groups
 from ..gemm.matrices import Extent, Matrix, Position
 from ..gemm.microkernels.int8 import Int8Strip
 from ..gemm.microkernels.int8_inputs import round_rows, row_words, scratch_floats
@@ -47,7 +47,7 @@ from .product import (
     SWEEP_COLUMNS,
     QuantisedWeights,
     QuantisedWorkspace,
-    quantised_threads,
+    quantised_split,
     strip_rows_limit,
 )
 
@@ -172,7 +172,7 @@ def _experts_kernel(
     micro_kernel: MicroKernel,
 ) -> None:
     rows, columns, depth = extent
-    own = scratch.of_thread(team.index)
+    own = scratch.of_thread(team.thread)
     buffers = _Buffers(extent, stack.count, most_strip_rows, own)
     ends = buffers.ends.view(torch.int64)
     order = buffers.order.view(torch.int64)
@@ -219,14 +219,15 @@ def quantised_experts(
     extent = Extent(indices.numel(), form.rows, form.depth)
     micro_kernel = for_weights(form.format)
     used = min(count, extent.rows)
-    threads = quantised_threads(ceil_div(extent.rows, used), used * form.rows * form.depth)
+    split = quantised_split(ceil_div(extent.rows, used), used * form.rows * form.depth)
+    threads, _ = split = split_groups(split, used)
     # In whole tiles, so that no expert's strips come out longer.
     most_rows = min(strip_rows_limit(micro_kernel, form.depth), extent.rows)
     strip_rows = ceil_div(most_rows, micro_kernel.mr) * micro_kernel.mr
     workspace = QuantisedWorkspace(micro_kernel, strip_rows, form.depth, packs_input=False)
     own_indices, own_bias = all_contiguous((indices, bias))
     _experts_kernel(
-        threads,
+        split,
         ThreadScratch.allocate(threads, _Buffers(extent, count, strip_rows).size + workspace.size),
         Matrix(x, x.stride(0)),
         extent.rows // len(x),

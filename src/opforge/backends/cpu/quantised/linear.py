@@ -20,7 +20,7 @@ from .product import (
     QuantisedWorkspace,
     granules,
     partition_quantised,
-    quantised_threads,
+    quantised_split,
     strip_rows_limit,
 )
 
@@ -43,7 +43,7 @@ def _linear_kernel(
 ) -> None:
     """Multiplies the input by the rows of the weights from `first_row` on."""
     shape = partitioning.shape
-    own = scratch.of_thread(team.index)
+    own = scratch.of_thread(team.thread)
     driver = QuantisedWorkspace(micro_kernel, strip_rows, shape.depth, own).driver(
         LeftMatrix(input.row_major()),
         QuantisedWeights.of(micro_kernel, packed, shape.depth, first_row),
@@ -60,14 +60,15 @@ def multiply_quantised(
     x = with_adjacent_columns(as_rows(input))
     micro_kernel = for_weights(form.format)
     shape = ProductShape(1, len(x), form.rows - first, form.depth)
-    threads = quantised_threads(shape.rows, shape.columns * shape.depth)
-    partitioning = partition_quantised(threads, shape, micro_kernel)
+    split = quantised_split(shape.rows, shape.columns * shape.depth)
+    partitioning = partition_quantised(split, shape, micro_kernel)
+    split = split.within(partitioning.total)
     most_rows = strip_rows_limit(micro_kernel, form.depth)
     strip_rows = even_block(partitioning.largest.rows, most_rows, micro_kernel.mr)
     words = QuantisedWorkspace(micro_kernel, strip_rows, form.depth).size
     _linear_kernel(
-        threads,
-        ThreadScratch.allocate(threads, words),
+        split,
+        ThreadScratch.allocate(split.threads, words),
         Matrix(x, x.stride(0)),
         packed,
         result.tensors,

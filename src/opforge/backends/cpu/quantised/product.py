@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ....jit import Int, Pointer, ceil_div, target
+from ....jit import Int, Pointer, Split, ceil_div, target
 from ....spec.quantised import PANEL_ROWS
 from ..arena import Arena
 from ..gemm.driver import Driver, Loops
@@ -16,7 +16,7 @@ from ..gemm.partitions import Partitioning, ProductShape, partitioned
 from ..gemm.prefetching import Region
 from ..gemm.sinks import Sink
 from ..gemm.sources import Source
-from ..tuning import threads_for
+from ..tuning import split_for
 
 SWEEP_COLUMNS = 4 * PANEL_ROWS  # the widest tile
 _MOST_STRIP_ROWS = 144
@@ -52,6 +52,7 @@ class QuantisedWorkspace:
         depth: Int,
         start: Any = 0,
         packs_input: bool = True,
+        taps: Int = 1,
     ) -> None:
         arena = Arena(start)
         most = Extent(strip_rows, SWEEP_COLUMNS, depth)
@@ -60,7 +61,8 @@ class QuantisedWorkspace:
         self._bias_row = arena.take(SWEEP_COLUMNS)
         self._staging = Matrix(arena.take(strip_rows * SWEEP_COLUMNS), SWEEP_COLUMNS)
         self._left = micro_kernel.left_packer(micro_kernel, arena, most) if packs_input else None
-        self._right = micro_kernel.right_packer(micro_kernel, arena, most)
+        of_all_taps = most._replace(columns=taps * SWEEP_COLUMNS)
+        self._right = micro_kernel.right_packer(micro_kernel, arena, of_all_taps)
         self.size = arena.size
 
     def driver(self, input: Source, weights: QuantisedWeights, sink: Sink) -> Driver:
@@ -71,7 +73,7 @@ class QuantisedWorkspace:
 
 
 def granules(micro_kernel: MicroKernel) -> Extent:
-    return Extent(micro_kernel.mr, micro_kernel.nr, 1)
+    return Extent(micro_kernel.mr, PANEL_ROWS, 1)
 
 
 def strip_rows_limit(micro_kernel: MicroKernel, depth: int) -> int:
@@ -80,22 +82,23 @@ def strip_rows_limit(micro_kernel: MicroKernel, depth: int) -> int:
     return min(max(cached_rows, 4 * micro_kernel.mr), _MOST_STRIP_ROWS)
 
 
-def quantised_threads(rows: int, weights: int) -> int:
-    """Returns the threads for a product. Fetching the weights counts as twelve rows."""
-    return threads_for((rows + 12) * weights // 4)
+def quantised_split(rows: int, weights: int) -> Split:
+    """Returns how to share a product. Fetching the weights counts as twelve rows."""
+    return split_for((rows + 12) * weights // 4)
 
 
 def partition_quantised(
-    threads: int, shape: ProductShape, micro_kernel: MicroKernel
+    split: Split, shape: ProductShape, micro_kernel: MicroKernel
 ) -> Partitioning:
     mr, nr = micro_kernel.mr, micro_kernel.nr
     row_tiles = ceil_div(shape.rows, mr)
-    column_tiles = ceil_div(shape.columns, nr)
+    panels = ceil_div(shape.columns, PANEL_ROWS)
 
     def cost(row_parts: int, column_parts: int, depth_parts: int) -> float:
-        # Rounding a row takes as long as 48 columns, and fetching the weights as 16 rows.
+        # Rounding a row takes as long as 48 columns, and fetching the weights as 16 rows. Panels
+        # that do not fill a tile take twice as long.
         m = min(ceil_div(row_tiles, row_parts) * mr, shape.rows)
-        n = ceil_div(column_tiles, column_parts) * nr
-        return shape.depth * (m * (n + 48) + 16 * n) * depth_parts
+        n = ceil_div(panels, column_parts) * PANEL_ROWS
+        return shape.depth * (m * (n + n % nr + 48) + 16 * n) * depth_parts
 
-    return partitioned(threads, shape, cost)
+    return partitioned(split, shape, cost)

@@ -74,7 +74,7 @@ def _rows_kernel(
     An index that is out of range reads the nearest row, and sets the int64 `failed` if that exists.
     """
     matrix = QuantisedPanels.of(packed, depth, format)
-    own = _RowBuffers(depth, scratch.of_thread(team.index))
+    own = _RowBuffers(depth, scratch.of_thread(team.thread))
     words = own.codes.view(torch.int32)
     for position in loop(*team.share(count)):
         chosen = words.view(torch.int64).unless(indices.exists, indices + position)[0]

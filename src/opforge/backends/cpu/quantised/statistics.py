@@ -118,7 +118,7 @@ def _totals(partials: Pointer, part: Value, depth: Value) -> Matrix:
 def _measure_kernel(
     team: Team, staging: ThreadScratch, matrix: FloatRows, partials: Pointer, part_rows: Int
 ) -> None:
-    staged = staging.of_thread(team.index)
+    staged = staging.of_thread(team.thread)
     for part in loop(*team.share(ceil_div(matrix.rows, part_rows))):
         totals = _totals(partials, part, matrix.depth)
         clear(totals.start, _STATISTICS * totals.row_stride)

@@ -54,7 +54,7 @@ def rnn_backward_kernel(
     """
     hidden = packed.columns
     steps = schedule.steps
-    carries = Carries(cell, schedule.slice_rows, hidden, scratch.of_thread(team.index)).matrices
+    carries = Carries(cell, schedule.slice_rows, hidden, scratch.of_thread(team.thread)).matrices
 
     for run in schedule.own_runs(team):
         first, stop = units = run.subteam.share(hidden, panel_columns())

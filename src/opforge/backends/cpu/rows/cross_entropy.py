@@ -25,7 +25,7 @@ from ....jit import (
 from ....runtime.recording import empty
 from ....spec.extents import Extents
 from ..copies import contiguous, contiguous_or_none
-from .lines import Row, line_threads, rows
+from .lines import Row, line_split, rows
 from .log_softmax import log_softmax_of
 from .steps import LineStep
 
@@ -170,7 +170,7 @@ def cross_entropy_forward(
     losses, shares = (empty(target.shape, torch.float32) for _ in range(2))
     log_prob = empty(logits.shape, logits.dtype) if keeps_log_prob else None
     _cross_entropy_forward_kernel(
-        line_threads(Extents.around(logits.shape, 1)),
+        line_split(Extents.around(logits.shape, 1)),
         contiguous(logits),
         _Labels.of(logits.shape, target, weight, ignore_index, smoothing),
         losses,
@@ -193,7 +193,7 @@ def cross_entropy_backward(
 ) -> Tensor:
     grad_logits = log_prob if overwrites else empty(log_prob.shape, log_prob.dtype)
     _cross_entropy_backward_kernel(
-        line_threads(Extents.around(log_prob.shape, 1)),
+        line_split(Extents.around(log_prob.shape, 1)),
         grad,
         divisor,
         contiguous(log_prob),

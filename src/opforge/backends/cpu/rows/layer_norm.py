@@ -28,7 +28,7 @@ from ....runtime.recording import empty
 from ....spec.extents import Extents
 from ..copies import all_contiguous
 from ..tuning import padded
-from .lines import line_threads, rows
+from .lines import line_split, rows
 from .steps import LineStep
 from .sums import sum_rows_into
 
@@ -210,8 +210,8 @@ def layer_norm_forward(
         summed=None if residual is None else empty(input.shape, dtype),
     )
     inputs = _NormInputs._make(all_contiguous((input, residual, weight, bias)))
-    threads = line_threads(extents)
-    _layer_norm_forward_kernel(threads, inputs, outputs, extents.outer, extents.width, eps)
+    split = line_split(extents)
+    _layer_norm_forward_kernel(split, inputs, outputs, extents.outer, extents.width, eps)
     return tuple(tensor for tensor in outputs if tensor is not None)
 
 
@@ -227,7 +227,8 @@ def layer_norm_backward(
 ) -> tuple[Tensor | None, ...]:
     count, width, _ = extents = Extents.of_rows(input.shape, axes)
     shapes = input.shape, *[input.shape[-axes:]] * 2
-    parts = max(line_threads(extents), 1)
+    split = line_split(extents)
+    parts = max(split.threads, min(split.tasks, count // _BLOCK), 1)
     wanted = zip(shapes, dtypes, strict=True)
     grads = [empty(shape, dtype) if dtype else None for shape, dtype in wanted]
     # A layer norm takes both sums or neither, which halves the kernels to compile.
@@ -236,7 +237,9 @@ def layer_norm_backward(
     inputs = _NormBackwardInputs._make(
         all_contiguous((grad, input, mean, rstd, weight, grad_summed))
     )
-    _layer_norm_backward_kernel(parts, partials, inputs, grads[0], count, width, parts, sums=sums)
+    _layer_norm_backward_kernel(
+        split.within(parts), partials, inputs, grads[0], count, width, parts, sums=sums
+    )
     for which, total in enumerate(grads[1:]):
         if total is not None:
             sum_rows_into(total, partials[:, which, :width])

@@ -23,6 +23,7 @@ from ....jit import (
     Operand,
     Pointer,
     Span,
+    Split,
     Team,
     Value,
     Variable,
@@ -42,7 +43,7 @@ from ....jit import (
     where,
 )
 from ....spec.extents import Extents
-from ..tuning import ELEMENT_WORK, STEP_VECTORS, WIDEST_BUNDLED, threads_for
+from ..tuning import ELEMENT_WORK, STEP_VECTORS, WIDEST_BUNDLED, split_for
 from .steps import LineStep, Track
 
 _PREFETCH_GROUP = 256  # columns that are prefetched together, in runs long enough to suit memory
@@ -66,10 +67,10 @@ def _deinterleaves(dtype: torch.dtype) -> bool:
     return dtype is torch.bfloat16 and target().name == "avx2"
 
 
-def line_threads(extents: Extents) -> int:
+def line_split(extents: Extents) -> Split:
     outer, width, inner = extents
     line_count = outer * ceil_div(inner, _step_size())
-    return min(line_count, threads_for(outer * width * inner * ELEMENT_WORK))
+    return split_for(outer * width * inner * ELEMENT_WORK, line_count)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from ....jit import Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
 from ....runtime.recording import empty
 from ....spec.extents import Extents
 from ..copies import contiguous
-from .lines import Line, line_threads, lines
+from .lines import Line, line_split, lines
 from .steps import LineStep, Track
 
 __all__ = ["log_softmax_backward", "log_softmax_forward"]
@@ -68,7 +68,7 @@ def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
     extents = Extents.around(logits.shape, dim)
     output = empty(logits.shape, logits.dtype)
     _log_softmax_forward_kernel(
-        line_threads(extents), contiguous(logits), output, extents, strips=extents.inner != 1
+        line_split(extents), contiguous(logits), output, extents, strips=extents.inner != 1
     )
     return output
 
@@ -79,7 +79,7 @@ def log_softmax_backward(
     extents = Extents.around(grad.shape, dim)
     grad_input = empty(grad.shape, dtype) if out is None else out
     _log_softmax_backward_kernel(
-        line_threads(extents),
+        line_split(extents),
         contiguous(grad),
         contiguous(output),
         grad_input,

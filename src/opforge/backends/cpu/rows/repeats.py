@@ -70,7 +70,7 @@ class _History:
 @kernel
 def _penalise_kernel(team: Team, given: _Rows, scratch: ThreadScratch, penalty: Float) -> None:
     """Marks the tokens in a set of bits first, so that each is penalised only once."""
-    marks: Pointer = scratch.of_thread(team.index).view(torch.int32)
+    marks: Pointer = scratch.of_thread(team.thread).view(torch.int32)
     for row in loop(*team.share(given.rows)):
         clear(marks.view(torch.float32), ceil_div(given.vocabulary, _WORD_BITS))
         history = _History(given, row)

@@ -371,7 +371,7 @@ def _draw_kernel(
     settings: _Settings,
 ) -> None:
     for index in loop(*team.share(rows)):
-        row = _Row(scores + index * stride, vocabulary, settings, scratch.of_thread(team.index))
+        row = _Row(scores + index * stride, vocabulary, settings, scratch.of_thread(team.thread))
         tokens[index] = constant(INVALID, INT64)
         with when(row.find_maxima()):
             total = row.weigh_all()

@@ -25,7 +25,7 @@ from ..copies import contiguous, contiguous_or_none, fill
 from ..pointwise.dropout import dropout_factor, is_kept, unpack_mask
 from ..tuning import STEP_VECTORS, padded
 from .biases import Bias, BiasAxes, bias_along, compact_bias
-from .lines import Line, line_threads, lines
+from .lines import Line, line_split, lines
 from .steps import LineStep, ScratchTrack
 
 __all__ = [
@@ -99,7 +99,7 @@ def _softmax_forward_kernel(
         # Exponentials wait in float32 for their sum. A 16-bit strip has no room, and redoes them.
         held = s if results.probabilities.dtype is torch.float32 else None
         if scratch.start:
-            first = scratch.of_thread(team.index)
+            first = scratch.of_thread(team.thread)
             held = ScratchTrack([first + row * line.width for row in range(len(line.outers))])
         # A mask takes longer to apply again than its logits take to store.
         masked = held if is_boolean else None
@@ -184,14 +184,16 @@ def _launch_forward(
     filler: float = 0.0,
 ) -> None:
     extents = Extents.around(scores.shape, dim)
-    threads = line_threads(extents)
+    split = line_split(extents)
     strips = extents.inner != 1
     scratch = _NO_SCRATCH
     if results.probabilities.dtype is not torch.float32 and not strips:
-        scratch = ThreadScratch.allocate(threads, padded(STEP_VECTORS * extents.width))  # a bundle
+        scratch = ThreadScratch.allocate(
+            split.threads, padded(STEP_VECTORS * extents.width)
+        )  # a bundle
     compact, bias_axes = compact_bias(bias, scores.shape, dim)
     _softmax_forward_kernel(
-        threads,
+        split,
         contiguous(scores),
         compact,
         dropout,
@@ -220,7 +222,7 @@ def _launch_backward(
     extents = Extents.around(grad.shape, dim)
     compact, bias_axes = compact_bias(filled, grad.shape, dim)
     _softmax_backward_kernel(
-        line_threads(extents),
+        line_split(extents),
         contiguous(grad),
         contiguous(probabilities),
         dropout,

@@ -23,6 +23,7 @@ from .....jit import (
     minimum,
     routine,
     shuffle,
+    split,
     target,
 )
 from .....spec.quantised import (
@@ -37,6 +38,7 @@ from .....spec.quantised import (
     PANEL_ROWS,
     SHIFTS,
     WORD_TERMS,
+    ZERO_CODE,
     WeightFormat,
     balance_bytes,
     count_blocks,
@@ -46,10 +48,12 @@ from .....spec.quantised import (
 BLOCK_WORDS = BLOCK // WORD_TERMS
 GROUP_WORDS = GROUP // WORD_TERMS
 _LINES_AHEAD = 64  # half as many read a tenth slower from memory (Zen 5)
+_SIGN_BITS = -0x7F7F7F80  # of the four bytes of a word
 _LOW_NIBBLES = 0x0F0F0F0F
 _LOW_BYTES = 0x00FF00FF
 
-# The index of a word in its group, its 8-bit codes for each vector of rows, and its chain of sums.
+# The index of a word in its group, its 8-bit codes for each vector of rows, and which copy of
+# the unrolled loop it is in.
 _Codes = Iterator[tuple[Value, list[Value], int]]
 _LineReader = Callable[[Operand], list[Value]]
 
@@ -93,10 +97,16 @@ def block_spans(start: Operand) -> list[Span]:
     return [Span(start + at, lanes) for at in range(0, BLOCK, lanes)]
 
 
-def _int8_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
-    for word in loop(0, blocks * BLOCK_WORDS, chains):
-        for chain in range(chains):
-            yield word + chain, read(1 + word + chain), chain
+def _signed(codes: Value) -> Value:
+    """Takes the zero code out of words of stored codes, which leaves signed bytes."""
+    return codes ^ _SIGN_BITS
+
+
+def _int8_codes(read: _LineReader, blocks: Value, unroll: int, signs: bool) -> _Codes:
+    for word in loop(0, blocks * BLOCK_WORDS, unroll):
+        for slot in range(unroll):
+            codes = read(1 + word + slot)
+            yield word + slot, list(map(_signed, codes)) if signs else codes, slot
 
 
 def _repeated_byte(words: Value, byte: int) -> Value:
@@ -105,10 +115,12 @@ def _repeated_byte(words: Value, byte: int) -> Value:
     return shuffle([words.view(INT8, 4 * words.lanes)], order).view(INT32, words.lanes)
 
 
-def _levels(nibbles: Value) -> Value:
-    """Returns the level of each byte's low nibble."""
-    indices = (nibbles & _LOW_NIBBLES).view(INT8, 4 * nibbles.lanes)
-    return look_up_bytes(LEVELS, indices).view(INT32, nibbles.lanes)
+def _levels(words: Value, is_high: int, offsets: Value, signs: bool) -> Value:
+    """Returns the level of each byte's low or high nibble, plus its offset."""
+    stored, added = (vector.view(INT8, 4 * words.lanes) for vector in (words, offsets))
+    levels = [level - signs * ZERO_CODE for level in LEVELS]
+    found = look_up_bytes(levels, stored >> 4 if is_high else stored & 15)
+    return (found + added).view(INT32, words.lanes)
 
 
 def _widened(nibbles: Value, step: Value, start: Value) -> Value:
@@ -118,7 +130,7 @@ def _widened(nibbles: Value, step: Value, start: Value) -> Value:
     return (low * steps).view(INT32, lanes) + start
 
 
-def _int4_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
+def _int4_codes(read: _LineReader, blocks: Value, unroll: int, signs: bool) -> _Codes:
     half_lines = HALF_BLOCK // WORD_TERMS // 2
     doubled_shifts = [Variable(words << 1) for words in read(0)]
     for first in loop(0, blocks * INT4_WEIGHTS.block_lines, half_lines):
@@ -128,11 +140,11 @@ def _int4_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
         for line in loop(first, first + half_lines):
             stored = list(zip(read(1 + line), offsets, strict=True))
             for high in range(2):
-                codes = [_levels(nibbles >> 4 * high) + offset for nibbles, offset in stored]
-                yield 2 * line + high, codes, high % chains
+                codes = [_levels(nibbles, high, offsets, signs) for nibbles, offsets in stored]
+                yield 2 * line + high, codes, high % unroll
 
 
-def _int4_v1_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
+def _int4_v1_codes(read: _LineReader, blocks: Value, unroll: int, signs: bool) -> _Codes:
     half_lines = HALF_BLOCK // WORD_TERMS // 2
     for block in loop(0, blocks):
         header = 1 + block * INT4_V1_WEIGHTS.block_lines
@@ -145,7 +157,8 @@ def _int4_v1_codes(read: _LineReader, blocks: Value, chains: int) -> _Codes:
                 stored = list(zip(read(header + 1 + line), steps_and_starts, strict=True))
                 for high in range(2):
                     codes = [_widened(nibbles >> 4 * high, *fit) for nibbles, fit in stored]
-                    yield block * BLOCK_WORDS + 2 * line + high, codes, high % chains
+                    codes = list(map(_signed, codes)) if signs else codes
+                    yield block * BLOCK_WORDS + 2 * line + high, codes, high % unroll
 
 
 _DECODERS = {INT8_WEIGHTS: _int8_codes, INT4_WEIGHTS: _int4_codes, INT4_V1_WEIGHTS: _int4_v1_codes}
@@ -166,15 +179,18 @@ class Group(NamedTuple):
     def scales(self) -> list[Value]:
         return [(words & self.format.scale_mask).view(FLOAT32) for words in self._line(0)]
 
-    def codes(self, chains: int = 1, prefetches: bool = False) -> _Codes:
-        """Decodes the group a word at a time, alternating between one or two `chains`."""
+    def codes(self, unroll: int = 1, prefetches: bool = False, signs: bool = False) -> _Codes:
+        """Decodes the group a word at a time. With `signs`, it takes the zero code out.
+
+        The loop is unrolled once or twice, or for 8 bits also four times.
+        """
 
         def read(line: Operand) -> list[Value]:
             if prefetches:
                 (self.starts[0] + (line + _LINES_AHEAD) * PANEL_ROWS).prefetch()
             return self._line(line)
 
-        return _DECODERS[self.format](read, self.blocks, chains)
+        return _DECODERS[self.format](read, self.blocks, unroll, signs)
 
 
 def groups(
@@ -195,17 +211,41 @@ def line_vectors(line: Pointer) -> list[Pointer]:
     return [line.view(torch.int32) + row for row in range(0, PANEL_ROWS, target().lanes)]
 
 
+def _paired(first: list[Value], second: list[Value]) -> list[list[Value]]:
+    """Rewrites two lines so that each row's words are adjacent. Each then has half of the rows."""
+    lanes = first[0].lanes
+    order = [word for lane in range(lanes) for word in (lane, lanes + lane)]
+    vectors = [
+        half for both in zip(first, second, strict=True) for half in split(shuffle(both, order), 2)
+    ]
+    return [vectors[: len(first)], vectors[len(first) :]]
+
+
 @routine
-def widen(narrow: Pointer, wide: Pointer, panels: Int, depth: Int, *, format: WeightFormat) -> None:
-    """Rewrites panels in 8 bits, for a product that will use each code many times."""
+def repack(
+    stored: Pointer, out: Pointer, panels: Int, depth: Int, *, format: WeightFormat, in_pairs: bool
+) -> None:
+    """Rewrites panels in 8 bits, for a product that will use each code many times.
+
+    The codes are signed if the dtype of `out` is. `in_pairs` is for a matrix instruction.
+    """
     lanes = target().lanes
     for panel in loop(0, panels):
-        source = line_vectors(narrow + panel * format.panel_bytes(depth))
+        source = line_vectors(stored + panel * format.panel_bytes(depth))
         for group in groups(source, lanes, depth, format):
             first_line = group.number * INT8_WEIGHTS.group_lines
-            lines = wide + panel * INT8_WEIGHTS.panel_bytes(depth) + first_line * LINE_BYTES
-            for start, scales in zip(line_vectors(lines), group.scales(), strict=True):
-                start[Span(0, lanes)] = scales.view(INT32)
-            for word, codes, _ in group.codes(prefetches=True):
-                for start, vector in zip(line_vectors(lines), codes, strict=True):
-                    start[Span((1 + word) * PANEL_ROWS, lanes)] = vector
+            lines = out + panel * INT8_WEIGHTS.panel_bytes(depth) + first_line * LINE_BYTES
+
+            def store(line: Operand, vectors: list[Value]) -> None:
+                for start, vector in zip(line_vectors(lines), vectors, strict=True):
+                    start[Span(line * PANEL_ROWS, lanes)] = vector
+
+            store(0, [scales.view(INT32) for scales in group.scales()])
+            for word, codes, is_second in group.codes(1 + in_pairs, True, out.dtype is torch.int8):
+                if not in_pairs:
+                    store(1 + word, codes)
+                elif not is_second:
+                    first = codes
+                else:
+                    for step, line in enumerate(_paired(first, codes)):
+                        store(word + step, line)

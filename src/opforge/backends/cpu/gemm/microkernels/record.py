@@ -20,6 +20,9 @@ class Instruction(NamedTuple):
     """A multiply-add on vectors of 32-bit words, each of which holds `kr` terms of an operand.
 
     `emit(left, right, sums)` adds the products of each lane's terms to that lane's sum.
+
+    An instruction with a `dot` multiplies matrices instead. Each operand has the `kr` terms of two
+    rows or columns, and the sums are their 2 x 2 product, row by row.
     """
 
     name: str
@@ -30,6 +33,7 @@ class Instruction(NamedTuple):
     sum_dtype: torch.dtype
     is_native: bool = True  # False if it takes several machine instructions
     saturates: bool = False  # whether two neighbouring products must add up to an int16
+    dot: "Instruction | None" = None  # for operands that are not worth bringing into pairs
 
     def __repr__(self) -> str:
         return self.name

@@ -24,8 +24,10 @@ from .....jit import (
     fma,
     largest_fit,
     loop,
+    opaque,
     repeat_while,
     routine,
+    split,
     target,
     when,
     zeros,
@@ -43,6 +45,14 @@ class Scales(NamedTuple):
 
     rows: Pointer | None = None
     columns: Pointer | None = None
+
+
+def multiplies_by_lanes() -> bool:
+    """Says whether a multiply-add can take one lane of a register as a factor, as Arm's can.
+
+    One load then serves several K steps. There a broadcast would also occupy a multiplier's pipe.
+    """
+    return target().name == "neon"
 
 
 def sum_tile(
@@ -72,17 +82,34 @@ def sum_tile(
     # so sooner with a run-time stride.
     unroll = 4 if height * width <= capacity and not is_strided else chains
 
-    def add_step(k: Value, chain: int) -> None:
-        columns = [right.row(k)[Span(at * lanes, lanes)] for at in range(width)]
-        for row, row_sums in zip(rows, sums, strict=True):
-            factor = row[k * left.column_stride]
-            for column, partials in zip(columns, row_sums, strict=True):
-                partials[chain].set(instruction.emit(factor, column, partials[chain]))
+    has_adjacent_steps = not isinstance(left.column_stride, Value) and left.column_stride == 1
+    at_once = 1  # the steps whose factors one load fetches
+    if multiplies_by_lanes() and has_adjacent_steps:
+        at_once = 4 if height * width <= capacity else 2
+        unroll = at_once
+        # Or LLVM would add up each row's address from the one before, in every step.
+        rows = [left.start + opaque(row * left.row_stride) for row in range(height)]
+
+    def factors_of(row: int, k: Value, count: int) -> list[Value]:
+        if multiplies_by_lanes() and not isinstance(left.row_stride, Value):  # so rows are adjacent
+            first = row - row % lanes
+            if first + lanes <= height:
+                return [split(rows[first][Span(k * left.column_stride, lanes)], lanes)[row - first]]
+        return split(rows[row][Span(k * left.column_stride, count)], count)
+
+    def add_step(k: Value, first_chain: int, count: int = 1) -> None:
+        spans = [Span(at * lanes, lanes) for at in range(width)]
+        columns = [[right.row(k + step)[at] for at in spans] for step in range(count)]
+        for row, row_sums in enumerate(sums):
+            for step, factor in enumerate(factors_of(row, k, count)):
+                chain = (first_chain + step) % chains
+                for column, partials in zip(columns[step], row_sums, strict=True):
+                    partials[chain].set(instruction.emit(factor, column, partials[chain]))
 
     def add_steps(first: Operand, stop: Value) -> None:
         for k in loop(first, stop, unroll):
-            for step in range(unroll):
-                add_step(k + step, step % chains)
+            for step in range(0, unroll, at_once):
+                add_step(k + step, step, at_once)
 
     unrolled = steps - steps % unroll
     if prefetch:

@@ -33,8 +33,9 @@ class _Row(NamedTuple):
     build: Callable[[Instruction, int], MicroKernel]
 
 
-# The first row that the target can run, and whose instruction takes the dtype, is chosen. MR is as
-# large as the registers allow, and an instruction that is not native needs some for its own steps.
+# The first row that the target can run, and whose instruction takes the dtype, is chosen, unless
+# the profile avoids it. MR is as large as the registers allow, and an instruction that is not native
+# needs some for its own steps.
 # The rows in plain arithmetic also let tests run each set's tile shapes on any CPU.
 TABLE = (
     _Row("avx512", "", portable.FMA, 8, _f32),
@@ -57,7 +58,9 @@ TABLE = (
     _Row("neon", "", portable.FMA, 8, _f32),
     _Row("neon", "", portable.DOT_BF16, 8, _bf16),
     _Row("neon", "", portable.DOT_INT16, 8, _int16),
-    _Row("neon", "dotprod", arm.SDOT, 6, _int8(nr=16, streaming_mr=2)),
+    _Row("neon", "i8mm", arm.SMMLA, 6, _int8(nr=16, streaming_mr=3)),
+    _Row("neon", "dotprod", arm.SDOT, 4, _int8(nr=16, streaming_mr=3)),
+    _Row("neon", "neon", arm.SMULL, 3, _int8(nr=16, streaming_mr=2)),
     _Row("neon", "", portable.DOT_INT8, 2, _int8(nr=16, streaming_mr=2)),
     _Row("generic", "", portable.FMA, 4, _f32),
     _Row("generic", "", portable.DOT_BF16, 4, _bf16),
@@ -66,14 +69,24 @@ TABLE = (
 )
 
 
-@cache
-def _select(chosen: Target, dtype: torch.dtype) -> MicroKernel:
-    row = next(
+def _runnable_rows(chosen: Target, dtype: torch.dtype) -> list[_Row]:
+    return [
         row
         for row in TABLE
         if (row.isa, row.instruction.left_dtype) == (chosen.name, dtype)
         and (not row.feature or chosen.has(row.feature))
-    )
+    ]
+
+
+def rival_instructions(dtype: torch.dtype) -> list[str]:
+    """Returns the names of the target's own instructions for a dtype, in the table's order."""
+    return [row.instruction.name for row in _runnable_rows(target(), dtype) if row.feature]
+
+
+@cache
+def _select(chosen: Target, dtype: torch.dtype) -> MicroKernel:
+    rows = _runnable_rows(chosen, dtype)
+    row = next((row for row in rows if row.instruction.name not in chosen.tuning.avoided), rows[-1])
     return row.build(row.instruction, row.mr)
 
 

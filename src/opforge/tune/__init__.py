@@ -1,0 +1,1 @@
+"""What `opforge tune` measures, and how it turns timings into a profile."""

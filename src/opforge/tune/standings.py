@@ -1,0 +1,171 @@
+"""Measures how our kernels stand beside PyTorch's on each class of shapes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+from .. import native
+from ..aten._switch import switch
+from ..dispatch import planning
+from ..runtime import machine
+from ..runtime.cpu_profile import STANDING_TABLES, Profile, Standing
+from ..testing.rounding import precision
+from ..testing.tolerance import LIMITS, TF32_ERROR
+from .probes import Probe
+from .timing import ROUNDS, Estimate, check_answer, is_loaded, least_seconds
+
+_TOGETHER = 8  # probes that share each switch between the rivals
+
+# A class is ours if no probe loses and they gain this much in the mean. The margin is for its other
+# shapes, and is wider if there is only one probe. Far enough behind, a class is "slower".
+_LEAST_MEAN_GAIN = 1.05
+_LEAST_SINGLE_GAIN = 1.15
+_LEAST_MEAN_TO_FUSE = 0.8
+
+
+@dataclass(eq=False)
+class Outcome:
+    """A probe's timings."""
+
+    probe: Probe
+    shape_class: str = ""  # stays empty if routing decides before it looks at the profile
+    ratios: list[float] = field(default_factory=list)  # of our speed over PyTorch's
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate.of(self.ratios)
+
+
+class _Agreeing(dict[str, Standing]):
+    """A table in which every class is ours, and which notes the last that it was asked about."""
+
+    asked = ""
+
+    def get(self, shape_class: str, default: Any = None) -> Any:
+        self.asked = shape_class
+        return "faster"
+
+
+@contextmanager
+def _taking_everything() -> Iterator[Profile]:
+    """Routes by such tables. Unlike `machine.use`, it lets repeated calls stay in native code."""
+    before = machine.current
+    tables: Any = {table: _Agreeing() for table in STANDING_TABLES}
+    machine.current = replace(before, profile=before.profile._replace(**tables), tuned={})
+    planning.forget()
+    native.load()
+    try:
+        yield machine.current.profile
+    finally:
+        switch(False, others_are_idle=True)
+        machine.current = before
+        planning.forget()
+
+
+def _classified(outcome: Outcome, profile: Profile) -> Callable[[], Any] | None:
+    """Builds a probe, finds its class and checks its answer. Returns the call, if it is ours."""
+    probe = outcome.probe
+    table: Any = getattr(profile, probe.table)
+    torch.manual_seed(0)
+    switch(False, others_are_idle=True)
+    run = probe.build()
+    expected = run()
+    planning.forget()
+    table.asked = ""
+    switch(True)
+    with precision(probe.precision):
+        found = run()
+    # Whether a small call repays its planning is not something that repeating it can show.
+    is_unrounded = probe.precision != "highest" and table.asked != "int16"
+    if not table.asked or table.asked.startswith("small") or is_unrounded:
+        return None
+    outcome.shape_class = table.asked
+    limit = LIMITS[probe.dtype] if probe.precision == "highest" else TF32_ERROR
+    check_answer(probe.name, found, expected, 2 * limit)  # since PyTorch has its own error
+    return run
+
+
+def _time_together(outcomes: Sequence[Outcome], profile: Profile) -> None:
+    """Adds rounds to each outcome, unless the machine is loaded before or after them."""
+    runs = {outcome: run for outcome in outcomes if (run := _classified(outcome, profile))}
+    if not runs or is_loaded():
+        return
+
+    def turn(is_ours: bool) -> Iterator[float]:
+        switch(is_ours, others_are_idle=True)
+        for outcome, run in runs.items():
+            with precision(outcome.probe.precision):
+                yield least_seconds(run)
+
+    rounds = [zip([*turn(False)], [*turn(True)], strict=True) for _ in range(ROUNDS)]
+    if not is_loaded():
+        for times in rounds:
+            for outcome, (stock, ours) in zip(runs, times, strict=True):
+                outcome.ratios.append(stock / ours)
+
+
+def _standing(shape_class: str, ratios: Sequence[float]) -> Standing:
+    mean = geometric_mean(ratios)
+    if mean < _LEAST_MEAN_TO_FUSE:
+        return "slower"
+    least_mean = _LEAST_MEAN_GAIN if len(ratios) > 1 else _LEAST_SINGLE_GAIN
+    is_ours = shape_class == "fused" or (min(ratios) >= 1 and mean >= least_mean)
+    return "faster" if is_ours else "no faster"
+
+
+def verdict(shape_class: str, outcomes: Sequence[Outcome]) -> Standing | None:
+    """Returns a class's standing, or None if noise leaves it open whether the class is ours."""
+    estimates = [outcome.estimate for outcome in outcomes]
+    low, middle, high = (_standing(shape_class, ratios) for ratios in zip(*estimates, strict=True))
+    if (low == "faster") == (high == "faster"):
+        return middle
+    # A close call is no noise. PyTorch keeps it, unless we win in the typical round.
+    is_doubtful = any(not estimate.is_tight and estimate.low < 1 for estimate in estimates)
+    return None if is_doubtful else middle
+
+
+def by_class(outcomes: Sequence[Outcome]) -> dict[tuple[str, str], list[Outcome]]:
+    """Groups outcomes by table and class. Each also counts for the class that its own divides.
+
+    A compiled graph's convolutions are of the class "fused". There they also save the passes of
+    their epilogues, so they need not win on their own.
+    """
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        whole = outcome.shape_class.partition(":")[0]
+        names = {outcome.shape_class}
+        if outcome.probe.table != "recurrences":  # where the thresholds decide on the rest
+            names.add(whole)
+        if outcome.probe.is_like_fused and whole not in ("", "narrow groups", "many phases"):
+            names.add("fused")
+        for name in names - {""}:
+            groups[outcome.probe.table, name].append(outcome)
+    return dict(sorted(groups.items()))
+
+
+def measure(probes: Sequence[Probe], bar: Any) -> list[Outcome]:
+    """Times all the probes, and then once more those that leave their class's verdict open."""
+    outcomes = list(map(Outcome, probes))
+
+    def time_all(some: Sequence[Outcome]) -> None:
+        for first in range(0, len(some), _TOGETHER):
+            _time_together(together := some[first : first + _TOGETHER], profile)
+            bar.update(len(together))
+
+    with _taking_everything() as profile:
+        time_all(outcomes)
+        doubtful = {
+            outcome
+            for (_, shape_class), own in by_class(outcomes).items()
+            if not verdict(shape_class, own)
+            for outcome in own
+            if not outcome.estimate.is_tight and outcome.estimate.low < 1
+        }
+        bar.total += len(doubtful)
+        time_all([outcome for outcome in outcomes if outcome in doubtful])
+    return outcomes
