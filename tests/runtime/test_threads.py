@@ -139,7 +139,7 @@ def _passing_kernel(team: Team, source: Pointer, out: Pointer, owners: Pointer, 
 @pytest.mark.parametrize("pool", [2, 5])
 def test_launches_in_a_region_see_each_others_results(pool):
     torch.set_num_threads(pool)
-    splits = [2, Split(pool, 17), 1, pool, pool + 2, Split(2, 3)] * 50
+    splits = [2, Split(pool, 17), 1, pool, pool + 2, Split(2, 3, in_order=True)] * 50
     first, second = torch.arange(999), torch.zeros(999, dtype=torch.int64)
 
     def planner(first, second, owners, arrivals, counts):
@@ -154,7 +154,8 @@ def test_launches_in_a_region_see_each_others_results(pool):
     assert counts.tolist() == [50, pool]
 
 
-def test_a_slow_thread_leaves_its_tasks_to_the_others():
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_slow_thread_leaves_its_tasks_to_the_others(in_order):
     def stalls(team: Team, done: Pointer, threads: Pointer):
         """The first task ends only after all the others."""
         threads[team.index] = team.thread
@@ -163,7 +164,7 @@ def test_a_slow_thread_leaves_its_tasks_to_the_others():
         atomic("add", done, 1)
 
     done, claimers = (torch.zeros(size, dtype=torch.int64) for size in (1, 9))
-    launch(kernel(stalls), Split(2, 9), done, claimers)
+    launch(kernel(stalls), Split(2, 9, in_order), done, claimers)
     assert done.item() == 9 and set(claimers[1:].tolist()) == {1 - claimers[0].item()}
 
 

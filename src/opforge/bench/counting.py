@@ -2,9 +2,11 @@
 
 import ctypes
 import heapq
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -24,11 +26,17 @@ class CountedLaunch(NamedTuple):
 
     @property
     def busiest(self) -> int:
-        """The instructions of the thread that finishes last, if each claims the next part."""
-        ends = [0] * max(self.launch.threads, 1)
-        for part in self.instructions:
-            heapq.heapreplace(ends, ends[0] + part)
-        return max(ends)
+        """The instructions of the thread that finishes last, if each claims when it is free."""
+        threads = max(self.launch.threads, 1)
+        count = 1 if self.launch.split.in_order else threads
+        bounds = [len(self.instructions) * queue // count for queue in range(count + 1)]
+        queues = [deque(self.instructions[start:stop]) for start, stop in pairwise(bounds)]
+        ends = [(0, thread) for thread in range(threads)]
+        for _ in self.instructions:
+            end, thread = ends[0]
+            in_turn = (queues[(thread + step) % count] for step in range(count))
+            heapq.heapreplace(ends, (end + next(filter(None, in_turn)).popleft(), thread))
+        return max(ends)[0]
 
 
 log: list[CountedLaunch] = []
@@ -56,7 +64,9 @@ class _SerialExecutable(jit.Executable):
 
         self._callbacks.append(callback := _KERNEL(run_part))
         code = Code(launch.code.name, ctypes.cast(callback, ctypes.c_void_p).value or 0)
-        return launch._replace(code=code, split=Split(1, max(*launch.split, 1)))
+        return launch._replace(
+            code=code, split=Split(1, max(launch.threads, launch.split.tasks, 1))
+        )
 
 
 @contextmanager

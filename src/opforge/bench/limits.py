@@ -44,9 +44,10 @@ def _bandwidth(moved_bytes: int, device: str) -> Contender:
 
 
 def contenders(benchmark: Benchmark) -> list[Contender]:
-    """Returns the contender for the limit that applies to a benchmark, if any does."""
+    """Returns a contender for each limit that applies to a benchmark."""
+    found = [peak(benchmark.flops)] if benchmark.flops and benchmark.device == "cpu" else []
     if benchmark.read_bytes:
-        return [Contender("bandwidth", torch.ones(benchmark.read_bytes // 4).sum)]
-    if benchmark.moved_bytes:
-        return [_bandwidth(benchmark.moved_bytes, benchmark.device)]
-    return [peak(benchmark.flops)] if benchmark.flops and benchmark.device == "cpu" else []
+        found.append(Contender("bandwidth", torch.ones(benchmark.read_bytes // 4).sum))
+    elif benchmark.moved_bytes:
+        found.append(_bandwidth(benchmark.moved_bytes, benchmark.device))
+    return found

@@ -33,7 +33,13 @@ def _forward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchma
     peers = [Contender("oneDNN", partial(_onednn, *inputs))] if has_onednn(dtype) else []
     flops = 2 * rows * depth * columns
     return beside_eager(
-        ops.npu_linear, F.linear, *inputs, peers=peers, flops=flops, splits_gain=True
+        ops.npu_linear,
+        F.linear,
+        *inputs,
+        peers=peers,
+        flops=flops,
+        read_bytes=inputs[1].nbytes,
+        splits_gain=True,
     )
 
 
@@ -49,6 +55,7 @@ def _backward(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Benchm
         *(ops.npu_linear_backward, eager, grad, x, weight),
         peers=peers,
         flops=4 * rows * depth * columns,
+        moved_bytes=2 * weight.nbytes,
         splits_gain=True,
     )
 

@@ -43,6 +43,8 @@ def _ratios(result: Measurement) -> dict[str, float]:
 
 def _share(result: Measurement) -> tuple[str, str]:
     """Returns the heading and the cell of whichever share applies."""
+    if result.share_of_peak and result.share_of_bandwidth:  # the nearer limit is the one that binds
+        return "of limit", f"{max(result.share_of_peak, result.share_of_bandwidth):.0%}"
     shares = {
         "of peak": result.share_of_peak,
         "of bandwidth": result.share_of_bandwidth,

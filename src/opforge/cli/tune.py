@@ -76,6 +76,7 @@ def _tuning_lines(before: Tuning, after: Tuning) -> Iterator[str]:
             "instructions that are avoided": ", ".join(tuning.avoided) or "none",
             "depth of a block": tuning.kc,
             "share of L2 for a block": f"{tuning.l2_eighths}/8",
+            "large results bypass the caches": "yes" if tuning.streams else "no",
             "multiply-adds that repay waking two threads": tuning.wake_work,
         }
 

@@ -9,6 +9,7 @@ from .elementwise import (
     in_any_order,
     is_deinterleaved,
     pipelined,
+    streamed_ranges,
     streamed_vectors,
 )
 from .executor import Executable, StepList, bind, may_open_regions, region_threads

@@ -13,6 +13,7 @@ from . import counters
 from .targets import Target
 
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
+ARM_MODELS = "neoverse-n1", "neoverse-n2", "neoverse-v1", "neoverse-v2", "apple-m1"
 
 _library_numbers = itertools.count()  # even a link that fails uses up its library's name
 
@@ -37,6 +38,19 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
+def _arm_model(target: Target) -> str:
+    """Returns the core for which to schedule, which is the target's own if its model is tested.
+
+    Other models may abort the process at an instruction that they lack, as that of Oryon does, and
+    those of in-order cores make the tiles spill.
+    """
+    if target.cpu in ARM_MODELS:
+        return target.cpu
+    if target.cpu.startswith("apple"):
+        return "apple-m1"
+    return "neoverse-v2" if target.has("i8mm") else "neoverse-n1"
+
+
 def _optimise(module: ir.Module, target: Target) -> llvm.ModuleRef:
     """Runs a few passes that only tidy up, since kernels choose their own vectors and tiles.
 
@@ -47,7 +61,7 @@ def _optimise(module: ir.Module, target: Target) -> llvm.ModuleRef:
     module.data_layout = str(machine.target_data)
     source = str(module)
     if not target.is_x86:  # llvmlite has no such attribute
-        source = source.replace(") nounwind", f') nounwind "tune-cpu"="{target.cpu}"')
+        source = source.replace(") nounwind", f') nounwind "tune-cpu"="{_arm_model(target)}"')
     parsed = llvm.parse_assembly(source, llvm.create_context())
     parsed.verify()
     passes = llvm.create_new_module_pass_manager()

@@ -36,27 +36,35 @@ def pipelined(
         yield at, early(at)
 
 
+def streamed_ranges(
+    out: Pointer, stop: Value, streams: Value, step: int
+) -> Iterator[tuple[Value, Value, bool]]:
+    """Covers range(stop) as (start, stop, is_streamed), tracing the body once for each kind.
+
+    If `streams` is true, the whole cache lines of `out` are a range of whole steps for non-temporal
+    stores. An ordinary store first reads its line from memory, which doubles the traffic of a large
+    result. The kernel has to call `finish_streaming` before it ends.
+    """
+    itemsize = out.dtype.itemsize
+    streams &= word(out) % itemsize == 0
+    head = where(streams, minimum((-word(out) % CACHE_LINE) // itemsize, stop), stop)
+    tail = stop - (stop - head) % max(step, CACHE_LINE // itemsize)
+    # The head and the tail share their code, as two rounds of a loop. The first round also streams.
+    for is_last in loop(0, where(streams, 2, 1)):
+        yield where(is_last == 0, 0, tail), where(is_last == 0, head, stop), False
+        yield where(is_last == 0, head, tail), tail, True
+
+
 def streamed_vectors(
     out: Pointer, stop: Value, streams: Value, *, joined: int
 ) -> Iterator[tuple[Span, Pointer]]:
-    """Yields spans as `vectors` does, each with the pointer through which to store it in `out`.
-
-    If `streams` is true, whole cache lines get non-temporal stores. An ordinary store first reads
-    its line from memory, which doubles the traffic of a large result. The kernel has to call
-    `finish_streaming` before it ends.
-    """
+    """Yields spans as `vectors` does, each with the pointer through which to store it in `out`."""
     size = joined * target().lanes
-    line = CACHE_LINE // out.dtype.itemsize
-    head = where(streams, minimum((-word(out) % CACHE_LINE) // out.dtype.itemsize, stop), stop)
-    tail = stop - (stop - head) % max(size, line)
-    # The head and the tail share their code, as two rounds of a loop. The first round also streams.
-    for is_last in loop(0, 2):
-        first = where(is_last == 0, 0, tail)
-        end = where(is_last == 0, head, stop)
-        for at in vectors(first, end, joined=joined):
-            yield at, out
-        for offset in loop(where(is_last == 0, head, tail), tail, size):
-            yield Span(offset, size), Pointer(out.ir, out.dtype, is_streamed=True)
+    for first, end, is_streamed in streamed_ranges(out, stop, streams, size):
+        if is_streamed:
+            yield from ((Span(offset, size), out.streamed) for offset in loop(first, end, size))
+        else:
+            yield from ((at, out) for at in vectors(first, end, joined=joined))
 
 
 def finish_streaming() -> None:

@@ -149,8 +149,8 @@ class Executable:
         self._constants = array("q", plan.constants)
         constants = self._constants.buffer_info()[0]
         words = [len(plan.launches)]
-        for code, (threads, tasks), arguments in plan.launches:
-            values = max(threads, 1), tasks, *arguments
+        for code, (threads, tasks, in_order), arguments in plan.launches:
+            values = max(threads, 1), tasks, int(in_order), *arguments
             block = [_encoded_argument(value, constants) for value in values]
             words += _encoded_launch(code.address, block)
         self._words = array("q", words).tobytes()

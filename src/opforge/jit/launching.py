@@ -4,8 +4,8 @@ Each entry into the pool wakes all its threads and waits for them, however few w
 list of launches enters once. The first thread *leads* the region: it runs the list, and posts each
 parallel launch to the others. It waits only for those that take part.
 
-A *job* is one launch in progress: the kernel's address, its block of arguments, and the number of
-tasks that have been claimed. A block begins with the two fields of a `Split`.
+A *job* is one launch in progress: the kernel's address, its block of arguments, and a *seat* for
+each thread. A block begins with the fields of a `Split`. A region has one job, which it uses again.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,9 @@ import torch
 
 from . import runtime
 from .control import either, loop, repeat_while, when
-from .foreign import at_address, atomic, call_address, load_published, on_stack, word
+from .foreign import at_address, atomic, call_address, leave, load_published, on_stack, word
 from .functions import routine
-from .maths import minimum
+from .maths import maximum, minimum
 from .pointers import Pointer
 from .teams import Team, publish, wait_until
 from .values import (
@@ -31,6 +31,7 @@ from .values import (
     call,
     define,
     tracing,
+    where,
 )
 
 MOST_REGION_THREADS = 512
@@ -38,12 +39,11 @@ MOST_REGION_THREADS = 512
 # Words that different threads write lie this far apart, since CPUs fetch cache lines in pairs.
 _APART = 16
 
-# These are offsets in words. A region begins with its current job, and ends with a seat for each
-# thread. A seat has the last ticket that a thread has taken for it, and the last that is done.
-_CODE, _BLOCK, _TICKET, _REGION_SIZE = range(4)
-_CLAIMED = _APART
-_JOB_WORDS = 2 * _APART
-_TAKEN, _DONE = range(2)
+# These are offsets in words, within a block, a job and a seat. A seat has the last ticket that any
+# thread has taken for it, the last that is done, and the next task in its queue.
+_THREADS, _TASKS, _IN_ORDER = range(3)
+_CODE, _BLOCK, _TICKET, _REGION_SIZE, _LEADERS_OWN = range(5)
+_TAKEN, _DONE, _NEXT_TASK = range(3)
 
 # A ticket is a launch's number in its high bits and its threads in the low ones, so tickets ascend.
 _THREAD_BITS = 16
@@ -73,29 +73,43 @@ def _on_pool(threads: Value, shared: Pointer, body: Callable[[Team, Pointer], ob
     return word(Value(call(runtime.PARALLEL_FOR, INT32, *extent, member, context.ir)))
 
 
+def _new_job() -> Pointer:
+    return on_stack((1 + MOST_REGION_THREADS) * _APART, 8 * _APART)
+
+
+def _seat(job: Pointer, thread: Value) -> Pointer:
+    return job + (1 + thread) * _APART
+
+
+def _count_queues(block: Pointer) -> Value:
+    return where(block[_IN_ORDER] != 0, 1, minimum(block[_THREADS], MOST_REGION_THREADS))
+
+
 def _begin(job: Pointer, code: Value, block: Pointer) -> None:
     job[_CODE] = code
     job[_BLOCK] = word(block)
-    with when(block[1] != 0):
-        job[_CLAIMED] = word(0)
+    queues = _count_queues(block)
+    for queue in loop(0, where(block[_TASKS] == 0, 0, queues)):
+        _seat(job, queue)[_NEXT_TASK] = Team(queue, queues).share(block[_TASKS])[0]
 
 
 def _work(team: Team, job: Pointer) -> None:
     """Does one thread's part of a job: its even share, or else tasks until none is left."""
     code = job[_CODE]
     block = at_address(job[_BLOCK])
-    tasks = block[1]
-    for is_even in either(tasks == 0):
-        if is_even:
-            call_address(code, block, team.index, team.index, team.size)
-            continue
-        for task in repeat_while(claimed := Variable(atomic("add", job + _CLAIMED, 1)), tasks):
-            call_address(code, block, team.index, task, tasks)
-            claimed.set(atomic("add", job + _CLAIMED, 1))
-
-
-def _seat(region: Pointer, thread: Value) -> Pointer:
-    return region + _JOB_WORDS + thread * _APART
+    tasks = block[_TASKS]
+    with when(tasks == 0):
+        call_address(code, block, team.index, team.index, team.size)
+    queues = _count_queues(block)
+    for turn in loop(0, where(tasks == 0, 0, queues)):
+        queue = (team.index + turn) % queues
+        next_task = _seat(job, queue) + _NEXT_TASK
+        _, stop = Team(queue, queues).share(tasks)
+        for _ in repeat_while(seen := Variable(load_published(next_task)), stop):
+            task = atomic("add", next_task, 1)
+            with when(task < stop):
+                call_address(code, block, team.index, task, tasks)
+            seen.set(task + 1)
 
 
 def _threads_of(ticket: Value) -> Value:
@@ -105,7 +119,10 @@ def _threads_of(ticket: Value) -> Value:
 def _work_unless_taken(region: Pointer, thread: Value, ticket: Value) -> None:
     """Does a thread's part of the ticket's launch, unless another has begun on it."""
     seat = _seat(region, thread)
-    with when(load_published(seat + _TAKEN) < ticket), when(atomic("max", seat, ticket) < ticket):
+    with (
+        when(load_published(seat + _TAKEN) < ticket),
+        when(atomic("max", seat + _TAKEN, ticket) < ticket),
+    ):
         _work(Team(thread, _threads_of(ticket)), region)
         publish(seat + _DONE, ticket)
 
@@ -116,7 +133,7 @@ def _post(region: Pointer, code: Value, block: Pointer) -> None:
     The leader also does the part of any thread that has not begun by the time that its own is done.
     So a thread that is still waking, or that has lost its core, delays nobody.
     """
-    threads = minimum(block[0], region[_REGION_SIZE])
+    threads = minimum(block[_THREADS], region[_REGION_SIZE])
     ticket = ((region[_TICKET] >> _THREAD_BITS) + 1 << _THREAD_BITS) + threads
     _begin(region, code, block)
     publish(region + _TICKET, ticket)
@@ -136,39 +153,41 @@ def _follow(region: Pointer, thread: Value) -> None:
 
 
 @routine
+def _run_on_pool(block: Pointer, code: Int) -> Value:
+    _begin(job := _new_job(), code, block)
+    return _on_pool(block[_THREADS], job, _work)
+
+
+@routine
 def run_launch(block: Pointer, region: Pointer, code: Int) -> Value:
     """Runs a kernel, in the `region` if that exists. Returns torch's error code."""
-    error = Variable(0)
-    job = on_stack(_JOB_WORDS)
-    is_parallel = block[0] > 1
-    with when(is_parallel & region.exists):
-        _post(region, code, block)
-    with when(is_parallel & ~region.exists):
-        _begin(job, code, block)
-        error.set(_on_pool(block[0], job, _work))
-    with when(~is_parallel):
-        _begin(job, code, block)
-        _work(Team(word(0), word(1)), job)
-    return error.get()
+    with when(block[_THREADS] == 1):
+        parts = maximum(block[_TASKS], 1)
+        for part in loop(0, parts):
+            call_address(code, block, 0, part, parts)
+        leave(0)
+    with when(~region.exists):
+        leave(_run_on_pool(block, code))
+    _post(region, code, block)
+    return word(0)
 
 
-def in_region(threads: Value, shared: Pointer, lead: Callable[[Pointer, Pointer], None]) -> Value:
-    """Runs `lead(region, shared)` in a region of so many threads. Returns torch's error code."""
-    room = on_stack(_APART + _JOB_WORDS + MOST_REGION_THREADS * _APART, 8 * _APART)
-    room[0] = word(shared)
-    (room + _APART)[_TICKET] = word(0)
+def in_region(threads: Value, own: Pointer, lead: Callable[[Pointer, Pointer], None]) -> Value:
+    """Runs `lead(region, own)` in a region of so many threads. Returns torch's error code."""
+    job = _new_job()
+    job[_TICKET] = word(0)
+    job[_LEADERS_OWN] = word(own)
     for thread in loop(0, threads):
-        seat = _seat(room + _APART, thread)
+        seat = _seat(job, thread)
         seat[_TAKEN] = seat[_DONE] = word(0)
 
-    def lead_or_follow(team: Team, own_room: Pointer) -> None:
-        region = own_room + _APART
+    def lead_or_follow(team: Team, region: Pointer) -> None:
         for is_leader in either(team.index == 0):
             if is_leader:
                 region[_REGION_SIZE] = team.size
-                lead(region, at_address(own_room[0]))
+                lead(region, at_address(region[_LEADERS_OWN]))
                 publish(region + _TICKET, word(_CLOSED))
             else:
                 _follow(region, team.index)
 
-    return _on_pool(threads, room, lead_or_follow)
+    return _on_pool(threads, job, lead_or_follow)

@@ -35,7 +35,7 @@ class Pointer:
 
     ir: ir.Value
     dtype: torch.dtype
-    is_streamed: bool = False  # see `streamed_vectors`
+    is_streamed: bool = False  # see `streamed_ranges`
 
     def __add__(self, offset: Operand) -> Pointer:
         index = unify(offset)[0].ir
@@ -44,6 +44,10 @@ class Pointer:
 
     def view(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self.ir, dtype, self.is_streamed)
+
+    @property
+    def streamed(self) -> Pointer:
+        return Pointer(self.ir, self.dtype, is_streamed=True)
 
     @property
     def exists(self) -> Value:

@@ -24,6 +24,7 @@ _NARROW_VECTORS = Tuning(
     int16_rows=256,  # Zen 3 breaks even at 64. Intel's floats are faster, so the margin is wide.
     int16_side=128,
     int16_attention=False,
+    streams=False,
     work_per_thread=1 << 16,  # about 1 us
     wake_work=1 << 19,
 )

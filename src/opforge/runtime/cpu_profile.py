@@ -33,6 +33,7 @@ class Tuning(NamedTuple):
     int16_rows: int  # the fewest rows in one thread's part of a product that repay the rounding
     int16_side: int  # the least of its columns and of its depth, likewise
     int16_attention: bool  # whether attention gains by int16 too
+    streams: bool  # whether results beyond the caches gain by non-temporal stores
     work_per_thread: int  # the least that repays handing a part of a launch to a thread that waits
     wake_work: int  # the least that repays waking a pool of two threads
 

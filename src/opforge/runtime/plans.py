@@ -49,18 +49,20 @@ Argument = Place | int | float | None  # None is the address 0
 class Split(NamedTuple):
     """How threads share a launch. Without `tasks`, each does one even part.
 
-    With them, each claims the next task as soon as it is free, so a slow core simply does fewer.
-    Tasks start in order, and their bounds are fixed, so the result has the same bits in every run.
+    With them, each claims one task at a time, so a slow core simply does fewer. It begins with its
+    even share, whose data its caches may hold from the last call, and then helps the others. The
+    bounds of the tasks are fixed, so the result has the same bits in every run.
     """
 
     threads: int
     tasks: int = 0
+    in_order: bool = False  # whether all threads claim from one queue instead
 
     def within(self, units: int) -> "Split":
         """Returns this split for work that has only so many parts."""
         threads = min(self.threads, units)
         tasks = min(self.tasks, units)
-        return Split(threads, tasks if 1 < threads < tasks else 0)
+        return Split(threads, tasks if 1 < threads < tasks else 0, self.in_order)
 
     def __str__(self) -> str:
         return f"{self.threads}, {self.tasks} tasks" if self.tasks else str(self.threads)

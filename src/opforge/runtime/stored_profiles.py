@@ -24,7 +24,7 @@ BUILT_IN = "built-in"  # as the value of OPFORGE_PROFILE, this turns stored prof
 
 # The numbers in a tuning that are measured, each with the values that planners can take.
 _RANGES = {"kc": range(64, 1025), "l2_eighths": range(1, 9), "wake_work": range(1, 1 << 40)}
-TUNED_FIELDS = "fast_kinds", "avoided", *_RANGES
+TUNED_FIELDS = "fast_kinds", "avoided", "streams", *_RANGES
 
 Standings = Mapping[str, Mapping[str, Standing]]  # by table, and then by class of shapes
 
@@ -126,7 +126,7 @@ def read(path: Path) -> Measurements:
                 return found
     except OSError as error:
         raise SetAside(f"cannot be read ({error.strerror})") from None
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass
     raise SetAside("is damaged")
 

@@ -10,10 +10,12 @@ from statistics import geometric_mean, median
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from .. import backend, freeze, jit, ops
+from .. import backend, freeze, functional, jit, ops
 from ..backends.cpu.gemm.microkernels.table import rival_instructions
+from ..backends.cpu.tuning import least_streamed_bytes
 from ..bench import limits
 from ..bench.benchmarks import seconds_of
 from ..bench.building import inferring, random
@@ -22,7 +24,7 @@ from ..testing.rounding import precision
 from ..testing.tolerance import INT8_INPUT_ERROR, LIMITS, TF32_ERROR
 from .timing import ROUNDS, Estimate, check_answer, is_loaded, least_seconds
 
-# A call, its exact answer, and the error that it may have.
+# A call, its answer, and the error that it may have.
 _Work = tuple[Callable[[], Any], torch.Tensor, float]
 
 _LEAST_GAIN = 1.03  # for which the built-in choice gives way
@@ -70,7 +72,7 @@ def _fastest(incumbent: Tuning, rivals: Sequence[Tuning], works: Sequence[_Work]
     for target in targets:
         with jit.use_target(target), backend("cpu"):
             for run, exact, limit in works:
-                check_answer(f"a product with {target.tuning}", run(), exact, limit)
+                check_answer(f"a kernel with {target.tuning}", run(), exact, limit)
     rounds = [list(map(seconds, targets)) for _ in range(ROUNDS)]
     gains = [
         Estimate.of([times[0] / times[index] for times in rounds]).low
@@ -111,6 +113,16 @@ def _with_kind(kind: str, dtype: torch.dtype, tuning: Tuning) -> Tuning:
         return _fastest(tuning, [rival], _products(torch.float32, TF32_ERROR))
 
 
+def _with_streaming(tuning: Tuning) -> Tuning:
+    x = torch.randn(3 * least_streamed_bytes() // 4096, 1024)
+    limit = 2 * LIMITS[torch.float32]
+    works = [
+        (partial(functional.layer_norm, x, [1024]), F.layer_norm(x, [1024]), limit),
+        (partial(functional.softmax, x, 1), x.softmax(1), limit),
+    ]
+    return _fastest(tuning, [tuning._replace(streams=not tuning.streams)], works)
+
+
 @jit.kernel
 def _idle_kernel(team: jit.Team) -> None:
     """Does nothing, so that a launch of it takes only the time to reach its threads."""
@@ -134,5 +146,6 @@ STEPS: tuple[Callable[[Tuning], Tuning], ...] = (
     _with_int8,
     partial(_with_kind, "bf16", torch.bfloat16),
     partial(_with_kind, "int16", torch.int16),
+    _with_streaming,
     _with_waking,
 )

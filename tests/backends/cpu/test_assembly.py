@@ -19,7 +19,7 @@ from opforge.backends.cpu.gemm.microkernels.record import Instruction, MicroKern
 from opforge.backends.cpu.gemm.microkernels.register_tile import multiply_tiles
 from opforge.backends.cpu.gemm.microkernels.table import exact_int8, select
 from opforge.backends.cpu.gemm.packing import word_dtype
-from opforge.jit import compiler, runtime
+from opforge.jit import compiler, executor, runtime
 from opforge.testing.entries import ENTRIES
 from opforge.testing.trials import Trial
 
@@ -28,6 +28,17 @@ TARGETS = {
     # Intel's tuning prefers 256-bit vectors, which must not split ours.
     "intel": dataclasses.replace(jit.TARGETS["avx512"], cpu="sapphirerapids"),
     "zen5": dataclasses.replace(jit.TARGETS["avx512"], cpu="znver5"),
+    # LLVM aborts if a core's model lacks one of our instructions.
+    **{
+        core: jit.targets_of(dataclasses.replace(described, core=core, triple=machines.ARM_LINUX))[
+            "neon"
+        ]
+        for core, described in zip(
+            compiler.ARM_MODELS,
+            (machines.GRAVITON_2, *[machines.GRAVITON_4] * 3, machines.APPLE_M2),
+            strict=True,
+        )
+    },
 }
 VECTOR_REGISTER = {"avx512": "%zmm", "avx2": "%ymm", "neon": ".4s", "generic": "%xmm"}
 SCALAR = r"\sv?(add|sub|mul|div|max|fn?m(add|sub)\d+)ss\s|\sf(n?madd|add|sub|mul|div)\s+s\d"
@@ -87,7 +98,7 @@ def assemblies(specialisations):
 @pytest.mark.parametrize(
     "target",
     [
-        it if it in ("avx2", "intel", "neon") else pytest.param(it, marks=pytest.mark.slow)
+        it if it in ("avx2", "intel", "neoverse-v2") else pytest.param(it, marks=pytest.mark.slow)
         for it in TARGETS
     ],
     indirect=True,
@@ -153,7 +164,7 @@ def tile_assembly(dtype):
         ("avx512", "skylake-avx512", "", torch.int8, "vpmaddubsw", 24),
         ("avx512", "icelake-server", ",+avx512vnni", torch.int8, "vpdpbusd", 24),
         ("neon", "cortex-a53", "", torch.int8, "sadalp", 12),
-        ("neon", "cortex-a72", "", torch.int8, "sadalp", 12),
+        ("neon", "oryon-1", ",+dotprod,+i8mm", torch.int8, "smmla", 48),
         ("neon", "neoverse-n1", ",+dotprod", torch.int8, "sdot", 64),
         ("neon", "neoverse-v2", ",+dotprod,+i8mm", torch.int8, "smmla", 48),
     ],
@@ -233,6 +244,7 @@ WINDOWS = "x86_64-pc-windows-msvc"
 )
 def test_every_kernel_needs_only_what_we_supply_on_other_systems(specialisations, system):
     needed = set()
+    specialisations = [*specialisations, (executor.execute, ((torch.int64,) * 2, ()))]
     with jit.use_target(system):
         compiled = [assembly for *_, assembly in assemblies(specialisations)]
     for assembly in compiled:

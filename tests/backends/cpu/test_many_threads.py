@@ -7,12 +7,17 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_close, ran
 
 import opforge
+from opforge import jit
+from opforge.backends import cpu
 from opforge.backends.cpu.attention.plans import plan_backward, plan_forward
 from opforge.backends.cpu.attention.tasks import AttentionShape
-from opforge.runtime import threads
+from opforge.bench import counting
+from opforge.dispatch import planning
+from opforge.runtime import recording, threads
 
 MEGABYTE = 1 << 20
 SERVERS = 64, 128
@@ -172,3 +177,76 @@ def test_a_thread_of_attention_has_no_scratch_that_grows_with_the_length(shape, 
         assert 4 * scratch_floats(plan) < 1.5 * MEGABYTE * count
     key_grads = shape.batch_heads * shape.keys * (shape.head_dim + shape.value_dim)
     assert scratch_floats(narrow) <= scratch_floats(wide) + key_grads
+
+
+def test_small_launches_leave_a_large_pool_asleep_unless_a_program_has_woken_it():
+    def threads_of_a_norm():
+        arguments = torch.empty(32, 1024), 1, None, None, 1e-5
+        return recording.record(cpu.layer_norm_forward, *arguments).launches[0].threads
+
+    assert threads_of_a_norm() == 2
+    with server(64):
+        assert threads_of_a_norm() == 1
+        with threads.planning_for_pool(is_awake=True):
+            assert threads_of_a_norm() == 16
+
+
+class Perceptron(torch.nn.Sequential):
+    def __init__(self, width):
+        super().__init__(*(torch.nn.Linear(width, width) for _ in range(3)))
+
+
+@pytest.mark.parametrize(("width", "region"), [(96, 0), (1024, 64)])
+def test_a_program_opens_one_region_if_its_launches_repay_that(monkeypatch, width, region):
+    regions, run = [], jit.StepList.run
+    monkeypatch.setattr(jit.StepList, "run", lambda *given: regions.append(given[3]) or run(*given))
+    model, x = Perceptron(width), torch.randn(16, width)
+    with server(64):
+        found = opforge.load(torch.export.export(model, (x,)))(x)
+    assert_close(found, model.double()(x.double()))
+    assert regions[-1] == region
+
+
+LARGE = {
+    "product": (lambda x, w: x @ w.T, (700, 500), (1100, 500)),
+    "layer norm": (lambda x, w: F.layer_norm(x, w.shape, w, w), (3000, 400), (400,)),
+    "softmax": (lambda x: x.softmax(1), (1001, 1001)),
+    "convolution": (F.conv2d, (9, 40, 50, 50), (56, 40, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_launches_claim_tasks_and_give_the_same_bits_whoever_runs_them(monkeypatch, name):
+    function, *shapes = LARGE[name]
+    inputs = [torch.randn(shape) for shape in shapes]
+    splits, launch = [], recording.launch
+    monkeypatch.setattr(
+        recording, "launch", lambda *given: splits.append(given[1]) or launch(*given)
+    )
+    found = on_a_server(3, function, inputs)
+    assert any(split.tasks >= 6 for split in splits)
+    assert_close(found, with_grads(function, [x.double() for x in inputs]))
+    planning.forget()
+    monkeypatch.setattr(
+        recording, "launch", lambda code, split, *rest: launch(code, alone(split), *rest)
+    )
+    assert all(map(torch.equal, found, on_a_server(3, function, inputs)))
+
+
+def alone(split):
+    return split._replace(threads=1) if split.tasks else split
+
+
+@pytest.mark.parametrize("count", [16, 64])
+def test_the_busiest_thread_of_a_bert_layer_has_little_more_than_the_mean(count):
+    """`opforge bench balance` counts whole models in the same way."""
+    layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True).eval()
+    x = torch.randn(2, 128, 768)
+    with counting.counting(count), torch.no_grad():
+        program = opforge.load(torch.export.export(layer, (x,)))
+        assert_close(program(x), layer.double()(x.double()))
+        counting.log.clear()
+        program(x)
+    total = sum(sum(counted.instructions) for counted in counting.log)
+    assert total > 256 * 7e6 / jit.target().lanes  # which is fewer than its multiply-adds alone
+    assert 1 <= count * sum(counted.busiest for counted in counting.log) / total <= 1.15

@@ -17,6 +17,8 @@ LINE_FLOATS = CACHE_LINE // 4
 ELEMENT_WORK = 32  # an element of a row kernel takes as long as this many multiply-adds
 STEP_VECTORS = 2  # in a step of a row kernel. Four spill registers, and on AVX2 lose a tenth
 _MOST_THREADS_IN_FULL_BLOCKS = 16
+LEAST_STREAMED_BYTES = 16 << 20  # a smaller result may still be in a cache when it is next read
+_STREAMED_BYTES_PER_THREAD = 2 << 20
 _MOST_USED_L2_BYTES = 1536 << 10  # blocks do not grow with a cache beyond this
 
 # A launch that is too short for two such tasks on each thread has its data in their L2 caches, and
@@ -105,6 +107,16 @@ def int16_pays_for_scores(rows: int, keys: int, width: int) -> bool:
     would have to round every score, and that costs as much as it saves.
     """
     return min(rows, keys) >= 192 and 64 <= width <= max_int16_kc()
+
+
+def least_streamed_bytes() -> int:
+    """Returns the size of a result that no cache holds. A CPU of many cores has more L3."""
+    return max(LEAST_STREAMED_BYTES, _STREAMED_BYTES_PER_THREAD * max_threads())
+
+
+def streams(result_bytes: int) -> bool:
+    """Says whether the result of a row kernel should bypass the caches."""
+    return target().tuning.streams and result_bytes >= least_streamed_bytes()
 
 
 def _least_work_to_wake() -> float:

@@ -201,8 +201,10 @@ def _add_values(
     lanes = target().lanes
     ahead = values.ahead(first, count)
     spans = row_spans(width)
-    # The weights take a register for each row, and the values take one.
-    most = min((target().registers - 1) // len(rows) - 1, _MOST_SUMS)
+    # The weights take a register for each row, and the values take one. On Arm, LLVM loads several
+    # values ahead.
+    for_values = 8 if target().name == "neon" else 1
+    most = min((target().registers - for_values) // len(rows) - 1, _MOST_SUMS)
     size = even_block(len(spans), most, 1)
     passes = ceil_div(len(spans), size)
     keys = minimum(count - first, lanes)

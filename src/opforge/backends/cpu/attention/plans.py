@@ -45,10 +45,13 @@ class AttentionPlan(NamedTuple):
 
     @property
     def split(self) -> Split:
-        """Masks and lengths make tasks unequal, so threads claim them however small they are."""
+        """Masks and lengths make tasks unequal, so threads claim them however small they are.
+
+        They do so in the grid's order, which has the longest first.
+        """
         tasks = self.grid.tasks
         claims = tasks if self.has_waits else _MOST_CLAIMS_PER_THREAD * self.threads
-        return Split(self.threads, claims).within(tasks)
+        return Split(self.threads, claims, in_order=True).within(tasks)
 
 
 def micro_kernels() -> list[MicroKernel]:

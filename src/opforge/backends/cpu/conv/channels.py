@@ -173,7 +173,8 @@ def _split(x: Tensor) -> Split:
 
 
 def channel_sums(x: Tensor, grad: Tensor | None, centres: Tensor, axes: ChannelAxes) -> Tensor:
-    threads, _ = split = _split(x)
+    split = _split(x)
+    threads = split.threads
     parts = threads // math.gcd(threads, axes.images) if axes.images < 4 * threads else 1
     sums = empty((axes.images, parts, 2, axes.channels), torch.float64)
     _sums_kernel(split.within(axes.images * parts), x, grad, centres, sums, axes, parts)

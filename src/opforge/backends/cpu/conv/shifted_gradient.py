@@ -156,7 +156,8 @@ def filters_gradient(work: FilterGradient) -> None:
         return direct.filters_gradient(work)
 
     sections = images * ceil_div(height, rows) * ceil_div(width, columns)
-    threads, _ = split = split_for(work.grad.numel() * TAPS * TAPS * channels)
+    split = split_for(work.grad.numel() * TAPS * TAPS * channels)
+    threads = split.threads
     partitioning = _partition(split, ProductShape(1, outputs, channels, sections), rows * columns)
     largest = partitioning.largest
     sizes = _ShiftedSizes(

@@ -341,7 +341,8 @@ def _launch(method: Method, work: Correlation, failed: Tensor) -> None:
     is_shared = shared is not None
     split = split_for(method.products * (tiles + 6) * outputs * channels)
     partitioning = _partition(method, split, shape, is_shared)
-    threads, _ = split = split.within(partitioning.total)
+    split = split.within(partitioning.total)
+    threads = split.threads
     sizes = _block_sizes(method, threads, partitioning, is_shared)
     workspace = _WinogradWorkspace(method, sizes)
     words = workspace.size_without_filters if is_shared else workspace.size

@@ -103,7 +103,8 @@ def filters_gradient(work: FilterGradient) -> None:
     if not beats_direct(F4, work.grad, channels):
         return direct.filters_gradient(work)
     tiles = count_tiles(work.grad, F4)
-    threads, _ = split = split_for(F4.products * (tiles + 5) * outputs * channels)
+    split = split_for(F4.products * (tiles + 5) * outputs * channels)
+    threads = split.threads
     partitioning = _partition(split, ProductShape(1, outputs, channels, tiles))
     largest = partitioning.largest
     sizes = _WinogradGradientSizes(

@@ -142,7 +142,8 @@ def plan_blocked(
     split = product_split(in_steps)
     split = Split(split.threads) if may_shrink else split
     partitioning = partition_blocked(split, in_steps, micro_kernel, splits_depth, column_granule)
-    threads, _ = split = split.within(partitioning.total)
+    split = split.within(partitioning.total)
+    threads = split.threads
     parts = partitioning.parts
     own = result if parts.depth == 1 else result.in_parts(parts.depth)
     has_whole_vectors = shape.columns % micro_kernel.column_granule == 0

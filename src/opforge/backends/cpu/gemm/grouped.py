@@ -140,7 +140,8 @@ def grouped_product(
     else:
         work = (rows + _COSTS.matrix_rows * min(count, rows)) * depth * columns
         mean = extent._replace(rows=ceil_div(rows, count))
-    threads, _ = split = split_groups(split_for(work), count)
+    split = split_groups(split_for(work), count)
+    threads = split.threads
     candidates = _candidates(left, right)
     repays = int16_pays(mean.rows // ceil_div(threads, count), columns, mean.depth)
     micro_kernel = candidates[-1 if repays else 0]

@@ -220,7 +220,8 @@ def quantised_experts(
     micro_kernel = for_weights(form.format)
     used = min(count, extent.rows)
     split = quantised_split(ceil_div(extent.rows, used), used * form.rows * form.depth)
-    threads, _ = split = split_groups(split, used)
+    split = split_groups(split, used)
+    threads = split.threads
     # In whole tiles, so that no expert's strips come out longer.
     most_rows = min(strip_rows_limit(micro_kernel, form.depth), extent.rows)
     strip_rows = ceil_div(most_rows, micro_kernel.mr) * micro_kernel.mr

@@ -38,12 +38,11 @@ from ....jit import (
 from ....runtime.recording import Reinterpreted, empty
 from ....spec.experts import MOST_EXPERTS
 from ..copies import contiguous, contiguous_or_none, zeroed
-from ..tuning import ELEMENT_WORK, threads_for
+from ..tuning import ELEMENT_WORK, LEAST_STREAMED_BYTES, threads_for
 
 __all__ = ["combine_rows", "is_one_to_one", "sorted_places", "spread_rows"]
 
 _JOINED = 4  # vectors that share the cost of finding a row
-_LEAST_STREAMED_BYTES = 16 << 20  # a smaller result may still be in a cache when it is next read
 
 
 class _Routing(NamedTuple):
@@ -115,7 +114,7 @@ def _sort_kernel(team: Team, keys: Pointer, starts: Pointer, places: Pointer, co
 def _combine_kernel(team: Team, rows: Pointer, routing: _Routing, out: Pointer) -> None:
     """Adds up each token's weighted rows. They are read side by side, so sums stay in registers."""
     places, weights, tokens, copies, count, width = routing
-    streams = tokens * width * out.dtype.itemsize >= _LEAST_STREAMED_BYTES
+    streams = tokens * width * out.dtype.itemsize >= LEAST_STREAMED_BYTES
     for token in loop(*team.share(tokens)):
         first = token * copies
         following = minimum(token + 1, tokens - 1) * copies
@@ -149,7 +148,7 @@ def _spread_kernel(
     places, weights, tokens, copies, count, width = routing
     start, stop = team.share(tokens)
     joined = _JOINED if weights else CACHE_LINE // target().lanes
-    streams = count * width * out.dtype.itemsize >= _LEAST_STREAMED_BYTES
+    streams = count * width * out.dtype.itemsize >= LEAST_STREAMED_BYTES
     for copy in loop(start * copies, stop * copies):
         token = source + copy // copies * width
         place = places[copy].to(INT64)

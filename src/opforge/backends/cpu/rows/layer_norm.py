@@ -26,6 +26,7 @@ from ....jit import (
 )
 from ....runtime.recording import empty
 from ....spec.extents import Extents
+from .. import tuning
 from ..copies import all_contiguous
 from ..tuning import padded
 from .lines import line_split, rows
@@ -82,7 +83,13 @@ def _affine(value: Value, gain: Value | None, shift: Value | None) -> Value:
 
 @kernel
 def _layer_norm_forward_kernel(
-    team: Team, inputs: _NormInputs, outputs: _NormOutputs, count: Int, width: Int, eps: Float
+    team: Team,
+    inputs: _NormInputs,
+    outputs: _NormOutputs,
+    count: Int,
+    width: Int,
+    eps: Float,
+    streams: Int,
 ) -> None:
     """Normalises `count` rows of the input, or of `summed`, which first gets input + residual."""
     input, residual, weight, bias = inputs
@@ -92,11 +99,12 @@ def _layer_norm_forward_kernel(
     sample = minimum(padded(ceil_div(width, 8)), width)
     per_element = 1.0 / width.to(FLOAT32)
     per_sampled = 1.0 / sample.to(FLOAT32)
-    for line in rows(*team.share(count), width, output.dtype):
+    for line in rows(*team.share(count), width, output.dtype, streams):
         x, y = line.of(summed or input), line.of(output)
         addends = [line.of(input), line.of(residual)] if residual else []
         gain = weight and line.shared(weight)
         shift = bias and line.shared(bias)
+        fetched = *addends, x, line.unless_streamed(y, x.rows[0])
 
         def first_read(at: LineStep) -> Value:
             if addends:  # and read back, so that every pass sees the sum as it was rounded
@@ -106,7 +114,7 @@ def _layer_norm_forward_kernel(
         estimate = line.sum(first_read, sample) * per_sampled if means else None
 
         def moments(at: LineStep) -> list[Value]:
-            line.prefetch(at, *addends, x, y, half=0)
+            line.prefetch(at, *fetched, half=0)
             deviation = _centred(first_read(at), estimate)
             return [deviation * deviation, deviation] if means else [deviation * deviation]
 
@@ -119,8 +127,8 @@ def _layer_norm_forward_kernel(
         rstd = 1.0 / sqrt(variance + eps)
         line.write(rstds, rstd)
         correction = -mean_error * rstd if means else None
-        for at in line:
-            line.prefetch(at, *addends, x, y, half=1)
+        for at in line.writing(y):
+            line.prefetch(at, *fetched, half=1)
             xh = _affine(_centred(x[at], estimate), rstd, correction)
             y[at] = _affine(xh, gain[at] if gain else None, shift[at] if shift else None)
 
@@ -134,6 +142,7 @@ def _layer_norm_backward_kernel(
     count: Int,
     width: Int,
     parts: Int,
+    streams: Int,
     *,
     sums: int,
 ) -> None:
@@ -153,12 +162,13 @@ def _layer_norm_backward_kernel(
             for at in vectors(0, _partial_rows(sums) * stride):
                 totals[at] = zeros(at.lanes)
         for block, length in blocks(*Team(part, parts).share(count), _BLOCK):
-            for line in rows(block, block + length, width, input.dtype):
+            for line in rows(block, block + length, width, input.dtype, streams):
                 dy = line.of(grad_output)
                 x = line.of(input)
                 gain = weight and line.shared(weight)
                 dx = line.of(grad_input) if grad_input else None
                 bypass = line.of(grad_summed) if grad_summed and dx else None
+                fetched = dy, x, bypass, line.unless_streamed(dx, x.rows[0])
                 mean = line.read(means) if means else None
                 rstd = line.read(rstds)
 
@@ -167,7 +177,7 @@ def _layer_norm_backward_kernel(
                     return grad, grad * gain[at] if gain else grad, _centred(x[at], mean)
 
                 def terms(at: LineStep) -> list[Value]:
-                    line.prefetch(at, dy, x, bypass, dx, half=0)
+                    line.prefetch(at, *fetched, half=0)
                     grad, q, centred = factors(at)
                     xh = centred * rstd
                     if sums:
@@ -180,8 +190,8 @@ def _layer_norm_backward_kernel(
                 if dx:
                     slope = -row_sums[0] * per_element * rstd
                     mean_q = row_sums[1] * per_element if means else None
-                    for step in line:
-                        line.prefetch(step, dy, x, bypass, dx, half=1)
+                    for step in line.writing(dx):
+                        line.prefetch(step, *fetched, half=1)
                         _, q, centred = factors(step)
                         unscaled = fma(centred, slope, _centred(q, mean_q))
                         dx[step] = _affine(unscaled, rstd, bypass[step] if bypass else None)
@@ -211,7 +221,15 @@ def layer_norm_forward(
     )
     inputs = _NormInputs._make(all_contiguous((input, residual, weight, bias)))
     split = line_split(extents)
-    _layer_norm_forward_kernel(split, inputs, outputs, extents.outer, extents.width, eps)
+    _layer_norm_forward_kernel(
+        split,
+        inputs,
+        outputs,
+        extents.outer,
+        extents.width,
+        eps,
+        tuning.streams(outputs.output.nbytes),
+    )
     return tuple(tensor for tensor in outputs if tensor is not None)
 
 
@@ -238,7 +256,15 @@ def layer_norm_backward(
         all_contiguous((grad, input, mean, rstd, weight, grad_summed))
     )
     _layer_norm_backward_kernel(
-        split.within(parts), partials, inputs, grads[0], count, width, parts, sums=sums
+        split.within(parts),
+        partials,
+        inputs,
+        grads[0],
+        count,
+        width,
+        parts,
+        tuning.streams(input.nbytes),
+        sums=sums,
     )
     for which, total in enumerate(grads[1:]):
         if total is not None:

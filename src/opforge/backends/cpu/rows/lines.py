@@ -10,7 +10,7 @@ A kernel writes its formula once, for a `Line`, and the walk traces it for each 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import add
 
 import torch
@@ -32,16 +32,20 @@ from ....jit import (
     concatenate,
     constant,
     either,
+    finish_streaming,
     fold,
     fold_each,
     loop,
     maximum,
     split,
+    streamed_ranges,
     target,
     unify,
     vectors,
+    when,
     where,
 )
+from ....jit.foreign import word
 from ....spec.extents import Extents
 from ..tuning import ELEMENT_WORK, STEP_VECTORS, WIDEST_BUNDLED, split_for
 from .steps import LineStep, Track
@@ -79,6 +83,8 @@ class Line(ABC):
 
     outers: Sequence[Value]  # the outer index of each of its rows
     width: Value
+    # Whether its results bypass the caches, or None if they never do.
+    streams: Value | None = field(default=None, kw_only=True)
 
     TOTALS = FLOAT32  # the type that the sums of blocks are added in
 
@@ -92,6 +98,31 @@ class Line(ABC):
 
     def __iter__(self) -> Iterator[LineStep]:
         return self._steps(0, self.width)
+
+    def writing(self, *results: Track | None) -> Iterator[LineStep]:
+        """Yields the steps of a pass that stores these tracks, of which nothing is read again."""
+        first, *others = (track.rows[0] for track in results if track)
+        if self.streams is None or any(other.dtype is not first.dtype for other in others):
+            yield from self
+            return
+        streams = self.streams
+        for other in others:
+            streams &= (word(other) - word(first)) % CACHE_LINE == 0
+        lanes = target().lanes
+        for start, stop, is_streamed in streamed_ranges(first, self.width, streams, _step_size()):
+            if not is_streamed:
+                yield from self._steps(start, stop)
+                continue
+            for offset in loop(start, stop, _step_size()):
+                spans = [Span(offset + skip, lanes) for skip in range(0, _step_size(), lanes)]
+                yield LineStep([(0, span) for span in spans], offset, is_streamed=True)
+
+    def unless_streamed(self, result: Track | None, other: Pointer) -> Track | None:
+        """Returns a result's track, or if it bypasses the caches, one that begins at `other`."""
+        if result is None or self.streams is None:
+            return result
+        (row,) = result.rows
+        return Track([row.unless(self.streams, other.view(row.dtype))])
 
     def max(self, term: Callable[[LineStep], Value]) -> Value:
         """Returns the largest term, leaving NaN out."""
@@ -256,25 +287,36 @@ class ColumnStrip(Line):
 
 
 def rows(
-    first: Value, stop: Value, width: Value, dtype: torch.dtype = torch.float32
+    first: Value,
+    stop: Value,
+    width: Value,
+    dtype: torch.dtype = torch.float32,
+    streams: Value | None = None,
 ) -> Iterator[Row]:
     """Yields the rows from `first` to `stop`, in bundles if they are short.
 
     `dtype` is that of most of the tensors. It changes the speed, and the order of sums.
+    If `streams` is not 0, the results of rows that are not in bundles bypass the caches.
     """
     widest = _WIDEST_BUNDLED_BF16 if _deinterleaves(dtype) else WIDEST_BUNDLED
     bundled = where(width <= widest, stop - (stop - first) % STEP_VECTORS, first)
     for row in loop(first, bundled, STEP_VECTORS):
         yield Bundle([row + below for below in range(STEP_VECTORS)], width)
+    is_streamed = None if streams is None or _deinterleaves(dtype) else streams != 0
     for row in loop(bundled, stop):
-        yield Row([row], width, _deinterleaves(dtype))
+        yield Row([row], width, _deinterleaves(dtype), streams=is_streamed)
+    if is_streamed is not None:
+        with when(is_streamed):
+            finish_streaming()
 
 
-def lines(team: Team, extents: Extents, strips: bool, dtype: torch.dtype) -> Iterator[Line]:
+def lines(
+    team: Team, extents: Extents, strips: bool, dtype: torch.dtype, streams: Value
+) -> Iterator[Line]:
     """Yields this thread's lines. `strips` must say whether inner > 1."""
     outer, width, inner = unify(*extents)
     if not strips:
-        yield from rows(*team.share(outer), width, dtype)
+        yield from rows(*team.share(outer), width, dtype, streams)
         return
     columns = _step_size()
     per_matrix = ceil_div(inner, columns)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ....jit import Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
+from ....jit import Int, Pointer, Team, Value, exp, exp_nonpositive, fma, kernel, log
 from ....runtime.recording import empty
 from ....spec.extents import Extents
+from .. import tuning
 from ..copies import contiguous
 from .lines import Line, line_split, lines
 from .steps import LineStep, Track
@@ -34,13 +35,13 @@ def log_softmax_of(line: Line, x: Track, y: Track | None) -> Callable[[Value], V
 
 @kernel
 def _log_softmax_forward_kernel(
-    team: Team, logits: Pointer, output: Pointer, extents: Extents, *, strips: bool
+    team: Team, logits: Pointer, output: Pointer, extents: Extents, streams: Int, *, strips: bool
 ) -> None:
     """Computes y = x - log(sum(exp(x))). Both tensors are (outer, width, inner)."""
-    for line in lines(team, extents, strips, logits.dtype):
+    for line in lines(team, extents, strips, logits.dtype, streams):
         x, y = line.of(logits), line.of(output)
-        log_probability = log_softmax_of(line, x, y)
-        for at in line:
+        log_probability = log_softmax_of(line, x, line.unless_streamed(y, x.rows[0]))
+        for at in line.writing(y):
             y[at] = log_probability(x[at])
 
 
@@ -51,14 +52,15 @@ def _log_softmax_backward_kernel(
     output: Pointer,
     grad_input: Pointer,
     extents: Extents,
+    streams: Int,
     *,
     strips: bool,
 ) -> None:
     """Computes dx = dy - exp(y) sum(dy). All three tensors are (outer, width, inner)."""
-    for line in lines(team, extents, strips, output.dtype):
+    for line in lines(team, extents, strips, output.dtype, streams):
         dy, y, dx = line.of(grad_output), line.of(output), line.of(grad_input)
         minus_total = -line.sum(lambda at: dy[at])
-        for at in line:
+        for at in line.writing(dx):
             # In a row, the hardware follows the two tensors that are passed over once.
             line.prefetch(at, dy, *((y, dx) if strips else ()))
             dx[at] = fma(exp(y[at]), minus_total, dy[at])
@@ -68,7 +70,12 @@ def log_softmax_forward(logits: Tensor, dim: int) -> Tensor:
     extents = Extents.around(logits.shape, dim)
     output = empty(logits.shape, logits.dtype)
     _log_softmax_forward_kernel(
-        line_split(extents), contiguous(logits), output, extents, strips=extents.inner != 1
+        line_split(extents),
+        contiguous(logits),
+        output,
+        extents,
+        tuning.streams(output.nbytes),
+        strips=extents.inner != 1,
     )
     return output
 
@@ -84,6 +91,7 @@ def log_softmax_backward(
         contiguous(output),
         grad_input,
         extents,
+        out is None and tuning.streams(grad_input.nbytes),
         strips=extents.inner != 1,
     )
     return grad_input

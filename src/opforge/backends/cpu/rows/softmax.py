@@ -8,6 +8,7 @@ from torch import Tensor
 from ....jit import (
     Address,
     Float,
+    Int,
     Pointer,
     Span,
     Team,
@@ -20,6 +21,7 @@ from ....jit import (
 )
 from ....runtime.recording import empty
 from ....spec.extents import Extents
+from .. import tuning
 from ..arena import ThreadScratch
 from ..copies import contiguous, contiguous_or_none, fill
 from ..pointwise.dropout import dropout_factor, is_kept, unpack_mask
@@ -75,6 +77,7 @@ def _softmax_forward_kernel(
     extents: Extents,
     scale: Float,
     filler: Float,
+    streams: Int,
     *,
     strips: bool,
     bias_axes: BiasAxes,
@@ -83,10 +86,10 @@ def _softmax_forward_kernel(
 
     The scores and the results are (outer, width, inner), and the dropout mask has a bit for each
     element. A boolean bias is not added: where it is true, the logit is `filler`. `scratch` has
-    float32 room for one line of each thread, if the result has only 16 bits.
+    float32 room for one line of each thread, if the result has only 16 bits or it `streams`.
     """
     is_boolean = bias.values and bias.values.dtype is torch.bool
-    for line in lines(team, extents, strips, scores.dtype):
+    for line in lines(team, extents, strips, scores.dtype, streams):
         x, s = line.of(scores), line.of(results.probabilities)
         y = results.output and line.of(results.output)
         addend = bias_along(line, bias, bias_axes)
@@ -100,7 +103,8 @@ def _softmax_forward_kernel(
         held = s if results.probabilities.dtype is torch.float32 else None
         if scratch.start:
             first = scratch.of_thread(team.thread)
-            held = ScratchTrack([first + row * line.width for row in range(len(line.outers))])
+            rows = [first + row * line.width for row in range(len(line.outers))]
+            held = line.unless_streamed(held, first) or ScratchTrack(rows)
         # A mask takes longer to apply again than its logits take to store.
         masked = held if is_boolean else None
 
@@ -111,16 +115,18 @@ def _softmax_forward_kernel(
                 masked[at] = value
             return value
 
+        fetched = x, *(line.unless_streamed(own, x.rows[0]) for own in (s, y))
+
         @line.sum
         def total(at: LineStep) -> Value:
-            line.prefetch(at, x, s, y)
+            line.prefetch(at, *fetched)
             weight = exp_nonpositive((masked[at] if masked else logit(at)) - peak, subnormal=True)
             if held:
                 held[at] = weight
             return weight
 
         inverse = 1.0 / total
-        for at in line:
+        for at in line.writing(s, y):
             weight = held[at] if held else exp_nonpositive(logit(at) - peak, subnormal=True)
             s[at] = probability = weight * inverse
             if y:
@@ -141,6 +147,7 @@ def _softmax_backward_kernel(
     grad_bias: Pointer | None,
     extents: Extents,
     scale: Float,
+    streams: Int,
     *,
     strips: bool,
     packed: bool,
@@ -152,21 +159,22 @@ def _softmax_backward_kernel(
     The dropout mask has a bit for each element if `packed`, or else a byte. `filled` is the forward
     kernel's boolean bias, and where it is true the scores had no part.
     """
-    for line in lines(team, extents, strips, probabilities.dtype):
+    for line in lines(team, extents, strips, probabilities.dtype, streams):
         dy, s, dx = line.of(grad_output), line.of(probabilities), line.of(grad_scores)
         dz = line.of(grad_bias) if grad_bias else None
         flags = bias_along(line, filled, bias_axes)
+        fetched = dy, s, *(line.unless_streamed(own, s.rows[0]) for own in (dx, dz))
 
         def g(at: LineStep) -> Value:
             return dropout.apply(dy[at], line, at, packed)
 
         @line.sum
         def total(at: LineStep) -> Value:
-            line.prefetch(at, dy, s, dx, dz, half=0)
+            line.prefetch(at, *fetched, half=0)
             return g(at) * s[at]
 
-        for at in line:
-            line.prefetch(at, dy, s, dx, dz, half=1)
+        for at in line.writing(dx, dz):
+            line.prefetch(at, *fetched, half=1)
             grad_logit = s[at] * (g(at) - total)
             dx[at] = where(flags(at) != 0, 0.0, grad_logit * scale) if flags else grad_logit * scale
             if dz:
@@ -186,11 +194,12 @@ def _launch_forward(
     extents = Extents.around(scores.shape, dim)
     split = line_split(extents)
     strips = extents.inner != 1
+    streams = tuning.streams(results.probabilities.nbytes * (1 + (results.output is not None)))
     scratch = _NO_SCRATCH
-    if results.probabilities.dtype is not torch.float32 and not strips:
-        scratch = ThreadScratch.allocate(
-            split.threads, padded(STEP_VECTORS * extents.width)
-        )  # a bundle
+    if not strips:
+        is_needed = streams or results.probabilities.dtype is not torch.float32
+        words = padded(STEP_VECTORS * extents.width)  # for a bundle
+        scratch = ThreadScratch.allocate(split.threads, words * is_needed)
     compact, bias_axes = compact_bias(bias, scores.shape, dim)
     _softmax_forward_kernel(
         split,
@@ -202,6 +211,7 @@ def _launch_forward(
         extents,
         scale,
         filler,
+        streams,
         strips=strips,
         bias_axes=bias_axes,
     )
@@ -231,6 +241,7 @@ def _launch_backward(
         grad_bias,
         extents,
         scale,
+        tuning.streams(grad_scores.nbytes * (1 + (grad_bias is not None))),
         strips=extents.inner != 1,
         packed=packed,
         bias_axes=bias_axes,

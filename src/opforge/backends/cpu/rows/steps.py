@@ -22,6 +22,7 @@ class LineStep:
     # A deinterleaved step is one whole span of two vectors, with the even elements in the first and
     # the odd in the second. Bfloat16 then moves without shuffles, and other dtypes with some more.
     is_deinterleaved: bool = False
+    is_streamed: bool = False  # whether its stores bypass the caches
 
     @property
     def lanes(self) -> int:
@@ -80,7 +81,7 @@ class Track:
             store_deinterleaved(self.rows[0], at.parts[0][1], value, any_nan=True)
         else:
             for row, span, piece in at.split(value):
-                self.rows[row][span] = piece
+                (self.rows[row].streamed if at.is_streamed else self.rows[row])[span] = piece
 
     def _moves_without_shuffles(self, at: LineStep) -> bool:
         return at.is_deinterleaved and self.rows[0].dtype is torch.bfloat16

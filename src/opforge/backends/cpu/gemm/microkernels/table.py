@@ -34,8 +34,8 @@ class _Row(NamedTuple):
 
 
 # The first row that the target can run, and whose instruction takes the dtype, is chosen, unless
-# the profile avoids it. MR is as large as the registers allow, and an instruction that is not native
-# needs some for its own steps.
+# the profile avoids it. MR is as large as the registers allow, and an instruction that is not
+# native needs some for its own steps.
 # The rows in plain arithmetic also let tests run each set's tile shapes on any CPU.
 TABLE = (
     _Row("avx512", "", portable.FMA, 8, _f32),
