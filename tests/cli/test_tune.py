@@ -89,7 +89,7 @@ def test_noise_keeps_the_built_in_verdict(tune, monkeypatch, options, kept):
         ([[0.7] * 5, [0.8] * 5], "slower"),
         ([[2, 3, 4, 5, 9]] * 2, "faster"),  # noisy, but clear
         ([[0.7, 0.8, 1.2, 1.5, 1.6]] * 2, None),
-        ([[1.3] * 5, [0.98, 0.99, 1.01, 1.02, 1.03]], "faster"),  # close, but quiet
+        ([[1.3] * 5, [0.96, 0.97, 0.99, 1.02, 1.03]], "faster"),  # close, but quiet
         ([[1.3] * 5, []], None),
     ],
 )

@@ -65,7 +65,9 @@ def test_arm_code_is_for_its_core_and_has_only_the_reported_features(
     ("described", "name"),
     [
         (machines.ZEN_1, "AMD with AVX2"),
-        (machines.ZEN_5, "AMD with AVX-512"),
+        (machines.ZEN_4, "AMD with AVX-512"),
+        (machines.ZEN_5, "AMD Zen 5"),
+        (machines.APPLE_M2, "unmeasured CPU, with Accelerate, without oneDNN"),
         (machines.ZEN_3_WITH_OPENBLAS, "AMD with AVX2, without MKL"),
         (machines.ALDER_LAKE, "Intel with AVX2"),
         (machines.ICE_LAKE, "Intel with AVX-512"),

@@ -139,7 +139,7 @@ def test_the_variable_names_a_file_or_turns_them_off(path, monkeypatch, tmp_path
     monkeypatch.setenv("OPFORGE_PROFILE", "built-in")
     assert started() == (machines.ZEN_3, [])
     monkeypatch.setenv("OPFORGE_PROFILE", str(tmp_path / "absent.json"))
-    assert "absent.json cannot be read" in started()[1][0]
+    assert "absent.json does not exist" in started()[1][0]
 
 
 def test_a_new_process_reads_the_file(tmp_path):

@@ -21,9 +21,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import opforge
 from opforge import native
 from opforge.aten import _switch
-from opforge.dispatch import planning
+from opforge.dispatch import planning, routing
 from opforge.native import publishing
-from opforge.runtime import machine
+from opforge.runtime import machine, recording
 from opforge.testing.entries import ENTRIES, STOCK_ENTRIES
 from opforge.testing.trials import LAYOUTS, Trial
 
@@ -322,3 +322,15 @@ def test_a_probe_that_fails_leaves_the_python_kernels():
         assert native.server is None and not native._calls_left
     """
     assert not run_python(code=code)
+
+
+def test_the_scratch_of_many_threads_keeps_a_layer_native_until_the_cache_is_emptied():
+    torch.set_num_threads(64)
+    x, weight = R(64, 4096), R(4096, 1024)
+    assert recording.record(routing.cpu().matmul, x, weight, None).scratch_bytes > 4 << 20
+    multiply = partial(torch.mm, x, weight)
+    multiply()
+    assert not enters_python(multiply)
+    assert_close(multiply(), x.double() @ weight.double())
+    opforge.empty_cache()
+    assert not native.server.table.scratch

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 import opforge
 from opforge import jit
 from opforge.backends import cpu
-from opforge.backends.cpu import copies
+from opforge.backends.cpu import copies, tuning
 from opforge.backends.cpu.rnn.forward import rnn_forward_kernel
 from opforge.dispatch import planning
 from opforge.runtime import memory, recording
@@ -179,6 +179,26 @@ def test_float16_on_other_targets(name, target):
     """Each converts it in its own way."""
     with jit.use_target(target):
         assert not misses(name, dtype=torch.float16)
+
+
+STREAMED = {
+    "softmax": lambda shape: (shape, 1),
+    "log_softmax": lambda shape: (shape, 1),
+    "add_softmax_dropout": lambda shape: (shape, shape[1:], 1, 0.3),
+    "layer_norm": lambda shape: (shape, 1, "wb"),
+    "npu_add_layer_norm": lambda shape: (shape, 1),
+}
+
+
+@pytest.mark.parametrize("name", STREAMED)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_results_that_bypass_the_caches(name, dtype, monkeypatch):
+    """Rows begin at every alignment, and each result ends at an unreadable page."""
+    asked = []
+    monkeypatch.setattr(tuning, "streams", lambda size: asked.append(size) or True)
+    monkeypatch.setattr(memory, "empty", lambda *layout: guarded(*layout).fill_(99))
+    shapes = (33, 257), (5, 320), (3, 1001), (4, 40)
+    assert not misses(name, dtype=dtype, cases=lambda _: map(STREAMED[name], shapes)) and asked
 
 
 @pytest.mark.parametrize("layout", ["padded", "transposed", "guarded"])

@@ -122,10 +122,14 @@ def _suits_winograd(weight: Tensor, how: Convolution, out: Layout, least_channel
     return harmonic_mean >= least_channels or internals.allows_rounding("conv")
 
 
+def _layout_of(images: Layout) -> str:
+    return "channels-last" if images.strides[1] == 1 else "channels-first"
+
+
 def _form_of_convolution(weight: Tensor, how: Convolution, out: Layout) -> str:
     outputs, inputs = _channels(weight, how)
     down, across = how.windows
-    layout = "channels-last" if out.strides[1] == 1 else "channels-first"
+    layout = _layout_of(out)
     if out.shape[2] == down.taps == 1 < across.taps:
         return "transposed signal" if how.is_transposed else "signal"
     if how.is_transposed:
@@ -151,10 +155,11 @@ def of_convolution(
     kind = of_fused_convolution(weight, how)
     if kind == "fused":
         kind = _kind_of_convolution(weight, how, out, is_backward, winograd_channels, may_use_int16)
-    if weight.dtype is not torch.float32 or kind == "int16":
+    if weight.dtype is not torch.float32:
         return kind
     backward = ", backward" if is_backward and not kind.endswith("backward") else ""
-    return f"{kind}: {_form_of_convolution(weight, how, out)}{backward}"
+    form = _layout_of(out) if kind == "int16" else _form_of_convolution(weight, how, out)
+    return f"{kind}: {form}{backward}"
 
 
 def _kind_of_convolution(

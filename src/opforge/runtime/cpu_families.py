@@ -231,7 +231,7 @@ def _with_measurements(family: Profile, name: str, file_name: str) -> Profile:
 
 
 def _family(vendor: str, features: Set[str]) -> Profile:
-    if vendor == "AMD" and features >= {"avx512f", "avxvnni"} and False:
+    if vendor == "AMD" and features >= {"avx512f", "avxvnni"}:
         return _with_measurements(AMD_AVX512, "Zen 5", "zen-5.json")
     if vendor and "avx512f" in features:
         return AMD_AVX512 if vendor == "AMD" else INTEL_AVX512

@@ -124,6 +124,8 @@ def read(path: Path) -> Measurements:
             found = Measurements(dict(machine), dict(release), str(name), tuning, by_threads)
             if _is_sound(found):
                 return found
+    except FileNotFoundError:
+        raise SetAside("does not exist yet") from None
     except OSError as error:
         raise SetAside(f"cannot be read ({error.strerror})") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -23,6 +23,7 @@ _TOGETHER = 8  # probes that share each switch between the rivals
 
 # A class is ours if no probe loses and they gain this much in the mean. The margin is for its other
 # shapes, and is wider if there is only one probe. Far enough behind, a class is "slower".
+_LEAST_LEVEL = 0.98
 _LEAST_MEAN_GAIN = 1.05
 _LEAST_SINGLE_GAIN = 1.15
 _LEAST_MEAN_TO_FUSE = 0.8
@@ -81,7 +82,7 @@ def _classified(outcome: Outcome, profile: Profile) -> Callable[[], Any] | None:
     with precision(probe.precision):
         found = run()
     # Whether a small call repays its planning is not something that repeating it can show.
-    is_unrounded = probe.precision != "highest" and table.asked != "int16"
+    is_unrounded = probe.precision != "highest" and not table.asked.startswith("int16")
     if not table.asked or table.asked.startswith("small") or is_unrounded:
         return None
     outcome.shape_class = table.asked
@@ -114,7 +115,7 @@ def _standing(shape_class: str, ratios: Sequence[float]) -> Standing:
     if mean < _LEAST_MEAN_TO_FUSE:
         return "slower"
     least_mean = _LEAST_MEAN_GAIN if len(ratios) > 1 else _LEAST_SINGLE_GAIN
-    is_ours = shape_class == "fused" or (min(ratios) >= 1 and mean >= least_mean)
+    is_ours = shape_class == "fused" or (min(ratios) >= _LEAST_LEVEL and mean >= least_mean)
     return "faster" if is_ours else "no faster"
 
 
@@ -125,7 +126,9 @@ def verdict(shape_class: str, outcomes: Sequence[Outcome]) -> Standing | None:
     if (low == "faster") == (high == "faster"):
         return middle
     # A close call is no noise. PyTorch keeps it, unless we win in the typical round.
-    is_doubtful = any(not estimate.is_tight and estimate.low < 1 for estimate in estimates)
+    is_doubtful = any(
+        not estimate.is_tight and estimate.low < _LEAST_LEVEL for estimate in estimates
+    )
     return None if is_doubtful else middle
 
 
@@ -164,7 +167,7 @@ def measure(probes: Sequence[Probe], bar: Any) -> list[Outcome]:
             for (_, shape_class), own in by_class(outcomes).items()
             if not verdict(shape_class, own)
             for outcome in own
-            if not outcome.estimate.is_tight and outcome.estimate.low < 1
+            if not outcome.estimate.is_tight and outcome.estimate.low < _LEAST_LEVEL
         }
         bar.total += len(doubtful)
         time_all([outcome for outcome in outcomes if outcome in doubtful])

@@ -34,6 +34,9 @@ _STAGED_ROWS = 8 * STRIP_ROWS  # the right operand is packed anew for this many,
 # The work of packing a word of the right operand and of fetching one of the left, in multiply-adds.
 _COPYING_WORK = 8, 8
 _ROUNDING_WORK = 64, 24  # in int16
+# That of starting on a row of the result. The CPU's prefetcher runs on into the next thread's part
+# of a row, which halves the speed of a shallow product that is cut by columns (Zen 5).
+_ROW_WORK = 2048
 
 
 def product_split(shape: ProductShape) -> Split:
@@ -60,7 +63,7 @@ def partition_blocked(
         m = -(-tiles // row_parts) * mr
         n = -(-lines // column_parts) * column_granule
         k = depth / depth_parts if splits_depth else depth
-        return k * (m * n + packing * n + fetching * m * max(n / widest, 1))
+        return k * (m * n + packing * n + fetching * m * max(n / widest, 1)) + _ROW_WORK * m
 
     return partitioned(split, shape, cost)
 
