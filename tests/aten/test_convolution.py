@@ -182,7 +182,9 @@ def test_mistakes_get_stocks_errors(call):
         (machines.ICE_LAKE, partial(nn.Conv2d, 64, 64, 3), True),
         (machines.ICE_LAKE, partial(nn.Conv2d, 64, 16, 3), False),
         (machines.ICE_LAKE, partial(nn.Conv2d, 64, 64, 5, 2), False),
-        (machines.APPLE_M2, partial(nn.Conv2d, 64, 64, 3), False),
+        (machines.GRAVITON_3, partial(nn.Conv2d, 64, 64, 3), False),
+        (machines.APPLE_M2, partial(nn.Conv2d, 64, 64, 5, 2), True),
+        (machines.APPLE_M2, partial(nn.Conv2d, 64, 64, 1), False),
     ],
 )
 @pytest.mark.parametrize("way", ["accelerate", "freeze"])

@@ -95,7 +95,7 @@ def test_check_passes_and_can_fail(monkeypatch, capsys):
     assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert "instruction set" in output
-    assert re.search(r"profile: +AMD with AVX2 \(products measured on Zen 3;", output)
+    assert re.search(r"profile: +built in, AMD with AVX2 \(products measured on Zen 3;", output)
     monkeypatch.setattr(cpu, "softmax_forward", cpu.log_softmax_forward)
     planning.forget()
     assert main(["check"]) == 1

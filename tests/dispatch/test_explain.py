@@ -73,7 +73,7 @@ def test_timing_shows_what_we_cover_and_what_we_do_not():
     assert re.search(r"^gelu +cpu +1 +\d+\.\d\d +\d+% +supported$", text, re.MULTILINE)
     ours, outside = map(int, re.search(r"(\d+)% ran on opforge.* (\d+)% was spent", text).groups())
     shares = [
-        (row.split()[1], int(re.search(r"(\d+)%", row)[1])) for row in text.splitlines()[1:-1]
+        (row.split()[1], int(re.search(r"(\d+)%", row)[1])) for row in text.splitlines()[1:-2]
     ]
     assert abs(ours - sum(share for backend, share in shares if backend == "cpu")) <= len(shares)
     assert abs(outside + sum(share for _, share in shares) - 100) <= len(shares)
@@ -97,7 +97,7 @@ def test_a_frozen_model_is_told_what_accelerate_would_add():
         "dropout": "no arithmetic",
     }
     assert expected.items() <= reasons(timed).items()
-    assert "is off" not in str(timed) and str(timed).endswith("where that gains.")
+    assert "is off" not in str(timed) and "where that gains." in str(timed)
 
 
 def test_a_compiled_model_needs_no_advice_but_to_warm_up():

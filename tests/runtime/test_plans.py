@@ -36,7 +36,7 @@ def test_a_plan_prints_its_launches():
         "scratch: 256 bytes",
     ]
     assert lines[3].startswith("copy_kernel<1>(constants, in0, scratch, ")
-    assert lines[4:] == ["log_softmax_forward_kernel<1>(scratch, out0, 6, 10, 1)"]
+    assert lines[4:] == ["log_softmax_forward_kernel<1>(scratch, out0, 6, 10, 1, 0)"]
 
 
 @pytest.mark.parametrize(

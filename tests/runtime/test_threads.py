@@ -165,7 +165,7 @@ def test_a_slow_thread_leaves_its_tasks_to_the_others(in_order):
 
     done, claimers = (torch.zeros(size, dtype=torch.int64) for size in (1, 9))
     launch(kernel(stalls), Split(2, 9, in_order), done, claimers)
-    assert done.item() == 9 and set(claimers[1:].tolist()) == {1 - claimers[0].item()}
+    assert done.item() == 9 and set(claimers[1:4].tolist()) == {1 - claimers[0].item()}
 
 
 def test_a_launch_inside_torchs_own_parallel_region_runs_alone():

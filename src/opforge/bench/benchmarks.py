@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..aten._switch import switch
+from ..dispatch.explaining import explain
 from ..testing.tolerance import LIMITS, relative_error
 
 _SAMPLE_SECONDS = 0.002  # short calls are timed in batches this long
@@ -58,6 +59,7 @@ class Benchmark:
     tolerance: float = 1.0  # times the policy's, for results that pass through many operators
     losses: Sequence[Loss] = ()  # in place of a tolerance
     read_bytes: int = 0  # the least that must be read, if reading is the limit
+    may_decline: bool = False  # whether routing may leave all of our side to PyTorch
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,15 @@ def wrong_answers(benchmark: Benchmark) -> list[str]:
             if any(relative_error(*pair) > limit for pair in zip(found, expected, strict=True)):
                 wrong.append(contender.name)
     return wrong
+
+
+def is_declined(benchmark: Benchmark) -> bool:
+    """Says whether our side runs no kernel of ours, so that its ratio shows little but noise."""
+    if not benchmark.may_decline:
+        return False
+    with benchmark.ours.context(), explain() as calls:
+        benchmark.ours.run()
+    return all(call.backend == "torch" for call in calls)
 
 
 def _best_of_a_turn(contender: Contender, device: str) -> float:

@@ -25,6 +25,7 @@ class Measurement:
     memory_ratio: float | None = None  # our peak memory over the first peer's
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by measure and contender
     figures: dict[str, dict[str, float]] = field(default_factory=dict)  # likewise, such as sizes
+    is_declined: bool = False  # whether we left it all to PyTorch
 
     def speedup(self, peer: str) -> float:
         peers = self.peer_seconds
@@ -72,6 +73,7 @@ def row(result: Measurement) -> str:
     line = _line(f"  {result.label}", milliseconds, _share(result)[1], cells)
     if result.seconds < _TINY_SECONDS:
         line += f"  ({1e6 * (result.seconds - min(result.peer_seconds.values())):+.1f} us)"
+    line += "  (left to PyTorch)" * result.is_declined
     line += f"  WRONG ANSWER from {', '.join(result.wrong)}" if result.wrong else ""
     for measures, style in (result.losses, ".1e"), (result.figures, ".4g"):
         for measure, values in measures.items():

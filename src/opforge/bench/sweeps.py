@@ -42,7 +42,11 @@ _LAYERS = (
 
 def _beside_stock(run: Callable[[], Any], exact: Callable[[], Any], **options: Any) -> Benchmark:
     return Benchmark(
-        Contender("opforge", run, accelerate), [Contender("stock", run)], exact, **options
+        Contender("opforge", run, accelerate),
+        [Contender("stock", run)],
+        exact,
+        may_decline=True,
+        **options,
     )
 
 

@@ -234,7 +234,9 @@ def layer_call(
 
 def _layer(name: str, format: str, trains: bool) -> Benchmark:
     run = layer_call(*_LAYERS[name], format, trains)
-    return Benchmark(Contender("opforge", run, accelerate), [Contender("stock", run)], run)
+    return Benchmark(
+        Contender("opforge", run, accelerate), [Contender("stock", run)], run, may_decline=True
+    )
 
 
 def cases() -> Iterator[Case]:

@@ -46,7 +46,7 @@ from ..bench import (
     translation,
     vision,
 )
-from ..bench.benchmarks import Case, best_seconds, losses, wrong_answers
+from ..bench.benchmarks import Case, best_seconds, is_declined, losses, wrong_answers
 from . import machine
 from .errors import UsageError
 
@@ -107,6 +107,7 @@ def _measure(case: Case, threads: int, rounds: int) -> report.Measurement:
         pool_gain=over_ours.get(footprint.UNPOOLED),
         memory_ratio=footprint.peak_ratio(benchmark),
         losses={loss.name: values for loss, values in lost.items()},
+        is_declined=is_declined(benchmark),
     )
 
 

@@ -130,7 +130,7 @@ def _measured(arguments: Namespace) -> tuple[Tuning, dict[int, Standings], list[
         raise _TooNoisy
     found = {}
     with progress(
-        "Tuning", len(kernels.STEPS) + len(counts) * len(timed), "shapes", delay=0
+        "Tuning", len(kernels.STEPS) + len(counts) * len(timed), "shapes", at_once=True
     ) as bar:
         tuning = _tuned_kernels(built_in, bar)
         lines = list(_tuning_lines(built_in, tuning))

@@ -13,13 +13,14 @@ def progress(
     total: int,
     unit: str,
     steps: Iterable[Any] | None = None,
-    delay: float = _QUIET_SECONDS,
+    at_once: bool = False,
 ) -> Any:
-    """Returns a bar on stderr, which appears only once the job has run for `delay` seconds.
+    """Returns a bar on stderr, which appears only once the job has run for a while, or `at_once`.
 
     A `total` of 0 is unknown. With `steps`, iterating over the bar yields those.
     """
     from tqdm import tqdm  # here, so that importing opforge does not pay for it
 
+    delay = 0 if at_once else _QUIET_SECONDS
     units = {"unit": f" {unit}", "unit_scale": total > 1000}
     return tqdm(steps, description, total or None, delay=delay, bar_format=_LAYOUT, **units)
