@@ -27,6 +27,7 @@ def tune(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OPFORGE_PROFILE", str(path))
     monkeypatch.setattr(machine, "built_in", machines.ZEN_3)
     monkeypatch.setattr(targets, "_current", jit.target())
+    monkeypatch.setattr(command, "keep_freed_pages", lambda: None)
     monkeypatch.setattr(probes, "all_probes", lambda: chosen)
     monkeypatch.setattr(kernels, "STEPS", [lambda tuning: tuning._replace(kc=192)])
 
@@ -83,19 +84,24 @@ def test_noise_keeps_the_built_in_verdict(tune, monkeypatch, options, kept):
 @pytest.mark.parametrize(
     ("ratios", "expected"),
     [
-        ([[1.3] * 5, [1.0] * 5], "faster"),
+        ([[1.5] * 5, [1.0] * 5], "faster"),
         ([[3.0] * 5, [0.97] * 5], "no faster"),
-        ([[1.1] * 5], "no faster"),  # too little for one probe to speak for its class
+        ([[1.3] * 5], "no faster"),  # too little for one probe to speak for its class
         ([[0.7] * 5, [0.8] * 5], "slower"),
         ([[2, 3, 4, 5, 9]] * 2, "faster"),  # noisy, but clear
         ([[0.7, 0.8, 1.2, 1.5, 1.6]] * 2, None),
-        ([[1.3] * 5, [0.96, 0.97, 0.99, 1.02, 1.03]], "faster"),  # close, but quiet
+        ([[1.6] * 5, [0.96, 0.97, 0.99, 1.02, 1.03]], "faster"),  # close, but quiet
         ([[1.3] * 5, []], None),
     ],
 )
 def test_a_class_is_ours_if_no_probe_loses_beyond_doubt(ratios, expected):
     outcomes = [standings.Outcome(None, "general", own) for own in ratios]
-    assert standings.verdict("general", outcomes) == expected
+    assert standings.verdict("general", outcomes, was_ours=False) == expected
+
+
+def test_a_class_that_was_ours_stays_so_without_a_margin():
+    outcomes = [standings.Outcome(None, "general", [1.02] * 5)]
+    assert standings.verdict("general", outcomes, was_ours=True) == "faster"
 
 
 @pytest.mark.parametrize("quiet_checks", [0, 2], ids=["from the start", "later"])

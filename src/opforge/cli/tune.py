@@ -15,6 +15,7 @@ from ..runtime import machine as machines
 from ..runtime import stored_profiles
 from ..runtime.cpu_families import BLANK
 from ..runtime.cpu_profile import STANDING_TABLES, Profile, Tuning, standing_of
+from ..runtime.memory.system import keep_freed_pages
 from ..runtime.stored_profiles import TUNED_FIELDS, Measurements, Standings
 from ..tune import kernels, probes, standings
 from ..tune.timing import WrongAnswer, is_loaded
@@ -93,10 +94,10 @@ def _judged(start: Profile, outcomes: Sequence[standings.Outcome]) -> tuple[Stan
     noisy = 0
     for (table, shape_class), own in groups.items():
         old = standing_of(getattr(start, table), shape_class)
-        new = standings.verdict(shape_class, own)
+        was_ours = standings.takes(start, table, shape_class)
+        new = standings.verdict(shape_class, own, was_ours)
         tables[table][shape_class] = new or old
         noisy += new is None
-        was_ours = old == "faster" or (table == "recurrences" and old == "unmeasured")
         if new and (new == "faster") != was_ours:
             ratios = [outcome.estimate.middle for outcome in own]
             figures = f"{geometric_mean(ratios):6.2f}x{min(ratios):7.2f}x"
@@ -124,6 +125,7 @@ def _measured(arguments: Namespace) -> tuple[Tuning, dict[int, Standings], list[
     counts = sorted(set(arguments.threads or [torch.get_num_threads()]))
     start = BLANK if arguments.blank else machines.built_in.profile
     timed = probes.all_probes()
+    keep_freed_pages()  # or PyTorch's times would depend on what happened to be freed before
     torch.set_num_threads(counts[-1])
     jit.adopt_tuning(built_in := jit.host_tuning(start))
     if all(is_loaded() for _ in range(5)):
@@ -136,7 +138,7 @@ def _measured(arguments: Namespace) -> tuple[Tuning, dict[int, Standings], list[
         lines = list(_tuning_lines(built_in, tuning))
         for threads in counts:
             torch.set_num_threads(threads)
-            outcomes = standings.measure(timed, bar)
+            outcomes = standings.measure(timed, start, bar)
             found[threads], changes = _judged(start, outcomes)
             lines.append(f"\nRouting with {threads} thread{'s' * (threads > 1)}")
             lines += [*(_timing_lines(outcomes) if arguments.verbose else ()), *changes]

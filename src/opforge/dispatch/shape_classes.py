@@ -30,6 +30,7 @@ _FEW_PIXELS = 32
 _SOME_PIXELS = 128
 _MANY_PIXELS = 2048
 _STEM_CHANNELS = 4
+_NARROW_CHANNELS = 24
 
 _LEAST_LARGE_WORK = 1 << 26
 _FEW_STEPS = 4
@@ -137,7 +138,7 @@ def _form_of_convolution(weight: Tensor, how: Convolution, out: Layout) -> str:
     if how.groups == 1 and inputs <= _STEM_CHANNELS:
         return f"{layout} {'patches' if across.stride >= across.taps else 'stem'}"
     fewest = min(outputs, inputs)
-    width = "wide " if fewest >= WIDE_CHANNELS else "narrow " if fewest >= LINE_CHANNELS else ""
+    width = "wide " if fewest >= WIDE_CHANNELS else "narrow " if fewest >= _NARROW_CHANNELS else ""
     gaps = "strided " if across.stride > 1 else "dilated " if across.dilation > 1 else ""
     window = {1: "1 x 1", 9: "3 x 3"}.get(how.taps, "window")
     return f"{layout} {width}{gaps}{window}"

@@ -13,7 +13,7 @@ from .. import native
 from ..aten._switch import switch
 from ..dispatch import planning
 from ..runtime import machine
-from ..runtime.cpu_profile import STANDING_TABLES, Profile, Standing
+from ..runtime.cpu_profile import STANDING_TABLES, Profile, Standing, standing_of
 from ..testing.rounding import precision
 from ..testing.tolerance import LIMITS, TF32_ERROR
 from .probes import Probe
@@ -21,12 +21,12 @@ from .timing import ROUNDS, Estimate, check_answer, is_loaded, least_seconds
 
 _TOGETHER = 8  # probes that share each switch between the rivals
 
-# A class is ours if no probe loses and they gain this much in the mean. The margin is for its other
-# shapes, and is wider if there is only one probe. Far enough behind, a class is "slower".
+# A class stays ours if no probe loses. To become ours, it must also gain a margin in the mean,
+# which is for its other shapes: a share for the class, and one that its probes divide among them.
 _LEAST_LEVEL = 0.98
-_LEAST_MEAN_GAIN = 1.05
-_LEAST_SINGLE_GAIN = 1.15
-_LEAST_MEAN_TO_FUSE = 0.8
+_CLASS_MARGIN = 0.05
+_PROBES_MARGIN = 0.3
+_LEAST_MEAN_TO_FUSE = 0.8  # below this, a class is "slower"
 
 
 @dataclass(eq=False)
@@ -110,19 +110,21 @@ def _time_together(outcomes: Sequence[Outcome], profile: Profile) -> None:
                 outcome.ratios.append(stock / ours)
 
 
-def _standing(shape_class: str, ratios: Sequence[float]) -> Standing:
+def _standing(shape_class: str, ratios: Sequence[float], was_ours: bool) -> Standing:
     mean = geometric_mean(ratios)
     if mean < _LEAST_MEAN_TO_FUSE:
         return "slower"
-    least_mean = _LEAST_MEAN_GAIN if len(ratios) > 1 else _LEAST_SINGLE_GAIN
+    least_mean = 1 if was_ours else 1 + _CLASS_MARGIN + _PROBES_MARGIN / len(ratios)
     is_ours = shape_class == "fused" or (min(ratios) >= _LEAST_LEVEL and mean >= least_mean)
     return "faster" if is_ours else "no faster"
 
 
-def verdict(shape_class: str, outcomes: Sequence[Outcome]) -> Standing | None:
+def verdict(shape_class: str, outcomes: Sequence[Outcome], was_ours: bool) -> Standing | None:
     """Returns a class's standing, or None if noise leaves it open whether the class is ours."""
     estimates = [outcome.estimate for outcome in outcomes]
-    low, middle, high = (_standing(shape_class, ratios) for ratios in zip(*estimates, strict=True))
+    low, middle, high = (
+        _standing(shape_class, ratios, was_ours) for ratios in zip(*estimates, strict=True)
+    )
     if (low == "faster") == (high == "faster"):
         return middle
     # A close call is no noise. PyTorch keeps it, unless we win in the typical round.
@@ -130,6 +132,12 @@ def verdict(shape_class: str, outcomes: Sequence[Outcome]) -> Standing | None:
         not estimate.is_tight and estimate.low < _LEAST_LEVEL for estimate in estimates
     )
     return None if is_doubtful else middle
+
+
+def takes(profile: Profile, table: str, shape_class: str) -> bool:
+    """Says whether a profile takes a class. It takes recurrent layers unless it knows better."""
+    standing = standing_of(getattr(profile, table), shape_class)
+    return standing == "faster" or (table, standing) == ("recurrences", "unmeasured")
 
 
 def by_class(outcomes: Sequence[Outcome]) -> dict[tuple[str, str], list[Outcome]]:
@@ -151,7 +159,7 @@ def by_class(outcomes: Sequence[Outcome]) -> dict[tuple[str, str], list[Outcome]
     return dict(sorted(groups.items()))
 
 
-def measure(probes: Sequence[Probe], bar: Any) -> list[Outcome]:
+def measure(probes: Sequence[Probe], start: Profile, bar: Any) -> list[Outcome]:
     """Times all the probes, and then once more those that leave their class's verdict open."""
     outcomes = list(map(Outcome, probes))
 
@@ -164,8 +172,8 @@ def measure(probes: Sequence[Probe], bar: Any) -> list[Outcome]:
         time_all(outcomes)
         doubtful = {
             outcome
-            for (_, shape_class), own in by_class(outcomes).items()
-            if not verdict(shape_class, own)
+            for (table, shape_class), own in by_class(outcomes).items()
+            if not verdict(shape_class, own, takes(start, table, shape_class))
             for outcome in own
             if not outcome.estimate.is_tight and outcome.estimate.low < _LEAST_LEVEL
         }

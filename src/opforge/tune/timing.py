@@ -4,6 +4,7 @@ A *ratio* is a rival's speed over the incumbent's, from one round. The rivals ta
 round, so that a slow spell of the machine hits all of them.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +18,10 @@ from ..bench.benchmarks import seconds_of, tensors_of
 from ..testing.tolerance import relative_error
 
 ROUNDS = 5
-_TURN_SECONDS = 0.008
+_TURN_SECONDS = 0.005
+# Data that just fits in L3 takes this many calls to settle there, which can change the winner.
+_SETTLING_CALLS = 16
+_LONGEST_TURN_SECONDS = 0.016
 _LOAD_SAMPLES = 12
 _MOST_UNLOADED_SLOWDOWN = 1.5
 _MOST_QUIET_SPREAD = 1.2  # between the quartiles of a probe's ratios
@@ -56,10 +60,13 @@ def check_answer(name: str, found: Any, expected: Any, limit: float) -> None:
 def least_seconds(run: Callable[[], Any]) -> float:
     """Returns a call's least time in one turn. The first may have to plan, and never counts."""
     run()
-    deadline = time.perf_counter() + _TURN_SECONDS
-    least = seconds_of(run)
-    while time.perf_counter() < deadline:
+    least = math.inf
+    start = time.perf_counter()
+    for calls in itertools.count(1):
         least = min(least, seconds_of(run))
+        seconds = _TURN_SECONDS if calls >= _SETTLING_CALLS else _LONGEST_TURN_SECONDS
+        if time.perf_counter() - start >= seconds:
+            break
     return least
 
 

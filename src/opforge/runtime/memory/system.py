@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 _HUGE_PAGE = 2 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # see mallopt(3)
 _ENTRY_BYTES = 8  # for each page, in Linux's pagemap
 # The top three bits of an entry say that its page is present, swapped out, and a file's.
 _IS_RESIDENT_FILE_PAGE = bytes(flags >> 5 == 0b101 for flags in range(256))
@@ -42,6 +44,13 @@ def discard_pages(storage: torch.UntypedStorage) -> None:
     Freeing is not enough, since glibc keeps blocks of up to 32 MB resident.
     """
     _advise(storage, "MADV_DONTNEED")
+
+
+def keep_freed_pages() -> None:
+    """Makes glibc reuse freed blocks of up to 32 MB from now on, as it does only at times."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in (_M_TRIM_THRESHOLD, 1 << 30), (_M_MMAP_THRESHOLD, 32 << 20):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 class FileMapping(NamedTuple):
