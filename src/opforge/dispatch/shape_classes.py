@@ -58,7 +58,7 @@ def _form_of_product(left: Tensor, right: Tensor) -> str:
     if batches > 1:
         return "a batch"
     if rows == 1:
-        return "one row"
+        return "one row" if product_work(rows, right) >= _MOST_BRIEF_WORK else "one brief row"
     if rows <= _SOME_ROWS:
         return "a few rows"
     if columns <= _SOME_ROWS:

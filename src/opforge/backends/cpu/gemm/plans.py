@@ -8,20 +8,23 @@ from torch import Tensor
 
 from ....jit import Split, target
 from ....spec.epilogues import Epilogue
-from ..copies import all_contiguous, contiguous
+from ..copies import all_contiguous, contiguous, with_adjacent_columns
 from .blocked import BlockedLaunch, gemm_kernel
 from .blocking import float_kernel, float_kernels, plan_blocked, product_split
-from .matrices import MatrixBatch
+from .matrices import Extent, Matrix, MatrixBatch
 from .microkernels.record import MicroKernel
 from .microkernels.table import allowed_int16, for_operands
 from .partitions import ProductShape
 from .sinks import Result, add_parts_kernel
 from .skipping import plan_skipping
-from .thin import outer_kernel, thin_kernel
+from .thin import MOST_OUTER_TERMS, outer_kernel, thin_kernel
 from .thin_plans import LEAST_THIN_DEPTH, most_thin_rows, plan_thin
 
 # The cost model asks these.
 __all__ = ["may_use_int16", "multiplies_in_int16", "multiplies_natively"]
+
+# Rows of these lengths repay their loops, and the terms that make them stay in L1.
+_OUTER_COLUMNS = range(128, 2049)
 
 
 def as_batch(matrices: Tensor) -> MatrixBatch:
@@ -89,7 +92,7 @@ def _build_every_route(
             gemm_kernel.build(wide, left, right, *dtypes, micro_kernel=micro_kernel, epilogue=steps)
         for operands in (left, right), (right, left):
             thin_kernel.build(wide, *operands, *dtypes, epilogue=steps)
-    outer_kernel.build(left, right, sink[-1])
+    outer_kernel.build(left, right, sink[0], sink[-1])
     add_parts_kernel.build(wide, wide, *sink, epilogue=epilogue)
 
 
@@ -124,9 +127,12 @@ def multiply_into(
     transposed = ProductShape(batches, columns, rows, depth)
     has_few_columns = columns <= most_thin_rows(transposed, a.transposed())
     has_few_columns &= columns == 1 or depth >= LEAST_THIN_DEPTH
-    is_outer = batches == depth == 1 < columns and b.column_stride == 1
-    if is_outer and bias is None and not epilogue:
-        outer_kernel(split, a.start, b.start, out, rows, columns, a.row_stride)
+    is_outer = depth == 1 < columns and b.column_stride == 1
+    is_outer |= depth <= MOST_OUTER_TERMS and not has_few_rows and columns in _OUTER_COLUMNS
+    if is_outer and batches == 1 and not epilogue:
+        terms = with_adjacent_columns(right.view(depth, columns))
+        operands = Matrix(a.start, a.row_stride, a.column_stride), Matrix(terms, terms.stride(0))
+        outer_kernel(split, *operands, bias, out, Extent(rows, columns, depth))
     elif has_few_columns and (columns < rows or not has_few_rows):
         plan_thin(split, transposed, b.transposed(), a.transposed(), result, is_transposed=True)
     elif has_few_rows:

@@ -12,7 +12,9 @@ from ....jit import (
     ceil_div,
     constant,
     either,
+    fma,
     kernel,
+    largest_fit,
     loop,
     target,
     vectors,
@@ -21,13 +23,15 @@ from ....jit import (
 )
 from ....spec.epilogues import Epilogue
 from ..arena import Arena, ThreadScratch
-from ..tuning import LINE_FLOATS
+from ..tuning import LINE_FLOATS, STEP_VECTORS
 from .dots import add_dots
 from .matrices import Extent, Matrix, MatrixBatch, Range
 from .packing import panels_or_copy, strip_or_copy
 from .partitions import Partitioning, own_partitions
 from .sinks import Sink, SinkTensors
 from .thin_tiles import multiply_in_place
+
+MOST_OUTER_TERMS = 4
 
 
 class ThinBlocks(NamedTuple):
@@ -156,17 +160,19 @@ def _store_transposed(
 
 @kernel
 def outer_kernel(
-    team: Team,
-    left: Pointer,
-    right: Pointer,
-    out: Pointer,
-    rows: Int,
-    columns: Int,
-    left_stride: Int,
+    team: Team, left: Matrix, right: Matrix, bias: Pointer | None, out: Pointer, extent: Extent
 ) -> None:
-    """Multiplies a column by a row. That is all stores, which tiles would make out of order."""
-    for row in loop(*team.share(rows)):
-        factor = left[row * left_stride]
-        product = out + row * columns
-        for at in vectors(0, columns, unroll=4):
-            product[at] = factor * right[at]
+    """Adds up a few outer products. That is all stores, which tiles would make out of order.
+
+    The columns of `right` are adjacent.
+    """
+    rows, columns, depth = extent
+    for terms in largest_fit(depth, range(MOST_OUTER_TERMS, 0, -1)):
+        for row in loop(*team.share(rows)):
+            factors = [left.corner(row, k).start[0] for k in range(terms)]
+            product = out + row * columns
+            for at in vectors(0, columns, joined=STEP_VECTORS):
+                total = factors[0] * right.start[at]
+                for k in range(1, terms):
+                    total = fma(factors[k], right.row(k)[at], total)
+                product[at] = total + bias[at] if bias else total
