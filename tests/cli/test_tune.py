@@ -53,8 +53,9 @@ def test_it_stores_its_verdicts_and_prints_what_changed(tune):
     ]
     assert tables["convolutions"]["forward: channels-last narrow 1 x 1"] == "faster"
     changes = [" ".join(line.split()) for line in output.out.splitlines() if " now " in line]
-    assert f"product, {MEDIUM} 0.91x 0.91x now PyTorch" in changes
+    assert f"products, {MEDIUM} 0.91x 0.91x now PyTorch" in changes
     assert not [line for line in changes if FEW_ROWS in line]
+    assert "Of 2 classes of products, opforge takes 1, at 2.00 times" in output.out
     assert "192 (was" in output.out and "Tuning: 100%" in output.err
 
 
@@ -104,7 +105,7 @@ def test_a_class_that_was_ours_stays_so_without_a_margin():
     assert standings.verdict("general", outcomes, was_ours=True) == "faster"
 
 
-@pytest.mark.parametrize("quiet_checks", [0, 2], ids=["from the start", "later"])
+@pytest.mark.parametrize("quiet_checks", [0, 9], ids=["from the start", "later"])
 def test_a_busy_machine_leaves_the_stored_profile_alone(tune, quiet_checks):
     before = tune(ours=[0.5])[2]
     checks = itertools.count()
@@ -119,11 +120,29 @@ def test_a_wrong_answer_stops_it(tune, monkeypatch):
     assert (status, stored) == (1, False) and "linear 28x512x512 has a relative" in output.out
 
 
+def test_it_gives_up_soon_if_the_machine_becomes_busy(tune, monkeypatch):
+    monkeypatch.setattr(probes, "all_probes", lambda chosen=probes.all_probes(): chosen[:1] * 400)  # noqa: B008
+    checks = itertools.count()
+    assert tune(is_loaded=lambda: next(checks) >= 9)[0] == 1 and next(checks) == 9 + 5
+
+
+def test_an_interrupt_and_too_many_threads_get_a_sentence(tune):
+    def interrupted(run):
+        raise KeyboardInterrupt
+
+    status, output, stored = tune(seconds=interrupted)
+    assert (status, stored) == (130, False) and "Nothing was stored" in output.out
+    status, output, _ = tune("--threads", "100000")
+    assert status == 2 and "pass --threads 1024" in output.err
+
+
 def test_it_refuses_to_replace_a_file_of_the_users(tmp_path, monkeypatch, capsys):
     (notes := tmp_path / "notes.json").write_text("{}")
     monkeypatch.setenv("OPFORGE_PROFILE", str(notes))
     assert main(["tune"]) == main(["tune", "--reset"]) == 2
     assert "is not a profile" in capsys.readouterr().err and notes.read_text() == "{}"
+    notes.write_text("")  # as `mktemp` leaves it
+    assert main(["tune", "--reset"]) == 0 and not notes.exists()
 
 
 def test_kernels_change_only_for_a_clear_gain(monkeypatch):

@@ -1,7 +1,8 @@
 """The file that `opforge tune` writes: when it is followed, and when it is set aside."""
 
 import json
-import warnings
+import logging
+from contextlib import contextmanager
 from pathlib import Path
 
 import machines
@@ -42,16 +43,29 @@ def measured(**changes):
 def path(tmp_path, monkeypatch):
     monkeypatch.delenv("OPFORGE_PROFILE", raising=False)
     monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(machine, "_has_warned_of_threads", False)
+    monkeypatch.setattr(machine, "_has_reported", False)
     return stored_profiles.path_for(machine.identity())
 
 
+@contextmanager
+def logged():
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("opforge").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("opforge").removeHandler(handler)
+
+
 def started():
-    """Returns the machine as a new process would find it, and the messages of its warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    """Returns the machine as a new process would find it, and what that logs as it routes."""
+    machine._has_reported = False
+    with logged() as messages:
         found = machine._with_stored_profile(machines.ZEN_3)
-    return found, [str(warning.message) for warning in caught]
+        assert found.profile_in_use() is found.profile_in_use()
+    return found, messages
 
 
 def explained(described, function, *args):
@@ -84,10 +98,11 @@ def test_another_number_of_threads_gets_the_built_in_verdicts_and_one_message(pa
     tuned, _ = started()
     arguments = F.linear, torch.randn(8, 512), torch.randn(512, 512)
     torch.set_num_threads(3)
-    with pytest.warns(RuntimeWarning, match="with 2 threads, and torch now has 3") as caught:
+    with logged() as messages:
         calls = [explained(tuned, *arguments) for _ in range(2)]
-    assert len(caught) == 1 and calls[1][0].backend == "cpu"
-    assert str(calls[1]).endswith("Profile: AMD with AVX2")
+    (message,) = messages
+    assert "with 2 threads and torch now has 3" in message and calls[1][0].backend == "cpu"
+    assert str(calls[1]).endswith(f"Profile: AMD with AVX2. {message}")
     torch.set_num_threads(2)
     assert explained(tuned, *arguments)[0].backend == "torch"
 
@@ -108,7 +123,7 @@ def test_a_damaged_file_is_set_aside(path, damage):
     stored_profiles.write(measured(), path)
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     found, (message,) = started()
-    assert found is machines.ZEN_3 and f"{path} is damaged" in message
+    assert found.profile_in_use() is machines.ZEN_3.profile and f"{path} is damaged" in message
 
 
 @pytest.mark.parametrize(
@@ -123,15 +138,26 @@ def test_a_damaged_file_is_set_aside(path, damage):
 def test_a_whole_file_that_does_not_fit_is_set_aside(path, changes, words):
     stored_profiles.write(measured(**changes), path)
     found, (message,) = started()
-    assert found is machines.ZEN_3 and words in message and "`opforge tune`" in message
+    assert (
+        found.profile_in_use() is machines.ZEN_3.profile
+        and words in message
+        and "`opforge tune`" in message
+    )
 
 
 def test_machines_that_share_a_folder_keep_their_own_files(path):
-    other = machine.identity() | {"OPFORGE_ISA": "generic"}
+    other = machine.identity() | {"instruction set": "sve"}
     stored_profiles.write(measured(machine=other), stored_profiles.path_for(other))
-    assert "OPFORGE_ISA: generic there" in started()[1][0]
+    assert "instruction set: sve there" in started()[1][0]
     stored_profiles.write(measured(), path)
     assert started()[0].tuned and len(list(path.parent.iterdir())) == 2
+
+
+def test_naming_the_best_instruction_set_changes_nothing(monkeypatch):
+    monkeypatch.delenv("OPFORGE_ISA", raising=False)
+    unnamed = machine.identity()
+    monkeypatch.setenv("OPFORGE_ISA", next(iter(jit.host_targets())))
+    assert machine.identity() == unnamed
 
 
 def test_the_variable_names_a_file_or_turns_them_off(path, monkeypatch, tmp_path):

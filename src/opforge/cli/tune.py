@@ -13,12 +13,13 @@ from .. import jit
 from ..nn._progress import progress
 from ..runtime import machine as machines
 from ..runtime import stored_profiles
+from ..runtime import threads as pool
 from ..runtime.cpu_families import BLANK
 from ..runtime.cpu_profile import STANDING_TABLES, Profile, Tuning, standing_of
 from ..runtime.memory.system import keep_freed_pages
 from ..runtime.stored_profiles import TUNED_FIELDS, Measurements, Standings
 from ..tune import kernels, probes, standings
-from ..tune.timing import WrongAnswer, is_loaded
+from ..tune.timing import TooNoisy, WrongAnswer, is_loaded
 from . import machine
 from .errors import UsageError
 
@@ -28,8 +29,8 @@ _BUSY = (
 )
 
 
-class _TooNoisy(Exception):
-    """Most of the timings say nothing."""
+_KERNEL_STEPS = 10  # on the progress bar: a setting of the kernels takes as long as so many probes
+_INTERRUPTED = 130
 
 
 def _path() -> Path:
@@ -63,7 +64,7 @@ def _tuned_kernels(start: Tuning, bar: Any) -> Tuning:
     for step in kernels.STEPS:
         torch.manual_seed(0)
         jit.adopt_tuning(tuning := step(tuning))
-        bar.update()
+        bar.update(_KERNEL_STEPS)
     return tuning
 
 
@@ -73,10 +74,10 @@ def _tuning_lines(before: Tuning, after: Tuning) -> Iterator[str]:
             kind for kind, needs in tuning.fast_kinds.items() if all(map(jit.target().has, needs))
         ]
         return {
-            "kinds that beat float32": ", ".join(sorted(kinds)) or "none",
+            "formats that are faster than float32": ", ".join(sorted(kinds)) or "none",
             "instructions that are avoided": ", ".join(tuning.avoided) or "none",
             "depth of a block": tuning.kc,
-            "share of L2 for a block": f"{tuning.l2_eighths}/8",
+            "share of the L2 cache for a block": f"{tuning.l2_eighths}/8",
             "large results bypass the caches": "yes" if tuning.streams else "no",
             "multiply-adds that repay waking two threads": tuning.wake_work,
         }
@@ -86,30 +87,48 @@ def _tuning_lines(before: Tuning, after: Tuning) -> Iterator[str]:
         yield f"  {name + ':':46}{new}" + f" (was {old})" * (old != new)
 
 
-def _judged(start: Profile, outcomes: Sequence[standings.Outcome]) -> tuple[Standings, list[str]]:
-    """Returns the tables with each clear verdict in place, and the lines that report on them."""
+def _judged(start: Profile, groups: standings.Groups) -> tuple[Standings, int]:
+    """Returns the tables with each clear verdict in place, and the number of unclear ones."""
     tables = {table: dict(getattr(start, table)) for table in STANDING_TABLES}
-    groups = standings.by_class(outcomes)
-    lines = []
-    noisy = 0
+    unclear = 0
     for (table, shape_class), own in groups.items():
-        old = standing_of(getattr(start, table), shape_class)
-        was_ours = standings.takes(start, table, shape_class)
-        new = standings.verdict(shape_class, own, was_ours)
-        tables[table][shape_class] = new or old
-        noisy += new is None
-        if new and (new == "faster") != was_ours:
-            ratios = [outcome.estimate.middle for outcome in own]
-            figures = f"{geometric_mean(ratios):6.2f}x{min(ratios):7.2f}x"
-            owner = "opforge" if new == "faster" else "PyTorch"
-            lines.append(f"  {table[:-1] + ', ' + shape_class:76}{figures}  now {owner}")
-    if 2 * noisy > len(groups):
-        raise _TooNoisy
-    summary = f"{len(groups)} classes of shapes were timed, and {len(lines)} changed sides."
-    if noisy:
-        summary += f" Noise left {noisy} open, which keep their built-in verdicts."
-    heading = [f"  {'speed-up over PyTorch':76}{'mean':>7}{'worst':>8}"] if lines else []
-    return tables, [*heading, *lines, summary]
+        verdict = standings.verdict(shape_class, own, standings.takes(start, table, shape_class))
+        tables[table][shape_class] = verdict or standing_of(getattr(start, table), shape_class)
+        unclear += verdict is None
+    if 2 * unclear > len(groups):
+        raise TooNoisy
+    return tables, unclear
+
+
+def _routing_lines(tables: Any, groups: standings.Groups) -> Iterator[str]:
+    """Yields what we take, and then each class that the built-in profile routes the other way."""
+    before = machines.built_in.profile
+    after = before._replace(**tables)
+    divided = {(table, name.partition(":")[0]) for table, name in groups if ":" in name}
+    ratios = {
+        key: [outcome.estimate.middle for outcome in own]
+        for key, own in groups.items()
+        if key not in divided
+    }
+    for table in STANDING_TABLES:
+        timed = [key for key in ratios if key[0] == table]
+        gains = [geometric_mean(ratios[key]) for key in timed if standings.takes(after, *key)]
+        speed = (
+            f", at {geometric_mean(gains):.2f} times PyTorch's speed in the mean" if gains else ""
+        )
+        yield f"  Of {len(timed)} classes of {table}, opforge takes {len(gains)}{speed}."
+    changed = [
+        key for key in ratios if standings.takes(after, *key) != standings.takes(before, *key)
+    ]
+    if not changed:
+        yield "  The built-in profile routes all of them in the same way."
+        return
+    yield f"\n  {'Changes from the built-in profile, with our speed-up':76}{'mean':>7}{'worst':>8}"
+    for table, shape_class in changed:
+        own = ratios[table, shape_class]
+        name = "in compiled graphs" if shape_class == "fused" else shape_class
+        owner = "opforge" if standings.takes(after, table, shape_class) else "PyTorch"
+        yield f"  {f'{table}, {name}':76}{geometric_mean(own):6.2f}x{min(own):7.2f}x  now {owner}"
 
 
 def _timing_lines(outcomes: Sequence[standings.Outcome]) -> Iterator[str]:
@@ -120,28 +139,41 @@ def _timing_lines(outcomes: Sequence[standings.Outcome]) -> Iterator[str]:
             yield f"  {outcome.shape_class:66} {outcome.probe.name:40}{figures}"
 
 
+def _thread_counts(arguments: Namespace) -> list[int]:
+    counts = sorted(set(arguments.threads or [torch.get_num_threads()]))
+    if counts[-1] > (cores := pool.usable_cores()):
+        raise UsageError(
+            f"{counts[-1]} threads would take turns on the {cores} cores that this process may use; "
+            f"pass --threads {cores}, and give your programs no more"
+        )
+    return counts
+
+
 def _measured(arguments: Namespace) -> tuple[Tuning, dict[int, Standings], list[str]]:
     """Returns the tuning, the standings for each number of threads, and the lines of the report."""
-    counts = sorted(set(arguments.threads or [torch.get_num_threads()]))
+    counts = _thread_counts(arguments)
     start = BLANK if arguments.blank else machines.built_in.profile
     timed = probes.all_probes()
     keep_freed_pages()  # or PyTorch's times would depend on what happened to be freed before
     torch.set_num_threads(counts[-1])
-    jit.adopt_tuning(built_in := jit.host_tuning(start))
-    if all(is_loaded() for _ in range(5)):
-        raise _TooNoisy
+    jit.adopt_tuning(jit.host_tuning(start))
+    if sum(is_loaded() for _ in range(9)) > 4:
+        raise TooNoisy
     found = {}
-    with progress(
-        "Tuning", len(kernels.STEPS) + len(counts) * len(timed), "shapes", at_once=True
-    ) as bar:
-        tuning = _tuned_kernels(built_in, bar)
-        lines = list(_tuning_lines(built_in, tuning))
+    steps = _KERNEL_STEPS * len(kernels.STEPS) + len(counts) * (len(timed) + standings.RETRY_STEPS)
+    with progress("Tuning", steps, "steps", at_once=True) as bar:
+        tuning = _tuned_kernels(jit.target().tuning, bar)
+        lines = list(_tuning_lines(jit.host_tuning(machines.built_in.profile), tuning))
         for threads in counts:
             torch.set_num_threads(threads)
             outcomes = standings.measure(timed, start, bar)
-            found[threads], changes = _judged(start, outcomes)
+            groups = standings.by_class(outcomes)
+            found[threads], unclear = _judged(start, groups)
             lines.append(f"\nRouting with {threads} thread{'s' * (threads > 1)}")
-            lines += [*(_timing_lines(outcomes) if arguments.verbose else ()), *changes]
+            lines += _timing_lines(outcomes) if arguments.verbose else ()
+            lines += _routing_lines(found[threads], groups)
+            if unclear:
+                lines.append(f"  Noise left {unclear} open, which keep their earlier verdicts.")
     return tuning, found, lines
 
 
@@ -159,6 +191,8 @@ def main(arguments: Namespace) -> int:
     path = _path()
     try:
         if arguments.reset:
+            if arguments.threads or arguments.blank:
+                raise UsageError("--reset deletes the whole profile, and takes no other option")
             return _reset(path)
         machines.current = machines.built_in  # which the changes are counted from
         facts = machine.describe()
@@ -168,16 +202,18 @@ def main(arguments: Namespace) -> int:
         stored_profiles.check_writable(path)
         if arguments.blank:
             facts["profile"] = "blank"
-        if arguments.threads:
-            facts["threads"] = " and ".join(map(str, sorted(set(arguments.threads))))
+        facts["threads"] = " and ".join(map(str, _thread_counts(arguments)))
         machine.show(facts)
         tuning, found, lines = _measured(arguments)
         _store(tuning, found, path)
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    except _TooNoisy:
+        raise UsageError(f"cannot write {path} ({error})") from None
+    except KeyboardInterrupt:
+        print("Stopped. Nothing was stored, and any earlier profile is as it was.")
+        return _INTERRUPTED
+    except TooNoisy:
         print(_BUSY)
         return 1
     except WrongAnswer as error:

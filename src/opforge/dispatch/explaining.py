@@ -33,6 +33,8 @@ class Calls(list[Call]):
         self._elapsed = 0.0
         self._was_accelerated = is_accelerated
         self._profile = machine.current.profile_in_use().name
+        if problem := machine.current.problem_with_tuning():
+            self._profile += f". {problem}"
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
         """Yields the table's heading, and then a row for each kind of call."""

@@ -1,9 +1,11 @@
 """The progress bar of a long job."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 _QUIET_SECONDS = 5.0
+_SECONDS_BETWEEN_LOGGED = 10.0  # a log keeps every redraw
 # tqdm's own turns a slow rate over, into "s/ batches".
 _LAYOUT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
 
@@ -23,4 +25,6 @@ def progress(
 
     delay = 0 if at_once else _QUIET_SECONDS
     units = {"unit": f" {unit}", "unit_scale": total > 1000}
-    return tqdm(steps, description, total or None, delay=delay, bar_format=_LAYOUT, **units)
+    is_terminal = sys.stderr and sys.stderr.isatty()
+    pace = {} if is_terminal else {"mininterval": _SECONDS_BETWEEN_LOGGED}
+    return tqdm(steps, description, total or None, delay=delay, bar_format=_LAYOUT, **units, **pace)

@@ -1,9 +1,9 @@
 """The one description of this machine, which routing reads and LLVM's targets are derived from."""
 
+import logging
 import multiprocessing
 import os
 import re
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -59,6 +59,7 @@ class Machine:
     has_onednn: bool
     profile: Profile  # the family's, with any tuning that was measured here
     tuned: Mapping[int, Profile] = field(default_factory=dict)  # by the number of threads
+    set_aside: str = ""  # why a stored profile is not used, if there is one
     kernel_threads: Callable[[], int] = max_threads  # fewer than torch's if we cannot use its pool
     triple: str = ""
     core: str = "generic"  # such as "znver3"
@@ -66,33 +67,30 @@ class Machine:
 
     def profile_in_use(self) -> Profile:
         """Returns the profile whose standings hold for torch's present number of threads."""
-        if not self.tuned:
-            return self.profile
-        threads = torch.get_num_threads()
-        if threads not in self.tuned:
-            counts = " and ".join(map(str, sorted(self.tuned)))
-            _warn_of_threads(f"was measured with {counts} threads, and torch now has {threads}")
-        return self.tuned.get(threads, self.profile)
+        if problem := self.problem_with_tuning():
+            _report_once(problem)
+        return self.tuned.get(torch.get_num_threads(), self.profile) if self.tuned else self.profile
+
+    def problem_with_tuning(self) -> str:
+        """Returns the sentences that say why a stored profile does not decide now, or ""."""
+        if not self.tuned or (threads := torch.get_num_threads()) in self.tuned:
+            return self.set_aside
+        counts = " and ".join(map(str, sorted(self.tuned)))
+        return (
+            f"opforge was tuned with {counts} threads and torch now has {threads}, so the built-in "
+            f"profile routes its calls. `opforge tune --threads {threads}` measures that too."
+        )
 
 
-def _set_aside(profile: str, problem: str) -> None:
-    warnings.warn(
-        f"{profile} {problem}, so the built-in one decides. `opforge tune` measures this "
-        f"machine as it is now, and OPFORGE_PROFILE={stored_profiles.BUILT_IN} silences this.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+_has_reported = False
 
 
-_has_warned_of_threads = False
-
-
-def _warn_of_threads(problem: str) -> None:
-    """Warns once, and not in a `DataLoader`'s workers, which always have one thread."""
-    global _has_warned_of_threads
-    if not _has_warned_of_threads and multiprocessing.parent_process() is None:
-        _has_warned_of_threads = True
-        _set_aside("opforge's tuned profile", problem)
+def _report_once(problem: str) -> None:
+    """Logs a problem, except in a worker process. A warning would raise in strict test suites."""
+    global _has_reported
+    if not _has_reported and multiprocessing.parent_process() is None:
+        _has_reported = True
+        logging.getLogger("opforge").warning(problem)
 
 
 def describe(capabilities: Mapping[str, Any], build: str, has_onednn: bool) -> Machine:
@@ -112,12 +110,15 @@ def describe(capabilities: Mapping[str, Any], build: str, has_onednn: bool) -> M
 
 def identity() -> dict[str, str]:
     """Returns what a stored profile must have in common with the host."""
+    capabilities = torch.cpu.get_capabilities()
+    signs = {"avx512": "avx512_bw", "avx2": "avx2", "neon": "neon"}
+    best = next((name for name, sign in signs.items() if capabilities.get(sign)), "generic")
     return {
-        "CPU": torch.cpu.get_capabilities().get("cpu_name") or "unknown",
+        "CPU": capabilities.get("cpu_name") or "unknown",
         "features": " ".join(sorted(built_in.features)),
         "L2 bytes": str(built_in.l2_bytes),
         "BLAS": built_in.blas,
-        "OPFORGE_ISA": os.environ.get("OPFORGE_ISA") or "unset",
+        "instruction set": os.environ.get("OPFORGE_ISA") or best,
     }
 
 
@@ -143,7 +144,11 @@ def _with_stored_profile(described: Machine) -> Machine:
             measurements = stored_profiles.read_for(identity(), path)
             return with_measurements(described, measurements, str(path))
         except stored_profiles.SetAside as problem:
-            _set_aside(f"opforge's profile {path}", str(problem))
+            sentences = (
+                f"opforge's profile {path} {problem}, so the built-in one decides. `opforge tune` "
+                f"measures this machine. OPFORGE_PROFILE={stored_profiles.BUILT_IN} reads no file."
+            )
+            return replace(described, set_aside=sentences)
     return described
 
 

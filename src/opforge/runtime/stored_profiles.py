@@ -79,10 +79,14 @@ def check_writable(path: Path) -> None:
 
 
 def may_replace(path: Path) -> bool:
-    """Says whether a file is ours, by its place or else by its first key."""
+    """Says whether a file is empty or ours, by its place or else by its first key."""
     if not os.environ.get("OPFORGE_PROFILE"):
         return True
-    return path.is_file() and path.read_bytes()[:100].lstrip(b"{ \r\n").startswith(b'"checksum"')
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(100)
+    return not start or start.lstrip(b"{ \r\n").startswith(b'"checksum"')
 
 
 def write(measurements: Measurements, path: Path) -> None:
@@ -130,7 +134,7 @@ def read(path: Path) -> Measurements:
         raise SetAside(f"cannot be read ({error.strerror})") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass
-    raise SetAside("is damaged")
+    raise SetAside("is damaged, or was edited")
 
 
 def read_for(machine: Mapping[str, str], path: Path) -> Measurements:

@@ -17,9 +17,11 @@ from ..runtime.cpu_profile import STANDING_TABLES, Profile, Standing, standing_o
 from ..testing.rounding import precision
 from ..testing.tolerance import LIMITS, TF32_ERROR
 from .probes import Probe
-from .timing import ROUNDS, Estimate, check_answer, is_loaded, least_seconds
+from .timing import ROUNDS, Estimate, TooNoisy, check_answer, is_loaded, least_seconds
 
 _TOGETHER = 8  # probes that share each switch between the rivals
+_MOST_LOST_TURNS = 4  # of those, by which the ones lost to other programs may lead the rest
+RETRY_STEPS = 15  # on the progress bar, for the probes that are timed again
 
 # A class stays ours if no probe loses. To become ours, it must also gain a margin in the mean,
 # which is for its other shapes: a share for the class, and one that its probes divide among them.
@@ -40,6 +42,9 @@ class Outcome:
     @property
     def estimate(self) -> Estimate:
         return Estimate.of(self.ratios)
+
+
+Groups = dict[tuple[str, str], list[Outcome]]  # by table and class
 
 
 class _Agreeing(dict[str, Standing]):
@@ -140,7 +145,7 @@ def takes(profile: Profile, table: str, shape_class: str) -> bool:
     return standing == "faster" or (table, standing) == ("recurrences", "unmeasured")
 
 
-def by_class(outcomes: Sequence[Outcome]) -> dict[tuple[str, str], list[Outcome]]:
+def by_class(outcomes: Sequence[Outcome]) -> Groups:
     """Groups outcomes by table and class. Each also counts for the class that its own divides.
 
     A compiled graph's convolutions are of the class "fused". There they also save the passes of
@@ -163,13 +168,19 @@ def measure(probes: Sequence[Probe], start: Profile, bar: Any) -> list[Outcome]:
     """Times all the probes, and then once more those that leave their class's verdict open."""
     outcomes = list(map(Outcome, probes))
 
-    def time_all(some: Sequence[Outcome]) -> None:
+    def time_all(some: Sequence[Outcome]) -> Iterator[Sequence[Outcome]]:
         for first in range(0, len(some), _TOGETHER):
             _time_together(together := some[first : first + _TOGETHER], profile)
-            bar.update(len(together))
+            yield together
 
     with _taking_everything() as profile:
-        time_all(outcomes)
+        lost = 0
+        for together in time_all(outcomes):
+            bar.update(len(together))
+            is_lost = any(outcome.shape_class and not outcome.ratios for outcome in together)
+            lost = lost + 1 if is_lost else max(lost - 1, 0)
+            if lost > _MOST_LOST_TURNS:
+                raise TooNoisy
         doubtful = {
             outcome
             for (table, shape_class), own in by_class(outcomes).items()
@@ -177,6 +188,7 @@ def measure(probes: Sequence[Probe], start: Profile, bar: Any) -> list[Outcome]:
             for outcome in own
             if not outcome.estimate.is_tight and outcome.estimate.low < _LEAST_LEVEL
         }
-        bar.total += len(doubtful)
-        time_all([outcome for outcome in outcomes if outcome in doubtful])
+        for _ in time_all([outcome for outcome in outcomes if outcome in doubtful]):
+            bar.refresh()
+        bar.update(RETRY_STEPS)
     return outcomes

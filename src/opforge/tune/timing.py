@@ -6,6 +6,7 @@ round, so that a slow spell of the machine hits all of them.
 
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from statistics import fmean, median, quantiles
@@ -22,13 +23,18 @@ _TURN_SECONDS = 0.005
 # Data that just fits in L3 takes this many calls to settle there, which can change the winner.
 _SETTLING_CALLS = 16
 _LONGEST_TURN_SECONDS = 0.016
-_LOAD_SAMPLES = 12
+_LOAD_SAMPLES = 24
+_LEAST_UNLOADED_SHARE = 0.7  # of the time that our threads run; slow cores keep fast ones waiting
 _MOST_UNLOADED_SLOWDOWN = 1.5
 _MOST_QUIET_SPREAD = 1.2  # between the quartiles of a probe's ratios
 
 
 class WrongAnswer(Exception):
     """A kernel's result is not PyTorch's."""
+
+
+class TooNoisy(Exception):
+    """Most of the timings would say nothing."""
 
 
 class Estimate(NamedTuple):
@@ -77,5 +83,8 @@ def is_loaded() -> bool:
     """
     run = limits.peak(2e8 * torch.get_num_threads()).run
     run()
+    start = time.process_time()
     times = [seconds_of(run) for _ in range(_LOAD_SAMPLES)]
-    return fmean(times) > _MOST_UNLOADED_SLOWDOWN * min(times)
+    share = (time.process_time() - start) / sum(times) / torch.get_num_threads()
+    is_starved = share < _LEAST_UNLOADED_SHARE and os.name == "posix"  # Windows counts too coarsely
+    return is_starved or fmean(times) > _MOST_UNLOADED_SLOWDOWN * min(times)
