@@ -113,9 +113,7 @@ def _routing_lines(tables: Any, groups: standings.Groups) -> Iterator[str]:
     for table in STANDING_TABLES:
         timed = [key for key in ratios if key[0] == table]
         gains = [geometric_mean(ratios[key]) for key in timed if standings.takes(after, *key)]
-        speed = (
-            f", at {geometric_mean(gains):.2f} times PyTorch's speed in the mean" if gains else ""
-        )
+        speed = f", at {geometric_mean(gains):.2f} times PyTorch's speed" if gains else ""
         yield f"  Of {len(timed)} classes of {table}, opforge takes {len(gains)}{speed}."
     changed = [
         key for key in ratios if standings.takes(after, *key) != standings.takes(before, *key)
