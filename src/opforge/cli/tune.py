@@ -141,7 +141,7 @@ def _thread_counts(arguments: Namespace) -> list[int]:
     counts = sorted(set(arguments.threads or [torch.get_num_threads()]))
     if counts[-1] > (cores := pool.usable_cores()):
         raise UsageError(
-            f"{counts[-1]} threads would take turns on the {cores} cores that this process may use; "
+            f"{counts[-1]} threads would take turns on the {cores} cores of this process; "
             f"pass --threads {cores}, and give your programs no more"
         )
     return counts
