@@ -70,9 +70,7 @@ def _tuned_kernels(start: Tuning, bar: Any) -> Tuning:
 
 def _tuning_lines(before: Tuning, after: Tuning) -> Iterator[str]:
     def facts(tuning: Tuning) -> dict[str, object]:
-        kinds = [
-            kind for kind, needs in tuning.fast_kinds.items() if all(map(jit.target().has, needs))
-        ]
+        kinds = [kind for kind in tuning.fast_kinds if tuning.is_fast(kind, jit.target().has)]
         return {
             "formats that are faster than float32": ", ".join(sorted(kinds)) or "none",
             "instructions that are avoided": ", ".join(tuning.avoided) or "none",

@@ -4,7 +4,7 @@ A profile holds only numbers, strings, tuples and mappings, so that it can be st
 Nothing changes one after it is made. Times are in nanoseconds, and work is in multiply-adds.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 # How our kernels stand beside PyTorch's on a class of shapes. Only "faster" takes the call. A class
@@ -24,9 +24,8 @@ class Tuning(NamedTuple):
 
     # The kinds of micro-kernel that beat float32's, each with the CPU features that it needs to.
     fast_kinds: Mapping[str, tuple[str, ...]]
-    avoided: tuple[
-        str, ...
-    ]  # the instructions that lose to a later row of the micro-kernels' table
+    # The instructions that lose to a later row of the micro-kernels' table.
+    avoided: tuple[str, ...]
     kc: int  # the depth of a block, so that a strip of the left operand stays in L1
     int16_kc: int  # rounding errs by 9e-6 times its root, which must stay below TF32's 2.9e-4
     l2_eighths: int  # the share of L2 that a packed KC x NC block may fill
@@ -41,6 +40,11 @@ class Tuning(NamedTuple):
     def traced(self) -> tuple[object, ...]:
         """Returns the fields that kernels may read while they are traced. Planners may read all."""
         return self.avoided, self.int16_kc
+
+    def is_fast(self, kind: str, has: Callable[[str], bool]) -> bool:
+        """Says whether a kind of micro-kernel beats float32's on a CPU with these features."""
+        needed = self.fast_kinds.get(kind)
+        return needed is not None and all(map(has, needed))
 
 
 class Gain(NamedTuple):

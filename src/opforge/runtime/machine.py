@@ -139,9 +139,10 @@ def with_measurements(
 
 
 def _with_stored_profile(described: Machine) -> Machine:
-    if path := stored_profiles.candidate_for(identity()):
+    this = identity()
+    if path := stored_profiles.candidate_for(this):
         try:
-            measurements = stored_profiles.read_for(identity(), path)
+            measurements = stored_profiles.read_for(this, path)
             return with_measurements(described, measurements, str(path))
         except stored_profiles.SetAside as problem:
             sentences = (

@@ -102,9 +102,8 @@ def _with_kind(kind: str, dtype: torch.dtype, tuning: Tuning) -> Tuning:
     """Turns a kind of micro-kernel on or off, if the CPU has an instruction for it."""
     if not rival_instructions(dtype):
         return tuning
-    needed = tuning.fast_kinds.get(kind)
     kinds = {other: needs for other, needs in tuning.fast_kinds.items() if other != kind}
-    if needed is None or not all(map(jit.target().has, needed)):
+    if not tuning.is_fast(kind, jit.target().has):
         kinds[kind] = ()
     rival = tuning._replace(fast_kinds=kinds)
     if dtype is torch.bfloat16:

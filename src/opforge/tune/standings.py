@@ -43,6 +43,12 @@ class Outcome:
     def estimate(self) -> Estimate:
         return Estimate.of(self.ratios)
 
+    @property
+    def is_doubtful(self) -> bool:
+        """Says whether the timings are both noisy and low enough to hide a loss."""
+        estimate = self.estimate
+        return not estimate.is_tight and estimate.low < _LEAST_LEVEL
+
 
 Groups = dict[tuple[str, str], list[Outcome]]  # by table and class
 
@@ -133,10 +139,7 @@ def verdict(shape_class: str, outcomes: Sequence[Outcome], was_ours: bool) -> St
     if (low == "faster") == (high == "faster"):
         return middle
     # A close call is no noise. PyTorch keeps it, unless we win in the typical round.
-    is_doubtful = any(
-        not estimate.is_tight and estimate.low < _LEAST_LEVEL for estimate in estimates
-    )
-    return None if is_doubtful else middle
+    return None if any(outcome.is_doubtful for outcome in outcomes) else middle
 
 
 def takes(profile: Profile, table: str, shape_class: str) -> bool:
@@ -186,7 +189,7 @@ def measure(probes: Sequence[Probe], start: Profile, bar: Any) -> list[Outcome]:
             for (table, shape_class), own in by_class(outcomes).items()
             if not verdict(shape_class, own, takes(start, table, shape_class))
             for outcome in own
-            if not outcome.estimate.is_tight and outcome.estimate.low < _LEAST_LEVEL
+            if outcome.is_doubtful
         }
         for _ in time_all([outcome for outcome in outcomes if outcome in doubtful]):
             bar.refresh()

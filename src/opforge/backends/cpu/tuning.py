@@ -52,8 +52,7 @@ def is_fast(kind: str) -> bool:
 
     Only planners may ask, since the answer is not part of a kernel's name in the cache.
     """
-    needed = target().tuning.fast_kinds.get(kind)
-    return needed is not None and all(map(target().has, needed))
+    return target().tuning.is_fast(kind, target().has)
 
 
 def max_kc() -> int:
